@@ -1,0 +1,3 @@
+from safeclient._cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,44 @@
+"""The `safeclient` command: parses arguments, runs a subcommand and reports its failure."""
+
+import argparse
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from safeclient._errors import InvalidArgumentError, SafeClientError
+from safeclient._text import printable
+
+# Each module has `add_arguments(parser)` and `run(arguments) -> exit status`. Only the one that is
+# asked for is imported, so that no command pays for another's libraries.
+_COMMANDS = {
+    "probe": "watch a job and say whether it leaks",
+    "report": "render probe recordings, merging those of several nodes",
+    "cache": "inspect, fill, check or empty a cache folder",
+    "get": "copy an object or a prefix from S3",
+    "doctor": "show the settings in use for a URL, try a read and explain a failure",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="safeclient", description="Safe, bounded and fast S3 for PyTorch training."
+    )
+    parser.add_argument("--version", action="version", version=version("safeclient"))
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        if words[:1] == [name]:
+            command = importlib.import_module(f"safeclient._cli.{name}")
+            command.add_arguments(subparser)
+            subparser.set_defaults(run=command.run)
+    arguments = parser.parse_args(words)
+    try:
+        return int(arguments.run(arguments))
+    except (SafeClientError, OSError) as error:
+        print(f"safeclient: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, InvalidArgumentError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
