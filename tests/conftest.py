@@ -1,0 +1,88 @@
+import os
+
+import hypothesis
+import pytest
+
+from testbed import environment
+from testbed.scripted import ScriptedS3
+from testbed.servers import Minio, Moto, find_minio
+from testbed.tls import Certificates
+
+environment.isolate()
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+RealServer = Minio if find_minio() else Moto
+IN_CI = os.environ.get("CI") == "true"
+
+
+def pytest_report_header():
+    return f"S3 server: {RealServer.__name__}"
+
+
+def pytest_runtest_setup(item):
+    if RealServer is Moto and item.get_closest_marker("minio"):
+        pytest.skip("needs MinIO: put it or micromamba on PATH")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_skips_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_skips_in_ci((yield))
+
+
+def _fail_skips_in_ci(report):
+    if IN_CI and report.skipped:
+        report.outcome, report.longrepr = "failed", f"CI skips nothing: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def certificates(tmp_path_factory):
+    return Certificates(tmp_path_factory.mktemp("certificates"))
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with RealServer(tmp_path_factory.mktemp("s3")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def tls_server(tmp_path_factory, certificates):
+    with RealServer(tmp_path_factory.mktemp("s3-tls"), certificates) as running:
+        yield running
+
+
+@pytest.fixture
+def bucket(server, monkeypatch):
+    """A new bucket on the real server, which becomes the default endpoint."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
+    return server.new_bucket()
+
+
+@pytest.fixture
+def tls_bucket(tls_server, certificates, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", tls_server.endpoint)
+    monkeypatch.setenv("AWS_CA_BUNDLE", certificates.ca)
+    return tls_server.new_bucket()
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    """A `ScriptedS3`, which becomes the default endpoint."""
+    with ScriptedS3() as running:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", running.endpoint)
+        yield running
+
+
+@pytest.fixture
+def tls_scripted(certificates, monkeypatch):
+    with ScriptedS3(certificates) as running:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", running.endpoint)
+        monkeypatch.setenv("AWS_CA_BUNDLE", certificates.ca)
+        yield running
