@@ -1,0 +1,161 @@
+"""Changes to the ledger and the shelves, made while the ledger's lock is held.
+
+Each change is first written to the header, along with the totals that will hold after it, and then
+carried out in steps that can be repeated. Whoever takes the lock after a kill repeats them before
+doing anything else, so recovery takes no scan.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+
+from safeclient._cache import table
+from safeclient._cache.entry import RECORD, RETIRED, Entry, unpack
+from safeclient._cache.header import NOTHING, PUBLISH, REMOVE, SPLIT, WRITE, Header
+from safeclient._cache.layout import Layout, charge
+from safeclient._cache.locks import try_lock
+from safeclient._cache.table import Page
+from safeclient._cache.tally import Tally
+from safeclient._fork import Descriptor
+
+_DOWNLOAD = re.compile(r"[0-9a-f]{32}(-\d+)?\.part")
+
+
+class Books:
+    def __init__(self, layout: Layout, fd: int, header: Header, tally: Tally) -> None:
+        self.layout = layout
+        self.fd = fd
+        self.header = header
+        self.tally = tally
+
+    def save(self, change: int = NOTHING, at: int = 0, record: bytes = b"") -> None:
+        header = self.header
+        header.change, header.change_at, header.change_record = change, at, record
+        header.writes += 1
+        os.pwrite(self.fd, header.pack(), 0)
+
+    def page(self, bucket: int) -> Page:
+        return Page(self.fd, bucket).checked()
+
+    def homes(self, digest: bytes) -> tuple[Page, Page]:
+        first, second = table.homes(digest, self.header.buckets)
+        return self.page(first), self.page(second)
+
+    def versions(self, digest: bytes) -> Iterator[Entry]:
+        for bucket in set(table.homes(digest, self.header.buckets)):
+            yield from self.page(bucket).with_digest(digest)
+
+    def find(self, digest: bytes) -> Entry | None:
+        return next((entry for entry in self.versions(digest) if entry.state != RETIRED), None)
+
+    def current(self, seen: Entry) -> Entry | None:
+        """The record of an entry that was seen before the lock was taken."""
+        return next((entry for entry in self.versions(seen.digest) if entry.same_file(seen)), None)
+
+    def publish(self, entry: Entry, download: str, reserved: int) -> None:
+        """Turn a finished download into an entry, at the free place that `entry.offset` names."""
+        self.header.count(entry, +1)
+        self.header.reserved -= reserved
+        record = entry.pack()
+        self.save(PUBLISH, entry.offset, record)
+        os.pwrite(self.fd, record, entry.offset)
+        try:
+            os.rename(download, entry.path(self.layout.root))
+        except FileNotFoundError:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(self.layout.shelf(entry.shelf), 0o700)
+            os.rename(download, entry.path(self.layout.root))
+
+    def update(self, old: Entry, new: Entry) -> None:
+        self.header.count(old, -1)
+        self.header.count(new, +1)
+        record = new.pack()
+        self.save(WRITE, old.offset, record)
+        os.pwrite(self.fd, record, old.offset)
+
+    def is_pinned(self, entry: Entry) -> bool:
+        try:
+            with Descriptor(entry.path(self.layout.root), os.O_RDONLY) as file:
+                return not try_lock(file.fd)
+        except FileNotFoundError:
+            return False
+
+    def remove(self, entry: Entry) -> bool:
+        """Delete an entry, unless it is pinned."""
+        path = entry.path(self.layout.root)
+        try:
+            file = Descriptor(path, os.O_RDONLY)
+        except FileNotFoundError:
+            self._erase(entry, None)
+            return True
+        with file:
+            if not try_lock(file.fd):
+                return False
+            self._erase(entry, path)
+            return True
+
+    def retire(self, entry: Entry) -> bool:
+        """Delete an entry or, if it is pinned, hide it until it can be. True if it is gone."""
+        if self.remove(entry):
+            return True
+        self.update(entry, entry._replace(state=RETIRED))
+        return False
+
+    def _erase(self, entry: Entry, path: str | None) -> None:
+        self.header.count(entry, -1)
+        self.save(REMOVE, entry.offset, entry.pack())
+        if path:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+        os.pwrite(self.fd, bytes(RECORD.size), entry.offset)
+
+    def split(self, then: int = SPLIT) -> None:
+        """Add a bucket. Offsets that were read before are void."""
+        new = self.header.buckets
+        old = table.next_to_split(new)
+        entries = self.page(old).entries()
+        moving = [entry for entry in entries if old not in table.homes(entry.digest, new + 1)]
+        table.write_page(self.fd, new, moving)
+        self.header.buckets += 1
+        self.save(then, old)
+        self._prune(old)
+
+    def _prune(self, bucket: int) -> None:
+        entries, buckets = self.page(bucket).entries(), self.header.buckets
+        staying = [entry for entry in entries if bucket in table.homes(entry.digest, buckets)]
+        table.write_page(self.fd, bucket, staying)
+
+    def finish_interrupted_change(self) -> None:
+        header = self.header
+        if header.change == SPLIT:
+            self._prune(header.change_at)
+        else:
+            entry = unpack(header.change_record, 0, header.change_at)
+            os.pwrite(self.fd, header.change_record, entry.offset)
+            if header.change == REMOVE:
+                header.count(entry, +1)
+                self.retire(entry)  # it may have been pinned since
+            elif header.change == PUBLISH and not os.path.exists(entry.path(self.layout.root)):
+                self._erase(entry, None)
+        self.sweep_downloads()
+
+    def sweep_downloads(self) -> None:
+        """Delete downloads whose writers are dead, and count the rest anew.
+
+        A download's size is its reservation, and changes only under the ledger's lock.
+        """
+        try:
+            names = os.listdir(self.layout.incoming)
+        except FileNotFoundError:
+            self.layout.create()
+            names = []
+        reserved = 0
+        for name in filter(_DOWNLOAD.fullmatch, names):
+            path = f"{self.layout.incoming}/{name}"
+            with contextlib.suppress(FileNotFoundError), Descriptor(path, os.O_RDONLY) as file:
+                if try_lock(file.fd):
+                    os.unlink(path)
+                else:
+                    reserved += charge(os.fstat(file.fd).st_size)
+        self.header.reserved = reserved

@@ -1,0 +1,96 @@
+"""The public face of the cache."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Literal
+
+from safeclient._cache import upkeep
+from safeclient._cache.layout import default_directory, warn_once_if_unsuitable
+from safeclient._cache.stats import CacheStats, read_stats
+from safeclient._cache.store import Store
+from safeclient._errors import CacheError, InvalidArgumentError, NoSpaceError
+from safeclient._sizes import format_size, parse_size
+
+__all__ = ["Cache", "CacheStats"]
+
+_SMALLEST_LIMIT = 64 * 1024
+_LARGEST_LIMIT = 1 << 60
+
+
+class Cache:
+    """A folder of downloaded objects, shared by all of a user's processes on a node.
+
+    It never takes more than `limit`, needs no clean-up after a kill, and can be forked and pickled.
+    Building one creates the folder and sets its limit for everyone who uses it.
+
+    Args:
+        directory: The folder, on a local disk. None is a folder of the user's own in the system's
+            temporary folder.
+        limit: Bytes, or text like "50gb".
+        policy: "auto" suits shuffled epochs as well as skewed reads; "lru" evicts the least
+            recently used.
+        revalidate_after: Seconds after which an object's version is checked before it is served.
+            None takes objects as immutable.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str] | None,
+        limit: int | str,
+        policy: Literal["auto", "lru"] = "auto",
+        revalidate_after: float | None = None,
+    ) -> None:
+        self._limit = parse_size(limit, "the cache's limit")
+        if not _SMALLEST_LIMIT <= self._limit <= _LARGEST_LIMIT:
+            raise InvalidArgumentError(
+                f"the cache's limit must be from {format_size(_SMALLEST_LIMIT)} to"
+                f" {format_size(_LARGEST_LIMIT)}, not {limit!r}; a plain number counts bytes"
+            )
+        self._policy = str(policy).strip().lower()
+        if self._policy not in ("auto", "lru"):
+            raise InvalidArgumentError(f"policy must be 'auto' or 'lru', not {policy!r}")
+        if revalidate_after is not None and not (
+            isinstance(revalidate_after, int | float) and revalidate_after >= 0
+        ):
+            raise InvalidArgumentError(
+                f"revalidate_after must be None or seconds from 0 up, not {revalidate_after!r}"
+            )
+        self._directory = _resolve(directory)
+        lru = self._policy == "lru"
+        self._store = Store(str(self._directory), self._limit, lru, revalidate_after)
+        # On a full disk, reads go uncached until there is room for the ledger.
+        with contextlib.suppress(NoSpaceError):
+            upkeep.set_limit(self._store, self._limit)
+            warn_once_if_unsuitable(str(self._directory))
+
+    @property
+    def directory(self) -> Path:
+        """The folder, as an absolute path."""
+        return self._directory
+
+    @property
+    def limit(self) -> int:
+        """The limit that this object was built with, in bytes. `stats()` has the one in force."""
+        return self._limit
+
+    def stats(self) -> CacheStats:
+        """Counts for all processes that have used the folder."""
+        return read_stats(self._store)
+
+    def __repr__(self) -> str:
+        return f"Cache({str(self._directory)!r}, {self._limit}, policy={self._policy!r})"
+
+
+def _resolve(directory: str | os.PathLike[str] | None) -> Path:
+    if directory is None:
+        try:
+            return default_directory()
+        except CacheError:
+            raise
+        except OSError as error:
+            raise CacheError(f"cannot make the default cache folder: {error}") from error
+    text = os.fspath(directory) if isinstance(directory, str | os.PathLike) else ""
+    if not text.strip() or "://" in text or "\0" in text:
+        raise InvalidArgumentError(f"the cache needs a local folder or None, not {directory!r}")
+    return Path(os.path.abspath(os.path.expanduser(text)))

@@ -1,0 +1,119 @@
+"""The right to download one object: an exclusive lock on the file that will hold it.
+
+Invariants:
+- The file's size is its reservation. Its size and name change only under the ledger's lock.
+- A file that nobody locks has a dead writer, and anyone may delete it.
+- Its modification time moves while the download makes progress, and waiters go by that.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import time
+
+from safeclient._cache.books import Books
+from safeclient._cache.layout import charge
+from safeclient._cache.ledger import Ledger
+from safeclient._cache.locks import pause, try_lock
+from safeclient._fork import Descriptor
+
+_PROGRESS = 64 * 1024
+_BEAT_EVERY = 0.02
+_DECLINED = 0  # as a modification time: the owner found no room, so waiting in turn is pointless
+
+
+class Claim:
+    def __init__(self, ledger: Ledger, digest: bytes, timeout: float) -> None:
+        self._ledger = ledger
+        self._timeout = timeout
+        self._stem = f"{ledger.layout.incoming}/{digest.hex()}"
+        self._path = f"{self._stem}.part"
+        try:
+            self.file = Descriptor(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW)
+        except FileNotFoundError:
+            ledger.layout.create()
+            self.file = Descriptor(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW)
+        self.size = 0
+        self.owned = False
+        self._inode = 0
+        self._unreported = 0
+        self._last_beat = time.monotonic()
+
+    def take(self) -> bool:
+        """Try to become the owner. If that fails, `wait` and then start over."""
+        locked = try_lock(self.file.fd)
+        status = os.fstat(self.file.fd)
+        self._inode = status.st_ino
+        if locked and self._is_at(self._path):
+            self.size = status.st_size  # a dead writer's reservation is inherited
+            self.owned = True
+        return self.owned
+
+    def wait(self, patience: float) -> tuple[bool, bool]:
+        """Wait for the owner to end, or push it aside after `patience` seconds without progress.
+
+        Returns whether it made progress, and whether it found no room.
+        """
+        began = moved = time.monotonic()
+        beat = os.fstat(self.file.fd).st_mtime_ns
+        while not try_lock(self.file.fd, fcntl.LOCK_SH) and self._is_at(self._path):
+            latest, now = os.fstat(self.file.fd).st_mtime_ns, time.monotonic()
+            if latest != beat:
+                beat, moved = latest, now
+            elif now - moved >= patience:
+                self._ledger.run(self._push_aside, self._timeout)
+                break
+            pause(began)
+        return moved != began, os.fstat(self.file.fd).st_mtime_ns == _DECLINED
+
+    def _push_aside(self, books: Books) -> None:
+        # Its bytes stay counted until it wakes or dies.
+        if self._is_at(self._path):
+            os.rename(self._path, f"{self._stem}-{self._inode}.part")
+
+    def progress(self, size: int) -> None:
+        self._unreported += size
+        if self._unreported >= _PROGRESS and time.monotonic() - self._last_beat >= _BEAT_EVERY:
+            self._unreported, self._last_beat = 0, time.monotonic()
+            with contextlib.suppress(OSError):
+                os.utime(self.file.fd)
+
+    def decline(self) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self.file.fd, ns=(_DECLINED, _DECLINED))
+
+    def path(self) -> str:
+        """Where the file is now. Raises FileNotFoundError if it was removed from outside."""
+        for path in self._path, f"{self._stem}-{self._inode}.part":
+            if self._is_at(path):
+                return path
+        raise FileNotFoundError(errno.ENOENT, "a download was removed from outside", self._path)
+
+    def resize(self, books: Books, size: int) -> None:
+        """Change the reservation. A kill between the steps can only leave too much counted."""
+        growth = charge(size) - charge(self.size)
+        books.header.reserved += max(growth, 0)
+        books.save()
+        os.ftruncate(self.file.fd, size)
+        books.header.reserved += min(growth, 0)
+        self.size = size
+
+    def _discard(self, books: Books) -> None:
+        os.unlink(self.path())
+        books.header.reserved -= charge(self.size)
+
+    def _is_at(self, path: str) -> bool:
+        try:
+            return os.stat(path).st_ino == self._inode
+        except FileNotFoundError:
+            return False
+
+    def close(self) -> None:
+        try:
+            if self.owned and self.file.fd >= 0:
+                self.owned = False
+                with contextlib.suppress(OSError):  # once unlocked, the next sweep deletes it
+                    self._ledger.run(self._discard, self._timeout)
+        finally:
+            self.file.close()

@@ -1,0 +1,104 @@
+"""One cached object: its record in the ledger and its file on a shelf.
+
+A file's name holds its size and checksum, and is never used again for other bytes. So a record
+that is stale, torn or damaged can lead to no file, but not to a wrong one.
+"""
+
+import hashlib
+import os
+import re
+import struct
+import zlib
+from typing import NamedTuple
+
+from safeclient._cache.origin import Progress
+
+# States. Zero marks a free place in the table.
+RESIDENT = 1  # kept from epoch to epoch
+PASSING = 2  # in the window that other objects pass through
+PREFETCHED = 3  # protected until its first read
+RETIRED = 4  # replaced or cleared while pinned: counted, but never found
+
+# Flags.
+UNREAD = 1  # its first read is a miss
+UNCHECKED = 2  # may have met a power cut, so its checksum is tested before use
+
+LONGEST_VERSION = 44
+_FACTS = struct.Struct(f"<16sQIIHBBId{LONGEST_VERSION}s")
+USE = struct.Struct("<dQ")  # hits write this without the lock, so the record's CRC leaves it out
+RECORD = struct.Struct(f"{_FACTS.format}4xdQ")
+STATE_AT = 34
+USE_AT = RECORD.size - USE.size
+
+_FILE_NAME = re.compile(r"([0-9a-f]{32})-(0|[1-9a-f][0-9a-f]{0,12})-([0-9a-f]{8})([0-9a-f]{8})")
+_PIECE = 1 << 20
+
+
+class Entry(NamedTuple):
+    digest: bytes
+    size: int
+    crc: int
+    nonce: int
+    shelf: int
+    state: int
+    flags: int = 0
+    prefetcher: int = 0  # the token of the process that asked for it
+    validated: float = 0.0
+    version: bytes = b""
+    used: float = 0.0
+    tick: int = 0  # the node's count of misses at its last use
+    offset: int = 0  # of the record in the ledger; not stored
+
+    def path(self, root: str) -> str:
+        name = f"{self.digest.hex()}-{self.size:x}-{self.crc << 32 | self.nonce:016x}"
+        return f"{root}/objects-{self.shelf}/{name}"
+
+    def same_file(self, other: "Entry") -> bool:
+        return self[:5] == other[:5]
+
+    def known_version(self) -> str | None:
+        return self.version.rstrip(b"\0").decode(errors="surrogatepass") or None
+
+    def pack(self) -> bytes:
+        facts = _FACTS.pack(*self[:10])
+        return facts + zlib.crc32(facts).to_bytes(4, "little") + USE.pack(self.used, self.tick)
+
+
+def unpack(page: bytes, at: int, offset: int) -> Entry:
+    return tuple.__new__(Entry, (*RECORD.unpack_from(page, at), offset))
+
+
+def is_intact(page: bytes, at: int) -> bool:
+    end = at + _FACTS.size
+    return zlib.crc32(page[at:end]).to_bytes(4, "little") == page[end : end + 4]
+
+
+def from_file_name(name: str, shelf: int) -> Entry | None:
+    """All that a file's name tells, or None if the file is not ours."""
+    match = _FILE_NAME.fullmatch(name)
+    if not match:
+        return None
+    size, crc, nonce = (int(number, 16) for number in match.groups()[1:])
+    return Entry(bytes.fromhex(match[1]), size, crc, nonce, shelf, RESIDENT, UNCHECKED)
+
+
+def digest_of(name: str) -> bytes:
+    return hashlib.blake2s(name.encode("utf-8", "surrogatepass")).digest()[:16]
+
+
+def pack_version(version: str) -> bytes:
+    """A version too long to keep is forgotten, and revalidation then downloads the object."""
+    packed = version.encode(errors="surrogatepass")
+    return packed if len(packed) <= LONGEST_VERSION else b""
+
+
+def checksum(fd: int, size: int, progress: Progress = lambda size: None) -> int:
+    crc = 0
+    for offset in range(0, size, _PIECE):
+        crc = zlib.crc32(os.pread(fd, min(_PIECE, size - offset), offset), crc)
+        progress(_PIECE)
+    return crc
+
+
+def is_whole(entry: Entry, fd: int) -> bool:
+    return os.fstat(fd).st_size == entry.size and checksum(fd, entry.size) == entry.crc

@@ -1,0 +1,118 @@
+"""One download's way into the cache: reserve, write, publish."""
+
+import fcntl
+import os
+import time
+import zlib
+
+from safeclient._cache import policy, table
+from safeclient._cache.books import Books
+from safeclient._cache.claim import Claim
+from safeclient._cache.entry import PREFETCHED, UNREAD, Entry, checksum, pack_version
+from safeclient._cache.header import BUCKET_CHARGE
+from safeclient._cache.layout import charge
+from safeclient._cache.ledger import Ledger
+from safeclient._cache.room import Room, Shortage
+
+_FILES_A_SHELF = 1_000_000
+
+
+class NoRoomError(Exception):
+    """Not an OSError, so that no origin takes it for a fault of the network and tries again."""
+
+    def __init__(self, size: int, shortage: Shortage) -> None:
+        super().__init__(size, shortage)
+        self.size = size
+        self.shortage = shortage
+
+
+class Fill:
+    def __init__(
+        self, ledger: Ledger, claim: Claim, digest: bytes, timeout: float, lru: bool, demand: bool
+    ) -> None:
+        self._ledger = ledger
+        self._claim = claim
+        self._digest = digest
+        self._timeout = timeout
+        self._lru = lru
+        self._demand = demand
+
+    def reserve(self, size: int) -> int:
+        """Make the claim's file `size` bytes long, within the limit, and return its descriptor."""
+        if size != self._claim.size:
+            shortage = self._ledger.run(lambda books: self._reserve(books, size), self._timeout)
+            if shortage:
+                raise NoRoomError(size, shortage)
+        return self._claim.file.fd
+
+    def _reserve(self, books: Books, size: int) -> Shortage | None:
+        header, room = books.header, Room(books, self._lru)
+        room.tidy_if_due()
+        self._claim.path()  # a file that was removed from outside is in nobody's accounts
+        mine = charge(self._claim.size)
+        need = charge(size) - mine
+        if need > 0:
+            ahead = header.prefetched + header.reserved - mine
+            if not self._demand and not policy.may_prefetch(charge(size), ahead, header.capacity):
+                return Shortage(need, ahead, header.limit, on_disk=False)
+            if shortage := room.make(need, self._demand):
+                return shortage._replace(held=shortage.held - mine)
+        self._claim.resize(books, size)
+        return None
+
+    def store(self, data: bytes, version: str) -> None:
+        fd, rest = self.reserve(len(data)), memoryview(data)
+        while rest:
+            rest = rest[os.pwrite(fd, rest, len(data) - len(rest)) :]
+        self.publish(version, zlib.crc32(data))
+
+    def publish(self, version: str, crc: int | None = None) -> Entry:
+        """Make the file an entry. The claim's lock becomes a pin."""
+        claim = self._claim
+        if crc is None:
+            crc = checksum(claim.file.fd, claim.size, claim.progress)
+        outcome = self._ledger.run(lambda books: self._publish(books, version, crc), self._timeout)
+        if isinstance(outcome, Shortage):
+            raise NoRoomError(claim.size, outcome)
+        return outcome
+
+    def _publish(self, books: Books, version: str, crc: int) -> Entry | Shortage:
+        header, room, claim = books.header, Room(books, self._lru), self._claim
+        download = claim.path()
+        if replaced := books.find(self._digest):
+            books.retire(replaced)
+        crowded = header.entries >= header.buckets * table.LOAD
+        if crowded and not room.make(BUCKET_CHARGE, self._demand):
+            books.split()
+        while (offset := table.free_place(*books.homes(self._digest))) is None:
+            if shortage := room.make(BUCKET_CHARGE, self._demand):
+                return shortage
+            books.split()
+        if self._demand:
+            header.misses += 1
+            state, flags = room.state_for(claim.size), 0
+        else:
+            header.prefetches += 1
+            usual = header.usual_prefetch or claim.size
+            header.usual_prefetch = usual + (claim.size - usual) // 4
+            state, flags = PREFETCHED, UNREAD
+        nonce, now = int.from_bytes(os.urandom(4), "little"), time.time()
+        entry = Entry(
+            digest=self._digest,
+            size=claim.size,
+            crc=crc,
+            nonce=nonce,
+            shelf=nonce % (header.entries // _FILES_A_SHELF + 1),
+            state=state,
+            flags=flags,
+            prefetcher=books.tally.token,
+            validated=now,
+            version=pack_version(version),
+            used=now,
+            tick=header.misses,
+            offset=offset,
+        )
+        books.publish(entry, download, charge(claim.size))
+        claim.owned = False
+        fcntl.flock(claim.file.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return entry

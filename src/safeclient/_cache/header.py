@@ -1,0 +1,93 @@
+"""The ledger's first bytes: totals, counters, and the change that is under way.
+
+It is written by one `pwrite` within one page, which no signal can cut in two.
+"""
+
+import dataclasses
+import operator
+import struct
+import zlib
+from dataclasses import dataclass
+
+from safeclient._cache.entry import PREFETCHED, RECORD, RESIDENT, Entry
+from safeclient._cache.layout import BLOCK, charge
+from safeclient._cache.policy import Pace
+
+SIZE = 512
+TABLE_AT = 2 * BLOCK  # the hit tallies lie between
+BUCKET_CHARGE = 2 * BLOCK  # a page of records, and a block of the folder that lists their files
+_FIXED_CHARGE = TABLE_AT + 4 * BLOCK  # with the first block of each of four folders
+
+# The change under way.
+NOTHING, WRITE, PUBLISH, REMOVE, SPLIT, REPAIR = range(6)
+
+_MAGIC = b"sfcache1"
+GLANCE = struct.Struct("<8xQQQ")  # buckets, misses, entries: all that a hit needs
+
+
+@dataclass(slots=True)
+class Header:
+    buckets: int = 0
+    misses: int = 0
+    entries: int = 0
+    writes: int = 0
+    limit: int = 0  # zero until an opener sets it
+    stored: int = 0  # all entries, in whole blocks like the next four
+    resident: int = 0
+    prefetched: int = 0
+    reserved: int = 0  # downloads in flight
+    folder_excess: int = 0  # what the folders were last seen to take beyond their allowance
+    evictions: int = 0
+    prefetches: int = 0
+    prefetches_evicted: int = 0
+    uncached: int = 0
+    usual_prefetch: int = 0
+    thrash_reported: int = 0
+    change: int = NOTHING
+    change_at: int = 0
+    tidied: float = 0.0
+    boot: bytes = b""
+    change_record: bytes = b""
+    pace: Pace = dataclasses.field(default_factory=Pace)
+
+    @property
+    def bookkeeping(self) -> int:
+        return _FIXED_CHARGE + self.buckets * BUCKET_CHARGE + self.folder_excess
+
+    @property
+    def used(self) -> int:
+        return self.bookkeeping + self.stored + self.reserved
+
+    @property
+    def capacity(self) -> int:
+        return self.limit - self.bookkeeping
+
+    def count(self, entry: Entry, sign: int) -> None:
+        size = sign * charge(entry.size)
+        self.entries += sign
+        self.stored += size
+        if entry.state == RESIDENT:
+            self.resident += size
+        elif entry.state == PREFETCHED:
+            self.prefetched += size
+
+    def pack(self) -> bytes:
+        body = _BODY.pack(_MAGIC, *_own_fields(self), *_pace_fields(self.pace))
+        return body + zlib.crc32(body).to_bytes(4, "little")
+
+
+_OWN = [field.name for field in dataclasses.fields(Header)][:-1]
+_own_fields = operator.attrgetter(*_OWN)
+_pace_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(Pace)))
+_BODY = struct.Struct(f"<8s18qd16s{RECORD.size}s4q2d")
+
+
+def unpack(raw: bytes) -> Header | None:
+    """None if it is missing or damaged."""
+    body, crc = raw[: _BODY.size], raw[_BODY.size : _BODY.size + 4]
+    if not body.startswith(_MAGIC) or zlib.crc32(body).to_bytes(4, "little") != crc:
+        return None
+    values = _BODY.unpack(body)[1:]
+    header = Header(*values[: len(_OWN)])
+    header.pace = Pace(*values[len(_OWN) :])
+    return header

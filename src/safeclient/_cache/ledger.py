@@ -1,0 +1,176 @@
+"""A process's hold on a cache's ledger.
+
+Invariants:
+- Records, totals, and the names and sizes of files change only under the ledger's lock.
+- That lock is never held across the network, and a hit does not take it.
+- Lock order: a download's claim or a pin, then this process's mutex, then the ledger's `flock`.
+  Under the ledger's lock, other locks are only tried.
+"""
+
+import contextlib
+import fcntl
+import functools
+import os
+import threading
+import time
+import uuid
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from safeclient._cache import header, policy, table
+from safeclient._cache.books import Books
+from safeclient._cache.entry import USE, USE_AT, Entry
+from safeclient._cache.header import GLANCE, NOTHING, REPAIR, TABLE_AT, Header
+from safeclient._cache.layout import BLOCK, Layout
+from safeclient._cache.locks import pause, try_lock
+from safeclient._cache.repair import repair
+from safeclient._cache.table import DamagedError
+from safeclient._cache.tally import Tally
+from safeclient._errors import CacheError, NoProgressError
+from safeclient._fork import Descriptor
+
+T = TypeVar("T")
+
+_ATTEMPTS = 4
+_MOST_BUCKETS = 1 << 40
+
+
+@functools.cache
+def boot_id() -> bytes:
+    return uuid.UUID(Path("/proc/sys/kernel/random/boot_id").read_text().strip()).bytes
+
+
+class LedgerFile:
+    """One opening of the ledger. It closes when the last thread lets go of it."""
+
+    def __init__(self, layout: Layout) -> None:
+        layout.create()
+        descriptor = Descriptor(layout.ledger, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW)
+        weakref.finalize(self, descriptor.close).atexit = False
+        self.fd = descriptor.fd
+        self.inode = os.fstat(self.fd).st_ino
+        self.tally = Tally(self.fd)
+
+    def glance(self, digest: bytes) -> tuple[Entry | None, int, int]:
+        """Without the lock: the entry if it can be seen, the tick, and the number of entries."""
+        raw = os.pread(self.fd, GLANCE.size, 0)
+        if len(raw) == GLANCE.size:
+            buckets, tick, entries = GLANCE.unpack(raw)
+            if buckets < _MOST_BUCKETS:
+                return table.glance(self.fd, digest, buckets), tick, entries
+        return None, 0, 0
+
+    def touch(self, entry: Entry, tick: int) -> None:
+        # If the record has just moved, this makes another look recently used: no harm.
+        os.pwrite(self.fd, USE.pack(time.time(), tick), entry.offset + USE_AT)
+
+    def count_hit(self, entry: Entry, tick: int, entries: int) -> None:
+        idle = tick - entry.tick
+        try:
+            self.touch(entry, tick)
+            self.tally.add_hit(idle & 0xFFFFFFFF if policy.is_telling(idle, entries) else 0)
+        except OSError:
+            pass  # a full copy-on-write disk refuses even these; the bytes are good all the same
+
+    def read_header(self) -> Header | None:
+        return header.unpack(os.pread(self.fd, header.SIZE, 0))
+
+
+class Ledger:
+    def __init__(self, layout: Layout, limit: int) -> None:
+        self.layout = layout
+        self.limit = limit  # for a ledger that has lost its own
+        self.file: LedgerFile | None = None  # set once it is fit for readers without the lock
+        self._mutex = threading.Lock()
+        self._stuck_at: bytes | None = None
+
+    def open(self, timeout: float) -> LedgerFile:
+        while not (file := self.file):
+            self.run(lambda books: None, timeout)
+        return file
+
+    def run(self, change: Callable[[Books], T], timeout: float) -> T:
+        """Call `change` under the lock, and again after a repair if it meets damage."""
+        # The thread that holds the mutex has a deadline of its own, but it may be a later one.
+        if not self._mutex.acquire(blocking=False):
+            self._wait(lambda: self._mutex.acquire(timeout=0.01), self.file, timeout)
+        try:
+            damaged = False
+            for _ in range(_ATTEMPTS):
+                try:
+                    return self._attempt(change, timeout, damaged)
+                except DamagedError:
+                    damaged = True
+                except _ReplacedError:
+                    self.file = None
+            raise CacheError(f"the cache {self.layout.directory} keeps being changed from outside")
+        finally:
+            self._mutex.release()
+
+    def _attempt(self, change: Callable[[Books], T], timeout: float, damaged: bool) -> T:
+        file = self.file or LedgerFile(self.layout)
+        try:
+            if not try_lock(file.fd):
+                self._wait(lambda: try_lock(file.fd), file, timeout)
+            books = self._open_books(file, damaged)
+            self.file = file
+            result = change(books)
+            books.save()
+            return result
+        finally:
+            fcntl.flock(file.fd, fcntl.LOCK_UN)
+
+    def _open_books(self, file: LedgerFile, damaged: bool) -> Books:
+        try:
+            status = os.stat(self.layout.ledger)
+        except FileNotFoundError:
+            raise _ReplacedError from None
+        if status.st_ino != file.inode:
+            raise _ReplacedError
+        found = file.read_header()
+        if not found:
+            os.pwrite(file.fd, bytes(TABLE_AT), 0)
+        books = Books(self.layout, file.fd, found or Header(), file.tally)
+        books.header.limit = books.header.limit or self.limit
+        # Nothing is synced, so whatever was written before this boot may have been cut short.
+        if not found or (file is not self.file and found.boot != boot_id()):
+            repair(books, distrust=True)
+            books.header.boot = boot_id()
+        elif damaged or found.change == REPAIR:
+            repair(books)
+        else:
+            size = TABLE_AT + found.buckets * BLOCK
+            if status.st_size == size + BLOCK:  # a split that was killed before it counted
+                os.ftruncate(file.fd, size)
+            elif status.st_size != size:
+                raise DamagedError
+            if found.change != NOTHING:
+                books.finish_interrupted_change()
+        return books
+
+    def _wait(self, acquire: Callable[[], bool], file: LedgerFile | None, timeout: float) -> None:
+        """Wait for as long as the header keeps changing, which shows that its holders work."""
+        began = changed = time.monotonic()
+        seen = None
+        while not acquire():
+            now = time.monotonic()
+            latest = os.pread(file.fd, header.SIZE, 0) if file else self._header_bytes()
+            if latest != seen:
+                seen, changed = latest, now
+            if now - changed >= (min(timeout, 0.05) if seen == self._stuck_at else timeout):
+                self._stuck_at = seen  # so that the next calls do not wait it out again
+                raise NoProgressError(
+                    f"a stopped process holds the lock of the cache {self.layout.directory}"
+                )
+            pause(began, 0.002)
+
+    def _header_bytes(self) -> bytes:
+        with contextlib.suppress(OSError), open(self.layout.ledger, "rb") as file:
+            return file.read(header.SIZE)
+        return b""
+
+
+class _ReplacedError(Exception):
+    """The ledger that is open is no longer the folder's."""

@@ -1,0 +1,111 @@
+"""Using an entry that is already there, and what the ledger learns from it."""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import time
+
+from safeclient._cache.books import Books
+from safeclient._cache.entry import (
+    PASSING,
+    PREFETCHED,
+    RESIDENT,
+    UNCHECKED,
+    UNREAD,
+    Entry,
+    is_whole,
+)
+from safeclient._cache.ledger import Ledger
+from safeclient._cache.locks import pause, try_lock
+from safeclient._cache.room import Room
+from safeclient._cache.table import DamagedError
+from safeclient._fork import Descriptor
+
+_LONGEST_READ = 1 << 30  # one read(2) returns less than 2 GiB
+
+
+def read_range(path: str, size: int, start: int | None, end: int | None) -> bytes | None:
+    """None if the file is gone or short. Needs no pin: an open file outlives its eviction."""
+    first = 0
+    if start is not None or end is not None:
+        first, last, _ = slice(start, end).indices(size)
+        size = max(last - first, 0)
+    try:
+        fd = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+    try:
+        if size <= _LONGEST_READ:
+            data = os.pread(fd, size, first)
+        else:
+            with open(fd, "rb", closefd=False) as file:
+                file.seek(first)
+                data = file.read(size)
+    finally:
+        os.close(fd)
+    return data if len(data) == size else None
+
+
+def pin_entry(ledger: Ledger, entry: Entry, timeout: float) -> Descriptor | None:
+    """Pin an entry's file. If it is gone or not whole, drop the entry and return None."""
+    with contextlib.ExitStack() as cleanup, contextlib.suppress(FileNotFoundError):
+        file = cleanup.enter_context(Descriptor(entry.path(ledger.layout.root), os.O_RDONLY))
+        began = time.monotonic()
+        while not try_lock(file.fd, fcntl.LOCK_SH):  # it is being published or evicted
+            if time.monotonic() - began >= timeout:
+                break
+            pause(began)
+        else:
+            status = os.fstat(file.fd)
+            sound = status.st_nlink and status.st_size == entry.size
+            if sound and (not entry.flags & UNCHECKED or is_whole(entry, file.fd)):
+                cleanup.pop_all()
+                return file
+    ledger.run(lambda books: drop(books, entry), timeout)
+    return None
+
+
+def drop(books: Books, seen: Entry) -> None:
+    """Forget an entry whose file is unfit. If its neighbours' files are gone too, recount all."""
+    if entry := books.current(seen):
+        books.retire(entry)
+        for page in books.homes(entry.digest):
+            for other in itertools.islice(page.in_state(RESIDENT), 4):
+                if not os.path.exists(other.path(books.layout.root)):
+                    raise DamagedError
+
+
+def count_read(ledger: Ledger, seen: Entry, lru: bool, timeout: float) -> None:
+    """Record a read that is being served. Bookkeeping that fails does not fail the read."""
+
+    def clear_flags(books: Books) -> bool:
+        entry = books.current(seen)
+        missed = bool((entry or seen).flags & UNREAD)
+        books.header.misses += missed
+        if entry and entry.flags:
+            new = entry._replace(flags=0)
+            if missed:
+                new = new._replace(used=time.time(), tick=books.header.misses)
+            if entry.state == PREFETCHED:
+                new = new._replace(state=Room(books, lru).state_for(0))
+            books.update(entry, new)
+        return missed
+
+    with contextlib.suppress(OSError):
+        if not seen.flags or not ledger.run(clear_flags, timeout):
+            file = ledger.open(timeout)
+            entry, tick, entries = file.glance(seen.digest)
+            file.count_hit(entry or seen, tick, entries)
+
+
+def confirm(books: Books, seen: Entry) -> None:
+    """Note that the origin still has this version."""
+    if entry := books.current(seen):
+        books.update(entry, entry._replace(validated=time.time()))
+
+
+def unprotect(books: Books, digest: bytes) -> None:
+    entry = books.find(digest)
+    if entry and entry.state == PREFETCHED:
+        books.update(entry, entry._replace(state=PASSING))

@@ -1,0 +1,175 @@
+"""Finding room under the limit and on the disk, while the ledger's lock is held."""
+
+import itertools
+import os
+import random
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from safeclient._cache import policy, tally
+from safeclient._cache.books import Books
+from safeclient._cache.entry import PASSING, PREFETCHED, RESIDENT, RETIRED, UNREAD, Entry
+from safeclient._cache.header import TABLE_AT
+from safeclient._cache.layout import charge
+from safeclient._cache.repair import measure_folders
+from safeclient._cache.table import DamagedError, Page
+
+PREFETCH_LIFETIME = 300.0
+_PAGES_A_SAMPLE = 4
+_PAGES_A_TIDY = 32
+_TIDY_EVERY = 0.5
+_LARGEST_FLOOR = 1 << 30
+
+# Not the shared generator: drawing from it would change a seeded job's shuffles and augmentation.
+_random = random.Random()
+
+
+class Shortage(NamedTuple):
+    """Why there is no room."""
+
+    missing: int
+    held: int  # by files and downloads, which may all go in time
+    limit: int
+    on_disk: bool
+
+
+def spare_disk(fd: int) -> int:
+    """Free bytes above the floor, which is 1 GiB or 5% of the disk, whichever is less."""
+    disk = os.fstatvfs(fd)
+    if not disk.f_blocks:
+        return 1 << 62  # a file system that does not say
+    return disk.f_bavail * disk.f_frsize - min(_LARGEST_FLOOR, disk.f_blocks * disk.f_frsize // 20)
+
+
+class Room:
+    def __init__(self, books: Books, lru: bool) -> None:
+        self._books = books
+        self._header = books.header
+        self._lru = lru
+
+    def make(self, need: int, demand: bool) -> Shortage | None:
+        """Evict until `need` more bytes fit. If they cannot, evict nothing and say why."""
+        shortage = self._shortage(need)
+        if shortage and not self._free(shortage, demand):
+            # Dead writers may be holding some of it.
+            self._books.sweep_downloads()
+            shortage = self._shortage(need)
+            if shortage and not self._free(shortage, demand):
+                return shortage
+        return None
+
+    def state_for(self, size: int) -> int:
+        """Where an object goes once it has been read."""
+        header = self._header
+        ahead = header.prefetched + header.reserved
+        fits = policy.may_reside(charge(size), header.resident, ahead, header.capacity)
+        return RESIDENT if fits or self._lru else PASSING
+
+    def shrink(self) -> None:
+        """Evict down to the limit, or as far as pins allow."""
+        if self._header.used > self._header.limit > 0:
+            for entry in self._victims(demand=True):
+                self._evict(entry)
+                if self._header.used <= self._header.limit:
+                    return
+
+    def tidy_if_due(self) -> None:
+        if not 0 <= time.time() - self._header.tidied < _TIDY_EVERY:
+            self.tidy()
+
+    def tidy(self) -> None:
+        """Take back a bounded amount of what dead and careless users have left."""
+        self._books.sweep_downloads()
+        measure_folders(self._books)
+        self._header.tidied = time.time()
+        for page in itertools.islice(self._pages(), _PAGES_A_TIDY):
+            for entry in page.in_state(RETIRED):
+                self._books.remove(entry)
+            for entry in filter(self._is_abandoned, page.in_state(PREFETCHED)):
+                self._books.update(entry, entry._replace(state=PASSING))
+                self._header.tidied = 0.0  # there are probably more
+        self.shrink()
+
+    def _shortage(self, need: int) -> Shortage | None:
+        header = self._header
+        over_limit = header.used + need - header.limit
+        # Reservations are sparse files, which the disk has not yet paid for.
+        over_disk = header.reserved + need - spare_disk(self._books.fd)
+        missing = max(over_limit, over_disk)
+        if missing <= 0:
+            return None
+        held = header.stored + header.reserved
+        return Shortage(missing, held, header.limit, over_disk > over_limit)
+
+    def _free(self, shortage: Shortage, demand: bool) -> bool:
+        missing = shortage.missing
+        if missing > self._header.stored:
+            return False
+        chosen: list[Entry] = []
+        for entry in self._victims(demand):
+            if not chosen and charge(entry.size) >= missing:
+                if self._evict(entry):
+                    return True
+            elif not self._books.is_pinned(entry):
+                chosen.append(entry)
+                missing -= charge(entry.size)
+                if missing <= 0:
+                    missing += sum(charge(one.size) for one in chosen if not self._evict(one))
+                    if missing <= 0:
+                        return True
+                    chosen = []
+        return False
+
+    def _evict(self, entry: Entry) -> bool:
+        if not self._books.remove(entry):
+            return False
+        self._header.evictions += 1
+        self._header.prefetches_evicted += bool(entry.flags & UNREAD)
+        return True
+
+    def _victims(self, demand: bool) -> Iterator[Entry]:
+        """Every entry that may go, once. The best of each sample come first."""
+        header = self._header
+        expected, seen = header.entries, 0
+        _, hits, idle = tally.totals(os.pread(self._books.fd, TABLE_AT, 0))
+        header.pace.observe(header.misses, hits, idle)
+        offered: set[int] = set()
+        pages = self._pages()
+        while sample := list(itertools.islice(pages, _PAGES_A_SAMPLE)):
+            for entry in self._best_of(sample):
+                offered.add(entry.offset)
+                yield entry
+        protected: list[Entry] = []
+        for page in self._pages():
+            rest = [entry for entry in page.entries() if entry.offset not in offered]
+            seen += len(rest)
+            protected += (entry for entry in rest if entry.state == PREFETCHED)
+            yield from policy.oldest_first(entry for entry in rest if entry.state != PREFETCHED)
+        if seen + len(offered) != expected:
+            raise DamagedError
+        if demand:
+            yield from reversed(policy.oldest_first(protected))  # the newest is needed last
+
+    def _best_of(self, sample: list[Page]) -> Iterator[Entry]:
+        def in_state(state: int) -> Iterator[Entry]:
+            return (entry for page in sample for entry in page.in_state(state))
+
+        yield from in_state(RETIRED)
+        passing = list(in_state(PASSING))
+        if self._lru:
+            entries = policy.oldest_first([*passing, *in_state(RESIDENT)])
+            yield from entries[: len(entries) // 2 + 1]
+        else:
+            residents = sample[0].sample(RESIDENT, policy.SAMPLE, _random.random())
+            header = self._header
+            yield from policy.eviction_order(residents, passing, header.pace, header.misses)
+
+    def _pages(self) -> Iterator[Page]:
+        buckets = self._header.buckets
+        first = _random.randrange(buckets)
+        return (self._books.page((first + step) % buckets) for step in range(buckets))
+
+    def _is_abandoned(self, entry: Entry) -> bool:
+        expired = abs(time.time() - entry.used) > PREFETCH_LIFETIME
+        return expired or not self._books.tally.is_alive(entry.prefetcher)

@@ -1,0 +1,56 @@
+"""A cache's node-wide counts."""
+
+import os
+from dataclasses import dataclass
+
+from safeclient._cache import tally
+from safeclient._cache.books import Books
+from safeclient._cache.header import TABLE_AT
+from safeclient._cache.room import Room
+from safeclient._cache.store import Store
+from safeclient._cache.upkeep import run
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    """What all users of a cache folder have done since it was made, and what it holds now."""
+
+    hits: int
+    """Reads that needed no download of their own, and no prefetch."""
+    misses: int
+    """All other reads, the first read of a prefetched object included."""
+    uncached: int
+    """Misses that were served without being kept, for lack of room."""
+    evictions: int
+    prefetches: int
+    prefetches_evicted: int
+    """Prefetched objects that were evicted before anyone read them."""
+    entries: int
+    bytes: int
+    """All that counts against the limit: objects, downloads in flight and bookkeeping."""
+    limit: int
+    """The limit in force."""
+
+    @property
+    def hit_rate(self) -> float:
+        """Hits as a share of all reads, or 0 before the first."""
+        return self.hits / max(self.hits + self.misses, 1)
+
+
+def read_stats(store: Store) -> CacheStats:
+    def read(books: Books) -> CacheStats:
+        header = books.header
+        Room(books, store.lru).tidy()
+        return CacheStats(
+            hits=tally.totals(os.pread(books.fd, TABLE_AT, 0))[0],
+            misses=header.misses,
+            uncached=header.uncached,
+            evictions=header.evictions,
+            prefetches=header.prefetches,
+            prefetches_evicted=header.prefetches_evicted,
+            entries=header.entries,
+            bytes=header.used,
+            limit=header.limit,
+        )
+
+    return run(store, read)

@@ -1,0 +1,121 @@
+"""The ledger's records: a hash table on disk, one page to a bucket.
+
+It grows by splitting one bucket at a time (linear hashing), so no operation depends on its size.
+A record lies in either of two buckets, which keeps them from overflowing. Pages are read, never
+mapped: a ledger cut short from outside must not kill its readers with SIGBUS.
+"""
+
+import os
+import struct
+from collections.abc import Iterator
+
+from safeclient._cache.entry import RECORD, RETIRED, STATE_AT, Entry, is_intact, unpack
+from safeclient._cache.header import TABLE_AT
+from safeclient._cache.layout import BLOCK
+
+LOAD = 20  # records to a bucket, on average
+_PLACES = 36
+_CROWDED = 26
+_END = _PLACES * RECORD.size
+_HASHES = struct.Struct("<QQ")
+
+
+class DamagedError(Exception):
+    """The ledger disagrees with itself or with the folder, and needs a repair."""
+
+
+def homes(digest: bytes, buckets: int) -> tuple[int, int]:
+    first, second = _HASHES.unpack(digest)
+    mask = (1 << buckets.bit_length()) - 1
+    first &= mask
+    second &= mask
+    return (
+        first if first < buckets else first & mask >> 1,
+        second if second < buckets else second & mask >> 1,
+    )
+
+
+def next_to_split(buckets: int) -> int:
+    return buckets - (1 << buckets.bit_length() - 1)
+
+
+def glance(fd: int, digest: bytes, buckets: int) -> Entry | None:
+    """Look a record up without the lock. Beside a writer, this may miss it or find it torn."""
+    for bucket in homes(digest, buckets):
+        offset = TABLE_AT + bucket * BLOCK
+        page = os.pread(fd, _END, offset)
+        at = page.find(digest)
+        while at >= 0 and len(page) == _END and not at % RECORD.size:
+            if page[at + STATE_AT] != RETIRED:
+                return unpack(page, at, offset + at)
+            at = page.find(digest, at + RECORD.size)
+    return None
+
+
+class Page:
+    """A bucket as it was when read under the lock."""
+
+    __slots__ = ("bucket", "offset", "raw", "states")
+
+    def __init__(self, fd: int, bucket: int) -> None:
+        self.bucket = bucket
+        self.offset = TABLE_AT + bucket * BLOCK
+        self.raw = os.pread(fd, BLOCK, self.offset)
+        self.states = self.raw[STATE_AT : _END : RECORD.size]
+
+    def checked(self) -> "Page":
+        if self.raw[_END:] != _stamp(self.bucket):
+            raise DamagedError
+        return self
+
+    def __len__(self) -> int:
+        return _PLACES - self.states.count(0)
+
+    def in_state(self, state: int) -> Iterator[Entry]:
+        place = -1
+        while (place := self.states.find(state, place + 1)) >= 0:
+            yield self._entry(place * RECORD.size)
+
+    def sample(self, state: int, count: int, start: float) -> list[Entry]:
+        """Up to `count` entries in a state, from a share `start` of the way through them."""
+        places = [place for place, found in enumerate(self.states) if found == state]
+        first = int(start * len(places))
+        chosen = (places[first:] + places[:first])[:count]
+        return [self._entry(place * RECORD.size) for place in chosen]
+
+    def with_digest(self, digest: bytes) -> Iterator[Entry]:
+        at = -1
+        while (at := self.raw.find(digest, at + 1)) >= 0:
+            if not at % RECORD.size:
+                yield self._entry(at)
+
+    def entries(self) -> list[Entry]:
+        return [self._entry(at) for at in self._taken()]
+
+    def intact_entries(self) -> list[Entry]:
+        intact = (at for at in self._taken() if is_intact(self.raw, at))
+        return [unpack(self.raw, at, self.offset + at) for at in intact]
+
+    def _taken(self) -> list[int]:
+        return [place * RECORD.size for place, state in enumerate(self.states) if state]
+
+    def _entry(self, at: int) -> Entry:
+        if not is_intact(self.raw, at):
+            raise DamagedError
+        return unpack(self.raw, at, self.offset + at)
+
+
+def free_place(first: Page, second: Page) -> int | None:
+    """Where a new record goes. The first bucket is preferred, since a hit looks there first."""
+    page = first if len(first) < _CROWDED or len(first) <= len(second) else second
+    place = page.states.find(0)
+    return None if place < 0 else page.offset + place * RECORD.size
+
+
+def write_page(fd: int, bucket: int, entries: list[Entry]) -> None:
+    records = b"".join(entry.pack() for entry in entries)
+    os.pwrite(fd, records.ljust(_END, b"\0") + _stamp(bucket), TABLE_AT + bucket * BLOCK)
+
+
+def _stamp(bucket: int) -> bytes:
+    return (b"bucket %d" % bucket).ljust(BLOCK - _END, b"\0")

@@ -1,0 +1,105 @@
+"""Work on a cache as a whole, which is safe beside a running job."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from safeclient._cache import table
+from safeclient._cache.books import Books
+from safeclient._cache.entry import UNCHECKED, Entry
+from safeclient._cache.header import REPAIR, TABLE_AT
+from safeclient._cache.layout import BLOCK
+from safeclient._cache.reading import pin_entry
+from safeclient._cache.repair import repair
+from safeclient._cache.room import Room
+from safeclient._cache.store import Store
+
+T = TypeVar("T")
+
+_TIMEOUT = 60.0
+
+
+def run(store: Store, change: Callable[[Books], T]) -> T:
+    with store.translating_errors():
+        return store.ledger.run(change, _TIMEOUT)
+
+
+def set_limit(store: Store, limit: int) -> None:
+    def apply(books: Books) -> None:
+        books.header.limit = limit
+        books.save()
+        Room(books, store.lru).tidy()
+        if books.header.bookkeeping > limit // 4:
+            _compact(books)
+
+    run(store, apply)
+
+
+def clear(store: Store) -> tuple[int, int]:
+    """Forget every object. Returns how many were deleted, and how many go when their pins end."""
+
+    def clear_bucket(books: Books, bucket: int) -> list[bool]:
+        return [books.retire(entry) for entry in books.page(bucket).entries()]
+
+    run(store, repair)
+    deleted = pinned = 0
+    for gone in _each_bucket(store, clear_bucket):
+        deleted += sum(gone)
+        pinned += len(gone) - sum(gone)
+    run(store, _compact)
+    return deleted, pinned
+
+
+def verify(store: Store) -> Iterator[tuple[Entry, bool]]:
+    """Recount the folder, then yield each entry and whether it is sound. Drops those not."""
+    run(store, repair)
+    for entries in _each_bucket(store, lambda books, bucket: books.page(bucket).entries()):
+        for entry in entries:
+            with store.translating_errors():
+                if not os.path.exists(entry.path(store.layout.root)):
+                    continue  # evicted meanwhile
+                evictions = _is_recorded(store, entry)
+                file = pin_entry(store.ledger, entry._replace(flags=UNCHECKED), _TIMEOUT)
+            if file:
+                file.close()
+            if file or evictions:
+                yield entry, bool(file)
+
+
+def _is_recorded(store: Store, entry: Entry) -> bool:
+    return run(store, lambda books: books.current(entry)) is not None
+
+
+def _each_bucket(store: Store, visit: Callable[[Books, int], list[T]]) -> Iterator[list[T]]:
+    """Takes the lock for one bucket at a time, so that a job can go on in between."""
+    bucket = 0
+
+    def step(books: Books) -> list[T] | None:
+        return visit(books, bucket) if bucket < books.header.buckets else None
+
+    while (found := run(store, step)) is not None:
+        yield found
+        bucket += 1
+
+
+def _compact(books: Books) -> None:
+    """Give back the bookkeeping of a cache that once held far more objects than it does now."""
+    header = books.header
+    if header.buckets == 1 or header.entries * 4 > header.buckets * table.LOAD:
+        return
+    entries = [entry for bucket in range(header.buckets) for entry in books.page(bucket).entries()]
+    books.save(REPAIR)
+    header.buckets = 1
+    os.ftruncate(books.fd, TABLE_AT + BLOCK)
+    table.write_page(books.fd, 0, [])
+    for count, entry in enumerate(entries):
+        if count >= header.buckets * table.LOAD:
+            books.split(then=REPAIR)
+        while (offset := table.free_place(*books.homes(entry.digest))) is None:
+            books.split(then=REPAIR)
+        os.pwrite(books.fd, entry.pack(), offset)
+    for shelf in books.layout.shelves():
+        with contextlib.suppress(OSError):
+            os.rmdir(books.layout.shelf(shelf))
+    repair(books)
