@@ -1,0 +1,49 @@
+"""Which processes are ranks of one launch, and so mean the same thing by a name."""
+
+import multiprocessing
+import os
+from pathlib import Path
+
+_SETTINGS = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
+
+
+def launch_identity() -> str:
+    """Equal in all ranks of a launch on this node, and in no other job, earlier run or restart."""
+    parent = multiprocessing.parent_process()
+    pid = parent.pid if parent and parent.pid else os.getpid()
+    try:
+        # What a process was started with, not os.environ: a launcher may be a rank as well.
+        environment = _environment(pid)
+        settings = []
+        if variable := _rank_variable(environment):
+            if "TORCHELASTIC_RUN_ID" in environment:
+                settings = [environment.get(name) for name in _SETTINGS]
+            launcher = pid
+            while launcher and variable in _environment(launcher):
+                launcher = int(_status(launcher)[1])
+            # Where the variable is set for a whole container, it says nothing of a launcher.
+            pid = launcher or pid
+        return f"{pid} {_status(pid)[19]} {settings}"
+    except (FileNotFoundError, ProcessLookupError):
+        return os.urandom(16).hex()  # the launcher has gone, so nobody is known to be a peer
+
+
+def _rank_variable(environment: dict[str, str]) -> str | None:
+    for name in "LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK":
+        if name in environment:
+            return name
+    # An interactive shell is a step of one task, and what is started from it is unrelated.
+    return "SLURM_LOCALID" if environment.get("SLURM_STEP_NUM_TASKS", "1") != "1" else None
+
+
+def _environment(pid: int) -> dict[str, str]:
+    try:
+        raw = Path(f"/proc/{pid}/environ").read_bytes()
+    except PermissionError:
+        return {}
+    return dict(pair.partition("=")[::2] for pair in os.fsdecode(raw).split("\0"))
+
+
+def _status(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat after the command: the parent is second, the start 20th."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()

@@ -1,0 +1,117 @@
+"""A read-only list that a node holds once."""
+
+import operator
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import TypeVar, overload
+
+from safeclient._errors import InvalidArgumentError
+from safeclient._shared_list import holders, naming
+from safeclient._shared_list.buffer import Buffer, build, decode, encode
+
+T = TypeVar("T")
+
+
+class SharedList(Sequence[T]):
+    """A read-only sequence of picklable items, held once for all workers of a node.
+
+    Reading an ordinary list changes its reference counts, which copies it into every worker. This
+    one keeps its items encoded in shared memory, and each read returns a new object. It pickles
+    as a small handle, which works on this node for as long as any process holds the list.
+
+    Args:
+        items: Any iterable, which is read once and never held whole, or a function that returns
+            one.
+        name: Shares the list between the ranks of one launch as well. The first to arrive builds
+            it; the others wait and attach, without starting an iterator or calling a function.
+            Every rank must mean the same items by the name.
+    """
+
+    def __init__(
+        self, items: Iterable[T] | Callable[[], Iterable[T]], name: str | None = None
+    ) -> None:
+        if name is None:
+            if isinstance(items, SharedList):
+                self._buffer: Buffer = items._buffer
+                return
+            buffer = _build_unnamed(items)
+        elif isinstance(name, str) and name:
+            buffer = _build_or_attach(items, name)
+        else:
+            raise InvalidArgumentError(f"a SharedList's name must be text or None, not {name!r}")
+        self._buffer = holders.remember(buffer)
+
+    def __len__(self) -> int:
+        return self._buffer.count
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[T]: ...
+
+    def __getitem__(self, index: int | slice) -> T | list[T]:
+        buffer = self._buffer
+        if isinstance(index, slice):
+            return [decode(buffer.raw(place)) for place in range(buffer.count)[index]]
+        place = operator.index(index)
+        if not -buffer.count <= place < buffer.count:
+            raise IndexError(f"index {place} is out of range for {buffer.count} items")
+        item: T = decode(buffer.raw(place % buffer.count))
+        return item
+
+    def __iter__(self) -> Iterator[T]:
+        return map(decode, map(self._buffer.raw, range(self._buffer.count)))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self):,} items>"
+
+    def __copy__(self) -> "SharedList[T]":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "SharedList[T]":
+        return self
+
+
+def _iterable(items: object) -> Iterator[object]:
+    if callable(items) and not isinstance(items, Iterable):
+        items = items()
+    if isinstance(items, str | bytes) or not (
+        isinstance(items, Iterable) or hasattr(items, "__getitem__")
+    ):
+        raise InvalidArgumentError(
+            f"a SharedList needs an iterable of items, not one {type(items).__name__}"
+        )
+    return iter(items)
+
+
+def _build_unnamed(items: object) -> Buffer:
+    return build(_iterable(items), f"safeclient-list-{os.urandom(16).hex()}")
+
+
+def _build_or_attach(items: object, name: str) -> Buffer:
+    label = naming.next_label(name)
+    with naming.turn_to_build(label, name):
+        found = next(holders.finished(label), None)
+        if not found:
+            return build(_iterable(items), label)
+    if isinstance(items, Collection) and not _holds(found, items):
+        naming.log.warning(
+            "SharedList %r has other items in another rank, so this rank keeps its own copy.", name
+        )
+        return _build_unnamed(items)
+    return found
+
+
+def _holds(buffer: Buffer, items: Collection[object]) -> bool:
+    if len(items) != buffer.count:
+        return False
+    return all(_is_same(buffer.raw(place), item) for place, item in enumerate(items))
+
+
+def _is_same(raw: bytes, item: object) -> bool:
+    try:
+        # Equal items can pickle differently, as sets do from one process to the next.
+        return raw == encode(item) or (decode(raw) == item) is True
+    except Exception:  # arrays inside containers refuse to compare
+        return False
