@@ -1,0 +1,1 @@
+"""boto3 sessions, clients and credentials that are cheap to multiply and safe to fork."""

@@ -1,0 +1,158 @@
+"""Credentials that one lookup provides to all threads and forked children.
+
+Invariants:
+- `_keys` is an immutable value, replaced whole, so readers take no lock and a child can keep it.
+- A process runs one lookup at a time, on a thread of its own: requests go on with the old keys
+  meanwhile, and a source that hangs cannot outlast a caller's deadline.
+- A pickle holds the profile's name and nothing that was looked up.
+"""
+
+import concurrent.futures
+import dataclasses
+import hashlib
+import logging
+import os
+import threading
+import time
+from typing import Any
+
+import botocore.credentials
+
+from safeclient._backoff import backoff
+from safeclient._errors import CredentialsError, NoProgressError, SafeClientError
+from safeclient._fork import ProcessLocal
+from safeclient._recent import Recent
+from safeclient._sessions.lookup import Keys, is_transient, look_up
+from safeclient._sessions.noticeboard import Noticeboard
+from safeclient._text import printable
+
+_log = logging.getLogger("safeclient")
+_HUNG_LOOKUP_SECONDS = 120.0
+_SECONDS_BETWEEN_FORCED_LOOKUPS = 0.5
+_SETTING_PREFIXES = ("AWS_", "S3_", "SAFECLIENT_", "MOSAICML_STREAMING_AWS_", "REQUESTS_CA_")
+
+
+def environment_digest() -> bytes:
+    """Changes when a variable that configures a client does, and gives none of them away."""
+    settings = [
+        (name, os.environ.get(name))
+        for name in os.environ
+        if name.startswith(_SETTING_PREFIXES) or name.endswith(("_proxy", "_PROXY"))
+    ]
+    return hashlib.blake2b(ascii(sorted(settings)).encode(), digest_size=16).digest()
+
+
+class _Running:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.lookup: concurrent.futures.Future[Keys] | None = None
+        self.since = 0.0
+
+
+class SharedCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
+    def __init__(self, profile: str | None) -> None:
+        self._profile = profile
+        self._profile_variable = os.environ.get("AWS_PROFILE")
+        self.region: str | None = None  # picks the STS endpoint where a role is assumed
+        self._board = Noticeboard()
+        self._running = ProcessLocal(_Running)
+        self._keys: Keys | None = None
+        if profile is None and os.environ.get("AWS_ACCESS_KEY_ID"):
+            self._keys = look_up(None, None)  # now, while the variables are still these
+
+    def current(self, timeout: float = 60) -> Keys:
+        keys, now = self._keys, time.time()
+        if keys is None or now >= keys.usable_until:
+            return self._wait_for_newer(keys, timeout)
+        if now >= keys.refresh_at:
+            self._start_lookup(keys)
+        return keys
+
+    def replace(self, rejected: Keys, timeout: float) -> bool:
+        """Look again, since the server refused `rejected`. Says whether there are other keys."""
+        if self._keys is rejected:
+            time.sleep(max(0, rejected.found_at + _SECONDS_BETWEEN_FORCED_LOOKUPS - time.time()))
+        if self._keys is rejected:
+            self._wait_for_newer(rejected, timeout)
+        return not self.current(timeout).same_secret(rejected)
+
+    def _wait_for_newer(self, old: Keys | None, timeout: float) -> Keys:
+        deadline, failures, cause = time.monotonic() + timeout, 0, "no answer"
+        while (left := deadline - time.monotonic()) > 0:
+            lookup = self._start_lookup(old)
+            if not concurrent.futures.wait([lookup], min(left, _HUNG_LOOKUP_SECONDS)).done:
+                continue
+            if (error := lookup.exception()) is None:
+                return lookup.result()
+            failures, cause = failures + 1, printable(str(error).strip())
+            # A source that has worked before gets the benefit of the doubt for a few tries.
+            if not is_transient(error) and (old is None or failures > 3):
+                raise CredentialsError(f"no usable credentials: {cause}") from error
+            _log.info("retrying the credential lookup: %s", cause)
+            time.sleep(backoff(failures + 2, deadline - time.monotonic()))
+        raise NoProgressError(f"no credentials after {timeout:.3g} s: {cause}")
+
+    def _start_lookup(self, old: Keys | None) -> "concurrent.futures.Future[Keys]":
+        running = self._running.get()
+        with running.lock:
+            lookup, now = running.lookup, time.monotonic()
+            if lookup and not lookup.done() and now < running.since + _HUNG_LOOKUP_SECONDS:
+                return lookup
+            lookup = running.lookup = concurrent.futures.Future()
+            running.since = now
+        try:
+            name = "safeclient-credentials"
+            threading.Thread(target=self._run, args=(lookup, old), name=name, daemon=True).start()
+        except RuntimeError:  # the interpreter is shutting down
+            self._run(lookup, old)
+        return lookup
+
+    def _run(self, lookup: "concurrent.futures.Future[Keys]", old: Keys | None) -> None:
+        try:
+            with self._board.locked():
+                keys = self._board.read()
+                if keys is None or keys == old or time.time() >= keys.refresh_at:
+                    keys = self._look_up(keys or old)
+                    self._board.write(keys)
+            self._keys = keys
+            lookup.set_result(keys)
+        except Exception as error:
+            lookup.set_exception(error)
+
+    def _look_up(self, old: Keys | None) -> Keys:
+        changed = os.environ.get("AWS_PROFILE") != self._profile_variable
+        profile = self._profile or (self._profile_variable if changed else None)
+        try:
+            return look_up(profile, self.region)
+        except Exception as error:
+            now = time.time()
+            if old is None or not old.refresh_at <= now < old.usable_until:
+                raise
+            _log.warning("keeping credentials that failed to refresh: %s", printable(str(error)))
+            return dataclasses.replace(old, refresh_at=now + min((old.usable_until - now) / 2, 30))
+
+    # What botocore asks of credentials.
+
+    def get_frozen_credentials(self) -> Any:
+        try:
+            keys = self.current()
+        except SafeClientError as error:
+            raise error.__cause__ or error from None  # boto3's callers catch botocore's errors
+        frozen = botocore.credentials.ReadOnlyCredentials
+        return frozen(*(getattr(keys, field) for field in frozen._fields))
+
+    access_key = property(lambda self: self.get_frozen_credentials().access_key)
+    secret_key = property(lambda self: self.get_frozen_credentials().secret_key)
+    token = property(lambda self: self.get_frozen_credentials().token)
+    account_id = property(lambda self: self.current().account_id)
+    method = property(lambda self: self._keys.source if self._keys else "deferred")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return shared_credentials, (self._profile,)
+
+
+_shared: Recent[SharedCredentials] = Recent(32)
+
+
+def shared_credentials(profile: str | None) -> SharedCredentials:
+    return _shared.get((profile, environment_digest()), lambda: SharedCredentials(profile))

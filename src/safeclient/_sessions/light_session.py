@@ -1,0 +1,59 @@
+"""A botocore session that shares its service models with all others: 0.6 MiB, not 12.5.
+
+Invariants:
+- Sessions and clients are built one at a time, since botocore's caches have no locks, and a fork
+  waits for the build, since it imports modules.
+- A build never waits for credentials: a credential lookup builds clients too.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import boto3
+import botocore.errorfactory
+import botocore.loaders
+import botocore.session
+
+from safeclient._fork import ProcessLocal, delay_fork
+from safeclient._sessions.connections import use_safe_connections
+
+_build_lock = ProcessLocal(threading.RLock)
+_loaders: dict[str | None, Any] = {}
+# One factory, so that `except s3.exceptions.NoSuchKey` catches what another thread raised.
+_exceptions = botocore.errorfactory.ClientExceptionsFactory()
+
+
+@contextlib.contextmanager
+def _building() -> Iterator[None]:
+    with delay_fork(20), _build_lock.get():
+        yield
+
+
+class LightSession(botocore.session.Session):  # type: ignore[misc]
+    def __init__(self, profile: str | None, region: str | None = None) -> None:
+        with _building():
+            super().__init__(profile=profile)
+            if region:
+                self.set_config_variable("region", region)
+            data_path = self.get_config_variable("data_path")
+            if data_path not in _loaders:
+                _loaders[data_path] = botocore.loaders.create_loader(data_path)
+            self.register_component("data_loader", _loaders[data_path])
+            self._register_internal_component("exceptions_factory", _exceptions)
+
+    def create_client(self, *arguments: Any, **keywords: Any) -> Any:
+        with _building():
+            client = super().create_client(*arguments, **keywords)
+            _ = client.exceptions  # made on first use, which must not race
+        use_safe_connections(client)
+        return client
+
+    def wrap(self) -> boto3.Session:
+        with _building():
+            session = boto3.Session(botocore_session=self)
+            # boto3 has just appended its own folder to the shared loader again.
+            paths = self.get_component("data_loader").search_paths
+            paths[:] = dict.fromkeys(paths)
+        return session

@@ -1,0 +1,112 @@
+"""Stand-ins for a boto3 client, its methods, paginators and waiters.
+
+Each holds only a recipe. Every use goes to the real client of the calling process and thread, so
+a stand-in can be kept anywhere, forked and pickled.
+"""
+
+import copy
+import hashlib
+import inspect
+import io
+import pickle
+from typing import Any
+
+import botocore
+from boto3.s3.transfer import TransferConfig
+
+from safeclient._sessions.credentials import environment_digest, shared_credentials
+from safeclient._sessions.registry import new_session, thread_client
+
+_TRANSFERS = {"copy", "download_file", "download_fileobj", "upload_file", "upload_fileobj"}
+_FACTORIES = {"get_paginator", "get_waiter"}
+
+
+def client(service_name: str, *arguments: Any, profile: str | None = None, **keywords: Any) -> Any:
+    """Stand in for `boto3.client(...)`, with all its arguments and a `profile`.
+
+    The result is safe to share between threads, to keep across a fork and to pickle. A pickle
+    holds the arguments, keys among them if you passed any, and nothing that was looked up.
+    """
+    recipe = io.BytesIO()
+    _RecipePickler(recipe).dump((service_name, arguments, dict(sorted(keywords.items()))))
+    stand_in = _Client(profile, recipe.getvalue())
+    stand_in._real()  # so that bad arguments fail here, as they do in boto3
+    return stand_in
+
+
+def _unsigned() -> Any:
+    return botocore.UNSIGNED
+
+
+class _RecipePickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        return (_unsigned, ()) if value is botocore.UNSIGNED else NotImplemented
+
+
+class _StandIn:
+    def _real(self) -> Any:
+        raise NotImplementedError
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        value = getattr(self._real(), name)
+        return _Method(self, name) if inspect.ismethod(value) else value
+
+    def __dir__(self) -> list[str]:
+        return dir(self._real())
+
+
+class _Client(_StandIn):
+    def __init__(self, profile: str | None, recipe: bytes) -> None:
+        self._profile, self._recipe = profile, recipe
+        self._key = profile, hashlib.blake2b(recipe).digest(), environment_digest()
+        self._credentials = shared_credentials(profile)
+
+    def _real(self) -> Any:
+        return thread_client(self._key, self._build)
+
+    def _build(self) -> Any:
+        service_name, arguments, keywords = pickle.loads(self._recipe)
+        session = new_session(self._profile, None, self._credentials)
+        return session.client(service_name, *arguments, **keywords)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Client, (self._profile, self._recipe)
+
+    def __repr__(self) -> str:
+        return f"safeclient.client({pickle.loads(self._recipe)[0]!r})"
+
+
+class _Method:
+    def __init__(self, owner: _StandIn, name: str) -> None:
+        self._owner, self.__name__ = owner, name
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        method = getattr(self._owner._real(), self.__name__)
+        if self.__name__ in _TRANSFERS:
+            call = inspect.signature(method).bind(*arguments, **keywords)
+            call.arguments["Config"] = _without_silent_crt(call.arguments.get("Config"))
+            return method(*call.args, **call.kwargs)
+        result = method(*arguments, **keywords)
+        if self.__name__ in _FACTORIES:
+            return _Product(self._owner, self.__name__, *arguments, *keywords.values())
+        return result
+
+
+class _Product(_StandIn):
+    """A paginator or a waiter."""
+
+    def __init__(self, owner: _StandIn, factory: str, name: str) -> None:
+        self._owner, self._factory, self._name = owner, factory, name
+
+    def _real(self) -> Any:
+        return getattr(self._owner._real(), self._factory)(self._name)
+
+
+def _without_silent_crt(config: TransferConfig | None) -> TransferConfig:
+    """On large instances boto3 picks the CRT client by itself, whose threads a fork loses."""
+    config = copy.copy(config) if config else TransferConfig()
+    if config.preferred_transfer_client == "auto":
+        config.preferred_transfer_client = "classic"
+    return config
