@@ -1,0 +1,1 @@
+"""The S3 protocol: URLs, signing, connections, the retry rules and one checked GET."""

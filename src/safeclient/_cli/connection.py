@@ -1,0 +1,34 @@
+"""The flags that say how to reach S3, shared by the commands that do."""
+
+import argparse
+
+from safeclient._cache.cache import Cache
+from safeclient._fetcher.fetcher import S3Fetcher
+
+
+def add_connection_arguments(parser: argparse.ArgumentParser, timeout: float = 60) -> None:
+    group = parser.add_argument_group("connection (by default, as boto3 would connect)")
+    group.add_argument("--endpoint-url", metavar="URL", help="a server other than AWS")
+    group.add_argument("--profile", help="an AWS profile")
+    group.add_argument("--region")
+    group.add_argument("--anonymous", action="store_true", help="send no credentials")
+    group.add_argument("--requester-pays", action="store_true", help="accept the charges")
+    group.add_argument(
+        "--timeout",
+        type=float,
+        default=timeout,
+        metavar="SECONDS",
+        help="give up after this long without progress (default: %(default)s)",
+    )
+
+
+def fetcher_from(arguments: argparse.Namespace, cache: Cache | None = None) -> S3Fetcher:
+    return S3Fetcher(
+        endpoint_url=arguments.endpoint_url,
+        profile=arguments.profile,
+        region=arguments.region,
+        anonymous=arguments.anonymous,
+        requester_pays=arguments.requester_pays,
+        timeout=arguments.timeout,
+        cache=cache,
+    )

@@ -1,0 +1,34 @@
+"""Uploads, by boto3's transfer manager under our retry rules."""
+
+import functools
+from collections.abc import Callable
+from typing import IO, Any
+
+from s3transfer.manager import TransferConfig, TransferManager
+
+from safeclient._s3.call import Call
+from safeclient._s3.via_botocore import perform
+
+_PART_SIZE = 16 * 2**20  # the manager raises it where 10,000 parts would not do
+
+
+class _RetryingClient:
+    """As much of a client as the manager uses."""
+
+    def __init__(self, new_call: Callable[[], Call]) -> None:
+        self._new_call = new_call
+        call = new_call()
+        self.meta = call.endpoint.client(call.url.bucket, call.timeout).meta
+
+    def __getattr__(self, operation: str) -> Callable[..., Any]:
+        return functools.partial(self._perform, operation)
+
+    def _perform(self, operation: str, **parameters: Any) -> Any:
+        return perform(self._new_call(), operation, **parameters)
+
+
+def upload(new_call: Callable[[], Call], source: str | IO[bytes]) -> None:
+    """The manager aborts a multipart upload on any failure, Ctrl-C included."""
+    config = TransferConfig(multipart_threshold=_PART_SIZE, multipart_chunksize=_PART_SIZE)
+    with TransferManager(_RetryingClient(new_call), config) as manager:
+        manager.upload(source, *new_call().url).result()

@@ -1,0 +1,62 @@
+"""Checks the bytes of a whole object against the checksum that S3 stored with it."""
+
+import base64
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import anycrc
+
+_CRCS = {
+    "crc32": (anycrc.Model("CRC32-ISO-HDLC"), 4),
+    "crc64nvme": (anycrc.Model("CRC64-NVME"), 8),
+    "crc32c": (anycrc.Model("CRC32-ISCSI"), 4),
+}
+_HEADERS = {name: f"x-amz-checksum-{name}" for name in [*_CRCS, "sha256", "sha1", "sha512", "md5"]}
+
+
+class Checksum(NamedTuple):
+    algorithm: str
+    value: str  # base64
+
+
+def full_object_checksum(headers: Mapping[str, str]) -> Checksum | None:
+    """None also for a checksum of the parts' checksums, which needs the upload's part sizes."""
+    if headers.get("x-amz-checksum-type") != "COMPOSITE":
+        for algorithm, header in _HEADERS.items():
+            if (value := headers.get(header)) and "-" not in value:
+                return Checksum(algorithm, value.strip())
+    return None
+
+
+class Digest:
+    """The running checksum of consecutive bytes."""
+
+    def __init__(self, checksum: Checksum) -> None:
+        self._expected = checksum
+        self._model, self._width = _CRCS.get(checksum.algorithm, (None, 0))
+        self._crc = self._length = 0
+        self._hash = None if self._model else hashlib.new(checksum.algorithm, usedforsecurity=False)
+
+    @property
+    def can_be_joined(self) -> bool:
+        return self._hash is None
+
+    def update(self, data: bytes) -> None:
+        if self._hash:
+            self._hash.update(data)
+        elif self._model:
+            self._crc = self._model.calc(data, self._crc)
+            self._length += len(data)
+
+    def join(self, following: Iterable["Digest"]) -> None:
+        assert self._model
+        for other in following:
+            self._crc = self._model.combine(self._crc, other._crc, other._length)
+
+    def mismatch(self) -> str | None:
+        digest = self._hash.digest() if self._hash else self._crc.to_bytes(self._width, "big")
+        algorithm, expected = self._expected
+        if (actual := base64.b64encode(digest).decode()) == expected:
+            return None
+        return f"the bytes have the {algorithm.upper()} checksum {actual}, not {expected}"

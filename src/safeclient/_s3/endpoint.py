@@ -1,0 +1,179 @@
+"""What all fetchers with the same settings share: credentials, clients and what servers taught us.
+
+Invariants:
+- Routes, regions and the clock offset are plain values, replaced whole, and a forked child keeps
+  them. Clients are per process and shared by its threads.
+- botocore decides every route, so the direct path obeys the same settings as boto3.
+"""
+
+import datetime
+import math
+import re
+import threading
+import urllib.parse
+import uuid
+from typing import Any, NamedTuple
+
+import botocore
+import botocore.auth
+import botocore.config
+import botocore.exceptions
+import botocore.utils
+
+from safeclient._errors import CredentialsError, InvalidArgumentError
+from safeclient._fork import ProcessLocal
+from safeclient._recent import Recent
+from safeclient._s3.connection import Address
+from safeclient._s3.paced_response import PacedResponse
+from safeclient._s3.pool import MOST_CONNECTIONS
+from safeclient._s3.settings import Settings
+from safeclient._sessions.connections import use_safe_connections
+from safeclient._sessions.credentials import shared_credentials
+from safeclient._sessions.lookup import Keys
+from safeclient._sessions.registry import new_session
+
+_LONGEST_CONNECT = 10
+_ROUTE_PROBE = uuid.uuid4().hex  # the key of a request that is prepared and never sent
+
+
+class Route(NamedTuple):
+    address: Address
+    host_header: str
+    path_prefix: str
+    region: str
+
+
+class _Unsent(Exception):
+    """Carries a prepared request's URL, signature version and signing scope out of botocore."""
+
+
+class _Clients:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.built: Recent[Any] = Recent(16)
+
+
+class Endpoint:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.name = settings.endpoint_url or "AWS S3"
+        self.credentials = shared_credentials(settings.profile)
+        self.clock_offset = 0.0
+        self.has_answered = False
+        self._regions: dict[str, str] = {}
+        self._routes: dict[str, Route | None] = {}
+        self._clients = ProcessLocal(_Clients)
+
+    def keys(self, timeout: float) -> Keys | None:
+        if self.settings.anonymous:
+            return None
+        keys = self.settings.keys or self.credentials.current(timeout)
+        if not f"{keys.access_key}{keys.token}".isprintable():
+            raise CredentialsError("the access key or session token has a line break in it")
+        return keys
+
+    def route(self, bucket: str) -> Route | None:
+        """Where the bucket's GETs go, or None if they must go through botocore."""
+        try:
+            return self._routes[bucket]
+        except KeyError:
+            return self._routes.setdefault(bucket, self._find_route(bucket))
+
+    def move(self, bucket: str, region: str | None) -> None:
+        """Follow a redirect. botocore knows further ways to find a region that it doesn't name."""
+        if region and re.fullmatch(r"[a-zA-Z0-9-]{1,63}", region):
+            self._regions[bucket] = region
+            self._routes.pop(bucket, None)
+        else:
+            self._routes[bucket] = None
+
+    def client(self, bucket: str, timeout: float = _LONGEST_CONNECT) -> Any:
+        region = self._regions.get(bucket, self.settings.region)
+        patience = math.ceil(min(timeout, _LONGEST_CONNECT))
+        clients = self._clients.get()
+        with clients.lock:
+            return clients.built.get((region, patience), lambda: self._build(region, patience))
+
+    def _build(self, region: str | None, connect_timeout: int) -> Any:
+        settings, keys = self.settings, self.settings.keys
+        config = botocore.config.Config(
+            retries={"total_max_attempts": 1, "mode": "standard"},  # the retries are ours
+            max_pool_connections=MOST_CONNECTIONS,
+            connect_timeout=connect_timeout,
+            user_agent_extra="safeclient",
+            ignore_configured_endpoint_urls=True,  # `settings` has them already
+            **({"signature_version": botocore.UNSIGNED} if settings.anonymous else {}),
+        )
+        try:
+            client = new_session(settings.profile, region, self.credentials).client(
+                "s3",
+                endpoint_url=settings.endpoint_url,
+                verify=settings.verify,
+                aws_access_key_id=keys and keys.access_key,
+                aws_secret_access_key=keys and keys.secret_key,
+                aws_session_token=keys and keys.token,
+                config=config,
+            )
+        except (botocore.exceptions.BotoCoreError, ValueError) as error:
+            raise InvalidArgumentError(f"cannot make an S3 client: {error}") from None
+        use_safe_connections(client, PacedResponse)
+        client.meta.events.register_first("before-sign.s3.GetObject", _stop_route_probe)
+        client.meta.events.register_last("request-created.s3", self._sign_at_server_time)
+        return client
+
+    def _find_route(self, bucket: str) -> Route | None:
+        if not self.settings.direct or bucket.startswith("arn:") or bucket.endswith("--x-s3"):
+            return None
+        try:
+            self.client(bucket).get_object(Bucket=bucket, Key=_ROUTE_PROBE)
+        except _Unsent as unsent:
+            url, signature, service, region = unsent.args
+        except botocore.exceptions.BotoCoreError as error:
+            raise InvalidArgumentError(f"cannot address the bucket {bucket!r}: {error}") from None
+        parts = urllib.parse.urlsplit(url)
+        if service != "s3" or signature not in {"s3v4", "v4", botocore.UNSIGNED}:
+            return None
+        if parts.scheme in botocore.utils.get_environ_proxies(url):
+            return None
+        secure = parts.scheme == "https"
+        default_port = 443 if secure else 80
+        verify = self.settings.verify or False
+        return Route(
+            Address(parts.hostname or "", parts.port or default_port, secure, verify),
+            parts.netloc.lower().removesuffix(f":{default_port}"),
+            parts.path.removesuffix(_ROUTE_PROBE),
+            region,
+        )
+
+    def _sign_at_server_time(self, request: Any, **_: object) -> None:
+        """botocore signs by the local clock only, so sign again where that clock is wrong."""
+        scope = request.headers.get("Authorization", "").split(",")[0].split("/")
+        if self.clock_offset and scope[-2:] == ["s3", "aws4_request"]:
+            signer = _OffsetSigner(self.keys(60), "s3", scope[-3])
+            signer.offset = datetime.timedelta(seconds=self.clock_offset)
+            signer.add_auth(request)
+
+
+class _OffsetSigner(botocore.auth.S3SigV4Auth):  # type: ignore[misc]
+    offset: datetime.timedelta
+
+    def _modify_request_before_signing(self, request: Any) -> None:
+        now = datetime.datetime.now(datetime.timezone.utc) + self.offset
+        request.context["timestamp"] = now.strftime(botocore.auth.SIGV4_TIMESTAMP)
+        super()._modify_request_before_signing(request)
+
+
+def _stop_route_probe(
+    request: Any, signature_version: object, signing_name: str, region_name: str, **_: object
+) -> None:
+    if request.url.endswith(_ROUTE_PROBE):
+        scope = request.context.get("signing", {})
+        service, region = scope.get("signing_name", signing_name), scope.get("region", region_name)
+        raise _Unsent(request.url, signature_version, service, region)
+
+
+_endpoints: Recent[Endpoint] = Recent(32)
+
+
+def shared_endpoint(settings: Settings, environment: bytes) -> Endpoint:
+    return _endpoints.get((settings, environment), lambda: Endpoint(settings))

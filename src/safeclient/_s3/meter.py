@@ -1,0 +1,87 @@
+"""What a fetcher has done in this process, and from that, when a request is late.
+
+One lock guards everything, and is held only for arithmetic.
+"""
+
+import collections
+import dataclasses
+import math
+import threading
+import time
+
+_LATENCIES_KEPT = 512
+_LATENCIES_BEFORE_HEDGING = 20
+_LEAST_LATENESS = 0.05  # below this, a busy machine looks like a slow server
+_HEDGES_PER_REQUEST = 0.09
+_HEDGE_BURST = 32
+_QUIET_AFTER_THROTTLE = 10.0
+
+
+@dataclasses.dataclass(frozen=True)
+class FetcherStats:
+    """Counts for one fetcher in one process. Latencies are seconds to a recent GET's first byte."""
+
+    requests: int
+    bytes: int
+    retries: int
+    throttles: int
+    hedges: int
+    latency_p50: float | None
+    latency_p90: float | None
+    latency_p99: float | None
+
+
+def _percentile(ordered: list[float], share: float) -> float:
+    return ordered[math.ceil(share * len(ordered)) - 1]
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.late_after = math.inf
+        self._lock = threading.Lock()
+        self._requests = self._bytes = self._retries = self._throttles = self._hedges = 0
+        self._answers = 0
+        self._latencies: collections.deque[float] = collections.deque(maxlen=_LATENCIES_KEPT)
+        self._hedge_budget = 0.0
+        self._quiet_until = 0.0
+
+    def requested(self) -> None:
+        with self._lock:
+            self._requests += 1
+
+    def answered(self, latency: float) -> None:
+        with self._lock:
+            self._answers += 1
+            self._latencies.append(latency)
+            self._hedge_budget = min(self._hedge_budget + _HEDGES_PER_REQUEST, _HEDGE_BURST)
+            if self._answers % _LATENCIES_BEFORE_HEDGING == 0:
+                usual = _percentile(sorted(self._latencies), 0.9)
+                self.late_after = usual + max(usual, _LEAST_LATENESS)
+
+    def received(self, count: int) -> None:
+        with self._lock:
+            self._bytes += count
+
+    def retried(self) -> None:
+        with self._lock:
+            self._retries += 1
+
+    def throttled(self) -> None:
+        with self._lock:
+            self._throttles += 1
+            self._quiet_until = time.monotonic() + _QUIET_AFTER_THROTTLE
+
+    def take_hedge(self) -> bool:
+        with self._lock:
+            if self._hedge_budget < 1 or time.monotonic() < self._quiet_until:
+                return False
+            self._hedge_budget -= 1
+            self._hedges += 1
+            return True
+
+    def stats(self) -> FetcherStats:
+        with self._lock:
+            ordered = sorted(self._latencies)
+            counts = self._requests, self._bytes, self._retries, self._throttles, self._hedges
+        p50, p90, p99 = (_percentile(ordered, p) if ordered else None for p in (0.5, 0.9, 0.99))
+        return FetcherStats(*counts, p50, p90, p99)

@@ -1,0 +1,56 @@
+"""`s3://bucket/key`, where all that follows the bucket is the key, as typed."""
+
+import re
+from typing import NamedTuple
+
+from safeclient._errors import InvalidArgumentError
+
+_LONGEST_KEY = 1024
+_SCHEME = re.compile(r"\s*s3a?://", re.IGNORECASE)
+_ACCESS_POINT = r"arn:[\w-]+:[\w-]+:[\w-]*:\d+:(?:outpost[/:][\w-]+[/:])?accesspoint[/:][\w.-]+"
+_URL = re.compile(
+    rf"\s*(?i:s3a?)://({_ACCESS_POINT}|[\w.-]{{1,255}})(?:/(.*))?", re.DOTALL | re.ASCII
+)
+
+
+class S3Url(NamedTuple):
+    bucket: str
+    key: str
+
+    def __str__(self) -> str:
+        return f"s3://{self.bucket}/{self.key}"
+
+
+def is_s3(text: str) -> bool:
+    return bool(_SCHEME.match(text))
+
+
+def parse_prefix(text: str) -> S3Url:
+    """Like `parse_url`, but the key may be empty."""
+    if not isinstance(text, str):
+        raise InvalidArgumentError(f"an S3 URL must be a str, not {type(text).__name__}")
+    if not (match := _URL.fullmatch(text)):
+        problem = "has no valid bucket name" if is_s3(text) else "is not an S3 URL"
+        raise InvalidArgumentError(f"{without_secrets(text)!r} {problem}: write s3://bucket/key")
+    url = S3Url(match[1], match[2] or "")
+    try:
+        length = len(url.key.encode())
+    except UnicodeEncodeError:
+        raise InvalidArgumentError(f"the key of {text!r} is not valid Unicode") from None
+    if length > _LONGEST_KEY:
+        raise InvalidArgumentError(
+            f"the key of {text[:80]!r}... has {length:,} bytes, and S3 allows {_LONGEST_KEY:,}"
+        )
+    return url
+
+
+def parse_url(text: str) -> S3Url:
+    url = parse_prefix(text)
+    if not url.key:
+        raise InvalidArgumentError(f"{text!r} names a bucket but no key: write s3://bucket/key")
+    return url
+
+
+def without_secrets(text: str) -> str:
+    """Mask the password and query of any URL, such as a presigned one passed by mistake."""
+    return re.sub(r"\?\S*", "?...", re.sub(r"(?<=://)\S*@", "...@", text))[:300]

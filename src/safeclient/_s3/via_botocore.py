@@ -1,0 +1,132 @@
+"""Requests that botocore sends, with its failures restated as ours."""
+
+import contextlib
+import http.client
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import botocore.exceptions
+import botocore.parsers
+import urllib3.exceptions
+
+from safeclient._errors import CredentialsError, InvalidArgumentError, from_os_error
+from safeclient._s3 import setbacks
+from safeclient._s3.call import PROGRESS_BYTES, Call
+from safeclient._s3.paced_response import Pace, paced
+from safeclient._s3.reply import EXPECTED
+from safeclient._s3.retry import Retries
+from safeclient._s3.setbacks import Remedy, Setback
+
+_PARAMETERS = {
+    "range": "Range",
+    "if-match": "IfMatch",
+    "if-none-match": "IfNoneMatch",
+    "x-amz-checksum-mode": "ChecksumMode",
+}
+_NETWORK_ERRORS = (
+    botocore.exceptions.ConnectionError,
+    botocore.exceptions.HTTPClientError,
+    urllib3.exceptions.HTTPError,
+)
+
+
+class BotocoreReply:
+    def __init__(self, call: Call, response: dict[str, Any]) -> None:
+        self.status: int = response["ResponseMetadata"]["HTTPStatusCode"]
+        self.headers: Mapping[str, str] = response["ResponseMetadata"]["HTTPHeaders"]
+        self._call = call
+        # Beneath botocore's own checks, which cannot span a resumed read. Its wrapper is kept
+        # because dropping it closes the stream.
+        self._wrapper = response.get("Body")
+        self._body = self._wrapper and self._wrapper._raw_stream
+
+    def read(self, deadline: float) -> bytes:
+        if not self._body:
+            return b""
+        pace = Pace(deadline - time.monotonic(), self._call.is_cancelled)
+        with _as_setbacks(self._call, pace):
+            piece: bytes = self._body.read(PROGRESS_BYTES, decode_content=False)
+        if pace.ran_out and not piece:
+            raise setbacks.stalled()
+        return piece
+
+    def close(self) -> None:
+        if self._body:
+            self._body.close()  # a body read to its end has given its connection back already
+            self._body.release_conn()
+
+
+def get(call: Call, headers: dict[str, str], patience: float) -> BotocoreReply:
+    parameters = {_PARAMETERS[name]: value for name, value in headers.items()}
+    started = time.monotonic()
+    seconds = min(patience, call.seconds_left())
+    response = _request(call, "get_object", parameters | {"Key": call.url.key}, seconds)
+    call.meter.answered(time.monotonic() - started)
+    return BotocoreReply(call, response)
+
+
+def perform(call: Call, operation: str, **parameters: Any) -> dict[str, Any]:
+    """Any operation on the call's bucket, under the same retry rules as a GET."""
+    retries, failed_before = Retries(call, call.timeout), False
+    while True:
+        keys = call.fetch_keys()
+        try:
+            return _request(call, operation, parameters, max(call.seconds_left(), 0.01))
+        except Setback as setback:
+            if "Body" in parameters:
+                parameters["Body"].seek(0)
+                if not failed_before:
+                    call.deadline.renew()  # sending was progress, however long it took
+            failed_before = True
+            retries.recover(setback, keys)
+
+
+def _request(
+    call: Call, operation: str, parameters: dict[str, Any], seconds: float
+) -> dict[str, Any]:
+    endpoint, bucket = call.endpoint, call.url.bucket
+    parameters = parameters | {"Bucket": bucket}
+    if endpoint.settings.pays_for(bucket):
+        parameters["RequestPayer"] = "requester"
+    method = getattr(endpoint.client(bucket, call.timeout), operation)
+    call.meter.requested()
+    try:
+        with _as_setbacks(call, Pace(seconds, call.is_cancelled)):
+            response: dict[str, Any] = method(**parameters)
+    except botocore.exceptions.ClientError as error:
+        response, metadata = error.response, error.response["ResponseMetadata"]
+        if operation != "get_object" or metadata["HTTPStatusCode"] not in EXPECTED:
+            endpoint.has_answered = True
+            raise setbacks.from_reply(
+                metadata["HTTPStatusCode"], metadata["HTTPHeaders"], response.get("Error", {})
+            ) from None
+    endpoint.has_answered = True
+    return response
+
+
+@contextlib.contextmanager
+def _as_setbacks(call: Call, pace: Pace) -> Iterator[None]:
+    try:
+        with paced(pace):
+            yield
+    except _NETWORK_ERRORS as error:
+        raise setbacks.stalled() if pace.ran_out else _network_setback(error) from None
+    except (botocore.parsers.ResponseParserError, ValueError) as error:
+        raise setbacks.not_s3(f"botocore cannot read it ({type(error).__name__})") from None
+    except botocore.exceptions.ParamValidationError as error:
+        raise call.error(InvalidArgumentError, error) from None
+    except botocore.exceptions.NoCredentialsError as error:
+        raise call.error(CredentialsError, error) from None
+    except botocore.exceptions.BotoCoreError as error:
+        raise Setback(Remedy.NONE, str(error)) from None
+    except OSError as error:
+        raise from_os_error(error, call.describe("cannot send")) from None
+
+
+def _network_setback(error: BaseException) -> Setback:
+    cause = setbacks.innermost_cause(error)
+    hung_up = isinstance(cause, ConnectionError | http.client.IncompleteRead)
+    if isinstance(cause, http.client.HTTPException) and not hung_up:
+        return setbacks.not_s3(f"it is not HTTP, or its headers pass the limit ({cause!r:.100})")
+    return setbacks.from_network_error(error)
