@@ -12,28 +12,41 @@ from collections.abc import Iterator
 
 from safeclient._cache import table
 from safeclient._cache.entry import RECORD, RETIRED, Entry, unpack
-from safeclient._cache.header import NOTHING, PUBLISH, REMOVE, SPLIT, WRITE, Header
+from safeclient._cache.header import (
+    NOTHING,
+    PUBLISH,
+    REMOVE,
+    REPAIR,
+    SPLIT,
+    TABLE_AT,
+    WRITE,
+    Header,
+)
 from safeclient._cache.layout import Layout, charge
 from safeclient._cache.locks import try_lock
 from safeclient._cache.table import Page
-from safeclient._cache.tally import Tally
+from safeclient._cache.tally import Tally, totals
 from safeclient._fork import Descriptor
 
 _DOWNLOAD = re.compile(r"[0-9a-f]{32}(-\d+)?\.part")
 
 
 class Books:
-    def __init__(self, layout: Layout, fd: int, header: Header, tally: Tally) -> None:
+    def __init__(self, layout: Layout, fd: int, header: Header, tally: Tally, lru: bool) -> None:
         self.layout = layout
         self.fd = fd
         self.header = header
         self.tally = tally
+        self.lru = lru
 
     def save(self, change: int = NOTHING, at: int = 0, record: bytes = b"") -> None:
         header = self.header
         header.change, header.change_at, header.change_record = change, at, record
         header.writes += 1
         os.pwrite(self.fd, header.pack(), 0)
+
+    def hit_totals(self) -> tuple[int, int, int]:
+        return totals(os.pread(self.fd, TABLE_AT, 0))
 
     def page(self, bucket: int) -> Page:
         return Page(self.fd, bucket).checked()
@@ -120,6 +133,15 @@ class Books:
         self.header.buckets += 1
         self.save(then, old)
         self._prune(old)
+
+    def place_during_repair(self, entry: Entry) -> None:
+        """Add a record with no journal: the header must say REPAIR, so that a kill starts over."""
+        if self.header.entries >= self.header.buckets * table.LOAD:
+            self.split(then=REPAIR)
+        while (offset := table.free_place(*self.homes(entry.digest))) is None:
+            self.split(then=REPAIR)
+        os.pwrite(self.fd, entry.pack(), offset)
+        self.header.count(entry, +1)
 
     def _prune(self, bucket: int) -> None:
         entries, buckets = self.page(bucket).entries(), self.header.buckets

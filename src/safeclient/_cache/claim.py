@@ -3,7 +3,7 @@
 Invariants:
 - The file's size is its reservation. Its size and name change only under the ledger's lock.
 - A file that nobody locks has a dead writer, and anyone may delete it.
-- Its modification time moves while the download makes progress, and waiters go by that.
+- Its access time moves while the download makes progress, and waiters go by that.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from safeclient._fork import Descriptor
 
 _PROGRESS = 64 * 1024
 _BEAT_EVERY = 0.02
-_DECLINED = 0  # as a modification time: the owner found no room, so waiting in turn is pointless
+_DECLINED = 0  # as an access time: the owner found no room, so waiting in turn is pointless
 
 
 class Claim:
@@ -45,7 +45,7 @@ class Claim:
         locked = try_lock(self.file.fd)
         status = os.fstat(self.file.fd)
         self._inode = status.st_ino
-        if locked and self._is_at(self._path):
+        if locked and self.is_current():
             self.size = status.st_size  # a dead writer's reservation is inherited
             self.owned = True
         return self.owned
@@ -56,20 +56,20 @@ class Claim:
         Returns whether it made progress, and whether it found no room.
         """
         began = moved = time.monotonic()
-        beat = os.fstat(self.file.fd).st_mtime_ns
-        while not try_lock(self.file.fd, fcntl.LOCK_SH) and self._is_at(self._path):
-            latest, now = os.fstat(self.file.fd).st_mtime_ns, time.monotonic()
+        beat = os.fstat(self.file.fd).st_atime_ns
+        while not try_lock(self.file.fd, fcntl.LOCK_SH) and self.is_current():
+            latest, now = os.fstat(self.file.fd).st_atime_ns, time.monotonic()
             if latest != beat:
                 beat, moved = latest, now
             elif now - moved >= patience:
                 self._ledger.run(self._push_aside, self._timeout)
                 break
             pause(began)
-        return moved != began, os.fstat(self.file.fd).st_mtime_ns == _DECLINED
+        return moved != began, os.fstat(self.file.fd).st_atime_ns == _DECLINED
 
     def _push_aside(self, books: Books) -> None:
         # Its bytes stay counted until it wakes or dies.
-        if self._is_at(self._path):
+        if self.is_current():
             os.rename(self._path, f"{self._stem}-{self._inode}.part")
 
     def progress(self, size: int) -> None:
@@ -102,6 +102,10 @@ class Claim:
     def _discard(self, books: Books) -> None:
         os.unlink(self.path())
         books.header.reserved -= charge(self.size)
+
+    def is_current(self) -> bool:
+        """Whether this is still the file that others would claim."""
+        return self._is_at(self._path)
 
     def _is_at(self, path: str) -> bool:
         try:

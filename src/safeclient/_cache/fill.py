@@ -8,13 +8,19 @@ import zlib
 from safeclient._cache import policy, table
 from safeclient._cache.books import Books
 from safeclient._cache.claim import Claim
-from safeclient._cache.entry import PREFETCHED, UNREAD, Entry, checksum, pack_version
+from safeclient._cache.entry import PREFETCHED, RETIRED, UNREAD, Entry, checksum, pack_version
 from safeclient._cache.header import BUCKET_CHARGE
-from safeclient._cache.layout import charge
+from safeclient._cache.layout import charge, log
 from safeclient._cache.ledger import Ledger
-from safeclient._cache.room import Room, Shortage
+from safeclient._cache.room import Room, Shortage, is_tidy_due
+from safeclient._text import printable
 
 _FILES_A_SHELF = 1_000_000
+_PIECE = 8 << 20
+_THRASHING = (
+    "The cache %s thrashes: it has been refilled ten times over with almost no hits. Unless each"
+    " object is read only once, raise its limit."
+)
 
 
 class NoRoomError(Exception):
@@ -28,14 +34,14 @@ class NoRoomError(Exception):
 
 class Fill:
     def __init__(
-        self, ledger: Ledger, claim: Claim, digest: bytes, timeout: float, lru: bool, demand: bool
+        self, ledger: Ledger, claim: Claim, digest: bytes, timeout: float, demand: bool
     ) -> None:
         self._ledger = ledger
         self._claim = claim
         self._digest = digest
         self._timeout = timeout
-        self._lru = lru
         self._demand = demand
+        self._thrashing = False
 
     def reserve(self, size: int) -> int:
         """Make the claim's file `size` bytes long, within the limit, and return its descriptor."""
@@ -46,8 +52,9 @@ class Fill:
         return self._claim.file.fd
 
     def _reserve(self, books: Books, size: int) -> Shortage | None:
-        header, room = books.header, Room(books, self._lru)
-        room.tidy_if_due()
+        header, room = books.header, Room(books)
+        if is_tidy_due(header):
+            room.tidy()
         self._claim.path()  # a file that was removed from outside is in nobody's accounts
         mine = charge(self._claim.size)
         need = charge(size) - mine
@@ -63,7 +70,9 @@ class Fill:
     def store(self, data: bytes, version: str) -> None:
         fd, rest = self.reserve(len(data)), memoryview(data)
         while rest:
-            rest = rest[os.pwrite(fd, rest, len(data) - len(rest)) :]
+            written = os.pwrite(fd, rest[:_PIECE], len(data) - len(rest))
+            self._claim.progress(written)
+            rest = rest[written:]
         self.publish(version, zlib.crc32(data))
 
     def publish(self, version: str, crc: int | None = None) -> Entry:
@@ -74,13 +83,17 @@ class Fill:
         outcome = self._ledger.run(lambda books: self._publish(books, version, crc), self._timeout)
         if isinstance(outcome, Shortage):
             raise NoRoomError(claim.size, outcome)
+        if self._thrashing:
+            log.warning(_THRASHING, printable(self._ledger.layout.directory))
         return outcome
 
     def _publish(self, books: Books, version: str, crc: int) -> Entry | Shortage:
-        header, room, claim = books.header, Room(books, self._lru), self._claim
+        header, room, claim = books.header, Room(books), self._claim
         download = claim.path()
-        if replaced := books.find(self._digest):
-            books.retire(replaced)
+        rival = books.find(self._digest)
+        overtaken = rival and not claim.is_current()  # pushed aside, so the rival is the newer
+        if rival and not overtaken:
+            books.retire(rival)
         crowded = header.entries >= header.buckets * table.LOAD
         if crowded and not room.make(BUCKET_CHARGE, self._demand):
             books.split()
@@ -103,7 +116,7 @@ class Fill:
             crc=crc,
             nonce=nonce,
             shelf=nonce % (header.entries // _FILES_A_SHELF + 1),
-            state=state,
+            state=RETIRED if overtaken else state,
             flags=flags,
             prefetcher=books.tally.token,
             validated=now,
@@ -115,4 +128,8 @@ class Fill:
         books.publish(entry, download, charge(claim.size))
         claim.owned = False
         fcntl.flock(claim.file.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        if not (header.thrash_reported or header.misses % 64):
+            hits = books.hit_totals()[0]
+            self._thrashing = policy.is_thrashing(hits, header.evictions, header.entries)
+            header.thrash_reported = self._thrashing
         return entry

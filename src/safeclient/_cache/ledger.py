@@ -79,8 +79,9 @@ class LedgerFile:
 
 
 class Ledger:
-    def __init__(self, layout: Layout, limit: int) -> None:
+    def __init__(self, layout: Layout, limit: int, lru: bool) -> None:
         self.layout = layout
+        self.lru = lru
         self.limit = limit  # for a ledger that has lost its own
         self.file: LedgerFile | None = None  # set once it is fit for readers without the lock
         self._mutex = threading.Lock()
@@ -132,7 +133,7 @@ class Ledger:
         found = file.read_header()
         if not found:
             os.pwrite(file.fd, bytes(TABLE_AT), 0)
-        books = Books(self.layout, file.fd, found or Header(), file.tally)
+        books = Books(self.layout, file.fd, found or Header(), file.tally, self.lru)
         books.header.limit = books.header.limit or self.limit
         # Nothing is synced, so whatever was written before this boot may have been cut short.
         if not found or (file is not self.file and found.boot != boot_id()):
@@ -161,7 +162,7 @@ class Ledger:
                 seen, changed = latest, now
             if now - changed >= (min(timeout, 0.05) if seen == self._stuck_at else timeout):
                 self._stuck_at = seen  # so that the next calls do not wait it out again
-                raise NoProgressError(
+                raise StuckError(
                     f"a stopped process holds the lock of the cache {self.layout.directory}"
                 )
             pause(began, 0.002)
@@ -170,6 +171,10 @@ class Ledger:
         with contextlib.suppress(OSError), open(self.layout.ledger, "rb") as file:
             return file.read(header.SIZE)
         return b""
+
+
+class StuckError(NoProgressError):
+    """The ledger's lock is held by a process that does nothing."""
 
 
 class _ReplacedError(Exception):

@@ -73,6 +73,10 @@ def may_prefetch(size: int, ahead: int, capacity: int) -> bool:
     return not ahead or ahead + size <= capacity * _PREFETCH_SHARE
 
 
+def is_thrashing(hits: int, evictions: int, entries: int) -> bool:
+    return evictions >= max(10 * entries, 500) and hits < evictions / 50
+
+
 def oldest_first(entries: Iterable[Entry]) -> list[Entry]:
     return sorted(entries, key=lambda entry: entry.used)
 

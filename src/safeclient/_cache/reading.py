@@ -76,7 +76,7 @@ def drop(books: Books, seen: Entry) -> None:
                     raise DamagedError
 
 
-def count_read(ledger: Ledger, seen: Entry, lru: bool, timeout: float) -> None:
+def count_read(ledger: Ledger, seen: Entry, timeout: float) -> None:
     """Record a read that is being served. Bookkeeping that fails does not fail the read."""
 
     def clear_flags(books: Books) -> bool:
@@ -88,7 +88,7 @@ def count_read(ledger: Ledger, seen: Entry, lru: bool, timeout: float) -> None:
             if missed:
                 new = new._replace(used=time.time(), tick=books.header.misses)
             if entry.state == PREFETCHED:
-                new = new._replace(state=Room(books, lru).state_for(0))
+                new = new._replace(state=Room(books).state_for(entry.size))
             books.update(entry, new)
         return missed
 

@@ -64,12 +64,7 @@ def _adopt(books: Books, entry: Entry) -> None:
         if rival.state == RESIDENT and not rival.validated:  # adopted too: either may be the newer
             header.resident -= charge(rival.size)
             os.pwrite(books.fd, rival._replace(state=RETIRED).pack(), rival.offset)
-    if header.entries >= header.buckets * table.LOAD:
-        books.split(then=REPAIR)
-    while (offset := table.free_place(*books.homes(entry.digest))) is None:
-        books.split(then=REPAIR)
-    os.pwrite(books.fd, entry.pack(), offset)
-    header.count(entry, +1)
+    books.place_during_repair(entry)
 
 
 def measure_folders(books: Books) -> None:

@@ -16,14 +16,13 @@ class Request:
     """Each `with` block is one attempt, and lets go of the claim at its end."""
 
     def __init__(
-        self, ledger: Ledger, digest: bytes, timeout: float, max_age: float, lru: bool, demand: bool
+        self, ledger: Ledger, digest: bytes, timeout: float, max_age: float, demand: bool
     ) -> None:
         self.digest = digest
         self.timeout = timeout
         self.claim: Claim | None = None
         self.size: int | None = None  # once the origin has told it
-        self._ledger = ledger
-        self._lru = lru
+        self.ledger = ledger
         self._demand = demand
         self._fresh_since = time.time() - max_age
         self._stale: Entry | None = None
@@ -48,17 +47,20 @@ class Request:
         """Return a fresh entry, or else hold the claim. Neither, where the arguments allow it."""
         patience, fruitless = self.timeout, 0
         while True:
-            entry = self._ledger.open(self.timeout).glance(self.digest)[0]
+            entry = self.ledger.open(self.timeout).glance(self.digest)[0]
             if entry and self.is_fresh(entry):
                 return entry
-            self.claim = claim = Claim(self._ledger, self.digest, self.timeout)
+            self.claim = claim = Claim(self.ledger, self.digest, self.timeout)
             if claim.take():
-                entry = self._ledger.run(lambda books: books.find(self.digest), self.timeout)
+                entry = self.ledger.run(lambda books: books.find(self.digest), self.timeout)
                 if entry and self.is_fresh(entry):
                     self.__exit__()
                     return entry
                 self._stale = entry
                 return None
+            if not claim.is_current():  # it was published or swept as we opened it
+                self.__exit__()
+                continue
             began = time.monotonic()
             progressed, declined = claim.wait(patience) if wait else (False, False)
             self.__exit__()
@@ -70,15 +72,16 @@ class Request:
 
     def fill(self) -> Fill:
         assert self.claim
-        return Fill(self._ledger, self.claim, self.digest, self.timeout, self._lru, self._demand)
+        return Fill(self.ledger, self.claim, self.digest, self.timeout, self._demand)
 
     def download(self, origin: Origin, expected: int | None) -> Entry | None:
         """Write the object into the claim. None if the stale entry turned out to be current."""
         assert self.claim
-        fill = self.fill()
+        fill, allocated = self.fill(), False
 
         def allocate(size: int) -> int:
-            self.size = size
+            nonlocal allocated
+            self.size, allocated = size, True
             return fill.reserve(size)
 
         if expected and (not self._stale or self.size):
@@ -87,12 +90,14 @@ class Request:
         if version is None:
             self.confirm()
             return None
+        if not allocated:
+            allocate(0)
         return fill.publish(version)
 
     def confirm(self) -> None:
         stale = self._stale
         assert stale
-        self._ledger.run(lambda books: confirm(books, stale), self.timeout)
+        self.ledger.run(lambda books: confirm(books, stale), self.timeout)
         self._fresh_since = -math.inf
 
     def keep_pin(self) -> Descriptor:

@@ -1,5 +1,6 @@
 """Finding room under the limit and on the disk, while the ledger's lock is held."""
 
+import functools
 import itertools
 import os
 import random
@@ -7,10 +8,10 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from safeclient._cache import policy, tally
+from safeclient._cache import policy
 from safeclient._cache.books import Books
 from safeclient._cache.entry import PASSING, PREFETCHED, RESIDENT, RETIRED, UNREAD, Entry
-from safeclient._cache.header import TABLE_AT
+from safeclient._cache.header import Header
 from safeclient._cache.layout import charge
 from safeclient._cache.repair import measure_folders
 from safeclient._cache.table import DamagedError, Page
@@ -42,11 +43,15 @@ def spare_disk(fd: int) -> int:
     return disk.f_bavail * disk.f_frsize - min(_LARGEST_FLOOR, disk.f_blocks * disk.f_frsize // 20)
 
 
+def is_tidy_due(header: Header) -> bool:
+    return not 0 <= time.time() - header.tidied < _TIDY_EVERY
+
+
 class Room:
-    def __init__(self, books: Books, lru: bool) -> None:
+    def __init__(self, books: Books) -> None:
         self._books = books
         self._header = books.header
-        self._lru = lru
+        self._lru = books.lru
 
     def make(self, need: int, demand: bool) -> Shortage | None:
         """Evict until `need` more bytes fit. If they cannot, evict nothing and say why."""
@@ -60,9 +65,9 @@ class Room:
         return None
 
     def state_for(self, size: int) -> int:
-        """Where an object goes once it has been read."""
+        """Where an object goes at its first read, while its bytes still count as fetched ahead."""
         header = self._header
-        ahead = header.prefetched + header.reserved
+        ahead = header.prefetched + header.reserved - charge(size)
         fits = policy.may_reside(charge(size), header.resident, ahead, header.capacity)
         return RESIDENT if fits or self._lru else PASSING
 
@@ -74,21 +79,20 @@ class Room:
                 if self._header.used <= self._header.limit:
                     return
 
-    def tidy_if_due(self) -> None:
-        if not 0 <= time.time() - self._header.tidied < _TIDY_EVERY:
-            self.tidy()
-
     def tidy(self) -> None:
         """Take back a bounded amount of what dead and careless users have left."""
         self._books.sweep_downloads()
         measure_folders(self._books)
         self._header.tidied = time.time()
+        is_alive = functools.cache(self._books.tally.is_alive)
         for page in itertools.islice(self._pages(), _PAGES_A_TIDY):
             for entry in page.in_state(RETIRED):
                 self._books.remove(entry)
-            for entry in filter(self._is_abandoned, page.in_state(PREFETCHED)):
-                self._books.update(entry, entry._replace(state=PASSING))
-                self._header.tidied = 0.0  # there are probably more
+            for entry in page.in_state(PREFETCHED):
+                expired = abs(time.time() - entry.used) > PREFETCH_LIFETIME
+                if expired or not is_alive(entry.prefetcher):
+                    self._books.update(entry, entry._replace(state=PASSING))
+                    self._header.tidied = 0.0  # there are probably more
         self.shrink()
 
     def _shortage(self, need: int) -> Shortage | None:
@@ -132,7 +136,7 @@ class Room:
         """Every entry that may go, once. The best of each sample come first."""
         header = self._header
         expected, seen = header.entries, 0
-        _, hits, idle = tally.totals(os.pread(self._books.fd, TABLE_AT, 0))
+        _, hits, idle = self._books.hit_totals()
         header.pace.observe(header.misses, hits, idle)
         offered: set[int] = set()
         pages = self._pages()
@@ -169,7 +173,3 @@ class Room:
         buckets = self._header.buckets
         first = _random.randrange(buckets)
         return (self._books.page((first + step) % buckets) for step in range(buckets))
-
-    def _is_abandoned(self, entry: Entry) -> bool:
-        expired = abs(time.time() - entry.used) > PREFETCH_LIFETIME
-        return expired or not self._books.tally.is_alive(entry.prefetcher)

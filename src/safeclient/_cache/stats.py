@@ -1,11 +1,8 @@
 """A cache's node-wide counts."""
 
-import os
 from dataclasses import dataclass
 
-from safeclient._cache import tally
 from safeclient._cache.books import Books
-from safeclient._cache.header import TABLE_AT
 from safeclient._cache.room import Room
 from safeclient._cache.store import Store
 from safeclient._cache.upkeep import run
@@ -40,9 +37,9 @@ class CacheStats:
 def read_stats(store: Store) -> CacheStats:
     def read(books: Books) -> CacheStats:
         header = books.header
-        Room(books, store.lru).tidy()
+        Room(books).tidy()
         return CacheStats(
-            hits=tally.totals(os.pread(books.fd, TABLE_AT, 0))[0],
+            hits=books.hit_totals()[0],
             misses=header.misses,
             uncached=header.uncached,
             evictions=header.evictions,

@@ -1,16 +1,17 @@
 """Work on a cache as a whole, which is safe beside a running job."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from safeclient._cache import table
 from safeclient._cache.books import Books
-from safeclient._cache.entry import UNCHECKED, Entry
+from safeclient._cache.entry import Entry, is_whole
 from safeclient._cache.header import REPAIR, TABLE_AT
 from safeclient._cache.layout import BLOCK
-from safeclient._cache.reading import pin_entry
+from safeclient._cache.reading import drop
 from safeclient._cache.repair import repair
 from safeclient._cache.room import Room
 from safeclient._cache.store import Store
@@ -29,7 +30,7 @@ def set_limit(store: Store, limit: int) -> None:
     def apply(books: Books) -> None:
         books.header.limit = limit
         books.save()
-        Room(books, store.lru).tidy()
+        Room(books).tidy()
         if books.header.bookkeeping > limit // 4:
             _compact(books)
 
@@ -56,19 +57,14 @@ def verify(store: Store) -> Iterator[tuple[Entry, bool]]:
     run(store, repair)
     for entries in _each_bucket(store, lambda books, bucket: books.page(bucket).entries()):
         for entry in entries:
-            with store.translating_errors():
-                if not os.path.exists(entry.path(store.layout.root)):
-                    continue  # evicted meanwhile
-                evictions = _is_recorded(store, entry)
-                file = pin_entry(store.ledger, entry._replace(flags=UNCHECKED), _TIMEOUT)
-            if file:
-                file.close()
-            if file or evictions:
-                yield entry, bool(file)
-
-
-def _is_recorded(store: Store, entry: Entry) -> bool:
-    return run(store, lambda books: books.current(entry)) is not None
+            try:
+                with open(entry.path(store.layout.root), "rb") as file:
+                    whole = is_whole(entry, file.fileno())
+            except FileNotFoundError:
+                continue  # evicted meanwhile
+            if not whole:
+                run(store, functools.partial(drop, seen=entry))
+            yield entry, whole
 
 
 def _each_bucket(store: Store, visit: Callable[[Books, int], list[T]]) -> Iterator[list[T]]:
@@ -90,15 +86,11 @@ def _compact(books: Books) -> None:
         return
     entries = [entry for bucket in range(header.buckets) for entry in books.page(bucket).entries()]
     books.save(REPAIR)
-    header.buckets = 1
+    header.buckets, header.entries = 1, 0
     os.ftruncate(books.fd, TABLE_AT + BLOCK)
     table.write_page(books.fd, 0, [])
-    for count, entry in enumerate(entries):
-        if count >= header.buckets * table.LOAD:
-            books.split(then=REPAIR)
-        while (offset := table.free_place(*books.homes(entry.digest))) is None:
-            books.split(then=REPAIR)
-        os.pwrite(books.fd, entry.pack(), offset)
+    for entry in entries:
+        books.place_during_repair(entry)
     for shelf in books.layout.shelves():
         with contextlib.suppress(OSError):
             os.rmdir(books.layout.shelf(shelf))

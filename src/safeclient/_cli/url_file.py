@@ -1,0 +1,33 @@
+"""A file of URLs, one to a line."""
+
+import os
+from collections.abc import Iterator
+
+from safeclient._errors import InvalidArgumentError, from_os_error
+
+_SCHEMES = ("s3://", "s3a://")
+
+
+def read_urls(path: str | os.PathLike[str]) -> Iterator[str]:
+    """Yield the URLs of a UTF-8 file, lazily. Blank lines and lines that start with # are skipped.
+
+    Spaces around a URL are dropped. A key that ends in one is written in double quotes, which is
+    also how a spreadsheet saves a key with a comma.
+    """
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            for number, line in enumerate(file, 1):
+                text = line.strip()
+                if len(text) > 1 and text[0] == text[-1] == '"':
+                    text = text[1:-1].replace('""', '"')
+                if not text or text.startswith("#"):
+                    continue
+                if not text.lower().startswith(_SCHEMES):
+                    raise InvalidArgumentError(
+                        f"{path}, line {number}: expected one s3:// URL, found {text[:100]!r}"
+                    )
+                yield text
+    except UnicodeDecodeError:
+        raise InvalidArgumentError(f"{path} is not UTF-8 text: save it again as UTF-8") from None
+    except OSError as error:
+        raise from_os_error(error, f"cannot read {path}") from error
