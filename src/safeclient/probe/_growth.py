@@ -1,0 +1,147 @@
+"""Finding what grows in a job: every counter of every lasting process, before any is blamed."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from safeclient.probe._lines import Array, Line
+from safeclient.probe._recording import Process
+from safeclient.probe._timeline import Life, Timeline
+from safeclient.probe._trend import FEWEST_SAMPLES, Doubt, Trend, find_trend
+
+MIB = 2**20
+SHORTEST_SECONDS = 15.0
+SHORTEST_STEPS = 30.0
+
+Kind = Literal[
+    "heap", "cuda", "shared", "shm_files", "descriptors", "threads", "children", "copied"
+]
+
+# The smallest rise that counts: an amount, and a share of what is there already. The amounts are
+# a few of the steps that healthy programs take: allocator arenas, pooled connections and threads.
+_LEAST: dict[Kind, tuple[float, float]] = {
+    "heap": (4 * MIB, 0.02),
+    "cuda": (4 * MIB, 0.02),
+    "shared": (4 * MIB, 0.02),
+    "shm_files": (4 * MIB, 0.02),
+    "descriptors": (6, 0.1),
+    "threads": (5, 0.1),
+    "children": (4, 0.1),
+}
+
+
+@dataclass(frozen=True)
+class Growth:
+    kind: Kind
+    processes: tuple[Process, ...]  # the fastest first
+    rate: float  # of them all
+    margin: float
+    since: float
+    level: float  # at the end
+
+
+@dataclass
+class Survey:
+    growths: list[Growth] = field(default_factory=list)
+    doubts: list[tuple[Doubt, Kind, Process]] = field(default_factory=list)
+    detectable: float = 0.0
+    foreign_shm: bool = False
+
+
+def shortest_run(timeline: Timeline) -> float:
+    return SHORTEST_STEPS if timeline.by_step else SHORTEST_SECONDS
+
+
+def survey(timeline: Timeline) -> Survey:
+    found = Survey()
+    lives = [life for life in timeline.lasting if len(life.x) >= FEWEST_SAMPLES]
+    kinds: tuple[Kind, ...] = ("heap", "cuda", "descriptors", "threads", "children")
+    for life in lives:
+        for kind in kinds:
+            trend = _judge(timeline, kind, *life.series(kind))
+            _note(found, trend, kind, [life])
+            if kind == "heap":
+                found.detectable = max(found.detectable, trend.detectable)
+        _note(found, _shared_trend(timeline, life), "shared", [life])
+
+    for workers in sibling_workers(lives):
+        # Workers that leak alike can show together what the noise of each one hides.
+        pids = {life.process for life in workers}
+        blamed = any(g.kind == "heap" and g.processes[0] in pids for g in found.growths)
+        if len(workers) > 1 and not blamed:
+            workers.sort(key=lambda life: -(life.gain("heap") or 0))
+            trend = _judge(timeline, "heap", *timeline.total("heap", workers, whole=True))
+            _note(found, Trend(trend.line), "heap", workers)
+    if lives:
+        _survey_shm_files(timeline, lives, found)
+    return found
+
+
+def sibling_workers(lives: list[Life]) -> list[list[Life]]:
+    families: dict[int | None, list[Life]] = {}
+    for life in lives:
+        if life.process.role == "worker":
+            families.setdefault(life.process.parent, []).append(life)
+    return list(families.values())
+
+
+def _judge(timeline: Timeline, kind: Kind, x: Array, y: Array) -> Trend:
+    if len(x) < FEWEST_SAMPLES:
+        return Trend()
+    # A process on its way out frees everything, which says nothing about its floor.
+    last = len(y) - int(np.argmax(y[::-1][: max(len(y) // 20, 1)] >= np.median(y[-len(y) // 5 :])))
+    amount, share = _LEAST[kind]
+    least = max(amount, share * float(np.median(y)))
+    return find_trend(x[:last], y[:last], least, shortest_run(timeline) / 2)
+
+
+def _note(found: Survey, trend: Trend, kind: Kind, lives: list[Life]) -> None:
+    processes = tuple(life.process for life in lives)
+    if line := trend.line:
+        level = float(line.levels[-1])
+        growth = Growth(kind, processes, line.slope, line.margin(0.025), float(line.x[0]), level)
+        found.growths.append(growth)
+    elif trend.doubt:
+        found.doubts.append((trend.doubt, kind, processes[0]))
+
+
+def _shared_trend(timeline: Timeline, life: Life) -> Trend:
+    """Growth counts only if more is mapped: reading through a fixed block raises RSS too."""
+    # A batch that is kept but never read is mapped without being resident.
+    for column in ("shared", "mapped"):
+        trend = _judge(timeline, "shared", *life.series(column))
+        if trend.line:
+            expected = _rise(trend.line, *life.series("shared_mapped")[:1])
+            gain = life.gain("shared_mapped", trend.line.x[0])
+            if (column == "shared") if gain is None else gain > expected / 2:
+                return trend
+    return Trend()
+
+
+def _survey_shm_files(timeline: Timeline, lives: list[Life], found: Survey) -> None:
+    x, y = timeline.job_series("shm_files")
+    working = (x >= timeline.start) & (x <= timeline.end)
+    line = _judge(timeline, "shm_files", x[working], y[working]).line
+    if not line:
+        return
+    # Whoever filled the files wrote at least that much. A dead child's writes go to its parent.
+    pace = {}
+    for life in lives:
+        gain = life.gain("written", line.x[0])
+        if gain is not None:
+            pace[life.process.id] = gain / max(_rise(line, life.series("written")[0]), 1)
+    if pace and sum(pace.values()) < 0.5:
+        found.foreign_shm = True
+        return
+    share = 0.5 / len(lives)
+    writers = [life for life in lives if pace.get(life.process.id, 0) >= share] or lives
+    likeliest = min(writers, key=lambda life: abs(np.log(pace.get(life.process.id) or 1)))
+    _note(found, Trend(line), "shm_files", [likeliest])
+
+
+def _rise(line: Line, readings: Array) -> float:
+    """What the line gains while both it and the readings last."""
+    if not len(readings):
+        return 0.0
+    return float(line.slope * (min(line.x[-1], readings[-1]) - max(line.x[0], readings[0])))

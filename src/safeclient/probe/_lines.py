@@ -1,0 +1,79 @@
+"""Straight lines through a noisy series, with honest errors.
+
+Memory is not a line plus white noise: it has teeth, spikes and dips. So a stretch is cut into
+blocks, each block gives one level, and the Theil-Sen line goes through the levels. Minima ignore
+teeth and spikes that are shorter than a block, and medians ignore dips. No block length suits
+every rhythm, so several are tried.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import special, stats
+
+Array = NDArray[np.float64]
+
+_MINIMA_BLOCKS = (24, 12, 8, 6, 5, 4)
+_MEDIAN_BLOCKS = (24, 8)
+
+
+@dataclass(frozen=True)
+class Line:
+    x: Array
+    levels: Array
+    slope: float
+    intercept: float
+    error: float  # the standard error of the slope
+    freedom: float
+
+    def margin(self, chance: float) -> float:
+        """The slope that noise alone passes with this chance."""
+        return float(special.stdtrit(self.freedom, 1 - chance)) * self.error
+
+
+def fit_lines(x: Array, y: Array) -> list[Line]:
+    """A line for each way of cutting the series into blocks, the tightest first."""
+    if len(x) < 4 or x[0] == x[-1]:
+        return []
+    independent = _independent_samples(x, y)
+    lines = []
+    for counts, median in ((_MINIMA_BLOCKS, False), (_MEDIAN_BLOCKS, True)):
+        for count in counts:
+            at, levels = _levels(x, y, count, median)
+            if len(at) >= 4:
+                lines.append(_fit(at, levels, independent))
+    return sorted(lines, key=lambda line: line.margin(0.01))
+
+
+def largest_fall(y: Array) -> float:
+    return float(np.max(np.maximum.accumulate(y) - y))
+
+
+def _levels(x: Array, y: Array, count: int, median: bool) -> tuple[Array, Array]:
+    cuts = np.searchsorted(x, np.linspace(x[0], x[-1], count + 1)[1:-1])
+    blocks = [block for block in np.split(np.arange(len(x)), cuts) if len(block)]
+    if median:
+        middles = [(x[block].mean(), np.median(y[block])) for block in blocks]
+        at, levels = np.array(middles).T
+        return at, levels
+    lowest = [block[np.argmin(y[block])] for block in blocks]
+    return x[lowest], y[lowest]
+
+
+def _fit(x: Array, levels: Array, independent: float) -> Line:
+    slope, intercept, _, _ = stats.theilslopes(levels, x, method="joint")
+    residuals = levels - slope * x - intercept
+    effective = max(min(len(x), independent), 3.0)
+    error = np.sqrt(np.var(residuals) / np.var(x) / (effective - 2))
+    return Line(x, levels, float(slope), float(intercept), float(error), effective - 2)
+
+
+def _independent_samples(x: Array, y: Array) -> float:
+    """The sample count over the autocorrelation time: slow noise is little evidence."""
+    residuals = y - np.polynomial.Polynomial.fit(x, y, 1)(x)
+    covariance = np.correlate(residuals, residuals, "full")[len(y) - 1 :]
+    if covariance[0] <= 0:
+        return len(y)
+    positive = covariance[: max(int(np.argmax(covariance <= 0)), 1)]
+    return float(len(y) / (2 * positive.sum() / covariance[0] - 1))

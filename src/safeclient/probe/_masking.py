@@ -1,0 +1,44 @@
+"""Command lines without their credentials. Masking comes before anything is stored."""
+
+import re
+import shlex
+from collections.abc import Sequence
+
+_LONGEST = 2000
+_MASK = "***"
+_SECRET_NAME = (
+    r"(?:secret|passw(?:or)?d|passphrase|credential|signature|authorization|(?:api|access)key"
+    r"|token(?!s|iz)|(?<![a-z])(?:key|pass|pwd|auth|sig)(?![a-z]))[\w.-]{0,40}"
+)
+_QUOTED = r"""(?:"[^"]*"|'[^']*'|"""
+_SECRET_FLAG = re.compile(rf"-[\w.-]*?{_SECRET_NAME}", re.IGNORECASE)
+_SECRET_SETTING = re.compile(rf"([\w.+-]*?{_SECRET_NAME}=).*", re.IGNORECASE | re.DOTALL)
+_PATTERNS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"(://)[^/\s@:]*(?::\S*)?(?=@)",
+        rf"""({_SECRET_NAME}["']?\s*[=:]\s*){_QUOTED}(?:(?:bearer|basic)\s+)?[^\s&,"']+)""",
+        rf"((?<!\S)-[\w.-]{{0,40}}?{_SECRET_NAME}\s+){_QUOTED}\S+)",
+        rf"((?<!\S)(?:-u|--user)\s+[^\s:]+:){_QUOTED}\S+)",
+        r"()\b(?-i:(?:AKIA|ASIA)[A-Z0-9]{16}|(?:hf_|gh[pousr]_|sk-)[\w-]{20,})",
+    )
+]
+
+
+def masked_command(arguments: Sequence[str]) -> str:
+    words = []
+    for previous, word in zip(["", *arguments], arguments[:_LONGEST], strict=False):
+        if _SECRET_FLAG.fullmatch(previous[:200]) and not word.startswith("--"):
+            word = _MASK
+        elif previous in ("-u", "--user") and ":" in word:
+            word = word.partition(":")[0] + ":" + _MASK
+        elif setting := _SECRET_SETTING.fullmatch(word[:200]):
+            word = setting[1] + _MASK
+        else:
+            word = word[: 2 * _LONGEST]
+            for pattern in _PATTERNS:
+                word = pattern.sub(rf"\1{_MASK}", word)
+        plain = word.replace(_MASK, "x")
+        words.append(word if shlex.quote(plain) == plain else shlex.quote(word))
+    command = " ".join(words)
+    return command if len(command) <= _LONGEST else command[:_LONGEST] + "..."

@@ -1,0 +1,187 @@
+"""The recording: one JSON object a line on disk, and a thinned copy of bounded size in memory.
+
+The first line is the header. Each later one describes a process, holds a sample, holds what
+`--explain` saw inside a process, or ends the recording. Readers skip what they do not know.
+"""
+
+import dataclasses
+import json
+import math
+import os
+import random
+from array import array
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from safeclient._errors import ProbeError
+
+FORMAT = 1
+_SIGNATURE = "safeclient probe recording"
+_LONGEST_LINE = 2**26
+MOST_SAMPLES = 1024
+_MOST_INSIGHTS = 1024
+
+Role = Literal["main", "launcher", "rank", "worker", "other"]
+Event = dict[str, Any]
+
+# Sizes are bytes. These cost next to nothing to read, and are in every sample.
+QUICK_COLUMNS = ("anon", "file", "shared", "swap", "mapped", "descriptors", "threads", "children")
+# These walk the page tables, so only some samples have them. `copied` is `pss_anon` less `anon`,
+# both from one walk: it rises only when pages shared since a fork stop being shared.
+DEEP_COLUMNS = ("pss_anon", "pss_file", "pss_shared", "uss", "copied", "shared_mapped", "written")
+COLUMNS = (*QUICK_COLUMNS, *DEEP_COLUMNS, "cuda")
+
+
+@dataclass(frozen=True)
+class Process:
+    id: int  # unlike a pid, never used twice
+    pid: int
+    parent: int | None
+    role: Role
+    rank: int | None
+    command: str
+    forked: bool = False
+    descriptor_limit: int | None = None
+    newest_descriptors: str | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    time: float
+    step: int | None
+    job: dict[str, float]
+    ids: "array[int]"
+    values: "array[float]"  # a row of COLUMNS for each id; NaN where nothing was read
+    priority: float
+
+
+def header(host: str, started: float, command: str) -> Event:
+    return {
+        "type": _SIGNATURE,
+        "format": FORMAT,
+        "host": host,
+        "started": started,
+        "command": command,
+        "columns": COLUMNS,
+    }
+
+
+class Recording:
+    def __init__(self, first_line: Event) -> None:
+        self.host = str(first_line["host"])
+        self.started = float(first_line["started"])
+        self.command = str(first_line["command"])
+        self.processes: dict[int, Process] = {}
+        self.samples: list[Sample] = []
+        self.insights: dict[int, Event] = {}  # the latest from each pid
+        self.ending: Event | None = None  # None while running, or if the probe was killed
+        self.damaged_lines = 0
+        self._columns = list(first_line["columns"])
+        self._random = random.Random(0)
+
+    def add(self, event: Event) -> None:
+        if "process" in event:
+            known = {field.name for field in dataclasses.fields(Process)}
+            process = Process(**{k: v for k, v in event["process"].items() if k in known})
+            self.processes[process.id] = process
+        elif "time" in event:
+            self._add_sample(event)
+        elif "insight" in event:
+            pid = event["insight"]["pid"]
+            self.insights.pop(pid, None)
+            self.insights[pid] = event["insight"]
+            if len(self.insights) > _MOST_INSIGHTS:
+                del self.insights[next(iter(self.insights))]
+        elif "end" in event:
+            self.ending = dict(event["end"])
+
+    def _add_sample(self, event: Event) -> None:
+        ids, values, deep = array("q"), array("d"), False
+        for key, row in event["processes"].items():
+            if int(key) in self.processes:
+                named = {k: v for k, v in zip(self._columns, row, strict=False) if v is not None}
+                ids.append(int(key))
+                values.extend(named.get(column, math.nan) for column in COLUMNS)
+                deep = deep or "pss_anon" in named
+        time = float(event["time"])
+        if not math.isfinite(time) or (self.samples and time < self.samples[-1].time):
+            raise ValueError("time runs backwards")
+        job = {name: float(value) for name, value in event["job"].items()}
+        priority = deep + self._random.random()
+        self.samples.append(Sample(time, event.get("step"), job, ids, values, priority))
+        if len(self.samples) > MOST_SAMPLES:
+            self._thin()
+
+    def _thin(self) -> None:
+        """Keep one sample from each stretch of time, drawn by lot so that no rhythm aliases."""
+        first, *middle, last = self.samples
+        stretch = (last.time - first.time) / (MOST_SAMPLES * 3 // 4) or 1.0
+        kept = {
+            (sample.time - first.time) // stretch: sample
+            for sample in sorted(middle, key=lambda sample: sample.priority)
+        }
+        self.samples = [first, *(kept[key] for key in sorted(kept)), last]
+        seen = {id for sample in self.samples for id in sample.ids}
+        self.processes = {id: process for id, process in self.processes.items() if id in seen}
+
+
+class Recorder:
+    """Adds events to a recording and to its file, each line whole before the next sample."""
+
+    def __init__(self, first_line: Event, path: str | os.PathLike[str] | None) -> None:
+        self.recording = Recording(first_line)
+        self.write_error: OSError | None = None
+        # Unbuffered, so that neither a kill nor a fork loses or repeats a line.
+        self._file = None if path is None else open(path, "wb", buffering=0)  # noqa: SIM115
+        self._write(first_line)
+
+    def add(self, event: Event) -> None:
+        self.recording.add(event)
+        self._write(event)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+            self._file = None
+
+    def _write(self, event: Event) -> None:
+        if self._file:
+            try:
+                self._file.write(json.dumps(event, separators=(",", ":")).encode() + b"\n")
+            except OSError as error:  # a full disk must not end the watch, let alone the job
+                self.write_error = error
+                self.close()
+
+
+def read_recording(path: str | os.PathLike[str]) -> Recording:
+    """Read as much as is whole. Raises `ProbeError` if the file is not a recording."""
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            lines = filter(str.strip, iter(lambda: file.readline(_LONGEST_LINE), ""))
+            recording = _open(next(lines, ""), path)
+            for line in lines:
+                try:
+                    recording.add(json.loads(line))
+                except (ValueError, TypeError, KeyError, AttributeError):
+                    recording.damaged_lines += 1
+    except OSError as error:
+        raise ProbeError(f"cannot read the recording {path}: {error.strerror}") from error
+    return recording
+
+
+def _open(line: str, path: str | os.PathLike[str]) -> Recording:
+    try:
+        first_line = json.loads(line)
+        if first_line["type"] == _SIGNATURE:
+            if first_line["format"] > FORMAT:
+                raise ProbeError(
+                    f"{path} is in recording format {first_line['format']}, and this safeclient"
+                    f" reads up to {FORMAT}: upgrade it"
+                )
+            return Recording(first_line)
+    except (ValueError, TypeError, KeyError):
+        pass
+    raise ProbeError(
+        f"{path} is not a probe recording, or was cut off in its first line;"
+        " `safeclient probe --record FILE` writes one"
+    )

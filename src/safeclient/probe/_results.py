@@ -1,0 +1,92 @@
+"""What the probe concludes. The JSON has the same fields under the same names."""
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from safeclient.probe._recording import Recording, Role
+
+_FORMAT = 1
+
+Verdict = Literal["stable", "leak", "copy-on-read", "inconclusive"]
+Cause = Literal["heap", "shared-memory", "file-descriptors", "threads", "processes", "copy-on-read"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause of growth in one place. Workers of one rank that grow alike are one finding."""
+
+    cause: Cause
+    role: Role
+    rank: int | None
+    pid: int
+    """The process that grows fastest."""
+    pids: tuple[int, ...]
+    host: str
+    rate: float
+    """The growth of all of `pids` together, in `unit`."""
+    interval: tuple[float, float]
+    """The 95% interval of `rate`."""
+    unit: str
+    """MiB, descriptors, threads or processes, then "/s" or "/step"."""
+    limit: str | None
+    """The limit that this growth meets first, in words."""
+    seconds_left: float | None
+    advice: str
+
+
+@dataclass(frozen=True)
+class Hint:
+    """Something that `--explain` saw inside a process."""
+
+    kind: str
+    role: Role
+    rank: int | None
+    pid: int
+    host: str
+    source: str | None
+    """A file and line, or the name of a variable."""
+    size: int | None
+    """Bytes."""
+    message: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """A verdict with its evidence. `str(report)` is the terminal summary."""
+
+    verdict: Verdict
+    reason: str
+    findings: tuple[Finding, ...]
+    """Worst first."""
+    hints: tuple[Hint, ...]
+    notes: tuple[str, ...]
+    seconds: float
+    smallest_leak: float | None
+    """The slowest heap leak in one process that this run could have shown, in `unit`."""
+    unit: str
+    suggested_seconds: float | None
+    """How long to run for a verdict, where this one is inconclusive."""
+    job_status: int | None
+    """The command's exit status, or minus the signal that killed it."""
+    _recordings: tuple[Recording, ...] = field(default=(), repr=False, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The contents of the JSON file."""
+        fields = dataclasses.asdict(dataclasses.replace(self, _recordings=()))
+        del fields["_recordings"]
+        return {"format": _FORMAT, **json.loads(json.dumps(fields, allow_nan=False))}
+
+    def write_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as one page that needs no network."""
+        from safeclient.probe._html import render_page
+
+        Path(path).write_text(render_page(self), encoding="utf-8")
+
+    def __str__(self) -> str:
+        from safeclient.probe._terminal import summary_text
+
+        return summary_text(self)

@@ -1,0 +1,191 @@
+"""Whether one series leaks.
+
+A leak raises the floor, keeps raising it, and is still doing so at the end. Nobody knows when it
+starts, so ever shorter tails of the series are tried. A tail shows a leak if its rise is
+
+1. more than its noise explains, and large enough to matter;
+2. spread over all three thirds, unlike start-up or one or two allocations made once;
+3. not a climb such as the series has made before and given back, like a long tooth;
+4. not over: the pause at its end is no longer than the pauses between its earlier steps;
+5. not dying away, as when a cache fills.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from scipy import ndimage
+
+from safeclient.probe._lines import Array, Line, fit_lines, largest_fall
+
+FEWEST_SAMPLES = 12
+_WARM_UP = 0.15  # this share of a series is never judged
+_TAILS = (1 - _WARM_UP, 0.7, 0.55, 0.4, 0.28)
+# Each series gets some forty tests, and a job has many series, so one test must rarely err.
+_CHANCE = 1e-4
+_SUGGESTIVE_CHANCE = 2e-3
+_NOTABLE = 0.1  # of the level: growth under this is never a reason to withhold a verdict
+
+Doubt = Literal["recent", "paused", "slowing", "noisy"]
+
+
+@dataclass(frozen=True)
+class Trend:
+    line: Line | None = None  # set if the series leaks
+    doubt: Doubt | None = None  # set if a longer run is needed to say
+    detectable: float = 0.0  # the slowest steady leak that would have been found
+
+
+def find_trend(x: Array, y: Array, least: float, shortest: float) -> Trend:
+    """`least` is the smallest rise that matters, `shortest` the shortest stretch that can leak."""
+    span = x[-1] - x[0]
+    if np.ptp(y[x >= x[0] + _WARM_UP * span]) < least:
+        return Trend(detectable=least / (_TAILS[0] * span))
+
+    notable = max(least, _NOTABLE * float(np.median(y[len(y) // 2 :])))
+    leaks: list[Line] = []
+    doubts: list[Doubt] = []
+    detectable = np.inf
+    for share in _tail_shares():
+        length = share * span
+        inside = x >= x[-1] - length
+        brief = share < _TAILS[-1]
+        if inside.sum() < FEWEST_SAMPLES or length < shortest / 2 or (brief and leaks):
+            break
+        tail = _Tail(x[inside], y[inside], notable if brief else least)
+        detectable = min(detectable, tail.detectable())
+        line = tail.rising_line()
+        if not line:
+            if share >= 0.5 and tail.suggests_rise(notable):
+                doubts.append("noisy")
+        elif _climbed_before(x, y, length, line.slope * length):
+            continue
+        elif pause := tail.final_pause():
+            if pause < _WARM_UP * span and not brief and line.slope * length >= notable:
+                doubts.append("paused")
+        elif length < (8 * shortest if brief else shortest):
+            doubts += ["recent"] * bool(line.slope * length >= notable)
+        else:
+            leaks.append(line)
+
+    if leaks or doubts:
+        remaining = _growth_left(x, y)
+        if remaining is not None:
+            return Trend(doubt="slowing" if remaining > notable else None, detectable=detectable)
+    if leaks:
+        return Trend(min(leaks, key=lambda line: line.error / line.slope), detectable=detectable)
+    return Trend(doubt=doubts[0] if doubts else None, detectable=detectable)
+
+
+def _tail_shares() -> Iterator[float]:
+    yield from _TAILS
+    yield from (_TAILS[-1] * 0.6**n for n in itertools.count(1))
+
+
+class _Tail:
+    def __init__(self, x: Array, y: Array, least: float) -> None:
+        self._x, self._y = x, y
+        self._length = float(x[-1] - x[0])
+        self._lines = fit_lines(x, y)
+        self._least = least
+        if self._lines:
+            # A floor that shifts by a small part of the everyday swing is the allocator settling.
+            low, high = np.quantile(y - self._lines[0].slope * x, (0.1, 0.9))
+            self._least = max(least, (high - low) / 4)
+        self._rising = [line for line in self._lines if self._beats_noise(line)]
+
+    def detectable(self) -> float:
+        if not self._lines:
+            return np.inf
+        margin = min(line.margin(_CHANCE) for line in self._lines)
+        return max(self._least / self._length, margin)
+
+    def rising_line(self) -> Line | None:
+        if self._rising and _rises_in_every_third(self._rising[0]) and self._later_half_rises():
+            return self._rising[0]
+        return None
+
+    def suggests_rise(self, notable: float) -> bool:
+        return (
+            not self._rising
+            and any(
+                line.slope > max(line.margin(_SUGGESTIVE_CHANCE), notable / self._length)
+                and line.slope * self._length >= self._least
+                and _rises_in_every_third(line)
+                for line in self._lines[:1]
+            )
+            and self._later_half_rises()
+        )
+
+    def final_pause(self) -> float:
+        """How long the rise has been over, or 0 if it is not."""
+        return max((_final_pause(line) for line in self._rising if len(line.x) >= 8), default=0)
+
+    def _beats_noise(self, line: Line) -> bool:
+        rise = line.slope * self._length
+        # Uneven steps fit a line badly, but what is never given back is not noise.
+        kept = rise > 2 * largest_fall(self._y) or (
+            len(line.x) >= 24 and rise > 8 * largest_fall(line.levels)
+        )
+        return rise >= self._least and (kept or line.slope > line.margin(_CHANCE))
+
+    def _later_half_rises(self) -> bool:
+        """Without this, a buffer that filled early under heavy noise would pass for a slow leak."""
+        later = self._x >= self._x[-1] - self._length / 2
+        line = (self._rising or self._lines)[0]
+        if line.slope * self._length > 2 * largest_fall(line.levels) * 4 and (
+            line.slope > 4 * line.margin(_CHANCE)
+            or line.slope * self._length > 2 * largest_fall(self._y)
+            or len(line.x) >= 24
+        ):
+            return True
+        halves = fit_lines(self._x[later], self._y[later])
+        return any(half.slope > max(half.margin(0.02), line.slope / 2) for half in halves[:3])
+
+
+def _rises_in_every_third(line: Line) -> bool:
+    knots = np.linspace(0, len(line.x) - 1, 4).round().astype(int)
+    return bool(np.all(np.diff(line.levels[knots]) > line.slope * np.diff(line.x[knots]) / 3))
+
+
+def _final_pause(line: Line) -> float:
+    apart = line.x[None, :] - line.x[:, None]
+    gained = line.levels[None, :] - line.levels[:, None]
+    pauses = np.where((apart > 0) & (gained < line.slope * apart / 4), apart, 0)
+    start = int(np.argmax(pauses[:, -1]))
+    final, length = float(pauses[start, -1]), line.x[-1] - line.x[0]
+    # A pause from the first level is the wait before the rise, not a pause in it.
+    earlier = pauses[1:, : start + 1][:, pauses[0, : start + 1] == 0].max(initial=0)
+    block = length / (len(line.x) - 1)
+    return final if final > max(1.25 * earlier + 1.5 * block, length / 10) else 0.0
+
+
+def _climbed_before(x: Array, y: Array, length: float, rise: float) -> bool:
+    """Whether the series once stood high for half of `length`, and came down again."""
+    y = ndimage.median_filter(y[x >= x[0] + _WARM_UP * (x[-1] - x[0])], 5, mode="nearest")
+    width = max(int(np.sum(x >= x[-1] - length / 2)), 1)
+    held = ndimage.minimum_filter1d(y, width, mode="nearest")
+    climbed = held - np.minimum.accumulate(y)
+    given_back = held - np.minimum.accumulate(y[::-1])[::-1]
+    return bool(np.max(np.minimum(2 * climbed, given_back)) > rise / 4)
+
+
+def _growth_left(x: Array, y: Array) -> float | None:
+    """If the rate falls from each stretch to the next, what a geometric decay has yet to add."""
+    edges = np.linspace(x[0] + 0.25 * (x[-1] - x[0]), x[-1], 4)
+    parts = [(x >= start) & (x <= end) for start, end in itertools.pairwise(edges)]
+    fits = [fit_lines(x[part], y[part]) for part in parts]
+    if not all(fits):
+        return None
+    first, middle, last = (lines[0] for lines in fits)
+    falling = all(
+        later.slope < 0.85 * earlier.slope
+        and earlier.slope - later.slope > np.hypot(earlier.error, later.error)
+        for earlier, later in ((first, middle), (middle, last))
+    )
+    if not falling or middle.slope <= 0 or last.slope > 0.6 * first.slope:
+        return None
+    ratio = max(last.slope, 0) / middle.slope
+    return float(last.slope * (edges[1] - edges[0]) * ratio / (1 - ratio))
