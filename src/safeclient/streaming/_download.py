@@ -1,0 +1,131 @@
+"""Which downloader a remote goes to, how often it is tried, and how its failures read."""
+
+import concurrent.futures
+import functools
+import os
+import re
+import time
+import urllib.parse
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import safeclient
+from safeclient._backoff import backoff
+from safeclient._errors import (
+    AccessDeniedError,
+    InvalidArgumentError,
+    NoProgressError,
+    NoSpaceError,
+    NotFoundError,
+    SafeClientError,
+    TransferError,
+    from_os_error,
+)
+from safeclient._fetcher import threads
+from safeclient._text import printable
+from safeclient.streaming import _stock
+from safeclient.streaming._staging import last_write, staging
+
+T = TypeVar("T")
+Hook = Callable[[str, str, float], object]
+
+_PERMANENT = (NotFoundError, AccessDeniedError, InvalidArgumentError, NoSpaceError)
+_SCHEME = re.compile(r"([a-z][a-z0-9+.-]*)://|(dbfs):/", re.IGNORECASE)
+S3_SCHEMES = ("s3", "s3a")
+
+
+def scheme_of(remote: str) -> str:
+    match = _SCHEME.match(remote)
+    return (match[1] or match[2]).lower() if match else ""
+
+
+def without_file_scheme(remote: str) -> str:
+    if scheme_of(remote) != "file":
+        return remote
+    return urllib.parse.unquote(urllib.parse.urlsplit(remote).path)
+
+
+def patience(timeout: float) -> float:
+    """How long to watch another's download stand still. Its own timeout tells more, so wait."""
+    return 1.25 * timeout + 1
+
+
+def with_retries(attempt: Callable[[], T], download_retry: int) -> T:
+    """Try `download_retry` times in all, as streaming counts, unless trying again cannot help."""
+    for failures in range(1, download_retry):
+        try:
+            return attempt()
+        except _PERMANENT:
+            raise
+        except SafeClientError:
+            time.sleep(backoff(failures + 3, float("inf")))
+    return attempt()
+
+
+@dataclass(frozen=True)
+class Downloader:
+    """A user's choice of `fetcher=` or `download_file=`. With neither, the default fetcher."""
+
+    fetcher: "safeclient.S3Fetcher | None" = None
+    hook: Hook | None = None
+
+    @classmethod
+    def chosen(cls, fetcher: "safeclient.S3Fetcher | None", hook: Hook | None) -> "Downloader":
+        if hook is safeclient.download_file:
+            hook = None
+        if fetcher is not None and not isinstance(fetcher, safeclient.S3Fetcher):
+            raise InvalidArgumentError(f"fetcher must be an S3Fetcher, not {type(fetcher)}")
+        if hook is not None and not callable(hook):
+            raise InvalidArgumentError(
+                f"download_file must be a function of (remote, local, timeout), not {type(hook)}"
+            )
+        if fetcher is not None and hook is not None:
+            raise InvalidArgumentError("Give either fetcher or download_file, not both")
+        return cls(fetcher, hook)
+
+    def fetch(
+        self, remote: str, staged: str, timeout: float, on_progress: Callable[[], None] = bool
+    ) -> None:
+        """Make one attempt to download into a staging folder."""
+        if self.hook is None and scheme_of(remote) in (*S3_SCHEMES, "", "file"):
+            (self.fetcher or safeclient).download_file(remote, staged, timeout)
+            return
+        hook = _stock.download_with_streaming if self.hook is None else self.hook
+        os.makedirs(os.path.dirname(staged), exist_ok=True)
+        # On another thread, because foreign code may never return.
+        call = threads.submit(functools.partial(hook, remote, staged, timeout))
+        failure = f"Cannot download {printable(remote)}"
+        written, deadline = 0, time.monotonic() + patience(timeout)
+        while not concurrent.futures.wait([call], min(timeout / 4, 1)).done:
+            if written < (written := last_write(os.path.dirname(staged))):
+                deadline = time.monotonic() + patience(timeout)
+                on_progress()
+            elif time.monotonic() > deadline:
+                raise NoProgressError(f"{failure}: nothing was written for {timeout:g} s")
+        if error := call.exception():
+            raise _restate(error, failure) from error
+        if not os.path.isfile(staged):
+            raise TransferError(f"{failure}: download_file returned without writing the file")
+
+    def fetch_whole(self, remote: str, local: str, timeout: float) -> None:
+        """Make one attempt, after which `local` is complete or absent."""
+        folder, name = os.path.split(os.path.abspath(local))
+        with staging(folder, name) as stage:
+            self.fetch(remote, os.path.join(stage, name), timeout)
+            os.replace(os.path.join(stage, name), local)
+
+
+def _restate(error: BaseException, failure: str) -> SafeClientError:
+    """Name the object, in a class that a DataLoader can raise again in the training process."""
+    if isinstance(error, OSError) and error.errno and not isinstance(error, SafeClientError):
+        return from_os_error(error, failure)
+    message = f"{failure}: {type(error).__name__}: {printable(str(error))}"
+    for theirs, ours in [
+        (FileNotFoundError, NotFoundError),
+        (PermissionError, AccessDeniedError),
+        (TimeoutError, NoProgressError),
+    ]:
+        if isinstance(error, theirs):
+            return ours(message)
+    return TransferError(message)

@@ -1,0 +1,110 @@
+"""The files that samples point to: where each is, and reading it through the cache."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safeclient
+from safeclient._cache.layout import charge
+from safeclient._cache.origin import Origin
+from safeclient._errors import InvalidArgumentError, NotFoundError
+from safeclient.streaming._download import (
+    S3_SCHEMES,
+    Downloader,
+    scheme_of,
+    with_retries,
+    without_file_scheme,
+)
+from safeclient.streaming._origins import FileOrigin
+
+
+@dataclass
+class SampleFiles:
+    remote: str
+    columns: Mapping[str, str]
+    cache: "safeclient.Cache"
+    downloader: Downloader
+    download_retry: int
+    timeout: float
+
+    def __post_init__(self) -> None:
+        if self.downloader.hook is None:
+            self.remote = without_file_scheme(self.remote)
+        self._s3 = None
+        if self.downloader.hook is None and scheme_of(self.remote) in S3_SCHEMES:
+            self._s3 = self.downloader.fetcher or safeclient.S3Fetcher()
+        # An estimate for pacing, so a lost update does no harm.
+        self.typical_size = 0.0
+
+    def urls_of(self, sample: Mapping[str, Any]) -> list[str]:
+        values = [self._value(sample, column) for column in self.columns]
+        return [self._url(path) for value in values for path in _as_list(value)]
+
+    def fill(self, sample: dict[str, Any], pins: contextlib.ExitStack | None) -> None:
+        """Add the content columns: bytes, or paths that stay valid until `pins` is closed."""
+        values = {target: self._value(sample, column) for column, target in self.columns.items()}
+        for target, value in values.items():
+            urls = map(self._url, _as_list(value))
+            contents = [self._read(url) if pins is None else self._pin(url, pins) for url in urls]
+            sample[target] = contents if isinstance(value, list | tuple) else contents[0]
+
+    def prefetch(self, url: str) -> bool:
+        """False if the node's budget for prefetched files is full."""
+        return self.cache._store.prefetch(*self._locate(url), self.timeout)
+
+    def abandon(self, url: str) -> None:
+        """Give back the budget of a file that was prefetched in vain."""
+        self.cache._store.abandon(self._locate(url)[0])
+
+    def _read(self, url: str) -> bytes:
+        name, origin = self._locate(url)
+        store = self.cache._store
+        content = with_retries(lambda: store.get(name, origin, self.timeout), self.download_retry)
+        self._note_size(len(content))
+        return content
+
+    def _pin(self, url: str, pins: contextlib.ExitStack) -> Path:
+        name, origin = self._locate(url)
+        store = self.cache._store
+        path = with_retries(
+            lambda: pins.enter_context(store.pin(name, origin, self.timeout)), self.download_retry
+        )
+        self._note_size(path.stat().st_size)
+        return path
+
+    def _note_size(self, size: int) -> None:
+        self.typical_size += (charge(size) - self.typical_size) / (16 if self.typical_size else 1)
+
+    def _locate(self, url: str) -> tuple[str, Origin]:
+        if self._s3:
+            from_s3 = self._s3._origin(url, self.timeout)
+            return from_s3.name, from_s3
+        other = FileOrigin(url, self.downloader, self.timeout)
+        return other.name, other
+
+    def _value(self, sample: Mapping[str, Any], column: str) -> Any:
+        if column not in sample:
+            raise InvalidArgumentError(
+                f"The samples have no column {column!r}, only {sorted(sample)}. "
+                "Name the path columns in file_columns."
+            )
+        return sample[column]
+
+    def _url(self, path: Any) -> str:
+        if path in (None, ""):
+            raise NotFoundError(f"A sample's path under {self.remote} is empty")
+        if not isinstance(path, str):
+            raise InvalidArgumentError(f"A path column must hold text or a list, not {type(path)}")
+        climbs = scheme_of(self.remote) in ("", "file") and ".." in path.split("/")
+        if climbs or path.startswith("/") or scheme_of(path):
+            raise InvalidArgumentError(
+                f"A sample's path must be relative to extra_remote and stay inside it: {path!r}"
+            )
+        return os.path.join(self.remote, path)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]

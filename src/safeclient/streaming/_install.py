@@ -1,0 +1,77 @@
+"""The way in for code that builds streaming's own classes.
+
+Constructors are wrapped, and each object becomes one of ours as it is made. Its class travels in
+its pickle, so a spawned worker needs no `install` of its own and cannot fall back.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import safeclient
+from safeclient.streaming import _stock
+from safeclient.streaming._adopt import adopt
+from safeclient.streaming._dataset import StreamingDataset
+from safeclient.streaming._download import Downloader, with_retries
+from safeclient.streaming._stream import Stream
+
+Constructor = Callable[..., None]
+
+_installed: list[Downloader] = []
+
+
+def install(fetcher: "safeclient.S3Fetcher | None" = None) -> None:
+    """Make stock datasets and streams built from now on, subclasses included, behave as ours.
+
+    They download with `fetcher`, or the default one. A later call changes it for later objects.
+    """
+    first_call = not _installed
+    _installed[:] = [Downloader.chosen(fetcher, None)]
+    if first_call:
+        _wrap(_stock.StockStream, _build_stream)
+        _wrap(_stock.StockDataset, _build_dataset)
+        for webvid in _stock.WEBVID_CLASSES:
+            _wrap(webvid, _build_webvid)
+
+
+def _wrap(stock_class: Any, build: Callable[[Any, Constructor, dict[str, Any]], None]) -> None:
+    original = stock_class.__init__
+
+    @functools.wraps(original)
+    def constructor(self: Any, **arguments: Any) -> None:
+        build(self, original, arguments)
+
+    stock_class.__init__ = constructor
+
+
+def _build_stream(stream: Any, original: Constructor, arguments: dict[str, Any]) -> None:
+    if isinstance(stream, Stream):
+        original(stream, **arguments)
+    else:
+        Stream._adopt(stream, _installed[0])
+        Stream.__init__(stream, **arguments)
+
+
+def _build_dataset(dataset: Any, original: Constructor, arguments: dict[str, Any]) -> None:
+    if isinstance(dataset, StreamingDataset):
+        original(dataset, **arguments)
+    else:
+        adopt(dataset, StreamingDataset)
+        StreamingDataset.__init__(dataset, fetcher=_installed[0].fetcher, **arguments)
+
+
+def _build_webvid(dataset: Any, original: Constructor, arguments: dict[str, Any]) -> None:
+    # The constructor would only make a downloader for it, or refuse its scheme.
+    original(dataset, **(arguments | {"extra_remote": None}))
+    dataset.extra_remote = arguments.get("extra_remote")
+    retry = dataset.streams[0].download_retry
+    download = functools.partial(_download_if_absent, _installed[0], retry)
+    _stock.WebVidDownloader(download).attach_to(dataset)
+
+
+def _download_if_absent(
+    downloader: Downloader, download_retry: int, remote: str, local: str, timeout: float
+) -> None:
+    if not os.path.exists(local):
+        with_retries(lambda: downloader.fetch_whole(remote, local, timeout), download_retry)

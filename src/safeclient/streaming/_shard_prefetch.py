@@ -1,0 +1,83 @@
+"""Downloads the shards that one worker is about to read.
+
+The reading thread drives it between samples, so there is no thread to stop or to lose an error in.
+A prefetch that fails is dropped: the read that needs the shard tries again, and raises.
+"""
+
+import collections
+import functools
+from concurrent.futures import Future
+
+import numpy as np
+import numpy.typing as npt
+
+from safeclient._fetcher import threads
+from safeclient.streaming._shards import Shards
+from safeclient.streaming._stock import LOCAL
+
+_MOST_AT_ONCE = 8
+_MOST_BYTES_AT_ONCE = 64 * 2**20  # a large shard comes in parallel parts already
+_WINDOWS_SEARCHED = 256
+
+
+class ShardPrefetcher:
+    def __init__(
+        self,
+        shards: Shards,
+        sample_ids: npt.NDArray[np.int64],
+        first_sample_per_shard: npt.NDArray[np.int64],
+        window: int,
+        one_shard_more: bool,
+    ) -> None:
+        self._shards, self._sample_ids = shards, sample_ids
+        self._first_samples = first_sample_per_shard
+        self._window, self._one_shard_more = window, one_shard_more
+        self._coming = np.empty(0, np.int64)
+        self._next_plan = 0
+        self._queue: collections.deque[int] = collections.deque()
+        self._running: dict[int, Future[bool]] = {}
+        self._failed: set[int] = set()
+
+    def advance(self, position: int) -> None:
+        """Called before the sample at `position` is read."""
+        if position >= self._next_plan:
+            self._plan(position)
+        if self._queue:
+            self._launch()
+
+    def close(self) -> None:
+        self._shards.expect(self._coming, soon=False)
+
+    def _plan(self, position: int) -> None:
+        self._next_plan = position + max(self._window // 4, 1)
+        end = position + self._window + 1
+        coming = dict.fromkeys(self._shards_of(self._sample_ids[position:end]))
+        if self._one_shard_more and position:
+            # A window of samples is too short to hide the download that follows a long shard.
+            beyond = self._shards_of(self._sample_ids[end :: self._window][:_WINDOWS_SEARCHED])
+            coming.update(dict.fromkeys([each for each in beyond if each not in coming][:1]))
+        self.close()
+        self._coming = np.fromiter(coming, np.int64)
+        self._shards.expect(self._coming, soon=True)
+        self._queue = collections.deque(self._coming[self._shards.states[self._coming] != LOCAL])
+        self._shards.warn_of_thrashing(self._coming)
+
+    def _shards_of(self, sample_ids: npt.NDArray[np.int64]) -> list[int]:
+        return list((np.searchsorted(self._first_samples, sample_ids, "right") - 1).tolist())
+
+    def _launch(self) -> None:
+        for shard_id in [each for each, future in self._running.items() if future.done()]:
+            future = self._running.pop(shard_id)
+            if future.exception():
+                self._failed.add(shard_id)
+            elif not future.result():
+                self._queue.clear()  # no room: try again with the next plan
+        sizes = self._shards.peak_bytes
+        while self._queue and len(self._running) < _MOST_AT_ONCE:
+            shard_id = self._queue[0]
+            if self._running and sizes[[shard_id, *self._running]].sum() > _MOST_BYTES_AT_ONCE:
+                return
+            self._queue.popleft()
+            if shard_id not in self._running and shard_id not in self._failed:
+                prefetch = functools.partial(self._shards.prefetch, shard_id)
+                self._running[shard_id] = threads.submit(prefetch)

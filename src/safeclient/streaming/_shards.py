@@ -1,0 +1,297 @@
+"""Bringing shards to a node: one downloader each, within `cache_limit`, whoever fails or dies.
+
+Invariants:
+- States and `cache_usage` change only under the job's `shards` lock, never held across a download.
+- A PREPARING shard has a claim: a file in the job's folder, locked by its downloader. Claims are
+  taken, tested and given up only under the `shards` lock. One that nobody holds has a dead owner.
+- `cache_usage` counts the indexes and LOCAL shards. A PREPARING shard counts at its peak size, zip
+  and raw together, by its state alone, so no reservation can leak.
+- Shards are deleted only by streaming's own eviction, and only if they can be fetched again.
+"""
+
+import contextlib
+import json
+import os
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import numpy.typing as npt
+
+from safeclient import _errors
+from safeclient._errors import NoProgressError, NoSpaceError, SafeClientError, TransferError
+from safeclient._fork import Descriptor
+from safeclient._sizes import format_size
+from safeclient._text import printable
+from safeclient.streaming._download import patience
+from safeclient.streaming._job import Segment
+from safeclient.streaming._locks import lock_if_abandoned, wait_for_lock
+from safeclient.streaming._room import Urgency, choose_victims
+from safeclient.streaming._staging import last_write_for, sweep
+from safeclient.streaming._stock import LOCAL, PREPARING, REMOTE, DatasetBase
+from safeclient.streaming._stream import Stream
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.005
+_OVERDUE_SECONDS = 1.0
+_DOWNLOADS_THAT_MEAN_THRASHING = 4
+_EXPECTED_FOR_NS = 60 * 10**9  # so that a dead reader's plans are forgotten
+
+
+class ShardFacts:
+    """What a dataset keeps for `Shards`, worked out once."""
+
+    def __init__(self, dataset: DatasetBase) -> None:
+        keeps_zip = np.array([stream.safe_keep_zip for stream in dataset.streams])
+        refetchable = np.array([stream._can_fetch_again() for stream in dataset.streams])
+        self.evictable = refetchable[dataset.stream_per_shard]
+        self.peak_bytes = np.array([shard.get_max_size() for shard in dataset.shards], np.int64)
+        raw_bytes = np.array([shard.get_raw_size() for shard in dataset.shards], np.int64)
+        self.kept_bytes = np.where(keeps_zip[dataset.stream_per_shard], self.peak_bytes, raw_bytes)
+        self.index_bytes = sum(stream.get_index_size() for stream in dataset.streams)
+        self.expected_until = Segment(dataset._node_job.path("expected"), size=8 * len(raw_bytes))
+        self.downloads = Segment(dataset._node_job.path("downloads"), size=8 * len(raw_bytes))
+
+
+class Shards:
+    """A passing view of a dataset's shards, for any thread of any of the node's processes."""
+
+    def __init__(self, dataset: DatasetBase, facts: ShardFacts) -> None:
+        self._dataset, self._facts, self._job = dataset, facts, dataset._node_job
+        self.peak_bytes = facts.peak_bytes
+        self.states = dataset._view_shard_states()
+        self._times = dataset._view_shard_times()
+        self._expected_until = facts.expected_until.integers()
+        self._downloads = facts.downloads.integers()
+        self._downloads_before: npt.NDArray[np.int64] | None = None
+        self._warned = False
+
+    def expect(self, shard_ids: npt.NDArray[np.int64], soon: bool) -> None:
+        """Say whether this reader needs these shards soon. It only steers eviction."""
+        self._expected_until[shard_ids] = time.time_ns() + _EXPECTED_FOR_NS if soon else 0
+
+    def warn_of_thrashing(self, shard_ids: npt.NDArray[np.int64]) -> None:
+        """Warn, once, if one of these shards keeps coming back since this was first called."""
+        if self._downloads_before is None:
+            self._downloads_before = self._downloads.copy()
+        if self._warned or not self._dataset.cache_limit:
+            return
+        repeats = self._downloads[shard_ids] - self._downloads_before[shard_ids]
+        if repeats.max() >= _DOWNLOADS_THAT_MEAN_THRASHING:
+            self._warned = True
+            url = _url_of(self._dataset, shard_ids[repeats.argmax()])
+            warnings.warn(
+                f"The shard cache is thrashing: {url} was downloaded {repeats.max()} times in this "
+                "epoch. Raise cache_limit (shards have "
+                f"{format_size(self._dataset.cache_limit)}), or lower shuffle_block_size or the "
+                "number of workers.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    def prefetch(self, shard_id: int) -> bool:
+        """Download the shard unless that means waiting. False if there is no room yet."""
+        with self._lock():
+            if not self._is_free(shard_id) or self._is_ready(shard_id):
+                return True
+            claim = self._claim(shard_id, Urgency.PREFETCH)
+        if claim:
+            self._download(shard_id, claim, bool)
+        return bool(claim)
+
+    def read(self, shard_id: int, reader: Callable[[], T]) -> T:
+        """Wait for the shard or download it, and call `reader` before it can be evicted."""
+        began, began_ns = time.monotonic(), time.time_ns()
+        watch = _Watch(self._dataset, self.states)
+        while True:
+            overdue = time.monotonic() - began > _OVERDUE_SECONDS
+            with self._lock():
+                claim, free = None, self._is_free(shard_id)
+                ready = free and self._is_ready(shard_id)
+                if free and not ready:
+                    self._raise_failure_since(shard_id, began_ns)
+                    claim = self._claim(shard_id, Urgency.OVERDUE if overdue else Urgency.DEMAND)
+            if claim:
+                return self._download(shard_id, claim, reader)
+            if not ready:
+                watch.pause(shard_id)
+                continue
+            try:
+                return reader()
+            except FileNotFoundError:
+                # If it was evicted meanwhile, the next round makes this reader its downloader.
+                if overdue and self._is_ready(shard_id):
+                    with self._lock():
+                        if self._is_ready(shard_id):
+                            return reader()
+
+    def evict(self, shard_id: int | None) -> None:
+        """Evict a shard, or with None the coldest."""
+        with self._lock():
+            if shard_id is None:
+                if not len(local := np.flatnonzero(self.states == LOCAL)):
+                    raise _errors.InvalidArgumentError("There is no local shard to evict")
+                shard_id = int(local[self._times[local].argmin()])
+            if self._is_free(shard_id):
+                self._dataset._evict_under_lock(shard_id)
+
+    def trim(self) -> None:
+        """Evict what an earlier run left above the limit."""
+        with self._lock():
+            self._make_room(0, Urgency.OVERDUE)
+
+    def _lock(self) -> Descriptor:
+        return wait_for_lock(self._job.path("shards"))
+
+    def _is_ready(self, shard_id: int) -> bool:
+        shard = self._dataset.shards[shard_id]
+        local = self.states[shard_id] == LOCAL
+        return bool(local and _stream_of(self._dataset, shard_id)._is_readable(shard))
+
+    def _is_free(self, shard_id: int) -> bool:
+        """Whether no living process is preparing the shard. Clears up after a dead one."""
+        if self.states[shard_id] != PREPARING:
+            return True
+        if claim := lock_if_abandoned(self._job.path(f"claim-{shard_id}")):
+            sweep(_stream_of(self._dataset, shard_id)._local_path())
+            self._settle(shard_id, claim)
+        return bool(claim)
+
+    def _claim(self, shard_id: int, urgency: Urgency) -> Descriptor | None:
+        """Reserve the shard's peak size and become its downloader, if there is room."""
+        on_disk = self._bytes_on_disk(shard_id)
+        counted = 0
+        if self.states[shard_id] == LOCAL:  # only as a zip, or deleted behind our back
+            counted = on_disk or int(self._facts.kept_bytes[shard_id])
+        if not self._make_room(int(self.peak_bytes[shard_id]) - counted, urgency, spare=shard_id):
+            return None
+        claim = wait_for_lock(self._job.path(f"claim-{shard_id}"))
+        self.states[shard_id] = PREPARING
+        self._dataset.cache_usage -= counted
+        self._downloads[shard_id] += 1
+        return claim
+
+    def _make_room(self, size: int, urgency: Urgency, spare: int = -1) -> bool:
+        dataset = self._dataset
+        if not dataset.cache_limit:
+            return True
+        preparing = np.flatnonzero(self.states == PREPARING)
+        in_flight = sum(int(self.peak_bytes[i]) for i in preparing if not self._is_free(i))
+        # Go round again if a victim was smaller than thought, being only a zip.
+        while (shortfall := dataset.cache_usage + in_flight + size - dataset.cache_limit) > 0:
+            local = np.flatnonzero((self.states == LOCAL) & self._facts.evictable)
+            local, now = local[local != spare], time.time_ns()
+            victims = choose_victims(
+                shortfall,
+                self._facts.kept_bytes[local],
+                (now - self._times[local].astype(np.float64)) / 1e9,
+                self._expected_until[local] > now,
+                urgency,
+            )
+            if victims is None:
+                if urgency is not Urgency.OVERDUE or in_flight or not size:
+                    return False
+                self._recount_or_refuse(spare)
+                return False
+            for shard_id in local[victims]:
+                dataset._evict_under_lock(shard_id)
+                self._expected_until[shard_id] = 0
+        return True
+
+    def _recount_or_refuse(self, shard_id: int) -> None:
+        """Evicting everything would not do: the count is too high, or the limit is too low."""
+        dataset, counted = self._dataset, self._dataset.cache_usage
+        dataset.cache_usage = self._facts.index_bytes
+        for each in np.flatnonzero(self.states == LOCAL):
+            self._count(each)
+        if dataset.cache_usage >= counted:
+            raise NoSpaceError(
+                f"cache_limit ({format_size(dataset.cache_limit)}) leaves no room for "
+                f"{_url_of(dataset, shard_id)}: the rest is taken by indexes, and by shards "
+                "that have no remote and so are never evicted"
+            )
+
+    def _download(self, shard_id: int, claim: Descriptor, reader: Callable[[], T]) -> T:
+        try:
+            try:
+                _stream_of(self._dataset, shard_id).prepare_shard(self._dataset.shards[shard_id])
+            except SafeClientError as error:
+                self._publish_failure(shard_id, error)
+                raise
+            return reader()
+        finally:
+            with claim, self._lock():
+                self._settle(shard_id, claim)
+
+    def _settle(self, shard_id: int, claim: Descriptor) -> None:
+        with claim:
+            self._times[shard_id] = time.time_ns()
+            self._count(shard_id)
+            os.unlink(self._job.path(f"claim-{shard_id}"))
+
+    def _count(self, shard_id: int) -> None:
+        size = self._bytes_on_disk(shard_id)
+        self._dataset.cache_usage += size
+        self.states[shard_id] = LOCAL if size else REMOTE
+
+    def _bytes_on_disk(self, shard_id: int) -> int:
+        return _stream_of(self._dataset, shard_id)._bytes_on_disk(self._dataset.shards[shard_id])
+
+    def _publish_failure(self, shard_id: int, error: SafeClientError) -> None:
+        """Tell those who wait, or each would sit through the same failure in turn."""
+        with contextlib.suppress(OSError):
+            record = [time.time_ns(), type(error).__name__, str(error)]
+            Path(self._job.path(f"failure-{shard_id}")).write_text(json.dumps(record))
+
+    def _raise_failure_since(self, shard_id: int, since_ns: int) -> None:
+        try:
+            at, kind, message = json.loads(Path(self._job.path(f"failure-{shard_id}")).read_text())
+        except (FileNotFoundError, ValueError):
+            return
+        if at >= since_ns:
+            raise getattr(_errors, kind, TransferError)(message)
+
+
+class _Watch:
+    """Ends a wait on downloads that have stood still for longer than their owners would allow."""
+
+    def __init__(self, dataset: DatasetBase, states: npt.NDArray[np.uint8]) -> None:
+        self._dataset, self._states = dataset, states
+        self._seen: dict[int, int] = {}
+        self._looked = self._moved = time.monotonic()
+
+    def pause(self, shard_id: int) -> None:
+        time.sleep(_POLL_SECONDS)
+        now = time.monotonic()
+        if now - self._looked < 0.2:
+            return
+        self._looked, dataset = now, self._dataset
+        preparing = [int(each) for each in np.flatnonzero(self._states == PREPARING)]
+        awaited = [shard_id] if shard_id in preparing else preparing  # or for the room they hold
+        seen, allowed = {}, 0.0
+        for each in awaited:
+            stream = _stream_of(dataset, each)
+            seen[each] = last_write_for(stream._local_path(), stream._label(dataset.shards[each]))
+            attempts = max(stream.download_retry, 1)
+            allowed = max(allowed, attempts * (patience(stream.download_timeout) + 1))
+        if seen != self._seen or not awaited:
+            self._seen, self._moved = seen, now
+        elif now - self._moved > allowed:
+            raise NoProgressError(
+                f"Gave up waiting for {_url_of(dataset, shard_id)}: another reader's download of "
+                f"{_url_of(dataset, awaited[0])} has stood still for {allowed:.0f} s"
+            )
+
+
+def _stream_of(dataset: DatasetBase, shard_id: int) -> Stream:
+    stream: Stream = dataset.streams[dataset.stream_per_shard[shard_id]]
+    return stream
+
+
+def _url_of(dataset: DatasetBase, shard_id: int) -> str:
+    stream = _stream_of(dataset, shard_id)
+    return printable(stream._remote_path(stream._label(dataset.shards[shard_id])))

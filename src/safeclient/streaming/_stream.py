@@ -1,0 +1,188 @@
+"""A Stream that downloads through safeclient, and names a shard only once it is checked."""
+
+import functools
+import os
+import shutil
+import weakref
+from pathlib import Path
+from typing import Any
+
+import safeclient
+from safeclient._errors import (
+    IntegrityError,
+    InvalidArgumentError,
+    NotFoundError,
+    from_os_error,
+)
+from safeclient._text import printable
+from safeclient.streaming import _stock
+from safeclient.streaming._adopt import adopt
+from safeclient.streaming._download import Downloader, Hook, with_retries, without_file_scheme
+from safeclient.streaming._locks import lock_if_abandoned, wait_for_lock
+from safeclient.streaming._staging import is_staged, staging, sweep
+
+_TEMPORARY_MARK = ".safeclient-temporary"
+
+
+class Stream(_stock.StreamBase):
+    """A `streaming.Stream` for any dataset, with all its arguments and a downloader of its own.
+
+    `fetcher` is an `S3Fetcher`; `download_file` is any function of `(remote, local, timeout)`.
+    With neither, the stream follows the safeclient dataset that it is given to.
+    """
+
+    _own_downloader = Downloader()
+    _inherited_downloader = Downloader()
+
+    def __init__(
+        self,
+        *,
+        remote: str | os.PathLike[str] | None = None,
+        local: str | os.PathLike[str] | None = None,
+        fetcher: "safeclient.S3Fetcher | None" = None,
+        download_file: Hook | None = None,
+        **arguments: Any,
+    ) -> None:
+        self._own_downloader = Downloader.chosen(fetcher, download_file)
+        remote = None if remote is None else os.fspath(remote)
+        local = None if local is None else os.fspath(local)
+        # streaming refuses a scheme that it has no downloader for, so show it a path instead.
+        self.remote = remote if _stock.knows_scheme(remote) else f"/{remote}"
+        self.split = arguments.get("split") or ""
+        mark = os.path.join(self._default_folder(), _TEMPORARY_MARK)
+        makes_folder = local is None and _stock.local_rank() == 0
+        if makes_folder and (abandoned := lock_if_abandoned(mark)):
+            with abandoned:
+                shutil.rmtree(os.path.dirname(mark))
+        super().__init__(remote=self.remote, local=local, **arguments)
+        if makes_folder:
+            weakref.finalize(self, wait_for_lock(mark).close)
+        self.remote = remote
+        self._drop_stock_downloader()
+
+    @classmethod
+    def _adopt(cls, stream: Any, downloader: Downloader) -> None:
+        """Make any stream one of ours, on `downloader` unless it has its own."""
+        if not isinstance(stream, _stock.StockStream):
+            raise InvalidArgumentError(f"streams must hold Stream objects, not {type(stream)}")
+        adopt(stream, Stream)
+        stream._drop_stock_downloader()
+        if downloader != Downloader():
+            stream._inherited_downloader = downloader
+
+    def set_up_local(self, shards: list[_stock.Shard], cache_usage_per_shard: Any) -> None:
+        """Bring the local folder into a consistent state, clearing up after a killed job."""
+        sweep(self._local_path())
+        super().set_up_local(shards, cache_usage_per_shard)
+
+    def prepare_shard(self, shard: _stock.Shard) -> int:
+        """Download, check and decompress a shard as needed. Returns the change in bytes on disk."""
+        before = self._bytes_on_disk(shard)
+        for raw, zipped in shard.file_pairs:
+            if not os.path.isfile(self._local_path(raw.basename)):
+                self._check_hash_is_known(zipped or raw)
+                attempt = functools.partial(self._prepare_file, shard, raw, zipped)
+                with_retries(attempt, self.download_retry)
+            if zipped and not self.safe_keep_zip:
+                Path(self._local_path(zipped.basename)).unlink(missing_ok=True)
+        return self._bytes_on_disk(shard) - before
+
+    def _prepare_file(self, shard: _stock.Shard, raw: Any, zipped: Any) -> None:
+        source = zipped or raw
+        at_hand = self._local_path(source.basename)
+        try:
+            with staging(self._local_path(), self._label(shard)) as stage:
+                staged = os.path.join(stage, os.path.basename(source.basename))
+                if zipped and os.path.isfile(at_hand):
+                    os.symlink(os.path.abspath(at_hand), staged)
+                else:
+                    self._request_file(source.basename, os.path.relpath(staged, self._local_path()))
+                if zipped:
+                    self._unzip(shard, zipped, staged, unzipped := f"{staged}.raw")
+                    if self.safe_keep_zip and not os.path.islink(staged):
+                        _publish(staged, at_hand)
+                    _publish(unzipped, self._local_path(raw.basename))
+                else:
+                    self._check(raw, staged)
+                    _publish(staged, at_hand)
+        except IntegrityError:
+            if zipped and self._can_fetch_again():
+                Path(at_hand).unlink(missing_ok=True)
+            raise
+        except OSError as error:
+            action = f"Cannot prepare {self._remote_path(source.basename)}"
+            raise from_os_error(error, action) from error.__cause__
+
+    def _unzip(self, shard: _stock.Shard, zipped: Any, zip_path: str, raw_path: str) -> None:
+        try:
+            self._check_and_unzip(shard, zipped, zip_path, raw_path)
+        except Exception as error:  # each codec has its own
+            if isinstance(error, MemoryError) or getattr(error, "errno", None):
+                raise
+            raise self._damaged(zipped, printable(str(error))) from error
+
+    def _check(self, raw: Any, path: str) -> None:
+        if (size := os.path.getsize(path)) < raw.bytes:
+            raise self._damaged(raw, f"it has {size} bytes, and index.json says {raw.bytes}")
+        if name := self.validate_hash:
+            digest = _stock.get_hash(name, Path(path).read_bytes())
+            if digest != raw.hashes[name]:
+                raise self._damaged(raw, f"Checksum failure: its {name} differs from index.json")
+
+    def _damaged(self, file: Any, reason: str) -> IntegrityError:
+        return IntegrityError(f"{printable(self._remote_path(file.basename))} is damaged: {reason}")
+
+    def _check_hash_is_known(self, file: Any) -> None:
+        if self.validate_hash and self.validate_hash not in file.hashes:
+            raise InvalidArgumentError(
+                f"validate_hash is {self.validate_hash!r}, but the hashes written for "
+                f"{printable(self._remote_path(file.basename))} are {sorted(file.hashes)}"
+            )
+
+    def _transfer(self, name: str, local_name: str) -> str:
+        remote, local = self._remote_path(name), self._local_path(local_name)
+        if self.remote is None:
+            raise NotFoundError(f"{printable(remote)} does not exist, and there is no remote")
+        own = self._own_downloader
+        downloader = own if own != Downloader() else self._inherited_downloader
+        if is_staged(local_name):
+            downloader.fetch(remote, local, self.download_timeout)
+        else:
+            attempt = functools.partial(
+                downloader.fetch_whole, remote, local, self.download_timeout
+            )
+            with_retries(attempt, self.download_retry)
+        return local
+
+    def _local_path(self, name: str = "") -> str:
+        return os.path.join(self.local, self.split, name)
+
+    def _remote_path(self, name: str) -> str:
+        return os.path.join(self.remote or self.local, self.split, name)
+
+    def _can_fetch_again(self) -> bool:
+        """False where the local files are the only copy."""
+        if self.remote is None:
+            return False
+        return os.path.realpath(without_file_scheme(self.remote)) != os.path.realpath(self.local)
+
+    @staticmethod
+    def _label(shard: _stock.Shard) -> str:
+        """The name by which a shard is staged and reported: that of its data on the remote."""
+        raw, zipped = shard.file_pairs[-1]
+        return str((zipped or raw).basename)
+
+    def _is_readable(self, shard: _stock.Shard) -> bool:
+        return all(os.path.isfile(self._local_path(raw.basename)) for raw, _ in shard.file_pairs)
+
+    def _bytes_on_disk(self, shard: _stock.Shard) -> int:
+        files = [file for pair in shard.file_pairs for file in pair if file]
+        return sum(file.bytes for file in files if os.path.isfile(self._local_path(file.basename)))
+
+
+def _publish(staged: str, path: str) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    os.replace(staged, path)
+
+
+_stock.register_stream("safeclient", Stream)
