@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from safeclient._cache import table
+from safeclient._cache import syscalls, table
 from safeclient._cache.entry import RECORD, RETIRED, Entry, unpack
 from safeclient._cache.header import (
     NOTHING,
@@ -23,10 +23,9 @@ from safeclient._cache.header import (
     Header,
 )
 from safeclient._cache.layout import Layout, charge
-from safeclient._cache.locks import try_lock
+from safeclient._cache.locks import unused
 from safeclient._cache.table import Page
 from safeclient._cache.tally import Tally, totals
-from safeclient._fork import Descriptor
 
 _DOWNLOAD = re.compile(r"[0-9a-f]{32}(-\d+)?\.part")
 
@@ -43,10 +42,10 @@ class Books:
         header = self.header
         header.change, header.change_at, header.change_record = change, at, record
         header.writes += 1
-        os.pwrite(self.fd, header.pack(), 0)
+        syscalls.pwrite(self.fd, header.pack(), 0)
 
     def hit_totals(self) -> tuple[int, int, int]:
-        return totals(os.pread(self.fd, TABLE_AT, 0))
+        return totals(syscalls.pread(self.fd, TABLE_AT, 0))
 
     def page(self, bucket: int) -> Page:
         return Page(self.fd, bucket).checked()
@@ -72,25 +71,25 @@ class Books:
         self.header.reserved -= reserved
         record = entry.pack()
         self.save(PUBLISH, entry.offset, record)
-        os.pwrite(self.fd, record, entry.offset)
+        syscalls.pwrite(self.fd, record, entry.offset)
         try:
-            os.rename(download, entry.path(self.layout.root))
+            syscalls.rename(download, entry.path(self.layout.root))
         except FileNotFoundError:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(self.layout.shelf(entry.shelf), 0o700)
-            os.rename(download, entry.path(self.layout.root))
+            syscalls.rename(download, entry.path(self.layout.root))
 
     def update(self, old: Entry, new: Entry) -> None:
         self.header.count(old, -1)
         self.header.count(new, +1)
         record = new.pack()
         self.save(WRITE, old.offset, record)
-        os.pwrite(self.fd, record, old.offset)
+        syscalls.pwrite(self.fd, record, old.offset)
 
     def is_pinned(self, entry: Entry) -> bool:
         try:
-            with Descriptor(entry.path(self.layout.root), os.O_RDONLY) as file:
-                return not try_lock(file.fd)
+            with unused(entry.path(self.layout.root)) as free:
+                return not free
         except FileNotFoundError:
             return False
 
@@ -98,14 +97,12 @@ class Books:
         """Delete an entry, unless it is pinned."""
         path = entry.path(self.layout.root)
         try:
-            file = Descriptor(path, os.O_RDONLY)
+            with unused(path) as free:
+                if free:
+                    self._erase(entry, path)
+                return free
         except FileNotFoundError:
             self._erase(entry, None)
-            return True
-        with file:
-            if not try_lock(file.fd):
-                return False
-            self._erase(entry, path)
             return True
 
     def retire(self, entry: Entry) -> bool:
@@ -120,8 +117,8 @@ class Books:
         self.save(REMOVE, entry.offset, entry.pack())
         if path:
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
-        os.pwrite(self.fd, bytes(RECORD.size), entry.offset)
+                syscalls.unlink(path)
+        syscalls.pwrite(self.fd, bytes(RECORD.size), entry.offset)
 
     def split(self, then: int = SPLIT) -> None:
         """Add a bucket. Offsets that were read before are void."""
@@ -140,7 +137,7 @@ class Books:
             self.split(then=REPAIR)
         while (offset := table.free_place(*self.homes(entry.digest))) is None:
             self.split(then=REPAIR)
-        os.pwrite(self.fd, entry.pack(), offset)
+        syscalls.pwrite(self.fd, entry.pack(), offset)
         self.header.count(entry, +1)
 
     def _prune(self, bucket: int) -> None:
@@ -154,11 +151,11 @@ class Books:
             self._prune(header.change_at)
         else:
             entry = unpack(header.change_record, 0, header.change_at)
-            os.pwrite(self.fd, header.change_record, entry.offset)
+            syscalls.pwrite(self.fd, header.change_record, entry.offset)
             if header.change == REMOVE:
                 header.count(entry, +1)
                 self.retire(entry)  # it may have been pinned since
-            elif header.change == PUBLISH and not os.path.exists(entry.path(self.layout.root)):
+            elif header.change == PUBLISH and not syscalls.stat(entry.path(self.layout.root)):
                 self._erase(entry, None)
         self.sweep_downloads()
 
@@ -168,16 +165,16 @@ class Books:
         A download's size is its reservation, and changes only under the ledger's lock.
         """
         try:
-            names = os.listdir(self.layout.incoming)
+            names = syscalls.listdir(self.layout.incoming)
         except FileNotFoundError:
             self.layout.create()
             names = []
         reserved = 0
         for name in filter(_DOWNLOAD.fullmatch, names):
             path = f"{self.layout.incoming}/{name}"
-            with contextlib.suppress(FileNotFoundError), Descriptor(path, os.O_RDONLY) as file:
-                if try_lock(file.fd):
-                    os.unlink(path)
-                else:
-                    reserved += charge(os.fstat(file.fd).st_size)
+            with contextlib.suppress(FileNotFoundError), unused(path) as dead:
+                if dead:
+                    syscalls.unlink(path)
+                elif status := syscalls.stat(path):
+                    reserved += charge(status.size)
         self.header.reserved = reserved

@@ -12,6 +12,7 @@ import fcntl
 import os
 import time
 
+from safeclient._cache import syscalls
 from safeclient._cache.books import Books
 from safeclient._cache.layout import charge
 from safeclient._cache.ledger import Ledger
@@ -23,9 +24,17 @@ _BEAT_EVERY = 0.02
 _DECLINED = 0  # as an access time: the owner found no room, so waiting in turn is pointless
 
 
+def push_aside(books: Books, digest: bytes) -> None:
+    """Let others claim an object anew. The download under way stays counted, but is not kept."""
+    stem = f"{books.layout.incoming}/{digest.hex()}"
+    if status := syscalls.stat(f"{stem}.part"):
+        syscalls.rename(f"{stem}.part", f"{stem}-{status.inode}.part")
+
+
 class Claim:
     def __init__(self, ledger: Ledger, digest: bytes, timeout: float) -> None:
         self._ledger = ledger
+        self._digest = digest
         self._timeout = timeout
         self._stem = f"{ledger.layout.incoming}/{digest.hex()}"
         self._path = f"{self._stem}.part"
@@ -68,9 +77,8 @@ class Claim:
         return moved != began, os.fstat(self.file.fd).st_atime_ns == _DECLINED
 
     def _push_aside(self, books: Books) -> None:
-        # Its bytes stay counted until it wakes or dies.
         if self.is_current():
-            os.rename(self._path, f"{self._stem}-{self._inode}.part")
+            push_aside(books, self._digest)
 
     def progress(self, size: int) -> None:
         self._unreported += size
@@ -95,12 +103,12 @@ class Claim:
         growth = charge(size) - charge(self.size)
         books.header.reserved += max(growth, 0)
         books.save()
-        os.ftruncate(self.file.fd, size)
+        syscalls.ftruncate(self.file.fd, size)
         books.header.reserved += min(growth, 0)
         self.size = size
 
     def _discard(self, books: Books) -> None:
-        os.unlink(self.path())
+        syscalls.unlink(self.path())
         books.header.reserved -= charge(self.size)
 
     def is_current(self) -> bool:
@@ -108,10 +116,8 @@ class Claim:
         return self._is_at(self._path)
 
     def _is_at(self, path: str) -> bool:
-        try:
-            return os.stat(path).st_ino == self._inode
-        except FileNotFoundError:
-            return False
+        status = syscalls.stat(path)
+        return status is not None and status.inode == self._inode
 
     def close(self) -> None:
         try:

@@ -5,7 +5,7 @@ import os
 import time
 import zlib
 
-from safeclient._cache import policy, table
+from safeclient._cache import policy, syscalls, table
 from safeclient._cache.books import Books
 from safeclient._cache.claim import Claim
 from safeclient._cache.entry import PREFETCHED, RETIRED, UNREAD, Entry, checksum, pack_version
@@ -41,6 +41,7 @@ class Fill:
         self._digest = digest
         self._timeout = timeout
         self._demand = demand
+        self._nonce = int.from_bytes(os.urandom(4), "little")
         self._thrashing = False
 
     def reserve(self, size: int) -> int:
@@ -90,10 +91,9 @@ class Fill:
     def _publish(self, books: Books, version: str, crc: int) -> Entry | Shortage:
         header, room, claim = books.header, Room(books), self._claim
         download = claim.path()
-        rival = books.find(self._digest)
-        overtaken = rival and not claim.is_current()  # pushed aside, so the rival is the newer
-        if rival and not overtaken:
-            books.retire(rival)
+        overtaken = not claim.is_current()  # pushed aside, so these bytes may be out of date
+        if not overtaken and (replaced := books.find(self._digest)):
+            books.retire(replaced)
         crowded = header.entries >= header.buckets * table.LOAD
         if crowded and not room.make(BUCKET_CHARGE, self._demand):
             books.split()
@@ -109,7 +109,7 @@ class Fill:
             usual = header.usual_prefetch or claim.size
             header.usual_prefetch = usual + (claim.size - usual) // 4
             state, flags = PREFETCHED, UNREAD
-        nonce, now = int.from_bytes(os.urandom(4), "little"), time.time()
+        nonce, now = self._nonce, time.time()
         entry = Entry(
             digest=self._digest,
             size=claim.size,
@@ -127,7 +127,7 @@ class Fill:
         )
         books.publish(entry, download, charge(claim.size))
         claim.owned = False
-        fcntl.flock(claim.file.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        syscalls.flock(claim.file.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
         if not (header.thrash_reported or header.misses % 64):
             hits = books.hit_totals()[0]
             self._thrashing = policy.is_thrashing(hits, header.evictions, header.entries)

@@ -8,6 +8,7 @@ import stat
 import tempfile
 from pathlib import Path
 
+from safeclient._cache import syscalls
 from safeclient._errors import CacheError
 from safeclient._text import printable
 
@@ -43,7 +44,7 @@ class Layout:
         return f"{self.root}/objects-{number}"
 
     def shelves(self) -> list[int]:
-        return [int(m[1]) for name in os.listdir(self.root) if (m := _SHELF.fullmatch(name))]
+        return [int(m[1]) for name in syscalls.listdir(self.root) if (m := _SHELF.fullmatch(name))]
 
     def check_format(self) -> None:
         for name in os.listdir(self.directory):

@@ -3,8 +3,8 @@
 Invariants:
 - Records, totals, and the names and sizes of files change only under the ledger's lock.
 - That lock is never held across the network, and a hit does not take it.
-- Lock order: a download's claim or a pin, then this process's mutex, then the ledger's `flock`.
-  Under the ledger's lock, other locks are only tried.
+- Lock order: a download's claim or a pin, then this process's mutex, `delay_fork`, and the
+  ledger's `flock`. Under the ledger's lock, other locks are only tried.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from safeclient._cache import header, policy, table
+from safeclient._cache import header, policy, syscalls, table
 from safeclient._cache.books import Books
 from safeclient._cache.entry import USE, USE_AT, Entry
 from safeclient._cache.header import GLANCE, NOTHING, REPAIR, TABLE_AT, Header
@@ -29,11 +29,12 @@ from safeclient._cache.repair import repair
 from safeclient._cache.table import DamagedError
 from safeclient._cache.tally import Tally
 from safeclient._errors import CacheError, NoProgressError
-from safeclient._fork import Descriptor
+from safeclient._fork import Descriptor, delay_fork
 
 T = TypeVar("T")
 
 _ATTEMPTS = 4
+_FORK_DELAY = 1.0
 _MOST_BUCKETS = 1 << 40
 
 
@@ -75,7 +76,7 @@ class LedgerFile:
             pass  # a full copy-on-write disk refuses even these; the bytes are good all the same
 
     def read_header(self) -> Header | None:
-        return header.unpack(os.pread(self.fd, header.SIZE, 0))
+        return header.unpack(syscalls.pread(self.fd, header.SIZE, 0))
 
 
 class Ledger:
@@ -96,7 +97,7 @@ class Ledger:
         """Call `change` under the lock, and again after a repair if it meets damage."""
         # The thread that holds the mutex has a deadline of its own, but it may be a later one.
         if not self._mutex.acquire(blocking=False):
-            self._wait(lambda: self._mutex.acquire(timeout=0.01), self.file, timeout)
+            self._wait(lambda: self._mutex.acquire(timeout=0.1), self.file, timeout)
         try:
             damaged = False
             for _ in range(_ATTEMPTS):
@@ -113,26 +114,24 @@ class Ledger:
     def _attempt(self, change: Callable[[Books], T], timeout: float, damaged: bool) -> T:
         file = self.file or LedgerFile(self.layout)
         try:
-            if not try_lock(file.fd):
-                self._wait(lambda: try_lock(file.fd), file, timeout)
-            books = self._open_books(file, damaged)
-            self.file = file
-            result = change(books)
-            books.save()
-            return result
+            with delay_fork(_FORK_DELAY):  # the files that are tried for locks are not Descriptors
+                if not try_lock(file.fd):
+                    self._wait(lambda: try_lock(file.fd), file, timeout)
+                books = self._open_books(file, damaged)
+                self.file = file
+                result = change(books)
+                books.save()
+                return result
         finally:
-            fcntl.flock(file.fd, fcntl.LOCK_UN)
+            syscalls.flock(file.fd, fcntl.LOCK_UN)
 
     def _open_books(self, file: LedgerFile, damaged: bool) -> Books:
-        try:
-            status = os.stat(self.layout.ledger)
-        except FileNotFoundError:
-            raise _ReplacedError from None
-        if status.st_ino != file.inode:
+        status = syscalls.stat(self.layout.ledger)
+        if not status or status.inode != file.inode:
             raise _ReplacedError
         found = file.read_header()
         if not found:
-            os.pwrite(file.fd, bytes(TABLE_AT), 0)
+            syscalls.pwrite(file.fd, bytes(TABLE_AT), 0)
         books = Books(self.layout, file.fd, found or Header(), file.tally, self.lru)
         books.header.limit = books.header.limit or self.limit
         # Nothing is synced, so whatever was written before this boot may have been cut short.
@@ -143,9 +142,9 @@ class Ledger:
             repair(books)
         else:
             size = TABLE_AT + found.buckets * BLOCK
-            if status.st_size == size + BLOCK:  # a split that was killed before it counted
-                os.ftruncate(file.fd, size)
-            elif status.st_size != size:
+            if status.size == size + BLOCK:  # a split that was killed before it counted
+                syscalls.ftruncate(file.fd, size)
+            elif status.size != size:
                 raise DamagedError
             if found.change != NOTHING:
                 books.finish_interrupted_change()

@@ -6,6 +6,7 @@ import itertools
 import os
 import time
 
+from safeclient._cache import syscalls
 from safeclient._cache.books import Books
 from safeclient._cache.entry import (
     PASSING,
@@ -72,7 +73,7 @@ def drop(books: Books, seen: Entry) -> None:
         books.retire(entry)
         for page in books.homes(entry.digest):
             for other in itertools.islice(page.in_state(RESIDENT), 4):
-                if not os.path.exists(other.path(books.layout.root)):
+                if not syscalls.stat(other.path(books.layout.root)):
                     raise DamagedError
 
 

@@ -7,7 +7,7 @@ it is killed.
 import contextlib
 import os
 
-from safeclient._cache import table
+from safeclient._cache import syscalls, table
 from safeclient._cache.books import Books
 from safeclient._cache.entry import RESIDENT, RETIRED, UNCHECKED, Entry, from_file_name
 from safeclient._cache.header import BUCKET_CHARGE, REPAIR, TABLE_AT
@@ -22,7 +22,7 @@ def repair(books: Books, distrust: bool = False) -> None:
     size = os.fstat(books.fd).st_size
     header.buckets = max((size - TABLE_AT) // BLOCK, 1)
     if size > TABLE_AT + header.buckets * BLOCK:
-        os.ftruncate(books.fd, TABLE_AT + header.buckets * BLOCK)
+        syscalls.ftruncate(books.fd, TABLE_AT + header.buckets * BLOCK)
     header.entries = header.stored = header.resident = header.prefetched = 0
     for bucket in range(header.buckets):
         _keep_true_records(books, bucket, UNCHECKED if distrust else 0)
@@ -38,7 +38,7 @@ def _keep_true_records(books: Books, bucket: int, flags: int) -> None:
     kept: list[Entry] = []
     for entry in Page(books.fd, bucket).intact_entries():
         homes = table.homes(entry.digest, books.header.buckets)
-        if bucket not in homes or not os.path.exists(entry.path(books.layout.root)):
+        if bucket not in homes or not syscalls.stat(entry.path(books.layout.root)):
             continue
         earlier = books.page(min(homes)).with_digest(entry.digest) if min(homes) < bucket else ()
         if not any(entry.same_file(other) for other in (*kept, *earlier)):
@@ -63,14 +63,19 @@ def _adopt(books: Books, entry: Entry) -> None:
         entry = entry._replace(state=RETIRED)
         if rival.state == RESIDENT and not rival.validated:  # adopted too: either may be the newer
             header.resident -= charge(rival.size)
-            os.pwrite(books.fd, rival._replace(state=RETIRED).pack(), rival.offset)
+            syscalls.pwrite(books.fd, rival._replace(state=RETIRED).pack(), rival.offset)
     books.place_during_repair(entry)
 
 
 def measure_folders(books: Books) -> None:
     """Charge for folders that have outgrown their allowance; most file systems never shrink one."""
     layout, header = books.layout, books.header
-    shelves = sum(charge(os.stat(layout.shelf(shelf)).st_size) for shelf in layout.shelves())
+    shelves = sum(_size_of(layout.shelf(shelf)) for shelf in layout.shelves())
     allowance = BLOCK + header.buckets * (BUCKET_CHARGE - BLOCK)
-    incoming = charge(os.stat(layout.incoming).st_size)
+    incoming = _size_of(layout.incoming)
     header.folder_excess = max(shelves - allowance, 0) + max(incoming - BLOCK, 0)
+
+
+def _size_of(folder: str) -> int:
+    status = syscalls.stat(folder)
+    return charge(status.size) if status else 0

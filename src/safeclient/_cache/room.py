@@ -2,13 +2,12 @@
 
 import functools
 import itertools
-import os
 import random
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from safeclient._cache import policy
+from safeclient._cache import policy, syscalls
 from safeclient._cache.books import Books
 from safeclient._cache.entry import PASSING, PREFETCHED, RESIDENT, RETIRED, UNREAD, Entry
 from safeclient._cache.header import Header
@@ -37,10 +36,10 @@ class Shortage(NamedTuple):
 
 def spare_disk(fd: int) -> int:
     """Free bytes above the floor, which is 1 GiB or 5% of the disk, whichever is less."""
-    disk = os.fstatvfs(fd)
-    if not disk.f_blocks:
+    size, free = syscalls.disk_usage(fd)
+    if not size:
         return 1 << 62  # a file system that does not say
-    return disk.f_bavail * disk.f_frsize - min(_LARGEST_FLOOR, disk.f_blocks * disk.f_frsize // 20)
+    return free - min(_LARGEST_FLOOR, size // 20)
 
 
 def is_tidy_due(header: Header) -> bool:

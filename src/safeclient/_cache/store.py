@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from safeclient._cache.books import Books
+from safeclient._cache.claim import push_aside
 from safeclient._cache.entry import Entry, digest_of
 from safeclient._cache.fill import NoRoomError
 from safeclient._cache.layout import Layout, log
@@ -22,7 +23,9 @@ from safeclient._errors import CacheError, NoSpaceError, SafeClientError, from_o
 from safeclient._fork import ProcessLocal
 from safeclient._text import printable
 
-_BRIEF = 2.0  # the wait for the ledger in calls that have no timeout of their own
+# Waits for the ledger in calls with no timeout: those that can do without it, and those not.
+_BRIEF = 2.0
+LONG_WAIT = 60.0
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -133,6 +136,17 @@ class Store:
         """Give back the budget of a prefetched object that will not be read after all."""
         with contextlib.suppress(OSError):
             self.ledger.run(lambda books: unprotect(books, digest_of(name)), _BRIEF)
+
+    def forget(self, name: str) -> None:
+        """Stop serving an object that has been replaced, a download of it under way included."""
+
+        def retire(books: Books) -> None:
+            push_aside(books, digest_of(name))
+            if entry := books.find(digest_of(name)):
+                books.retire(entry)
+
+        with self.translating_errors():
+            self.ledger.run(retire, LONG_WAIT)
 
     @contextlib.contextmanager
     def translating_errors(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ import os
 import struct
 from collections.abc import Iterator
 
+from safeclient._cache import syscalls
 from safeclient._cache.entry import RECORD, RETIRED, STATE_AT, Entry, is_intact, unpack
 from safeclient._cache.header import TABLE_AT
 from safeclient._cache.layout import BLOCK
@@ -60,7 +61,7 @@ class Page:
     def __init__(self, fd: int, bucket: int) -> None:
         self.bucket = bucket
         self.offset = TABLE_AT + bucket * BLOCK
-        self.raw = os.pread(fd, BLOCK, self.offset)
+        self.raw = syscalls.pread(fd, BLOCK, self.offset)
         self.states = self.raw[STATE_AT : _END : RECORD.size]
 
     def checked(self) -> "Page":
@@ -114,7 +115,7 @@ def free_place(first: Page, second: Page) -> int | None:
 
 def write_page(fd: int, bucket: int, entries: list[Entry]) -> None:
     records = b"".join(entry.pack() for entry in entries)
-    os.pwrite(fd, records.ljust(_END, b"\0") + _stamp(bucket), TABLE_AT + bucket * BLOCK)
+    syscalls.pwrite(fd, records.ljust(_END, b"\0") + _stamp(bucket), TABLE_AT + bucket * BLOCK)
 
 
 def _stamp(bucket: int) -> bytes:

@@ -9,7 +9,7 @@ import os
 import struct
 import threading
 
-from safeclient._cache import header
+from safeclient._cache import header, syscalls
 
 _SLOT = struct.Struct("<QQQ")  # hits; those that tell about residents; the ticks those were idle
 _SLOTS = (header.TABLE_AT - header.SIZE) // _SLOT.size
@@ -50,7 +50,7 @@ class Tally:
     def is_alive(self, token: int) -> bool:
         if token == self.token:
             return True
-        answer = fcntl.fcntl(self._fd, fcntl.F_OFD_GETLK, _byte_lock(_TOKENS_AT + token))
+        answer = syscalls.fcntl(self._fd, fcntl.F_OFD_GETLK, _byte_lock(_TOKENS_AT + token))
         return bool(_BYTE_LOCK.unpack(answer)[0] != fcntl.F_UNLCK)
 
 

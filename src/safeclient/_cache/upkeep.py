@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from safeclient._cache import table
+from safeclient._cache import syscalls, table
 from safeclient._cache.books import Books
 from safeclient._cache.entry import Entry, is_whole
 from safeclient._cache.header import REPAIR, TABLE_AT
@@ -14,16 +14,14 @@ from safeclient._cache.layout import BLOCK
 from safeclient._cache.reading import drop
 from safeclient._cache.repair import repair
 from safeclient._cache.room import Room
-from safeclient._cache.store import Store
+from safeclient._cache.store import LONG_WAIT, Store
 
 T = TypeVar("T")
-
-_TIMEOUT = 60.0
 
 
 def run(store: Store, change: Callable[[Books], T]) -> T:
     with store.translating_errors():
-        return store.ledger.run(change, _TIMEOUT)
+        return store.ledger.run(change, LONG_WAIT)
 
 
 def set_limit(store: Store, limit: int) -> None:
@@ -87,7 +85,7 @@ def _compact(books: Books) -> None:
     entries = [entry for bucket in range(header.buckets) for entry in books.page(bucket).entries()]
     books.save(REPAIR)
     header.buckets, header.entries = 1, 0
-    os.ftruncate(books.fd, TABLE_AT + BLOCK)
+    syscalls.ftruncate(books.fd, TABLE_AT + BLOCK)
     table.write_page(books.fd, 0, [])
     for entry in entries:
         books.place_during_repair(entry)

@@ -1,0 +1,131 @@
+"""System calls that keep the GIL, for use under the ledger's lock.
+
+Each function of `os` lets go of the GIL, and a busy main thread then keeps it for 5 ms. A prefetch
+thread that made its twenty calls that way would hold up every process on the node meanwhile.
+Layouts are those of 64-bit Linux.
+"""
+
+import ctypes
+import errno
+import os
+import struct
+from collections.abc import Callable
+from ctypes import c_char_p, c_int, c_int64, c_void_p
+from typing import Any, NamedTuple
+
+_libc = ctypes.PyDLL(None, use_errno=True)
+
+_AT_FDCWD = -100
+_STATX_INODE_AND_SIZE = 0x300
+_STATX = struct.Struct("32xQQ208x")
+_STATVFS = struct.Struct("8xQQ8xQ216x")
+_NAME_IN_DIRENT = 19
+
+
+def _declare(name: str, result: type, *arguments: type) -> Callable[..., Any]:
+    function = _libc[name]
+    function.restype, function.argtypes = result, arguments
+    return function
+
+
+_pread = _declare("pread", c_int64, c_int, c_char_p, c_int64, c_int64)
+_pwrite = _declare("pwrite", c_int64, c_int, c_char_p, c_int64, c_int64)
+_ftruncate = _declare("ftruncate", c_int, c_int, c_int64)
+_flock = _declare("flock", c_int, c_int, c_int)
+_fcntl = _declare("fcntl", c_int, c_int, c_int, c_char_p)
+_open = _declare("open", c_int, c_char_p, c_int)
+_close = _declare("close", c_int, c_int)
+_unlink = _declare("unlink", c_int, c_char_p)
+_rename = _declare("rename", c_int, c_char_p, c_char_p)
+_statx = _declare("statx", c_int, c_int, c_char_p, c_int, c_int, c_char_p)
+_fstatvfs = _declare("fstatvfs", c_int, c_int, c_char_p)
+_opendir = _declare("opendir", c_void_p, c_char_p)
+_readdir = _declare("readdir", c_void_p, c_void_p)
+_closedir = _declare("closedir", c_int, c_void_p)
+
+
+class Status(NamedTuple):
+    inode: int
+    size: int
+
+
+def _failure(path: str | None = None) -> OSError:
+    code = ctypes.get_errno()
+    return OSError(code, os.strerror(code), path)
+
+
+def _call(function: Callable[..., int], *arguments: object, path: str | None = None) -> int:
+    while (result := function(*arguments)) < 0:
+        if ctypes.get_errno() != errno.EINTR:
+            raise _failure(path)
+    return result
+
+
+def pread(fd: int, size: int, offset: int) -> bytes:
+    buffer = (ctypes.c_char * size)()
+    count = _call(_pread, fd, buffer, size, offset)
+    return buffer.raw[:count]
+
+
+def pwrite(fd: int, data: bytes, offset: int) -> None:
+    while (count := _call(_pwrite, fd, data, len(data), offset)) < len(data):
+        data, offset = data[count:], offset + count
+
+
+def ftruncate(fd: int, size: int) -> None:
+    _call(_ftruncate, fd, size)
+
+
+def flock(fd: int, operation: int) -> None:
+    _call(_flock, fd, operation)
+
+
+def fcntl(fd: int, command: int, argument: bytes) -> bytes:
+    buffer = ctypes.create_string_buffer(argument, len(argument))
+    _call(_fcntl, fd, command, buffer)
+    return buffer.raw
+
+
+def open_to_lock(path: str) -> int:
+    return _call(_open, os.fsencode(path), os.O_RDONLY | os.O_CLOEXEC, path=path)
+
+
+def close(fd: int) -> None:
+    _close(fd)
+
+
+def unlink(path: str) -> None:
+    _call(_unlink, os.fsencode(path), path=path)
+
+
+def rename(old: str, new: str) -> None:
+    _call(_rename, os.fsencode(old), os.fsencode(new), path=old)
+
+
+def stat(path: str) -> Status | None:
+    """None if there is no such file."""
+    buffer = (ctypes.c_char * _STATX.size)()
+    try:
+        _call(_statx, _AT_FDCWD, os.fsencode(path), 0, _STATX_INODE_AND_SIZE, buffer, path=path)
+    except FileNotFoundError:
+        return None
+    return Status(*_STATX.unpack(buffer.raw))
+
+
+def disk_usage(fd: int) -> tuple[int, int]:
+    """The size of the file system, and the bytes free to ordinary users."""
+    buffer = (ctypes.c_char * _STATVFS.size)()
+    _call(_fstatvfs, fd, buffer)
+    unit, blocks, free = _STATVFS.unpack(buffer.raw)
+    return unit * blocks, unit * free
+
+
+def listdir(path: str) -> list[str]:
+    """Names in a folder, "." and ".." among them."""
+    if not (folder := _opendir(os.fsencode(path))):
+        raise _failure(path)
+    try:
+        entries = iter(lambda: _readdir(folder), None)
+        return [os.fsdecode(ctypes.string_at(entry + _NAME_IN_DIRENT)) for entry in entries]
+    finally:
+        _closedir(folder)
