@@ -4,6 +4,7 @@ import hypothesis
 import pytest
 
 from testbed import environment
+from testbed.credential_sources import CredentialServer
 from testbed.scripted import ScriptedS3
 from testbed.servers import Minio, Moto, find_minio
 from testbed.tls import Certificates
@@ -85,4 +86,19 @@ def tls_scripted(certificates, monkeypatch):
     with ScriptedS3(certificates) as running:
         monkeypatch.setenv("AWS_ENDPOINT_URL", running.endpoint)
         monkeypatch.setenv("AWS_CA_BUNDLE", certificates.ca)
+        yield running
+
+
+@pytest.fixture
+def no_keys(monkeypatch, tmp_path):
+    """No credentials anywhere, and none remembered from another test."""
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+
+
+@pytest.fixture
+def credential_server(no_keys, monkeypatch):
+    with CredentialServer() as running:
+        monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", running.url)
         yield running

@@ -12,7 +12,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 
 from safeclient._fetcher import threads
 from safeclient._fork import current_process
@@ -38,7 +38,7 @@ class _Item:
 
 def fetch_in_order(
     urls: Iterable[str], concurrency: int, new_call: Callable[[str], Call], fetch: Fetch
-) -> Iterator[bytes]:
+) -> Generator[bytes, None, None]:
     pending = iter(urls)
     window = _Window(new_call, fetch)
     failure: Exception | None = None

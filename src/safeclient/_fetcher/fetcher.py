@@ -6,7 +6,7 @@ import io
 import math
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +95,7 @@ class S3Fetcher:
             return data
         return transfer.read_slice(self._call(parsed), start or 0, end)
 
-    def get_many(self, urls: Iterable[str], concurrency: int = 16) -> Iterator[bytes]:
+    def get_many(self, urls: Iterable[str], concurrency: int = 16) -> Generator[bytes, None, None]:
         """Each object's bytes, in order, with up to `concurrency` being fetched ahead.
 
         `urls` may be endless. At most 256 MiB are held beyond the next object. A failure is raised
@@ -192,7 +192,7 @@ class S3Fetcher:
         remote: str,
         local: _Path,
         timeout: float | None = None,
-        on_progress: Callable[[int], object] | None = None,
+        watch: Callable[[Call], None] | None = None,
     ) -> None:
         seconds = self._timeout if timeout is None else _seconds(timeout)
         if not is_s3(remote):
@@ -201,7 +201,8 @@ class S3Fetcher:
 
         def fill(descriptor: int) -> None:
             call = self._call(url, seconds)
-            call.on_progress = on_progress
+            if watch:
+                watch(call)
             transfer.write(call, lambda size: emptied(descriptor))
 
         publish(local, f"{url} at {self._endpoint.name}", seconds, fill)

@@ -41,16 +41,9 @@ class Deadline:
 
 
 class Call:
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        meter: Meter,
-        url: S3Url,
-        timeout: float,
-        on_progress: Callable[[int], object] | None = None,
-    ) -> None:
+    def __init__(self, endpoint: Endpoint, meter: Meter, url: S3Url, timeout: float) -> None:
         self.endpoint, self.meter, self.url, self.timeout = endpoint, meter, url, timeout
-        self.on_progress = on_progress
+        self.on_progress: Callable[[int], object] | None = None
         self.deadline = Deadline(timeout)
         self.keys: Keys | None = None  # those last used
         self.cancelled = False

@@ -27,6 +27,7 @@ from safeclient._s3.connection import Address
 from safeclient._s3.paced_response import PacedResponse
 from safeclient._s3.pool import MOST_CONNECTIONS
 from safeclient._s3.settings import Settings
+from safeclient._s3.url import is_directory_bucket
 from safeclient._sessions.connections import use_safe_connections
 from safeclient._sessions.credentials import shared_credentials
 from safeclient._sessions.lookup import Keys
@@ -122,7 +123,7 @@ class Endpoint:
         return client
 
     def _find_route(self, bucket: str) -> Route | None:
-        if not self.settings.direct or bucket.startswith("arn:") or bucket.endswith("--x-s3"):
+        if not self.settings.direct or bucket.startswith("arn:") or is_directory_bucket(bucket):
             return None
         try:
             self.client(bucket).get_object(Bucket=bucket, Key=_ROUTE_PROBE)

@@ -21,6 +21,10 @@ class S3Url(NamedTuple):
         return f"s3://{self.bucket}/{self.key}"
 
 
+def is_directory_bucket(bucket: str) -> bool:
+    return bucket.endswith("--x-s3")
+
+
 def is_s3(text: str) -> bool:
     return bool(_SCHEME.match(text))
 
@@ -53,4 +57,4 @@ def parse_url(text: str) -> S3Url:
 
 def without_secrets(text: str) -> str:
     """Mask the password and query of any URL, such as a presigned one passed by mistake."""
-    return re.sub(r"\?\S*", "?...", re.sub(r"(?<=://)\S*@", "...@", text))[:300]
+    return re.sub(r"\?\S*", "?...", re.sub(r"(?:(?<=://)|^(?!\S*://))\S*@", "...@", text))[:300]

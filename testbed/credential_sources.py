@@ -1,0 +1,88 @@
+"""Loopback sources of credentials that count their lookups."""
+
+import datetime
+import http.server
+import json
+import sys
+import threading
+import time
+from pathlib import Path
+
+
+def in_iso(seconds_from_now):
+    moment = time.time() + seconds_from_now
+    return datetime.datetime.fromtimestamp(moment, datetime.timezone.utc).isoformat()
+
+
+class CredentialServer(http.server.ThreadingHTTPServer):
+    """Speaks as a container's agent and as the instance metadata service.
+
+    Lookup number n gives the key `key-n`. `before_reply` may block, or return a status to fail by.
+    """
+
+    def __init__(self, lifetime=3600):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.lifetime = lifetime
+        self.expiries = {}
+        self.before_reply = lambda: None
+        self._lock = threading.Lock()
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *exception):
+        self.shutdown()
+        self.server_close()
+
+    @property
+    def lookups(self):
+        return len(self.expiries)
+
+    def issue(self):
+        with self._lock:
+            number = self.lookups + 1
+            self.expiries[f"key-{number}"] = time.time() + self.lifetime
+        return {
+            "AccessKeyId": f"key-{number}",
+            "SecretAccessKey": f"looked-up-secret-{number}",
+            "Token": f"looked-up-token-{number}",
+            "Expiration": in_iso(self.lifetime),
+        }
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        if self.command == "PUT" or self.path.endswith("security-credentials/"):
+            status, body = 200, b"name"
+        elif status := self.server.before_reply():
+            body = b"no"
+        else:
+            status, body = 200, json.dumps(self.server.issue()).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        self.wfile.write(body)
+
+    do_PUT = do_GET
+
+    def log_message(self, *arguments):
+        pass
+
+
+def write_process_profile(folder, access_key, secret_key, lifetime):
+    """A config file whose `credential_process` adds a line to the returned file at each run."""
+    folder = Path(folder)
+    runs, script = folder / "runs", folder / "credentials.py"
+    runs.touch()
+    script.write_text(
+        "import datetime as d, json\n"
+        f"open({str(runs)!r}, 'a').write('run\\n')\n"
+        f"expiry = d.datetime.now(d.timezone.utc) + d.timedelta(seconds={lifetime})\n"
+        f"print(json.dumps(dict(Version=1, AccessKeyId={access_key!r},"
+        f" SecretAccessKey={secret_key!r}, Expiration=expiry.isoformat())))\n"
+    )
+    config = folder / "config"
+    config.write_text(f"[default]\ncredential_process = {sys.executable} -S {script}\n")
+    return config, runs
