@@ -7,7 +7,8 @@ from typing import Any
 def adopt(instance: Any, ours: type) -> None:
     """Make `instance` one of `ours`, below whatever its own class adds to the stock one."""
     if not isinstance(instance, ours):
-        instance.__class__ = _combine(type(instance), ours)
+        theirs: type = type(instance)
+        instance.__class__ = _combine(theirs, ours)
 
 
 @functools.cache
@@ -21,7 +22,7 @@ def _combine(theirs: type, ours: type) -> type:
         return _blank, (theirs, ours), state
 
     members = {"__module__": theirs.__module__, "__reduce_ex__": reduce}
-    return type(theirs)(theirs.__name__, (theirs, ours), members)  # type: ignore[misc,no-any-return]
+    return type(theirs)(theirs.__name__, (theirs, ours), members)
 
 
 def _blank(theirs: type, ours: type) -> object:

@@ -99,9 +99,9 @@ class StreamingDataset(_stock.DatasetBase):
     def prepare_shard(self, shard_id: int, blocking: bool = True) -> None:
         """Download a shard. Unless `blocking`, skip it if another has begun or there is no room."""
         if blocking:
-            self._shard_cache().read(shard_id, bool)
+            self._shard_cache().prepare(shard_id)
         else:
-            self._shard_cache().prefetch(shard_id)
+            self._shard_cache().prefetch(shard_id, lambda download: download())
 
     def evict_shard(self, shard_id: int) -> None:
         """Evict a shard, unless it is being downloaded."""

@@ -85,7 +85,11 @@ class Downloader:
         return cls(fetcher, hook)
 
     def fetch(
-        self, remote: str, staged: str, timeout: float, on_progress: Callable[[], None] = bool
+        self,
+        remote: str,
+        staged: str,
+        timeout: float,
+        on_progress: Callable[[], None] = lambda: None,
     ) -> None:
         """Make one attempt to download into a staging folder."""
         if self.hook is None and scheme_of(remote) in (*S3_SCHEMES, "", "file"):

@@ -149,7 +149,7 @@ class StreamingFileDataset(StreamingDataset):
         """Split `cache_limit`: shards get a quarter, or four shards, but no more than they fill."""
         if not self.cache_limit:
             return _NO_LIMIT
-        total: int = self.cache_limit
+        total = self.cache_limit
         sizes, indexes = self._shard_facts.peak_bytes, self._shard_facts.index_bytes
         wanted = max(total // 4, indexes + 4 * int(sizes.max()))
         for_shards = min(wanted, indexes + int(sizes.sum()))

@@ -6,9 +6,11 @@ and two jobs that start together collide. A job's number here is random, and loc
 Invariants:
 - Every rank holds `members` shared. Whoever can take it exclusively removes the folder: the last
   rank to leave, or after a kill the next job to start.
-- The node's leader holds `leader`, which describes the job and appears only when complete.
+- The node's leader holds `leader` for as long as it has the dataset. That file describes the job,
+  and appears only when complete.
 """
 
+import atexit
 import contextlib
 import gc
 import glob
@@ -26,12 +28,14 @@ import numpy as np
 import numpy.typing as npt
 
 from safeclient._errors import CacheError, InvalidArgumentError, from_os_error
-from safeclient._fork import Descriptor
+from safeclient._fork import Descriptor, ProcessLocal
 from safeclient.streaming._locks import lock_if_abandoned, wait_for_lock
 
 _ROOT = "/dev/shm"
 _DIGITS = 18
 _SECONDS_FOR_A_RIVAL_TO_EXIT = 2.0
+
+_memberships: ProcessLocal[dict[int, Descriptor]] = ProcessLocal(dict)
 
 
 def _folder(number: int | str) -> str:
@@ -64,12 +68,14 @@ class Description:
 
 
 class Job:
-    """Membership of a job, which lasts as long as this object. A copy is another member."""
+    """A job that this process is a member of."""
 
     def __init__(self, number: int) -> None:
         self.number = number
-        self._held = [wait_for_lock(self.path("members"), shared=True)]
-        weakref.finalize(self, _leave, _folder(number), self._held)
+        # Until exit, because a dataset may be dropped here while a child process has yet to use it.
+        memberships = _memberships.get()
+        if number not in memberships:
+            memberships[number] = wait_for_lock(self.path("members"), shared=True)
 
     @classmethod
     def gather(cls, description: Description, leads: bool, barrier: Callable[[], None]) -> "Job":
@@ -106,7 +112,8 @@ class Job:
             # Another starting job may take the folder for deserted before it is locked.
             with contextlib.suppress(FileNotFoundError):
                 job = cls(number)
-                job._held.append(leader := wait_for_lock(job.path("draft")))
+                leader = wait_for_lock(job.path("draft"))
+                weakref.finalize(job, leader.close)
                 os.write(leader.fd, json.dumps(asdict(description)).encode())
                 os.rename(job.path("draft"), job.path("leader"))
                 return job
@@ -118,10 +125,11 @@ class Job:
         return Job, (self.number,)
 
 
-def _leave(folder: str, held: list[Descriptor]) -> None:
-    for lock in held:
+@atexit.register
+def _leave() -> None:
+    for number, lock in list(_memberships.get().items()):
         lock.close()
-    _remove_if_deserted(folder)
+        _remove_if_deserted(_folder(number))
 
 
 def _remove_if_deserted(folder: str) -> None:

@@ -6,6 +6,7 @@ A prefetch that fails is dropped: the read that needs the shard tries again, and
 
 import collections
 import functools
+from collections.abc import Callable
 from concurrent.futures import Future
 
 import numpy as np
@@ -35,7 +36,7 @@ class ShardPrefetcher:
         self._coming = np.empty(0, np.int64)
         self._next_plan = 0
         self._queue: collections.deque[int] = collections.deque()
-        self._running: dict[int, Future[bool]] = {}
+        self._running: dict[int, Future[object]] = {}
         self._failed: set[int] = set()
 
     def advance(self, position: int) -> None:
@@ -43,7 +44,7 @@ class ShardPrefetcher:
         if position >= self._next_plan:
             self._plan(position)
         if self._queue:
-            self._launch()
+            self._launch(position)
 
     def close(self) -> None:
         self._shards.expect(self._coming, soon=False)
@@ -65,19 +66,26 @@ class ShardPrefetcher:
     def _shards_of(self, sample_ids: npt.NDArray[np.int64]) -> list[int]:
         return list((np.searchsorted(self._first_samples, sample_ids, "right") - 1).tolist())
 
-    def _launch(self) -> None:
+    def _launch(self, position: int) -> None:
+        """Claims are made here, in reading order, so that a later shard never takes the room."""
         for shard_id in [each for each, future in self._running.items() if future.done()]:
-            future = self._running.pop(shard_id)
-            if future.exception():
+            if self._running.pop(shard_id).exception():
                 self._failed.add(shard_id)
-            elif not future.result():
-                self._queue.clear()  # no room: try again with the next plan
         sizes = self._shards.peak_bytes
         while self._queue and len(self._running) < _MOST_AT_ONCE:
             shard_id = self._queue[0]
             if self._running and sizes[[shard_id, *self._running]].sum() > _MOST_BYTES_AT_ONCE:
                 return
             self._queue.popleft()
-            if shard_id not in self._running and shard_id not in self._failed:
-                prefetch = functools.partial(self._shards.prefetch, shard_id)
-                self._running[shard_id] = threads.submit(prefetch)
+            if shard_id in self._running or shard_id in self._failed:
+                continue
+            if not self._shards.prefetch(shard_id, functools.partial(self._start, shard_id)):
+                self._queue.clear()
+                self._next_plan = min(self._next_plan, self._when_a_shard_is_done_with(position))
+
+    def _start(self, shard_id: int, download: Callable[[], object]) -> None:
+        self._running[shard_id] = threads.submit(download)
+
+    def _when_a_shard_is_done_with(self, position: int) -> int:
+        coming = self._shards_of(self._sample_ids[position : position + self._window + 1])
+        return min({each: after for after, each in enumerate(coming, position + 1)}.values())

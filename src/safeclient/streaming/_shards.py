@@ -10,6 +10,7 @@ Invariants:
 """
 
 import contextlib
+import functools
 import json
 import os
 import time
@@ -93,15 +94,18 @@ class Shards:
                 stacklevel=1,
             )
 
-    def prefetch(self, shard_id: int) -> bool:
-        """Download the shard unless that means waiting. False if there is no room yet."""
+    def prefetch(self, shard_id: int, run: Callable[[Callable[[], object]], object]) -> bool:
+        """Claim the shard if absent, and have `run` download it. False if there is no room."""
         with self._lock():
             if not self._is_free(shard_id) or self._is_ready(shard_id):
                 return True
             claim = self._claim(shard_id, Urgency.PREFETCH)
         if claim:
-            self._download(shard_id, claim, bool)
+            run(functools.partial(self._download, shard_id, claim, _nothing))
         return bool(claim)
+
+    def prepare(self, shard_id: int) -> None:
+        self.read(shard_id, _nothing)
 
     def read(self, shard_id: int, reader: Callable[[], T]) -> T:
         """Wait for the shard or download it, and call `reader` before it can be evicted."""
@@ -285,6 +289,10 @@ class _Watch:
                 f"Gave up waiting for {_url_of(dataset, shard_id)}: another reader's download of "
                 f"{_url_of(dataset, awaited[0])} has stood still for {allowed:.0f} s"
             )
+
+
+def _nothing() -> None:
+    pass
 
 
 def _stream_of(dataset: DatasetBase, shard_id: int) -> Stream:

@@ -163,7 +163,7 @@ class StreamBase(StockStream):  # type: ignore[misc]
         self._decompress_shard_part(zip_info, zip_path, raw_path, shard.compression)
 
     def _drop_stock_downloader(self) -> None:
-        vars(self).pop("_downloader", None)  # it may hold a client, which would not pickle
+        self.__dict__.pop("_downloader", None)  # it may hold a client, which would not pickle
 
     def _default_folder(self) -> str:
         return str(self._get_temporary_directory())
@@ -176,6 +176,7 @@ class DatasetBase(StockDataset):  # type: ignore[misc]
     """A stock dataset whose shared memory belongs to a `Job`."""
 
     _node_job: Job
+    cache_limit: int
 
     def __init__(self, **arguments: Any) -> None:
         token = _under_construction.set(self)

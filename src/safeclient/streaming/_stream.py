@@ -164,7 +164,7 @@ class Stream(_stock.StreamBase):
         """False where the local files are the only copy."""
         if self.remote is None:
             return False
-        return os.path.realpath(without_file_scheme(self.remote)) != os.path.realpath(self.local)
+        return Path(without_file_scheme(self.remote)).resolve() != Path(self.local).resolve()
 
     @staticmethod
     def _label(shard: _stock.Shard) -> str:

@@ -1,0 +1,193 @@
+"""Datasets to read, processes to read them in, and a measure of the disk they take."""
+
+import contextlib
+import multiprocessing
+import os
+import random
+import signal
+import threading
+import time
+import traceback
+from pathlib import Path
+
+import streaming
+import torch.utils.data
+
+from testbed.environment import free_port
+
+FORK = multiprocessing.get_context("fork")
+PATIENCE = 60
+
+
+def text_of(number):
+    return random.Random(number).randbytes(200).hex()
+
+
+def write_shards(folder, count=200, writer="MDSWriter", first=0, size_limit=4096, **options):
+    """About nine samples to a shard."""
+    columns = {"id": "int", "text": "str"}
+    write = getattr(streaming, writer)
+    with write(out=str(folder), columns=columns, size_limit=size_limit, **options) as out:
+        for number in range(first, first + count):
+            out.write({"id": number, "text": text_of(number)})
+    return str(folder)
+
+
+def content_of(number, size=4000):
+    return random.Random(number).randbytes(size)
+
+
+def write_files(folder, count=120, size=4000, size_limit=1024):
+    """Shards in `index`, naming one file each in `files`."""
+    (folder / "files").mkdir(parents=True)
+    columns = {"id": "int", "content_path": "str"}
+    with streaming.MDSWriter(
+        out=str(folder / "index"), columns=columns, size_limit=size_limit
+    ) as out:
+        for number in range(count):
+            out.write({"id": number, "content_path": f"{number}.bin"})
+            (folder / "files" / f"{number}.bin").write_bytes(content_of(number, size))
+    return folder
+
+
+def file_arguments(source, local):
+    return {
+        "remote": f"{source}/index",
+        "extra_remote": f"{source}/files",
+        "local": f"{local}/index",
+        "extra_local": f"{local}/files",
+        "num_canonical_nodes": 1,  # WebVid's default of 64 pads small datasets with repeats
+    }
+
+
+def serve(scripted, folder, prefix="data"):
+    for path in filter(Path.is_file, Path(folder).rglob("*")):
+        scripted.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
+    return f"s3://bucket/{prefix}"
+
+
+def requests_for(scripted, ending):
+    return sum(request.key.endswith(ending) for request in scripted.requests)
+
+
+def keys_asked(scripted, ending):
+    return {request.key for request in list(scripted.requests) if request.key.endswith(ending)}
+
+
+def loader(dataset, workers=2, batch_size=4, **options):
+    if workers:
+        options = {"timeout": PATIENCE, "multiprocessing_context": "fork"} | options
+    return torch.utils.data.DataLoader(
+        dataset, batch_size=batch_size, num_workers=workers, collate_fn=list, **options
+    )
+
+
+def epoch(batches):
+    return [sample for batch in batches for sample in batch]
+
+
+def ids(samples):
+    return [sample["id"] for sample in samples]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.005)
+
+
+class Child:
+    """A function in a forked process that leads a group of its own, and is killed on leaving."""
+
+    def __init__(self, function, *arguments):
+        self._pipe, theirs = FORK.Pipe()
+        self.process = FORK.Process(target=self._run, args=(theirs, function, arguments))
+        self.process.start()
+        os.setpgid(self.process.pid, self.process.pid)
+
+    @staticmethod
+    def _run(pipe, function, arguments):
+        os.setpgid(0, 0)
+        try:
+            pipe.send((True, function(*arguments)))
+        except BaseException:
+            pipe.send((False, traceback.format_exc()))
+
+    def result(self, seconds=PATIENCE):
+        assert self._pipe.poll(seconds), "the child hangs"
+        succeeded, value = self._pipe.recv()
+        assert succeeded, value
+        return value
+
+    def kill(self):
+        if self.process.exitcode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.join(PATIENCE)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.kill()
+
+
+def in_child(function, *arguments, seconds=PATIENCE):
+    with Child(function, *arguments) as child:
+        return child.result(seconds)
+
+
+def on_ranks(function, ranks=2, per_node=2):
+    """Call `function(rank)` in each process of a gloo job, and return the results."""
+    port = free_port()
+
+    def run(rank):
+        os.environ.update(
+            RANK=str(rank),
+            WORLD_SIZE=str(ranks),
+            LOCAL_RANK=str(rank % per_node),
+            LOCAL_WORLD_SIZE=str(per_node),
+            MASTER_ADDR="127.0.0.1",
+            MASTER_PORT=str(port),
+        )
+        torch.distributed.init_process_group("gloo")
+        result = function(rank)
+        torch.distributed.barrier()
+        return result
+
+    with contextlib.ExitStack() as stack:
+        children = [stack.enter_context(Child(run, rank)) for rank in range(ranks)]
+        return [child.result() for child in children]
+
+
+def disk_use(folder):
+    """Bytes that were all there at one moment: only files seen in two successive walks count."""
+
+    def walk():
+        for parent, _, names in os.walk(folder):
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    status = os.lstat(path := os.path.join(parent, name))
+                    yield (path, status.st_ino), status.st_size
+
+    first, second = dict(walk()), dict(walk())
+    return sum({key[1]: min(first[key], second[key]) for key in first.keys() & second}.values())
+
+
+class PeakDiskUse:
+    def __init__(self, folder):
+        self.folder, self.peak, self._stop = folder, 0, threading.Event()
+
+    def _watch(self):
+        while not self._stop.wait(0.002):
+            self.peak = max(self.peak, disk_use(self.folder))
+
+    def __enter__(self):
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception):
+        self._stop.set()
+        self._thread.join(PATIENCE)
