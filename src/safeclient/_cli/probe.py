@@ -11,6 +11,7 @@ from pathlib import Path
 from safeclient._cli import report
 from safeclient._errors import InvalidArgumentError, ProbeError
 from safeclient._text import printable
+from safeclient.probe._explain import Agents
 from safeclient.probe._recording import Recorder
 from safeclient.probe._watch import watch_command, watch_pid
 
@@ -75,7 +76,14 @@ def _check(arguments: argparse.Namespace, command: list[str]) -> None:
 def _watch(arguments: argparse.Namespace, command: list[str], path: str) -> Recorder:
     if not command:
         return watch_pid(arguments.pid, path, arguments.duration or math.inf)
-    return watch_command(command, path, os.environ)
+    if not arguments.explain:
+        return watch_command(command, path, os.environ)
+    with tempfile.TemporaryDirectory(prefix="safeclient-", ignore_cleanup_errors=True) as folder:
+        agents = Agents(folder)
+        recorder = watch_command(command, path, agents.environment(os.environ), agents.collect)
+    if not recorder.recording.insights:
+        _say("--explain saw nothing: it needs a Python that honours PYTHONPATH and runs for 2 s")
+    return recorder
 
 
 def _temporary_recording() -> str:

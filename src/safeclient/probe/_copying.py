@@ -61,4 +61,5 @@ def _judge(x: Array, copied: Array, workers: list[Life]) -> Growth | None:
     shared = sum(-life.series("copied")[1][-1] for life in workers)
     processes = tuple(life.process for life in workers)
     margin = float(high - low) / 2 if steady else float(rate)
-    return Growth("copied", processes, float(rate), margin, float(x[0]), float(shared))
+    each = float(rate) / len(workers)
+    return Growth("copied", processes, float(rate), each, margin, float(x[0]), float(shared))

@@ -129,8 +129,9 @@ def _limits(timeline: Timeline, growth: Growth, growths: list[Growth]) -> list[t
         limits.append((until("cuda_left", "cuda"), "the GPU's memory"))
     elif growth.kind == "descriptors":
         if most := growth.processes[0].descriptor_limit:
-            rate = growth.rate / len(growth.processes)
-            limits.append(((most - growth.level) / rate, f"the limit of {most:,} open files"))
+            limits.append(
+                ((most - growth.level) / growth.fastest, f"the limit of {most:,} open files")
+            )
     else:
         limits.append((until("tasks_left", "threads", "children"), "the limit on tasks"))
         room = timeline.latest("memory_left")

@@ -13,6 +13,8 @@ from safeclient.probe._trend import FEWEST_SAMPLES, Doubt, Trend, find_trend
 MIB = 2**20
 SHORTEST_SECONDS = 15.0
 SHORTEST_STEPS = 30.0
+# The line is the tightest of several, so a 95% interval takes a smaller chance than 2.5%.
+_TAIL_CHANCE = 0.002
 
 Kind = Literal[
     "heap", "cuda", "shared", "shm_files", "descriptors", "threads", "children", "copied"
@@ -36,6 +38,7 @@ class Growth:
     kind: Kind
     processes: tuple[Process, ...]  # the fastest first
     rate: float  # of them all
+    fastest: float
     margin: float
     since: float
     level: float  # at the end
@@ -99,9 +102,8 @@ def _judge(timeline: Timeline, kind: Kind, x: Array, y: Array) -> Trend:
 def _note(found: Survey, trend: Trend, kind: Kind, lives: list[Life]) -> None:
     processes = tuple(life.process for life in lives)
     if line := trend.line:
-        level = float(line.levels[-1])
-        growth = Growth(kind, processes, line.slope, line.margin(0.025), float(line.x[0]), level)
-        found.growths.append(growth)
+        rates = line.slope, line.slope / len(lives), line.margin(_TAIL_CHANCE)
+        found.growths.append(Growth(kind, processes, *rates, float(line.x[0]), line.levels[-1]))
     elif trend.doubt:
         found.doubts.append((trend.doubt, kind, processes[0]))
 

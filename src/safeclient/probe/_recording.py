@@ -4,6 +4,7 @@ The first line is the header. Each later one describes a process, holds a sample
 `--explain` saw inside a process, or ends the recording. Readers skip what they do not know.
 """
 
+import copy
 import dataclasses
 import json
 import math
@@ -94,6 +95,13 @@ class Recording:
                 del self.insights[next(iter(self.insights))]
         elif "end" in event:
             self.ending = dict(event["end"])
+
+    def snapshot(self) -> "Recording":
+        """A copy that later events leave alone, complete as far as it goes."""
+        twin = copy.copy(self)
+        twin.processes, twin.samples = dict(self.processes), list(self.samples)
+        twin.ending = self.ending or {"exited": False}
+        return twin
 
     def _add_sample(self, event: Event) -> None:
         ids, values, deep = array("q"), array("d"), False

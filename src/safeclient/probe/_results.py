@@ -14,6 +14,17 @@ _FORMAT = 1
 Verdict = Literal["stable", "leak", "copy-on-read", "inconclusive"]
 Cause = Literal["heap", "shared-memory", "file-descriptors", "threads", "processes", "copy-on-read"]
 
+HintKind = Literal[
+    "line",
+    "native",
+    "boto3-sessions",
+    "pinned-views",
+    "cycle",
+    "shuffle-buffers",
+    "autograd-graphs",
+    "copied-list",
+]
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -42,7 +53,7 @@ class Finding:
 class Hint:
     """Something that `--explain` saw inside a process."""
 
-    kind: str
+    kind: HintKind
     role: Role
     rank: int | None
     pid: int

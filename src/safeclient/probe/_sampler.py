@@ -55,19 +55,21 @@ class Sampler:
         self._deep_earliest = self._started
         self._quick_cost = 0.0
 
-    def sample(self, step: int | None = None, cuda: int | None = None) -> None:
-        """Record the job as it is now. `cuda` is the CUDA memory of this process."""
+    def sample(self, step: int | None = None, cuda: tuple[int, int] | None = None) -> None:
+        """Record the job as it is now. `cuda` is this process's CUDA memory, used and left."""
         now, clock = time.monotonic(), time.thread_time()
         self._tree.refresh()
         rows = self._read_quick()
-        if cuda is not None and os.getpid() in rows:
-            rows[os.getpid()]["cuda"] = cuda
-
         job: dict[str, int] = {}
+        if cuda and os.getpid() in rows:
+            rows[os.getpid()]["cuda"], job["cuda_left"] = cuda
+
         before_extras = time.thread_time()
         if now >= self._shm_due:
-            job["shm_files"] = self._shm.measure(self._tree.members)
+            job["shm_files"] = self._shm.measure()
             self._shm_due = now + (time.thread_time() - before_extras) / _SHM_SHARE
+            if job["shm_files"]:
+                self._shm.search_for_holders(self._tree.members)
         if now >= max(self._deep_due, self._deep_earliest):
             self._read_deep(rows)
             job |= read_limits(self._cgroups, self._shm_folder)

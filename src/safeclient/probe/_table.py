@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from safeclient._sizes import format_size
-from safeclient.probe._results import Finding
+from safeclient.probe._recording import Recording
+from safeclient.probe._results import Finding, Report
 from safeclient.probe._timeline import Life, Timeline
 
 HEADINGS = ("process", "pid", "anon", "shared", "files", "USS", "RSS", "swap", "fds", "threads")
@@ -36,13 +37,18 @@ def label(life: Life, count: int = 1) -> str:
     return f"rank {rank}" if name == "rank" else f"rank {rank}: {name}"
 
 
-def blamed_pids(timeline: Timeline, findings: tuple[Finding, ...]) -> set[int]:
-    return {pid for f in findings if f.host == timeline.recording.host for pid in f.pids}
+def blamed_pids(recording: Recording, findings: tuple[Finding, ...]) -> set[int]:
+    own = {process.pid for process in recording.processes.values()}
+    return {pid for f in findings if f.host == recording.host for pid in f.pids} & own
+
+
+def accused_first(report: Report) -> list[Recording]:
+    return sorted(report._recordings, key=lambda node: not blamed_pids(node, report.findings))
 
 
 def rows(timeline: Timeline, findings: tuple[Finding, ...], every: bool = False) -> list[Row]:
     """The processes of the last full sample of the working phase, and any that are to blame."""
-    blamed = blamed_pids(timeline, findings)
+    blamed = blamed_pids(timeline.recording, findings)
     readings = timeline.total("pss_anon")[0]
     end = max(readings[readings <= timeline.end], default=timeline.end)
     lives = [

@@ -34,8 +34,7 @@ def print_summary(report: Report, console: Console) -> None:
             console.print(Padding.indent(line, indent))
 
     several = len(report._recordings) > 1
-    accused = {finding.host for finding in report.findings}
-    recordings = sorted(report._recordings, key=lambda recording: recording.host not in accused)
+    recordings = _table.accused_first(report)
     for recording in recordings[:_MOST_LISTED]:
         console.print()
         command = recording.command

@@ -27,10 +27,12 @@ class Member:
 class Tree:
     """`root` and its descendants, and the orphans that `adopter`, if given, inherits from them."""
 
-    def __init__(self, root: int, adopter: int | None = None) -> None:
+    def __init__(self, root: int, adopter: int | None = None, rank: int | None = None) -> None:
+        """`rank` is the root's, where it is known better than the environment would tell."""
         self.members: dict[int, Member] = {}  # by pid, parents first
         self._root = root
         self._adopter = adopter
+        self._root_rank = rank
         self._outsiders: set[int] = set()
         self._ids = itertools.count()
         self._stale_roles = True
@@ -128,7 +130,7 @@ class Tree:
             arguments=text,
             python=bool(_attempt(_procfs.is_python, pid)),
             forked=member.stat.forked,
-            rank=_attempt(_procfs.rank, pid),
+            rank=_attempt(_procfs.rank, pid) if self._root_rank is None else self._root_rank,
         )
         member.process = dataclasses.replace(
             member.process, command=masked_command(arguments), forked=member.stat.forked

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from scipy import ndimage
+from scipy import ndimage, stats
 
 from safeclient.probe._lines import Array, Line, fit_lines, largest_fall
 
@@ -41,7 +41,9 @@ class Trend:
 def find_trend(x: Array, y: Array, least: float, shortest: float) -> Trend:
     """`least` is the smallest rise that matters, `shortest` the shortest stretch that can leak."""
     span = x[-1] - x[0]
-    if np.ptp(y[x >= x[0] + _WARM_UP * span]) < least:
+    warm = x >= x[0] + _WARM_UP * span
+    x, y = x[warm], _without_one_offs(y[warm])
+    if np.ptp(y) < least:
         return Trend(detectable=least / (_TAILS[0] * span))
 
     notable = max(least, _NOTABLE * float(np.median(y[len(y) // 2 :])))
@@ -71,7 +73,7 @@ def find_trend(x: Array, y: Array, least: float, shortest: float) -> Trend:
             leaks.append(line)
 
     if leaks or doubts:
-        remaining = _growth_left(x, y)
+        remaining = _growth_left(x, y, span)
         if remaining is not None:
             return Trend(doubt="slowing" if remaining > notable else None, detectable=detectable)
     if leaks:
@@ -82,6 +84,23 @@ def find_trend(x: Array, y: Array, least: float, shortest: float) -> Trend:
 def _tail_shares() -> Iterator[float]:
     yield from _TAILS
     yield from (_TAILS[-1] * 0.6**n for n in itertools.count(1))
+
+
+def _without_one_offs(y: Array) -> Array:
+    """Take out up to two jumps that dwarf every other change, such as the first evaluation's."""
+    changes = np.diff(y, prepend=y[0])
+    rest, jumps = changes.copy(), []
+    for _ in range(2):
+        at = int(np.argmax(rest))
+        jumps.append(slice(max(at - 1, 0), at + 2))  # a sample may fall inside the allocation
+        rest[jumps[-1]] = 0
+    usual = np.abs(rest).max()
+    if len(y) >= FEWEST_SAMPLES:
+        for jump in jumps:
+            if changes[jump].sum() > 5 * usual:
+                changes[jump] = np.median(changes)
+    changes[0] += y[0]
+    return np.cumsum(changes)
 
 
 class _Tail:
@@ -124,23 +143,21 @@ class _Tail:
         return max((_final_pause(line) for line in self._rising if len(line.x) >= 8), default=0)
 
     def _beats_noise(self, line: Line) -> bool:
+        clear = line.slope > line.margin(_CHANCE) or self._keeps_its_gains(line)
+        return clear and line.slope * self._length >= self._least
+
+    def _keeps_its_gains(self, line: Line) -> bool:
+        """Uneven steps fit a line badly, but what is never given back is not noise."""
         rise = line.slope * self._length
-        # Uneven steps fit a line badly, but what is never given back is not noise.
-        kept = rise > 2 * largest_fall(self._y) or (
-            len(line.x) >= 24 and rise > 8 * largest_fall(line.levels)
-        )
-        return rise >= self._least and (kept or line.slope > line.margin(_CHANCE))
+        between_spikes = len(line.x) >= 24 and rise > 8 * largest_fall(line.levels)
+        return between_spikes or rise > 3 * largest_fall(self._y)
 
     def _later_half_rises(self) -> bool:
         """Without this, a buffer that filled early under heavy noise would pass for a slow leak."""
-        later = self._x >= self._x[-1] - self._length / 2
         line = (self._rising or self._lines)[0]
-        if line.slope * self._length > 2 * largest_fall(line.levels) * 4 and (
-            line.slope > 4 * line.margin(_CHANCE)
-            or line.slope * self._length > 2 * largest_fall(self._y)
-            or len(line.x) >= 24
-        ):
+        if line.slope > 2 * line.margin(_CHANCE) or any(map(self._keeps_its_gains, self._rising)):
             return True
+        later = self._x >= self._x[-1] - self._length / 2
         halves = fit_lines(self._x[later], self._y[later])
         return any(half.slope > max(half.margin(0.02), line.slope / 2) for half in halves[:3])
 
@@ -159,22 +176,24 @@ def _final_pause(line: Line) -> float:
     # A pause from the first level is the wait before the rise, not a pause in it.
     earlier = pauses[1:, : start + 1][:, pauses[0, : start + 1] == 0].max(initial=0)
     block = length / (len(line.x) - 1)
-    return final if final > max(1.25 * earlier + 1.5 * block, length / 10) else 0.0
+    noise = stats.median_abs_deviation(np.diff(line.levels), scale="normal")
+    shortest = max(1.25 * earlier + 1.5 * block, length / 10, 3 * noise / line.slope)
+    return final if final > shortest else 0.0
 
 
 def _climbed_before(x: Array, y: Array, length: float, rise: float) -> bool:
     """Whether the series once stood high for half of `length`, and came down again."""
-    y = ndimage.median_filter(y[x >= x[0] + _WARM_UP * (x[-1] - x[0])], 5, mode="nearest")
+    y = ndimage.median_filter(y, 5, mode="nearest")
     width = max(int(np.sum(x >= x[-1] - length / 2)), 1)
     held = ndimage.minimum_filter1d(y, width, mode="nearest")
-    climbed = held - np.minimum.accumulate(y)
+    climbed = ndimage.maximum_filter1d(y, width, mode="nearest") - np.minimum.accumulate(y)
     given_back = held - np.minimum.accumulate(y[::-1])[::-1]
-    return bool(np.max(np.minimum(2 * climbed, given_back)) > rise / 4)
+    return bool(np.max(np.minimum(climbed, given_back)) > rise / 4)
 
 
-def _growth_left(x: Array, y: Array) -> float | None:
+def _growth_left(x: Array, y: Array, span: float) -> float | None:
     """If the rate falls from each stretch to the next, what a geometric decay has yet to add."""
-    edges = np.linspace(x[0] + 0.25 * (x[-1] - x[0]), x[-1], 4)
+    edges = np.linspace(x[-1] - 0.75 * span, x[-1], 4)
     parts = [(x >= start) & (x <= end) for start, end in itertools.pairwise(edges)]
     fits = [fit_lines(x[part], y[part]) for part in parts]
     if not all(fits):
@@ -182,7 +201,7 @@ def _growth_left(x: Array, y: Array) -> float | None:
     first, middle, last = (lines[0] for lines in fits)
     falling = all(
         later.slope < 0.85 * earlier.slope
-        and earlier.slope - later.slope > np.hypot(earlier.error, later.error)
+        and earlier.slope - later.slope > np.hypot(earlier.margin(0.1), later.margin(0.1))
         for earlier, later in ((first, middle), (middle, last))
     )
     if not falling or middle.slope <= 0 or last.slope > 0.6 * first.slope:

@@ -83,7 +83,7 @@ def _spawn(command: Sequence[str], environment: Mapping[str, str], mask: set[int
     ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
     try:
         return os.posix_spawnp(
-            command[0], command, environment, setsigmask=mask, setsigdef=ignored_by_python
+            command[0], list(command), environment, setsigmask=mask, setsigdef=ignored_by_python
         )
     except (OSError, ValueError) as error:
         missing = isinstance(error, FileNotFoundError | ValueError)

@@ -1,0 +1,111 @@
+"""The agent that `--explain` runs in each Python process of a job.
+
+The job's Python may not have safeclient, so this package uses the standard library alone, and
+looks at numpy, torch and botocore only if the job has imported them.
+
+One thread a process takes a census now and then and leaves it in a folder for the probe. Its one
+lock is held during a census, so that the interpreter does not shut down in the middle of one.
+A forked child gets a new thread and a new lock.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import json
+import os
+import resource
+import signal
+import sys
+import threading
+import time
+import tracemalloc
+
+from .census import Census
+
+_FRAMES = 20  # enough to get from inside botocore back to the caller
+_SHORTEST_PAUSE = 1.0
+_REST_FOR_EACH_SECOND = 4
+_LONGEST_IMPORT = 60.0
+_LONGEST_EXIT = 10.0
+
+
+def start(folder: str) -> None:
+    _Agent(folder, forked=False)
+    os.register_at_fork(after_in_child=lambda: _Agent(folder, forked=True))
+
+
+class _Agent:
+    def __init__(self, folder: str, forked: bool) -> None:
+        self._path = os.path.join(folder, str(os.getpid()))
+        self._pid = os.getpid()
+        self._forked = forked
+        self._busy = threading.Lock()
+        self._exiting = False
+        self._own_faults = 0
+        atexit.register(self._stop)
+        # The thread inherits the mask, and so never takes a signal that was meant for the job.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            threading.Thread(target=self._run, name="safeclient-explain", daemon=True).start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _stop(self) -> None:
+        if os.getpid() == self._pid:
+            self._exiting = True
+            self._busy.acquire(timeout=_LONGEST_EXIT)
+
+    def _run(self) -> None:
+        with contextlib.suppress(OSError):  # the probe has gone, and its folder with it
+            at_fork = _unshared_less_resident()
+            if self._forked:
+                tracemalloc.clear_traces()
+            else:
+                _wait_for_imports()
+            if not tracemalloc.is_tracing() and not self._exiting:
+                tracemalloc.start(_FRAMES)
+            census, started, cost = Census(), time.monotonic(), 0.0
+            while True:
+                age = time.monotonic() - started
+                time.sleep(max(_SHORTEST_PAUSE, age / 20, cost * _REST_FOR_EACH_SECOND))
+                with self._busy:
+                    if self._exiting:
+                        return
+                    clock = time.thread_time()
+                    self._report(census, at_fork)
+                    cost = time.thread_time() - clock
+
+    def _report(self, census: Census, at_fork: int) -> None:
+        copied = _unshared_less_resident() - at_fork - self._own_faults * resource.getpagesize()
+        faults = _faults()
+        try:
+            insight = census.take()
+        except Exception as error:  # the job's objects are changing under us
+            insight = {"error": type(error).__name__}
+        # The first census touches every container, and so copies inherited pages itself.
+        self._own_faults = self._own_faults or _faults() - faults
+        insight.update(pid=self._pid, parent=os.getppid(), copied=copied if self._forked else 0)
+        with open(self._path, "w") as file:
+            json.dump(insight, file)
+        os.replace(self._path, self._path + ".json")
+
+
+def _wait_for_imports() -> None:
+    """Importing torch is many times slower under tracemalloc, and explains no leak."""
+    deadline, quiet = time.monotonic() + _LONGEST_IMPORT, 0
+    while quiet < 3 and time.monotonic() < deadline:
+        count = len(sys.modules)
+        time.sleep(0.2)
+        quiet = quiet + 1 if count == len(sys.modules) else 0
+
+
+def _faults() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+
+
+def _unshared_less_resident() -> int:
+    """Rises by a page for each inherited page that is copied, and not for new ones."""
+    with open("/proc/self/smaps_rollup") as file:
+        sizes = {words[0]: words[1] for words in map(str.split, file)}
+    return (int(sizes["Private_Dirty:"]) - int(sizes["Anonymous:"])) * 1024

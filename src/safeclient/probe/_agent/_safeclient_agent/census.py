@@ -1,0 +1,160 @@
+"""One look at the process: measurements only. The probe decides what they mean."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gc
+import itertools
+import time
+import tracemalloc
+import types
+from typing import Any
+
+from . import containers, heap
+from .containers import CONTAINERS, Contents
+
+_MIB = 2**20
+_MOST_LINES = 200
+_MOST_TENSORS = 5000
+_MOST_NODES = 50_000
+_MOST_NAMED = 16
+
+
+class Census:
+    def __init__(self) -> None:
+        self._history: list[tuple[float, dict[str, int], dict[str, int]]] = []
+        self._started = time.monotonic()
+        self._fingerprints: dict[int, tuple[int, list[int]]] = {}
+
+    def take(self) -> dict[str, Any]:
+        sessions = heap.loaded("boto3.session", "Session")
+        cores = heap.loaded("botocore.session", "Session")
+        clients = heap.loaded("botocore.client", "BaseClient")
+        tensor, own = heap.loaded("torch", "Tensor")[:1], heap.users_classes()
+        holders = (*own, types.GeneratorType)
+        found = collections.defaultdict(list)
+        wanted = (*CONTAINERS, *holders, itertools.cycle, *sessions, *cores, *clients, *tensor)
+        for thing in heap.instances(wanted):
+            found[id(type(thing))].append(thing)
+
+        def of(*classes: type) -> list[Any]:
+            return [thing for cls in classes for thing in found[id(cls)]]
+
+        boto, tensors = of(*sessions) or of(*cores), of(*tensor)
+        counts = {"sessions": len(boto), "clients": len(of(*clients)), "nodes": _nodes(tensors)}
+        makers = collections.Counter(map(heap.made_at, (boto + of(*clients))[-100:]))
+        # The collector does not track a dict of arrays or strings, so reach those by their owners.
+        owners = of(dict) + of(*own)[:1000]
+        attributes = gc.get_referents(*(o for o in owners if type(o) is not dict or len(o) < 1000))
+        untracked = {id(d): d for d in attributes if type(d) is dict and not gc.is_tracked(d)}
+        contents = list(containers.survey([*of(*CONTAINERS), *untracked.values()]))
+        ours = (found, tensors, boto, owners, attributes, untracked, *found.values())
+        contents = [c for c in contents if not any(c.container is mine for mine in ours)]
+        return {
+            **self._growth(_bytes_by_line(tensors), counts),
+            "boto_source": next((source for source, _ in makers.most_common() if source), None),
+            "graph_source": _graph_source(tensors),
+            "cycles": _cycles(of(itertools.cycle), contents),
+            "containers": self._describe(contents, of(*holders), of(dict)),
+        }
+
+    def _growth(self, lines: collections.Counter[str], counts: dict[str, int]) -> dict[str, Any]:
+        """Against the census of about half the time ago, so that start-up drops out."""
+        now = time.monotonic() - self._started
+        while len(self._history) > 1 and self._history[1][0] <= now / 2:
+            del self._history[0]
+        then, lines_then, counts_then = self._history[0] if self._history else (0.0, {}, counts)
+        self._history.append((now, dict(lines.most_common(_MOST_LINES)), counts))
+        grown = collections.Counter(self._history[-1][1]) - collections.Counter(lines_then)
+        return {
+            "seconds": now - then,
+            "grown": sum(self._history[-1][1].values()) - sum(lines_then.values()),
+            "lines": grown.most_common(3),
+            "counts": counts,
+            "counts_before": counts_then,
+        }
+
+    def _describe(
+        self, contents: list[Contents], holders: list[Any], dicts: list[Any]
+    ) -> list[dict[str, Any]]:
+        notable = [c for c in contents if c.size >= _MIB or c.graphs]
+        notable.sort(key=lambda c: -c.size)
+        before = self._fingerprints
+        self._fingerprints = {id(c.container): (c.count, c.fingerprint) for c in notable}
+        named = {id(c.container) for c in notable[:_MOST_NAMED]}
+        candidates = (h for h in holders[:5000] + dicts if type(h) is not dict or len(h) < 1000)
+        holders = [h for h in candidates if not named.isdisjoint(map(id, gc.get_referents(h)))]
+        described = []
+        for c in notable[:256]:
+            count, fingerprint = before.get(id(c.container), (0, c.fingerprint))
+            described.append(
+                {
+                    "name": heap.name_of(c.container, holders)
+                    if id(c.container) in named
+                    else None,
+                    "items": c.count,
+                    "size": c.size,
+                    "objects": c.objects,
+                    "used": c.used,
+                    "pinned": c.pinned,
+                    "graphs": c.graphs,
+                    "turns_over": abs(c.count - count) <= count / 10
+                    and fingerprint != c.fingerprint,
+                }
+            )
+        return described
+
+
+def _bytes_by_line(tensors: list[Any]) -> collections.Counter[str]:
+    lines: collections.Counter[str] = collections.Counter()
+    if tracemalloc.is_tracing():
+        for statistic in tracemalloc.take_snapshot().statistics("traceback")[:2000]:
+            if source := heap.source_of(statistic.traceback):
+                lines[source] += statistic.size
+    # tracemalloc sees a tensor's Python object but not its storage.
+    stride, seen = len(tensors) // _MOST_TENSORS + 1, set()
+    for tensor in tensors[::stride]:
+        with contextlib.suppress(RuntimeError):  # sparse tensors have none
+            _, address, size = containers.extent(tensor)
+            if address not in seen and (source := heap.made_at(tensor)):
+                seen.add(address)
+                lines[source] += size * stride
+    return lines
+
+
+def _graph_roots(tensors: list[Any]) -> list[tuple[Any, Any]]:
+    roots = []
+    for tensor in tensors[-_MOST_TENSORS:]:
+        with contextlib.suppress(RuntimeError):  # a view whose base has changed
+            if tensor.requires_grad and (node := tensor.grad_fn) is not None:
+                roots.append((tensor, node))
+    return roots
+
+
+def _nodes(tensors: list[Any]) -> int:
+    """The size of the autograd graphs that are alive, which also shows `total += loss`."""
+    waiting = [node for _, node in _graph_roots(tensors)]
+    seen = set(waiting)
+    while waiting and len(seen) < _MOST_NODES:
+        new = {node for node, _ in waiting.pop().next_functions if node is not None} - seen
+        seen |= new
+        waiting += new
+    return len(seen)
+
+
+def _graph_source(tensors: list[Any]) -> str | None:
+    """The line that made most of the tensors with graphs, or the one with the largest graph."""
+    roots = [tensor for tensor, _ in _graph_roots(tensors)]
+    if len(roots) < 16:
+        return heap.made_at(max(roots, key=lambda root: _nodes([root]))) if roots else None
+    return collections.Counter(map(heap.made_at, roots[-200:])).most_common(1)[0][0]
+
+
+def _cycles(cycles: list[Any], contents: list[Contents]) -> list[dict[str, Any]]:
+    saved = {id(part): cycle for cycle in cycles for part in gc.get_referents(cycle)}
+    return [
+        {"source": heap.made_at(saved[id(c.container)]), "items": c.count, "size": c.size}
+        for c in contents
+        if id(c.container) in saved and c.size >= _MIB
+    ]

@@ -1,0 +1,95 @@
+"""What lists, dicts and deques hold, estimated from a sample of their items."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from .heap import loaded
+
+CONTAINERS = (list, dict, collections.deque, collections.OrderedDict, collections.defaultdict)
+MANY_ITEMS = 10_000
+_FEWEST_ITEMS = 8
+_SAMPLE = 64
+
+
+class Contents:
+    def __init__(self, container: Any, items: list[Any], arrays: tuple[type, ...]) -> None:
+        self.container = container
+        self.count = len(container)
+        self.fingerprint = [id(item) for item in items]
+        self.graphs = False
+        objects = used = 0
+        bases: list[tuple[int, int]] = []
+        for item in items:
+            blocks = {}
+            for part in _parts(item):
+                if issubclass(type(part), arrays):
+                    own, address, whole = extent(part)
+                    used += own
+                    blocks[address] = whole
+                    self.graphs = self.graphs or getattr(part, "grad_fn", None) is not None
+                else:
+                    objects += sys.getsizeof(part, 0)
+            bases += blocks.items()
+        scale = self.count / len(items)
+        # A block met once in the sample stands for others like it; one met again is just itself.
+        met = collections.Counter(bases)
+        pinned = sum(size * (scale if times == 1 else 1) for (_, size), times in met.items())
+        self.used, self.pinned = int(used * scale), int(pinned)
+        self.objects = int(objects * scale) if len(set(self.fingerprint)) > len(items) / 2 else 0
+        self.size = self.objects + self.pinned
+
+
+def survey(containers: list[Any]) -> Iterator[Contents]:
+    arrays = (*loaded("numpy", "ndarray")[:1], *loaded("torch", "Tensor")[:1], memoryview)
+    for container in containers:
+        try:
+            if len(container) >= _FEWEST_ITEMS and _is_promising(container, arrays):
+                yield Contents(container, _sample(container), arrays)
+        except Exception:  # it changed meanwhile, or holds a tensor that has no storage
+            continue
+
+
+def extent(array: Any) -> tuple[int, int, int]:
+    """The bytes that an array shows, and the address and size of the block that it keeps alive."""
+    if hasattr(array, "untyped_storage"):
+        storage = array.untyped_storage()
+        size = storage.nbytes() if storage.data_ptr() else 0
+        return array.numel() * array.element_size(), storage.data_ptr(), size
+    base: Any = array.obj if isinstance(array, memoryview) else array
+    while getattr(base, "base", None) is not None:
+        base = base.base
+    if hasattr(base, "untyped_storage"):
+        return (array.nbytes, *extent(base)[1:])
+    if isinstance(base, (bytes, bytearray)):
+        return array.nbytes, id(base), len(base)
+    return array.nbytes, id(base), getattr(base, "nbytes", 0)  # a mapped file pins nothing
+
+
+def _is_promising(container: Any, arrays: tuple[type, ...]) -> bool:
+    if len(container) >= MANY_ITEMS:
+        return True
+    first = next(iter(container.values() if isinstance(container, dict) else container))
+    kinds = (*arrays, bytes, bytearray)
+    return any(issubclass(type(part), kinds) for part in _parts(first))
+
+
+def _sample(container: Any) -> list[Any]:
+    if type(container) is list:
+        return container[:: -(-len(container) // _SAMPLE)]
+    # Walking past an item touches it, which in a forked worker would copy them all.
+    values = container.values() if isinstance(container, dict) else container
+    return list(itertools.islice(values, _SAMPLE))
+
+
+def _parts(item: Any, depth: int = 2) -> Iterator[Any]:
+    """A sample and its fields."""
+    yield item
+    if depth and issubclass(type(item), (tuple, list, dict)):
+        fields = dict.values(item) if isinstance(item, dict) else item
+        for field in list(itertools.islice(fields, 16)):
+            yield from _parts(field, depth - 1)

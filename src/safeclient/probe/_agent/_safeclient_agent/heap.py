@@ -1,0 +1,82 @@
+"""Finding objects in a live interpreter, naming them, and the lines that made them."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import itertools
+import os
+import sys
+import tracemalloc
+import types
+from collections.abc import Iterable
+from typing import Any
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_AGENT = os.path.dirname(__file__)
+
+
+def instances(classes: Iterable[type]) -> list[Any]:
+    """Every object that the collector tracks whose class is exactly one of these.
+
+    Holding a tuple that another thread is still building makes that thread fail. So the list of
+    all objects is made, filtered and dropped within one call, where no other thread can run.
+    """
+    wanted = set(map(id, classes))
+    objects, again = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [None])))
+    return list(itertools.compress(objects, map(wanted.__contains__, map(id, map(type, again)))))
+
+
+def loaded(module: str, name: str) -> list[type]:
+    """A class and all its subclasses, if the job has imported it."""
+    root = getattr(sys.modules.get(module), name, None)
+    classes = [root] if isinstance(root, type) else []
+    for cls in classes:
+        classes.extend(type.__subclasses__(cls))
+    return classes
+
+
+def users_classes() -> list[type]:
+    modules = [vars(m) for m in list(sys.modules.values()) if type(m) is types.ModuleType]
+    return [
+        value
+        for names in modules
+        if is_users(names.get("__file__") or "<") or names.get("__name__") == "__main__"
+        for value in list(names.values())
+        if issubclass(type(value), type) and value.__module__ == names.get("__name__")
+    ]
+
+
+@functools.lru_cache(maxsize=None)  # noqa: UP033 (the job's Python may be 3.8)
+def is_users(filename: str) -> bool:
+    libraries = "site-packages" in filename or "dist-packages" in filename
+    internal = filename.startswith(("<", _STANDARD_LIBRARY, _AGENT)) and filename != "<string>"
+    return not libraries and not internal
+
+
+def source_of(traceback: tracemalloc.Traceback | None) -> str | None:
+    """The user's innermost line, or else the innermost of all. None for our own allocations."""
+    frames = [(frame.filename, frame.lineno) for frame in reversed(traceback or ())]
+    if not frames or any(filename.startswith(_AGENT) for filename, _ in frames):
+        return None
+    filename, line = next((frame for frame in frames if is_users(frame[0])), frames[0])
+    return f"{filename}:{line}"
+
+
+def made_at(thing: object) -> str | None:
+    return source_of(tracemalloc.get_object_traceback(thing))
+
+
+def name_of(container: object, holders: list[Any]) -> str | None:
+    """The global or attribute that holds it, or else the line that made it."""
+    for holder in holders:
+        if isinstance(holder, types.GeneratorType):
+            frame = holder.gi_frame
+            if frame and any(value is container for value in gc.get_referents(holder, frame)):
+                return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            continue
+        names = holder if type(holder) is dict else getattr(holder, "__dict__", {})
+        for name, value in list(names.items()):
+            if value is container and isinstance(name, str) and name.isidentifier():
+                return name if names is holder else f"{type(holder).__name__}.{name}"
+    return made_at(container)
