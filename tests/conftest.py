@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -15,6 +16,10 @@ hypothesis.settings.load_profile("seeded")
 
 RealServer = Minio if find_minio() else Moto
 IN_CI = os.environ.get("CI") == "true"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # with torch imported, a full collection would stall a test for seconds
 
 
 def pytest_report_header():

@@ -42,6 +42,9 @@ class _Threads:
                     self._count -= 1
                     self._spare -= 1
 
+    def is_short(self) -> bool:
+        return self._spare < 0
+
     def _work(self) -> None:
         while True:
             try:
@@ -76,5 +79,5 @@ def submit(function: Callable[[], T]) -> "concurrent.futures.Future[T]":
 
 
 def result_or_run(future: "concurrent.futures.Future[T]", function: Callable[[], T]) -> T:
-    """The job's result. If no thread has been free to start it, run it here."""
-    return function() if future.cancel() else future.result()
+    """The job's result. If there is no thread to start it, run it here."""
+    return function() if _threads.get().is_short() and future.cancel() else future.result()

@@ -24,7 +24,7 @@ from safeclient._errors import CredentialsError, InvalidArgumentError
 from safeclient._fork import ProcessLocal
 from safeclient._recent import Recent
 from safeclient._s3.connection import Address
-from safeclient._s3.paced_response import PacedResponse
+from safeclient._s3.paced_response import Pace, PacedResponse, paced
 from safeclient._s3.pool import MOST_CONNECTIONS
 from safeclient._s3.settings import Settings
 from safeclient._s3.url import is_directory_bucket
@@ -80,13 +80,24 @@ class Endpoint:
         except KeyError:
             return self._routes.setdefault(bucket, self._find_route(bucket))
 
-    def move(self, bucket: str, region: str | None) -> None:
-        """Follow a redirect. botocore knows further ways to find a region that it doesn't name."""
-        if region and re.fullmatch(r"[a-zA-Z0-9-]{1,63}", region):
-            self._regions[bucket] = region
-            self._routes.pop(bucket, None)
-        else:
-            self._routes[bucket] = None
+    def move(self, bucket: str, region: str | None, timeout: float) -> bool:
+        """Follow a redirect, if the bucket's region is given or can be asked for."""
+        region = region or self._ask_for_region(bucket, timeout)
+        if not region or not re.fullmatch(r"[a-zA-Z0-9-]{1,63}", region):
+            return False
+        self._regions[bucket] = region
+        self._routes.pop(bucket, None)
+        return True
+
+    def _ask_for_region(self, bucket: str, timeout: float) -> str | None:
+        try:
+            with paced(Pace(timeout, lambda: False)):
+                response = self.client(bucket, timeout).head_bucket(Bucket=bucket)
+        except botocore.exceptions.ClientError as error:
+            response = error.response
+        except botocore.exceptions.BotoCoreError:
+            return None
+        return str(response["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region", ""))
 
     def client(self, bucket: str, timeout: float = _LONGEST_CONNECT) -> Any:
         region = self._regions.get(bucket, self.settings.region)
@@ -118,6 +129,7 @@ class Endpoint:
         except (botocore.exceptions.BotoCoreError, ValueError) as error:
             raise InvalidArgumentError(f"cannot make an S3 client: {error}") from None
         use_safe_connections(client, PacedResponse)
+        client.meta.events.register("before-call.s3", _leave_redirects_to_us)
         client.meta.events.register_first("before-sign.s3.GetObject", _stop_route_probe)
         client.meta.events.register_last("request-created.s3", self._sign_at_server_time)
         return client
@@ -162,6 +174,11 @@ class _OffsetSigner(botocore.auth.S3SigV4Auth):  # type: ignore[misc]
         now = datetime.datetime.now(datetime.timezone.utc) + self.offset
         request.context["timestamp"] = now.strftime(botocore.auth.SIGV4_TIMESTAMP)
         super()._modify_request_before_signing(request)
+
+
+def _leave_redirects_to_us(context: dict[str, Any], **_: object) -> None:
+    """botocore's own handling recurses without end on a redirect that names no region."""
+    context.setdefault("s3_redirect", {})["redirected"] = True
 
 
 def _stop_route_probe(

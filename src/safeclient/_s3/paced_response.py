@@ -21,9 +21,11 @@ class Pace:
     is_cancelled: Callable[[], bool]
     deadline: float | None = None
     ran_out: bool = False
+    status: int = 0  # botocore turns a 200 that it cannot parse into a 500
+    error_body: bytes = b""
 
 
-_current = threading.local()
+_current = threading.local()  # every request of a client with these responses is `paced`
 
 
 @contextlib.contextmanager
@@ -32,7 +34,7 @@ def paced(pace: Pace) -> Iterator[None]:
     try:
         yield
     finally:
-        _current.pace = None
+        del _current.pace
 
 
 class _PacedReader(io.RawIOBase):
@@ -45,9 +47,7 @@ class _PacedReader(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        pace: Pace | None = getattr(_current, "pace", None)
-        if pace is None:
-            return self._socket.recv_into(buffer)
+        pace: Pace = _current.pace
         if pace.deadline is None:
             pace.deadline = time.monotonic() + pace.seconds
         while (left := pace.deadline - time.monotonic()) > 0 and not pace.is_cancelled():
@@ -55,6 +55,10 @@ class _PacedReader(io.RawIOBase):
             with contextlib.suppress(TimeoutError):
                 return self._socket.recv_into(buffer)
         pace.ran_out = True
+        # urllib3 takes this for the body's end, and would send the next request after the rest.
+        with contextlib.suppress(OSError):
+            tcp: Any = getattr(self._socket, "socket", self._socket)  # under an HTTPS proxy's TLS
+            socket.socket.shutdown(tcp, socket.SHUT_RDWR)
         return 0
 
     def close(self) -> None:
@@ -69,13 +73,14 @@ class PacedResponse(http.client.HTTPResponse):
 
     def begin(self) -> None:
         super().begin()
-        pace: Pace | None = getattr(_current, "pace", None)
-        if pace and pace.ran_out:
+        pace: Pace = _current.pace
+        if pace.ran_out:
             raise TimeoutError  # what came so far is not the whole head
+        pace.status = self.status
         if self.status >= 300 and self.length != 0:
-            self._keep_only_the_start()
+            pace.error_body = self._keep_only_the_start()
 
-    def _keep_only_the_start(self) -> None:
+    def _keep_only_the_start(self) -> bytes:
         """botocore would read an error's body to its end, however far that is."""
         body = self.read(LONGEST_ERROR_BODY)
         if not body and self.status in {400, 403} and self.length:
@@ -87,3 +92,4 @@ class PacedResponse(http.client.HTTPResponse):
         self.chunked, self.length = False, len(body)
         del self.headers["Transfer-Encoding"], self.headers["Content-Length"]
         self.headers["Content-Length"] = str(len(body))
+        return body

@@ -55,7 +55,8 @@ class Retries:
             raise call.timed_out(setback) from None
         failures = tries.total()
         wait = 0.0
-        if not brought_bytes and remedy not in _AT_ONCE:
+        at_once = remedy in _AT_ONCE or (remedy is Remedy.RECONNECT and failures == 1)
+        if not brought_bytes and not at_once:
             wait = min(setback.retry_after, left / 2) + backoff(failures, left)
         level = logging.WARNING if failures == _WARN_AT_FAILURE else logging.INFO
         _log.log(level, "retry %d in %.2f s: %s", failures, wait, call.describe(setback))
@@ -73,7 +74,7 @@ class Retries:
             case Remedy.CHECK_ADDRESS:
                 return endpoint.has_answered
             case Remedy.CHANGE_REGION:
-                endpoint.move(self._call.url.bucket, setback.region)
+                return endpoint.move(self._call.url.bucket, setback.region, self.patience)
             case Remedy.SET_CLOCK:
                 if setback.server_time is None:
                     return False

@@ -17,6 +17,7 @@ LONGEST_ERROR_BODY = 64 * 1024
 class Remedy(enum.Enum):
     NONE = enum.auto()
     BACK_OFF = enum.auto()
+    RECONNECT = enum.auto()  # go again at once, in case the connection was only stale
     SLOW_DOWN = enum.auto()  # back off, and stop hedging
     BE_PATIENT = enum.auto()  # go again at once, and wait longer
     A_FEW_TRIES = enum.auto()  # no S3 would say this, but a broken middlebox may recover
@@ -123,6 +124,8 @@ def from_network_error(error: BaseException) -> Setback:
         return Setback(Remedy.CHECK_ADDRESS, f"the host name does not resolve: {description}")
     if isinstance(cause, TimeoutError):
         return Setback(Remedy.BE_PATIENT, "the connection timed out")
+    if isinstance(cause, ConnectionResetError | BrokenPipeError):
+        return Setback(Remedy.RECONNECT, description)
     return Setback(Remedy.BACK_OFF, description)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import botocore.exceptions
 import botocore.parsers
 import urllib3.exceptions
+import urllib3.util.ssl_match_hostname
 
 from safeclient._errors import CredentialsError, InvalidArgumentError, from_os_error
 from safeclient._s3 import setbacks
@@ -53,7 +54,9 @@ class BotocoreReply:
 
     def close(self) -> None:
         if self._body:
-            self._body.close()  # a body read to its end has given its connection back already
+            if self._body.length_remaining == 0:
+                self.read(time.monotonic())  # seeing the end gives the connection back
+            self._body.close()
             self._body.release_conn()
 
 
@@ -91,16 +94,19 @@ def _request(
         parameters["RequestPayer"] = "requester"
     method = getattr(endpoint.client(bucket, call.timeout), operation)
     call.meter.requested()
+    pace = Pace(seconds, call.is_cancelled)
     try:
-        with _as_setbacks(call, Pace(seconds, call.is_cancelled)):
+        with _as_setbacks(call, pace):
             response: dict[str, Any] = method(**parameters)
     except botocore.exceptions.ClientError as error:
         response, metadata = error.response, error.response["ResponseMetadata"]
-        if operation != "get_object" or metadata["HTTPStatusCode"] not in EXPECTED:
+        if operation != "get_object" or pace.status not in EXPECTED:
             endpoint.has_answered = True
-            raise setbacks.from_reply(
-                metadata["HTTPStatusCode"], metadata["HTTPHeaders"], response.get("Error", {})
-            ) from None
+            fields = setbacks.error_fields(pace.error_body) or response.get("Error", {})
+            if pace.status == 200 and fields.get("Code", "500") == "500":
+                raise setbacks.not_s3("it is not XML") from None
+            status, headers = metadata["HTTPStatusCode"], metadata["HTTPHeaders"]
+            raise setbacks.from_reply(status, headers, fields) from None
     endpoint.has_answered = True
     return response
 
@@ -129,4 +135,6 @@ def _network_setback(error: BaseException) -> Setback:
     hung_up = isinstance(cause, ConnectionError | http.client.IncompleteRead)
     if isinstance(cause, http.client.HTTPException) and not hung_up:
         return setbacks.not_s3(f"it is not HTTP, or its headers pass the limit ({cause!r:.100})")
+    if isinstance(cause, urllib3.util.ssl_match_hostname.CertificateError):
+        return Setback(Remedy.NONE, f"CERTIFICATE_VERIFY_FAILED, host name mismatch: {cause}")
     return setbacks.from_network_error(error)

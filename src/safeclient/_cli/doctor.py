@@ -1,0 +1,112 @@
+"""`safeclient doctor`: show how a URL is reached, try it, and say what to do about a failure."""
+
+import argparse
+import re
+import time
+
+import botocore.utils
+
+from safeclient._cli.connection import add_connection_arguments, fetcher_from
+from safeclient._errors import SafeClientError
+from safeclient._fetcher.fetcher import S3Fetcher
+from safeclient._s3.url import S3Url, parse_prefix, without_secrets
+from safeclient._sizes import format_size
+from safeclient._text import printable
+
+_SOURCES = {
+    "env": "the AWS_ACCESS_KEY_ID variable",
+    "shared-credentials-file": "the shared credentials file",
+    "config-file": "the AWS config file",
+    "custom-process": "the profile's credential_process",
+    "iam-role": "the instance's role",
+    "container-role": "the container's role",
+}
+# The first pattern that the error matches gives the advice.
+_ADVICE = {
+    "no usable credentials|no credentials after": "Set AWS_ACCESS_KEY_ID and "
+    "AWS_SECRET_ACCESS_KEY, pick a profile with --profile, or pass --anonymous for a public "
+    "bucket. If the profile signs in through SSO, run `aws sso login`.",
+    "ExpiredToken|TokenRefreshRequired": "The keys have expired. Renew them; for a long job use a "
+    "role or a credential_process, which are refreshed.",
+    "InvalidAccessKeyId|InvalidToken|Unauthorized": "This endpoint does not know the access key. "
+    "Check that the credentials and the endpoint above belong together.",
+    "SignatureDoesNotMatch": "The secret key is wrong, or a proxy alters requests. Copy it again.",
+    "RequestTimeTooSkewed": "Set this machine's clock.",
+    "InvalidObjectState": "The object is archived. Restore it first.",
+    "NoSuchBucket|InvalidBucketName": "Check the bucket's name, and that it is on this endpoint.",
+    "NoSuchKey": "The bucket is there and the key is not. Keys are case-sensitive and read as "
+    "typed, spaces included. To try a prefix, end the URL with a slash.",
+    "HTTP 403": "These credentials need s3:GetObject on the key, and s3:ListBucket to list. Check "
+    "the key's spelling too. A requester-pays bucket needs --requester-pays.",
+    "HTTP 30[127]|AuthorizationHeaderMalformed": "Give the bucket's region with --region.",
+    "CERTIFICATE_VERIFY_FAILED": "Point AWS_CA_BUNDLE at the certificate of the CA that signed "
+    "the server's, and use a host name that the server's certificate lists.",
+    "TLS failed": "The port may not speak TLS. Try the endpoint with http://.",
+    "does not resolve": "Check the endpoint's spelling, the region and this machine's DNS.",
+    "HTTP (429|5..)": "The server is overloaded or down. Try later, or with fewer readers.",
+    "no progress": "Nothing useful answers there. Check the endpoint's host and port, that the "
+    "server runs, and any firewall or HTTPS_PROXY setting.",
+    "": "Check that the endpoint is the server's S3 port, not its console or a login page, and "
+    "that http:// or https:// is right.",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("url", metavar="URL", help="an object, or a prefix that ends in /")
+    add_connection_arguments(parser, timeout=8)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    url, fetcher = parse_prefix(arguments.url), fetcher_from(arguments)
+    endpoint = fetcher._endpoint
+    settings, client = endpoint.settings, endpoint.client(url.bucket)
+    _show("Endpoint", client.meta.endpoint_url)
+    _show("Region", client.meta.region_name + ("" if settings.region else " (none is set)"))
+    if client.meta.endpoint_url.startswith("https"):
+        trusted = {True: "botocore's CA bundle", False: "NOT CHECKED"}
+        _show(
+            "TLS",
+            trusted[settings.verify] if isinstance(settings.verify, bool) else settings.verify,
+        )
+    _show("GET path", _get_path(fetcher, url, client.meta.endpoint_url))
+    try:
+        keys = endpoint.keys(arguments.timeout)
+        _show("Credentials", _SOURCES.get(keys.source, keys.source) if keys else "none (anonymous)")
+        _try_reading(fetcher, url)
+    except SafeClientError as error:
+        advice = next(text for sign, text in _ADVICE.items() if re.search(sign, str(error)))
+        raise type(error)(f"{error}. {advice}") from None
+    if (region := endpoint.client(url.bucket).meta.region_name) != client.meta.region_name:
+        _show("Note", f"the bucket is in {region}; setting that region saves a redirect")
+    if endpoint.clock_offset:
+        _show("Note", f"this machine's clock is {abs(endpoint.clock_offset):,.0f} s off")
+    return 0
+
+
+def _show(label: str, value: object) -> None:
+    print(f"{label:<12} {printable(str(value))}", flush=True)
+
+
+def _get_path(fetcher: S3Fetcher, url: S3Url, endpoint_url: str) -> str:
+    if route := fetcher._endpoint.route(url.bucket):
+        return f"direct, to {route.host_header}{route.path_prefix}"
+    if not fetcher._endpoint.settings.direct:
+        return "botocore, since SAFECLIENT_DIRECT turns the direct path off"
+    if proxy := botocore.utils.get_environ_proxies(endpoint_url).get(endpoint_url.split(":")[0]):
+        return f"botocore, through the proxy {without_secrets(proxy)}"
+    return "botocore, which this kind of bucket or signature needs"
+
+
+def _try_reading(fetcher: S3Fetcher, url: S3Url) -> None:
+    target = str(url)
+    if not url.key or url.key.endswith("/"):
+        first = next((info for info in fetcher.list(target) if not info.url.endswith("/")), None)
+        _show("List", f"ok, starting with {first.url}" if first else "ok, but nothing is there")
+        if first is None:
+            return
+        target = first.url
+    started = time.monotonic()
+    with fetcher.open(target) as file:
+        milliseconds = (time.monotonic() - started) * 1000
+        size = format_size(file.seek(0, 2))
+    _show("Read", f"ok, the object has {size} and its start came in {milliseconds:.0f} ms")

@@ -1,0 +1,181 @@
+"""`safeclient get`: copy an object, a prefix or a file's list of URLs."""
+
+import argparse
+import concurrent.futures
+import itertools
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import rich.console
+import rich.progress
+
+from safeclient._cli.connection import add_connection_arguments, fetcher_from
+from safeclient._cli.url_file import read_urls
+from safeclient._errors import (
+    AccessDeniedError,
+    CredentialsError,
+    InvalidArgumentError,
+    NoProgressError,
+    NoSpaceError,
+    NotFoundError,
+    SafeClientError,
+)
+from safeclient._fetcher.fetcher import S3Fetcher
+from safeclient._s3.call import Call
+from safeclient._s3.url import is_s3, parse_prefix, parse_url
+from safeclient._sizes import format_size
+from safeclient._text import printable
+
+_AT_ONCE = 16
+_WOULD_FAIL_THE_REST = (CredentialsError, NoProgressError, NoSpaceError)
+
+
+class _Copy(NamedTuple):
+    url: str
+    folder: Path
+    name: str  # relative to the folder; may come from a key, so it is not to be trusted
+    size: int | None = None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source", metavar="URL", help="an object, a prefix, or a file with one URL to a line"
+    )
+    parser.add_argument(
+        "destination",
+        metavar="DEST",
+        nargs="?",
+        default=".",
+        help="a folder; for one object also a file name, or - for standard output (default: .)",
+    )
+    add_connection_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    fetcher = fetcher_from(arguments)
+    if arguments.destination == "-":
+        with fetcher.open(arguments.source) as file:
+            shutil.copyfileobj(file, sys.stdout.buffer)
+        return 0
+    copies = _plan(fetcher, arguments.source, arguments.destination)
+    console = rich.console.Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    with rich.progress.Progress(
+        rich.progress.BarColumn(),
+        rich.progress.DownloadColumn(binary_units=True),
+        rich.progress.TransferSpeedColumn(),
+        rich.progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    ) as progress:
+        copier = _Copier(fetcher, progress)
+        copier.copy_all(copies)
+    if copier.files:
+        plural = "" if copier.files == 1 else "s"
+        print(f"Copied {copier.files:,} file{plural}, {format_size(copier.bytes)}.")
+    return 1 if copier.failed else 0
+
+
+def _plan(fetcher: S3Fetcher, source: str, destination: str) -> Iterator[_Copy]:
+    target = Path(destination)
+    if not is_s3(source) and os.path.exists(source):
+        urls = [parse_url(url) for url in dict.fromkeys(read_urls(source))]
+        return (_Copy(str(url), target, f"{url.bucket}/{url.key}") for url in urls)
+    url = parse_prefix(source)
+    missing: SafeClientError = NotFoundError(f"there are no objects under {url}")
+    names_an_object = bool(url.key) and not url.key.endswith("/")
+    if names_an_object:
+        try:
+            size = fetcher.stat(source).size
+        except NotFoundError as error:
+            missing, url = error, url._replace(key=f"{url.key}/")
+        else:
+            if target.is_dir() or destination.endswith("/"):
+                return iter([_Copy(source, target, url.key.rpartition("/")[2], size)])
+            return iter([_Copy(source, target.parent, target.name, size)])
+    files = (info for info in fetcher.list(str(url)) if info.size or not info.url.endswith("/"))
+    try:
+        first = next(files, None)
+    except (AccessDeniedError, NotFoundError):
+        if not names_an_object:
+            raise
+        first = None
+    if first is None:
+        raise missing
+    return (
+        _Copy(info.url, target, info.url.removeprefix(str(url)), info.size)
+        for info in itertools.chain([first], files)
+    )
+
+
+def _path_inside(copy: _Copy) -> Path:
+    path = copy.folder / copy.name
+    if {"", ".", ".."} & set(copy.name.split("/")) or "\0" in copy.name:
+        why = "its key has an empty, '.' or '..' part"
+    elif not Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(copy.folder)):
+        why = f"a link leads out of {copy.folder}"
+    else:
+        return path
+    raise InvalidArgumentError(f"skipped {copy.url}: {why}")
+
+
+class _Copier:
+    """One object's failure is reported and the rest go on, unless they would all meet it too."""
+
+    def __init__(self, fetcher: S3Fetcher, progress: rich.progress.Progress) -> None:
+        self.files = self.bytes = self.failed = 0
+        self._fetcher, self._progress = fetcher, progress
+        self._bar = progress.add_task("", total=None)
+        self._calls: dict[str, Call] = {}
+        self._stopping = False
+
+    def copy_all(self, copies: Iterator[_Copy]) -> None:
+        running: set[concurrent.futures.Future[int]] = set()
+        listed_bytes = 0
+        pool = concurrent.futures.ThreadPoolExecutor(_AT_ONCE)
+        try:
+            for copy in copies:
+                listed_bytes += copy.size or 0
+                self._progress.update(self._bar, total=listed_bytes or None)
+                running.add(pool.submit(self._copy, copy))
+                if len(running) >= 2000:  # far enough ahead to give the bar a total
+                    running = self._collect(running, len(running) // 2)
+            self._collect(running, len(running))
+        finally:
+            self._stopping = True
+            for call in list(self._calls.values()):
+                call.cancelled = True
+            pool.shutdown(cancel_futures=True)  # waits, so that each removes its partial file
+
+    def _collect(
+        self, running: set["concurrent.futures.Future[int]"], count: int
+    ) -> set["concurrent.futures.Future[int]"]:
+        finished = set()
+        for future in itertools.islice(concurrent.futures.as_completed(running), count):
+            finished.add(future)
+            try:
+                self.bytes += future.result()
+                self.files += 1
+            except _WOULD_FAIL_THE_REST:
+                raise
+            except SafeClientError as error:
+                self.failed += 1
+                self._progress.console.print(f"safeclient: {printable(str(error))}", emoji=False)
+        return running - finished
+
+    def _copy(self, copy: _Copy) -> int:
+        def watch(call: Call) -> None:
+            call.on_progress = lambda count: self._progress.advance(self._bar, count)
+            self._calls[copy.url] = call
+            call.cancelled = self._stopping
+
+        path = _path_inside(copy)
+        try:
+            self._fetcher._download(copy.url, path, watch=watch)
+        finally:
+            self._calls.pop(copy.url, None)
+        return path.stat().st_size

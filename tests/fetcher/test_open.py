@@ -1,0 +1,85 @@
+import io
+import os
+import tarfile
+import zipfile
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import safeclient
+from testbed import faults
+from tests.fetcher.conftest import noise
+from tests.processes import eventually, in_child
+
+DATA = noise(5 * 2**20)
+
+
+@settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.lists(
+        st.tuples(st.just("read"), st.integers(-1, 3 * 2**20))
+        | st.tuples(st.just("seek"), st.integers(0, 6 * 2**20))
+        | st.tuples(st.just("seek"), st.integers(-5 * 2**20, 10), st.just(os.SEEK_END))
+        | st.tuples(st.sampled_from(["tell", "readline"])),
+        max_size=10,
+    )
+)
+def test_it_behaves_as_a_file_in_memory_does(scripted, steps):
+    if not scripted.objects:
+        scripted.put("key", DATA)
+    model = io.BytesIO(DATA)
+    with safeclient.S3Fetcher().open("s3://bucket/key") as file:
+        for method, *arguments in steps:
+            assert getattr(file, method)(*arguments) == getattr(model, method)(*arguments)
+
+
+def test_tarfile_and_zipfile_read_from_it(bucket):
+    tar, archive = io.BytesIO(), io.BytesIO()
+    with tarfile.open(fileobj=tar, mode="w") as writing, zipfile.ZipFile(archive, "w") as zipping:
+        for name, data in [("large", DATA), ("small", b"value")]:
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            writing.addfile(member, io.BytesIO(data))
+            zipping.writestr(name, data)
+    fetcher = safeclient.S3Fetcher()
+    for mode in ["r", "r|"]:
+        with tarfile.open(fileobj=fetcher.open(bucket.put("t", tar.getvalue())), mode=mode) as file:
+            assert [file.extractfile(member).read() for member in file] == [DATA, b"value"]
+    before = fetcher.stats().bytes
+    with zipfile.ZipFile(fetcher.open(bucket.put("z", archive.getvalue()))) as file:
+        assert file.read("small") == b"value"
+    assert fetcher.stats().bytes - before < len(DATA) / 2
+    assert not zipfile.is_zipfile(fetcher.open(bucket.put("tiny", b"no")))
+
+
+def test_it_reads_ahead_and_survives_a_pause(scripted, new_fetcher):
+    fetcher = new_fetcher()
+    with fetcher.open(scripted.put("key", DATA)) as file:
+        start = b"".join(file.read(2**16) for _ in range(33))
+        eventually(lambda: fetcher.stats().bytes >= 4 * 2**20)
+        scripted.drop_connections()
+        scripted.then(faults.cut(5000))
+        assert start + file.read() == DATA
+
+
+def test_it_never_mixes_versions(scripted, new_fetcher):
+    with new_fetcher().open(scripted.put("key", DATA)) as file:
+        scripted.put("key", DATA[::-1])
+        with pytest.raises(safeclient.ObjectChangedError):
+            file.read()
+
+
+def test_reading_to_the_end_checks_the_checksum(scripted):
+    url, fetcher = scripted.put("key", DATA), safeclient.S3Fetcher()
+    scripted.then(None, faults.flip_byte())
+    with fetcher.open(url) as file, pytest.raises(safeclient.IntegrityError):
+        file.read()
+    scripted.then(faults.flip_byte())
+    assert fetcher.open(scripted.put("small", b"value")).read() == b"value"
+
+
+def test_a_forked_child_can_go_on_reading(scripted):
+    with safeclient.S3Fetcher().open(scripted.put("key", DATA)) as file:
+        file.read(2**21 + 1)
+        assert in_child(file.read) == file.read() == DATA[2**21 + 1 :]

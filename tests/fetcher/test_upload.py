@@ -1,0 +1,61 @@
+import botocore.exceptions
+import pytest
+
+import safeclient
+from tests.fetcher.conftest import noise
+
+DATA = noise(33 * 2**20)
+
+
+@pytest.fixture
+def spoil_parts(bucket, monkeypatch):
+    """Runs `fault(request)` before each part leaves."""
+    monkeypatch.setenv("AWS_SDK_UA_APP_ID", bucket.name)  # a client that no other test shares
+    fetcher = safeclient.S3Fetcher()
+
+    def install(fault):
+        events = fetcher._endpoint.client(bucket.name).meta.events
+        events.register("before-send.s3.UploadPart", lambda request, **_: fault(request))
+        return fetcher
+
+    return install
+
+
+def test_a_part_that_fails_midway_is_sent_again(bucket, spoil_parts):
+    failed = []
+
+    def fail_once(request):
+        if not failed:
+            failed.append(request.body.read(1000))
+            raise botocore.exceptions.ConnectionClosedError(endpoint_url=request.url)
+
+    fetcher = spoil_parts(fail_once)
+    fetcher.put(bucket.url("key"), DATA)
+    assert fetcher.stats().retries == 1
+    assert fetcher.get(bucket.url("key")) == DATA
+
+
+@pytest.mark.minio
+def test_a_failed_upload_leaves_no_parts_and_keeps_the_old_object(bucket, spoil_parts):
+    def spoil_the_last(request):
+        if "partNumber=3" in request.url:
+            request.headers["Authorization"] += b"0"
+
+    url, fetcher = bucket.put("key", b"earlier"), spoil_parts(spoil_the_last)
+    with pytest.raises(PermissionError, match=url):
+        fetcher.put(url, DATA)
+    uploads = bucket.server.client.list_multipart_uploads(Bucket=bucket.name, Prefix="key")
+    assert not uploads.get("Uploads")
+    assert fetcher.get(url) == b"earlier"
+
+
+def test_bad_sources_are_named(bucket, tmp_path):
+    fetcher = safeclient.S3Fetcher()
+    with pytest.raises(safeclient.NotFoundError, match="absent"):
+        fetcher.upload_file(tmp_path / "absent", bucket.url("key"))
+    with pytest.raises(ValueError, match="not a regular file"):
+        fetcher.upload_file(tmp_path, bucket.url("key"))
+    with pytest.raises(ValueError, match="put takes bytes, not str"):
+        fetcher.put(bucket.url("key"), "text")
+    with pytest.raises(FileNotFoundError, match="NoSuchBucket"):
+        fetcher.put("s3://absent/key", b"")
