@@ -1,0 +1,50 @@
+# Each target does its own set-up. PYTHON picks the interpreter of a new venv.
+PYTHON ?= python3
+VENV ?= .venv
+# s3fs pins an older botocore, so the peers get a venv of their own.
+BENCH_VENV ?= .venv-bench
+OLDEST_STREAMING = 0.9.0
+PYTEST = $(VENV)/bin/python -m pytest -n 2 --dist loadfile
+BENCHMARKS ?= $(filter-out _%,$(basename $(notdir $(wildcard benchmarks/*.py))))
+SOAKS ?= cache_kills probe_workloads training two_nodes many_workers
+
+.PHONY: demo test test-core lint bench soak minio
+
+demo: $(VENV)/.demo
+	$(VENV)/bin/python examples/demo.py $(ARGS)
+
+test: $(VENV)/.test .tools/streaming-oldest minio
+	$(PYTEST) $(ARGS)
+
+# Without torch, for other Pythons: make test-core PYTHON=python3.10 VENV=.venv-310
+test-core: $(VENV)/.test-core minio
+	$(PYTEST) $(ARGS)
+
+lint: $(VENV)/.test
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy --strict
+	$(VENV)/bin/lint-imports
+
+bench: $(BENCH_VENV)/.bench minio
+	@missed=; for name in $(BENCHMARKS); do \
+		$(BENCH_VENV)/bin/python -m benchmarks.$$name || missed="$$missed $$name"; \
+	done; test -z "$$missed" || { echo "Failed or missed a target:$$missed"; exit 1; }
+
+soak: $(VENV)/.test minio
+	@set -e; for name in $(SOAKS); do $(VENV)/bin/python -m soak.$$name; done
+
+$(VENV)/.demo $(VENV)/.test $(VENV)/.test-core $(BENCH_VENV)/.bench: pyproject.toml
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable ".[$(@F:.%=%)]" $(PINS)
+	touch $@
+
+.tools/streaming-oldest: | $(VENV)/.test
+	$(VENV)/bin/python -m pip install --quiet --no-deps --target $@ \
+		mosaicml-streaming==$(OLDEST_STREAMING)
+
+minio:
+	@if command -v minio >/dev/null || test -x .tools/minio/bin/minio; then :; \
+	elif command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/minio" -c conda-forge minio-server; \
+	else echo "No minio or micromamba on PATH: moto stands in, and tests that need MinIO are skipped."; fi
