@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
-from safeclient.probe._growth import MIB, Growth, sibling_workers
+from safeclient.probe._growth import MIB, Growth
 from safeclient.probe._lines import Array
 from safeclient.probe._timeline import Life, Timeline
 
@@ -30,9 +30,13 @@ class Copying:
 
 def find_copying(timeline: Timeline) -> Copying:
     growths, unjudged = [], False
-    by_id = {life.process.id: life for life in timeline.lasting}
-    for workers in sibling_workers([life for life in timeline.lasting if life.process.forked]):
-        parent = [life for id, life in by_id.items() if id == workers[0].process.parent]
+    by_id: dict[int | None, Life] = {life.process.id: life for life in timeline.lasting}
+    families: dict[int | None, list[Life]] = {}
+    for life in timeline.lasting:
+        if life.process.role == "worker" and life.process.forked:
+            families.setdefault(life.process.parent, []).append(life)
+    for parent_id, workers in families.items():
+        parent = [by_id[parent_id]] if parent_id in by_id else []
         x, copied = timeline.total("copied", workers + parent, whole=True)
         if len(x) < _FEWEST_READINGS:
             unjudged = True

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from safeclient._sizes import format_size
-from safeclient.probe._growth import MIB, Growth, Kind
+from safeclient.probe._growth import CREEP, MIB, Growth, Kind
 from safeclient.probe._results import Cause, Finding
 from safeclient.probe._timeline import Timeline
 
@@ -55,6 +55,10 @@ _ADVICE: dict[Kind, str] = {
     "copied": "Forked workers copy the parent's pages as they read its Python objects, up to one"
     " copy each. Keep the dataset's large list in safeclient.SharedList or a numpy array.",
 }
+_IF_CREEP = (
+    " The gain is small so far, so it may be malloc fragmenting, which levels off: if so, it goes"
+    " away with MALLOC_MMAP_THRESHOLD_=65536."
+)
 
 
 def causes(growths: list[Growth]) -> list[Growth]:
@@ -158,6 +162,12 @@ def _finding(
         for offset in (0, -growth.margin, growth.margin)
     )
     newest = process.newest_descriptors
+    advice = _ADVICE[growth.kind].format(newest=f" (the newest are {newest})" if newest else "")
+    if (
+        growth.kind == "heap"
+        and growth.fastest * (timeline.end - growth.since) < CREEP * growth.level
+    ):
+        advice += _IF_CREEP
     return Finding(
         cause=_CAUSES[growth.kind],
         role=process.role,
@@ -170,5 +180,5 @@ def _finding(
         unit=f"{_COUNTED.get(growth.kind, 'MiB')}/{'step' if timeline.by_step else 's'}",
         limit=limit,
         seconds_left=None if x_left is None else round(x_left * pace, 1),
-        advice=_ADVICE[growth.kind].format(newest=f" (the newest are {newest})" if newest else ""),
+        advice=advice,
     )

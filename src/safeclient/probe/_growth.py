@@ -13,6 +13,8 @@ from safeclient.probe._trend import FEWEST_SAMPLES, Doubt, Trend, find_trend
 MIB = 2**20
 SHORTEST_SECONDS = 15.0
 SHORTEST_STEPS = 30.0
+# Of a heap. Healthy ranks and workers under glibc's malloc were seen to gain up to an eighth.
+CREEP = 0.15
 # The line is the tightest of several, so a 95% interval takes a smaller chance than 2.5%.
 _TAIL_CHANCE = 0.002
 
@@ -23,7 +25,7 @@ Kind = Literal[
 # The smallest rise that counts: an amount, and a share of what is there already. The amounts are
 # a few of the steps that healthy programs take: allocator arenas, pooled connections and threads.
 _LEAST: dict[Kind, tuple[float, float]] = {
-    "heap": (4 * MIB, 0.02),
+    "heap": (4 * MIB, 0.03),
     "cuda": (4 * MIB, 0.02),
     "shared": (4 * MIB, 0.02),
     "shm_files": (4 * MIB, 0.02),
@@ -49,6 +51,7 @@ class Survey:
     growths: list[Growth] = field(default_factory=list)
     doubts: list[tuple[Doubt, Kind, Process]] = field(default_factory=list)
     detectable: float = 0.0
+    crept: float = 0.0
     foreign_shm: bool = False
 
 
@@ -63,30 +66,15 @@ def survey(timeline: Timeline) -> Survey:
     for life in lives:
         for kind in kinds:
             trend = _judge(timeline, kind, *life.series(kind))
-            _note(found, trend, kind, [life])
+            _note(found, trend, kind, life)
             if kind == "heap":
                 found.detectable = max(found.detectable, trend.detectable)
-        _note(found, _shared_trend(timeline, life), "shared", [life])
+                found.crept = max(found.crept, trend.crept)
+        _note(found, _shared_trend(timeline, life), "shared", life)
 
-    for workers in sibling_workers(lives):
-        # Workers that leak alike can show together what the noise of each one hides.
-        pids = {life.process for life in workers}
-        blamed = any(g.kind == "heap" and g.processes[0] in pids for g in found.growths)
-        if len(workers) > 1 and not blamed:
-            workers.sort(key=lambda life: -(life.gain("heap") or 0))
-            trend = _judge(timeline, "heap", *timeline.total("heap", workers, whole=True))
-            _note(found, Trend(trend.line), "heap", workers)
     if lives:
         _survey_shm_files(timeline, lives, found)
     return found
-
-
-def sibling_workers(lives: list[Life]) -> list[list[Life]]:
-    families: dict[int | None, list[Life]] = {}
-    for life in lives:
-        if life.process.role == "worker":
-            families.setdefault(life.process.parent, []).append(life)
-    return list(families.values())
 
 
 def _judge(timeline: Timeline, kind: Kind, x: Array, y: Array) -> Trend:
@@ -96,16 +84,17 @@ def _judge(timeline: Timeline, kind: Kind, x: Array, y: Array) -> Trend:
     last = len(y) - int(np.argmax(y[::-1][: max(len(y) // 20, 1)] >= np.median(y[-len(y) // 5 :])))
     amount, share = _LEAST[kind]
     least = max(amount, share * float(np.median(y)))
-    return find_trend(x[:last], y[:last], least, shortest_run(timeline) / 2)
+    creep = CREEP * float(np.median(y)) if kind == "heap" else 0.0
+    return find_trend(x[:last], y[:last], least, shortest_run(timeline) / 2, creep)
 
 
-def _note(found: Survey, trend: Trend, kind: Kind, lives: list[Life]) -> None:
-    processes = tuple(life.process for life in lives)
+def _note(found: Survey, trend: Trend, kind: Kind, life: Life) -> None:
     if line := trend.line:
-        rates = line.slope, line.slope / len(lives), line.margin(_TAIL_CHANCE)
-        found.growths.append(Growth(kind, processes, *rates, float(line.x[0]), line.levels[-1]))
+        rates = line.slope, line.slope, line.margin(_TAIL_CHANCE)
+        since, level = float(line.x[0]), float(line.levels[-1])
+        found.growths.append(Growth(kind, (life.process,), *rates, since, level))
     elif trend.doubt:
-        found.doubts.append((trend.doubt, kind, processes[0]))
+        found.doubts.append((trend.doubt, kind, life.process))
 
 
 def _shared_trend(timeline: Timeline, life: Life) -> Trend:
@@ -114,7 +103,7 @@ def _shared_trend(timeline: Timeline, life: Life) -> Trend:
     for column in ("shared", "mapped"):
         trend = _judge(timeline, "shared", *life.series(column))
         if trend.line:
-            expected = _rise(trend.line, *life.series("shared_mapped")[:1])
+            expected = _rise(trend.line, life.series("shared_mapped")[0])
             gain = life.gain("shared_mapped", trend.line.x[0])
             if (column == "shared") if gain is None else gain > expected / 2:
                 return trend
@@ -139,7 +128,7 @@ def _survey_shm_files(timeline: Timeline, lives: list[Life], found: Survey) -> N
     share = 0.5 / len(lives)
     writers = [life for life in lives if pace.get(life.process.id, 0) >= share] or lives
     likeliest = min(writers, key=lambda life: abs(np.log(pace.get(life.process.id) or 1)))
-    _note(found, Trend(line), "shm_files", [likeliest])
+    _note(found, Trend(line), "shm_files", likeliest)
 
 
 def _rise(line: Line, readings: Array) -> float:

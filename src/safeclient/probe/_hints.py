@@ -56,9 +56,9 @@ def _patterns(insight: Event) -> Iterator[_Seen]:
     now, before = insight["counts"], insight["counts_before"]
     if max(now["sessions"], now["clients"]) >= _MANY_CLIENTS:
         message = (
-            f"{now['sessions']:,} boto3 sessions and {now['clients']:,} clients are alive, and a"
-            ' session with its client takes over 10 MiB. Make one safeclient.client("s3") and use'
-            " it everywhere: it is safe across threads and workers."
+            f"boto3 objects pile up (sessions: {now['sessions']:,}, clients: {now['clients']:,}),"
+            ' and each new session loads its own service models. Make one safeclient.client("s3")'
+            " and use it everywhere: it is safe across threads and workers."
         )
         yield _Seen("boto3-sessions", insight["boto_source"], None, message)
     for cycle in insight["cycles"]:

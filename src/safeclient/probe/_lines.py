@@ -26,10 +26,17 @@ class Line:
     intercept: float
     error: float  # the standard error of the slope
     freedom: float
+    independent: float  # how many of the samples behind it count as independent
 
     def margin(self, chance: float) -> float:
         """The slope that noise alone passes with this chance."""
         return float(special.stdtrit(self.freedom, 1 - chance)) * self.error
+
+    def bends_down(self) -> bool:
+        """Whether a parabola through the levels is concave by three standard errors."""
+        scaled = (self.x - self.x.mean()) / self.x.std()
+        coefficients, covariance = np.polyfit(scaled, self.levels, 2, cov=True)
+        return bool(coefficients[0] < -3 * np.sqrt(covariance[0, 0]))
 
 
 def fit_lines(x: Array, y: Array) -> list[Line]:
@@ -66,7 +73,7 @@ def _fit(x: Array, levels: Array, independent: float) -> Line:
     residuals = levels - slope * x - intercept
     effective = max(min(len(x), independent), 3.0)
     error = np.sqrt(np.var(residuals) / np.var(x) / (effective - 2))
-    return Line(x, levels, float(slope), float(intercept), float(error), effective - 2)
+    return Line(x, levels, float(slope), float(intercept), float(error), effective - 2, independent)
 
 
 def _independent_samples(x: Array, y: Array) -> float:

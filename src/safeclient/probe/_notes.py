@@ -6,7 +6,7 @@ import numpy as np
 
 from safeclient._sizes import format_size
 from safeclient.probe import _wording
-from safeclient.probe._growth import MIB, Growth
+from safeclient.probe._growth import MIB, Survey
 from safeclient.probe._lines import Array, fit_lines
 from safeclient.probe._recording import Recording
 from safeclient.probe._timeline import Timeline
@@ -43,7 +43,15 @@ def warm_up_end(timeline: Timeline) -> float:
     return float(x[np.argmax(near)])
 
 
-def on_harmless_growth(timeline: Timeline, growths: list[Growth]) -> Iterator[str]:
+def on_harmless_growth(timeline: Timeline, found: Survey) -> Iterator[str]:
+    growths = found.growths
+    if found.crept:
+        yield (
+            f"One process gained {format_size(found.crept)} by fits and starts, as malloc does"
+            " while it fragments. That levels off; a longer run would confirm it."
+        )
+    if found.foreign_shm:
+        yield "Files piled up in /dev/shm, but the job wrote too little to own them."
     kinds = {growth.kind for growth in growths}
     warm = warm_up_end(timeline)
     x, heap = timeline.total("heap", timeline.lasting)

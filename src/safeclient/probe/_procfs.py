@@ -27,6 +27,7 @@ class Stat(NamedTuple):
     started: int  # clock ticks after boot; with the pid, this identifies a process
     forked: bool
     dead: bool
+    thread: bool
     faults: int
 
 
@@ -42,6 +43,10 @@ def pids() -> set[int]:
     return {int(name) for name in os.listdir("/proc") if name.isdigit()}
 
 
+def last_pid() -> int:
+    return int(read("/proc/loadavg").split()[4])
+
+
 def stat(pid: int) -> Stat:
     head, _, tail = read(f"/proc/{pid}/stat").rpartition(b") ")
     fields = tail.split()
@@ -53,6 +58,7 @@ def stat(pid: int) -> Stat:
         started=int(fields[19]),
         forked=bool(int(fields[6]) & _FORKED_WITHOUT_EXEC),
         dead=fields[0] in b"ZX",
+        thread=fields[35] == b"-1",  # no exit signal
         faults=int(fields[7]) + int(fields[8]),
     )
 

@@ -12,7 +12,7 @@ import os
 import random
 from array import array
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from safeclient._errors import ProbeError
 
@@ -84,6 +84,8 @@ class Recording:
         if "process" in event:
             known = {field.name for field in dataclasses.fields(Process)}
             process = Process(**{k: v for k, v in event["process"].items() if k in known})
+            if process.role not in get_args(Role):
+                raise ValueError("unknown role")
             self.processes[process.id] = process
         elif "time" in event:
             self._add_sample(event)

@@ -46,6 +46,9 @@ def assign_roles(tree: Mapping[int, Traits]) -> dict[int, tuple[Role, int | None
             elif not above.serves_multiprocessing:
                 roles[ancestor] = "launcher", None
             ancestor = above.parent
+    for id, traits in tree.items():
+        if traits.parent in roles and roles[id] in (("worker", None), ("other", None)):
+            roles[id] = roles[id][0], roles[traits.parent][1]
     return roles
 
 

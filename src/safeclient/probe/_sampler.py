@@ -1,9 +1,11 @@
 """Taking samples of a job, as often as a small share of one core allows."""
 
+import collections
 import contextlib
 import dataclasses
 import os
 import random
+import statistics
 import time
 
 from safeclient._errors import ProbeError
@@ -53,7 +55,8 @@ class Sampler:
         self._random = random.Random()
         self._started = self.due = self._deep_due = self._shm_due = time.monotonic()
         self._deep_earliest = self._started
-        self._quick_cost = 0.0
+        # Their median, so that one costly sample does not leave a hole in the recording.
+        self._quick_costs = collections.deque([0.0] * 7, maxlen=7)
 
     def sample(self, step: int | None = None, cuda: tuple[int, int] | None = None) -> None:
         """Record the job as it is now. `cuda` is this process's CUDA memory, used and left."""
@@ -79,10 +82,10 @@ class Sampler:
         self._record(now, step, job, rows)
         cost = time.thread_time() - clock
         self._deep_due += cost / _WHOLE_SHARE
-        self._quick_cost += (cost - extras - self._quick_cost) / 4
+        self._quick_costs.append(cost - extras)
         # A long run keeps only so many samples, so it need not take them as often.
         idle = min((now - self._started) / (2 * MOST_SAMPLES), _LONGEST_IDLE_PAUSE)
-        pause = max(_SHORTEST_PAUSE, idle, self._quick_cost / _QUICK_SHARE)
+        pause = max(_SHORTEST_PAUSE, idle, statistics.median(self._quick_costs) / _QUICK_SHARE)
         # An even beat against the job's own rhythm would look like a slow trend.
         self.due = now + pause * self._random.uniform(0.6, 1.4)
 

@@ -39,7 +39,9 @@ class ShmFiles:
         unsearched = sum(size for file, size in self._ours().items() if file not in self._searched)
         if unsearched >= _WORTH_A_SEARCH and time.monotonic() >= self._search_due:
             clock = time.thread_time()
-            self._disown_held(_procfs.pids().difference(job_pids))
+            outsiders = _procfs.pids().difference(job_pids)
+            self._holders &= outsiders
+            self._disown_held(outsiders)
             self._searched = set(self._present)
             self._search_due = time.monotonic() + (time.thread_time() - clock) / _SEARCH_SHARE
 
@@ -47,7 +49,7 @@ class ShmFiles:
         return {file: size for file, size in self._present.items() if file not in self._foreign}
 
     def _disown_held(self, pids: set[int]) -> None:
-        ours, self._holders = self._ours(), self._holders & _procfs.pids()
+        ours = self._ours()
         for pid in list(pids):
             with contextlib.suppress(OSError):
                 paths = _procfs.files_held(pid, self._folder)

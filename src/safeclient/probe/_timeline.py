@@ -8,6 +8,7 @@ from safeclient.probe._lines import Array
 from safeclient.probe._recording import COLUMNS, Process, Recording
 
 _SHUTDOWN = 0.04  # of the run
+_START_UP = 120  # in a run this short, workers that come only near the end mean a slow start
 
 
 @dataclass(frozen=True)
@@ -104,10 +105,11 @@ class Timeline:
         first, last = float(self.x[0]), float(self.x[-1])
         start, end, span = first, last, last - first
         for role in ("rank", "worker"):
-            lives = [life for life in self.lives if life.process.role == role]
+            # A subprocess looks like a forked worker in the instant before its exec.
+            lives = [life for life in self.lives if life.process.role == role and len(life.x) > 1]
             if lives:
                 born, gone = min(life.x[0] for life in lives), max(life.x[-1] for life in lives)
-                if born < last - span / 4 and gone > last - span / 4:
+                if gone > last - span / 4 and (born < last - span / 4 or span < _START_UP):
                     start, end = max(start, float(born)), min(end, float(gone))
         if (self.recording.ending or {}).get("exited"):
             end -= _SHUTDOWN * min(end - start, 60.0)

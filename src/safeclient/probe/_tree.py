@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from safeclient.probe import _procfs
 from safeclient.probe._masking import masked_command
+from safeclient.probe._newcomers import Newcomers
 from safeclient.probe._recording import Process
 from safeclient.probe._roles import Traits, assign_roles
 
@@ -33,7 +34,7 @@ class Tree:
         self._root = root
         self._adopter = adopter
         self._root_rank = rank
-        self._outsiders: set[int] = set()
+        self._newcomers = Newcomers()
         self._ids = itertools.count()
         self._stale_roles = True
         self._admit(root, _procfs.stat(root), None)
@@ -49,17 +50,13 @@ class Tree:
             if renamed:
                 self._identify(member)
 
-        present = _procfs.pids()
-        self._outsiders &= present
-        unknown = present - self._outsiders - self.members.keys()
-        stats = [(stat, pid) for pid in unknown if (stat := _attempt(_procfs.stat, pid))]
-        for stat, pid in sorted(stats, key=lambda new: (new[0].started, new[1])):
+        for pid, stat in self._newcomers.find():
+            if pid in self.members:
+                continue
             if stat.parent in self.members:
                 self._admit(pid, stat, self.members[stat.parent])
             elif stat.parent == self._adopter:
                 self._admit(pid, stat, self.members.get(self._root))
-            else:
-                self._outsiders.add(pid)
 
     def inspect(self, member: Member, threads: int) -> None:
         """Look again at what seldom changes."""

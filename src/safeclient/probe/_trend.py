@@ -7,7 +7,8 @@ starts, so ever shorter tails of the series are tried. A tail shows a leak if it
 2. spread over all three thirds, unlike start-up or one or two allocations made once;
 3. not a climb such as the series has made before and given back, like a long tooth;
 4. not over: the pause at its end is no longer than the pauses between its earlier steps;
-5. not dying away, as when a cache fills.
+5. not dying away, as when a cache fills;
+6. regular, if it is no more than a fragmenting allocator adds by fits and starts.
 """
 
 import itertools
@@ -35,21 +36,26 @@ Doubt = Literal["recent", "paused", "slowing", "noisy"]
 class Trend:
     line: Line | None = None  # set if the series leaks
     doubt: Doubt | None = None  # set if a longer run is needed to say
+    crept: float = 0.0  # a rise that was put down to the allocator
     detectable: float = 0.0  # the slowest steady leak that would have been found
 
 
-def find_trend(x: Array, y: Array, least: float, shortest: float) -> Trend:
-    """`least` is the smallest rise that matters, `shortest` the shortest stretch that can leak."""
+def find_trend(x: Array, y: Array, least: float, shortest: float, creep: float = 0.0) -> Trend:
+    """Judge a series, start-up included.
+
+    `least` is the smallest rise that matters, `shortest` the shortest stretch that can leak, and
+    `creep` the largest rise that has to be regular.
+    """
     span = x[-1] - x[0]
     warm = x >= x[0] + _WARM_UP * span
     x, y = x[warm], _without_one_offs(y[warm])
     if np.ptp(y) < least:
         return Trend(detectable=least / (_TAILS[0] * span))
 
-    notable = max(least, _NOTABLE * float(np.median(y[len(y) // 2 :])))
+    notable = max(least, creep, _NOTABLE * float(np.median(y[len(y) // 2 :])))
     leaks: list[Line] = []
     doubts: list[Doubt] = []
-    detectable = np.inf
+    detectable, crept = np.inf, 0.0
     for share in _tail_shares():
         length = share * span
         inside = x >= x[-1] - length
@@ -64,6 +70,8 @@ def find_trend(x: Array, y: Array, least: float, shortest: float) -> Trend:
                 doubts.append("noisy")
         elif _climbed_before(x, y, length, line.slope * length):
             continue
+        elif line.slope * length < creep and not tail.is_regular():
+            crept = max(crept, line.slope * length)
         elif pause := tail.final_pause():
             if pause < _WARM_UP * span and not brief and line.slope * length >= notable:
                 doubts.append("paused")
@@ -78,7 +86,7 @@ def find_trend(x: Array, y: Array, least: float, shortest: float) -> Trend:
             return Trend(doubt="slowing" if remaining > notable else None, detectable=detectable)
     if leaks:
         return Trend(min(leaks, key=lambda line: line.error / line.slope), detectable=detectable)
-    return Trend(doubt=doubts[0] if doubts else None, detectable=detectable)
+    return Trend(doubt=doubts[0] if doubts else None, crept=crept, detectable=detectable)
 
 
 def _tail_shares() -> Iterator[float]:
@@ -136,6 +144,13 @@ class _Tail:
                 for line in self._lines[:1]
             )
             and self._later_half_rises()
+        )
+
+    def is_regular(self) -> bool:
+        """Whether the rise keeps close to its line, or leaves it only for moments."""
+        return any(
+            line.slope > 2 * line.margin(_CHANCE) or line.independent >= 2 * FEWEST_SAMPLES
+            for line in self._rising
         )
 
     def final_pause(self) -> float:
@@ -201,10 +216,13 @@ def _growth_left(x: Array, y: Array, span: float) -> float | None:
     first, middle, last = (lines[0] for lines in fits)
     falling = all(
         later.slope < 0.85 * earlier.slope
-        and earlier.slope - later.slope > np.hypot(earlier.margin(0.1), later.margin(0.1))
+        and earlier.slope - later.slope > np.hypot(earlier.error, later.error)
         for earlier, later in ((first, middle), (middle, last))
     )
     if not falling or middle.slope <= 0 or last.slope > 0.6 * first.slope:
+        return None
+    # Short stretches have noisy slopes, so the whole has to curve as well.
+    if not fit_lines(x[x >= edges[0]], y[x >= edges[0]])[0].bends_down():
         return None
     ratio = max(last.slope, 0) / middle.slope
     return float(last.slope * (edges[1] - edges[0]) * ratio / (1 - ratio))

@@ -69,14 +69,14 @@ def _judge_one(recording: Recording) -> Report:
     timeline = Timeline(recording)
     seconds = recording.samples[-1].time if recording.samples else 0.0
     notes = list(_notes.on_the_ending(recording))
+    if recording.insights:
+        notes.append("--explain slows the job and adds to its memory: trust a plain run's rates.")
     missing = _length_missing(timeline)
     found = Survey()
     if not missing:
         found, copying = survey(timeline), find_copying(timeline)
         found.growths += copying.growths
-        notes += _notes.on_harmless_growth(timeline, found.growths)
-        if found.foreign_shm:
-            notes.append("Files piled up in /dev/shm, but the job wrote too little to own them.")
+        notes += _notes.on_harmless_growth(timeline, found)
         if copying.unjudged:
             notes.append("PSS was read too seldom to show copy-on-read. A longer run would.")
     findings = to_findings(timeline, found.growths)

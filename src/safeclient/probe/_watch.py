@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import math
 import os
+import shutil
 import signal
 import socket
 import time
@@ -34,6 +35,8 @@ def watch_command(
 ) -> Recorder:
     """Run the command with our terminal, input and process group, until it ends."""
     check_access(os.getpid())
+    if not os.path.exists(command[0]) and not shutil.which(command[0]):  # before `path` is emptied
+        raise ProbeError(f"cannot run {masked_command(command[:1])}: command not found")
     # Orphans come to us rather than to init, so that a helper that detaches is still followed.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -85,10 +88,8 @@ def _spawn(command: Sequence[str], environment: Mapping[str, str], mask: set[int
         return os.posix_spawnp(
             command[0], list(command), environment, setsigmask=mask, setsigdef=ignored_by_python
         )
-    except (OSError, ValueError) as error:
-        missing = isinstance(error, FileNotFoundError | ValueError)
-        reason = "command not found" if missing else getattr(error, "strerror", error)
-        raise ProbeError(f"cannot run {masked_command(command[:1])}: {reason}") from None
+    except OSError as error:
+        raise ProbeError(f"cannot run {masked_command(command[:1])}: {error.strerror}") from None
 
 
 def _reap(job: int) -> int | None:

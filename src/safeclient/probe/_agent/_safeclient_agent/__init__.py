@@ -19,6 +19,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import tracemalloc
 
 from .census import Census
@@ -26,7 +27,7 @@ from .census import Census
 _FRAMES = 20  # enough to get from inside botocore back to the caller
 _SHORTEST_PAUSE = 1.0
 _REST_FOR_EACH_SECOND = 4
-_LONGEST_IMPORT = 60.0
+_LONGEST_IMPORT = 120  # seconds
 _LONGEST_EXIT = 10.0
 
 
@@ -93,11 +94,23 @@ class _Agent:
 
 def _wait_for_imports() -> None:
     """Importing torch is many times slower under tracemalloc, and explains no leak."""
-    deadline, quiet = time.monotonic() + _LONGEST_IMPORT, 0
-    while quiet < 3 and time.monotonic() < deadline:
+    quiet = 0
+    for _ in range(_LONGEST_IMPORT * 10):
         count = len(sys.modules)
-        time.sleep(0.2)
-        quiet = quiet + 1 if count == len(sys.modules) else 0
+        time.sleep(0.1)
+        quiet = quiet + 1 if count == len(sys.modules) and not _is_importing() else 0
+        if quiet == 5:
+            return
+
+
+def _is_importing() -> bool:
+    # A stack of frames that is kept would keep the job's locals alive, so only names are taken.
+    files = [
+        frame.f_code.co_filename
+        for top in sys._current_frames().values()
+        for frame, _ in traceback.walk_stack(top)
+    ]
+    return any(name.startswith("<frozen importlib") for name in files)
 
 
 def _faults() -> int:

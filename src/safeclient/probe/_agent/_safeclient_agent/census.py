@@ -15,6 +15,7 @@ from . import containers, heap
 from .containers import CONTAINERS, Contents
 
 _MIB = 2**20
+_TRACING = "tracemalloc"
 _MOST_LINES = 200
 _MOST_TENSORS = 5000
 _MOST_NODES = 50_000
@@ -65,11 +66,14 @@ class Census:
         while len(self._history) > 1 and self._history[1][0] <= now / 2:
             del self._history[0]
         then, lines_then, counts_then = self._history[0] if self._history else (0.0, {}, counts)
-        self._history.append((now, dict(lines.most_common(_MOST_LINES)), counts))
-        grown = collections.Counter(self._history[-1][1]) - collections.Counter(lines_then)
+        largest = dict(lines.most_common(_MOST_LINES))
+        grown = collections.Counter(largest) - collections.Counter(lines_then)
+        # Tracing takes memory for each object, and so does its snapshot: that is not native.
+        largest[_TRACING] = 2 * tracemalloc.get_tracemalloc_memory()
+        self._history.append((now, largest, counts))
         return {
             "seconds": now - then,
-            "grown": sum(self._history[-1][1].values()) - sum(lines_then.values()),
+            "grown": sum(largest.values()) - sum(lines_then.values()),
             "lines": grown.most_common(3),
             "counts": counts,
             "counts_before": counts_then,

@@ -1,0 +1,97 @@
+"""`LeakProbe` in a loop. Each runs in a fresh interpreter, whose heap has no holes to fill."""
+
+import subprocess
+import sys
+import textwrap
+import types
+
+import pytest
+
+from safeclient import ProbeError
+from safeclient.probe import LeakProbe
+from safeclient.probe._recording import read_recording
+from tests.probe.running import wait_until
+
+
+def run(code):
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+def test_a_loop_that_leaks_fails_with_its_growth_for_each_step():
+    result = run("""
+        from safeclient.probe import LeakProbe
+        kept = []
+        with LeakProbe() as probe:
+            for _ in range(200):
+                kept.append(b"x" * 2**19)
+                probe.step()
+        finding, = probe.report().findings
+        print(finding.cause, round(finding.rate, 1), finding.unit)
+        probe.assert_stable()
+    """)
+    assert result.stdout == "heap 0.5 MiB/step\n"
+    assert "AssertionError: the verdict is leak" in result.stderr
+    assert "heap in the main process" in result.stderr
+
+
+def test_a_healthy_loop_is_stable_and_a_forked_child_records_nothing(tmp_path):
+    result = run(f"""
+        import collections, os
+        from safeclient.probe import LeakProbe
+        recent = collections.deque(maxlen=50)
+        with LeakProbe(record={str(tmp_path / "rec")!r}) as probe:
+            if os.fork() == 0:
+                probe.step()
+                raise SystemExit
+            os.wait()
+            for _ in range(5000):
+                recent.append(b"x" * 2**18)
+                probe.step()
+        probe.assert_stable()
+    """)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert (tmp_path / "rec").read_text().count('"end"') == 1
+    steps = [sample.step for sample in read_recording(tmp_path / "rec").samples if sample.step]
+    assert steps == sorted(set(steps))
+    assert len(steps) < 500
+
+
+def test_too_few_steps_are_not_called_stable():
+    with LeakProbe() as probe:
+        for _ in range(5):
+            probe.step()
+        with pytest.raises(AssertionError, match=r"(?s)inconclusive.*Run for \d+\s+steps"):
+            probe.assert_stable()
+
+
+def test_without_steps_it_samples_by_the_clock(tmp_path):
+    with LeakProbe(tmp_path / "rec") as probe:
+        wait_until(lambda: len(read_recording(tmp_path / "rec").samples) >= 2)
+    assert probe.report().unit == "MiB/s"
+
+
+def test_cuda_memory_is_judged_where_there_is_any(monkeypatch):
+    cuda = types.SimpleNamespace(
+        used=0,
+        is_initialized=lambda: True,
+        device_count=lambda: 1,
+        memory_allocated=lambda device: cuda.used,
+        get_device_properties=lambda device: types.SimpleNamespace(total_memory=2**33),
+    )
+    with monkeypatch.context() as patch, LeakProbe() as probe:
+        patch.setitem(sys.modules, "torch.cuda", cuda)
+        for _ in range(60):
+            cuda.used += 3 * 2**20
+            probe.step()
+    findings = [(f.rate, f.limit) for f in probe.report().findings if "CUDA" in f.advice]
+    assert findings == [(3, "the GPU's memory")]
+
+
+def test_misuse_is_a_clear_error():
+    probe = LeakProbe()
+    for call in (probe.step, probe.report):
+        with pytest.raises(ProbeError, match="with LeakProbe"):
+            call()
+    with probe, pytest.raises(ProbeError, match="make a new one"):
+        probe.__enter__()

@@ -1,0 +1,78 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from safeclient import ProbeError
+from safeclient.probe._recording import MOST_SAMPLES, Recorder, Recording, header, read_recording
+from safeclient.probe._verdict import judge
+
+VERSION_1 = Path(__file__).with_name("recording-v1.jsonl")
+
+
+def blame(path):
+    report = judge(read_recording(path))
+    return [(f.cause, f.role, f.rank, round(f.rate)) for f in report.findings], report.notes
+
+
+def test_a_version_1_recording_still_opens():
+    assert blame(VERSION_1)[0] == [("heap", "worker", 1, 2)]
+
+
+def test_a_recording_cut_at_any_point_gives_a_report(tmp_path):
+    whole, path = VERSION_1.read_bytes(), tmp_path / "cut"
+    for end in np.linspace(whole.index(b"\n"), len(whole) - 9, 12).astype(int):
+        path.write_bytes(whole[:end])
+        report = judge(read_recording(path))
+        assert "The recording is cut off" in str(report)
+    assert report.verdict == "leak"
+
+
+def test_damage_is_skipped_and_counted(tmp_path):
+    lines = VERSION_1.read_bytes().splitlines()
+    bad_process = b'{"process": {"id": 1, "pid": 5, "parent": 0, "role": "boss", "rank": "x"}}'
+    lines[30:30] = [b"\0\xff\0", b'{"time": "soon"}', b"7", bad_process]
+    (tmp_path / "damaged").write_bytes(b"\n".join(lines))
+    findings, notes = blame(tmp_path / "damaged")
+    assert findings == blame(VERSION_1)[0]
+    assert "Damaged lines in the recording were skipped: 4." in notes
+
+
+def test_a_recording_that_went_through_windows_reads_the_same(tmp_path):
+    text = VERSION_1.read_bytes().replace(b"\n", b"\r\n\r\n")
+    (tmp_path / "saved").write_bytes(b"\xef\xbb\xbf" + text)
+    assert blame(tmp_path / "saved") == blame(VERSION_1)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "not a probe recording"),
+        ('{"format": 1, "verdict": "stable"}', "not a probe recording"),
+        (json.dumps(header("a", 0, "b") | {"format": 2}), "format 2.*upgrade"),
+    ],
+)
+def test_other_files_are_refused(tmp_path, text, message):
+    (tmp_path / "file").write_text(text)
+    with pytest.raises(ProbeError, match=message):
+        read_recording(tmp_path / "file")
+
+
+def test_a_month_of_restarting_workers_takes_bounded_memory():
+    recording, month = Recording(header("a", 0, "b")), 30 * 86400
+    for id, time in enumerate(range(0, month, 120)):
+        facts = {"id": id, "pid": 1, "parent": None, "role": "worker", "rank": 0, "command": ""}
+        recording.add({"process": facts})
+        recording.add({"time": time, "job": {}, "processes": {id: [1]}})
+        assert max(len(recording.samples), len(recording.processes)) <= MOST_SAMPLES
+    kept = [sample.time for sample in recording.samples]
+    assert (kept[0], kept[-1]) == (0, time)
+    assert np.diff(kept).max() < month / 200
+
+
+def test_a_full_disk_does_not_stop_the_watch():
+    recorder = Recorder(header("a", 0, "b"), "/dev/full")
+    recorder.add({"time": 1, "job": {}, "processes": {}})
+    assert recorder.write_error.strerror == "No space left on device"
+    assert len(recorder.recording.samples) == 1
