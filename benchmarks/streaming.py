@@ -14,6 +14,7 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import streaming
@@ -26,6 +27,7 @@ from tests.streaming.support import (
     PeakDiskUse,
     file_arguments,
     in_child,
+    keep_stock_apart,
     loader,
     write_files,
 )
@@ -47,6 +49,7 @@ def in_turns(scratch, *contestants, rounds=ROUNDS):
     results = [[] for _ in contestants]
     for _ in range(rounds):
         for contestant, found in zip(contestants, results, strict=True):
+            keep_stock_apart()
             local = tempfile.mkdtemp(dir=scratch)
             found.append(in_child(contestant, local, seconds=300))
             shutil.rmtree(local)
@@ -166,7 +169,7 @@ def videos(source, scratch):
 
 
 def shards(source, scratch):
-    write_shards(source, 6, 64 * MIB)
+    write_shards(source, 4, 64 * MIB)
 
     def measure(dataset):
         batches = loader(dataset, 2, 16)
@@ -260,7 +263,7 @@ PARTS = {part.__name__: part for part in (files, videos, shards, disk, epochs)}
 
 def run(part):
     """A part writes its data, yields once, and then yields whether it met each target."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, mock.patch("tempfile.tempdir", scratch):
         steps = part(Path(scratch, "source"), scratch)
         next(steps)
         os.sync()

@@ -1,6 +1,8 @@
 """Datasets to read, processes to read them in, and a measure of the disk they take."""
 
+import atexit
 import contextlib
+import itertools
 import multiprocessing
 import os
 import random
@@ -17,6 +19,13 @@ from testbed.environment import free_port
 
 FORK = multiprocessing.get_context("fork")
 PATIENCE = 60
+_STOCK_PREFIXES = itertools.count(0, 20)
+
+
+def keep_stock_apart():
+    """Stock datasets take the first free shared memory, and so collide with jobs beside them."""
+    first = 10**6 + 10_000 * os.getpid() + next(_STOCK_PREFIXES)
+    streaming.base.shared.prefix._each_prefix_int = lambda: itertools.count(first)
 
 
 def text_of(number):
@@ -109,10 +118,19 @@ class Child:
     @staticmethod
     def _run(pipe, function, arguments):
         os.setpgid(0, 0)
+        threading.Thread(target=Child._end_with_parent, daemon=True).start()
+        atexit._clear()
         try:
-            pipe.send((True, function(*arguments)))
+            outcome = True, function(*arguments)
         except BaseException:
-            pipe.send((False, traceback.format_exc()))
+            outcome = False, traceback.format_exc()
+        atexit._run_exitfuncs()  # which free a stock dataset's shared memory
+        pipe.send(outcome)
+
+    @staticmethod
+    def _end_with_parent():
+        multiprocessing.parent_process().join()
+        os.killpg(0, signal.SIGKILL)
 
     def result(self, seconds=PATIENCE):
         assert self._pipe.poll(seconds), "the child hangs"

@@ -207,6 +207,29 @@ def test_core_a_stream_subclass_keeps_its_overrides(tmp_path):
     assert ids(dataset) == list(range(30))
 
 
+def test_core_a_stream_that_prepares_shards_itself_is_left_to_it(tmp_path):
+    parts = []
+
+    class Counting(streaming.Stream):
+        def _prepare_shard_part(self, raw_info, *others):
+            parts.append(raw_info.basename)
+            return super()._prepare_shard_part(raw_info, *others)
+
+    stream = Counting(remote=write_shards(tmp_path / "remote", 30), local=str(tmp_path / "local"))
+    dataset = StreamingDataset(streams=[stream], batch_size=4)
+    assert ids(dataset) == list(range(30))
+    assert len(parts) == dataset.num_shards
+
+
+def test_a_password_in_a_remote_stays_out_of_errors(tmp_path):
+    def refuse(remote, local, timeout):
+        raise RuntimeError(f"no route to {remote}")
+
+    with pytest.raises(safeclient.TransferError, match="no route to vault") as caught:
+        StreamingDataset(remote="vault://me:hunter2@box/a", local=tmp_path, download_file=refuse)
+    assert "hunter2" not in str(caught.value)
+
+
 def test_core_a_used_dataset_still_forks_and_pickles(tmp_path, scripted):
     url = serve(scripted, write_files(tmp_path / "source", 40))
     dataset = StreamingFileDataset(**file_arguments(url, tmp_path), batch_size=4)

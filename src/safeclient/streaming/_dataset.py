@@ -1,6 +1,5 @@
 """streaming's dataset, with its sample order and with downloads that end."""
 
-import contextlib
 import functools
 import os
 from collections.abc import Iterator, Sequence
@@ -11,6 +10,7 @@ import numpy.typing as npt
 
 import safeclient
 from safeclient._errors import InvalidArgumentError
+from safeclient._fork import current_process
 from safeclient._sizes import parse_size
 from safeclient.streaming import _stock
 from safeclient.streaming._download import Downloader, Hook
@@ -87,14 +87,16 @@ class StreamingDataset(_stock.DatasetBase):
                 "Please pass `batch_size` to StreamingDataset, the same as to the DataLoader."
             )
         sample_ids = self._begin_epoch()
-        with contextlib.ExitStack() as stack:
-            prefetchers = self._make_prefetchers(sample_ids)
-            for prefetcher in prefetchers:
-                stack.callback(prefetcher.close)
+        prefetchers, process = self._make_prefetchers(sample_ids), current_process()
+        try:
             for position, sample_id in enumerate(sample_ids):
                 for prefetcher in prefetchers:
                     prefetcher.advance(position)
                 yield self[sample_id]
+        finally:
+            if process is current_process():  # a forked child may collect its parent's epoch
+                for prefetcher in prefetchers:
+                    prefetcher.close()
 
     def prepare_shard(self, shard_id: int, blocking: bool = True) -> None:
         """Download a shard. Unless `blocking`, skip it if another has begun or there is no room."""
@@ -104,7 +106,7 @@ class StreamingDataset(_stock.DatasetBase):
             self._shard_cache().prefetch(shard_id, lambda download: download())
 
     def evict_shard(self, shard_id: int) -> None:
-        """Evict a shard, unless it is being downloaded."""
+        """Evict a shard, unless it is being downloaded or is the only copy."""
         self._shard_cache().evict(shard_id)
 
     def evict_coldest_shard(self) -> None:

@@ -23,6 +23,7 @@ from safeclient._errors import (
     from_os_error,
 )
 from safeclient._fetcher import threads
+from safeclient._s3.url import without_secrets
 from safeclient._text import printable
 from safeclient.streaming import _stock
 from safeclient.streaming._staging import last_write, staging
@@ -38,6 +39,12 @@ S3_SCHEMES = ("s3", "s3a")
 def scheme_of(remote: str) -> str:
     match = _SCHEME.match(remote)
     return (match[1] or match[2]).lower() if match else ""
+
+
+def shown(remote: str) -> str:
+    """A remote as a message may show it: streaming takes sftp passwords in the URL."""
+    plain = scheme_of(remote) in (*S3_SCHEMES, "")
+    return printable(remote if plain else without_secrets(remote))
 
 
 def without_file_scheme(remote: str) -> str:
@@ -99,7 +106,7 @@ class Downloader:
         os.makedirs(os.path.dirname(staged), exist_ok=True)
         # On another thread, because foreign code may never return.
         call = threads.submit(functools.partial(hook, remote, staged, timeout))
-        failure = f"Cannot download {printable(remote)}"
+        failure = f"Cannot download {shown(remote)}"
         written, deadline = 0, time.monotonic() + patience(timeout)
         while not concurrent.futures.wait([call], min(timeout / 4, 1)).done:
             if written < (written := last_write(os.path.dirname(staged))):
@@ -108,7 +115,7 @@ class Downloader:
             elif time.monotonic() > deadline:
                 raise NoProgressError(f"{failure}: nothing was written for {timeout:g} s")
         if error := call.exception():
-            raise _restate(error, failure) from error
+            raise _restate(error, failure, remote) from error
         if not os.path.isfile(staged):
             raise TransferError(f"{failure}: download_file returned without writing the file")
 
@@ -120,11 +127,12 @@ class Downloader:
             os.replace(os.path.join(stage, name), local)
 
 
-def _restate(error: BaseException, failure: str) -> SafeClientError:
+def _restate(error: BaseException, failure: str, remote: str) -> SafeClientError:
     """Name the object, in a class that a DataLoader can raise again in the training process."""
     if isinstance(error, OSError) and error.errno and not isinstance(error, SafeClientError):
         return from_os_error(error, failure)
-    message = f"{failure}: {type(error).__name__}: {printable(str(error))}"
+    reason = printable(str(error).replace(remote, shown(remote)))
+    message = f"{failure}: {type(error).__name__}: {reason}"
     for theirs, ours in [
         (FileNotFoundError, NotFoundError),
         (PermissionError, AccessDeniedError),

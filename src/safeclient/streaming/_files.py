@@ -1,6 +1,7 @@
 """The files that samples point to: where each is, and reading it through the cache."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,14 +12,18 @@ import safeclient
 from safeclient._cache.layout import charge
 from safeclient._cache.origin import Origin
 from safeclient._errors import InvalidArgumentError, NotFoundError
+from safeclient._fetcher import threads
 from safeclient.streaming._download import (
     S3_SCHEMES,
     Downloader,
     scheme_of,
+    shown,
     with_retries,
     without_file_scheme,
 )
 from safeclient.streaming._origins import FileOrigin
+
+_READS_AT_ONCE = 16
 
 
 @dataclass
@@ -47,8 +52,8 @@ class SampleFiles:
         """Add the content columns: bytes, or paths that stay valid until `pins` is closed."""
         values = {target: self._value(sample, column) for column, target in self.columns.items()}
         for target, value in values.items():
-            urls = map(self._url, _as_list(value))
-            contents = [self._read(url) if pins is None else self._pin(url, pins) for url in urls]
+            urls = [self._url(path) for path in _as_list(value)]
+            contents = self._read_all(urls) if pins is None else [self._pin(u, pins) for u in urls]
             sample[target] = contents if isinstance(value, list | tuple) else contents[0]
 
     def prefetch(self, url: str) -> bool:
@@ -59,10 +64,21 @@ class SampleFiles:
         """Give back the budget of a file that was prefetched in vain."""
         self.cache._store.abandon(self._locate(url)[0])
 
+    def _read_all(self, urls: list[str]) -> list[bytes]:
+        """Concurrently, because under random access nothing has been prefetched."""
+        contents = []
+        for start in range(0, len(urls), _READS_AT_ONCE):
+            reads = [functools.partial(self._read, u) for u in urls[start : start + _READS_AT_ONCE]]
+            others = [threads.submit(read) for read in reads[1:]]
+            contents += [reads[0](), *map(threads.result_or_run, others, reads[1:])]
+        return contents
+
     def _read(self, url: str) -> bytes:
         name, origin = self._locate(url)
         store = self.cache._store
-        content = with_retries(lambda: store.get(name, origin, self.timeout), self.download_retry)
+        if (content := store.peek(name)) is None:
+            get = functools.partial(store.get, name, origin, self.timeout)
+            content = with_retries(get, self.download_retry)
         self._note_size(len(content))
         return content
 
@@ -95,7 +111,7 @@ class SampleFiles:
 
     def _url(self, path: Any) -> str:
         if path in (None, ""):
-            raise NotFoundError(f"A sample's path under {self.remote} is empty")
+            raise NotFoundError(f"A sample's path under {shown(self.remote)} is empty")
         if not isinstance(path, str):
             raise InvalidArgumentError(f"A path column must hold text or a list, not {type(path)}")
         climbs = scheme_of(self.remote) in ("", "file") and ".." in path.split("/")

@@ -7,8 +7,7 @@ from typing import BinaryIO, TypeVar
 
 from safeclient._cache.origin import Allocate, Progress
 from safeclient._errors import TransferError, from_os_error
-from safeclient._text import printable
-from safeclient.streaming._download import Downloader, scheme_of
+from safeclient.streaming._download import Downloader, scheme_of, shown
 from safeclient.streaming._staging import staging
 
 T = TypeVar("T")
@@ -31,7 +30,7 @@ class FileOrigin:
         self.name = self._path or url
 
     def __str__(self) -> str:
-        return printable(self._url)
+        return shown(self._url)
 
     def read(self, known_version: str | None, progress: Progress) -> tuple[bytes, str]:
         return self._with_file(lambda file: file.read(), progress), ""

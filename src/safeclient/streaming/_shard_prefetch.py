@@ -7,7 +7,7 @@ A prefetch that fails is dropped: the read that needs the shard tries again, and
 import collections
 import functools
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 import numpy as np
 import numpy.typing as npt
@@ -19,6 +19,7 @@ from safeclient.streaming._stock import LOCAL
 _MOST_AT_ONCE = 8
 _MOST_BYTES_AT_ONCE = 64 * 2**20  # a large shard comes in parallel parts already
 _WINDOWS_SEARCHED = 256
+_SECONDS_TO_TIDY_UP = 2.0
 
 
 class ShardPrefetcher:
@@ -48,6 +49,9 @@ class ShardPrefetcher:
 
     def close(self) -> None:
         self._shards.expect(self._coming, soon=False)
+        # A shard can be read a moment before its download has tidied up, and a worker exits next.
+        finishing = [f for shard_id, f in self._running.items() if self._shards.has_files(shard_id)]
+        wait(finishing, _SECONDS_TO_TIDY_UP)
 
     def _plan(self, position: int) -> None:
         self._next_plan = position + max(self._window // 4, 1)
@@ -57,7 +61,7 @@ class ShardPrefetcher:
             # A window of samples is too short to hide the download that follows a long shard.
             beyond = self._shards_of(self._sample_ids[end :: self._window][:_WINDOWS_SEARCHED])
             coming.update(dict.fromkeys([each for each in beyond if each not in coming][:1]))
-        self.close()
+        self._shards.expect(self._coming, soon=False)
         self._coming = np.fromiter(coming, np.int64)
         self._shards.expect(self._coming, soon=True)
         self._queue = collections.deque(self._coming[self._shards.states[self._coming] != LOCAL])

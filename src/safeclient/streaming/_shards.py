@@ -26,8 +26,7 @@ from safeclient import _errors
 from safeclient._errors import NoProgressError, NoSpaceError, SafeClientError, TransferError
 from safeclient._fork import Descriptor
 from safeclient._sizes import format_size
-from safeclient._text import printable
-from safeclient.streaming._download import patience
+from safeclient.streaming._download import patience, shown
 from safeclient.streaming._job import Segment
 from safeclient.streaming._locks import lock_if_abandoned, wait_for_lock
 from safeclient.streaming._room import Urgency, choose_victims
@@ -137,10 +136,10 @@ class Shards:
         """Evict a shard, or with None the coldest."""
         with self._lock():
             if shard_id is None:
-                if not len(local := np.flatnonzero(self.states == LOCAL)):
+                if not len(local := np.flatnonzero((self.states == LOCAL) & self._facts.evictable)):
                     raise _errors.InvalidArgumentError("There is no local shard to evict")
                 shard_id = int(local[self._times[local].argmin()])
-            if self._is_free(shard_id):
+            if self._facts.evictable[shard_id] and self._is_free(shard_id):
                 self._dataset._evict_under_lock(shard_id)
 
     def trim(self) -> None:
@@ -148,13 +147,14 @@ class Shards:
         with self._lock():
             self._make_room(0, Urgency.OVERDUE)
 
+    def has_files(self, shard_id: int) -> bool:
+        return _stream_of(self._dataset, shard_id)._is_readable(self._dataset.shards[shard_id])
+
     def _lock(self) -> Descriptor:
         return wait_for_lock(self._job.path("shards"))
 
     def _is_ready(self, shard_id: int) -> bool:
-        shard = self._dataset.shards[shard_id]
-        local = self.states[shard_id] == LOCAL
-        return bool(local and _stream_of(self._dataset, shard_id)._is_readable(shard))
+        return bool(self.states[shard_id] == LOCAL) and self.has_files(shard_id)
 
     def _is_free(self, shard_id: int) -> bool:
         """Whether no living process is preparing the shard. Clears up after a dead one."""
@@ -302,4 +302,4 @@ def _stream_of(dataset: DatasetBase, shard_id: int) -> Stream:
 
 def _url_of(dataset: DatasetBase, shard_id: int) -> str:
     stream = _stream_of(dataset, shard_id)
-    return printable(stream._remote_path(stream._label(dataset.shards[shard_id])))
+    return shown(stream._remote_path(stream._label(dataset.shards[shard_id])))

@@ -17,6 +17,7 @@ import numpy.typing as npt
 
 from safeclient._errors import SafeClientError
 from safeclient._fork import ProcessLocal
+from safeclient._s3.url import without_secrets
 from safeclient.streaming._job import Description, Job, Segment
 from safeclient.streaming._locks import BarrierLock
 
@@ -47,6 +48,7 @@ _NEEDED = {
     "Stream._decompress_shard_part": "self zip_info zip_filename raw_filename compression",
     "Stream._download_file": "self from_basename to_basename",
     "Stream._get_temporary_directory": "self",
+    "Stream._prepare_shard_part": "self",
     "Stream.prepare_shard": "self shard",
     "base.world.World.detect_workers": "self",
 }
@@ -162,6 +164,9 @@ class StreamBase(StockStream):  # type: ignore[misc]
         """Removes `zip_path` afterwards, unless the stream keeps its zips."""
         self._decompress_shard_part(zip_info, zip_path, raw_path, shard.compression)
 
+    def _prepares_in_its_own_way(self) -> bool:
+        return type(self)._prepare_shard_part is not StockStream._prepare_shard_part
+
     def _drop_stock_downloader(self) -> None:
         self.__dict__.pop("_downloader", None)  # it may hold a client, which would not pickle
 
@@ -224,7 +229,8 @@ def _prefix(streams_local: Any, streams_remote: Any, world: Any, *more: Any, **n
     if dataset is None:
         return _stock_prefix(streams_local, streams_remote, world, *more, **named)
     _base.shared.prefix._check_self(streams_local)
-    folders = dict(zip(streams_local, streams_remote, strict=True))
+    remotes = [remote and without_secrets(remote) for remote in streams_remote]
+    folders = dict(zip(streams_local, remotes, strict=True))
     description = Description(folders, evicts=bool(dataset.cache_limit))
     dataset._node_job = Job.gather(description, world.is_local_leader, barrier)
     return dataset._node_job.number, None

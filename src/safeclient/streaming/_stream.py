@@ -17,7 +17,13 @@ from safeclient._errors import (
 from safeclient._text import printable
 from safeclient.streaming import _stock
 from safeclient.streaming._adopt import adopt
-from safeclient.streaming._download import Downloader, Hook, with_retries, without_file_scheme
+from safeclient.streaming._download import (
+    Downloader,
+    Hook,
+    shown,
+    with_retries,
+    without_file_scheme,
+)
 from safeclient.streaming._locks import lock_if_abandoned, wait_for_lock
 from safeclient.streaming._staging import is_staged, staging, sweep
 
@@ -77,6 +83,8 @@ class Stream(_stock.StreamBase):
 
     def prepare_shard(self, shard: _stock.Shard) -> int:
         """Download, check and decompress a shard as needed. Returns the change in bytes on disk."""
+        if self._prepares_in_its_own_way():
+            return int(super().prepare_shard(shard))
         before = self._bytes_on_disk(shard)
         for raw, zipped in shard.file_pairs:
             if not os.path.isfile(self._local_path(raw.basename)):
@@ -110,7 +118,7 @@ class Stream(_stock.StreamBase):
                 Path(at_hand).unlink(missing_ok=True)
             raise
         except OSError as error:
-            action = f"Cannot prepare {self._remote_path(source.basename)}"
+            action = f"Cannot prepare {shown(self._remote_path(source.basename))}"
             raise from_os_error(error, action) from error.__cause__
 
     def _unzip(self, shard: _stock.Shard, zipped: Any, zip_path: str, raw_path: str) -> None:
@@ -130,19 +138,19 @@ class Stream(_stock.StreamBase):
                 raise self._damaged(raw, f"Checksum failure: its {name} differs from index.json")
 
     def _damaged(self, file: Any, reason: str) -> IntegrityError:
-        return IntegrityError(f"{printable(self._remote_path(file.basename))} is damaged: {reason}")
+        return IntegrityError(f"{shown(self._remote_path(file.basename))} is damaged: {reason}")
 
     def _check_hash_is_known(self, file: Any) -> None:
         if self.validate_hash and self.validate_hash not in file.hashes:
             raise InvalidArgumentError(
                 f"validate_hash is {self.validate_hash!r}, but the hashes written for "
-                f"{printable(self._remote_path(file.basename))} are {sorted(file.hashes)}"
+                f"{shown(self._remote_path(file.basename))} are {sorted(file.hashes)}"
             )
 
     def _transfer(self, name: str, local_name: str) -> str:
         remote, local = self._remote_path(name), self._local_path(local_name)
         if self.remote is None:
-            raise NotFoundError(f"{printable(remote)} does not exist, and there is no remote")
+            raise NotFoundError(f"{shown(remote)} does not exist, and there is no remote")
         own = self._own_downloader
         downloader = own if own != Downloader() else self._inherited_downloader
         if is_staged(local_name):
