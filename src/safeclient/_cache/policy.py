@@ -51,9 +51,12 @@ class Pace:
         return tick - self.last_hit >= self._patience()
 
     def is_stale(self, resident: Entry, tick: int) -> bool:
+        idle = tick - resident.tick
         if not self.samples or self.has_stopped(tick):
-            return True
-        return tick - resident.tick > _STALE_AFTER_IDLES * self.mean_idle
+            # Those from before the hits stopped all go. Their successors get ever longer trials,
+            # so that few are thrown out just as the next epoch starts to need them.
+            return idle > (tick - self.last_hit) / 2
+        return idle > _STALE_AFTER_IDLES * self.mean_idle
 
     def _patience(self) -> float:
         return max(_STOPPED_AFTER_TICKS, _STOPPED_AFTER_GAPS * self.mean_gap)

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from safeclient._cache import syscalls, table
 from safeclient._cache.books import Books
-from safeclient._cache.entry import Entry, is_whole
+from safeclient._cache.entry import is_whole
 from safeclient._cache.header import REPAIR, TABLE_AT
 from safeclient._cache.layout import BLOCK
 from safeclient._cache.reading import drop
@@ -22,6 +22,11 @@ T = TypeVar("T")
 def run(store: Store, change: Callable[[Books], T]) -> T:
     with store.translating_errors():
         return store.ledger.run(change, LONG_WAIT)
+
+
+def capacity(store: Store) -> int:
+    """The limit less the bookkeeping."""
+    return run(store, lambda books: books.header.capacity)
 
 
 def set_limit(store: Store, limit: int) -> None:
@@ -50,8 +55,8 @@ def clear(store: Store) -> tuple[int, int]:
     return deleted, pinned
 
 
-def verify(store: Store) -> Iterator[tuple[Entry, bool]]:
-    """Recount the folder, then yield each entry and whether it is sound. Drops those not."""
+def verify(store: Store) -> Iterator[bool]:
+    """Recount the folder, then yield whether each file is whole. Drops those that are not."""
     run(store, repair)
     for entries in _each_bucket(store, lambda books, bucket: books.page(bucket).entries()):
         for entry in entries:
@@ -62,7 +67,7 @@ def verify(store: Store) -> Iterator[tuple[Entry, bool]]:
                 continue  # evicted meanwhile
             if not whole:
                 run(store, functools.partial(drop, seen=entry))
-            yield entry, whole
+            yield whole
 
 
 def _each_bucket(store: Store, visit: Callable[[Books, int], list[T]]) -> Iterator[list[T]]:

@@ -1,0 +1,86 @@
+"""The cost of opening, a hit and a miss with eviction, at 500,000 entries against 50,000.
+
+Each turn runs in a new process. The two caches take 2.5 GiB and a few minutes to fill.
+"""
+
+import argparse
+import multiprocessing
+import random
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from safeclient import Cache
+from tests.cache import support
+
+COUNTS = 50_000, 500_000
+SIZE = 4096
+READS = 2000
+TURNS = 7
+TARGET = 1.5
+
+
+def limit_for(count):
+    return count * (SIZE + 410)  # with the bookkeeping
+
+
+def fill(directory, count):
+    cache = Cache(directory, limit_for(count))
+    for number in range(cache.stats().misses, count + READS):
+        support.get(cache, str(number), SIZE)
+
+
+def turn(directory, count, number):
+    began = time.perf_counter()
+    cache = Cache(directory, limit_for(count))
+    opening = time.perf_counter() - began
+    before = cache.stats()
+    names = list(map(str, random.Random(number).sample(range(count), READS)))
+    hits = []
+    for name in names:
+        began = time.perf_counter()
+        if cache._store.peek(name):
+            hits.append(time.perf_counter() - began)
+    began = time.perf_counter()
+    for miss in range(READS):
+        support.get(cache, f"{before.misses}-{miss}", SIZE)
+    missing = (time.perf_counter() - began) / READS
+    assert cache.stats().evictions - before.evictions >= 0.99 * READS
+    return {
+        "open, µs": opening * 1e6,
+        "hit, µs": statistics.mean(hits) * 1e6,
+        "miss with eviction, µs": missing * 1e6,
+        "resident memory, MiB": psutil.Process().memory_info().rss / 2**20,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--keep", type=Path, help="fill this folder, and reuse it in later runs")
+    keep = parser.parse_args().keep
+    turns = {count: [] for count in COUNTS}
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = {count: (keep or Path(scratch)) / str(count) for count in COUNTS}
+        for count, folder in folders.items():
+            fill(folder, count)
+        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+            for number in range(TURNS):
+                for count, folder in folders.items():
+                    turns[count].append(pool.apply(turn, (folder, count, number)))
+    print(f"{'entries':<26}{COUNTS[0]:>10,}{COUNTS[1]:>10,}     ratio")
+    met = True
+    for label in turns[COUNTS[0]][0]:
+        small, large = (statistics.median(one[label] for one in turns[count]) for count in COUNTS)
+        within = large / small <= (1.02 if "memory" in label else TARGET)
+        met &= within
+        verdict = "met" if within else "MISSED"
+        print(f"{label:<26}{small:10.1f}{large:10.1f}{large / small:10.2f}  {verdict}")
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

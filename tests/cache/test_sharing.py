@@ -1,0 +1,204 @@
+import contextlib
+import ctypes
+import functools
+import multiprocessing
+import os
+import signal
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from safeclient import Cache, NoProgressError
+from safeclient._cache import claim
+from tests.cache import chaos, support
+from tests.cache.support import KIB, Signal, Source, audit, child, content, fill, get, kill, pin
+
+
+@pytest.fixture
+def waiting(monkeypatch):
+    """The threads that have waited for another's download."""
+    threads, pause = set(), claim.pause
+    monkeypatch.setattr(claim, "pause", lambda t: (threads.add(threading.get_ident()), pause(t)))
+    return threads
+
+
+def download(cache, midway):
+    with pin(cache, "a", midway=midway) as path:
+        assert path.read_bytes() == content("a", 10 * KIB)
+
+
+def read_twenty(cache, number):
+    fill(cache, 20)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_workers_share_downloads_and_counts(cache, method):
+    get(cache, "opened before the workers start")
+    work = functools.partial(read_twenty, cache)
+    support.in_parallel(3, work, multiprocessing.get_context(method))
+    assert (cache.stats().misses, cache.stats().hits) == (21, 40)
+    audit(cache)
+
+
+def test_many_readers_cause_one_download(cache, waiting):
+    source = Source(b"bytes", lambda _: support.wait_until(lambda: len(waiting) == 15))
+    with ThreadPoolExecutor(16) as pool:
+        results = [pool.submit(cache._store.get, "a", source, 60) for _ in range(16)]
+    assert [result.result() for result in results] == [b"bytes"] * 16
+    assert source.requests == 1
+
+
+def test_readers_of_an_object_that_cannot_be_kept_do_not_queue(cache, waiting):
+    together = threading.Barrier(3)
+
+    def midway(progress):
+        if source.requests == 1:
+            support.wait_until(lambda: len(waiting) == 3)
+        else:
+            together.wait(support.DEADLINE)
+
+    source = Source(bytes(2 << 20), midway)
+    with ThreadPoolExecutor(4) as pool:
+        results = [pool.submit(cache._store.get, "a", source, 60) for _ in range(4)]
+    assert [len(result.result()) for result in results] == [2 << 20] * 4
+
+
+def fork_a_sleeper(fork=os.fork):
+    if not (pid := fork()):
+        support.hang()
+        os._exit(0)
+    return pid
+
+
+@pytest.mark.parametrize(
+    ("start_child", "timeout"),
+    [
+        (fork_a_sleeper, 1000),
+        (lambda: subprocess.Popen(["sleep", "120"], close_fds=False).pid, 1000),
+        # A fork from C keeps the lock alive, and only the lack of progress shows the death.
+        (lambda: fork_a_sleeper(ctypes.PyDLL(None).fork), 1),
+    ],
+    ids=["os.fork", "subprocess", "C fork"],
+)
+def test_a_waiter_takes_over_from_a_dead_owner_whose_child_lives(
+    cache, waiting, start_child, timeout
+):
+    started = Signal()
+
+    def midway(progress):
+        started.send(start_child())
+        support.hang()
+
+    with ThreadPoolExecutor() as pool, child(download, cache, midway) as owner:
+        survivor = started.wait()
+        try:
+            waiter = pool.submit(get, cache, "a", timeout=timeout)
+            support.wait_until(lambda: waiting)
+            kill(owner)
+            assert waiter.result(10)
+        finally:
+            os.kill(survivor, signal.SIGKILL)
+    support.wait_until(lambda: cache.stats() and not support.downloads(cache))
+    audit(cache)
+
+
+def test_waiters_go_on_without_a_stopped_owner_which_can_still_finish(cache):
+    def stop(progress):
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    with child(download, cache, stop) as owner:
+        os.waitpid(owner.pid, os.WUNTRACED)
+        began = time.monotonic()
+        assert get(cache, "a", timeout=0.3)
+        assert time.monotonic() - began >= 0.3
+        assert cache.stats().bytes == support.room_for(2, 10 * KIB)  # its bytes still count
+        os.kill(owner.pid, signal.SIGCONT)
+        support.finish(owner)
+    assert not get(cache, "a")
+    audit(cache)
+
+
+@pytest.mark.parametrize(("piece", "waited"), [(64 * KIB, True), (10, False)])
+def test_a_waiter_outlasts_its_timeout_only_while_the_owner_makes_progress(cache, piece, waited):
+    started = Signal()
+
+    def slowly(progress):
+        started.send()
+        for _ in range(80):
+            time.sleep(0.025)
+            progress(piece)
+
+    with child(download, cache, slowly):
+        started.wait()
+        assert get(cache, "a", timeout=1) != waited
+
+
+def test_a_process_stopped_inside_the_ledger_blocks_neither_hits_nor_gets(cache):
+    def stop(books):
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    get(cache, "old")
+    with child(support.upkeep.run, cache._store, stop) as holder:
+        os.waitpid(holder.pid, os.WUNTRACED)
+        assert not get(cache, "old", timeout=1000)
+        assert get(cache, "new", timeout=0.2)
+        assert get(cache, "new", timeout=1000)  # it is known to be stuck by now
+        assert not support.prefetch(cache, "new")
+        with pytest.raises(NoProgressError, match="a stopped process holds the lock"):
+            pin(cache, "new", timeout=0.2).__enter__()
+    assert [get(cache, "new"), get(cache, "new")] == [True, False]
+    audit(cache)
+
+
+def test_a_pin_dies_with_its_owner(cache):
+    pinned = Signal()
+
+    def hold():
+        with pin(cache, "a", 600 * KIB):
+            pinned.then_hang()
+
+    with child(hold):
+        pinned.wait()
+        get(cache, "b", 600 * KIB)
+        assert cache._store.peek("b") is None
+    get(cache, "b", 600 * KIB)
+    assert cache._store.peek("b")
+    audit(cache)
+
+
+def test_a_forked_child_neither_ends_nor_keeps_its_parents_pin(cache):
+    left = Signal()
+    with contextlib.ExitStack() as workers:
+        with contextlib.ExitStack() as pins:
+            path = pins.enter_context(pin(cache, "a", 600 * KIB))
+            workers.enter_context(child(lambda: (pins.close(), left.then_hang())))
+            left.wait()
+            get(cache, "b", 600 * KIB)
+            assert path.exists()
+        get(cache, "b", 600 * KIB)
+        assert not path.exists()
+
+
+def test_sixteen_processes_on_four_keys_with_room_for_two(tmp_path):
+    cache = Cache(tmp_path, support.room_for(2, 50 * KIB))
+
+    def work(number):
+        for turn in range(12):
+            name = str((number + turn) % 4)
+            get(cache, name, 50 * KIB)
+            with pin(cache, name, 50 * KIB) as path:
+                assert path.read_bytes() == content(name, 50 * KIB)
+
+    support.in_parallel(16, work)
+    assert cache.stats().hits + cache.stats().misses == 16 * 12 * 2
+    audit(cache)
+
+
+def test_the_limit_holds_through_random_kills_and_forks(tmp_path):
+    peak, looks, stats = chaos.run(tmp_path, kills=150)
+    assert chaos.LIMIT / 2 < peak <= chaos.LIMIT
+    assert looks > 10
+    assert stats.evictions > 50
