@@ -161,9 +161,9 @@ def audit(cache):
         assert (len(data), zlib.crc32(data)) == (int(size, 16), int(checksum[:8], 16))
     assert downloads(cache) == []
     assert (header.reserved, stats.entries) == (0, len(files))
-    assert header.stored == sum(blocks(path.stat().st_size) for path in files)
-    assert header.resident == sum(blocks(e.size) for e in entries if e.state == RESIDENT)
-    assert header.prefetched == sum(blocks(e.size) for e in entries if e.state == PREFETCHED)
+    assert header.stored == sum(blocks(path.stat().st_size or 1) for path in files)
+    assert header.resident == sum(blocks(e.size or 1) for e in entries if e.state == RESIDENT)
+    assert header.prefetched == sum(blocks(e.size or 1) for e in entries if e.state == PREFETCHED)
     assert folder_size(cache.directory) <= stats.bytes <= stats.limit
 
 

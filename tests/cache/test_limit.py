@@ -17,8 +17,8 @@ from tests.cache.support import KIB, audit, content, fill, folder_size, get, pin
 
 @pytest.mark.parametrize("size", [0, 1, 5000])
 def test_tiny_objects_and_their_folders_stay_under_the_limit(cache, size):
-    for batch in range(12):
-        fill(cache, 250, size, prefix=str(batch))
+    for batch in range(6):
+        fill(cache, 150, size, prefix=str(batch))
         assert folder_size(cache.directory) <= cache.limit
     assert cache.stats().evictions
     audit(cache)

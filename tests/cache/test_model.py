@@ -71,7 +71,7 @@ class CacheModel(stateful.RuleBasedStateMachine):
         try:
             path = stack.enter_context(self.store.pin(name, source, 0.01))
         except NoSpaceError:
-            pinned = sum(support.blocks(len(data)) for _, _, data in self.pins)
+            pinned = sum(support.blocks(len(data) or 1) for _, _, data in self.pins)
             assert pinned + support.room_for(1, len(source.data)) + 16 * KIB > self.cache.limit
             return
         self.check(name, source, path.read_bytes())

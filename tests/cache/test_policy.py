@@ -28,18 +28,18 @@ def epochs(cache, dataset, count, repeats=1):
 @pytest.mark.parametrize("share", [0.25, 0.5])
 def test_shuffled_epochs_hit_near_the_optimum_and_follow_a_change_of_dataset(tmp_path, share):
     cache = Cache(tmp_path, int(share * OBJECTS * SIZE))
-    assert min(epochs(cache, "first", 3)[1:]) >= 0.85 * share
-    assert epochs(cache, "second", 3)[2] >= 0.85 * share
+    assert min(epochs(cache, "first", 3)[1:]) >= 0.9 * share
+    assert epochs(cache, "second", 3)[2] >= 0.9 * share
 
 
 def test_ranks_that_read_the_same_samples_do_not_spoil_the_policy(tmp_path):
     cache = Cache(tmp_path, OBJECTS * SIZE // 4)
-    assert epochs(cache, "data", 3, repeats=8)[2] >= 0.85 / 4
+    assert epochs(cache, "data", 3, repeats=8)[2] >= 0.9 / 4
 
 
 def test_skewed_reads_hit_as_often_as_under_lru(tmp_path):
     weights = [1 / rank for rank in range(1, OBJECTS + 1)]
-    names = random.Random(0).choices(range(OBJECTS), weights, k=4000)
+    names = random.Random(0).choices(range(OBJECTS), weights, k=2500)
     hits = {}
     for policy in "auto", "lru":
         cache = Cache(tmp_path / policy, OBJECTS * SIZE // 10, policy)

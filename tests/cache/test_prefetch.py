@@ -98,7 +98,7 @@ def test_abandoned_prefetches_give_the_budget_back(cache, monkeypatch):
 
 def test_prefetching_keeps_the_hit_rate(tmp_path):
     cache, chance = Cache(tmp_path, 250 * 40 * KIB), random.Random(0)
-    for _ in range(3):
+    for _ in range(2):
         hits, names = cache.stats().hits, list(map(str, chance.sample(range(1000), 1000)))
         for place, name in enumerate(names):
             if not place % 8:

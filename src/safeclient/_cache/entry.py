@@ -11,6 +11,7 @@ import struct
 import zlib
 from typing import NamedTuple
 
+from safeclient._cache.layout import BLOCK, charge
 from safeclient._cache.origin import Progress
 
 # States. Zero marks a free place in the table.
@@ -48,6 +49,11 @@ class Entry(NamedTuple):
     used: float = 0.0
     tick: int = 0  # the node's count of misses at its last use
     offset: int = 0  # of the record in the ledger; not stored
+
+    @property
+    def charge(self) -> int:
+        """An empty object counts a block too, or evicting it would never make room."""
+        return charge(self.size) or BLOCK
 
     def path(self, root: str) -> str:
         name = f"{self.digest.hex()}-{self.size:x}-{self.crc << 32 | self.nonce:016x}"

@@ -10,7 +10,7 @@ from safeclient._cache.books import Books
 from safeclient._cache.claim import Claim
 from safeclient._cache.entry import PREFETCHED, RETIRED, UNREAD, Entry, checksum, pack_version
 from safeclient._cache.header import BUCKET_CHARGE
-from safeclient._cache.layout import charge, log
+from safeclient._cache.layout import BLOCK, charge, log
 from safeclient._cache.ledger import Ledger
 from safeclient._cache.room import Room, Shortage, is_tidy_due
 from safeclient._text import printable
@@ -18,7 +18,7 @@ from safeclient._text import printable
 _FILES_A_SHELF = 1_000_000
 _PIECE = 8 << 20
 _THRASHING = (
-    "The cache %s thrashes: it has been refilled ten times over with almost no hits. Unless each"
+    "The cache %s thrashes: it has been refilled fifty times over with almost no hits. Unless each"
     " object is read only once, raise its limit."
 )
 
@@ -101,9 +101,11 @@ class Fill:
             if shortage := room.make(BUCKET_CHARGE, self._demand):
                 return shortage
             books.split()
+        if not claim.size and (shortage := room.make(BLOCK, self._demand)):
+            return shortage
         if self._demand:
             header.misses += 1
-            state, flags = room.state_for(claim.size), 0
+            state, flags = room.state_for(claim.size, was_prefetched=False), 0
         else:
             header.prefetches += 1
             usual = header.usual_prefetch or claim.size

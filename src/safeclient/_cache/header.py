@@ -10,7 +10,7 @@ import zlib
 from dataclasses import dataclass
 
 from safeclient._cache.entry import PREFETCHED, RECORD, RESIDENT, Entry
-from safeclient._cache.layout import BLOCK, charge
+from safeclient._cache.layout import BLOCK
 from safeclient._cache.policy import Pace
 
 SIZE = 512
@@ -63,7 +63,7 @@ class Header:
         return self.limit - self.bookkeeping
 
     def count(self, entry: Entry, sign: int) -> None:
-        size = sign * charge(entry.size)
+        size = sign * entry.charge
         self.entries += sign
         self.stored += size
         if entry.state == RESIDENT:

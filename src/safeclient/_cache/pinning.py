@@ -61,7 +61,7 @@ class Pins:
     def _why_not_wait(self, error: NoRoomError, since: float, timeout: float) -> str | None:
         shortage, me = error.shortage, threading.get_ident()
         entries = [entry for thread, entry in list(self._held.values()) if thread == me]
-        mine = sum({(entry.digest, entry.nonce): charge(entry.size) for entry in entries}.values())
+        mine = sum({(entry.digest, entry.nonce): entry.charge for entry in entries}.values())
         if shortage.missing > shortage.held:
             if shortage.on_disk:
                 return "the disk is too full"

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from safeclient._cache.entry import Entry
 
 SAMPLE = 8
-_WINDOW = 0.05
+_WINDOW = 0.04
 _PREFETCH_SHARE = 0.25
 _STALE_AFTER_IDLES = 6
 _STOPPED_AFTER_GAPS = 16
@@ -67,9 +67,9 @@ def is_telling(idle: int, entries: int) -> bool:
     return idle > entries * _WINDOW
 
 
-def may_reside(size: int, resident: int, ahead: int, capacity: int) -> bool:
-    """Whether residents can grow by `size`, and leave the window and what is fetched `ahead`."""
-    return resident + size + ahead <= capacity * (1 - _WINDOW)
+def may_reside(size: int, capacity: int, resident: int, prefetched: int, in_flight: int) -> bool:
+    """Whether residents can grow by `size`. Downloads in flight take their room from the window."""
+    return resident + size + prefetched + max(in_flight, capacity * _WINDOW) <= capacity
 
 
 def may_prefetch(size: int, ahead: int, capacity: int) -> bool:
@@ -77,7 +77,7 @@ def may_prefetch(size: int, ahead: int, capacity: int) -> bool:
 
 
 def is_thrashing(hits: int, evictions: int, entries: int) -> bool:
-    return evictions >= max(10 * entries, 500) and hits < evictions / 50
+    return evictions >= max(50 * entries, 500) and hits < evictions / 50
 
 
 def oldest_first(entries: Iterable[Entry]) -> list[Entry]:

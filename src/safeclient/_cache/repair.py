@@ -62,7 +62,7 @@ def _adopt(books: Books, entry: Entry) -> None:
     if rival := books.find(entry.digest):
         entry = entry._replace(state=RETIRED)
         if rival.state == RESIDENT and not rival.validated:  # adopted too: either may be the newer
-            header.resident -= charge(rival.size)
+            header.resident -= rival.charge
             syscalls.pwrite(books.fd, rival._replace(state=RETIRED).pack(), rival.offset)
     books.place_during_repair(entry)
 

@@ -63,11 +63,12 @@ class Room:
                 return shortage
         return None
 
-    def state_for(self, size: int) -> int:
-        """Where an object goes at its first read, while its bytes still count as fetched ahead."""
-        header = self._header
-        ahead = header.prefetched + header.reserved - charge(size)
-        fits = policy.may_reside(charge(size), header.resident, ahead, header.capacity)
+    def state_for(self, size: int, was_prefetched: bool) -> int:
+        """Where an object goes at its first read, while its bytes still count where they were."""
+        header, size = self._header, charge(size)
+        prefetched = header.prefetched - size * was_prefetched
+        in_flight = header.reserved - size * (not was_prefetched)
+        fits = policy.may_reside(size, header.capacity, header.resident, prefetched, in_flight)
         return RESIDENT if fits or self._lru else PASSING
 
     def shrink(self) -> None:
@@ -111,14 +112,14 @@ class Room:
             return False
         chosen: list[Entry] = []
         for entry in self._victims(demand):
-            if not chosen and charge(entry.size) >= missing:
+            if not chosen and entry.charge >= missing:
                 if self._evict(entry):
                     return True
             elif not self._books.is_pinned(entry):
                 chosen.append(entry)
-                missing -= charge(entry.size)
+                missing -= entry.charge
                 if missing <= 0:
-                    missing += sum(charge(one.size) for one in chosen if not self._evict(one))
+                    missing += sum(one.charge for one in chosen if not self._evict(one))
                     if missing <= 0:
                         return True
                     chosen = []
@@ -139,7 +140,7 @@ class Room:
         header.pace.observe(header.misses, hits, idle)
         offered: set[int] = set()
         pages = self._pages()
-        while sample := list(itertools.islice(pages, _PAGES_A_SAMPLE)):
+        while sample := self._sample(pages):
             for entry in self._best_of(sample):
                 offered.add(entry.offset)
                 yield entry
@@ -153,6 +154,17 @@ class Room:
             raise DamagedError
         if demand:
             yield from reversed(policy.oldest_first(protected))  # the newest is needed last
+
+    def _sample(self, pages: Iterator[Page]) -> list[Page]:
+        """A few pages; more if those hold nothing from the window, though it is not empty."""
+        header, sample = self._header, list(itertools.islice(pages, _PAGES_A_SAMPLE))
+        in_window = header.stored - header.resident - header.prefetched
+        if in_window and not any(PASSING in page.states for page in sample):
+            for page in itertools.islice(pages, 3 * _PAGES_A_SAMPLE):
+                sample.append(page)
+                if PASSING in page.states:
+                    break
+        return sample
 
     def _best_of(self, sample: list[Page]) -> Iterator[Entry]:
         def in_state(state: int) -> Iterator[Entry]:

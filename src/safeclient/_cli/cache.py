@@ -174,7 +174,7 @@ class _Warming:
         if not self.count:
             return False
         capacity = upkeep.capacity(self._cache._store)
-        return policy.may_reside(more * self._charged // self.count, self._charged, 0, capacity)
+        return policy.may_reside(more * self._charged // self.count, capacity, self._charged, 0, 0)
 
     def _fetch(self, url: str) -> int:
         with self._fetcher.local_path(url) as path:
@@ -191,5 +191,5 @@ class _Warming:
             else:
                 self.count += 1
                 self.size += size
-                self._charged += charge(size)
+                self._charged += charge(size or 1)
             self._progress.advance(self._task)

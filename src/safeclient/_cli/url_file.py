@@ -4,8 +4,7 @@ import os
 from collections.abc import Iterator
 
 from safeclient._errors import InvalidArgumentError, from_os_error
-
-_SCHEMES = ("s3://", "s3a://")
+from safeclient._s3.url import parse_url
 
 
 def read_urls(path: str | os.PathLike[str]) -> Iterator[str]:
@@ -22,10 +21,10 @@ def read_urls(path: str | os.PathLike[str]) -> Iterator[str]:
                     text = text[1:-1].replace('""', '"')
                 if not text or text.startswith("#"):
                     continue
-                if not text.lower().startswith(_SCHEMES):
-                    raise InvalidArgumentError(
-                        f"{path}, line {number}: expected one s3:// URL, found {text[:100]!r}"
-                    )
+                try:
+                    parse_url(text)
+                except InvalidArgumentError as error:
+                    raise InvalidArgumentError(f"{path}, line {number}: {error}") from None
                 yield text
     except UnicodeDecodeError:
         raise InvalidArgumentError(f"{path} is not UTF-8 text: save it again as UTF-8") from None

@@ -1,0 +1,128 @@
+import json
+import os
+
+import pytest
+
+from safeclient import InvalidArgumentError, NotFoundError, S3Fetcher
+from safeclient._cli.main import main
+from safeclient._cli.url_file import read_urls
+from tests.cache import support
+from tests.cache.support import KIB, audit, content, fill, get, pin
+
+
+@pytest.fixture
+def run(capsys):
+    def command(*words):
+        status = main(["cache", *map(str, words)])
+        return status, "".join(capsys.readouterr())
+
+    return command
+
+
+def test_info_shows_the_counts_and_keeps_the_limit(cache, run):
+    get(cache, "a"), get(cache, "a")
+    status, text = run("info", cache.directory)
+    assert status == 0
+    assert "44.0 KiB of 1.0 MiB" in text
+    assert "1 (50.0%)" in text
+    assert json.loads(run("info", cache.directory, "--json")[1]) == vars(cache.stats())
+
+
+@pytest.mark.parametrize("action", ["info", "verify", "clear"])
+def test_a_folder_that_is_no_cache_is_left_alone(tmp_path, run, action):
+    assert run(action, tmp_path) == (1, f"safeclient: there is no cache in {tmp_path}\n")
+    assert os.listdir(tmp_path) == []
+
+
+def test_verify_drops_damaged_files(cache, run):
+    names = fill(cache, 30)
+    support.object_files(cache)[0].write_bytes(bytes(10 * KIB))
+    status, text = run("verify", cache.directory)
+    assert (status, text.strip()) == (1, "Checked 30 objects: 1 damaged and dropped.")
+    assert sum(get(cache, name) for name in names) == 1
+    assert run("verify", cache.directory)[0] == 0
+
+
+def test_clear_spares_a_pinned_file_but_stops_serving_it(cache, run):
+    fill(cache, 60)
+    with pin(cache, "a") as path:
+        assert "Deleted 60 objects. 1 in use" in run("clear", cache.directory)[1]
+        assert path.read_bytes() == content("a", 10 * KIB)
+        assert get(cache, "a")
+    audit(cache)
+    assert cache.stats().entries == 1
+
+
+def test_the_commands_work_beside_a_running_job(cache, run):
+    stop = support.FORK.RawValue("b")
+
+    def job():
+        while not stop.value:
+            for name in fill(cache, 120)[-20:]:
+                with pin(cache, name) as path:
+                    assert path.read_bytes() == content(name, 10 * KIB)
+
+    with support.child(job) as process:
+        for action in ["info", "verify", "clear"] * 3:
+            misses = cache.stats().misses
+            support.wait_until(lambda misses=misses: cache.stats().misses > misses + 30)
+            assert run(action, cache.directory)[0] == 0
+        stop.value = 1
+        support.finish(process)
+    audit(cache)
+
+
+def test_warm_fills_from_a_prefix_and_stops_when_full(scripted, cache, run):
+    scripted.put("data/", b"")
+    urls = [scripted.put(f"data/{number:03}", bytes(10 * KIB)) for number in range(150)]
+    status, text = run("warm", cache.directory, "s3://bucket/data/")
+    assert status == 0
+    assert "the cache is full" in text
+    stats = cache.stats()
+    assert (stats.evictions, stats.limit) == (0, cache.limit)
+    assert stats.bytes > 0.9 * cache.limit
+    scripted.forget()
+    assert all(map(S3Fetcher(cache=cache).get, urls[: stats.entries]))
+    assert scripted.requests == []
+
+
+def test_warm_from_a_file_goes_past_a_missing_object(scripted, tmp_path, run):
+    listing = tmp_path / "urls.txt"
+    listing.write_text(f"s3://bucket/missing\n{scripted.put('a', b'bytes')}\n")
+    assert "give one, like --limit" in run("warm", tmp_path / "new", listing)[1]
+    status, text = run("warm", tmp_path / "new", listing, "--limit", "1 MB")
+    assert status == 1
+    assert "s3://bucket/missing" in text
+    assert "Cached 1 object, 5 B. 1 failed." in text
+    assert "no objects in" in run("warm", tmp_path / "new", "s3://bucket/typo/")[1]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        b"s3://b/a b\nS3A://b/\xc3\xa9,#1",
+        b"\xef\xbb\xbfs3://b/a b\r\nS3A://b/\xc3\xa9,#1\r\n\r\n",
+        b"# notes\r\r  s3://b/a b\t\rS3A://b/\xc3\xa9,#1 \r",
+        b'"s3://b/a b"\n""\n"S3A://b/\xc3\xa9,#1"\n',
+    ],
+)
+def test_a_file_of_urls_is_read_as_people_save_it(tmp_path, saved):
+    (tmp_path / "urls").write_bytes(saved)
+    assert list(read_urls(tmp_path / "urls")) == ["s3://b/a b", "S3A://b/é,#1"]
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (b"s3://b/a\nurl\n", "line 2: .* is not an S3 URL"),
+        (b"s3://b\n", "line 1: .* no key"),
+        (b"https://host/key?Signature=secret\n", r"line 1: 'https://host/key\?\.\.\.' is not"),
+        ("s3://b/a\n".encode("utf-16"), "save it again as UTF-8"),
+    ],
+)
+def test_a_bad_file_of_urls_is_explained(tmp_path, saved, message):
+    (tmp_path / "urls").write_bytes(saved)
+    with pytest.raises(InvalidArgumentError, match=message):
+        list(read_urls(tmp_path / "urls"))
+    with pytest.raises(NotFoundError, match="cannot read"):
+        list(read_urls(tmp_path / "absent"))
