@@ -1,5 +1,6 @@
 """Hit rates of the cache on real folders, beside LRU, diskcache and fsspec's simplecache."""
 
+import argparse
 import itertools
 import logging
 import random
@@ -85,10 +86,14 @@ def report(work, rates, target):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shares", type=float, nargs="*", default=[0.1, 0.25, 0.5])
+    parser.add_argument("--zipf", type=float, nargs="*", default=[0.8, 1.0, 1.2])
+    arguments = parser.parse_args()
     logging.getLogger("safeclient").setLevel(logging.ERROR)  # LRU thrashes, as the table shows
     print(f"{'hit rate':<44}" + "".join(f"{label:>10}" for label in (*READERS, "target")))
     met = []
-    for share, processes in itertools.product((0.1, 0.25, 0.5), (1, 8)):
+    for share, processes in itertools.product(arguments.shares, (1, 8)):
         rates = measure(epochs("first", 3) + epochs("second", 3), share, processes)
         setting = f"cache {share:.0%}, {processes} process{'es' * (processes > 1)}"
         worst = {label: min(values[1:3]) for label, values in rates.items()}
@@ -96,7 +101,7 @@ def main():
         third = {label: values[5] for label, values in rates.items()}
         met.append(report(f"{setting}: new data, epoch 3", third, 0.9 * share))
     names = epochs("zipf", 1)[0]
-    for exponent in 0.8, 1.0, 1.2:
+    for exponent in arguments.zipf:
         weights = [rank**-exponent for rank in range(1, OBJECTS + 1)]
         reads = random.Random(0).choices(names, weights, k=5 * OBJECTS)
         rates = {label: values[0] for label, values in measure([reads], 0.1, 1).items()}

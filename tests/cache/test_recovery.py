@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from safeclient import Cache, CacheError
-from safeclient._cache import ledger, upkeep
+from safeclient._cache import ledger, syscalls, upkeep
 from safeclient._cache.entry import RECORD
 from safeclient._cache.header import TABLE_AT
 from tests.cache.support import KIB, Source, audit, content, fill, get, ledger_of, object_files, pin
@@ -53,6 +53,18 @@ def test_a_record_that_vanished_is_found_when_its_room_is_needed(cache):
     overwrite(TABLE_AT, bytes(RECORD.size))(ledger_of(cache))
     with pin(cache, "everything", cache.limit - 32 * KIB, timeout=1):
         pass
+    audit(cache)
+
+
+def test_a_ledger_replaced_during_a_change_does_not_miss_it(cache, monkeypatch):
+    def replace_then_rename(*paths):
+        monkeypatch.undo()
+        ledger_of(cache).unlink()
+        Cache(cache.directory, cache.limit)
+        syscalls.rename(*paths)
+
+    monkeypatch.setattr(syscalls, "rename", replace_then_rename)
+    get(cache, "a")
     audit(cache)
 
 

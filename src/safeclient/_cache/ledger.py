@@ -102,7 +102,9 @@ class Ledger:
             damaged = False
             for _ in range(_ATTEMPTS):
                 try:
-                    return self._attempt(change, timeout, damaged)
+                    result = self._attempt(change, timeout, damaged)
+                    self._recount_if_replaced(timeout)
+                    return result
                 except DamagedError:
                     damaged = True
                 except _ReplacedError:
@@ -110,6 +112,14 @@ class Ledger:
             raise CacheError(f"the cache {self.layout.directory} keeps being changed from outside")
         finally:
             self._mutex.release()
+
+    def _recount_if_replaced(self, timeout: float) -> None:
+        """A ledger that was rebuilt during a change under the old one has missed that change."""
+        status = syscalls.stat(self.layout.ledger)
+        if self.file and status and status.inode != self.file.inode:
+            self.file = None
+            with contextlib.suppress(OSError, DamagedError, _ReplacedError):
+                self._attempt(lambda books: None, timeout, damaged=True)
 
     def _attempt(self, change: Callable[[Books], T], timeout: float, damaged: bool) -> T:
         file = self.file or LedgerFile(self.layout)

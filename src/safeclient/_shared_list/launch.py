@@ -11,13 +11,11 @@ def launch_identity() -> str:
     """Equal in all ranks of a launch on this node, and in no other job, earlier run or restart."""
     parent = multiprocessing.parent_process()
     pid = parent.pid if parent and parent.pid else os.getpid()
+    settings = [os.environ.get(name) for name in _SETTINGS]  # one parent may start several jobs
     try:
         # What a process was started with, not os.environ: a launcher may be a rank as well.
         environment = _environment(pid)
-        settings = []
         if variable := _rank_variable(environment):
-            if "TORCHELASTIC_RUN_ID" in environment:
-                settings = [environment.get(name) for name in _SETTINGS]
             launcher = pid
             while launcher and variable in _environment(launcher):
                 launcher = int(_status(launcher)[1])
