@@ -19,11 +19,11 @@ def python(code):
     return "--", sys.executable, "-c", code
 
 
-def wait_until(condition, seconds=90):
+def wait_until(condition, seconds=80, pause=0.05, otherwise=lambda: "timed out"):
     deadline = time.monotonic() + seconds
     while not condition():
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.05)
+        assert time.monotonic() < deadline, otherwise()
+        time.sleep(pause)
 
 
 class Probe:
@@ -50,4 +50,5 @@ class Probe:
 
     def __exit__(self, *exception):
         self.process.terminate()
-        self.process.communicate(timeout=60)
+        with self.process:
+            self.process.wait(60)

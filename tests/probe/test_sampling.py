@@ -29,7 +29,7 @@ def test_memory_is_counted_by_kind():
             return {name for name, now in counters().items() if now - before[name] > 48 * MIB}
 
     assert gained(mmap.MAP_PRIVATE) - {"written"} == {"anon", "pss_anon", "uss"}
-    shared = {"shared", "pss_shared", "uss", "mapped", "shared_mapped"}
+    shared = {"shared", "pss_shared", "uss", "shared_mapped"}
     assert gained(mmap.MAP_SHARED) - {"written"} == shared
 
 

@@ -33,7 +33,7 @@ def workers(count=2, parent=0, rank=None, first=1, **columns):
             5,
             "MiB/s",
         ),
-        ({"mapped": LEAKING, "shared_mapped": LEAKING}, "shared-memory", 5, "MiB/s"),
+        ({"descriptors": 10 * T, "shared_mapped": LEAKING}, "shared-memory", 5, "MiB/s"),
     ],
 )
 def test_each_cause_is_reported_without_its_symptoms(columns, cause, rate, unit):
@@ -44,7 +44,7 @@ def test_each_cause_is_reported_without_its_symptoms(columns, cause, rate, unit)
 @pytest.mark.parametrize(
     ("columns", "note"),
     [
-        ({"file": LEAKING, "mapped": LEAKING}, "page cache"),
+        ({"file": LEAKING}, "page cache"),
         ({"shared": LEAKING, "shared_mapped": 500 * MIB}, "blocks whose size is fixed"),
         ({"anon": np.minimum(T, 10) * 30 * MIB}, "then held its level"),
     ],

@@ -55,6 +55,10 @@ _ADVICE: dict[Kind, str] = {
     "copied": "Forked workers copy the parent's pages as they read its Python objects, up to one"
     " copy each. Keep the dataset's large list in safeclient.SharedList or a numpy array.",
 }
+_SMALL_TENSORS = (
+    "The descriptors are files in /dev/shm, as every tensor from a DataLoader worker holds:"
+    " .clone() any part of a batch that you keep, labels too."
+)
 _IF_CREEP = (
     " The gain is small so far, so it may be malloc fragmenting, which levels off: if so, it goes"
     " away with MALLOC_MMAP_THRESHOLD_=65536."
@@ -168,6 +172,8 @@ def _finding(
         and growth.fastest * (timeline.end - growth.since) < CREEP * growth.level
     ):
         advice += _IF_CREEP
+    if growth.kind == "descriptors" and newest == "files in /dev/shm":
+        advice = _SMALL_TENSORS
     return Finding(
         cause=_CAUSES[growth.kind],
         role=process.role,

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
+from scipy import stats
 
 from safeclient.probe._lines import Array, Line
 from safeclient.probe._recording import Process
@@ -70,7 +71,7 @@ def survey(timeline: Timeline) -> Survey:
             if kind == "heap":
                 found.detectable = max(found.detectable, trend.detectable)
                 found.crept = max(found.crept, trend.crept)
-        _note(found, _shared_trend(timeline, life), "shared", life)
+        _survey_shared(timeline, life, found)
 
     if lives:
         _survey_shm_files(timeline, lives, found)
@@ -97,17 +98,24 @@ def _note(found: Survey, trend: Trend, kind: Kind, life: Life) -> None:
         found.doubts.append((trend.doubt, kind, life.process))
 
 
-def _shared_trend(timeline: Timeline, life: Life) -> Trend:
-    """Growth counts only if more is mapped: reading through a fixed block raises RSS too."""
-    # A batch that is kept but never read is mapped without being resident.
-    for column in ("shared", "mapped"):
-        trend = _judge(timeline, "shared", *life.series(column))
-        if trend.line:
-            expected = _rise(trend.line, life.series("shared_mapped")[0])
-            gain = life.gain("shared_mapped", trend.line.x[0])
-            if (column == "shared") if gain is None else gain > expected / 2:
-                return trend
-    return Trend()
+def _survey_shared(timeline: Timeline, life: Life, found: Survey) -> None:
+    # Growth counts only if more is mapped: reading through a fixed block raises RSS too.
+    if line := _judge(timeline, "shared", *life.series("shared")).line:
+        gain = life.gain("shared_mapped", line.x[0])
+        if gain is None or gain > _rise(line, life.series("shared_mapped")[0]) / 2:
+            _note(found, Trend(line), "shared", life)
+            return
+    # A batch that is kept but never read is mapped without being resident, and has a descriptor.
+    x, mapped = life.series("shared_mapped")
+    for growth in list(found.growths):
+        if (growth.kind, growth.processes) == ("descriptors", (life.process,)):
+            late = x >= growth.since
+            rates = np.diff(mapped[late]) / np.diff(x[late])
+            rate = float(np.median(rates)) if len(rates) >= 2 else 0.0
+            if rate * (timeline.end - growth.since) >= _LEAST["shared"][0]:
+                margin = max(rate * growth.margin / growth.rate, 2 * float(stats.sem(rates)))
+                figures = rate, rate, margin, growth.since, float(mapped[-1])
+                found.growths.append(Growth("shared", growth.processes, *figures))
 
 
 def _survey_shm_files(timeline: Timeline, lives: list[Life], found: Survey) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _FORKED_WITHOUT_EXEC = 0x40
-_STATUS = re.compile(rb"\n(Rss\w+|Vm(?:Size|Data|Stk|Swap)|Threads):\s+(\d+)")
+_STATUS = re.compile(rb"\n(Rss\w+|VmSwap|Threads):\s+(\d+)")
 _ROLLUP = re.compile(rb"\n(\w+):\s+(\d+)")
 _SHARED_MAPPING = re.compile(
     rb"\n(\w+)-(\w+) ...s \S+ \S+ \d+ +(?:/dev/shm/|/memfd:|/dev/zero|/SYSV|\[anon_shmem)"
@@ -73,7 +73,6 @@ def quick_counters(pid: int) -> dict[str, int]:
         "file": status[b"RssFile"] << 10,
         "shared": status[b"RssShmem"] << 10,
         "swap": status[b"VmSwap"] << 10,
-        "mapped": (status[b"VmSize"] - status[b"VmData"] - status[b"VmStk"]) << 10,
         "threads": status[b"Threads"],
     }
     with contextlib.suppress(PermissionError):

@@ -26,7 +26,7 @@ Role = Literal["main", "launcher", "rank", "worker", "other"]
 Event = dict[str, Any]
 
 # Sizes are bytes. These cost next to nothing to read, and are in every sample.
-QUICK_COLUMNS = ("anon", "file", "shared", "swap", "mapped", "descriptors", "threads", "children")
+QUICK_COLUMNS = ("anon", "file", "shared", "swap", "descriptors", "threads", "children")
 # These walk the page tables, so only some samples have them. `copied` is `pss_anon` less `anon`,
 # both from one walk: it rises only when pages shared since a fork stop being shared.
 DEEP_COLUMNS = ("pss_anon", "pss_file", "pss_shared", "uss", "copied", "shared_mapped", "written")

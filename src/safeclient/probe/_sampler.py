@@ -81,7 +81,10 @@ class Sampler:
 
         self._record(now, step, job, rows)
         cost = time.thread_time() - clock
-        self._deep_due += cost / _WHOLE_SHARE
+        if (
+            len(self._recorder.recording.samples) > 1
+        ):  # the first sample reads every process on the machine, once
+            self._deep_due += cost / _WHOLE_SHARE
         self._quick_costs.append(cost - extras)
         # A long run keeps only so many samples, so it need not take them as often.
         idle = min((now - self._started) / (2 * MOST_SAMPLES), _LONGEST_IDLE_PAUSE)

@@ -50,7 +50,9 @@ def rows(timeline: Timeline, findings: tuple[Finding, ...], every: bool = False)
     """The processes of the last full sample of the working phase, and any that are to blame."""
     blamed = blamed_pids(timeline.recording, findings)
     readings = timeline.total("pss_anon")[0]
-    end = max(readings[readings <= timeline.end], default=timeline.end)
+    end = max(
+        readings[(readings >= timeline.start) & (readings <= timeline.end)], default=timeline.end
+    )
     lives = [
         part
         for life in timeline.lives

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import gc
 import itertools
+import operator
 import time
 import tracemalloc
 import types
@@ -25,6 +26,7 @@ _MOST_NAMED = 16
 class Census:
     def __init__(self) -> None:
         self._history: list[tuple[float, dict[str, int], dict[str, int]]] = []
+        self._names: dict[int, str | None] = {}
         self._started = time.monotonic()
         self._fingerprints: dict[int, tuple[int, list[int]]] = {}
 
@@ -46,12 +48,11 @@ class Census:
         counts = {"sessions": len(boto), "clients": len(of(*clients)), "nodes": _nodes(tensors)}
         makers = collections.Counter(map(heap.made_at, (boto + of(*clients))[-100:]))
         # The collector does not track a dict of arrays or strings, so reach those by their owners.
-        owners = of(dict) + of(*own)[:1000]
-        attributes = gc.get_referents(*(o for o in owners if type(o) is not dict or len(o) < 1000))
-        untracked = {id(d): d for d in attributes if type(d) is dict and not gc.is_tracked(d)}
-        contents = list(containers.survey([*of(*CONTAINERS), *untracked.values()]))
-        ours = (found, tensors, boto, owners, attributes, untracked, *found.values())
-        contents = [c for c in contents if not any(c.container is mine for mine in ours)]
+        attributes = gc.get_referents(*_small(of(dict)), *of(*own)[:1000])
+        is_dict = map(operator.is_, map(type, attributes), itertools.repeat(dict))
+        untracked = itertools.filterfalse(gc.is_tracked, itertools.compress(attributes, is_dict))
+        unique = {id(held): held for held in untracked if len(held) >= containers.FEWEST_ITEMS}
+        contents = list(containers.survey([*of(*CONTAINERS), *unique.values()]))
         return {
             **self._growth(_bytes_by_line(tensors), counts),
             "boto_source": next((source for source, _ in makers.most_common() if source), None),
@@ -86,17 +87,20 @@ class Census:
         notable.sort(key=lambda c: -c.size)
         before = self._fingerprints
         self._fingerprints = {id(c.container): (c.count, c.fingerprint) for c in notable}
-        named = {id(c.container) for c in notable[:_MOST_NAMED]}
-        candidates = (h for h in holders[:5000] + dicts if type(h) is not dict or len(h) < 1000)
-        holders = [h for h in candidates if not named.isdisjoint(map(id, gc.get_referents(h)))]
+        named = [c.container for c in notable[:_MOST_NAMED] if id(c.container) not in self._names]
+        if named:
+            namespaces = set(map(id, dicts))
+            holders = holders[:5000] + _small(
+                [h for h in gc.get_referrers(*named) if id(h) in namespaces]
+            )
+            self._names.update((id(held), heap.name_of(held, holders)) for held in named)
+        self._names = {key: name for key, name in self._names.items() if key in self._fingerprints}
         described = []
         for c in notable[:256]:
             count, fingerprint = before.get(id(c.container), (0, c.fingerprint))
             described.append(
                 {
-                    "name": heap.name_of(c.container, holders)
-                    if id(c.container) in named
-                    else None,
+                    "name": self._names.get(id(c.container)),
                     "items": c.count,
                     "size": c.size,
                     "objects": c.objects,
@@ -110,10 +114,15 @@ class Census:
         return described
 
 
+def _small(dicts: list[Any]) -> list[Any]:
+    """Namespaces rather than data, whose items must not be touched."""
+    return list(itertools.compress(dicts, map((1000).__gt__, map(len, dicts))))
+
+
 def _bytes_by_line(tensors: list[Any]) -> collections.Counter[str]:
     lines: collections.Counter[str] = collections.Counter()
     if tracemalloc.is_tracing():
-        for statistic in tracemalloc.take_snapshot().statistics("traceback")[:2000]:
+        for statistic in tracemalloc.take_snapshot().statistics("traceback")[:1000]:
             if source := heap.source_of(statistic.traceback):
                 lines[source] += statistic.size
     # tracemalloc sees a tensor's Python object but not its storage.

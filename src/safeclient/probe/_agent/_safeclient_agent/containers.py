@@ -11,8 +11,8 @@ from typing import Any
 from .heap import loaded
 
 CONTAINERS = (list, dict, collections.deque, collections.OrderedDict, collections.defaultdict)
-MANY_ITEMS = 10_000
-_FEWEST_ITEMS = 8
+_MANY_ITEMS = 10_000
+FEWEST_ITEMS = 8
 _SAMPLE = 64
 
 
@@ -46,9 +46,9 @@ class Contents:
 
 def survey(containers: list[Any]) -> Iterator[Contents]:
     arrays = (*loaded("numpy", "ndarray")[:1], *loaded("torch", "Tensor")[:1], memoryview)
-    for container in containers:
+    for container in itertools.compress(containers, map(FEWEST_ITEMS.__le__, map(len, containers))):
         try:
-            if len(container) >= _FEWEST_ITEMS and _is_promising(container, arrays):
+            if _is_promising(container, arrays):
                 yield Contents(container, _sample(container), arrays)
         except Exception:  # it changed meanwhile, or holds a tensor that has no storage
             continue
@@ -71,7 +71,7 @@ def extent(array: Any) -> tuple[int, int, int]:
 
 
 def _is_promising(container: Any, arrays: tuple[type, ...]) -> bool:
-    if len(container) >= MANY_ITEMS:
+    if len(container) >= _MANY_ITEMS:
         return True
     first = next(iter(container.values() if isinstance(container, dict) else container))
     kinds = (*arrays, bytes, bytearray)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import gc
 import itertools
@@ -16,6 +17,10 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _AGENT = os.path.dirname(__file__)
 
 
+class _Found(list):  # type: ignore[type-arg]
+    """Not a plain list, or it would find itself and keep everything alive in a cycle."""
+
+
 def instances(classes: Iterable[type]) -> list[Any]:
     """Every object that the collector tracks whose class is exactly one of these.
 
@@ -24,7 +29,7 @@ def instances(classes: Iterable[type]) -> list[Any]:
     """
     wanted = set(map(id, classes))
     objects, again = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [None])))
-    return list(itertools.compress(objects, map(wanted.__contains__, map(id, map(type, again)))))
+    return _Found(itertools.compress(objects, map(wanted.__contains__, map(id, map(type, again)))))
 
 
 def loaded(module: str, name: str) -> list[type]:
@@ -56,15 +61,30 @@ def is_users(filename: str) -> bool:
 
 def source_of(traceback: tracemalloc.Traceback | None) -> str | None:
     """The user's innermost line, or else the innermost of all. None for our own allocations."""
-    frames = [(frame.filename, frame.lineno) for frame in reversed(traceback or ())]
-    if not frames or any(filename.startswith(_AGENT) for filename, _ in frames):
+    if not traceback:
         return None
-    filename, line = next((frame for frame in frames if is_users(frame[0])), frames[0])
-    return f"{filename}:{line}"
+    for frame in reversed(traceback):
+        if frame.filename.startswith(_AGENT):
+            return None
+        if is_users(frame.filename):
+            return str(frame)
+    return str(traceback[-1])
 
 
 def made_at(thing: object) -> str | None:
-    return source_of(tracemalloc.get_object_traceback(thing))
+    traceback = tracemalloc.get_object_traceback(thing)
+    if traceback is None and sys.version_info[:2] == (3, 11):
+        # 3.11 forgets the two words that come before an object with attributes.
+        frames = _traceback_at()(0, id(thing) - 4 * ctypes.sizeof(ctypes.c_void_p))
+        traceback = frames and tracemalloc.Traceback(frames)
+    return source_of(traceback)
+
+
+@functools.lru_cache(maxsize=1)
+def _traceback_at() -> Any:
+    """Looks an address up in tracemalloc's table, and never reads from it."""
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_uint, ctypes.c_size_t)
+    return signature(("_PyTraceMalloc_GetTraceback", ctypes.pythonapi))
 
 
 def name_of(container: object, holders: list[Any]) -> str | None:
