@@ -31,7 +31,8 @@ sys.stdin.read()
 # Each prints how often its statement ran in 3 s, once tracing has begun.
 TIMED = """
 import json, time, numpy as np
-matrix, record = np.ones((300, 300)), json.dumps([{{"id": n, "tags": ["a", "b"]}} for n in range(99)])
+matrix = np.ones((300, 300))
+record = json.dumps([{{"id": n, "tags": ["a", "b"]}} for n in range(99)])
 time.sleep(1.5)
 count, end = 0, time.monotonic() + 3
 while time.monotonic() < end:

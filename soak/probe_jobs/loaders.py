@@ -98,10 +98,10 @@ def workers_of_one_rank_leak(seconds):
     train(Samples(leak=0.05 * (os.environ["RANK"] == "1"), noise=4), seconds)
 
 
-@job("heap", 1, "rank", rank=0, ranks=2)
+@job("heap", 6, "rank", rank=0, ranks=2)
 def rank_leaks_while_workers_restart(seconds):
     kept = []
-    leak = 0.1 * (os.environ["RANK"] == "0")
+    leak = 0.6 * (os.environ["RANK"] == "0")
     train(Samples(240, noise=4), seconds, lambda: kept.append(block(leak)))
 
 

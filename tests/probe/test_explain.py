@@ -12,9 +12,9 @@ libc.malloc.restype = ctypes.c_void_p
 kept, child = [], os.fork()
 for _ in range(200):
     if child:
-        ctypes.memset(libc.malloc(2**19), 1, 2**19)
+        ctypes.memset(libc.malloc(2**20), 1, 2**20)
     else:
-        kept.append(b"x" * len(kept[-1] if kept else bytes(2**19)))
+        kept.append(b"x" * 2**20)
     time.sleep(0.1)
 if child:
     os.wait()

@@ -4,12 +4,14 @@ import mmap
 import os
 import subprocess
 import sys
+import threading
 import time
+import types
 
 import pytest
 
 from safeclient import ProbeError
-from safeclient.probe import _procfs, _sampler
+from safeclient.probe import _newcomers, _procfs, _sampler
 from safeclient.probe._limits import cgroup_folders, read_limits
 from safeclient.probe._recording import Recorder, header
 from safeclient.probe._shm import ShmFiles
@@ -120,3 +122,20 @@ else:
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=60)
     assert b"ProbeError: no permission to read process" in result.stderr
+
+
+def test_a_new_child_is_found_without_listing_the_machine_and_a_thread_is_not(monkeypatch):
+    tree, done = Tree(os.getpid()), threading.Event()
+    tree.refresh()
+    before = set(tree.members)
+    monkeypatch.setattr(_newcomers, "_MOST_TRIED", 2**22)
+    monkeypatch.setattr(_newcomers, "time", types.SimpleNamespace(monotonic=int, thread_time=int))
+    last = _procfs.last_pid()
+    thread = threading.Thread(target=done.wait)
+    thread.start()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        if child.pid > last:  # or else the pids have wrapped round
+            monkeypatch.setattr(_procfs, "pids", set)
+        tree.refresh()
+    done.set()
+    assert tree.members.keys() - before == {child.pid}

@@ -66,5 +66,7 @@ def test_explain_names_each_known_waste(tmp_path):
         wait_until(lambda: '"insight"' in probe.recorded())
         wait_until(lambda: not missing(), pause=1, otherwise=missing)
         probe.process.stdin.close()
-        assert probe.finish()[1]["job_status"] == 0
+        report = probe.finish()[1]
+    assert report["job_status"] == 0
+    assert [hint["kind"] for hint in report["hints"]].count("copied-list") == 1
     assert "safeclient.SharedList" in probe.log.read_text()

@@ -22,7 +22,7 @@ class Captions(IterableDataset):
         while True:
             sum(map(len, self.captions))
             self.buffer[random.randrange(40)] = os.urandom(1) * 2**20
-            yield torch.ones(2**16)
+            yield torch.ones(2**17)
 
 
 def running():
@@ -36,7 +36,7 @@ sessions, losses, clips = [], [], []
 for _ in itertools.cycle(loader):
     if not running():
         break
-    if len(losses) % 4 == 0:
+    if len(sessions) < 8:
         sessions.append(boto3.Session("dummy", "dummy"))  # boto3-sessions
-    losses.append((weight * 2).exp().sum())  # autograd-graphs
-    clips.append(np.ones(2**20, np.uint8)[:64])  # line
+    losses.append(sum(weight))  # autograd-graphs
+    clips.append(np.ones(2**22, np.uint8)[:64])  # line

@@ -85,6 +85,8 @@ def _judge(timeline: Timeline, kind: Kind, x: Array, y: Array) -> Trend:
     last = len(y) - int(np.argmax(y[::-1][: max(len(y) // 20, 1)] >= np.median(y[-len(y) // 5 :])))
     amount, share = _LEAST[kind]
     least = max(amount, share * float(np.median(y)))
+    if kind == "heap" and timeline.recording.insights:
+        least *= 4  # the agent of --explain fragments the heap by itself
     creep = CREEP * float(np.median(y)) if kind == "heap" else 0.0
     return find_trend(x[:last], y[:last], least, shortest_run(timeline) / 2, creep)
 

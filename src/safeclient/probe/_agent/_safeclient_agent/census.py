@@ -36,9 +36,10 @@ class Census:
         clients = heap.loaded("botocore.client", "BaseClient")
         tensor, own = heap.loaded("torch", "Tensor")[:1], heap.users_classes()
         holders = (*own, types.GeneratorType)
-        found = collections.defaultdict(list)
         wanted = (*CONTAINERS, *holders, itertools.cycle, *sessions, *cores, *clients, *tensor)
-        for thing in heap.instances(wanted):
+        things = heap.instances(wanted)
+        found = collections.defaultdict(list)  # made afterwards, or it would hold itself
+        for thing in things:
             found[id(type(thing))].append(thing)
 
         def of(*classes: type) -> list[Any]:
