@@ -49,7 +49,7 @@ def hit_rate(read, names, processes):
     def work(number):
         hits[number] = sum(map(read, names[number::processes]))
 
-    support.in_parallel(processes, work)
+    support.in_parallel(processes, work, deadline=1000)
     return sum(hits) / len(names)
 
 

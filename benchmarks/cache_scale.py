@@ -1,26 +1,31 @@
 """The cost of opening, a hit and a miss with eviction, at 500,000 entries against 50,000.
 
-Each turn runs in a new process. The two caches take 2.5 GiB and a few minutes to fill.
+Each turn runs in a new process. The two caches take 2.5 GiB and a minute or two to fill.
 """
 
 import argparse
 import multiprocessing
+import os
 import random
 import statistics
 import sys
 import tempfile
 import time
+import zlib
 from pathlib import Path
 
 import psutil
 
 from safeclient import Cache
+from safeclient._cache import upkeep
+from safeclient._cache.entry import PASSING, RESIDENT, Entry, digest_of
+from safeclient._cache.header import REPAIR
 from tests.cache import support
 
 COUNTS = 50_000, 500_000
 SIZE = 4096
 READS = 2000
-TURNS = 7
+TURNS = 5
 TARGET = 1.5
 
 
@@ -29,9 +34,26 @@ def limit_for(count):
 
 
 def fill(directory, count):
+    """Load the objects in bulk, several times faster than misses would, then settle with misses."""
     cache = Cache(directory, limit_for(count))
-    for number in range(cache.stats().misses, count + READS):
-        support.get(cache, str(number), SIZE)
+    os.makedirs(cache._store.layout.shelf(0), exist_ok=True)
+
+    def load(books):
+        books.save(REPAIR)
+        first = books.header.misses
+        books.header.misses = min(first + 10_000, count)
+        for number in range(first, books.header.misses):
+            data = support.content(str(number), SIZE)
+            state = RESIDENT if number % 25 else PASSING
+            entry = Entry(digest_of(str(number)), SIZE, zlib.crc32(data), 0, 0, state)
+            entry = entry._replace(used=time.time(), tick=number)
+            with open(entry.path(books.layout.root), "wb", buffering=0) as file:
+                file.write(data)
+            books.place_during_repair(entry)
+
+    while cache.stats().misses < count:
+        upkeep.run(cache._store, load)
+    support.fill(cache, READS, SIZE)
 
 
 def turn(directory, count, number):
@@ -49,6 +71,7 @@ def turn(directory, count, number):
     for miss in range(READS):
         support.get(cache, f"{before.misses}-{miss}", SIZE)
     missing = (time.perf_counter() - began) / READS
+    assert len(hits) >= 0.9 * READS
     assert cache.stats().evictions - before.evictions >= 0.99 * READS
     return {
         "open, µs": opening * 1e6,

@@ -4,6 +4,7 @@ The same job runs with no keys, a SharedList and a plain list. The data's cost i
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -74,6 +75,7 @@ def job(kind):
 
 def main():
     environment.isolate()
+    os.environ.update(OMP_NUM_THREADS="1", PYTHONWARNINGS="ignore:This DataLoader will create")
     one_copy = KEYS * (len(next(keys())) + 8)
     base_pss, base_private = job("none")
     print(f"one copy of the keys and their offsets: {one_copy / MIB:.0f} MiB")

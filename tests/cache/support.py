@@ -182,16 +182,17 @@ def kill(process):
     wait_until(lambda: process.exitcode is not None)  # join() waits for its children too
 
 
-def finish(*processes):
+def finish(*processes, deadline=DEADLINE):
     for process in processes:
-        process.join(DEADLINE)
+        process.join(deadline)
     assert [process.exitcode for process in processes] == [0] * len(processes)
 
 
-def in_parallel(count, target, context=FORK):
+def in_parallel(count, target, context=FORK, deadline=DEADLINE):
     """Run `target(number)` in that many processes, and require that all succeed."""
     with contextlib.ExitStack() as stack:
-        finish(*(stack.enter_context(child(target, n, context=context)) for n in range(count)))
+        started = [stack.enter_context(child(target, n, context=context)) for n in range(count)]
+        finish(*started, deadline=deadline)
 
 
 def hang(*_):
