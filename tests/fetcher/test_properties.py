@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import safeclient
-from safeclient._s3.signing import sign
+from safeclient._s3.signing import Signer
 from safeclient._sessions.lookup import Keys
 from testbed import faults
 from tests.fetcher.conftest import noise
@@ -50,9 +50,8 @@ def test_the_signature_equals_botocores(key, host, keys, region, now, headers):
 
     with mock.patch.object(signer, "_modify_request_before_signing", at_the_same_time):
         signer.add_auth(request)
-    ours = headers | {"host": host}
-    sign(path, ours, keys, region, now)
-    assert ours["authorization"] == request.headers["Authorization"]
+    ours = Signer(headers | {"host": host}, keys, region, now).authorization(path)
+    assert ours == request.headers["Authorization"]
 
 
 sizes = st.sampled_from([0, 1, 65_536, 400_000, 400_001]) | st.integers(0, 900_000)

@@ -28,7 +28,7 @@ from safeclient._s3.meter import FetcherStats, Meter
 from safeclient._s3.settings import Settings, complete
 from safeclient._s3.url import S3Url, is_s3, parse_prefix, parse_url
 from safeclient._sessions.credentials import environment_digest
-from safeclient._sessions.lookup import Keys
+from safeclient._sessions.lookup import Keys, cleaned
 
 _Path = str | os.PathLike[str]
 
@@ -155,7 +155,8 @@ class S3Fetcher:
         try:
             if os.path.exists(path) and not os.path.isfile(path):
                 raise InvalidArgumentError(f"cannot upload {path!r}: it is not a regular file")
-            upload(self._calls(parsed), path)
+            with open(path, "rb") as source:
+                upload(self._calls(parsed), source, path)
         except OSError as error:
             raise from_os_error(error, f"cannot upload {path!r}") from None
         self._forget(parsed)
@@ -212,7 +213,7 @@ def _explicit_keys(
     access_key: str | None, secret_key: str | None, token: str | None
 ) -> Keys | None:
     if access_key and secret_key:
-        return Keys(access_key.strip(), secret_key.strip(), token.strip() if token else None)
+        return Keys(*cleaned(access_key, secret_key, token))
     if access_key or secret_key or token:
         raise InvalidArgumentError("pass both aws_access_key_id and aws_secret_access_key")
     return None

@@ -50,7 +50,7 @@ class ObjectReader(io.RawIOBase):
         with Stream(call) as stream:
             version = self._version = stream.open()
             stream.end = min(version.size, _FIRST_BLOCK)
-            self._block = b"".join(iter(stream.read, b""))
+            self._block = stream.read_all()
         self._digest = Digest(version.checksum) if version.checksum else None
         self._digested = 0
         self._check(0, self._block)

@@ -49,7 +49,7 @@ def read(
                 sink = _memory_sink(call, size)
                 _fill(call, stream, found, checksum, sink)
                 return sink.value(), found
-            data = b"".join(iter(stream.read, b""))
+            data = stream.read_all()
         if checksum:
             digest = Digest(checksum)
             digest.update(data)

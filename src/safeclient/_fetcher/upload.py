@@ -1,6 +1,7 @@
 """Uploads, by boto3's transfer manager under our retry rules."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import IO, Any
 
@@ -27,8 +28,14 @@ class _RetryingClient:
         return perform(self._new_call(), operation, **parameters)
 
 
-def upload(new_call: Callable[[], Call], source: str | IO[bytes]) -> None:
-    """The manager aborts a multipart upload on any failure, Ctrl-C included."""
+def upload(new_call: Callable[[], Call], source: IO[bytes], path: str | None = None) -> None:
+    """Given the source's `path`, parts are read from it as they are sent, not held in memory."""
+    call, size = new_call(), source.seek(0, os.SEEK_END)
+    source.seek(0)
+    if size < _PART_SIZE:
+        perform(call, "put_object", Key=call.url.key, Body=source)
+        return
     config = TransferConfig(multipart_threshold=_PART_SIZE, multipart_chunksize=_PART_SIZE)
+    # Leaving the manager aborts an unfinished upload, after Ctrl-C too.
     with TransferManager(_RetryingClient(new_call), config) as manager:
-        manager.upload(source, *new_call().url).result()
+        manager.upload(path or source, *call.url).result()

@@ -5,6 +5,7 @@ a forked child can close an inherited connection and leave the parent's intact.
 """
 
 import collections
+import functools
 import select
 import socket
 import ssl
@@ -63,6 +64,11 @@ def _tls_context(verify: bool | str) -> ssl.SSLContext:
         return _contexts.get().get(verify, make)
 
 
+@functools.lru_cache(maxsize=32)  # a server sends the same names every time
+def _lower_case(names: bytes) -> list[str]:
+    return names.decode("latin-1").lower().split("\n")
+
+
 class Message:
     """The reply being received. httptools calls the `on_` methods."""
 
@@ -85,9 +91,8 @@ class Message:
 
     def on_headers_complete(self) -> None:
         raw = self._raw_headers
-        names = b"\n".join(raw).decode("latin-1").lower().split("\n")
         values = b"\n".join(raw.values()).decode("latin-1").split("\n")
-        self.headers = dict(zip(names, values, strict=False))
+        self.headers = dict(zip(_lower_case(b"\n".join(raw)), values, strict=False))
 
     def on_message_complete(self) -> None:
         self.complete = True

@@ -4,7 +4,9 @@ The calling thread watches all copies of its request, so hedging needs no other 
 copy to bring its headers wins, and the others are closed before any body is passed on.
 """
 
+import functools
 import math
+import re
 import time
 import urllib.parse
 from collections.abc import Mapping
@@ -15,12 +17,13 @@ from safeclient._s3.call import CANCEL_CHECK_SECONDS, Call
 from safeclient._s3.connection import Connection, wait_for_any
 from safeclient._s3.endpoint import Route
 from safeclient._s3.pool import pool
-from safeclient._s3.reply import EXPECTED
+from safeclient._s3.reply import EXPECTED, Headers
 from safeclient._s3.setbacks import Setback
-from safeclient._s3.signing import sign
+from safeclient._s3.signing import Signer
 from safeclient._sessions.lookup import Keys
 
-_UNSIGNED_LINES = "accept-encoding: identity\r\nuser-agent: safeclient\r\n\r\n"
+_UNSIGNED_HEADERS = {"accept-encoding": "identity", "user-agent": "safeclient"}
+_needs_no_quoting = re.compile(r"[\w./~-]+", re.ASCII).fullmatch
 _MOST_COPIES = 4
 _CONNECT_SECONDS_FOR_A_COPY = 1.0  # the earlier copies go unwatched meanwhile
 
@@ -53,18 +56,29 @@ class DirectReply:
         pool.get().give_back(self._connection)
 
 
+@functools.lru_cache(maxsize=32)
+def _prepare(
+    route: Route, headers: Headers, pays: bool, keys: Keys | None, second: int
+) -> tuple[str, Signer | None]:
+    """The header lines and the signer, which all plain GETs of one second share."""
+    sent = dict(headers, host=route.host_header)
+    if pays:
+        sent["x-amz-request-payer"] = "requester"
+    signer = Signer(sent, keys, route.region, second) if keys else None
+    sent = (signer.headers if signer else sent) | _UNSIGNED_HEADERS
+    return "".join(f"{name}: {value}\r\n" for name, value in sent.items()), signer
+
+
 def get(
-    call: Call, route: Route, headers: dict[str, str], keys: Keys | None, patience: float
+    call: Call, route: Route, headers: Headers, keys: Keys | None, patience: float
 ) -> DirectReply:
-    endpoint = call.endpoint
-    path = route.path_prefix + urllib.parse.quote(call.url.key)
-    headers["host"] = route.host_header
-    if endpoint.settings.pays_for(call.url.bucket):
-        headers["x-amz-request-payer"] = "requester"
-    if keys:
-        sign(path, headers, keys, route.region, time.time() + endpoint.clock_offset)
-    lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
-    race = _Race(call, route, f"GET {path} HTTP/1.1\r\n{lines}{_UNSIGNED_LINES}".encode())
+    endpoint, (bucket, key) = call.endpoint, call.url
+    path = route.path_prefix + (key if _needs_no_quoting(key) else urllib.parse.quote(key))
+    second = int(time.time() + endpoint.clock_offset)
+    lines, signer = _prepare(route, headers, endpoint.settings.pays_for(bucket), keys, second)
+    if signer:
+        lines += f"authorization: {signer.authorization(path)}\r\n"
+    race = _Race(call, route, f"GET {path} HTTP/1.1\r\n{lines}\r\n".encode())
     reply = DirectReply(call, race.run(patience))
     endpoint.has_answered = True
     if reply.status in EXPECTED:

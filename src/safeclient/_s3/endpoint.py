@@ -20,7 +20,7 @@ import botocore.config
 import botocore.exceptions
 import botocore.utils
 
-from safeclient._errors import CredentialsError, InvalidArgumentError
+from safeclient._errors import InvalidArgumentError
 from safeclient._fork import ProcessLocal
 from safeclient._recent import Recent
 from safeclient._s3.connection import Address
@@ -68,10 +68,7 @@ class Endpoint:
     def keys(self, timeout: float) -> Keys | None:
         if self.settings.anonymous:
             return None
-        keys = self.settings.keys or self.credentials.current(timeout)
-        if not f"{keys.access_key}{keys.token}".isprintable():
-            raise CredentialsError("the access key or session token has a line break in it")
-        return keys
+        return self.settings.keys or self.credentials.current(timeout)
 
     def route(self, bucket: str) -> Route | None:
         """Where the bucket's GETs go, or None if they must go through botocore."""

@@ -11,6 +11,7 @@ import time
 
 _LATENCIES_KEPT = 512
 _LATENCIES_BEFORE_HEDGING = 20
+_MOST_BETWEEN_REVIEWS = 100
 _LEAST_LATENESS = 0.05  # below this, a busy machine looks like a slow server
 _HEDGES_PER_REQUEST = 0.09
 _HEDGE_BURST = 32
@@ -40,7 +41,7 @@ class Meter:
         self.late_after = math.inf
         self._lock = threading.Lock()
         self._requests = self._bytes = self._retries = self._throttles = self._hedges = 0
-        self._answers = 0
+        self._answers, self._next_review = 0, _LATENCIES_BEFORE_HEDGING
         self._latencies: collections.deque[float] = collections.deque(maxlen=_LATENCIES_KEPT)
         self._hedge_budget = 0.0
         self._quiet_until = 0.0
@@ -54,7 +55,8 @@ class Meter:
             self._answers += 1
             self._latencies.append(latency)
             self._hedge_budget = min(self._hedge_budget + _HEDGES_PER_REQUEST, _HEDGE_BURST)
-            if self._answers % _LATENCIES_BEFORE_HEDGING == 0:
+            if self._answers == self._next_review:
+                self._next_review += min(self._answers, _MOST_BETWEEN_REVIEWS)
                 usual = _percentile(sorted(self._latencies), 0.9)
                 self.late_after = usual + max(usual, _LEAST_LATENESS)
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Protocol
 
+Headers = tuple[tuple[str, str], ...]  # of a request, with names in lower case
+
 # Statuses that the asker has to judge. Any other is raised as a `Setback`.
 EXPECTED = frozenset({200, 206, 304, 416})
 

@@ -36,16 +36,13 @@ class Retries:
     def __init__(self, call: Call, patience: float) -> None:
         self.patience = patience
         self._call = call
-        self._tries: collections.Counter[Remedy] | None = None  # most calls never need one
-
-    def forgive(self) -> None:
-        self._tries = None
+        self._tries: collections.Counter[Remedy] = collections.Counter()
 
     def recover(self, setback: Setback, keys: Keys | None, brought_bytes: bool = False) -> None:
         """Return when it is time to try again, or raise the caller's error."""
         call, remedy = self._call, setback.remedy
         call.check_cancelled()
-        tries = self._tries = self._tries or collections.Counter()
+        tries = self._tries
         tries[remedy] += 1
         if remedy is Remedy.SLOW_DOWN:
             call.meter.throttled()

@@ -11,7 +11,7 @@ from safeclient._errors import ObjectChangedError
 from safeclient._s3 import direct, via_botocore
 from safeclient._s3.call import Call, Deadline
 from safeclient._s3.checksums import Checksum, full_object_checksum
-from safeclient._s3.reply import Reply
+from safeclient._s3.reply import Headers, Reply
 from safeclient._s3.retry import Retries, first_patience
 from safeclient._s3.setbacks import Remedy, Setback, not_s3
 from safeclient._sessions.lookup import Keys
@@ -50,7 +50,8 @@ class Stream:
         self._call, self._version, self._unless = call, version, unless
         # A first request without a range is the only kind that brings the checksum.
         self._ranged = bool(start or end is not None or version)
-        self._retries = Retries(call, first_patience(call.timeout))
+        self._patience = first_patience(call.timeout)
+        self._retries: Retries | None = None  # since the last byte
         self._keys: Keys | None = None
         self._reply: Reply | None = None
         self._reply_position = self._reply_end = self._asked_at = 0
@@ -87,7 +88,7 @@ class Stream:
                 piece = piece[: self.end - self.position]
             if count := len(piece):
                 self.position += count
-                self._retries.forgive()
+                self._retries = None
                 call.deadline.advance(count)
                 call.meter.received(count)
                 if call.on_progress:
@@ -95,24 +96,31 @@ class Stream:
                 return piece
         return b""
 
+    def read_all(self) -> bytes:
+        first = self.read()
+        return first if self.position == self.end else b"".join([first, *iter(self.read, b"")])
+
     def _read_from(self, reply: Reply | None) -> bytes:
         if reply is None:
             return b""
         piece = reply.read(min(self._stall.at, self._call.deadline.at))
         if not piece:
             raise Setback(Remedy.BACK_OFF, "the reply was cut short")
-        self._stall.advance(len(piece))
         unwanted = self.position - self._reply_position  # from a server that ignores ranges
         self._reply_position += len(piece)
-        if self._reply_position > self._reply_end:
-            raise not_s3("its body is longer than its range")
         if self._reply_position == self._reply_end:
             self._drop_reply()
+        elif self._reply_position < self._reply_end:
+            self._stall.advance(len(piece))
+        else:
+            raise not_s3("its body is longer than its range")
         return piece[unwanted:] if unwanted else piece
 
     def _recover(self, setback: Setback) -> None:
         self._drop_reply()
-        self._retries.recover(setback, self._keys, brought_bytes=self.position > self._asked_at)
+        retries = self._retries = self._retries or Retries(self._call, self._patience)
+        retries.recover(setback, self._keys, brought_bytes=self.position > self._asked_at)
+        self._patience = retries.patience
 
     def _drop_reply(self) -> None:
         reply, self._reply = self._reply, None
@@ -120,7 +128,7 @@ class Stream:
             reply.close()
 
     def _request(self) -> Reply | None:
-        call, patience = self._call, self._retries.patience
+        call, patience = self._call, self._patience
         call.check_cancelled()
         self._asked_at = self.position
         headers = self._headers()
@@ -134,18 +142,17 @@ class Stream:
         self._stall = Deadline(patience)
         return self._reply
 
-    def _headers(self) -> dict[str, str]:
-        headers = {}
+    def _headers(self) -> Headers:
+        headers: Headers = (("x-amz-checksum-mode", "ENABLED"),)
         if self._version:
             if not self._version.can_be_pinned:
                 raise self._changed("the server gives no ETag to resume or split a read by")
-            headers["if-match"] = self._version.etag
-        else:
-            headers["x-amz-checksum-mode"] = "ENABLED"
-            if self._unless:
-                headers["if-none-match"] = self._unless
+            headers = (("if-match", self._version.etag),)
+        elif self._unless:
+            headers += (("if-none-match", self._unless),)
         if self._ranged or self._version:
-            headers["range"] = f"bytes={self.position}-{'' if self.end is None else self.end - 1}"
+            last = "" if self.end is None else self.end - 1
+            headers += (("range", f"bytes={self.position}-{last}"),)
         return headers
 
     def _check(self, reply: Reply) -> None:

@@ -15,7 +15,7 @@ from safeclient._errors import CredentialsError, InvalidArgumentError, from_os_e
 from safeclient._s3 import setbacks
 from safeclient._s3.call import PROGRESS_BYTES, Call
 from safeclient._s3.paced_response import Pace, paced
-from safeclient._s3.reply import EXPECTED
+from safeclient._s3.reply import EXPECTED, Headers
 from safeclient._s3.retry import Retries
 from safeclient._s3.setbacks import Remedy, Setback
 
@@ -60,8 +60,8 @@ class BotocoreReply:
             self._body.release_conn()
 
 
-def get(call: Call, headers: dict[str, str], patience: float) -> BotocoreReply:
-    parameters = {_PARAMETERS[name]: value for name, value in headers.items()}
+def get(call: Call, headers: Headers, patience: float) -> BotocoreReply:
+    parameters = {_PARAMETERS[name]: value for name, value in headers}
     started = time.monotonic()
     seconds = min(patience, call.seconds_left())
     response = _request(call, "get_object", parameters | {"Key": call.url.key}, seconds)

@@ -8,7 +8,7 @@ Invariants:
 """
 
 import concurrent.futures
-import dataclasses
+import contextlib
 import hashlib
 import logging
 import os
@@ -58,7 +58,8 @@ class SharedCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
         self._running = ProcessLocal(_Running)
         self._keys: Keys | None = None
         if profile is None and os.environ.get("AWS_ACCESS_KEY_ID"):
-            self._keys = look_up(None, None)  # now, while the variables are still these
+            with contextlib.suppress(Exception):  # the first use meets it again, and reports it
+                self._keys = look_up(None, None)  # now, while the variables are still these
 
     def current(self, timeout: float = 60) -> Keys:
         keys, now = self._keys, time.time()
@@ -129,7 +130,7 @@ class SharedCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
             if old is None or not old.refresh_at <= now < old.usable_until:
                 raise
             _log.warning("keeping credentials that failed to refresh: %s", printable(str(error)))
-            return dataclasses.replace(old, refresh_at=now + min((old.usable_until - now) / 2, 30))
+            return old._replace(refresh_at=now + min((old.usable_until - now) / 2, 30))
 
     # What botocore asks of credentials.
 

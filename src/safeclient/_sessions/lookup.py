@@ -4,13 +4,13 @@ Nothing is kept from one run to the next: botocore's refreshers hold locks and c
 forked child must not inherit, and never notice that a file or variable was rewritten.
 """
 
-import dataclasses
 import re
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import botocore.exceptions
 
+from safeclient._errors import CredentialsError
 from safeclient._fork import delay_fork
 from safeclient._sessions.light_session import LightSession
 
@@ -24,8 +24,7 @@ _TRANSIENT = re.compile(
 )
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Keys:
+class Keys(NamedTuple):
     access_key: str
     secret_key: str
     token: str | None = None
@@ -35,8 +34,19 @@ class Keys:
     refresh_at: float = float("inf")
     usable_until: float = float("inf")
 
+    def __repr__(self) -> str:
+        return f"<keys from {self.source}>"
+
     def same_secret(self, other: "Keys") -> bool:
-        return dataclasses.astuple(self)[:3] == dataclasses.astuple(other)[:3]
+        return self[:3] == other[:3]
+
+
+def cleaned(access_key: str, secret_key: str, token: str | None) -> tuple[str, str, str | None]:
+    """Without the spaces and line ends that pasting adds. Any left inside would split a header."""
+    parts = access_key.strip(), secret_key.strip(), token.strip() if token else None
+    if not all(part.isprintable() for part in parts if part):
+        raise CredentialsError("a key or session token has a line break inside it")
+    return parts
 
 
 def schedule(now: float, expiry: float) -> tuple[float, float]:
@@ -64,9 +74,7 @@ def look_up(profile: str | None, region: str | None) -> Keys:
         frozen = getattr(found, "_frozen_credentials", None) or found.get_frozen_credentials()
     now, expiry = time.time(), getattr(found, "_expiry_time", None)
     return Keys(
-        frozen.access_key,
-        frozen.secret_key,
-        frozen.token,
+        *cleaned(frozen.access_key, frozen.secret_key, frozen.token),
         getattr(frozen, "account_id", None),
         found.method,
         now,

@@ -7,7 +7,6 @@ Invariants:
 """
 
 import contextlib
-import dataclasses
 import fcntl
 import json
 import mmap
@@ -56,6 +55,6 @@ class Noticeboard:
         return Keys(*json.loads(note)) if note and zlib.crc32(note) == crc else None
 
     def write(self, keys: Keys) -> None:
-        note = json.dumps(dataclasses.astuple(keys)).encode()
+        note = json.dumps(keys).encode()
         if (end := _HEADER.size + len(note)) <= _SIZE:
             self._memory[:end] = _HEADER.pack(len(note), zlib.crc32(note)) + note
