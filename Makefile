@@ -35,7 +35,7 @@ soak: $(VENV)/.test minio
 	@set -e; for name in $(SOAKS); do $(VENV)/bin/python -m soak.$$name; done
 
 $(VENV)/.demo $(VENV)/.test $(VENV)/.test-core $(BENCH_VENV)/.bench: pyproject.toml
-	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv --upgrade-deps $(@D)
 	$(@D)/bin/python -m pip install --quiet --editable ".[$(@F:.%=%)]" $(PINS)
 	touch $@
 

@@ -8,7 +8,7 @@ SECRET_KEY = "dummy-secret-key"
 DEAD_ENDPOINT = "http://127.0.0.1:9"
 
 
-def isolate(endpoint=DEAD_ENDPOINT):
+def isolate(endpoint=DEAD_ENDPOINT, certificates=None):
     """Swap this process's AWS and proxy settings for dummy ones that point at `endpoint`."""
     for name in list(os.environ):
         if name.startswith(("AWS_", "S3_", "SAFECLIENT_")) or name.lower().endswith("_proxy"):
@@ -24,6 +24,8 @@ def isolate(endpoint=DEAD_ENDPOINT):
         BOTO_CONFIG=os.devnull,
         GLOO_SOCKET_IFNAME="lo",
     )
+    if certificates:
+        os.environ["AWS_CA_BUNDLE"] = certificates.ca
 
 
 def free_port():

@@ -1,0 +1,53 @@
+"""Contestants that take turns, each in a fresh process, and figures held against targets."""
+
+import multiprocessing
+import statistics
+import traceback
+
+_FORK = multiprocessing.get_context("fork")
+
+
+def in_fresh_process(function, seconds=300):
+    def run():
+        try:
+            theirs.send((True, function()))
+        except Exception:
+            theirs.send((False, traceback.format_exc()))
+
+    ours, theirs = _FORK.Pipe()
+    process = _FORK.Process(target=run)
+    process.start()
+    theirs.close()
+    try:
+        if not ours.poll(seconds):
+            raise TimeoutError(f"no result in {seconds} s")
+        succeeded, value = ours.recv()
+        process.join(10)
+    finally:
+        process.kill()
+        process.join()
+    if not succeeded:
+        raise RuntimeError(value)
+    return value
+
+
+def medians_in_turns(contestants, rounds=5):
+    results = {name: [] for name in contestants}
+    for _ in range(rounds):
+        for name, function in contestants.items():
+            results[name].append(in_fresh_process(function))
+    return {name: statistics.median(values) for name, values in results.items()}
+
+
+def show(title, figures):
+    print(f"\n{title}")
+    for name, value in figures.items():
+        print(f"  {name:<28}{value:>12,.1f}", flush=True)
+
+
+def report(name, value, detail="", at_least=None, at_most=None):
+    met = value >= at_least if at_most is None else value <= at_most
+    target = f"at least {at_least}" if at_most is None else f"at most {at_most}"
+    verdict = "ok  " if met else "MISS"
+    print(f"{verdict} {name}: {value:.2f} ({target}){'; ' * bool(detail)}{detail}", flush=True)
+    return met

@@ -1,0 +1,148 @@
+"""Train an image classifier from S3 with DDP or FSDP, under a bounded cache.
+
+    torchrun --standalone --nproc-per-node=2 train.py s3://bucket/prefix --classes 10
+
+Under the prefix, `files/` has one object for each image, and `train/` and `test/` are MDS
+datasets with the columns `content_path` and `label`. demo_data.py writes that layout.
+"""
+
+import argparse
+import functools
+import io
+import json
+import os
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from PIL import Image
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader
+from torchvision.transforms.functional import to_tensor
+
+from safeclient.streaming import StreamingFileDataset
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", help="the S3 prefix")
+    parser.add_argument("--classes", type=int, required=True)
+    parser.add_argument("--strategy", choices=["ddp", "fsdp"], default="ddp")
+    parser.add_argument("--cache-dir", default="cache", help="a folder on this node's disk")
+    parser.add_argument("--cache-limit", default="10gb", help="for the images, node-wide")
+    parser.add_argument("--seconds", type=float, default=60, help="train for about this long")
+    parser.add_argument("--image-size", type=int, default=32)
+    parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--results", type=Path, help="also write the results here, as JSON")
+    return parser.parse_args()
+
+
+def decode(sample, size):
+    image = Image.open(io.BytesIO(sample["content"])).convert("RGB").resize((size, size))
+    return to_tensor(image) - 0.5, sample["label"], sample["content_path"]
+
+
+def make_loader(arguments, split, device):
+    dataset = StreamingFileDataset(
+        remote=f"{arguments.data}/{split}",
+        local=f"{arguments.cache_dir}/{split}",
+        extra_remote=f"{arguments.data}/files",
+        extra_local=f"{arguments.cache_dir}/files",
+        extra_cache_limit=arguments.cache_limit,
+        transform=functools.partial(decode, size=arguments.image_size),
+        batch_size=arguments.batch_size,
+        shuffle=split == "train",
+        num_canonical_nodes=dist.get_world_size() // int(os.environ["LOCAL_WORLD_SIZE"]),
+    )
+    return DataLoader(
+        dataset,
+        batch_size=arguments.batch_size,
+        num_workers=arguments.workers,
+        persistent_workers=arguments.workers > 0,
+        pin_memory=device.type == "cuda",
+    )
+
+
+def make_model(arguments, device):
+    model = nn.Sequential(
+        nn.Conv2d(3, 16, 3, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 3, padding=1),
+        nn.ReLU(),
+        nn.AdaptiveMaxPool2d(4),
+        nn.Flatten(),
+        nn.Linear(32 * 4 * 4, arguments.classes),
+    ).to(device)
+    if arguments.strategy == "ddp":
+        return nn.parallel.DistributedDataParallel(model)
+    return fully_shard(model, mesh=init_device_mesh(device.type, (dist.get_world_size(),)))
+
+
+def train_epoch(model, optimizer, loader, device):
+    """This rank's summed loss and its number of samples."""
+    totals = torch.zeros(2, device=device)
+    for images, labels, _ in loader:
+        loss = nn.functional.cross_entropy(model(images.to(device)), labels.to(device))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        totals[0] += loss.detach() * len(labels)
+        totals[1] += len(labels)
+    return totals
+
+
+@torch.no_grad()
+def accuracy(model, loader, device):
+    right = {}  # by path, since streaming repeats a few samples to keep the ranks even
+    for images, labels, paths in loader:
+        guesses = model(images.to(device)).argmax(1).cpu()
+        right.update(zip(paths, (guesses == labels).tolist(), strict=True))
+    by_rank = [None] * dist.get_world_size()
+    dist.all_gather_object(by_rank, right)
+    right = {path: correct for each in by_rank for path, correct in each.items()}
+    return sum(right.values()) / len(right)
+
+
+def main():
+    arguments = parse_arguments()
+    device = torch.device("cpu")
+    if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    torch.manual_seed(0)
+    loader = make_loader(arguments, "train", device)
+    test_loader = make_loader(arguments, "test", device)
+    model = make_model(arguments, device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.005)
+
+    started, epoch, samples, out_of_time = time.monotonic(), 0, 0, False
+    while not out_of_time:
+        totals = train_epoch(model, optimizer, loader, device)
+        elapsed = time.monotonic() - started
+        totals = torch.cat([totals, totals.new_tensor([elapsed >= arguments.seconds])])
+        dist.all_reduce(totals)  # which also makes all ranks stop together
+        loss, count, out_of_time = totals.tolist()
+        epoch, samples = epoch + 1, samples + count
+        if dist.get_rank() == 0:
+            print(f"epoch {epoch}: loss {loss / count:.4f} after {elapsed:.0f} s", flush=True)
+
+    results = {
+        "epochs": epoch,
+        "samples_per_second": samples / elapsed,
+        "hit_rate": loader.dataset.cache.stats().hit_rate,
+        "accuracy": accuracy(model, test_loader, device),
+    }
+    if dist.get_rank() == 0:
+        print(f"held-out accuracy {results['accuracy']:.1%}", flush=True)
+        if arguments.results:
+            arguments.results.write_text(json.dumps(results))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

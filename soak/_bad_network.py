@@ -1,0 +1,100 @@
+"""MinIO over TLS, behind a proxy that spoils 2% of requests, with keys that expire."""
+
+import collections
+import contextlib
+import http.client
+import os
+import random
+import re
+import ssl
+import threading
+import time
+
+import boto3
+
+from testbed import faults
+from testbed.credential_sources import CredentialServer, in_iso
+from testbed.environment import ACCESS_KEY, SECRET_KEY, isolate
+from testbed.scripted import Reply, ScriptedS3
+from testbed.servers import Minio
+from testbed.tls import Certificates
+
+FAULT_SHARE = 0.02
+KEY_LIFETIME = 180
+
+
+class _TemporaryKeys(CredentialServer):
+    """Real keys from MinIO. Its shortest lifetime is 15 minutes, so the proxy ends them sooner."""
+
+    def __init__(self, minio):
+        super().__init__(KEY_LIFETIME)
+        session = boto3.Session(ACCESS_KEY, SECRET_KEY, region_name="us-east-1")
+        self._sts = session.client("sts", endpoint_url=minio.endpoint, verify=minio.certificates.ca)
+
+    def handle_error(self, request, client_address):
+        pass  # MinIO is restarting
+
+    def issue(self):
+        role = {"RoleArn": "arn:aws:iam::000000000000:role/soak", "RoleSessionName": "soak"}
+        keys = self._sts.assume_role(**role)["Credentials"]
+        self.expiries[keys["AccessKeyId"]] = time.time() + self.lifetime
+        return keys | {"Token": keys["SessionToken"], "Expiration": in_iso(self.lifetime)}
+
+
+class _Proxy(ScriptedS3):
+    def __init__(self, minio, keys):
+        super().__init__(minio.certificates)
+        self.counts = collections.Counter()
+        self._minio, self._keys = minio, keys
+        self._trust = ssl.create_default_context(cafile=minio.certificates.ca)
+        self._idle, self._lock, self._chance = [], threading.Lock(), random.Random(0)
+
+    def answer(self, request):
+        reply, outcome = self._forward(request)
+        if outcome == "served" and self._chance.random() < FAULT_SHARE:
+            outcome, fault = self._chance.choice(
+                [
+                    ("cut", faults.cut(self._chance.randrange(len(reply.body) + 1))),
+                    ("delayed", faults.delay(self._chance.uniform(0.5, 3))),
+                    ("throttled", faults.error(503, "SlowDown")),
+                ]
+            )
+            fault(request, reply)
+        with self._lock:
+            self.counts[outcome] += 1
+        return reply
+
+    def _forward(self, request):
+        key = re.search("Credential=([^/]+)", request.headers.get("Authorization", ""))
+        if key and self._keys.expiries.get(key[1], 0) < time.time():
+            return Reply(0, {}).become_error(400, "ExpiredToken"), "expired"
+        try:
+            upstream = self._idle.pop()
+        except IndexError:
+            address = "127.0.0.1", self._minio.port
+            upstream = http.client.HTTPSConnection(*address, timeout=30, context=self._trust)
+        try:
+            upstream.request(request.method, request.target, headers=dict(request.headers))
+            response = upstream.getresponse()
+            reply = Reply(response.status, dict(response.getheaders()), response.read())
+        except (OSError, http.client.HTTPException):
+            upstream.close()
+            return Reply(0, {}, raw=b"", ending="reset"), "server down"
+        self._idle.append(upstream)
+        return reply, "served" if reply.status < 300 else f"HTTP {reply.status}"
+
+
+@contextlib.contextmanager
+def bad_network(folder):
+    """Points this process's environment at the proxy, and yields MinIO, the proxy and the keys."""
+    isolate()
+    certificates = Certificates(folder / "tls")
+    with (
+        Minio(folder / "minio", certificates) as minio,
+        _TemporaryKeys(minio) as keys,
+        _Proxy(minio, keys) as proxy,
+    ):
+        isolate(proxy.endpoint, certificates)
+        del os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
+        os.environ.update(AWS_CONTAINER_CREDENTIALS_FULL_URI=keys.url, OMP_NUM_THREADS="1")
+        yield minio, proxy, keys
