@@ -112,6 +112,13 @@ def test_steady_copying_is_copy_on_read_and_bursts_are_not():
     assert judge(recording(T, process(), *workers(copied=collections))).verdict == "stable"
 
 
+def test_workers_that_copy_afresh_each_epoch_are_copy_on_read():
+    copied = (T % 15 * 4 - 150) * MIB
+    epochs = [workers(first=1 + 2 * n, alive=n == T // 15, copied=copied) for n in range(3)]
+    report = judge(recording(T, process(), *(worker for epoch in epochs for worker in epoch)))
+    assert found(report) == [("copy-on-read", "worker", None, 8, "MiB/s")]
+
+
 def test_files_in_shm_go_to_the_process_that_wrote_as_much():
     def job(written):
         busy = process(written=written * 20)

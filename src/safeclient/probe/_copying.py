@@ -3,7 +3,7 @@
 RSS does not show it, since the pages were resident all along. It shows in PSS, which is read only
 now and then, and it slows as it goes, so the tests for a leak do not fit. Healthy workers copy
 too, but in bursts: as they start, and at their first full garbage collection. Reading a dataset
-copies all the time, so the measure is the median rate between readings.
+copies all the time, so the measure is the rate that two thirds of the readings reach.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from safeclient.probe._growth import MIB, Growth
 from safeclient.probe._lines import Array
 from safeclient.probe._timeline import Life, Timeline
 
-_FEWEST_READINGS = 4
+_FEWEST_READINGS = 3
 _MOST_READINGS = 13
 # For each worker. The second is more than all the objects of an interpreter that imported torch.
 _LEAST_STEADY = 8 * MIB
@@ -32,14 +32,17 @@ def find_copying(timeline: Timeline) -> Copying:
     growths, unjudged = [], False
     by_id: dict[int | None, Life] = {life.process.id: life for life in timeline.lasting}
     families: dict[int | None, list[Life]] = {}
-    for life in timeline.lasting:
+    for life in timeline.lasting + timeline.restarted:
         if life.process.role == "worker" and life.process.forked:
             families.setdefault(life.process.parent, []).append(life)
-    for parent_id, workers in families.items():
+    for parent_id, family in families.items():
+        # Workers that are restarted copy afresh each epoch, so the longest epoch stands for all.
+        longest = max(family, key=lambda life: life.length)
+        workers = [life for life in family if _overlap(life, longest) >= 0.8 * longest.length]
         parent = [by_id[parent_id]] if parent_id in by_id else []
         x, copied = timeline.total("copied", workers + parent, whole=True)
         if len(x) < _FEWEST_READINGS:
-            unjudged = True
+            unjudged = unjudged or longest.length > (timeline.end - timeline.start) / 2
             continue
         workers.sort(key=lambda life: -(life.gain("copied", x[0]) or 0))
         by_parent = sum(life.gain("copied", x[0]) or 0 for life in parent)
@@ -49,12 +52,16 @@ def find_copying(timeline: Timeline) -> Copying:
     return Copying(growths, unjudged)
 
 
+def _overlap(one: Life, other: Life) -> float:
+    return float(min(one.x[-1], other.x[-1]) - max(one.x[0], other.x[0]))
+
+
 def _judge(x: Array, copied: Array, workers: list[Life]) -> Growth | None:
     spread = np.unique(np.linspace(0, len(x) - 1, _MOST_READINGS).round().astype(int))
     gains, rates = np.diff(copied[spread]), np.diff(copied[spread]) / np.diff(x[spread])
     inherited = sum(float(life.series("anon")[1][0]) for life in workers)
     least = max(_LEAST_STEADY * len(workers), 0.05 * inherited)
-    steady = np.quantile(rates, 0.5, method="lower") * (x[-1] - x[0]) >= least
+    steady = np.quantile(rates, 1 / 3, method="lower") * (x[-1] - x[0]) >= least
     finished = gains.sum() - gains.max() >= _LEAST_FINISHED * len(workers)
     if not steady and not finished:
         return None

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -51,7 +52,7 @@ class Tree:
                 self._identify(member)
 
         for pid, stat in self._newcomers.find():
-            if pid in self.members:
+            if pid in self.members or pid == os.getpid():
                 continue
             if stat.parent in self.members:
                 self._admit(pid, stat, self.members[stat.parent])
