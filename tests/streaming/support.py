@@ -92,7 +92,12 @@ def loader(dataset, workers=2, batch_size=4, **options):
 
 
 def epoch(batches):
-    return [sample for batch in batches for sample in batch]
+    try:
+        return [sample for batch in batches for sample in batch]
+    except Exception as error:
+        # Left in a cycle with the error, the loader would take seconds to collect in a later test.
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 
 def ids(samples):

@@ -14,6 +14,7 @@ streaming = pytest.importorskip("streaming")
 
 import safeclient
 from safeclient.streaming import Stream, StreamingDataset, _job
+from safeclient.streaming._waiting import Watch
 from testbed import faults
 from tests.streaming.support import (
     FORK,
@@ -71,6 +72,7 @@ def test_core_a_missing_shard_raises_and_a_later_epoch_works(remote, local, scri
         epoch(batches)
     scripted.objects["bucket", f"data/{SHARD}"] = shard
     assert sorted(ids(epoch(batches))) == list(range(100))
+    del batches
 
 
 def test_every_rank_that_needs_a_refused_shard_raises(remote, local, scripted):
@@ -150,9 +152,9 @@ def test_a_slow_download_that_moves_is_waited_for(remote, local):
 
 def test_those_who_wait_share_one_failure(remote, local, monkeypatch):
     calls, waiting, errors = [], set(), []
-    pause = safeclient.streaming._shards._Watch.pause
+    pause = Watch.pause
     monkeypatch.setattr(
-        safeclient.streaming._shards._Watch,
+        Watch,
         "pause",
         lambda *arguments: (waiting.add(threading.get_ident()), pause(*arguments)),
     )
@@ -191,6 +193,23 @@ def test_core_a_killed_downloaders_shard_is_taken_over_mid_epoch(remote, local):
         killer.start()
         assert ids([*before, *samples]) == list(range(100))
         killer.join()
+    assert dataset.cache_usage == sum(path.stat().st_size for path in local.iterdir())
+
+
+def test_a_kill_in_mid_eviction_leaves_the_count_right(remote, local):
+    dataset = StreamingDataset(remote=remote, local=local, cache_limit="32kb", batch_size=4)
+
+    def evict_and_die(evict=dataset.shards[0].evict):
+        evict()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def read():
+        dataset.shards[0].evict = evict_and_die
+        dataset[:]
+
+    with Child(read) as child:
+        wait_until(lambda: child.process.exitcode == -signal.SIGKILL)
+    assert ids(dataset) == list(range(100))
     assert dataset.cache_usage == sum(path.stat().st_size for path in local.iterdir())
 
 

@@ -39,7 +39,16 @@ _memberships: ProcessLocal[dict[int, Descriptor]] = ProcessLocal(dict)
 
 
 def _folder(number: int | str) -> str:
-    return f"{_ROOT}/safeclient-streaming-{os.getuid()}-{number}"
+    return f"{_ROOT}/safeclient-streaming-{os.geteuid()}-{number}"
+
+
+def _own_folders() -> list[str]:
+    owned = []
+    for folder in glob.glob(_folder("*")):
+        with contextlib.suppress(FileNotFoundError):
+            if os.lstat(folder).st_uid == os.geteuid():
+                owned.append(folder)
+    return owned
 
 
 def _launch() -> str:
@@ -100,7 +109,7 @@ class Job:
 
     @classmethod
     def _start(cls, description: Description) -> "Job":
-        for folder in glob.glob(_folder("*")):
+        for folder in _own_folders():
             _remove_if_deserted(folder)
         _refuse_rivals(description)
         while True:
@@ -139,13 +148,13 @@ def _remove_if_deserted(folder: str) -> None:
 
 
 def _living_jobs() -> Iterator[tuple[int, Description]]:
-    for path in glob.glob(f"{_folder('*')}/leader"):
-        if lock := lock_if_abandoned(path):
+    for folder in _own_folders():
+        if lock := lock_if_abandoned(path := f"{folder}/leader"):
             lock.close()
             continue
-        # It may have just ended, or be of a release that describes itself otherwise.
+        # It may be starting or ending, or be of a release that describes itself otherwise.
         with contextlib.suppress(OSError, ValueError, TypeError), open(path) as file:
-            yield int(os.path.dirname(path)[-_DIGITS:]), Description(**json.load(file))
+            yield int(folder[-_DIGITS:]), Description(**json.load(file))
 
 
 def _refuse_rivals(ours: Description) -> None:

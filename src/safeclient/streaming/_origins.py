@@ -1,10 +1,10 @@
 """Per-sample files that do not come from S3 through our fetcher, as a cache wants to see them."""
 
 import os
-import tempfile
 from collections.abc import Callable
 from typing import BinaryIO, TypeVar
 
+from safeclient._cache.layout import default_directory
 from safeclient._cache.origin import Allocate, Progress
 from safeclient._errors import TransferError, from_os_error
 from safeclient.streaming._download import Downloader, scheme_of, shown
@@ -43,8 +43,7 @@ class FileOrigin:
         if self._path:
             with self._open(self._path) as file:
                 return use(file)
-        folder = os.path.join(tempfile.gettempdir(), f"safeclient-{os.getuid()}")
-        with staging(folder, self._url) as stage:
+        with staging(str(default_directory()), self._url) as stage:
             staged = os.path.join(stage, os.path.basename(self._url) or "file")
             self._downloader.fetch(self._url, staged, self._timeout, lambda: progress(_PIECE))
             with self._open(staged) as file:

@@ -6,37 +6,37 @@ Invariants:
   taken, tested and given up only under the `shards` lock. One that nobody holds has a dead owner.
 - `cache_usage` counts the indexes and LOCAL shards. A PREPARING shard counts at its peak size, zip
   and raw together, by its state alone, so no reservation can leak.
+- A holder of the lock that dies leaves `unfinished` set, and the next counts the disk afresh.
 - Shards are deleted only by streaming's own eviction, and only if they can be fetched again.
 """
 
 import contextlib
 import functools
-import json
 import os
 import time
 import warnings
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
-from safeclient import _errors
-from safeclient._errors import NoProgressError, NoSpaceError, SafeClientError, TransferError
+from safeclient._errors import (
+    InvalidArgumentError,
+    NoSpaceError,
+    SafeClientError,
+)
 from safeclient._fork import Descriptor
 from safeclient._sizes import format_size
-from safeclient.streaming._download import patience, shown
 from safeclient.streaming._job import Segment
 from safeclient.streaming._locks import lock_if_abandoned, wait_for_lock
 from safeclient.streaming._room import Urgency, choose_victims
-from safeclient.streaming._staging import last_write_for, sweep
+from safeclient.streaming._staging import sweep
 from safeclient.streaming._stock import LOCAL, PREPARING, REMOTE, DatasetBase
-from safeclient.streaming._stream import Stream
+from safeclient.streaming._waiting import Watch, publish_failure, stream_of, url_of
 
 T = TypeVar("T")
 
-_POLL_SECONDS = 0.005
 _OVERDUE_SECONDS = 1.0
 _DOWNLOADS_THAT_MEAN_THRASHING = 4
 _EXPECTED_FOR_NS = 60 * 10**9  # so that a dead reader's plans are forgotten
@@ -54,6 +54,7 @@ class ShardFacts:
         self.kept_bytes = np.where(keeps_zip[dataset.stream_per_shard], self.peak_bytes, raw_bytes)
         self.index_bytes = sum(stream.get_index_size() for stream in dataset.streams)
         self.expected_until = Segment(dataset._node_job.path("expected"), size=8 * len(raw_bytes))
+        self.unfinished = Segment(dataset._node_job.path("unfinished"), size=1)
         self.downloads = Segment(dataset._node_job.path("downloads"), size=8 * len(raw_bytes))
 
 
@@ -83,7 +84,7 @@ class Shards:
         repeats = self._downloads[shard_ids] - self._downloads_before[shard_ids]
         if repeats.max() >= _DOWNLOADS_THAT_MEAN_THRASHING:
             self._warned = True
-            url = _url_of(self._dataset, shard_ids[repeats.argmax()])
+            url = url_of(self._dataset, shard_ids[repeats.argmax()])
             warnings.warn(
                 f"The shard cache is thrashing: {url} was downloaded {repeats.max()} times in this "
                 "epoch. Raise cache_limit (shards have "
@@ -108,15 +109,15 @@ class Shards:
 
     def read(self, shard_id: int, reader: Callable[[], T]) -> T:
         """Wait for the shard or download it, and call `reader` before it can be evicted."""
-        began, began_ns = time.monotonic(), time.time_ns()
-        watch = _Watch(self._dataset, self.states)
+        began = time.monotonic()
+        watch = Watch(self._dataset, self.states)
         while True:
             overdue = time.monotonic() - began > _OVERDUE_SECONDS
             with self._lock():
                 claim, free = None, self._is_free(shard_id)
                 ready = free and self._is_ready(shard_id)
                 if free and not ready:
-                    self._raise_failure_since(shard_id, began_ns)
+                    watch.raise_if_failed(shard_id)
                     claim = self._claim(shard_id, Urgency.OVERDUE if overdue else Urgency.DEMAND)
             if claim:
                 return self._download(shard_id, claim, reader)
@@ -137,7 +138,7 @@ class Shards:
         with self._lock():
             if shard_id is None:
                 if not len(local := np.flatnonzero((self.states == LOCAL) & self._facts.evictable)):
-                    raise _errors.InvalidArgumentError("There is no local shard to evict")
+                    raise InvalidArgumentError("There is no local shard to evict")
                 shard_id = int(local[self._times[local].argmin()])
             if self._facts.evictable[shard_id] and self._is_free(shard_id):
                 self._dataset._evict_under_lock(shard_id)
@@ -148,10 +149,21 @@ class Shards:
             self._make_room(0, Urgency.OVERDUE)
 
     def has_files(self, shard_id: int) -> bool:
-        return _stream_of(self._dataset, shard_id)._is_readable(self._dataset.shards[shard_id])
+        return stream_of(self._dataset, shard_id)._is_readable(self._dataset.shards[shard_id])
 
-    def _lock(self) -> Descriptor:
-        return wait_for_lock(self._job.path("shards"))
+    @contextlib.contextmanager
+    def _lock(self) -> Iterator[None]:
+        with wait_for_lock(self._job.path("shards")):
+            unfinished = self._facts.unfinished.buf
+            if unfinished[0]:
+                self._recount()
+            unfinished[0] = 1
+            try:
+                yield
+            except SafeClientError:
+                unfinished[0] = 0
+                raise
+            unfinished[0] = 0
 
     def _is_ready(self, shard_id: int) -> bool:
         return bool(self.states[shard_id] == LOCAL) and self.has_files(shard_id)
@@ -161,7 +173,7 @@ class Shards:
         if self.states[shard_id] != PREPARING:
             return True
         if claim := lock_if_abandoned(self._job.path(f"claim-{shard_id}")):
-            sweep(_stream_of(self._dataset, shard_id)._local_path())
+            sweep(stream_of(self._dataset, shard_id)._local_path())
             self._settle(shard_id, claim)
         return bool(claim)
 
@@ -209,22 +221,20 @@ class Shards:
     def _recount_or_refuse(self, shard_id: int) -> None:
         """Evicting everything would not do: the count is too high, or the limit is too low."""
         dataset, counted = self._dataset, self._dataset.cache_usage
-        dataset.cache_usage = self._facts.index_bytes
-        for each in np.flatnonzero(self.states == LOCAL):
-            self._count(each)
+        self._recount()
         if dataset.cache_usage >= counted:
             raise NoSpaceError(
                 f"cache_limit ({format_size(dataset.cache_limit)}) leaves no room for "
-                f"{_url_of(dataset, shard_id)}: the rest is taken by indexes, and by shards "
+                f"{url_of(dataset, shard_id)}: the rest is taken by indexes, and by shards "
                 "that have no remote and so are never evicted"
             )
 
     def _download(self, shard_id: int, claim: Descriptor, reader: Callable[[], T]) -> T:
         try:
             try:
-                _stream_of(self._dataset, shard_id).prepare_shard(self._dataset.shards[shard_id])
+                stream_of(self._dataset, shard_id).prepare_shard(self._dataset.shards[shard_id])
             except SafeClientError as error:
-                self._publish_failure(shard_id, error)
+                publish_failure(self._job, shard_id, error)
                 raise
             return reader()
         finally:
@@ -237,69 +247,19 @@ class Shards:
             self._count(shard_id)
             os.unlink(self._job.path(f"claim-{shard_id}"))
 
+    def _recount(self) -> None:
+        self._dataset.cache_usage = self._facts.index_bytes
+        for shard_id in np.flatnonzero(self.states != PREPARING):
+            self._count(shard_id)
+
     def _count(self, shard_id: int) -> None:
         size = self._bytes_on_disk(shard_id)
         self._dataset.cache_usage += size
         self.states[shard_id] = LOCAL if size else REMOTE
 
     def _bytes_on_disk(self, shard_id: int) -> int:
-        return _stream_of(self._dataset, shard_id)._bytes_on_disk(self._dataset.shards[shard_id])
-
-    def _publish_failure(self, shard_id: int, error: SafeClientError) -> None:
-        """Tell those who wait, or each would sit through the same failure in turn."""
-        with contextlib.suppress(OSError):
-            record = [time.time_ns(), type(error).__name__, str(error)]
-            Path(self._job.path(f"failure-{shard_id}")).write_text(json.dumps(record))
-
-    def _raise_failure_since(self, shard_id: int, since_ns: int) -> None:
-        try:
-            at, kind, message = json.loads(Path(self._job.path(f"failure-{shard_id}")).read_text())
-        except (FileNotFoundError, ValueError):
-            return
-        if at >= since_ns:
-            raise getattr(_errors, kind, TransferError)(message)
-
-
-class _Watch:
-    """Ends a wait on downloads that have stood still for longer than their owners would allow."""
-
-    def __init__(self, dataset: DatasetBase, states: npt.NDArray[np.uint8]) -> None:
-        self._dataset, self._states = dataset, states
-        self._seen: dict[int, int] = {}
-        self._looked = self._moved = time.monotonic()
-
-    def pause(self, shard_id: int) -> None:
-        time.sleep(_POLL_SECONDS)
-        now = time.monotonic()
-        if now - self._looked < 0.2:
-            return
-        self._looked, dataset = now, self._dataset
-        preparing = [int(each) for each in np.flatnonzero(self._states == PREPARING)]
-        awaited = [shard_id] if shard_id in preparing else preparing  # or for the room they hold
-        seen, allowed = {}, 0.0
-        for each in awaited:
-            stream = _stream_of(dataset, each)
-            seen[each] = last_write_for(stream._local_path(), stream._label(dataset.shards[each]))
-            attempts = max(stream.download_retry, 1)
-            allowed = max(allowed, attempts * (patience(stream.download_timeout) + 1))
-        if seen != self._seen or not awaited:
-            self._seen, self._moved = seen, now
-        elif now - self._moved > allowed:
-            raise NoProgressError(
-                f"Gave up waiting for {_url_of(dataset, shard_id)}: another reader's download of "
-                f"{_url_of(dataset, awaited[0])} has stood still for {allowed:.0f} s"
-            )
+        return stream_of(self._dataset, shard_id)._bytes_on_disk(self._dataset.shards[shard_id])
 
 
 def _nothing() -> None:
     pass
-
-
-def _stream_of(dataset: DatasetBase, shard_id: int) -> Stream:
-    stream: Stream = dataset.streams[dataset.stream_per_shard[shard_id]]
-    return stream
-
-
-def _url_of(dataset: DatasetBase, shard_id: int) -> str:
-    stream = _stream_of(dataset, shard_id)
-    return shown(stream._remote_path(stream._label(dataset.shards[shard_id])))

@@ -1,0 +1,79 @@
+"""Waiting for another reader's download: how long, and what to raise if it fails."""
+
+import contextlib
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+
+from safeclient import _errors
+from safeclient._errors import NoProgressError, SafeClientError, TransferError
+from safeclient.streaming._download import patience, shown
+from safeclient.streaming._job import Job
+from safeclient.streaming._staging import last_write_for
+from safeclient.streaming._stock import PREPARING, DatasetBase
+from safeclient.streaming._stream import Stream
+
+_POLL_SECONDS = 0.005
+_LOOK_FOR_PROGRESS_EVERY = 0.2
+
+
+def publish_failure(job: Job, shard_id: int, error: SafeClientError) -> None:
+    """Tell those who wait, or each would sit through the same failure in turn."""
+    with contextlib.suppress(OSError):
+        record = [time.time_ns(), type(error).__name__, str(error)]
+        Path(job.path(f"failure-{shard_id}")).write_text(json.dumps(record))
+
+
+class Watch:
+    """Ends a wait on downloads that have stood still for longer than their owners would allow."""
+
+    def __init__(self, dataset: DatasetBase, states: npt.NDArray[np.uint8]) -> None:
+        self._dataset, self._states = dataset, states
+        self._began_ns = time.time_ns()
+        self._seen: dict[int, int] = {}
+        self._looked = self._moved = time.monotonic()
+
+    def raise_if_failed(self, shard_id: int) -> None:
+        """Raise what another reader's download of the shard has raised during this wait."""
+        try:
+            record = Path(self._dataset._node_job.path(f"failure-{shard_id}")).read_text()
+            at, kind, message = json.loads(record)
+        except (FileNotFoundError, ValueError):
+            return
+        if at >= self._began_ns:
+            raise getattr(_errors, kind, TransferError)(message)
+
+    def pause(self, shard_id: int) -> None:
+        time.sleep(_POLL_SECONDS)
+        now = time.monotonic()
+        if now - self._looked < _LOOK_FOR_PROGRESS_EVERY:
+            return
+        self._looked, dataset = now, self._dataset
+        preparing = [int(each) for each in np.flatnonzero(self._states == PREPARING)]
+        awaited = [shard_id] if shard_id in preparing else preparing  # or for the room they hold
+        seen, allowed = {}, 0.0
+        for each in awaited:
+            stream = stream_of(dataset, each)
+            seen[each] = last_write_for(stream._local_path(), stream._label(dataset.shards[each]))
+            attempts = max(stream.download_retry, 1)
+            allowed = max(allowed, attempts * (patience(stream.download_timeout) + 1))
+        if seen != self._seen or not awaited:
+            self._seen, self._moved = seen, now
+        elif now - self._moved > allowed:
+            raise NoProgressError(
+                f"Gave up waiting for {url_of(dataset, shard_id)}: another reader's download of "
+                f"{url_of(dataset, awaited[0])} has stood still for {allowed:.0f} s"
+            )
+
+
+def stream_of(dataset: DatasetBase, shard_id: int) -> Stream:
+    stream: Stream = dataset.streams[dataset.stream_per_shard[shard_id]]
+    return stream
+
+
+def url_of(dataset: DatasetBase, shard_id: int) -> str:
+    stream = stream_of(dataset, shard_id)
+    return shown(stream._remote_path(stream._label(dataset.shards[shard_id])))
