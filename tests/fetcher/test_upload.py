@@ -59,3 +59,14 @@ def test_bad_sources_are_named(bucket, tmp_path):
         fetcher.put(bucket.url("key"), "text")
     with pytest.raises(FileNotFoundError, match="NoSuchBucket"):
         fetcher.put("s3://absent/key", b"")
+
+
+def test_an_upload_drops_the_cached_copy(bucket, tmp_path):
+    fetcher = safeclient.S3Fetcher(cache=safeclient.Cache(tmp_path / "cache", "10mb"))
+    url = bucket.put("key", b"first")
+    assert fetcher.get(url) == b"first"
+    fetcher.put(url, b"second")
+    assert fetcher.get(url) == b"second"
+    (tmp_path / "file").write_bytes(b"third")
+    fetcher.upload_file(tmp_path / "file", url)
+    assert fetcher.get(url) == b"third"

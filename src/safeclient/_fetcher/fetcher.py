@@ -180,7 +180,8 @@ class S3Fetcher:
         return self._cache._store.peek(cache_name(self._endpoint.name, *url), start, end)
 
     def _forget(self, url: S3Url) -> None:
-        pass
+        if self._cache:
+            self._cache._store.forget(cache_name(self._endpoint.name, *url))
 
     def _fetch(self, call: Call, admit: Callable[[int], None] | None = None) -> bytes:
         if self._cache is None:
