@@ -19,7 +19,7 @@ def python(code):
     return "--", sys.executable, "-c", code
 
 
-def wait_until(condition, seconds=80, pause=0.05, otherwise=lambda: "timed out"):
+def wait_until(condition, seconds=140, pause=0.05, otherwise=lambda: "timed out"):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, otherwise()

@@ -111,11 +111,12 @@ def _survey_shared(timeline: Timeline, life: Life, found: Survey) -> None:
     x, mapped = life.series("shared_mapped")
     for growth in list(found.growths):
         if (growth.kind, growth.processes) == ("descriptors", (life.process,)):
-            late = x >= growth.since
+            late = x >= max(x[x <= growth.since], default=growth.since)
             rates = np.diff(mapped[late]) / np.diff(x[late])
-            rate = float(np.median(rates)) if len(rates) >= 2 else 0.0
+            rate = float(np.quantile(rates, 0.5, method="lower")) if len(rates) else 0.0
             if rate * (timeline.end - growth.since) >= _LEAST["shared"][0]:
-                margin = max(rate * growth.margin / growth.rate, 2 * float(stats.sem(rates)))
+                spread = 2 * float(stats.sem(rates)) if len(rates) > 1 else rate
+                margin = max(rate * growth.margin / growth.rate, spread)
                 figures = rate, rate, margin, growth.since, float(mapped[-1])
                 found.growths.append(Growth("shared", growth.processes, *figures))
 

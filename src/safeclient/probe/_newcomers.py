@@ -9,7 +9,7 @@ import time
 
 from safeclient.probe import _procfs
 
-_LISTING_SHARE = 0.002  # of a core
+_LISTING_SHARE = 0.001  # of a core
 _MOST_TRIED = 256
 
 

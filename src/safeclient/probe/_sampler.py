@@ -16,11 +16,12 @@ from safeclient.probe._shm import ShmFiles
 from safeclient.probe._tree import Tree
 
 # Shares of one core. Deep samples also get what the others leave unused.
-_WHOLE_SHARE = 0.017
-_QUICK_SHARE = 0.006
-_SHM_SHARE = 0.003
+_WHOLE_SHARE = 0.018
+_QUICK_SHARE = 0.005
+_SHM_SHARE = 0.002
 _SHORTEST_PAUSE = 0.2
-_SHORTEST_DEEP_PAUSE = 1.0
+_SHORTEST_DEEP_PAUSE = 2.0
+_LONGEST_SAVING = 15.0  # what start-up leaves of the budget is spent once the job is large
 _LONGEST_IDLE_PAUSE = 60.0
 
 
@@ -76,7 +77,8 @@ class Sampler:
         if now >= max(self._deep_due, self._deep_earliest):
             self._read_deep(rows)
             job |= read_limits(self._cgroups, self._shm_folder)
-            self._deep_due, self._deep_earliest = now, now + _SHORTEST_DEEP_PAUSE
+            self._deep_due = max(self._deep_due, now - _LONGEST_SAVING)
+            self._deep_earliest = now + _SHORTEST_DEEP_PAUSE
         extras = time.thread_time() - before_extras
 
         self._record(now, step, job, rows)

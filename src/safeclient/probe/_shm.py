@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator
 from safeclient.probe import _procfs
 
 _File = tuple[str, int]  # path and inode
-_SEARCH_SHARE = 0.002  # of a core
+_SEARCH_SHARE = 0.001  # of a core
 _WORTH_A_SEARCH = 2**20
 
 

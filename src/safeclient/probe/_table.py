@@ -10,7 +10,7 @@ from safeclient.probe._results import Finding, Report
 from safeclient.probe._timeline import Life, Timeline
 
 HEADINGS = ("process", "pid", "anon", "shared", "files", "USS", "RSS", "swap", "fds", "threads")
-CAPTION = "At the end of the run. Anon, shared and files are PSS: a shared page is split evenly."
+CAPTION = "At the last full sample. Anon, shared and files are PSS: a shared page is split evenly."
 _SIZES = ("pss_anon", "pss_shared", "pss_file", "uss", "rss", "swap")
 _ROLE_ORDER = ("launcher", "main", "rank", "worker", "other")
 _ROWS_BEFORE_GROUPING = 24
