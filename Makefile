@@ -29,7 +29,8 @@ lint: $(VENV)/.test
 bench: $(BENCH_VENV)/.bench minio
 	@missed=; for name in $(BENCHMARKS); do \
 		$(BENCH_VENV)/bin/python -m benchmarks.$$name || missed="$$missed $$name"; \
-	done; test -z "$$missed" || { echo "Failed or missed a target:$$missed"; exit 1; }
+	done; $(BENCH_VENV)/bin/python -m benchmarks._plot; \
+	test -z "$$missed" || { echo "Failed or missed a target:$$missed"; exit 1; }
 
 soak: $(VENV)/.test minio
 	@set -e; for name in $(SOAKS); do $(VENV)/bin/python -m soak.$$name; done

@@ -1,9 +1,12 @@
 """Contestants that take turns, each in a fresh process, and figures held against targets."""
 
+import json
 import multiprocessing
 import statistics
 import traceback
+from pathlib import Path
 
+PANELS = Path(__file__).parents[1] / "build/benchmarks"
 _FORK = multiprocessing.get_context("fork")
 
 
@@ -39,7 +42,11 @@ def medians_in_turns(contestants, rounds=5):
     return {name: statistics.median(values) for name, values in results.items()}
 
 
-def show(title, figures):
+def show(title, figures, panel=None):
+    """With `panel`, the figures are also kept under that name for `_plot.py`."""
+    if panel:
+        PANELS.mkdir(parents=True, exist_ok=True)
+        (PANELS / f"{panel}.json").write_text(json.dumps([title, figures]))
     print(f"\n{title}")
     for name, value in figures.items():
         print(f"  {name:<28}{value:>12,.1f}", flush=True)

@@ -1,5 +1,6 @@
 """What a 100 KiB hit through `fetcher.get` costs, beside a plain read and two other caches."""
 
+import operator
 import os
 import statistics
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 import diskcache
 import fsspec
 
+from benchmarks._harness import report, show
 from safeclient import Cache, S3Fetcher
 from testbed import environment
 from testbed.scripted import ScriptedS3
@@ -17,7 +19,6 @@ from testbed.scripted import ScriptedS3
 OBJECTS = 1000
 SIZE = 100 * 1024
 TURNS = 21
-TARGET = 2.0
 
 
 def plain_read(path):
@@ -62,14 +63,10 @@ def main():
                     read(name)
                 times[label].append((time.perf_counter() - began) / OBJECTS)
         assert len(server.requests) == OBJECTS
-    ratios = {}
-    for label, turns in times.items():
-        pairs = zip(turns, times["open().read()"], strict=True)
-        ratios[label] = statistics.median(turn / plain for turn, plain in pairs)
-        print(f"{label:<16}{statistics.median(turns) * 1e6:8.1f} µs{ratios[label]:8.2f}x")
-    met = ratios["safeclient"] <= TARGET
-    print(f"target: at most {TARGET}x, {'met' if met else 'MISSED'}")
-    return 0 if met else 1
+    medians = {label: statistics.median(turns) * 1e6 for label, turns in times.items()}
+    show("A 100 KiB hit, µs", medians)
+    ratio = statistics.median(map(operator.truediv, times["safeclient"], times["open().read()"]))
+    return not report("ours / a plain read", ratio, at_most=2)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from pathlib import Path
 import diskcache
 import fsspec
 
+from benchmarks._harness import report
 from safeclient import Cache
 from tests.cache import support
 
@@ -78,11 +79,9 @@ def simplecache_share():
         return support.folder_size(local) / (OBJECTS * SIZE)
 
 
-def report(work, rates, target):
-    met = rates["auto"] >= target
-    columns = "".join(f"{rate:>10.1%}" for rate in (*rates.values(), target))
-    print(f"{work:<44}{columns}  {'met' if met else 'MISSED'}", flush=True)
-    return met
+def judge(work, rates, target):
+    peers = f"LRU {rates['lru'] * 100:.1f}, diskcache {rates['diskcache'] * 100:.1f}"
+    return report(f"% of hits, {work}", rates["auto"] * 100, peers, round(target * 100, 1))
 
 
 def main():
@@ -91,21 +90,20 @@ def main():
     parser.add_argument("--zipf", type=float, nargs="*", default=[0.8, 1.0, 1.2])
     arguments = parser.parse_args()
     logging.getLogger("safeclient").setLevel(logging.ERROR)  # LRU thrashes, as the table shows
-    print(f"{'hit rate':<44}" + "".join(f"{label:>10}" for label in (*READERS, "target")))
     met = []
     for share, processes in itertools.product(arguments.shares, (1, 8)):
         rates = measure(epochs("first", 3) + epochs("second", 3), share, processes)
         setting = f"cache {share:.0%}, {processes} process{'es' * (processes > 1)}"
         worst = {label: min(values[1:3]) for label, values in rates.items()}
-        met.append(report(f"{setting}: epochs 2 and 3", worst, 0.9 * share))
+        met.append(judge(f"{setting}: epochs 2 and 3", worst, 0.9 * share))
         third = {label: values[5] for label, values in rates.items()}
-        met.append(report(f"{setting}: new data, epoch 3", third, 0.9 * share))
+        met.append(judge(f"{setting}: new data, epoch 3", third, 0.9 * share))
     names = epochs("zipf", 1)[0]
     for exponent in arguments.zipf:
         weights = [rank**-exponent for rank in range(1, OBJECTS + 1)]
         reads = random.Random(0).choices(names, weights, k=5 * OBJECTS)
         rates = {label: values[0] for label, values in measure([reads], 0.1, 1).items()}
-        met.append(report(f"cache 10%, Zipf {exponent}", rates, 0.95 * rates["lru"]))
+        met.append(judge(f"cache 10%, Zipf {exponent}", rates, 0.95 * rates["lru"]))
     print(f"simplecache has no limit, and took {simplecache_share():.0%} of the data's size")
     return 0 if all(met) else 1
 

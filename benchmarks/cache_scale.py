@@ -16,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks._harness import report
 from safeclient import Cache
 from safeclient._cache import upkeep
 from safeclient._cache.entry import PASSING, RESIDENT, Entry, digest_of
@@ -94,14 +95,12 @@ def main():
             for number in range(TURNS):
                 for count, folder in folders.items():
                     turns[count].append(pool.apply(turn, (folder, count, number)))
-    print(f"{'entries':<26}{COUNTS[0]:>10,}{COUNTS[1]:>10,}     ratio")
     met = True
     for label in turns[COUNTS[0]][0]:
         small, large = (statistics.median(one[label] for one in turns[count]) for count in COUNTS)
-        within = large / small <= (1.02 if "memory" in label else TARGET)
-        met &= within
-        verdict = "met" if within else "MISSED"
-        print(f"{label:<26}{small:10.1f}{large:10.1f}{large / small:10.2f}  {verdict}")
+        detail = f"{small:.1f} at {COUNTS[0]:,} entries, {large:.1f} at {COUNTS[1]:,}"
+        most = 1.02 if "memory" in label else TARGET
+        met &= report(f"{label}, ratio", large / small, detail, at_most=most)
     return 0 if met else 1
 
 

@@ -71,7 +71,7 @@ def cpu(folder):
                 os.environ.pop("SSL_CERT_DIR", None)
             peers = _peers.READERS | {"bare socket": _peers.BareSocket}
             cost = race(microseconds, peers)
-        show(f"Client CPU for a 100 KiB GET from MinIO over {label}, microseconds", cost)
+        show(f"Client CPU for a 100 KiB GET over {label}, µs", cost, panel=f"cpu-{label}")
         for peer, least in {"boto3": 6, "obstore": 1, "s3torchconnector": 1}.items():
             met.append(report(f"{peer} / ours", cost[peer] / cost["safeclient"], at_least=least))
     return all(met)
@@ -120,7 +120,7 @@ def shard(folder):
     with slow_link(folder) as endpoint:
         isolate(endpoint)
         took = race(milliseconds, _peers.SAVERS)
-    show("A 64 MiB shard to disk on the slow link, milliseconds", took)
+    show("A 64 MiB shard to disk, ms", took, panel="shard")
     ours = took.pop("safeclient")
     against_streaming = report("streaming / ours", took["streaming"] / ours, at_least=3.5)
     return report("best peer / ours", min(took.values()) / ours, at_least=1) and against_streaming
@@ -138,7 +138,7 @@ def batches(folder):
     with slow_link(write_small(folder), stragglers=True) as endpoint:
         isolate(endpoint)
         took = race(milliseconds, {"safeclient": _peers.Safeclient, "obstore": _peers.Obstore}, 3)
-    show("A batch of 32 x 100 KiB on the slow link with stragglers, milliseconds", took)
+    show("A batch of 32 x 100 KiB with stragglers, ms", took, panel="stragglers")
     return report("obstore / ours", took["obstore"] / took["safeclient"], at_least=2)
 
 

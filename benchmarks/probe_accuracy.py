@@ -4,6 +4,7 @@ import argparse
 import collections
 import sys
 
+from benchmarks import _harness
 from safeclient.probe._verdict import judge
 from tests.probe import synthetic
 
@@ -34,8 +35,7 @@ def main() -> int:
     show("leaking", leaking, ("stable", "inconclusive", "leak", "rate ±20%", "in interval"))
 
     false_alarms = healthy_total["leak"] / max(arguments.healthy, 1)
-    print(f"False alarms: {false_alarms:.1%} (target: under 1%)")
-    return 0 if false_alarms < 0.01 else 1
+    return not _harness.report("% of false alarms", false_alarms * 100, at_most=0.9)
 
 
 def show(title, counts, columns):

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks._harness import report
 from safeclient._sizes import format_size
 from safeclient.probe._recording import read_recording
 
 PROBE = (sys.executable, "-m", "safeclient", "probe")
-TARGET = 0.02
 # Processes, and the MiB that they all map.
 TREES = ((1, 300), (7, 600), (200, 100))
 IDLE_TREE = """
@@ -71,7 +71,7 @@ def watching(seconds: float, folder: Path) -> bool:
             f"{count:3} processes of {mib} MiB: {share:.2%} of a core, {format_size(rss)},"
             f" {len(samples)} samples, {deep} with PSS"
         )
-    return max(shares) < TARGET
+    return report("% of a core", max(shares) * 100, at_most=2)
 
 
 def explaining(turns: int) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks._harness import report
 from testbed import environment
 
 KEYS = 2_000_000
@@ -88,9 +89,8 @@ def main():
             f"{private / MIB:7.1f} MiB private to a worker"
         )
     pss, private = costs["SharedList"]
-    met = pss <= 1.2 * one_copy and private < 5 * MIB
-    print(f"target: within 1.2x, and under 5 MiB: {'met' if met else 'MISSED'}")
-    return 0 if met else 1
+    met = report("total PSS / one copy", pss / one_copy, at_most=1.2)
+    return not (report("MiB private to a worker", private / MIB, at_most=5) and met)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ import streaming
 from streaming.multimodal import StreamingOutsideGIWebVid
 
 import safeclient.streaming as ours
+from benchmarks._harness import report, show
 from testbed.environment import isolate
 from testbed.slow_link import slow_link
 from tests.streaming.support import (
@@ -35,13 +36,6 @@ from tests.streaming.support import (
 KIB, MIB = 2**10, 2**20
 ROUNDS = 3
 URL = "s3://bucket"
-
-
-def report(name, value, detail, at_least=None, at_most=None):
-    met = value >= at_least if at_most is None else value <= at_most
-    target = f"at least {at_least}" if at_most is None else f"at most {at_most}"
-    print(f"{'ok  ' if met else 'MISS'} {name}: {value:.2f} ({target}); {detail}", flush=True)
-    return met
 
 
 def in_turns(scratch, *contestants, rounds=ROUNDS):
@@ -101,8 +95,9 @@ def files(source, scratch):
 
     yield
     theirs, mine = medians(in_turns(scratch, stock, safe))
-    detail = f"{mine:.0f} against {theirs:.1f} samples/s"
-    yield report("100 KiB files, times stock", mine / theirs, detail, at_least=10)
+    rates = {"safeclient": mine, "StreamingOutsideGIWebVid": theirs}
+    show("Per-sample files of 100 KiB, samples a second", rates, panel="streaming")
+    yield report("100 KiB files, times stock", mine / theirs, at_least=10)
 
 
 def peak_memory():

@@ -89,7 +89,7 @@ def main():
                 for label, dataset in DATASETS.items()
             }
             rate = medians_in_turns(contestants, rounds=3)
-    show("Samples of 100 KiB a second", rate)
+    show("Map-style datasets, samples of 100 KiB a second", rate, panel="torch")
     targets = {"boto3 per sample": 8, "s3torchconnector": 1}
     met = [
         report(f"ours / {n}", rate["safeclient"] / rate[n], at_least=t) for n, t in targets.items()
