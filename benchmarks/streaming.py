@@ -22,10 +22,10 @@ from streaming.multimodal import StreamingOutsideGIWebVid
 
 import safeclient.streaming as ours
 from benchmarks._harness import report, show
+from testbed.disk import PeakSize
 from testbed.environment import isolate
 from testbed.slow_link import slow_link
 from tests.streaming.support import (
-    PeakDiskUse,
     file_arguments,
     in_child,
     keep_stock_apart,
@@ -199,7 +199,7 @@ def disk(source, scratch):
             dataset = make(**arguments(local), cache_limit=limit, batch_size=16)
             if not isinstance(dataset, ours.StreamingDataset):
                 without_its_socket(dataset)
-            with PeakDiskUse(local) as watched:
+            with PeakSize(local, interval=0.002, block=1) as watched:
                 samples_per_second(loader(dataset, 8, 16))
             return watched.peak / limit
 

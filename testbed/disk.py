@@ -7,28 +7,37 @@ import threading
 BLOCK = 4096
 
 
-def size_on_disk(folder):
-    """Lists before it measures, so that a file and its replacement are never both counted."""
-    paths = [os.path.join(root, name) for root, _, names in os.walk(folder) for name in names]
+def size_on_disk(folder, block=BLOCK):
+    """What the files held together at one moment, or less.
+
+    One walk would add a file that was evicted to the one that took its room. So this counts only
+    what two walks both find, at the smaller of its sizes.
+    """
+    first, second = _sizes(folder), _sizes(folder)
+    sizes = (min(size, second[file]) for file, size in first.items() if file in second)
+    return sum(-(-size // block) * block for size in sizes)
+
+
+def _sizes(folder):
     sizes = {}
-    for path in paths:
-        with contextlib.suppress(FileNotFoundError):
-            found = os.stat(path)
-            sizes[found.st_ino] = -(-found.st_size // BLOCK) * BLOCK
-    return sum(sizes.values())
+    for root, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                sizes[root, name] = os.stat(os.path.join(root, name)).st_size
+    return sizes
 
 
 class PeakSize:
-    """Watches from a thread, inside a `with` block."""
+    """Watches from a thread, inside a `with` block. `block=1` counts lengths, as for shards."""
 
-    def __init__(self, folder, interval=0.2):
-        self.peak = 0
+    def __init__(self, folder, interval=0.2, block=BLOCK):
+        self.peak, self._block = 0, block
         self._folder, self._interval, self._stop = folder, interval, threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
     def _watch(self):
         while True:
-            self.peak = max(self.peak, size_on_disk(self._folder))
+            self.peak = max(self.peak, size_on_disk(self._folder, self._block))
             if self._stop.wait(self._interval):
                 return
 

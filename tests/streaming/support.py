@@ -15,6 +15,7 @@ from pathlib import Path
 import streaming
 import torch.utils.data
 
+from testbed.disk import size_on_disk
 from testbed.environment import free_port
 
 FORK = multiprocessing.get_context("fork")
@@ -185,32 +186,5 @@ def on_ranks(function, ranks=2, per_node=2):
 
 
 def disk_use(folder):
-    """Bytes that were all there at one moment: only files seen in two successive walks count."""
-
-    def walk():
-        for parent, _, names in os.walk(folder):
-            for name in names:
-                with contextlib.suppress(FileNotFoundError):
-                    status = os.lstat(path := os.path.join(parent, name))
-                    yield (path, status.st_ino), status.st_size
-
-    first, second = dict(walk()), dict(walk())
-    return sum({key[1]: min(first[key], second[key]) for key in first.keys() & second}.values())
-
-
-class PeakDiskUse:
-    def __init__(self, folder):
-        self.folder, self.peak, self._stop = folder, 0, threading.Event()
-
-    def _watch(self):
-        while not self._stop.wait(0.002):
-            self.peak = max(self.peak, disk_use(self.folder))
-
-    def __enter__(self):
-        self._thread = threading.Thread(target=self._watch, daemon=True)
-        self._thread.start()
-        return self
-
-    def __exit__(self, *exception):
-        self._stop.set()
-        self._thread.join(PATIENCE)
+    """In lengths, as `cache_limit` counts."""
+    return size_on_disk(folder, block=1)

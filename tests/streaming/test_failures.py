@@ -6,6 +6,7 @@ import shutil
 import signal
 import threading
 import time
+import types
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ import pytest
 streaming = pytest.importorskip("streaming")
 
 import safeclient
-from safeclient.streaming import Stream, StreamingDataset, _job
+from safeclient.streaming import Stream, StreamingDataset, _job, _meeting
 from safeclient.streaming._waiting import Watch
 from testbed import faults
 from tests.streaming.support import (
@@ -245,6 +246,70 @@ def test_core_a_killed_job_restarts_without_clean_up(remote, local, own_folder):
     assert not list(Path(dataset.streams[0].local).rglob("*.partial"))
     # Its workers may have taken a moment longer to die.
     wait_until(lambda: StreamingDataset(local=remote) and not shared.exists())
+
+
+def test_core_a_worker_killed_while_it_waits_for_the_others_stalls_no_later_epoch(remote, local):
+    dataset = StreamingDataset(remote=remote, local=local, batch_size=4, shuffle=True)
+    waiting = FORK.Event()
+
+    def come_alone():
+        worker = types.SimpleNamespace(id=1, num_workers=2)
+        streaming.base.world.get_worker_info = lambda: worker
+        _meeting.Meeting._look_around = lambda self, warn: waiting.set()
+        next(iter(dataset))
+
+    with Child(come_alone):
+        assert waiting.wait(PATIENCE)
+    assert sorted(ids(epoch(loader(dataset)))) == list(range(100))
+    assert dataset.next_epoch == 1
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_core_all_ranks_raise_if_the_epoch_cannot_be_planned(remote, local, workers):
+    def read(rank):
+        order = {"shuffle": True, "shuffle_algo": "misspelt"}
+        dataset = StreamingDataset(remote=remote, local=local, batch_size=5, **order)
+        with pytest.raises((KeyError, safeclient.SafeClientError)) as caught:
+            epoch(loader(dataset, workers))
+        dataset.shuffle_algo = "py1e"
+        return str(caught.value), ids(epoch(loader(dataset, workers)))
+
+    (cause, first), (pointer, second) = on_ranks(read)
+    assert "misspelt" in cause
+    assert "worker 0 of local rank 0 failed" in pointer
+    assert sorted(first + second) == list(range(100))
+
+
+def test_a_long_wait_for_another_rank_names_it(remote, local, monkeypatch):
+    monkeypatch.setattr(_meeting, "_SECONDS_BEFORE_A_WARNING", 0)
+    warned, messages = FORK.Event(), []
+
+    def warn(text, name):
+        messages.append(text % name)
+        warned.set()
+
+    def read(rank):
+        dataset = StreamingDataset(remote=remote, local=local, batch_size=5)
+        if rank:
+            assert warned.wait(PATIENCE)
+        return len(list(dataset)), messages
+
+    monkeypatch.setattr(_meeting._log, "warning", warn)
+    (first, said), (second, _) = on_ranks(read)
+    assert (first, second) == (50, 50)
+    assert "waiting for worker 0 of local rank 1" in said[0]
+
+
+def test_core_jobs_that_start_together_in_one_folder_both_get_the_index(remote, local, monkeypatch):
+    rename = os.rename
+
+    def after_a_rival(source, target):
+        if str(target).endswith("index.json"):
+            rename(source, target)
+        rename(source, target)
+
+    monkeypatch.setattr(os, "rename", after_a_rival)
+    assert ids(StreamingDataset(remote=remote, local=local, batch_size=4)) == list(range(100))
 
 
 def test_a_dropped_dataset_frees_its_folder_and_lives_on_in_a_child(remote, local):

@@ -18,8 +18,8 @@ import psutil
 import safeclient
 from safeclient.streaming import StreamingFileDataset
 from testbed import faults
+from testbed.disk import PeakSize
 from tests.streaming.support import (
-    PeakDiskUse,
     content_of,
     disk_use,
     epoch,
@@ -99,7 +99,7 @@ def test_eight_workers_stay_under_extra_cache_limit(tmp_path, make, scripted, wa
         extra_cache_limit="1mb",
         download_file=copy if way == "hook" else None,
     )
-    with PeakDiskUse(tmp_path / "local/files") as watched:
+    with PeakSize(tmp_path / "local/files", interval=0.002) as watched:
         assert whole(epoch(loader(dataset, 8)), 40 * KIB) == list(range(192))
     assert 512 * KIB < watched.peak <= 1024 * KIB
 
@@ -128,7 +128,7 @@ def test_cache_limit_alone_bounds_shards_and_files_together(tmp_path, make):
     dataset = make(source, cache_limit="512kb")
     assert dataset.cache_limit == disk_use(source / "index")
     assert dataset.cache_limit + dataset.cache.limit == 512 * KIB
-    with PeakDiskUse(tmp_path / "local") as watched:
+    with PeakSize(tmp_path / "local", interval=0.002, block=1) as watched:
         assert whole(epoch(loader(dataset)), 8 * KIB) == list(range(200))
     assert 256 * KIB < watched.peak <= 512 * KIB
     with pytest.raises(ValueError, match="no room for files"):

@@ -13,9 +13,9 @@ pytest.importorskip("streaming")
 import safeclient
 from safeclient.streaming import StreamingDataset
 from safeclient.streaming._room import Urgency, choose_victims
+from testbed.disk import PeakSize
 from tests.streaming.support import (
     FORK,
-    PeakDiskUse,
     disk_use,
     epoch,
     ids,
@@ -60,7 +60,7 @@ def test_eight_workers_stay_under_a_limit_of_four_shards(tmp_path, writer, compr
         shuffle=shuffle,
         shuffle_block_size=30,
     )
-    with PeakDiskUse(local) as watched:
+    with PeakSize(local, interval=0.002, block=1) as watched:
         assert sorted(ids(epoch(loader(dataset, 8)))) == list(range(320))
     assert 0.7 * limit < max(watched.peak, seen.value) <= limit
 

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import shutil
+import sys
 import threading
 import types
 from pathlib import Path
@@ -195,6 +196,46 @@ def test_core_other_schemes_use_a_stock_downloader_per_process_and_thread(tmp_pa
     assert dataset[0]["content"] == content_of(0)
     samples = epoch(loader(dataset))
     assert sorted(s["id"] for s in samples if s["content"] == content_of(s["id"])) == [*range(60)]
+
+
+def test_streams_may_be_on_different_sftp_accounts(tmp_path, monkeypatch):
+    def copy(downloader, remote, local, timeout):
+        shutil.copy(remote.partition("127.0.0.1")[2], local)
+
+    monkeypatch.setattr(streaming.base.storage.SFTPDownloader, "_download_file_impl", copy)
+    streams = [
+        Stream(
+            remote=f"sftp://{user}@127.0.0.1{write_shards(tmp_path / user, 20, first=first)}",
+            local=tmp_path / "local" / user,
+        )
+        for user, first in [("ann", 0), ("bob", 20)]
+    ]
+    dataset = StreamingDataset(streams=streams, batch_size=4, download_retry=1)
+    assert ids(dataset[:]) == list(range(40))
+
+
+def test_a_hook_needs_no_sdk_for_its_scheme(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "databricks.sdk", None)
+    folder = write_shards(tmp_path / "remote", 20)
+
+    def hook(remote, local, timeout):
+        shutil.copy(remote.removeprefix("dbfs:"), local)
+
+    dataset = StreamingDataset(remote=f"dbfs:{folder}", local=tmp_path / "a", download_file=hook)
+    assert ids(dataset[:]) == list(range(20))
+
+
+def test_a_subclass_that_uses_its_stock_downloader_gets_ours(tmp_path, scripted):
+    class Direct(streaming.Stream):
+        def _download_file(self, from_basename, to_basename=None):
+            local = os.path.join(self.local, to_basename or from_basename)
+            self._downloader.download(f"{self.remote}/{from_basename}", local, 60)
+            return local
+
+    url = serve(scripted, write_shards(tmp_path / "remote", 20))
+    stream = Direct(remote=url, local=str(tmp_path / "local"))
+    assert ids(StreamingDataset(streams=[stream])[:]) == list(range(20))
+    assert {request.method for request in scripted.requests} == {"GET"}
 
 
 def test_core_a_stream_subclass_keeps_its_overrides(tmp_path):

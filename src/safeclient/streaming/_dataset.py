@@ -82,7 +82,7 @@ class StreamingDataset(_stock.DatasetBase):
 
     def __iter__(self) -> Iterator[Any]:
         if not isinstance(self.batch_size, int):
-            # streaming checks this in one worker, and leaves the others waiting for that one.
+            # streaming checks this in one worker only, so other ranks would not learn the cause.
             raise InvalidArgumentError(
                 "Please pass `batch_size` to StreamingDataset, the same as to the DataLoader."
             )

@@ -44,22 +44,3 @@ def wait_for_lock(path: str, shared: bool = False) -> Descriptor:
         time.sleep(pause)
         pause = min(2 * pause, 0.005)
     return lock
-
-
-class BarrierLock:
-    """Stands in for the lock of streaming's barrier, which neither pickles nor survives a fork."""
-
-    def __init__(self, path: str) -> None:
-        self._path = path
-
-    def acquire(self) -> None:
-        self._held = wait_for_lock(self._path)
-
-    def release(self, *exception: object) -> None:
-        self._held.close()
-
-    __enter__ = acquire
-    __exit__ = release
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return BarrierLock, (self._path,)

@@ -9,6 +9,8 @@ import inspect
 import re
 import threading
 import time
+import types
+import urllib.parse
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -19,7 +21,7 @@ from safeclient._errors import SafeClientError
 from safeclient._fork import ProcessLocal
 from safeclient._s3.url import without_secrets
 from safeclient.streaming._job import Description, Job, Segment
-from safeclient.streaming._locks import BarrierLock
+from safeclient.streaming._meeting import Meeting
 
 
 class IncompatibleStreamingError(SafeClientError, ImportError):
@@ -40,6 +42,7 @@ _NEEDED = {
     "base.dataset.get_shm_prefix": "streams_local streams_remote world",
     "base.dataset.SharedMemory": "name create size auto_cleanup",
     "base.shared.array.SharedMemory": "name create size auto_cleanup",
+    "base.dataset.SharedBarrier.__call__": "self num_procs",
     "base.dataset._ShardState.PREPARING": "",
     "StreamingDataset._evict_shard": "self shard_id",
     "StreamingDataset._get_work": "self epoch sample_in_epoch",
@@ -108,21 +111,23 @@ def knows_scheme(remote: str | None) -> bool:
     """Whether the constructor of a stock Stream accepts this remote."""
     try:
         return _CloudDownloader is None or bool(_CloudDownloader.get(remote))
-    except ValueError:
+    except (ValueError, ImportError):  # the latter for a cloud whose SDK is not installed
         return False
 
 
 # Not thread-locals: a forked child would finalise those of its parent's other threads.
-_downloaders: ProcessLocal[dict[tuple[int, type], Any]] = ProcessLocal(dict)
+_downloaders: ProcessLocal[dict[tuple[int, type, str], Any]] = ProcessLocal(dict)
 
 
 def download_with_streaming(remote: str, local: str, timeout: float) -> None:
-    """Use streaming's own downloader, one to a process and thread."""
+    """Use streaming's own downloader, one to a process, thread and server."""
     if _CloudDownloader is None:
         _base.storage.download_file(remote, local, timeout)
         return
     fresh = _CloudDownloader.get(remote)  # which connects on first use
-    downloader = _downloaders.get().setdefault((threading.get_ident(), type(fresh)), fresh)
+    # The sftp one stays with the first server and user that it sees.
+    key = threading.get_ident(), type(fresh), urllib.parse.urlsplit(remote).netloc
+    downloader = _downloaders.get().setdefault(key, fresh)
     try:
         downloader.download(remote, local, timeout)
     except Exception:
@@ -154,6 +159,18 @@ class StreamBase(StockStream):  # type: ignore[misc]
     def _transfer(self, name: str, local_name: str) -> str:
         raise NotImplementedError
 
+    def _fetch_whole(self, remote: str, local: str, timeout: float | None = None) -> None:
+        raise NotImplementedError
+
+    @property
+    def _downloader(self) -> Any:
+        """Ours, for a subclass that downloads through this attribute as the stock class does."""
+        return types.SimpleNamespace(download=self._fetch_whole, clean_up=lambda: None)
+
+    @_downloader.setter
+    def _downloader(self, stock_downloader: Any) -> None:
+        pass
+
     def _download_file(self, from_basename: str, to_basename: str | None = None) -> str:
         return self._transfer(from_basename, to_basename or from_basename)
 
@@ -181,6 +198,7 @@ class DatasetBase(StockDataset):  # type: ignore[misc]
     """A stock dataset whose shared memory belongs to a `Job`."""
 
     _node_job: Job
+    _shared_barrier: Any
     cache_limit: int
 
     def __init__(self, **arguments: Any) -> None:
@@ -189,19 +207,21 @@ class DatasetBase(StockDataset):  # type: ignore[misc]
             super().__init__(**arguments)
         finally:
             _under_construction.reset(token)
-        self._shared_barrier.lock = BarrierLock(self._node_job.path("barrier_lock"))
-
-    def _leads_node(self) -> bool:
-        return bool(self._unique_rank_world.is_local_leader)
 
     def _count_readers_on_node(self) -> int:
         return int(self._unique_worker_world.workers_per_node)
 
     def _begin_epoch(self) -> npt.NDArray[np.int64]:
         """Meet the node's other workers, and return this one's sample ids in order."""
-        self._unique_worker_world = self._unique_rank_world.detect_workers()
+        self._unique_worker_world = world = self._unique_rank_world.detect_workers()
         self._parallel_worker_world = self._parallel_rank_world.detect_workers()
-        padded: npt.NDArray[np.int64] = self._get_work(*self._resume_incr_epoch())
+        seating = world.worker_of_node, world.workers_per_node, world.workers_per_rank
+        with Meeting(self._node_job, *seating) as meeting:
+            stock_barrier, self._shared_barrier = self._shared_barrier, meeting
+            try:
+                padded: npt.NDArray[np.int64] = self._get_work(*self._resume_incr_epoch())
+            finally:
+                self._shared_barrier = stock_barrier
         return np.compress(padded != -1, padded)
 
     def _view_shard_states(self) -> npt.NDArray[np.uint8]:

@@ -64,7 +64,6 @@ class Stream(_stock.StreamBase):
         if makes_folder:
             weakref.finalize(self, wait_for_lock(mark).close)
         self.remote = remote
-        self._drop_stock_downloader()
 
     @classmethod
     def _adopt(cls, stream: Any, downloader: Downloader) -> None:
@@ -75,6 +74,16 @@ class Stream(_stock.StreamBase):
         stream._drop_stock_downloader()
         if downloader != Downloader():
             stream._inherited_downloader = downloader
+
+    def get_shards(self, world: Any, allow_unsafe_types: bool) -> list[_stock.Shard]:
+        """Load the index, downloading it if need be."""
+        try:
+            return list(super().get_shards(world, allow_unsafe_types))
+        except FileNotFoundError:
+            # Jobs that share a folder download under one temporary name, and only one renames it.
+            if not os.path.exists(self._local_path("index.json")):
+                raise
+        return list(super().get_shards(world, allow_unsafe_types))
 
     def set_up_local(self, shards: list[_stock.Shard], cache_usage_per_shard: Any) -> None:
         """Bring the local folder into a consistent state, clearing up after a killed job."""
@@ -151,16 +160,18 @@ class Stream(_stock.StreamBase):
         remote, local = self._remote_path(name), self._local_path(local_name)
         if self.remote is None:
             raise NotFoundError(f"{shown(remote)} does not exist, and there is no remote")
-        own = self._own_downloader
-        downloader = own if own != Downloader() else self._inherited_downloader
         if is_staged(local_name):
-            downloader.fetch(remote, local, self.download_timeout)
+            self._chosen_downloader().fetch(remote, local, self.download_timeout)
         else:
-            attempt = functools.partial(
-                downloader.fetch_whole, remote, local, self.download_timeout
-            )
-            with_retries(attempt, self.download_retry)
+            with_retries(functools.partial(self._fetch_whole, remote, local), self.download_retry)
         return local
+
+    def _fetch_whole(self, remote: str, local: str, timeout: float | None = None) -> None:
+        self._chosen_downloader().fetch_whole(remote, local, timeout or self.download_timeout)
+
+    def _chosen_downloader(self) -> Downloader:
+        own = self._own_downloader
+        return own if own != Downloader() else self._inherited_downloader
 
     def _local_path(self, name: str = "") -> str:
         return os.path.join(self.local, self.split, name)
