@@ -69,17 +69,18 @@ shared = safeclient.SharedList(iter(sys.argv[1:]), name="train")
 print(shared[0], flush=True)
 sys.stdin.read()
 """
-TORCHRUN = {"LOCAL_RANK": "0", "TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_RESTART_COUNT": "0"}
+TORCHRUN = {"LOCAL_RANK": "0", "WORLD_SIZE": "2", "TORCHELASTIC_RESTART_COUNT": "0"}
 
 
 @pytest.mark.parametrize(
     ("first", "second", "expected"),
     [
         ({}, {}, "second"),
+        ({"LOCAL_RANK": "0"}, {"LOCAL_RANK": "0"}, "second"),
         (TORCHRUN, TORCHRUN | {"LOCAL_RANK": "1"}, "first"),
         (TORCHRUN, TORCHRUN | {"TORCHELASTIC_RESTART_COUNT": "1"}, "second"),
     ],
-    ids=["another job", "another rank", "a restart"],
+    ids=["another job", "two jobs of one rank", "another rank", "a restart"],
 )
 def test_a_name_is_shared_within_one_launch_only(first, second, expected):
     def start(item, variables):

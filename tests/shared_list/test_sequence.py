@@ -88,6 +88,25 @@ def test_workers_get_a_list_that_their_parent_has_dropped(method):
         pool.apply_async(check_numbers, (SharedList(range(3)),)).get(DEADLINE)
 
 
+def test_a_worker_gets_more_lists_than_forkserver_can_pass_descriptors():
+    lists = [SharedList(range(3)) for _ in range(260)]
+    with child(check_numbers, *lists, context=multiprocessing.get_context("forkserver")) as worker:
+        finish(worker)
+
+
+def test_it_works_where_python_has_no_memfd_as_under_conda():
+    code = """
+import fcntl, os
+for module in os, fcntl:
+    for name in dir(module):
+        if any(word in name for word in ["memfd", "MFD_", "SEAL"]):
+            delattr(module, name)
+import safeclient
+print(*safeclient.SharedList(iter("ab"), "name"))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], timeout=DEADLINE) == b"a b\n"
+
+
 def test_it_outlives_its_builder_and_goes_with_its_last_user():
     handles, attached = Signal(), Signal()
 

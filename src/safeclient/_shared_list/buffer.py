@@ -5,7 +5,6 @@ against the size of /dev/shm. It holds the items, then their offsets, then a foo
 """
 
 import array
-import fcntl
 import mmap
 import os
 import pickle
@@ -15,9 +14,9 @@ from collections.abc import Iterable
 from typing import Any, BinaryIO
 
 from safeclient._errors import InvalidArgumentError
+from safeclient._shared_list import memory_file
 
 _FOOTER = struct.Struct("<Q16s")  # the number of items, and an identity that no other buffer has
-_SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
 _OFFSETS_A_WRITE = 8192
 _PICKLE = 0x80  # starts every pickle, and no UTF-8 text
 
@@ -32,10 +31,6 @@ def decode(raw: bytes) -> Any:
     if raw and raw[0] == _PICKLE:
         return pickle.loads(raw)
     return raw.decode("utf-8", "surrogatepass")
-
-
-def is_finished(fd: int) -> bool:
-    return fcntl.fcntl(fd, fcntl.F_GET_SEALS) & _SEALS == _SEALS
 
 
 class Buffer:
@@ -58,11 +53,11 @@ class Buffer:
 
 
 def build(items: Iterable[object], label: str) -> Buffer:
-    fd = os.memfd_create(label, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fd = memory_file.create(label)
     try:
         with open(fd, "wb", 1 << 16, closefd=False) as file:
             _write(items, file)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
+        memory_file.seal(fd)
     except BaseException:
         os.close(fd)
         raise
@@ -72,7 +67,7 @@ def build(items: Iterable[object], label: str) -> Buffer:
 def _write(items: Iterable[object], file: BinaryIO) -> None:
     count = end = 0
     offsets = array.array("Q", [0])
-    with open(os.memfd_create("safeclient-offsets"), "w+b") as spool:
+    with open(memory_file.create("safeclient-offsets"), "w+b") as spool:
         for item in items:
             try:
                 raw = encode(item)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copyreg
+import itertools
 import multiprocessing.context
 import multiprocessing.reduction
 import os
@@ -11,8 +12,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from safeclient._errors import NotFoundError
-from safeclient._shared_list.buffer import Buffer, is_finished
+from safeclient._shared_list.buffer import Buffer
+from safeclient._shared_list.memory_file import is_sealed
 
+_MOST_PASSED = 32  # forkserver can hand a process only 251 descriptors, for all purposes
+
+_passed: "weakref.WeakKeyDictionary[object, Iterator[int]]" = weakref.WeakKeyDictionary()
 _attached: "weakref.WeakValueDictionary[bytes, Buffer]" = weakref.WeakValueDictionary()
 # A handle put on a queue is often loaded after its sender has dropped the list.
 _recently_pickled: collections.deque[Buffer] = collections.deque(maxlen=4)
@@ -24,7 +29,8 @@ def remember(buffer: Buffer) -> Buffer:
 
 
 def _reduce(buffer: Buffer) -> tuple[Any, ...]:
-    if multiprocessing.context.get_spawning_popen():
+    starting = multiprocessing.context.get_spawning_popen()
+    if starting and next(_passed.setdefault(starting, itertools.count())) < _MOST_PASSED:
         # The new process inherits the descriptor, so it needs no holder to outlast its start.
         return _inherit, (multiprocessing.reduction.DupFd(buffer.fd), buffer.label)
     if buffer not in _recently_pickled:
@@ -55,7 +61,7 @@ def _attach(label: str, identity: bytes, likely: str) -> Buffer:
 
 def finished(label: str, likely: str | None = None) -> Iterator[Buffer]:
     for fd in _open_all(label, likely):
-        if is_finished(fd):
+        if is_sealed(fd):
             yield Buffer(os.dup(fd), label)
 
 

@@ -5,6 +5,11 @@ import os
 from pathlib import Path
 
 _SETTINGS = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
+_RANKS_AND_SIZES = {
+    "LOCAL_RANK": "WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_RANK": "OMPI_COMM_WORLD_SIZE",
+    "SLURM_LOCALID": "SLURM_STEP_NUM_TASKS",
+}
 
 
 def launch_identity() -> str:
@@ -27,11 +32,10 @@ def launch_identity() -> str:
 
 
 def _rank_variable(environment: dict[str, str]) -> str | None:
-    for name in "LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK":
-        if name in environment:
-            return name
-    # An interactive shell is a step of one task, and what is started from it is unrelated.
-    return "SLURM_LOCALID" if environment.get("SLURM_STEP_NUM_TASKS", "1") != "1" else None
+    # A rank with no peers says nothing of a launcher: unrelated jobs are started that way from
+    # one shell, and an interactive shell under Slurm is itself a step of one task.
+    sizes = ((rank, environment.get(size, "1")) for rank, size in _RANKS_AND_SIZES.items())
+    return next((rank for rank, size in sizes if rank in environment and size != "1"), None)
 
 
 def _environment(pid: int) -> dict[str, str]:
