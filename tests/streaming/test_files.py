@@ -8,6 +8,7 @@ import shutil
 import threading
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -189,6 +190,33 @@ def test_core_a_path_is_pinned_until_the_transform_returns(tmp_path, make, scrip
     safeclient.Cache(dataset.cache.directory, "128kb")
     dataset[:10]
     assert not pinned.exists()
+
+
+def test_readers_that_each_hold_half_a_sample_do_not_block_each_other(tmp_path, make):
+    write_files(tmp_path / "source", 4, size=100 * KIB)
+    with streaming.MDSWriter(out=f"{tmp_path}/pairs", columns={"a": "str", "b": "str"}) as out:
+        out.write({"a": "0.bin", "b": "2.bin"})
+        out.write({"a": "1.bin", "b": "3.bin"})
+    at_second_file = set()
+
+    def hook(remote, local, timeout):
+        if remote.endswith(("2.bin", "3.bin")):
+            at_second_file.add(remote)
+            wait_until(lambda: len(at_second_file) == 2)
+        shutil.copy(remote, local)
+
+    dataset = make(
+        tmp_path / "source",
+        remote=tmp_path / "pairs",
+        extra_cache_limit=290 * KIB,  # two files and the books
+        file_columns={"a": "video", "b": "sound"},
+        transform=lambda sample: [sample["video"].read_bytes(), sample["sound"].read_bytes()],
+        as_paths=True,
+        download_file=hook,
+    )
+    with ThreadPoolExecutor() as readers:
+        pairs = list(readers.map(dataset.get_item, [0, 1]))
+    assert pairs == [[content_of(n, 100 * KIB), content_of(n + 2, 100 * KIB)] for n in (0, 1)]
 
 
 def test_descriptors_are_bounded_at_any_batch_size(tmp_path, make):

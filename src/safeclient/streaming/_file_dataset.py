@@ -91,6 +91,7 @@ class StreamingFileDataset(StreamingDataset):
                 Downloader.chosen(fetcher, download_file),
                 settings["download_retry"],
                 self.download_timeout,
+                self._node_job.path("pinning"),
             )
 
     @property

@@ -11,7 +11,7 @@ from typing import Any
 import safeclient
 from safeclient._cache.layout import charge
 from safeclient._cache.origin import Origin
-from safeclient._errors import InvalidArgumentError, NotFoundError
+from safeclient._errors import InvalidArgumentError, NoProgressError, NoSpaceError, NotFoundError
 from safeclient._fetcher import threads
 from safeclient.streaming._download import (
     S3_SCHEMES,
@@ -21,9 +21,11 @@ from safeclient.streaming._download import (
     with_retries,
     without_file_scheme,
 )
+from safeclient.streaming._locks import wait_for_lock
 from safeclient.streaming._origins import FileOrigin
 
 _READS_AT_ONCE = 16
+_SECONDS_TO_HOLD_AND_WAIT = 1.0
 
 
 @dataclass
@@ -34,6 +36,7 @@ class SampleFiles:
     downloader: Downloader
     download_retry: int
     timeout: float
+    turn_lock: str
 
     def __post_init__(self) -> None:
         if self.downloader.hook is None:
@@ -51,10 +54,11 @@ class SampleFiles:
     def fill(self, sample: dict[str, Any], pins: contextlib.ExitStack | None) -> None:
         """Add the content columns: bytes, or paths that stay valid until `pins` is closed."""
         values = {target: self._value(sample, column) for column, target in self.columns.items()}
+        urls = self.urls_of(sample)
+        contents = iter(self._read_all(urls) if pins is None else self._pin_all(urls, pins))
         for target, value in values.items():
-            urls = [self._url(path) for path in _as_list(value)]
-            contents = self._read_all(urls) if pins is None else [self._pin(u, pins) for u in urls]
-            sample[target] = contents if isinstance(value, list | tuple) else contents[0]
+            several = isinstance(value, list | tuple)
+            sample[target] = [next(contents) for _ in value] if several else next(contents)
 
     def prefetch(self, url: str) -> bool:
         """False if the node's budget for prefetched files is full."""
@@ -82,11 +86,25 @@ class SampleFiles:
         self._note_size(len(content))
         return content
 
-    def _pin(self, url: str, pins: contextlib.ExitStack) -> Path:
+    def _pin_all(self, urls: list[str], pins: contextlib.ExitStack) -> list[Path]:
+        """Readers that held some files and waited for more room could all wait for each other.
+
+        So one that finds no room lets go, and only one at a time on the node holds and waits.
+        """
+        with contextlib.ExitStack() as held:
+            paths = [self._pin(url, held, self.timeout) for url in urls[:1]]
+            with contextlib.suppress(NoSpaceError, NoProgressError):
+                paths += [self._pin(url, held, _SECONDS_TO_HOLD_AND_WAIT) for url in urls[1:]]
+                pins.push(held.pop_all())
+                return paths
+        with wait_for_lock(self.turn_lock):
+            return [self._pin(url, pins, self.timeout) for url in urls]
+
+    def _pin(self, url: str, pins: contextlib.ExitStack, patience: float) -> Path:
         name, origin = self._locate(url)
         store = self.cache._store
         path = with_retries(
-            lambda: pins.enter_context(store.pin(name, origin, self.timeout)), self.download_retry
+            lambda: pins.enter_context(store.pin(name, origin, patience)), self.download_retry
         )
         self._note_size(path.stat().st_size)
         return path
