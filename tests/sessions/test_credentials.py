@@ -1,3 +1,4 @@
+import contextlib
 import logging
 import os
 import pickle
@@ -92,18 +93,16 @@ def test_a_child_forked_during_a_lookup_works(url, credential_server):
 
 
 @pytest.mark.parametrize("source", ["container", "instance"])
-def test_a_throttled_source_is_retried(scripted, url, credential_server, source, monkeypatch):
+def test_a_throttled_source_is_retried(scripted, url, credential_server, source, request):
     if source == "instance":
-        monkeypatch.delenv("AWS_CONTAINER_CREDENTIALS_FULL_URI")
-        monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", credential_server.url)
-        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "false")  # it is the loopback one above
+        request.getfixturevalue("instance_role")
     refusals = [429] * 4
     credential_server.before_reply = lambda: refusals.pop() if refusals else None
     fetcher = safeclient.S3Fetcher()
     fetcher._endpoint.route("bucket")  # spares each child the building of a client
     assert in_children(32, fetcher.get, url) == [b"value"] * 32
     assert credential_server.lookups == 1
-    assert {key_of(request) for request in scripted.requests} == {"key-1"}
+    assert {key_of(each) for each in scripted.requests} == {"key-1"}
 
 
 def test_a_source_that_hangs_cannot_outlast_the_timeout(url, credential_server):
@@ -213,3 +212,44 @@ def test_keys_that_were_passed_in_reach_a_spawned_worker(scripted, url, no_keys)
     assert in_child(fetcher.get, url, method="spawn") == b"value"
     assert key_of(scripted.requests[0]) == "mine"
     assert "my-secret" not in repr(fetcher) + repr(fetcher.__getstate__())
+
+
+def test_a_client_drops_keys_that_the_server_calls_expired(scripted, url, credential_server):
+    scripted.always(refuse(lambda key: key == "key-1", 400, "ExpiredToken"))
+    s3 = safeclient.client("s3")
+    with contextlib.suppress(s3.exceptions.ClientError):  # whether it retries is up to botocore
+        s3.get_object(Bucket="bucket", Key="key")
+    assert s3.get_object(Bucket="bucket", Key="key")["Body"].read() == b"value"
+    assert credential_server.lookups == 2
+
+
+@pytest.fixture
+def instance_role(credential_server, monkeypatch):
+    monkeypatch.delenv("AWS_CONTAINER_CREDENTIALS_FULL_URI")
+    monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", credential_server.url)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "false")  # it is the loopback one above
+    return credential_server
+
+
+def test_a_metadata_service_that_is_late_is_asked_again(url, instance_role):
+    asked, asked_again = threading.Event(), threading.Event()
+
+    def miss_the_first():
+        if asked.is_set():
+            return asked_again.set()
+        asked.set()
+        asked_again.wait(DEADLINE)
+
+    instance_role.before_reply = miss_the_first
+    instance_role.handle_error = lambda *_: None  # nobody waits for the late reply
+    assert safeclient.S3Fetcher().get(url) == b"value"
+
+
+def test_an_instance_role_that_has_worked_is_waited_for(scripted, url, instance_role, monkeypatch):
+    monkeypatch.setattr("safeclient._sessions.credentials.backoff", lambda *_: 0)
+    fetcher = safeclient.S3Fetcher()
+    fetcher.get(url)
+    refusals = [401] * 6  # what follows a request for a token that timed out
+    instance_role.before_reply = lambda: refusals.pop() if refusals else None
+    scripted.always(refuse(lambda key: key == "key-1", 400, "ExpiredToken"))
+    assert fetcher.get(url) == b"value"

@@ -157,3 +157,22 @@ def test_managed_transfers_never_pick_the_crt_client(bucket, tmp_path, monkeypat
     s3.download_file(bucket.name, "key", str(tmp_path / "b"), Config=threads)
     assert chosen == ["classic", "classic"]
     assert (tmp_path / "b").read_bytes() == b"value"
+
+
+def test_a_client_keeps_the_endpoint_and_region_it_was_made_with(scripted, monkeypatch):
+    first = safeclient.client("s3")
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    on_aws = safeclient.client("s3")  # makes no request
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "eu-west-1")
+
+    def places():
+        clients = first, pickle.loads(pickle.dumps(first)), on_aws, safeclient.client("s3")
+        return [(each.meta.endpoint_url, each.meta.region_name) for each in clients]
+
+    assert in_child(places) == [
+        (scripted.endpoint, "us-east-1"),
+        (scripted.endpoint, "us-east-1"),
+        (on_aws.meta.endpoint_url, "us-east-1"),
+        ("http://127.0.0.1:9", "eu-west-1"),
+    ]

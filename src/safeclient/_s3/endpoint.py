@@ -24,7 +24,7 @@ from safeclient._errors import InvalidArgumentError
 from safeclient._fork import ProcessLocal
 from safeclient._recent import Recent
 from safeclient._s3.connection import Address
-from safeclient._s3.paced_response import Pace, PacedResponse, paced
+from safeclient._s3.paced_response import Pace, PacedConnection, paced
 from safeclient._s3.pool import MOST_CONNECTIONS
 from safeclient._s3.settings import Settings
 from safeclient._s3.url import is_directory_bucket
@@ -114,7 +114,10 @@ class Endpoint:
             **({"signature_version": botocore.UNSIGNED} if settings.anonymous else {}),
         )
         try:
-            client = new_session(settings.profile, region, self.credentials).client(
+            session = new_session(
+                settings.profile, region, self.credentials, replace_expired_keys=False
+            )
+            client = session.client(
                 "s3",
                 endpoint_url=settings.endpoint_url,
                 verify=settings.verify,
@@ -125,7 +128,7 @@ class Endpoint:
             )
         except (botocore.exceptions.BotoCoreError, ValueError) as error:
             raise InvalidArgumentError(f"cannot make an S3 client: {error}") from None
-        use_safe_connections(client, PacedResponse)
+        use_safe_connections(client, PacedConnection)
         client.meta.events.register("before-call.s3", _leave_redirects_to_us)
         client.meta.events.register_first("before-sign.s3.GetObject", _stop_route_probe)
         client.meta.events.register_last("request-created.s3", self._sign_at_server_time)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from safeclient._s3.dial import dial
 from safeclient._s3.setbacks import LONGEST_ERROR_BODY
 
 
@@ -19,6 +20,7 @@ class Pace:
 
     seconds: float  # counted from the first receive, so that a long upload does not use them up
     is_cancelled: Callable[[], bool]
+    patient_until: float = 0.0  # until then, any byte starts `seconds` again
     deadline: float | None = None
     ran_out: bool = False
     status: int = 0  # botocore turns a 200 that it cannot parse into a 500
@@ -53,7 +55,10 @@ class _PacedReader(io.RawIOBase):
         while (left := pace.deadline - time.monotonic()) > 0 and not pace.is_cancelled():
             self._socket.settimeout(min(left, 0.2))
             with contextlib.suppress(TimeoutError):
-                return self._socket.recv_into(buffer)
+                count = self._socket.recv_into(buffer)
+                if (now := time.monotonic()) < pace.patient_until:
+                    pace.deadline = now + pace.seconds
+                return count
         pace.ran_out = True
         # urllib3 takes this for the body's end, and would send the next request after the rest.
         with contextlib.suppress(OSError):
@@ -93,3 +98,15 @@ class PacedResponse(http.client.HTTPResponse):
         del self.headers["Transfer-Encoding"], self.headers["Content-Length"]
         self.headers["Content-Length"] = str(len(body))
         return body
+
+
+class PacedConnection:
+    """Mixed into urllib3's connection classes."""
+
+    response_class = PacedResponse
+
+    def _new_conn(self: Any) -> socket.socket:
+        connection = dial(self._dns_host, self.port, self.timeout)
+        for option in self.socket_options or ():
+            connection.setsockopt(*option)
+        return connection

@@ -48,16 +48,16 @@ class _Secure(AWSHTTPSConnection):  # type: ignore[misc]
             super().connect()
 
 
-def use_safe_connections(client: Any, response_class: type | None = None) -> None:
-    """Call before the client's first request."""
-    client._endpoint.http_session._pool_classes_by_scheme.update(_pool_classes(response_class))
+def use_safe_connections(client: Any, mixin: type | None = None) -> None:
+    """Call before the client's first request. `mixin` is added to the connections' classes."""
+    client._endpoint.http_session._pool_classes_by_scheme.update(_pool_classes(mixin))
 
 
 @functools.cache
-def _pool_classes(response_class: type | None) -> dict[str, type]:
+def _pool_classes(mixin: type | None) -> dict[str, type]:
     def pool_of(pool: type, connection: type) -> type:
-        if response_class:
-            connection = type("Connection", (connection,), {"response_class": response_class})
+        if mixin:
+            connection = type("Connection", (mixin, connection), {})
         return type(pool.__name__, (pool,), {"ConnectionCls": connection})
 
     return {

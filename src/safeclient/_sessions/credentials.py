@@ -86,8 +86,10 @@ class SharedCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
             if (error := lookup.exception()) is None:
                 return lookup.result()
             failures, cause = failures + 1, printable(str(error).strip())
-            # A source that has worked before gets the benefit of the doubt for a few tries.
-            if not is_transient(error) and (old is None or failures > 3):
+            # A source that has worked before gets the benefit of the doubt for a few tries. An
+            # instance's role gets it for good, since its failures all read "no credentials".
+            doubt = old is not None and (failures <= 3 or old.source == "iam-role")
+            if not is_transient(error) and not doubt:
                 raise CredentialsError(f"no usable credentials: {cause}") from error
             _log.info("retrying the credential lookup: %s", cause)
             time.sleep(backoff(failures + 2, deadline - time.monotonic()))
@@ -133,6 +135,14 @@ class SharedCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
             return old._replace(refresh_at=now + min((old.usable_until - now) / 2, 30))
 
     # What botocore asks of credentials.
+
+    def replace_if_expired(self, parsed_response: Any, context: Any, **_: object) -> None:
+        """Handles `response-received`. botocore does this only for its own kind of credentials."""
+        code, keys = (parsed_response or {}).get("Error", {}).get("Code"), self._keys
+        expired = code in {"ExpiredToken", "ExpiredTokenException"}
+        if expired and keys and context.get("signing_access_key") in {keys.access_key, None}:
+            with contextlib.suppress(SafeClientError):  # the caller gets the server's refusal
+                self.replace(keys, 60)
 
     def get_frozen_credentials(self) -> Any:
         try:

@@ -62,12 +62,12 @@ def look_up(profile: str | None, region: str | None) -> Keys:
     with delay_fork(1):
         session = LightSession(profile, region)
         chain = session.get_component("credential_provider")
-        statuses = _watch_instance_metadata(chain)
+        troubles = _watch_instance_metadata(chain)
         found = chain.load_credentials()
         if found is None:
-            if busy := [status for status in statuses if status == 429 or status >= 500]:
+            if troubles:
                 raise botocore.exceptions.CredentialRetrievalError(
-                    provider="iam-role", error_msg=f"unavailable (HTTP {busy[-1]})"
+                    provider="iam-role", error_msg=f"unavailable ({troubles[-1]})"
                 )
             raise botocore.exceptions.NoCredentialsError
         # The public call would fetch short-lived keys a second time.
@@ -87,16 +87,25 @@ def is_transient(error: BaseException) -> bool:
     return bool(_TRANSIENT.search(str(error)))
 
 
-def _watch_instance_metadata(chain: Any) -> list[int]:
-    """botocore reports a throttled metadata service as "no credentials", so note its replies."""
-    statuses: list[int] = []
+def _watch_instance_metadata(chain: Any) -> list[str]:
+    """botocore reports a busy metadata service as "no credentials", so note the signs of one."""
+    troubles: list[str] = []
+    has_answered = False
     http = chain.get_provider("iam-role")._role_fetcher._session
     send = http.send
 
     def send_and_note(request: Any) -> Any:
-        response = send(request)
-        statuses.append(response.status_code)
+        nonlocal has_answered
+        try:
+            response = send(request)
+        except botocore.exceptions.ReadTimeoutError:
+            if has_answered:  # otherwise this may not be an instance at all
+                troubles.append("timed out")
+            raise
+        has_answered = True
+        if response.status_code == 429 or response.status_code >= 500:
+            troubles.append(f"HTTP {response.status_code}")
         return response
 
     http.send = send_and_note
-    return statuses
+    return troubles

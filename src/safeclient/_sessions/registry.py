@@ -15,6 +15,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import boto3
+import botocore.configprovider
 import botocore.exceptions
 
 from safeclient._fork import ProcessLocal
@@ -29,12 +30,28 @@ from safeclient._sessions.light_session import LightSession
 _KEPT_PER_THREAD = 64
 _SPARE_THREADS = 16
 
+# The region and endpoint that the first session found configured, for later ones to use too.
+Pins = dict[str, str | None]
+
 
 class _SessionWithSharedCredentials(LightSession):
-    def __init__(self, profile: str | None, region: str | None, shared: SharedCredentials) -> None:
+    def __init__(
+        self, profile: str | None, region: str | None, shared: SharedCredentials, pins: Pins | None
+    ) -> None:
         super().__init__(profile, region)
+        self._pins = pins
+        self._pin(self.get_component("config_store"), "region")
         self._shared = self._credentials = shared
         self._creating_client = False
+
+    def _add_configured_endpoint_provider(self, client_name: str, config_store: Any) -> None:
+        super()._add_configured_endpoint_provider(client_name, config_store)
+        self._pin(config_store, "endpoint_url")
+
+    def _pin(self, store: Any, name: str) -> None:
+        if self._pins is not None:
+            value = self._pins.setdefault(name, store.get_config_variable(name))
+            store.set_config_provider(name, botocore.configprovider.ConstantProvider(value))
 
     def create_client(self, *arguments: Any, **keywords: Any) -> Any:
         self._creating_client = True
@@ -56,9 +73,16 @@ class _SessionWithSharedCredentials(LightSession):
 
 
 def new_session(
-    profile: str | None, region: str | None, credentials: SharedCredentials
+    profile: str | None,
+    region: str | None,
+    credentials: SharedCredentials,
+    pins: Pins | None = None,
+    replace_expired_keys: bool = True,
 ) -> boto3.Session:
-    return _SessionWithSharedCredentials(profile, region, credentials).wrap()
+    session = _SessionWithSharedCredentials(profile, region, credentials, pins)
+    if replace_expired_keys:
+        session.register("response-received", credentials.replace_if_expired)
+    return session.wrap()
 
 
 class _Holdings:

@@ -14,11 +14,13 @@ from typing import Any
 import botocore
 from boto3.s3.transfer import TransferConfig
 
+from safeclient._recent import Recent
 from safeclient._sessions.credentials import environment_digest, shared_credentials
-from safeclient._sessions.registry import new_session, thread_client
+from safeclient._sessions.registry import Pins, new_session, thread_client
 
 _TRANSFERS = {"copy", "download_file", "download_fileobj", "upload_file", "upload_fileobj"}
 _FACTORIES = {"get_paginator", "get_waiter"}
+_pins: Recent[Pins] = Recent(256)
 
 
 def client(service_name: str, *arguments: Any, profile: str | None = None, **keywords: Any) -> Any:
@@ -58,9 +60,11 @@ class _StandIn:
 
 
 class _Client(_StandIn):
-    def __init__(self, profile: str | None, recipe: bytes) -> None:
+    def __init__(self, profile: str | None, recipe: bytes, pins: Pins | None = None) -> None:
         self._profile, self._recipe = profile, recipe
-        self._key = profile, hashlib.blake2b(recipe).digest(), environment_digest()
+        given = tuple((pins or {}).items())
+        self._key = profile, hashlib.blake2b(recipe).digest(), environment_digest(), given
+        self._pins = _pins.get(self._key, lambda: dict(given))
         self._credentials = shared_credentials(profile)
 
     def _real(self) -> Any:
@@ -68,11 +72,11 @@ class _Client(_StandIn):
 
     def _build(self) -> Any:
         service_name, arguments, keywords = pickle.loads(self._recipe)
-        session = new_session(self._profile, None, self._credentials)
+        session = new_session(self._profile, None, self._credentials, self._pins)
         return session.client(service_name, *arguments, **keywords)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _Client, (self._profile, self._recipe)
+        return _Client, (self._profile, self._recipe, self._pins)
 
     def __repr__(self) -> str:
         return f"safeclient.client({pickle.loads(self._recipe)[0]!r})"
