@@ -131,3 +131,14 @@ def test_a_file_system_without_locks_works(url, tmp_path, monkeypatch):
     monkeypatch.setattr("fcntl.flock", unsupported)
     safeclient.download_file(url, tmp_path / "file")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [DATA]
+
+
+def test_a_pipe_or_device_is_not_replaced_by_a_file(url, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with open(tmp_path / "output", "wb") as output:
+        (tmp_path / "stdout").symlink_to(f"/proc/self/fd/{output.fileno()}")  # as /dev/stdout is
+        for name in ["pipe", "stdout"]:
+            with pytest.raises(ValueError, match="not a regular file"):
+                safeclient.download_file(url, tmp_path / name)
+    assert (tmp_path / "pipe").is_fifo()
+    assert (tmp_path / "stdout").is_symlink()

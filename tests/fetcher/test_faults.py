@@ -309,3 +309,24 @@ def test_listing_is_lazy_paged_and_retried(scripted):
     scripted.always(PASSING["login-page"])
     with pytest.raises(safeclient.TransferError, match="not one that S3 would give"):
         list(safeclient.S3Fetcher().list("s3://bucket"))
+
+
+def test_a_listing_that_gets_no_answer_is_asked_for_again(scripted):
+    url = scripted.put("key", b"value")
+    scripted.then(faults.silence())
+    assert [info.url for info in safeclient.S3Fetcher(timeout=1.5).list("s3://bucket")] == [url]
+
+
+@pytest.mark.parametrize("code", ["KMS.ThrottlingException", "TooManyRequestsException"])
+def test_throttling_that_comes_as_a_400_is_retried(scripted, new_fetcher, code):
+    url, fetcher = scripted.put("key", b"value"), new_fetcher()
+    scripted.then(faults.error(400, code))
+    assert (fetcher.get(url), fetcher.stats().throttles) == (b"value", 1)
+
+
+def test_an_empty_header_does_not_shift_the_others(scripted, new_fetcher):
+    def lead_with_an_empty_header(request, reply):
+        reply.headers = {"Content-Encoding": ""} | reply.headers
+
+    scripted.always(lead_with_an_empty_header)
+    assert new_fetcher().get(scripted.put("key", b"value"), 1, 3) == b"al"

@@ -154,3 +154,38 @@ def test_https_to_a_plain_port_fails_at_once(scripted, new_fetcher):
     with pytest.raises(safeclient.SafeClientError, match="TLS failed"):
         fetcher.get("s3://bucket/key")
     assert fetcher.stats().retries == 0
+
+
+@pytest.fixture
+def dead_address():
+    """A port whose queue is full, so that connecting to it gets no answer."""
+    with (
+        socket.create_server(("127.0.0.1", 0), backlog=0) as listener,
+        socket.create_connection(listener.getsockname()),
+    ):
+        yield listener.getsockname()
+
+
+def resolve_to(monkeypatch, addresses):
+    found = [(socket.AF_INET, socket.SOCK_STREAM, 6, "", address) for address in addresses]
+    monkeypatch.setattr("socket.getaddrinfo", lambda *_: found)
+
+
+def test_a_hosts_dead_address_is_passed_over(tls_scripted, new_fetcher, dead_address, monkeypatch):
+    url, fetcher = tls_scripted.put("key", b"value"), new_fetcher(timeout=3)
+    resolve_to(monkeypatch, [dead_address] + [tls_scripted.server_address] * 7)
+    assert fetcher.get(url) == b"value"
+
+
+def test_a_hosts_addresses_share_the_timeout(scripted, new_fetcher, dead_address, monkeypatch):
+    url, fetcher = scripted.put("key", b"value"), new_fetcher(timeout=0.3)
+    resolve_to(monkeypatch, [dead_address] * 8 + [scripted.server_address])
+    with pytest.raises(safeclient.NoProgressError, match="timed out"):
+        fetcher.get(url)
+    assert not scripted.requests
+
+
+def test_an_empty_ca_variable_leaves_the_checks_on(tls_scripted, new_fetcher, monkeypatch):
+    monkeypatch.setenv("AWS_CA_BUNDLE", "")
+    with pytest.raises(safeclient.TransferError, match="CERTIFICATE_VERIFY_FAILED"):
+        new_fetcher().get(tls_scripted.put("key", b"value"))

@@ -2,6 +2,9 @@ import botocore.exceptions
 import pytest
 
 import safeclient
+from safeclient._s3.url import parse_url
+from safeclient._s3.via_botocore import perform
+from testbed import faults
 from tests.fetcher.conftest import noise
 
 DATA = noise(33 * 2**20)
@@ -70,3 +73,17 @@ def test_an_upload_drops_the_cached_copy(bucket, tmp_path):
     (tmp_path / "file").write_bytes(b"third")
     fetcher.upload_file(tmp_path / "file", url)
     assert fetcher.get(url) == b"third"
+
+
+def test_a_completion_may_outlast_the_timeout_while_it_sends_spaces(scripted):
+    """As AWS does while it joins the parts."""
+    body = b" " * 1200 + b"<Result><Key>key</Key></Result>"
+    head = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(body)
+    scripted.always(faults.raw(head + body, rate=1000))
+    call = safeclient.S3Fetcher(timeout=0.6)._call(parse_url("s3://bucket/key"))
+    events = call.endpoint.client("bucket", call.timeout).meta.events
+    # The scripted server knows only GET.
+    events.register("before-send.s3", lambda request, **_: setattr(request, "method", "GET"))
+    call.deadline.renew()
+    assert perform(call, "complete_multipart_upload", Key="key", UploadId="1")["Key"] == "key"
+    assert len(scripted.requests) == 1

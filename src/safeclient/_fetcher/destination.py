@@ -33,6 +33,10 @@ def publish(
     try:
         if os.fspath(local).endswith("/") or "\0" in str(path) or path.is_dir():
             raise InvalidArgumentError(f"cannot save {source!r} as {str(local)!r}: not a file name")
+        if _is_special(path):
+            raise InvalidArgumentError(
+                f"cannot save {source!r} as {str(local)!r}: it is not a regular file"
+            )
         path.parent.mkdir(parents=True, exist_ok=True)
         name = hashlib.blake2b(os.fsencode(f"{source}\0{path.name}"), digest_size=12).hexdigest()
         shared, deadline = path.with_name(f".{name}.part"), Deadline(timeout)
@@ -49,6 +53,13 @@ def publish(
             _fill_and_rename(file.fd, own, path, fill)
     except OSError as error:
         raise from_os_error(error, f"cannot save {source!r} as {str(path)!r}") from None
+
+
+def _is_special(path: Path) -> bool:
+    """Such as /dev/null or /dev/stdout, which root's rename would replace for the whole machine."""
+    return path.exists() and (
+        not path.is_file() or (path.is_symlink() and os.readlink(path).startswith("/proc/"))
+    )
 
 
 def _lock(descriptor: int, deadline: Deadline) -> bool:

@@ -8,7 +8,7 @@ import operator
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from safeclient._cache.cache import Cache
 from safeclient._errors import InvalidArgumentError, from_os_error
@@ -146,8 +146,7 @@ class S3Fetcher:
             memoryview(data)
         except TypeError:
             raise InvalidArgumentError(f"put takes bytes, not {type(data).__name__}") from None
-        upload(self._calls(parsed), io.BytesIO(data))
-        self._forget(parsed)
+        self._upload(parsed, io.BytesIO(data))
 
     def upload_file(self, local: _Path, url: str) -> None:
         """Store a file, in parts where it is large. A failure leaves no parts behind."""
@@ -156,10 +155,9 @@ class S3Fetcher:
             if os.path.exists(path) and not os.path.isfile(path):
                 raise InvalidArgumentError(f"cannot upload {path!r}: it is not a regular file")
             with open(path, "rb") as source:
-                upload(self._calls(parsed), source, path)
+                self._upload(parsed, source, path)
         except OSError as error:
             raise from_os_error(error, f"cannot upload {path!r}") from None
-        self._forget(parsed)
 
     def stats(self) -> FetcherStats:
         """What this fetcher has done in this process. A worker counts from zero."""
@@ -179,9 +177,12 @@ class S3Fetcher:
         assert self._cache
         return self._cache._store.peek(cache_name(self._endpoint.name, *url), start, end)
 
-    def _forget(self, url: S3Url) -> None:
-        if self._cache:
-            self._cache._store.forget(cache_name(self._endpoint.name, *url))
+    def _upload(self, url: S3Url, source: IO[bytes], path: str | None = None) -> None:
+        try:
+            upload(self._calls(url), source, path)
+        finally:  # an upload whose answer was lost has replaced the object too
+            if self._cache:
+                self._cache._store.forget(cache_name(self._endpoint.name, *url))
 
     def _fetch(self, call: Call, admit: Callable[[int], None] | None = None) -> bytes:
         if self._cache is None:

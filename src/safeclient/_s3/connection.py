@@ -21,6 +21,7 @@ from botocore.httpsession import get_cert_path
 from safeclient._errors import InvalidArgumentError
 from safeclient._fork import ProcessLocal, delay_fork
 from safeclient._recent import Recent
+from safeclient._s3.dial import dial
 from safeclient._s3.setbacks import not_s3
 from safeclient._sessions.connections import CONNECT_SECONDS, load_trusted
 
@@ -107,13 +108,12 @@ class Connection:
         self._spoilt = False
         self._tls: ssl.SSLObject | None = None
         context = _tls_context(address.verify) if address.secure else None
-        deadline = time.monotonic() + timeout
         with delay_fork(CONNECT_SECONDS):
-            self._socket = socket.create_connection(address[:2], timeout)
+            self._socket = dial(address.host, address.port, timeout)
             try:
                 self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 if context:
-                    self._shake_hands(context, deadline)
+                    self._shake_hands(context, time.monotonic() + timeout)
                 self._socket.setblocking(True)
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _RECEIVE_TIMEOUT)
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_TIMEOUT)

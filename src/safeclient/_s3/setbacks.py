@@ -56,8 +56,11 @@ _BY_CODE = {
     code: remedy
     for remedy, codes in {
         Remedy.SLOW_DOWN: "SlowDown SlowDownRead SlowDownWrite Throttling ThrottlingException "
-        "RequestLimitExceeded RequestThrottled TooManyRequests BandwidthLimitExceeded",
-        Remedy.BACK_OFF: "RequestTimeout InternalError IncompleteBody OperationAborted",
+        "RequestLimitExceeded RequestThrottled TooManyRequests BandwidthLimitExceeded "
+        "KMS.ThrottlingException ThrottledException RequestThrottledException "
+        "TooManyRequestsException LimitExceededException",
+        Remedy.BACK_OFF: "RequestTimeout InternalError IncompleteBody OperationAborted "
+        "RequestTimeoutException PriorRequestNotComplete",
         Remedy.A_FEW_TRIES: "BadDigest XAmzContentChecksumMismatch XAmzContentSHA256Mismatch",
         Remedy.NEW_KEYS: "InvalidAccessKeyId InvalidToken InvalidTokenId InvalidClientTokenId "
         "InvalidSecurity SignatureDoesNotMatch Unauthorized",
@@ -88,7 +91,9 @@ def error_fields(body: bytes) -> dict[str, str]:
     return {name: html.unescape(value) for name, value in found}
 
 
-def from_reply(status: int, headers: Mapping[str, str], fields: Mapping[str, str]) -> Setback:
+def from_reply(
+    status: int, headers: Mapping[str, str], fields: Mapping[str, str], to_a_get: bool = True
+) -> Setback:
     code = fields.get("Code") or ""
     code = "" if code.isdigit() else code  # botocore's filler where the server gave none
     otherwise = Remedy.BACK_OFF if status >= 500 else Remedy.NONE
@@ -99,7 +104,7 @@ def from_reply(status: int, headers: Mapping[str, str], fields: Mapping[str, str
         description += f" ({fields['Message']})"
     if remedy in {Remedy.NEW_KEYS, Remedy.AWAIT_NEW_KEYS}:
         error = _errors.CredentialsError
-    elif status == 403 and remedy is Remedy.NONE:
+    elif status == 403 and to_a_get and code in {"", "AccessDenied"}:
         description += "; without s3:ListBucket, a missing key gives this too"
     elif status == 404 and not code and "x-amz-request-id" not in headers:
         description += "; the reply does not look like S3's, so check the endpoint"

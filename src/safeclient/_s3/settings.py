@@ -49,7 +49,7 @@ def complete(given: Settings, environment: bytes) -> Settings:
         verify = session.get_config_variable("ca_bundle") if given.verify is None else given.verify
     except botocore.exceptions.BotoCoreError as error:
         raise InvalidArgumentError(str(error)) from None
-    if verify is None:
+    if verify is None or verify == "":  # an empty variable must not turn the checks off
         verify = os.environ.get("REQUESTS_CA_BUNDLE") or True
     endpoint_url = _checked_endpoint(endpoint_url.strip()) if endpoint_url else None
     if isinstance(verify, str) and not (endpoint_url or "").startswith("http:"):

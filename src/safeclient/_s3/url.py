@@ -22,7 +22,7 @@ class S3Url(NamedTuple):
 
 
 def is_directory_bucket(bucket: str) -> bool:
-    return bucket.endswith("--x-s3")
+    return bucket.endswith(("--x-s3", "--xa-s3"))  # the second is an access point to one
 
 
 def is_s3(text: str) -> bool:

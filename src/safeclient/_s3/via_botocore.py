@@ -25,6 +25,8 @@ _PARAMETERS = {
     "if-none-match": "IfNoneMatch",
     "x-amz-checksum-mode": "ChecksumMode",
 }
+_COMPLETE = "complete_multipart_upload"
+_LONGEST_COMPLETION = 15 * 60  # AWS can take minutes to join parts, and sends spaces meanwhile
 _NETWORK_ERRORS = (
     botocore.exceptions.ConnectionError,
     botocore.exceptions.HTTPClientError,
@@ -71,16 +73,19 @@ def get(call: Call, headers: Headers, patience: float) -> BotocoreReply:
 
 def perform(call: Call, operation: str, **parameters: Any) -> dict[str, Any]:
     """Any operation on the call's bucket, under the same retry rules as a GET."""
-    retries, failed_before = Retries(call, call.timeout), False
+    # A page of a listing can be slow to make, so the timeout is split between only two silences.
+    retries, failed_before = Retries(call, call.timeout / 3), False
+    is_long = "Body" in parameters or operation == _COMPLETE
     while True:
         keys = call.fetch_keys()
+        seconds = call.seconds_left() if is_long else min(retries.patience, call.seconds_left())
         try:
-            return _request(call, operation, parameters, max(call.seconds_left(), 0.01))
+            return _request(call, operation, parameters, max(seconds, 0.01))
         except Setback as setback:
             if "Body" in parameters:
                 parameters["Body"].seek(0)
-                if not failed_before:
-                    call.deadline.renew()  # sending was progress, however long it took
+            if is_long and not failed_before:
+                call.deadline.renew()  # sending or joining was progress, however long it took
             failed_before = True
             retries.recover(setback, keys)
 
@@ -95,6 +100,8 @@ def _request(
     method = getattr(endpoint.client(bucket, call.timeout), operation)
     call.meter.requested()
     pace = Pace(seconds, call.is_cancelled)
+    if operation == _COMPLETE:
+        pace.patient_until = time.monotonic() + _LONGEST_COMPLETION
     try:
         with _as_setbacks(call, pace):
             response: dict[str, Any] = method(**parameters)
@@ -106,7 +113,7 @@ def _request(
             if pace.status == 200 and fields.get("Code", "500") == "500":
                 raise setbacks.not_s3("it is not XML") from None
             status, headers = metadata["HTTPStatusCode"], metadata["HTTPHeaders"]
-            raise setbacks.from_reply(status, headers, fields) from None
+            raise setbacks.from_reply(status, headers, fields, operation == "get_object") from None
     endpoint.has_answered = True
     return response
 
