@@ -121,6 +121,9 @@ def test_doctor_names_a_proxy_without_its_password(scripted, monkeypatch, capsys
         (faults.error(404, "NoSuchKey"), "case-sensitive"),
         (faults.error(404, "NoSuchBucket"), "bucket's name"),
         (faults.error(403, "AccessDenied"), "s3:GetObject"),
+        (faults.error(403, "AccessDenied", Message="no kms:Decrypt"), "with a KMS key"),
+        (faults.error(400, "InvalidRequest", Message="has Server Side Encryption"), "SSE-C"),
+        (faults.error(403, "InvalidObjectState"), "InvalidObjectState). The object is archived"),
         (faults.error(403, "SignatureDoesNotMatch"), "secret key is wrong"),
         (faults.error(400, "ExpiredToken"), "Renew them"),
         (faults.error(503, "SlowDown"), "overloaded"),
@@ -137,3 +140,26 @@ def test_doctor_says_what_to_do(scripted, capsys, fault, advice):
 def test_doctor_explains_missing_credentials(scripted, no_keys, capsys):
     assert main(["doctor", "s3://bucket/key"]) == 1
     assert "--anonymous" in capsys.readouterr().err
+
+
+def test_doctor_explains_a_refused_anonymous_read(scripted, capsys):
+    scripted.always(faults.error(403, "AccessDenied"))
+    assert main(["doctor", "s3://bucket/key", "--anonymous"]) == 1
+    assert "without --anonymous" in capsys.readouterr().err
+
+
+def test_a_prefix_is_not_copied_onto_a_file(scripted, here, capsys):
+    scripted.put("data/a", b"new")
+    (here / "file").write_bytes(b"old")
+    assert main(["get", "s3://bucket/data/", "file"]) == 2
+    assert "not a folder" in capsys.readouterr().err
+    assert files_in(here) == {"file": b"old"}
+
+
+def test_a_reader_that_leaves_early_is_no_error_to_report(scripted, monkeypatch, capsys):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert main(["get", scripted.put("key", b"value"), "-"]) == 128 + signal.SIGPIPE
+    assert not capsys.readouterr().err

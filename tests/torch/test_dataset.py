@@ -128,3 +128,29 @@ def test_webdataset_reads_shards_through_us(bucket, tmp_path, monkeypatch, metho
     loader = DataLoader(dataset, None, num_workers=1, multiprocessing_context=method)
     assert [sample["txt"] for sample in loader] == [b"text0", b"text1", b"text2"]
     assert not cached or cache.stats().misses == 3
+
+
+def test_a_subclass_can_catch_a_failure_and_map_indices(scripted):
+    class Forgiving(S3Dataset):
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            try:
+                return super().__getitem__(index % 4)
+            except FileNotFoundError:
+                return -1
+
+    urls = [scripted.put(str(n), str(n).encode()) for n in range(4)]
+    del scripted.objects["bucket", "1"]
+    assert next(iter(DataLoader(Forgiving(urls, int), 6))).tolist() == [0, -1, 2, 3, 0, -1]
+
+
+def test_labels_may_be_a_tensor_or_a_mapping_and_urls_a_set(scripted):
+    urls = [scripted.put(f"{n:03}", b"") for n in range(200)]
+    label = S3Dataset(urls, labels=torch.arange(200))[7][1]
+    assert (label.item(), label.untyped_storage().nbytes()) == (7, 8)  # not a view of them all
+    by_url = S3Dataset(set(urls), labels={url: n for n, url in enumerate(urls)})
+    assert (list(by_url.urls), by_url[7][1]) == (urls, 7)  # a set's order differs between ranks
+    with pytest.raises(ValueError, match=f"no label for {urls[1]}"):
+        S3Dataset(urls, labels={urls[0]: 0})

@@ -36,9 +36,14 @@ _ADVICE = {
     "NoSuchBucket|InvalidBucketName": "Check the bucket's name, and that it is on this endpoint.",
     "NoSuchKey": "The bucket is there and the key is not. Keys are case-sensitive and read as "
     "typed, spaces included. To try a prefix, end the URL with a slash.",
+    r"kms:|KMS\.": "The object is encrypted with a KMS key. Check that the key is enabled, and "
+    "that these credentials have kms:Decrypt on it.",
+    "Server Side Encryption": "The object needs its owner's key (SSE-C), which the fetcher cannot "
+    "send. Read it with safeclient.client.",
     "HTTP 403": "These credentials need s3:GetObject on the key, and s3:ListBucket to list. Check "
     "the key's spelling too. A requester-pays bucket needs --requester-pays.",
-    "HTTP 30[127]|AuthorizationHeaderMalformed": "Give the bucket's region with --region.",
+    "HTTP 30[127]|AuthorizationHeaderMalformed|IllegalLocationConstraint": "Give the bucket's "
+    "region with --region. An --endpoint-url must be that region's too.",
     "CERTIFICATE_VERIFY_FAILED": "Point AWS_CA_BUNDLE at the certificate of the CA that signed "
     "the server's, and use a host name that the server's certificate lists.",
     "TLS failed": "The port may not speak TLS. Try the endpoint with http://.",
@@ -75,6 +80,8 @@ def run(arguments: argparse.Namespace) -> int:
         _try_reading(fetcher, url)
     except SafeClientError as error:
         advice = next(text for sign, text in _ADVICE.items() if re.search(sign, str(error)))
+        if settings.anonymous and "HTTP 403" in str(error):
+            advice = "That is not open to anonymous requests. Try without --anonymous."
         raise type(error)(f"{error}. {advice}") from None
     if (region := endpoint.client(url.bucket).meta.region_name) != client.meta.region_name:
         _show("Note", f"the bucket is in {region}; setting that region saves a redirect")

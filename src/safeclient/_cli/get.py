@@ -5,6 +5,7 @@ import concurrent.futures
 import itertools
 import os
 import shutil
+import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -58,9 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     fetcher = fetcher_from(arguments)
     if arguments.destination == "-":
-        with fetcher.open(arguments.source) as file:
-            shutil.copyfileobj(file, sys.stdout.buffer)
-        return 0
+        return _to_standard_output(fetcher, arguments.source)
     copies = _plan(fetcher, arguments.source, arguments.destination)
     console = rich.console.Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     with rich.progress.Progress(
@@ -80,9 +79,26 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if copier.failed else 0
 
 
+def _to_standard_output(fetcher: S3Fetcher, url: str) -> int:
+    with fetcher.open(url) as file:
+        try:
+            shutil.copyfileobj(file, sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+        except BrokenPipeError:  # as after `| head`, which is nothing to report
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+            return 128 + signal.SIGPIPE
+    return 0
+
+
+def _check_is_a_folder(target: Path) -> None:
+    if target.exists() and not target.is_dir():
+        raise InvalidArgumentError(f"cannot copy many objects to {target}: it is not a folder")
+
+
 def _plan(fetcher: S3Fetcher, source: str, destination: str) -> Iterator[_Copy]:
     target = Path(destination)
     if not is_s3(source) and os.path.exists(source):
+        _check_is_a_folder(target)
         urls = [parse_url(url) for url in dict.fromkeys(read_urls(source))]
         return (_Copy(str(url), target, f"{url.bucket}/{url.key}") for url in urls)
     url = parse_prefix(source)
@@ -106,6 +122,7 @@ def _plan(fetcher: S3Fetcher, source: str, destination: str) -> Iterator[_Copy]:
         first = None
     if first is None:
         raise missing
+    _check_is_a_folder(target)
     return (
         _Copy(info.url, target, info.url.removeprefix(str(url)), info.size)
         for info in itertools.chain([first], files)

@@ -1,11 +1,12 @@
 """A map-style dataset with one S3 object for each sample."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+from torch import Tensor
 from torch.utils.data import Dataset
 
-from safeclient._errors import InvalidArgumentError, NotFoundError
+from safeclient._errors import InvalidArgumentError, NotFoundError, SafeClientError
 from safeclient._fetcher.fetcher import S3Fetcher
 from safeclient._s3.url import is_directory_bucket, parse_prefix, parse_url
 from safeclient._shared_list.shared_list import SharedList
@@ -22,7 +23,8 @@ class S3Dataset(Dataset[Any]):
         urls: Any iterable. It is kept in a `SharedList`, so workers do not copy it.
         transform: Turns an object's bytes into a sample. By default the sample is the bytes.
         fetcher: For settings of your own, such as a cache.
-        labels: One for each URL, or a function of the URL. An item is then `(sample, label)`.
+        labels: One for each URL, or a mapping or function of the URL. An item is then
+            `(sample, label)`.
         with_url: Adds the URL as the last element of each item.
     """
 
@@ -39,10 +41,12 @@ class S3Dataset(Dataset[Any]):
             raise InvalidArgumentError("urls must be many URLs; for a prefix, use from_prefix")
         self.fetcher = fetcher or S3Fetcher()
         self.transform = transform
+        if isinstance(urls, set | frozenset):
+            urls = sorted(urls)  # ranks must agree on the order
         self.urls = urls if isinstance(urls, SharedList) else SharedList(map(_checked, urls))
-        self._labels = labels if labels is None or callable(labels) else SharedList(labels)
+        self._labels = labels if labels is None or callable(labels) else _shared(labels, self.urls)
         self._with_url = with_url
-        self._fetched: tuple[int, bytes] | None = None
+        self._fetched: tuple[int, bytes | SafeClientError] | None = None
         if isinstance(self._labels, SharedList) and len(self._labels) != len(self.urls):
             raise InvalidArgumentError(f"{len(self._labels)} labels for {len(self.urls)} URLs")
 
@@ -75,6 +79,8 @@ class S3Dataset(Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         url, fetched = self.urls[index], self._fetched
         data = fetched[1] if fetched and fetched[0] == index else self.fetcher.get(url)
+        if isinstance(data, SafeClientError):
+            raise data
         item = [self.transform(data) if self.transform else data]
         if self._labels is not None:
             item.append(self._labels(url) if callable(self._labels) else self._labels[index])
@@ -83,18 +89,46 @@ class S3Dataset(Dataset[Any]):
         return tuple(item) if len(item) > 1 else item[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        urls = [self.urls[index] for index in indices]
-        objects = self.fetcher.get_many(urls, min(max(len(urls), 1), _MOST_AT_ONCE))
+        count = len(self.urls)  # a subclass may have more items than URLs
+        urls = [self.urls[index] for index in indices if index < count]
+        outcomes = _outcomes(self.fetcher, urls)
         items = []
         try:
             # Through `self[index]`, so that a subclass's `__getitem__` is not passed over.
-            for index, data in zip(indices, objects, strict=True):
-                self._fetched = index, data
+            for index in indices:
+                self._fetched = (index, next(outcomes)) if index < count else None
                 items.append(self[index])
         finally:
             self._fetched = None
-            objects.close()
+            outcomes.close()
         return items
+
+
+def _outcomes(
+    fetcher: S3Fetcher, urls: list[str]
+) -> Generator[bytes | SafeClientError, None, None]:
+    """Each object's bytes or error. A subclass may catch the error, and want the rest."""
+    done = 0
+    while done < len(urls):
+        try:
+            for data in fetcher.get_many(urls[done:], min(len(urls), _MOST_AT_ONCE)):
+                done += 1
+                yield data
+        except SafeClientError as error:
+            done += 1
+            yield error
+
+
+def _shared(labels: Iterable[Any], urls: Sequence[str]) -> SharedList[Any]:
+    if isinstance(labels, SharedList):
+        return labels
+    if isinstance(labels, Mapping):
+        try:
+            return SharedList(labels[url] for url in urls)
+        except KeyError as error:
+            raise InvalidArgumentError(f"there is no label for {error.args[0]}") from None
+    # The pickle of a tensor's row holds the whole tensor.
+    return SharedList(each.clone() if isinstance(each, Tensor) else each for each in labels)
 
 
 def _checked(url: str) -> str:
