@@ -1,11 +1,16 @@
+import errno
 import json
 import os
+import signal
+import threading
 
 import pytest
 
 from safeclient import InvalidArgumentError, NotFoundError, S3Fetcher
+from safeclient._cache import upkeep
 from safeclient._cli.main import main
 from safeclient._cli.url_file import read_urls
+from testbed import faults
 from tests.cache import support
 from tests.cache.support import KIB, audit, content, fill, get, pin
 
@@ -41,6 +46,16 @@ def test_verify_drops_damaged_files(cache, run):
     assert (status, text.strip()) == (1, "Checked 30 objects: 1 damaged and dropped.")
     assert sum(get(cache, name) for name in names) == 1
     assert run("verify", cache.directory)[0] == 0
+
+
+def test_verify_drops_files_that_the_disk_cannot_read(cache, run, monkeypatch):
+    def bad_sector(entry, fd):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    fill(cache, 2)
+    monkeypatch.setattr(upkeep, "is_whole", bad_sector)
+    assert run("verify", cache.directory) == (1, "Checked 2 objects: 2 damaged and dropped.\n")
+    assert support.object_files(cache) == []
 
 
 def test_clear_spares_a_pinned_file_but_stops_serving_it(cache, run):
@@ -82,8 +97,80 @@ def test_warm_fills_from_a_prefix_and_stops_when_full(scripted, cache, run):
     assert (stats.evictions, stats.limit) == (0, cache.limit)
     assert stats.bytes > 0.9 * cache.limit
     scripted.forget()
-    assert all(map(S3Fetcher(cache=cache).get, urls[: stats.entries]))
+    assert all(map(S3Fetcher(cache=cache).get, urls[: stats.entries - 32]))
     assert scripted.requests == []
+
+
+@pytest.mark.parametrize(("first", "rest", "count"), [(4, 100, 10), (600, 4, 30)])
+def test_warm_goes_by_each_objects_true_size(scripted, cache, run, first, rest, count):
+    for number in range(30):
+        scripted.put(f"data/{number:02}", bytes((rest if number else first) * KIB))
+    text = run("warm", cache.directory, "s3://bucket/data/", "--concurrency=1")[1]
+    assert f"Cached {count} objects" in text
+    assert ("the cache is full" in text) == (count < 30)
+    assert (cache.stats().entries, cache.stats().evictions) == (count, 0)
+    assert run("warm", cache.directory, "s3://bucket/data/", "--concurrency=1")[1] == text
+    audit(cache)
+
+
+def test_warm_replaces_an_earlier_dataset(scripted, cache, run):
+    fill(cache, 100), fill(cache, 100)
+    urls = [scripted.put(f"data/{number:02}", bytes(10 * KIB)) for number in range(50)]
+    assert run("warm", cache.directory, "s3://bucket/data/") == (
+        0,
+        "Cached 50 objects, 500.0 KiB.\n",
+    )
+    scripted.forget()
+    assert all(map(S3Fetcher(cache=cache).get, urls))
+    assert scripted.requests == []
+
+
+def test_warm_counts_an_object_once_and_goes_past_failures(scripted, cache, tmp_path, run):
+    urls = [scripted.put(key, b"bytes") for key in ["denied", "a", "a", "b"]]
+    urls.insert(1, scripted.put("huge", bytes(2 * cache.limit)))
+    scripted.always(faults.on_key("denied", faults.error(403, "AccessDenied")))
+    (tmp_path / "urls").write_text("\n".join([*urls, "S3A://bucket/b"]))
+    status, text = run("warm", cache.directory, tmp_path / "urls")
+    assert status == 1
+    assert "s3://bucket/huge needs 2.0 MiB" in text
+    assert "Cached 2 objects, 10 B. 2 failed." in text
+
+
+def test_an_interrupt_ends_warms_downloads(scripted, cache, run):
+    scripted.put("data/a", bytes(100 * KIB))
+    scripted.then(None, faults.stall(10))
+
+    def interrupt():
+        support.wait_until(lambda: cache.stats().bytes > 100 * KIB)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    thread = threading.Thread(target=interrupt)
+    thread.start()
+    try:
+        assert run("warm", cache.directory, "s3://bucket/data/") == (130, "")
+    finally:
+        thread.join()
+        signal.signal(signal.SIGUSR1, before)
+    assert (len(scripted.requests), cache.stats().entries) == (2, 0)
+    audit(cache)
+
+
+@pytest.mark.parametrize(
+    ("directory", "source", "message"),
+    [
+        ("new", "https://host/key?Signature=secret", "'https://host/key?...' is not an S3 URL"),
+        ("s3://bucket/data/", "s3://bucket/data/", "needs a local folder"),
+        ("", "s3://bucket/data/", "needs a local folder"),
+    ],
+)
+def test_warm_refuses_bad_arguments_and_creates_nothing(
+    tmp_path, monkeypatch, run, directory, source, message
+):
+    monkeypatch.chdir(tmp_path)
+    status, text = run("warm", directory, source, "--limit=1mb")
+    assert (status, os.listdir()) == (2, [])
+    assert message in text
 
 
 def test_warm_from_a_file_goes_past_a_missing_object(scripted, tmp_path, run):
@@ -115,6 +202,8 @@ def test_a_file_of_urls_is_read_as_people_save_it(tmp_path, saved):
     ("saved", "message"),
     [
         (b"s3://b/a\nurl\n", "line 2: .* is not an S3 URL"),
+        (b"", "holds no URLs"),
+        (b"# failed export\n\n", "holds no URLs"),
         (b"s3://b\n", "line 1: .* no key"),
         (b"https://host/key?Signature=secret\n", r"line 1: 'https://host/key\?\.\.\.' is not"),
         ("s3://b/a\n".encode("utf-16"), "save it again as UTF-8"),

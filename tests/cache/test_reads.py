@@ -97,6 +97,13 @@ def test_revalidation_downloads_only_what_changed(tmp_path, monkeypatch):
         assert (source.requests, source.downloads) == (requests, downloads)
 
 
+def test_an_objects_age_counts_from_the_start_of_its_download(tmp_path, monkeypatch):
+    store, later = Cache(tmp_path, "1mb", revalidate_after=100)._store, time.time() + 200
+    slow = Source(b"old", lambda progress: monkeypatch.setattr(time, "time", lambda: later))
+    assert store.get("a", slow, 5) == b"old"
+    assert (store.peek("a") or store.get("a", Source(b"new"), 5)) == b"new"
+
+
 def test_a_pinned_version_outlives_its_replacement(tmp_path):
     cache = Cache(tmp_path, "1mb", revalidate_after=0)
     with cache._store.pin("a", Source(b"old"), 5) as old:
@@ -176,7 +183,7 @@ def test_an_unusable_folder_is_refused_at_once(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "warning"), [("tmpfs", "memory"), ("nfs4", "node"), ("fuse.s3fs", "node")]
+    ("kind", "warning"), [("tmpfs", "memory"), ("nfs4", "node"), ("fuse.gcsfuse", "node")]
 )
 def test_an_unsuitable_file_system_gets_one_warning(tmp_path, monkeypatch, caplog, kind, warning):
     monkeypatch.setattr(layout, "_file_system", lambda directory: kind)

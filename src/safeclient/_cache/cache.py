@@ -56,13 +56,15 @@ class Cache:
             raise InvalidArgumentError(
                 f"revalidate_after must be None or seconds from 0 up, not {revalidate_after!r}"
             )
-        self._directory = _resolve(directory)
+        self._directory = resolve_directory(directory)
         lru = self._policy == "lru"
         self._store = Store(str(self._directory), self._limit, lru, revalidate_after)
         # On a full disk, reads go uncached until there is room for the ledger.
         with contextlib.suppress(NoSpaceError):
+            with self._store.translating_errors():
+                self._store.layout.create()
+            warn_once_if_unsuitable(str(self._directory))  # first: locks may fail or hang there
             upkeep.set_limit(self._store, self._limit)
-            warn_once_if_unsuitable(str(self._directory))
 
     @property
     def directory(self) -> Path:
@@ -82,7 +84,7 @@ class Cache:
         return f"Cache({str(self._directory)!r}, {self._limit}, policy={self._policy!r})"
 
 
-def _resolve(directory: str | os.PathLike[str] | None) -> Path:
+def resolve_directory(directory: str | os.PathLike[str] | None) -> Path:
     if directory is None:
         try:
             return default_directory()

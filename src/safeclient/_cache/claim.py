@@ -43,6 +43,7 @@ class Claim:
         except FileNotFoundError:
             ledger.layout.create()
             self.file = Descriptor(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW)
+        self.made = time.time()  # what the origin answers was true then, but perhaps no later
         self.size = 0
         self.owned = False
         self._inode = 0

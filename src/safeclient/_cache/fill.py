@@ -111,7 +111,7 @@ class Fill:
             usual = header.usual_prefetch or claim.size
             header.usual_prefetch = usual + (claim.size - usual) // 4
             state, flags = PREFETCHED, UNREAD
-        nonce, now = self._nonce, time.time()
+        nonce = self._nonce
         entry = Entry(
             digest=self._digest,
             size=claim.size,
@@ -121,9 +121,9 @@ class Fill:
             state=RETIRED if overtaken else state,
             flags=flags,
             prefetcher=books.tally.token,
-            validated=now,
+            validated=claim.made,
             version=pack_version(version),
-            used=now,
+            used=time.time(),
             tick=header.misses,
             offset=offset,
         )

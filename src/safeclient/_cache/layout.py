@@ -17,7 +17,9 @@ _FORMAT = "safeclient-v1"
 _ANY_FORMAT = re.compile(r"safeclient-v\d+")
 _SHELF = re.compile(r"objects-(0|[1-9]\d{0,3})", re.ASCII)
 _IN_MEMORY = re.compile(r"tmpfs|ramfs")
-_ON_NETWORK = re.compile(r"nfs4?|cifs|smb3|lustre|gpfs|beegfs|ceph|wekafs|9p|fuse\.\w*fs\w*")
+_ON_NETWORK = re.compile(
+    r"nfs4?|cifs|smb3|lustre|gpfs|beegfs|ceph|wekafs|panfs|afs|9p|fuse|fuse\.(?!fuse-overlayfs).*"
+)
 
 log = logging.getLogger("safeclient")
 
@@ -75,7 +77,7 @@ def warn_once_if_unsuitable(directory: str) -> None:
     if _IN_MEMORY.fullmatch(kind):
         problem = "so whatever it holds takes memory"
     elif _ON_NETWORK.fullmatch(kind):
-        problem = "where it is slow, and safe only if no other node uses the same folder"
+        problem = "where it is slow, its locks may not work, and no other node may share it"
     else:
         return
     log.warning("The cache %s is on %s, %s. Use a local disk.", printable(directory), kind, problem)

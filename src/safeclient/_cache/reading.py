@@ -100,10 +100,10 @@ def count_read(ledger: Ledger, seen: Entry, timeout: float) -> None:
             file.count_hit(entry or seen, tick, entries)
 
 
-def confirm(books: Books, seen: Entry) -> None:
+def confirm(books: Books, seen: Entry, asked: float) -> None:
     """Note that the origin still has this version."""
     if entry := books.current(seen):
-        books.update(entry, entry._replace(validated=time.time()))
+        books.update(entry, entry._replace(validated=asked))
 
 
 def unprotect(books: Books, digest: bytes) -> None:

@@ -95,9 +95,9 @@ class Request:
         return fill.publish(version)
 
     def confirm(self) -> None:
-        stale = self._stale
-        assert stale
-        self.ledger.run(lambda books: confirm(books, stale), self.timeout)
+        stale, claim = self._stale, self.claim
+        assert stale and claim
+        self.ledger.run(lambda books: confirm(books, stale, claim.made), self.timeout)
         self._fresh_since = -math.inf
 
     def keep_pin(self) -> Descriptor:

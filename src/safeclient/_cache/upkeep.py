@@ -1,6 +1,7 @@
 """Work on a cache as a whole, which is safe beside a running job."""
 
 import contextlib
+import errno
 import functools
 import os
 from collections.abc import Callable, Iterator
@@ -22,11 +23,6 @@ T = TypeVar("T")
 def run(store: Store, change: Callable[[Books], T]) -> T:
     with store.translating_errors():
         return store.ledger.run(change, LONG_WAIT)
-
-
-def capacity(store: Store) -> int:
-    """The limit less the bookkeeping."""
-    return run(store, lambda books: books.header.capacity)
 
 
 def set_limit(store: Store, limit: int) -> None:
@@ -65,6 +61,10 @@ def verify(store: Store) -> Iterator[bool]:
                     whole = is_whole(entry, file.fileno())
             except FileNotFoundError:
                 continue  # evicted meanwhile
+            except OSError as error:
+                if error.errno != errno.EIO:
+                    raise
+                whole = False
             if not whole:
                 run(store, functools.partial(drop, seen=entry))
             yield whole

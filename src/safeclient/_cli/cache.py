@@ -5,27 +5,38 @@ import dataclasses
 import json
 import os
 import sys
+import weakref
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from safeclient._cache import policy, upkeep
-from safeclient._cache.cache import Cache
-from safeclient._cache.layout import Layout, charge
+from safeclient._cache import upkeep
+from safeclient._cache.cache import Cache, resolve_directory
+from safeclient._cache.layout import Layout
 from safeclient._cache.stats import read_stats
 from safeclient._cache.store import Store
+from safeclient._cache.warming import FullError, Warming
 from safeclient._cli.connection import add_connection_arguments, fetcher_from
 from safeclient._cli.url_file import read_urls
-from safeclient._errors import InvalidArgumentError, NoSpaceError, NotFoundError
+from safeclient._errors import (
+    CacheError,
+    CredentialsError,
+    InvalidArgumentError,
+    NoProgressError,
+    NotFoundError,
+    SafeClientError,
+)
 from safeclient._fetcher.fetcher import S3Fetcher
-from safeclient._s3.url import is_s3
-from safeclient._shared_list.shared_list import SharedList
+from safeclient._fetcher.origin import S3Origin
+from safeclient._s3.call import Call
+from safeclient._s3.url import S3Url, parse_prefix, parse_url
 from safeclient._sizes import format_size
 from safeclient._text import printable
 
 _MOST_THREADS = 256
+_WOULD_FAIL_THE_REST = (CacheError, CredentialsError, NoProgressError)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    arguments.directory = os.path.abspath(os.path.expanduser(arguments.directory))
+    arguments.directory = str(resolve_directory(arguments.directory))
     return int(arguments.action(arguments))
 
 
@@ -64,7 +75,8 @@ def _existing(directory: str) -> Store:
 
 def _progress() -> Progress:
     columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    return Progress(*columns, console=Console(stderr=True), transient=True)
+    console = Console(stderr=True)
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
 
 
 def _objects(count: int) -> str:
@@ -116,24 +128,27 @@ def _warm(arguments: argparse.Namespace) -> int:
         raise InvalidArgumentError(f"--concurrency must be from 1 to {_MOST_THREADS}")
     source = arguments.source
     # Read to its end first, so that a bad line is reported before anything is downloaded.
-    listed = None if is_s3(source) else SharedList(read_urls(source))
-    cache = Cache(arguments.directory, arguments.limit or _limit_of(arguments.directory))
-    fetcher = fetcher_from(arguments, cache)
-    urls = _under(source, fetcher) if listed is None else listed
+    listed = None if "://" in source else dict.fromkeys(map(parse_url, read_urls(source)))
+    prefix = "" if listed else str(parse_prefix(source))
+    limit = _limit_of(arguments.directory) if arguments.limit is None else arguments.limit
+    fetcher = fetcher_from(arguments)
+    warming = Warming(Cache(arguments.directory, limit, "lru")._store)
     with _progress() as progress:
-        warming = _Warming(fetcher, cache, progress, len(listed) if listed else None)
-        finished = warming.run(urls, arguments.concurrency)
-    if not warming.count + warming.failed:
+        downloads = _Downloads(fetcher, warming, progress, len(listed) if listed else None)
+        downloads.run(listed or _under(prefix, fetcher), arguments.concurrency)
+    if not downloads.started:
         raise NotFoundError(f"there are no objects in {source}")
-    full = "" if finished else " Stopped there, since the cache is full."
-    failed = f" {warming.failed:,} failed." if warming.failed else ""
-    print(f"Cached {_objects(warming.count)}, {format_size(warming.size)}.{full}{failed}")
-    return 1 if warming.failed else 0
+    count, size = warming.kept()
+    full = " Stopped there, since the cache is full." if downloads.full else ""
+    failed = f" {downloads.failed:,} failed." if downloads.failed else ""
+    print(f"Cached {_objects(count)}, {format_size(size)}.{full}{failed}")
+    return 1 if downloads.failed else 0
 
 
-def _under(prefix: str, fetcher: S3Fetcher) -> Iterable[str]:
+def _under(prefix: str, fetcher: S3Fetcher) -> Iterable[S3Url]:
     """Leaves out the empty objects that consoles make to stand for folders."""
-    return (one.url for one in fetcher.list(prefix) if one.size or not one.url.endswith("/"))
+    files = (one for one in fetcher.list(prefix) if one.size or not one.url.endswith("/"))
+    return (parse_url(one.url) for one in files)
 
 
 def _limit_of(directory: str) -> int:
@@ -146,50 +161,47 @@ def _limit_of(directory: str) -> int:
     return limit
 
 
-class _Warming:
+class _Downloads:
+    """One object's failure is reported and the rest go on, unless they would all meet it too."""
+
     def __init__(
-        self, fetcher: S3Fetcher, cache: Cache, progress: Progress, total: int | None
+        self, fetcher: S3Fetcher, warming: Warming, progress: Progress, total: int | None
     ) -> None:
-        self.count = self.failed = self.size = 0
-        self._charged = 0
-        self._fetcher, self._cache, self._progress = fetcher, cache, progress
+        self.started = self.failed = 0
+        self.full = False
+        self._fetcher, self._warming, self._progress = fetcher, warming, progress
         self._task = progress.add_task("Warming", total=total)
+        self._pending: set[Future[None]] = set()
 
-    def run(self, urls: Iterable[str], concurrency: int) -> bool:
-        """False if it stopped because more objects would only push these out."""
-        pending: set[Future[int]] = set()
+    def run(self, urls: Iterable[S3Url], concurrency: int) -> None:
+        calls: weakref.WeakSet[Call] = weakref.WeakSet()
         with ThreadPoolExecutor(concurrency) as pool:
-            for url in urls:
-                while pending and (len(pending) >= concurrency or not self._fits(len(pending) + 1)):
-                    done, pending = wait(pending, return_when=FIRST_COMPLETED)
-                    self._collect(done)
-                if self.count and not self._fits(1):
-                    return False
-                pending.add(pool.submit(self._fetch, url))
-            self._collect(pending)
-        return True
-
-    def _fits(self, more: int) -> bool:
-        """Whether that many more objects of the mean size would be kept. Unknown at first."""
-        if not self.count:
-            return False
-        capacity = upkeep.capacity(self._cache._store)
-        return policy.may_reside(more * self._charged // self.count, capacity, self._charged, 0, 0)
-
-    def _fetch(self, url: str) -> int:
-        with self._fetcher.local_path(url) as path:
-            return path.stat().st_size
-
-    def _collect(self, done: Iterable[Future[int]]) -> None:
-        for future in done:
             try:
-                size = future.result()
-            except (NotFoundError, NoSpaceError, InvalidArgumentError) as error:
-                # These concern one object. Any other error would repeat for all that follow.
-                self.failed += 1
-                print(f"safeclient: {printable(str(error))}", file=sys.stderr)
-            else:
-                self.count += 1
-                self.size += size
-                self._charged += charge(size or 1)
-            self._progress.advance(self._task)
+                for url in urls:
+                    self._wait_for_fewer_than(concurrency)
+                    if self.full:
+                        break
+                    calls.add(call := self._fetcher._call(url))
+                    origin = S3Origin(call)
+                    future = pool.submit(self._warming.add, origin.name, origin, call.timeout)
+                    self._pending.add(future)
+                    self.started += 1
+                self._wait_for_fewer_than(1)
+            finally:
+                for call in calls:
+                    call.cancelled = True
+
+    def _wait_for_fewer_than(self, count: int) -> None:
+        while len(self._pending) >= count:
+            for future in wait(self._pending, return_when=FIRST_COMPLETED).done:
+                self._pending.remove(future)
+                try:
+                    future.result()
+                except FullError:
+                    self.full = True
+                except _WOULD_FAIL_THE_REST:
+                    raise
+                except SafeClientError as error:
+                    self.failed += 1
+                    print(f"safeclient: {printable(str(error))}", file=sys.stderr)
+                self._progress.advance(self._task)

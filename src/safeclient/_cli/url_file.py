@@ -13,6 +13,7 @@ def read_urls(path: str | os.PathLike[str]) -> Iterator[str]:
     Spaces around a URL are dropped. A key that ends in one is written in double quotes, which is
     also how a spreadsheet saves a key with a comma.
     """
+    empty = True
     try:
         with open(path, encoding="utf-8-sig") as file:
             for number, line in enumerate(file, 1):
@@ -25,8 +26,11 @@ def read_urls(path: str | os.PathLike[str]) -> Iterator[str]:
                     parse_url(text)
                 except InvalidArgumentError as error:
                     raise InvalidArgumentError(f"{path}, line {number}: {error}") from None
+                empty = False
                 yield text
     except UnicodeDecodeError:
         raise InvalidArgumentError(f"{path} is not UTF-8 text: save it again as UTF-8") from None
     except OSError as error:
         raise from_os_error(error, f"cannot read {path}") from error
+    if empty:
+        raise InvalidArgumentError(f"{path} holds no URLs")

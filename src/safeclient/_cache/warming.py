@@ -1,0 +1,87 @@
+"""Filling a cache ahead of a job, up to the point where more objects would push out the first.
+
+Invariant: `_charged` counts every object that was let in, by its true size and before its first
+byte is written, under `_lock`. No other lock is taken under that one.
+"""
+
+import threading
+from collections.abc import Callable
+
+from safeclient._cache import policy, upkeep
+from safeclient._cache.books import Books
+from safeclient._cache.entry import digest_of
+from safeclient._cache.layout import charge
+from safeclient._cache.origin import Allocate, Origin, Progress
+from safeclient._cache.room import spare_disk
+from safeclient._cache.store import LONG_WAIT, Store
+
+
+class FullError(Exception):
+    """Not an OSError, so that no origin takes it for a fault of the network and tries again."""
+
+
+class Warming:
+    """`store` must evict by LRU: `auto` would keep an earlier dataset and let these pass by."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._lock = threading.Lock()
+        self._charged = 0
+        self._added: list[bytes] = []
+
+    def add(self, name: str, origin: Origin, timeout: float) -> None:
+        """Bring one object in, from any thread. Raises `FullError` if it is one too many."""
+        mine = 0
+
+        def admit(size: int) -> None:
+            nonlocal mine
+            need, room = charge(size or 1), upkeep.run(self._store, _room)
+            if need == mine or need > room:  # one that can never fit gets the store's own error
+                return
+            with self._lock:
+                others = self._charged - mine
+                if others and not policy.may_reside(need, room, others, 0, 0):
+                    raise FullError
+                self._charged, mine = others + need, need
+
+        try:
+            with self._store.pin(name, _Admitted(origin, admit), timeout) as path:
+                if not mine:
+                    admit(path.stat().st_size)
+        except BaseException:
+            with self._lock:
+                self._charged -= mine
+            raise
+        self._added.append(digest_of(name))
+
+    def kept(self) -> tuple[int, int]:
+        """How many of the objects are in the cache now, and their bytes."""
+        file = self._store.ledger.open(LONG_WAIT)
+        sizes = [entry.size for digest in self._added if (entry := file.glance(digest)[0])]
+        return len(sizes), sum(sizes)
+
+
+def _room(books: Books) -> int:
+    return min(books.header.capacity, books.header.stored + spare_disk(books.fd))
+
+
+class _Admitted:
+    """An origin that asks before it takes room."""
+
+    def __init__(self, origin: Origin, admit: Callable[[int], None]) -> None:
+        self._origin, self._admit = origin, admit
+
+    def __str__(self) -> str:
+        return str(self._origin)
+
+    def read(self, known_version: str | None, progress: Progress) -> tuple[bytes, str] | None:
+        return self._origin.read(known_version, progress)
+
+    def write(
+        self, known_version: str | None, allocate: Allocate, progress: Progress
+    ) -> str | None:
+        def admit_and_allocate(size: int) -> int:
+            self._admit(size)
+            return allocate(size)
+
+        return self._origin.write(known_version, admit_and_allocate, progress)
