@@ -37,13 +37,19 @@ def in_blocks(size):
     return -(-size // BLOCK) * BLOCK
 
 
+def file_sizes(folder):
+    sizes = {}
+    for root, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                sizes[name] = in_blocks(os.stat(os.path.join(root, name)).st_size)
+    return sizes
+
+
 def size_on_disk(folder):
-    paths = [os.path.join(root, name) for root, _, names in os.walk(folder) for name in names]
-    total = 0
-    for path in paths:  # all listed first, so a file and its replacement are not both counted
-        with contextlib.suppress(FileNotFoundError):
-            total += in_blocks(os.stat(path).st_size)
-    return total
+    """Looks twice, so that an evicted file is not added to the one that took its room."""
+    first, second = file_sizes(folder), file_sizes(folder)
+    return sum(min(size, second.get(name, 0)) for name, size in first.items())
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ from testbed.tls import Certificates
 
 FAULT_SHARE = 0.02
 KEY_LIFETIME = 180
+_BROKEN = OSError, http.client.HTTPException
 
 
 class _TemporaryKeys(CredentialServer):
@@ -44,6 +45,7 @@ class _TemporaryKeys(CredentialServer):
 class _Proxy(ScriptedS3):
     def __init__(self, minio, keys):
         super().__init__(minio.certificates)
+        self.requests = collections.deque(maxlen=0)  # too many to keep
         self.counts = collections.Counter()
         self._minio, self._keys = minio, keys
         self._trust = ssl.create_default_context(cafile=minio.certificates.ca)
@@ -68,18 +70,19 @@ class _Proxy(ScriptedS3):
         key = re.search("Credential=([^/]+)", request.headers.get("Authorization", ""))
         if key and self._keys.expiries.get(key[1], 0) < time.time():
             return Reply(0, {}).become_error(400, "ExpiredToken"), "expired"
-        try:
-            upstream = self._idle.pop()
-        except IndexError:
+        # A kept connection may have been closed by MinIO, which is no fault of the client's.
+        with contextlib.suppress(IndexError, *_BROKEN):
+            return self._exchange(self._idle.pop(), request)
+        with contextlib.suppress(*_BROKEN):
             address = "127.0.0.1", self._minio.port
-            upstream = http.client.HTTPSConnection(*address, timeout=30, context=self._trust)
-        try:
-            upstream.request(request.method, request.target, headers=dict(request.headers))
-            response = upstream.getresponse()
-            reply = Reply(response.status, dict(response.getheaders()), response.read())
-        except (OSError, http.client.HTTPException):
-            upstream.close()
-            return Reply(0, {}, raw=b"", ending="reset"), "server down"
+            fresh = http.client.HTTPSConnection(*address, timeout=30, context=self._trust)
+            return self._exchange(fresh, request)
+        return Reply(0, {}, raw=b"", ending="reset"), "server down"
+
+    def _exchange(self, upstream, request):
+        upstream.request(request.method, request.target, headers=dict(request.headers))
+        response = upstream.getresponse()
+        reply = Reply(response.status, dict(response.getheaders()), response.read())
         self._idle.append(upstream)
         return reply, "served" if reply.status < 300 else f"HTTP {reply.status}"
 

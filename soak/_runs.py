@@ -7,6 +7,7 @@ import itertools
 import json
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -19,17 +20,21 @@ def upload(bucket, folder):
     """Mostly small files with a long tail, as photos and clips are. Gives their total size."""
     from streaming import MDSWriter
 
-    chance, total = random.Random(0), 0
+    def put(number):
+        chance = random.Random(number)
+        content = chance.randbytes(min(int(SMALLEST * chance.paretovariate(1)), LARGEST))
+        bucket.put(f"files/{number}", content)
+        return len(content), hashlib.sha256(content).hexdigest()
+
+    with ThreadPoolExecutor(8) as pool:
+        sizes, digests = zip(*pool.map(put, range(SAMPLES)), strict=True)
+    print(f"{SAMPLES:,} files of {min(sizes):,} to {max(sizes):,} bytes, {sum(sizes):,} in all")
     columns = {"id": "int", "content_path": "str", "sha256": "str"}
     with MDSWriter(out=str(folder / "written"), columns=columns, size_limit=2**16) as index:
-        for number in range(SAMPLES):
-            content = chance.randbytes(min(int(SMALLEST * chance.paretovariate(1)), LARGEST))
-            bucket.put(f"files/{number}", content)
-            digest = hashlib.sha256(content).hexdigest()
+        for number, digest in enumerate(digests):
             index.write({"id": number, "content_path": str(number), "sha256": digest})
-            total += len(content)
     bucket.put_folder(folder / "written", "index")
-    return total
+    return sum(sizes)
 
 
 def command(
