@@ -65,6 +65,13 @@ def test_too_few_steps_are_not_called_stable():
             probe.assert_stable()
 
 
+def test_thirty_steps_are_enough_for_a_verdict():
+    with LeakProbe() as probe:
+        for _ in range(30):
+            probe.step()
+    assert probe.report().verdict == "stable"
+
+
 def test_without_steps_it_samples_by_the_clock(tmp_path):
     with LeakProbe(tmp_path / "rec") as probe:
         wait_until(lambda: len(read_recording(tmp_path / "rec").samples) >= 2)

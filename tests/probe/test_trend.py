@@ -75,6 +75,18 @@ def test_the_smallest_leak_is_about_what_the_run_can_show(noise):
     assert report(mib + smallest / 3 * T).verdict == "stable"
 
 
+def test_a_leak_no_larger_than_its_noise_is_mostly_found():
+    noises = (np.random.default_rng(seed).normal(0, 8, len(T)) for seed in range(10))
+    verdicts = [report(200 + 0.7 * T + noise).verdict for noise in noises]
+    assert verdicts.count("leak") >= 8
+
+
+def test_the_rate_is_that_of_the_longest_straight_stretch():
+    noise = np.random.default_rng(0).normal(0, 3, len(T)) * (T < 27)
+    mib = 300 + 5 * T + 0.4 * np.clip(T - 27, 0, None) + noise
+    assert report(mib).findings[0].rate == pytest.approx(5.1, abs=0.15)
+
+
 def test_a_leak_in_the_last_days_of_a_month_is_found():
     day = 86400
     t = synthetic.times(np.random.default_rng(0), 30 * day)

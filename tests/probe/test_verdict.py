@@ -132,6 +132,48 @@ def test_files_in_shm_go_to_the_process_that_wrote_as_much():
     assert "wrote too little" in " ".join(others.notes)
 
 
+def test_a_leaking_heap_is_no_evidence_of_writing_another_jobs_files():
+    job = recording(T, process(anon=LEAKING, written=LEAKING), shm_files=2 * T * MIB)
+    assert found(judge(job)) == [("heap", "main", None, 5, "MiB/s")]
+
+
+@pytest.mark.parametrize("every", [1, 22])
+def test_shared_memory_is_judged_however_seldom_it_was_read(every):
+    def seldom(mib):
+        return np.where(np.arange(len(T)) % every, np.nan, mib * MIB)
+
+    def job(mib, kept):
+        main = process(shared_mapped=seldom(mib * kept))
+        return judge(recording(T, main, *workers(1, written=mib * MIB), shm_files=seldom(mib)))
+
+    assert found(job(3 * T, kept=True)) == [("shared-memory", "main", None, 3, "MiB/s")]
+    assert found(job(3 * T, kept=False)) == [("shared-memory", "worker", None, 3, "MiB/s")]
+    assert job(3 * np.minimum(T, 25), kept=True).verdict == "stable"
+
+
+@pytest.mark.parametrize("leaker", ["rank", "worker"])
+def test_ranks_that_crash_and_are_restarted_again_and_again_are_judged(leaker):
+    t = times(np.random.default_rng(0), 600)
+    anon = {"rank": 200 * MIB, "worker": 200 * MIB, leaker: (200 + t % 100 * 5) * MIB}
+    tree = [process(0, "launcher")]
+    for n in range(6):
+        rank, alive = 1 + 2 * n, t // 100 == n
+        tree.append(process(rank, "rank", 0, 0, alive, anon=anon["rank"]))
+        tree.append(process(rank + 1, "worker", 0, rank, alive, anon=anon["worker"]))
+    assert found(judge(recording(t, *tree))) == [("heap", leaker, 0, 5, "MiB/s")]
+
+
+def test_a_script_is_judged_though_another_follows_it():
+    training = process(1, parent=0, alive=T < 26, anon=LEAKING)
+    job = recording(T, process(0, "launcher"), training, process(2, parent=0, alive=T >= 26))
+    assert [finding.pid for finding in judge(job).findings] == [101]
+
+
+def test_a_late_fork_for_a_checkpoint_is_not_the_start_of_the_work():
+    job = recording(T, process(anon=LEAKING), *workers(1, alive=(T > 30) & (T < 33)))
+    assert found(judge(job)) == [("heap", "main", None, 5, "MiB/s")]
+
+
 def test_start_up_lasts_until_the_first_worker():
     t = times(np.random.default_rng(0), 60)
     rank = process(0, "rank", 0, anon=np.minimum(t, 40) * 10 * MIB)

@@ -38,7 +38,7 @@ def find_copying(timeline: Timeline) -> Copying:
     for parent_id, family in families.items():
         # Workers that are restarted copy afresh each epoch, so the longest epoch stands for all.
         longest = max(family, key=lambda life: life.length)
-        workers = [life for life in family if _overlap(life, longest) >= 0.8 * longest.length]
+        workers = [life for life in family if life.overlap(longest) >= 0.8 * longest.length]
         parent = [by_id[parent_id]] if parent_id in by_id else []
         x, copied = timeline.total("copied", workers + parent, whole=True)
         if len(x) < _FEWEST_READINGS:
@@ -50,10 +50,6 @@ def find_copying(timeline: Timeline) -> Copying:
         if by_workers > by_parent * 0.75 and (growth := _judge(x, copied, workers)):
             growths.append(growth)
     return Copying(growths, unjudged)
-
-
-def _overlap(one: Life, other: Life) -> float:
-    return float(min(one.x[-1], other.x[-1]) - max(one.x[0], other.x[0]))
 
 
 def _judge(x: Array, copied: Array, workers: list[Life]) -> Growth | None:

@@ -6,18 +6,17 @@ from typing import Literal
 import numpy as np
 from scipy import stats
 
-from safeclient.probe._lines import Array, Line
+from safeclient.probe._lines import Array, Line, fit_lines
 from safeclient.probe._recording import Process
 from safeclient.probe._timeline import Life, Timeline
 from safeclient.probe._trend import FEWEST_SAMPLES, Doubt, Trend, find_trend
 
 MIB = 2**20
-SHORTEST_SECONDS = 15.0
-SHORTEST_STEPS = 30.0
 # Of a heap. Healthy ranks and workers under glibc's malloc were seen to gain up to an eighth.
 CREEP = 0.15
 # The line is the tightest of several, so a 95% interval takes a smaller chance than 2.5%.
 _TAIL_CHANCE = 0.002
+_FEWEST_READINGS = 6  # noise puts this many in rising order once in 720 times
 
 Kind = Literal[
     "heap", "cuda", "shared", "shm_files", "descriptors", "threads", "children", "copied"
@@ -56,10 +55,6 @@ class Survey:
     foreign_shm: bool = False
 
 
-def shortest_run(timeline: Timeline) -> float:
-    return SHORTEST_STEPS if timeline.by_step else SHORTEST_SECONDS
-
-
 def survey(timeline: Timeline) -> Survey:
     found = Survey()
     lives = [life for life in timeline.lasting if len(life.x) >= FEWEST_SAMPLES]
@@ -83,12 +78,29 @@ def _judge(timeline: Timeline, kind: Kind, x: Array, y: Array) -> Trend:
         return Trend()
     # A process on its way out frees everything, which says nothing about its floor.
     last = len(y) - int(np.argmax(y[::-1][: max(len(y) // 20, 1)] >= np.median(y[-len(y) // 5 :])))
-    amount, share = _LEAST[kind]
-    least = max(amount, share * float(np.median(y)))
+    least = _least(kind, y)
     if kind == "heap" and timeline.recording.insights:
         least *= 4  # the agent of --explain fragments the heap by itself
     creep = CREEP * float(np.median(y)) if kind == "heap" else 0.0
-    return find_trend(x[:last], y[:last], least, shortest_run(timeline) / 2, creep)
+    return find_trend(x[:last], y[:last], least, timeline.shortest / 2, creep)
+
+
+def _line_of_costly(timeline: Timeline, kind: Kind, x: Array, y: Array) -> Line | None:
+    """For a counter that may be read too seldom for a trend. Then every reading has to rise."""
+    if line := _judge(timeline, kind, x, y).line:
+        return line
+    x, y = x[1:], y[1:]  # the first is start-up
+    if not _FEWEST_READINGS <= len(x) < 2 * FEWEST_SAMPLES or x[-1] - x[0] < timeline.shortest:
+        return None
+    rates = np.diff(y) / np.diff(x)
+    if rates.min() > np.median(rates) / 2 and y[-1] - y[0] >= _least(kind, y):
+        return next(iter(fit_lines(x, y)), None)
+    return None
+
+
+def _least(kind: Kind, y: Array) -> float:
+    amount, share = _LEAST[kind]
+    return max(amount, share * float(np.median(y)))
 
 
 def _note(found: Survey, trend: Trend, kind: Kind, life: Life) -> None:
@@ -119,20 +131,25 @@ def _survey_shared(timeline: Timeline, life: Life, found: Survey) -> None:
                 margin = max(rate * growth.margin / growth.rate, spread)
                 figures = rate, rate, margin, growth.since, float(mapped[-1])
                 found.growths.append(Growth("shared", growth.processes, *figures))
+                return
+    # Under torch's file_system strategy it has no descriptor either.
+    _note(found, Trend(_line_of_costly(timeline, "shared", x, mapped)), "shared", life)
 
 
 def _survey_shm_files(timeline: Timeline, lives: list[Life], found: Survey) -> None:
     x, y = timeline.job_series("shm_files")
     working = (x >= timeline.start) & (x <= timeline.end)
-    line = _judge(timeline, "shm_files", x[working], y[working]).line
+    line = _line_of_costly(timeline, "shm_files", x[working], y[working])
     if not line:
         return
     # Whoever filled the files wrote at least that much. A dead child's writes go to its parent.
-    pace = {}
-    for life in lives:
-        gain = life.gain("written", line.x[0])
-        if gain is not None:
-            pace[life.process.id] = gain / max(_rise(line, life.series("written")[0]), 1)
+    # Page faults count as writes, except for those that went into a leaking heap.
+    heaps = {g.processes[0].id: g.rate / line.slope for g in found.growths if g.kind == "heap"}
+    pace = {
+        life.process.id: max(written - heaps.get(life.process.id, 0), 0)
+        for life in lives
+        if (written := _pace(life, "written", line)) is not None
+    }
     if pace and sum(pace.values()) < 0.5:
         found.foreign_shm = True
         return
@@ -140,6 +157,12 @@ def _survey_shm_files(timeline: Timeline, lives: list[Life], found: Survey) -> N
     writers = [life for life in lives if pace.get(life.process.id, 0) >= share] or lives
     likeliest = min(writers, key=lambda life: abs(np.log(pace.get(life.process.id) or 1)))
     _note(found, Trend(line), "shm_files", likeliest)
+
+
+def _pace(life: Life, column: str, line: Line) -> float | None:
+    """How fast a column rises, as a share of the line's slope."""
+    gain = life.gain(column, line.x[0])
+    return None if gain is None else gain / max(_rise(line, life.series(column)[0]), 1)
 
 
 def _rise(line: Line, readings: Array) -> float:

@@ -32,7 +32,7 @@ class LeakProbe:
     """
 
     def __init__(self, record: str | os.PathLike[str] | None = None) -> None:
-        self._path = record
+        self._path = None if record is None else os.path.expanduser(record)
         self._recorder: Recorder | None = None
         self._pid = os.getpid()
         self._lock = threading.Lock()

@@ -38,6 +38,15 @@ class Line:
         coefficients, covariance = np.polyfit(scaled, self.levels, 2, cov=True)
         return bool(coefficients[0] < -3 * np.sqrt(covariance[0, 0]))
 
+    def beats_every_ramp(self) -> bool:
+        """Whether the levels are more like a line than like any rise that is flat for a third."""
+        start, end = (self.x[at] for at in np.triu_indices(len(self.x), 1))
+        first, second = np.linspace(self.x[0], self.x[-1], 4)[1:3]
+        flat = (start >= first) | (end <= second)
+        ramps = np.clip(self.x, start[flat, None], end[flat, None])
+        likeness = stats.zscore(np.vstack((self.x, ramps)), axis=1) @ self.levels
+        return bool(np.argmax(likeness) == 0)
+
 
 def fit_lines(x: Array, y: Array) -> list[Line]:
     """A line for each way of cutting the series into blocks, the tightest first."""

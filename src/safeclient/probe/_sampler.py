@@ -18,7 +18,7 @@ from safeclient.probe._tree import Tree
 # Shares of one core. Deep samples also get what the others leave unused.
 _WHOLE_SHARE = 0.018
 _QUICK_SHARE = 0.005
-_SHM_SHARE = 0.002
+_SHM_SHARE = 0.004
 _SHORTEST_PAUSE = 0.2
 _SHORTEST_DEEP_PAUSE = 2.0
 _LONGEST_SAVING = 15.0  # what start-up leaves of the budget is spent once the job is large

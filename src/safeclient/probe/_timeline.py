@@ -7,6 +7,8 @@ import numpy as np
 from safeclient.probe._lines import Array
 from safeclient.probe._recording import COLUMNS, Process, Recording
 
+_SHORTEST_SECONDS = 15.0
+_SHORTEST_STEPS = 29.0  # from the first of 30 to the last
 _SHUTDOWN = 0.04  # of the run
 _START_UP = 120  # in a run this short, workers that come only near the end mean a slow start
 
@@ -40,6 +42,9 @@ class Life:
         first = max(int(np.searchsorted(x, since, "right")) - 1, 0)
         return float(y[-1] - y[first]) if len(y) - first >= 2 else None
 
+    def overlap(self, other: "Life") -> float:
+        return float(min(self.x[-1], other.x[-1]) - max(self.x[0], other.x[0]))
+
     def between(self, start: float, end: float) -> "Life | None":
         inside = (self.x >= start) & (self.x <= end)
         return Life(self.process, self.x[inside], self.table[inside]) if inside.any() else None
@@ -51,6 +56,7 @@ class Timeline:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.by_step = any(sample.step for sample in recording.samples)
+        self.shortest = _SHORTEST_STEPS if self.by_step else _SHORTEST_SECONDS  # for a verdict
         samples = [s for s in recording.samples if s.ids and (s.step or not self.by_step)]
         by_x = {float(s.step or 0) if self.by_step else s.time: s for s in samples}
         self.x: Array = np.array(sorted(by_x))
@@ -109,7 +115,11 @@ class Timeline:
             lives = [life for life in self.lives if life.process.role == role and len(life.x) > 1]
             if lives:
                 born, gone = min(life.x[0] for life in lives), max(life.x[-1] for life in lives)
-                if gone > last - span / 4 and (born < last - span / 4 or span < _START_UP):
+                # One that is forked now and then, to save a checkpoint, does not mark the work.
+                present = np.isin(self.x, np.concatenate([life.x for life in lives]))
+                usual = np.diff(self.x)[present[:-1]].sum() > (last - born) / 2
+                timely = gone > last - span / 4 and (born < last - span / 4 or span < _START_UP)
+                if timely and (usual or role == "rank"):
                     start, end = max(start, float(born)), min(end, float(gone))
         if (self.recording.ending or {}).get("exited"):
             end -= _SHUTDOWN * min(end - start, 60.0)
@@ -119,23 +129,41 @@ class Timeline:
         """Those that were there to the end, and those that are replaced again and again.
 
         What a process gains is given back when it is replaced, so that is no leak. A rank that is
-        replaced has crashed, and is judged all the same.
+        replaced has crashed, and is judged all the same, as is a script that others followed.
+        Their workers are judged by how much of that life they shared.
         """
-        span = self.end - self.start
+        leading = self._longest_generation(lives)
+        stretches: dict[int | None, tuple[float, float]] = {}
         kin: dict[object, list[Life]] = {}
         for life in lives:
             kin.setdefault((life.process.parent, life.process.role), []).append(life)
         lasting, restarted = [], []
-        for life in lives:
+        for life in lives:  # parents first
             role, length = life.process.role, life.length
+            start, end = stretches.get(life.process.parent, (self.start, self.end))
+            if life.process.id in leading:
+                start, end = float(life.x[0]), float(life.x[-1])
+            stretches[life.process.id], span = (start, end), end - start
             if role in ("worker", "other") and (
-                (length < span / 4 and life.x[-1] < self.end - span / 20)
+                (length < span / 4 and life.x[-1] < end - span / 20)
                 or _takes_turns(life, kin[life.process.parent, role])
             ):
                 restarted.append(life)
-            elif length >= span / 4 and (life.x[-1] >= self.end - span / 4 or role == "rank"):
+            elif length >= span / 4 and (life.x[-1] >= end - span / 4 or role == "rank"):
                 lasting.append(life)
         return lasting, restarted
+
+    def _longest_generation(self, lives: list[Life]) -> set[int]:
+        """The ids of the longest-lived rank or main process and of those that ran beside it."""
+        heads = [
+            life
+            for life in lives
+            if life.process.role in ("rank", "main") and life.length >= self.shortest
+        ]
+        if not heads:
+            return set()
+        longest = max(heads, key=lambda life: life.length)
+        return {life.process.id for life in heads if life.overlap(longest) > longest.length / 2}
 
 
 def _takes_turns(life: Life, kin: list[Life]) -> bool:

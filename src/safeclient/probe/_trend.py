@@ -27,6 +27,7 @@ _TAILS = (1 - _WARM_UP, 0.7, 0.55, 0.4, 0.28)
 # Each series gets some forty tests, and a job has many series, so one test must rarely err.
 _CHANCE = 1e-4
 _SUGGESTIVE_CHANCE = 2e-3
+_STRAIGHT = 0.1  # a line's margin, as a share of its slope
 _NOTABLE = 0.1  # of the level: growth under this is never a reason to withhold a verdict
 
 Doubt = Literal["recent", "paused", "slowing", "noisy"]
@@ -85,8 +86,14 @@ def find_trend(x: Array, y: Array, least: float, shortest: float, creep: float =
         if remaining is not None:
             return Trend(doubt="slowing" if remaining > notable else None, detectable=detectable)
     if leaks:
-        return Trend(min(leaks, key=lambda line: line.error / line.slope), detectable=detectable)
+        return Trend(_most_telling(leaks), detectable=detectable)
     return Trend(doubt=doubts[0] if doubts else None, crept=crept, detectable=detectable)
+
+
+def _most_telling(lines: list[Line]) -> Line:
+    """The longest that is straight, or else the straightest: a short tail shows a passing rate."""
+    straight = (line for line in lines if line.margin(_SUGGESTIVE_CHANCE) < _STRAIGHT * line.slope)
+    return next(straight, min(lines, key=lambda line: line.error / line.slope))
 
 
 def _tail_shares() -> Iterator[float]:
@@ -179,7 +186,10 @@ class _Tail:
 
 def _rises_in_every_third(line: Line) -> bool:
     knots = np.linspace(0, len(line.x) - 1, 4).round().astype(int)
-    return bool(np.all(np.diff(line.levels[knots]) > line.slope * np.diff(line.x[knots]) / 3))
+    if np.all(np.diff(line.levels[knots]) > line.slope * np.diff(line.x[knots]) / 3):
+        return True
+    # Under heavy noise four levels are too few to go by, so ask all of them.
+    return line.independent >= 2 * FEWEST_SAMPLES and line.beats_every_ramp()
 
 
 def _final_pause(line: Line) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from safeclient.probe import _notes, _wording
 from safeclient.probe._copying import find_copying
 from safeclient.probe._findings import to_findings, worst_first
-from safeclient.probe._growth import MIB, Kind, Survey, shortest_run, survey
+from safeclient.probe._growth import MIB, Kind, Survey, survey
 from safeclient.probe._hints import find_hints
 from safeclient.probe._recording import Recording
 from safeclient.probe._results import Report, Verdict
@@ -114,7 +114,7 @@ def _judge_one(recording: Recording) -> Report:
 
 def _length_missing(timeline: Timeline) -> float:
     """0 if the run can be judged, or else how much more would be ample."""
-    length, shortest = timeline.end - timeline.start, shortest_run(timeline)
+    length, shortest = timeline.end - timeline.start, timeline.shortest
     samples = max((len(life.x) for life in timeline.lasting), default=0)
     if length >= shortest and samples >= 2 * FEWEST_SAMPLES:
         return 0.0
