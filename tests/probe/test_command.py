@@ -60,6 +60,15 @@ def test_a_missing_command_exits_2_and_spares_an_earlier_recording(tmp_path):
     assert (tmp_path / "old").read_text() == "precious"
 
 
+def test_a_script_without_its_python_spares_an_earlier_recording(tmp_path):
+    for name in ("old", "train.py"):
+        (tmp_path / name).write_text("precious")
+    result = safeclient("probe", "--record", "old", "--", "train.py", cwd=tmp_path)
+    assert result.returncode == 2
+    assert "put `python` before it" in result.stderr
+    assert (tmp_path / "old").read_text() == "precious"
+
+
 def test_the_job_keeps_its_input_and_output_and_a_short_run_exits_4(tmp_path):
     result = safeclient("probe", "--", "cat", input="hello", env=os.environ | {"TMPDIR": tmp_path})
     assert (result.returncode, result.stdout) == (4, "hello")

@@ -22,6 +22,10 @@ from safeclient.probe._masking import masked_command
         """train --options '{"aws_secret_access_key": "hunter2"}'""",
         "sh -c 'export WANDB_API_KEY=hunter2; train --token hunter2'",
         "curl -H 'Authorization: Bearer hunter2' -u me:hunter2",
+        "train --opts S3.SECRET_KEY hunter2",
+        "sh -c 'aws configure set aws_secret_access_key hunter2; train'",
+        "train --privateKey hunter2 --creds me:hunter2 'AccountName=a;AccountKey=hunter2'",
+        "curl -H 'Cookie: session=hunter2'",
         "train hf_hunter2aaaaaaaaaaaaaaaaaaaaa",
     ],
 )
@@ -33,7 +37,7 @@ def test_credentials_are_masked(command):
 
 
 def test_ordinary_arguments_are_kept():
-    command = "python -u a.py --max-tokens 5 --tokenizer t5 --monkey 1 s3://b/k@2 'a b'"
+    command = "python -u make_key.py 3 --max-tokens 5 --tokenizer t5 --monkey 1 s3://b/k@2 'a b'"
     assert masked_command(shlex.split(command)) == command
 
 

@@ -6,19 +6,23 @@ from collections.abc import Sequence
 
 _LONGEST = 2000
 _MASK = "***"
-_SECRET_NAME = (
-    r"(?:secret|passw(?:or)?d|passphrase|credential|signature|authorization|(?:api|access)key"
-    r"|token(?!s|iz)|(?<![a-z])(?:key|pass|pwd|auth|sig)(?![a-z]))[\w.-]{0,40}"
+_SECRET_WORD = (
+    r"(?:secret|passw(?:or)?d|passphrase|credential|signature|authorization|cookie"
+    r"|token(?!s|iz)|(?:api|access|account|private|secret)key"
+    r"|(?<![a-z])(?:key|pass|pwd?|creds?|auth|sig)(?![a-z]))"
 )
+_SECRET_NAME = rf"{_SECRET_WORD}[\w.-]{{0,40}}"
+# A name whose value is the next word: a flag, or a setting as in `--opts S3.SECRET_KEY value`.
+_SECRET_LEAD = rf"(?:-[\w.-]{{0,80}}?{_SECRET_NAME}|[\w.]{{1,80}}[._]{_SECRET_WORD})"
 _QUOTED = r"""(?:"[^"]*"|'[^']*'|"""
-_SECRET_FLAG = re.compile(rf"-[\w.-]*?{_SECRET_NAME}", re.IGNORECASE)
+_SECRET_FLAG = re.compile(_SECRET_LEAD, re.IGNORECASE)
 _SECRET_SETTING = re.compile(rf"([\w.+-]*?{_SECRET_NAME}=).*", re.IGNORECASE | re.DOTALL)
 _PATTERNS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         r"(://)[^/\s@:]*(?::\S*)?(?=@)",
         rf"""({_SECRET_NAME}["']?\s*[=:]\s*){_QUOTED}(?:(?:bearer|basic)\s+)?[^\s&,"']+)""",
-        rf"((?<!\S)-[\w.-]{{0,40}}?{_SECRET_NAME}\s+){_QUOTED}\S+)",
+        rf"((?<!\S){_SECRET_LEAD}\s+){_QUOTED}\S+)",
         rf"((?<!\S)(?:-u|--user)\s+[^\s:]+:){_QUOTED}\S+)",
         r"()\b(?-i:(?:AKIA|ASIA)[A-Z0-9]{16}|(?:hf_|gh[pousr]_|sk-)[\w-]{20,})",
     )

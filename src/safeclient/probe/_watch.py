@@ -25,6 +25,7 @@ _STOPPING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 _PASSED_ON = _STOPPING | {signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 _SENT_BY_TERMINAL = 0x80  # SI_KERNEL
 _PR_SET_CHILD_SUBREAPER = 36
+_NOT_A_PROGRAM = "it is not executable, or not on PATH; for a script, put `python` before it"
 
 
 def watch_command(
@@ -35,8 +36,9 @@ def watch_command(
 ) -> Recorder:
     """Run the command with our terminal, input and process group, until it ends."""
     check_access(os.getpid())
-    if not os.path.exists(command[0]) and not shutil.which(command[0]):  # before `path` is emptied
-        raise ProbeError(f"cannot run {masked_command(command[:1])}: command not found")
+    if not shutil.which(command[0]):  # before `path` is emptied
+        why = _NOT_A_PROGRAM if os.path.exists(command[0]) else "command not found"
+        raise ProbeError(f"cannot run {masked_command(command[:1])}: {why}")
     # Orphans come to us rather than to init, so that a helper that detaches is still followed.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
