@@ -3,7 +3,7 @@
 import os
 import subprocess
 
-from tests.probe.running import Probe, python
+from tests.probe.running import ROOT, Probe, python
 
 NATIVE_AND_PYTHON = """
 import ctypes, os, time
@@ -38,3 +38,37 @@ def test_the_job_keeps_its_own_sitecustomize_and_path(tmp_path):
     with Probe(tmp_path, "--explain", *python(code), **options) as probe:
         assert probe.process.stdout.read().decode() == f"5 {tmp_path}\n"
         assert probe.finish()[0] == 4
+
+
+def test_a_census_forgets_traces_once_there_are_many():
+    code = """
+import tracemalloc
+from _safeclient_agent.census import Census, table_is_full
+tracemalloc.start()
+census, kept = Census(), []
+while not table_is_full():
+    kept += map(float, range(10_000))
+print(census.take()["lines"][0][0], table_is_full())
+kept.append(bytes(2**20))
+print(census.take()["lines"][0][0])
+"""
+    agent = ROOT / "src/safeclient/probe/_agent"
+    words = python(code)[1:]
+    output = subprocess.check_output(words, cwd=agent, text=True, timeout=120)
+    assert output == "<string>:7 False\n<string>:9\n"
+
+
+def test_a_census_keeps_nothing_of_the_job_alive():
+    code = """
+import gc, weakref
+from _safeclient_agent.census import Census
+class Batch: pass
+gc.disable()
+batches = [Batch()]
+batch = weakref.ref(batches[0])
+Census().take()
+del batches
+print(batch())
+"""
+    agent = ROOT / "src/safeclient/probe/_agent"
+    assert subprocess.check_output(python(code)[1:], cwd=agent, text=True, timeout=120) == "None\n"

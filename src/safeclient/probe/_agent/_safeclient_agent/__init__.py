@@ -22,7 +22,7 @@ import time
 import traceback
 import tracemalloc
 
-from .census import Census
+from .census import Census, table_is_full
 
 _FRAMES = 20  # enough to get from inside botocore back to the caller
 _SHORTEST_PAUSE = 1.0
@@ -69,7 +69,7 @@ class _Agent:
             census, started, cost = Census(), time.monotonic(), 0.0
             while True:
                 age = time.monotonic() - started
-                time.sleep(max(_SHORTEST_PAUSE, age / 20, cost * _REST_FOR_EACH_SECOND))
+                _rest(max(age / 20, cost * _REST_FOR_EACH_SECOND), cost)
                 with self._busy:
                     if self._exiting:
                         return
@@ -90,6 +90,14 @@ class _Agent:
         with open(self._path, "w") as file:
             json.dump(insight, file)
         os.replace(self._path, self._path + ".json")
+
+
+def _rest(longest: float, shortest: float) -> None:
+    """Cut short by a full table, or each census would cost more, and come later, than the last."""
+    started = time.monotonic()
+    time.sleep(max(shortest, _SHORTEST_PAUSE))
+    while (left := started + longest - time.monotonic()) > 0 and not table_is_full():
+        time.sleep(min(left, _SHORTEST_PAUSE))
 
 
 def _wait_for_imports() -> None:

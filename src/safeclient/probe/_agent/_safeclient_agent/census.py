@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _tracemalloc
 import collections
 import contextlib
 import gc
@@ -21,6 +22,12 @@ _MOST_LINES = 200
 _MOST_TENSORS = 5000
 _MOST_NODES = 50_000
 _MOST_NAMED = 16
+_LARGEST_TABLE = 16 * _MIB  # about 200,000 objects
+
+
+def table_is_full() -> bool:
+    """A snapshot takes time and memory for each traced object, so their number is bounded."""
+    return tracemalloc.get_tracemalloc_memory() > _LARGEST_TABLE
 
 
 class Census:
@@ -54,13 +61,17 @@ class Census:
         untracked = itertools.filterfalse(gc.is_tracked, itertools.compress(attributes, is_dict))
         unique = {id(held): held for held in untracked if len(held) >= containers.FEWEST_ITEMS}
         contents = list(containers.survey([*of(*CONTAINERS), *unique.values()]))
-        return {
+        insight = {
             **self._growth(_bytes_by_line(tensors), counts),
             "boto_source": next((source for source, _ in makers.most_common() if source), None),
             "graph_source": _graph_source(tensors),
             "cycles": _cycles(of(itertools.cycle), contents),
             "containers": self._describe(contents, of(*holders), of(dict)),
         }
+        if table_is_full():
+            tracemalloc.clear_traces()
+            self._history = [(time.monotonic() - self._started, {}, counts)]
+        return insight
 
     def _growth(self, lines: collections.Counter[str], counts: dict[str, int]) -> dict[str, Any]:
         """Against the census of about half the time ago, so that start-up drops out."""
@@ -122,10 +133,13 @@ def _small(dicts: list[Any]) -> list[Any]:
 
 def _bytes_by_line(tensors: list[Any]) -> collections.Counter[str]:
     lines: collections.Counter[str] = collections.Counter()
-    if tracemalloc.is_tracing():
-        for statistic in tracemalloc.take_snapshot().statistics("traceback")[:1000]:
-            if source := heap.source_of(statistic.traceback):
-                lines[source] += statistic.size
+    # Snapshot.statistics runs Python for each trace, which is itself traced and takes minutes.
+    stacks: collections.Counter[Any] = collections.Counter()
+    for trace, count in collections.Counter(_tracemalloc._get_traces()).items():
+        stacks[trace[2]] += trace[1] * count
+    for frames, size in stacks.most_common(1000):
+        if source := heap.source_of(tracemalloc.Traceback(frames)):
+            lines[source] += size
     # tracemalloc sees a tensor's Python object but not its storage.
     stride, seen = len(tensors) // _MOST_TENSORS + 1, set()
     for tensor in tensors[::stride]:

@@ -28,8 +28,11 @@ def instances(classes: Iterable[type]) -> list[Any]:
     all objects is made, filtered and dropped within one call, where no other thread can run.
     """
     wanted = set(map(id, classes))
-    objects, again = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [None])))
-    return _Found(itertools.compress(objects, map(wanted.__contains__, map(id, map(type, again)))))
+    objects: list[Any] = []  # holds these iterators too, so it has to be emptied, not just dropped
+    fill: Iterable[Any] = filter(None, map(objects.extend, map(gc.get_objects, [None])))
+    pick = itertools.compress(objects, map(wanted.__contains__, map(id, map(type, objects))))
+    empty: Iterable[Any] = filter(None, map(list.clear, [objects]))
+    return _Found(itertools.chain(fill, pick, empty))
 
 
 def loaded(module: str, name: str) -> list[type]:
