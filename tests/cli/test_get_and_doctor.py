@@ -163,3 +163,11 @@ def test_a_reader_that_leaves_early_is_no_error_to_report(scripted, monkeypatch,
         patch.setattr(sys, "stdout", pipe)
         assert main(["get", scripted.put("key", b"value"), "-"]) == 128 + signal.SIGPIPE
     assert not capsys.readouterr().err
+
+
+def test_get_writes_any_key_in_an_ascii_locale(bucket, here):
+    bucket.put("data/café.jpg", b"1")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "safeclient", "get", bucket.url("data/")]
+    subprocess.run(command, env=os.environ | ascii_only, check=True, timeout=DEADLINE)
+    assert files_in(here) == {"café.jpg": b"1"}

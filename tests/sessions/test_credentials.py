@@ -108,7 +108,7 @@ def test_a_throttled_source_is_retried(scripted, url, credential_server, source,
 def test_a_source_that_hangs_cannot_outlast_the_timeout(url, credential_server):
     released = threading.Event()
     credential_server.before_reply = lambda: (released.wait(DEADLINE), None)[1]
-    with pytest.raises(TimeoutError, match="no credentials after"):
+    with pytest.raises(TimeoutError, match="no credentials in time"):
         safeclient.S3Fetcher(timeout=0.3).get(url)
     released.set()
     eventually(lambda: credential_server.lookups)

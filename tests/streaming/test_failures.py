@@ -384,6 +384,16 @@ def test_a_damaged_zip_is_replaced_but_never_if_it_is_the_only_copy(tmp_path, lo
     assert dataset.cache_usage == sum(path.stat().st_size for path in local.iterdir())
 
 
+def test_core_a_rank_that_waited_in_vain_for_the_index_fetches_it(remote, local):
+    second_rank = types.SimpleNamespace(is_local_leader=False)
+    arguments = {"download_timeout": 0.05, "download_retry": 1, "keep_zip": False}
+    absent = Stream(remote=f"{remote}/elsewhere", local=local, **arguments)
+    with pytest.raises(FileNotFoundError, match=r"elsewhere/index\.json"):
+        absent.get_shards(second_rank, False)
+    shards = Stream(remote=remote, local=local, **arguments).get_shards(second_rank, False)
+    assert sum(shard.samples for shard in shards) == 100
+
+
 def test_mistakes_are_named_at_once(remote, local):
     with pytest.raises(FileNotFoundError, match=r"elsewhere/index\.json"):
         StreamingDataset(remote=f"{remote}/elsewhere", local=local)

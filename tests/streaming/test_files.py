@@ -337,3 +337,12 @@ def test_fifty_epochs_leave_nothing_behind(tmp_path, make):
     assert descriptors_later <= descriptors + 8
     assert threads <= 50
     assert memory_later < memory + 200 * KIB
+
+
+def test_forked_workers_build_no_boto3_client(source, make, scripted, monkeypatch):
+    url = serve(scripted, source)
+    dataset = make(url, extra_remote="s3://second/files")
+    for (_, key), stored in list(scripted.objects.items()):
+        scripted.objects["second", key.removeprefix("data/")] = stored
+    monkeypatch.delattr("botocore.client.BaseClient._make_api_call")
+    assert in_child(lambda: whole(dataset)) == list(range(120))

@@ -37,6 +37,14 @@ def test_workers_read_every_sample_through_one_cache(urls, tmp_path, method):
     assert (fetcher.cache.stats().misses, fetcher.cache.stats().hits) == (24, 25)
 
 
+def test_forked_workers_build_no_boto3_client(bucket, monkeypatch):
+    url = bucket.put("key", b"7")
+    dataset = S3Dataset([url], int)
+    monkeypatch.delattr("botocore.session.Session.create_client")
+    loader = DataLoader(dataset, num_workers=1, multiprocessing_context="fork", timeout=DEADLINE)
+    assert list(loader) == [7]
+
+
 def test_a_distributed_sampler_splits_it_between_ranks(urls):
     dataset = S3Dataset(urls, int)
     samplers = [DistributedSampler(dataset, 2, rank, seed=1) for rank in range(2)]

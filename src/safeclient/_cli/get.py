@@ -100,7 +100,7 @@ def _plan(fetcher: S3Fetcher, source: str, destination: str) -> Iterator[_Copy]:
     if not is_s3(source) and os.path.exists(source):
         _check_is_a_folder(target)
         urls = [parse_url(url) for url in dict.fromkeys(read_urls(source))]
-        return (_Copy(str(url), target, f"{url.bucket}/{url.key}") for url in urls)
+        return (_Copy(str(url), target, _file_name(f"{url.bucket}/{url.key}")) for url in urls)
     url = parse_prefix(source)
     missing: SafeClientError = NotFoundError(f"there are no objects under {url}")
     names_an_object = bool(url.key) and not url.key.endswith("/")
@@ -111,7 +111,7 @@ def _plan(fetcher: S3Fetcher, source: str, destination: str) -> Iterator[_Copy]:
             missing, url = error, url._replace(key=f"{url.key}/")
         else:
             if target.is_dir() or destination.endswith("/"):
-                return iter([_Copy(source, target, url.key.rpartition("/")[2], size)])
+                return iter([_Copy(source, target, _file_name(url.key.rpartition("/")[2]), size)])
             return iter([_Copy(source, target.parent, target.name, size)])
     files = (info for info in fetcher.list(str(url)) if info.size or not info.url.endswith("/"))
     try:
@@ -124,9 +124,14 @@ def _plan(fetcher: S3Fetcher, source: str, destination: str) -> Iterator[_Copy]:
         raise missing
     _check_is_a_folder(target)
     return (
-        _Copy(info.url, target, info.url.removeprefix(str(url)), info.size)
+        _Copy(info.url, target, _file_name(info.url.removeprefix(str(url))), info.size)
         for info in itertools.chain([first], files)
     )
+
+
+def _file_name(key: str) -> str:
+    """The key's own UTF-8 bytes, whatever the locale."""
+    return os.fsdecode(key.encode())
 
 
 def _path_inside(copy: _Copy) -> Path:

@@ -38,7 +38,7 @@ def publish(
                 f"cannot save {source!r} as {str(local)!r}: it is not a regular file"
             )
         path.parent.mkdir(parents=True, exist_ok=True)
-        name = hashlib.blake2b(os.fsencode(f"{source}\0{path.name}"), digest_size=12).hexdigest()
+        name = hashlib.blake2b(ascii((source, path.name)).encode(), digest_size=12).hexdigest()
         shared, deadline = path.with_name(f".{name}.part"), Deadline(timeout)
         while True:
             with Descriptor(shared, _FLAGS, 0o666) as file:

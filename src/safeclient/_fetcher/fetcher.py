@@ -163,6 +163,11 @@ class S3Fetcher:
         """What this fetcher has done in this process. A worker counts from zero."""
         return self._meter.get().stats()
 
+    def _prepare_for_workers(self, url: str) -> None:
+        """Work out the bucket's route, with no request, so forked workers need no boto3 client."""
+        with contextlib.suppress(InvalidArgumentError):  # the first read meets it again
+            self._endpoint.route(parse_prefix(url).bucket)
+
     def _call(self, url: S3Url, timeout: float | None = None) -> Call:
         seconds = self._timeout if timeout is None else _seconds(timeout)
         return Call(self._endpoint, self._meter.get(), url, seconds)

@@ -51,6 +51,7 @@ class _Unsent(Exception):
 class _Clients:
     def __init__(self) -> None:
         self.lock = threading.Lock()
+        self.routing = threading.Lock()  # taken before `lock`
         self.built: Recent[Any] = Recent(16)
 
 
@@ -75,7 +76,12 @@ class Endpoint:
         try:
             return self._routes[bucket]
         except KeyError:
-            return self._routes.setdefault(bucket, self._find_route(bucket))
+            pass
+        with self._clients.get().routing:  # a batch's threads all arrive at once
+            try:
+                return self._routes[bucket]
+            except KeyError:
+                return self._routes.setdefault(bucket, self._find_route(bucket))
 
     def move(self, bucket: str, region: str | None, timeout: float) -> bool:
         """Follow a redirect, if the bucket's region is given or can be asked for."""

@@ -93,7 +93,7 @@ class SharedCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
                 raise CredentialsError(f"no usable credentials: {cause}") from error
             _log.info("retrying the credential lookup: %s", cause)
             time.sleep(backoff(failures + 2, deadline - time.monotonic()))
-        raise NoProgressError(f"no credentials after {timeout:.3g} s: {cause}")
+        raise NoProgressError(f"no credentials in time: {cause}")
 
     def _start_lookup(self, old: Keys | None) -> "concurrent.futures.Future[Keys]":
         running = self._running.get()

@@ -23,6 +23,7 @@ from safeclient._errors import (
     from_os_error,
 )
 from safeclient._fetcher import threads
+from safeclient._fetcher.fetcher import default_fetcher
 from safeclient._s3.url import without_secrets
 from safeclient._text import printable
 from safeclient.streaming import _stock
@@ -90,6 +91,10 @@ class Downloader:
         if fetcher is not None and hook is not None:
             raise InvalidArgumentError("Give either fetcher or download_file, not both")
         return cls(fetcher, hook)
+
+    def prepare_for_workers(self, remote: str) -> None:
+        if self.hook is None and scheme_of(remote) in S3_SCHEMES:
+            (self.fetcher or default_fetcher())._prepare_for_workers(remote)
 
     def fetch(
         self,

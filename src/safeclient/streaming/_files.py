@@ -44,6 +44,7 @@ class SampleFiles:
         self._s3 = None
         if self.downloader.hook is None and scheme_of(self.remote) in S3_SCHEMES:
             self._s3 = self.downloader.fetcher or safeclient.S3Fetcher()
+            self._s3._prepare_for_workers(self.remote)
         # An estimate for pacing, so a lost update does no harm.
         self.typical_size = 0.0
 

@@ -77,8 +77,14 @@ class Stream(_stock.StreamBase):
 
     def get_shards(self, world: Any, allow_unsafe_types: bool) -> list[_stock.Shard]:
         """Load the index, downloading it if need be."""
+        self._chosen_downloader().prepare_for_workers(self.remote or "")
         try:
             return list(super().get_shards(world, allow_unsafe_types))
+        except RuntimeError:
+            # Other ranks wait for one `download_timeout`, while the first may be retrying still.
+            if world.is_local_leader or not self.remote:
+                raise
+            self._download_file("index.json")
         except FileNotFoundError:
             # Jobs that share a folder download under one temporary name, and only one renames it.
             if not os.path.exists(self._local_path("index.json")):

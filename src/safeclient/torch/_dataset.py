@@ -49,6 +49,8 @@ class S3Dataset(Dataset[Any]):
         self._fetched: tuple[int, bytes | SafeClientError] | None = None
         if isinstance(self._labels, SharedList) and len(self._labels) != len(self.urls):
             raise InvalidArgumentError(f"{len(self._labels)} labels for {len(self.urls)} URLs")
+        if self.urls:
+            self.fetcher._prepare_for_workers(self.urls[0])
 
     @classmethod
     def from_prefix(
@@ -67,7 +69,9 @@ class S3Dataset(Dataset[Any]):
         With a `name`, one rank of each node lists them and the others share its list.
         """
         source = fetcher or S3Fetcher()
-        urls = SharedList(lambda: _listed(source, prefix, suffix), name)
+        # Ranks that ask for different objects must not get each other's.
+        listing = name and repr((name, source, prefix, suffix))
+        urls = SharedList(lambda: _listed(source, prefix, suffix), listing)
         if not urls:
             ending = f" that end in {suffix!r}" if suffix else ""
             raise NotFoundError(f"there are no objects{ending} under {prefix!r}")
