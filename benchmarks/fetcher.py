@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 from benchmarks import _peers
 from benchmarks._harness import in_fresh_process, medians_in_turns, report, show
@@ -174,7 +175,7 @@ def main():
     met = []
     for name in sys.argv[1:] or parts:
         isolate()
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):
             met.append(parts[name](Path(folder)))
     sys.exit(not all(met))
 

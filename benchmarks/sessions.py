@@ -23,8 +23,10 @@ MAKERS = {
 }
 
 
-def private_mebibytes():
-    return psutil.Process().memory_full_info().uss / 2**20
+def heap_mebibytes():
+    """Not USS, which in this forked process also grows as the parent's pages are touched."""
+    memory = psutil.Process().memory_info()
+    return (memory.rss - memory.shared) / 2**20
 
 
 def read(make):
@@ -45,7 +47,7 @@ def per_thread(make):
         for _ in range(count):
             threading.Thread(target=work, daemon=True).start()
             assert has_read.acquire(timeout=60)
-        return private_mebibytes()
+        return heap_mebibytes()
 
     before = add_threads(4)
     return (add_threads(THREADS) - before) / THREADS * 1024
@@ -57,7 +59,7 @@ def left_by_short_lived_threads():
             thread = threading.Thread(target=read, args=[MAKERS["safeclient.client"]])
             thread.start()
             thread.join()
-        return private_mebibytes(), psutil.Process().num_fds()
+        return heap_mebibytes(), psutil.Process().num_fds()
 
     before, after = run_threads(100), run_threads(1000)
     return after[0] - before[0], after[1] - before[1]
@@ -72,7 +74,7 @@ def main():
             contestants = {n: functools.partial(per_thread, make) for n, make in MAKERS.items()}
             cost = medians_in_turns(contestants, rounds=1)
             memory, descriptors = in_fresh_process(left_by_short_lived_threads)
-    show("Private memory of a further thread that has read over TLS, KiB", cost)
+    show("Anonymous memory of a further thread that has read over TLS, KiB", cost)
     met = [report(f"{name}, KiB", cost[name], at_most=1024) for name in list(MAKERS)[:2]]
     met.append(report("MiB left by 1,000 short-lived threads", memory, at_most=2))
     met.append(report("descriptors left by them", descriptors, at_most=0))

@@ -12,6 +12,7 @@ from pathlib import Path
 import boto3
 import torch.utils.data
 from litdata import StreamingRawDataset
+from litdata.streaming import downloader
 from s3torchconnector import S3ClientConfig, S3MapDataset
 
 from benchmarks._harness import medians_in_turns, report, show
@@ -49,6 +50,7 @@ def connector(scratch):
 
 
 def litdata(scratch):
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # it has no setting for this
     return StreamingRawDataset("s3://bucket/data/", cache_dir=scratch, transform=zlib.crc32)
 
 

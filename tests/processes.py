@@ -50,7 +50,11 @@ def in_child(function, *arguments, method="fork"):
 
 
 def in_child_forked_from_c(function):
-    """A fork that runs none of Python's hooks."""
+    """A fork that runs none of Python's hooks.
+
+    Call it where there is no other thread: the child would wait for ever to hand one the GIL.
+    """
+    assert threading.active_count() == 1
     ours, theirs = multiprocessing.Pipe()
     pid = ctypes.PyDLL(None).fork()
     if not pid:

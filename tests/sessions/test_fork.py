@@ -1,5 +1,6 @@
 """A fork at any moment, for the client stand-in and for both of the fetcher's paths."""
 
+import functools
 import gc
 import os
 import threading
@@ -51,9 +52,11 @@ def test_children_never_use_the_parents_connection(s3, read):
 
 
 def test_a_fork_that_runs_no_hooks_is_noticed(s3, read):
-    assert read_all(read, 1)
-    assert in_child_forked_from_c(lambda: read_all(read, 1))
-    assert read_all(read, 1)
+    def around_a_fork():
+        once = functools.partial(read_all, read, 1)
+        return once() and in_child_forked_from_c(once) and once()
+
+    assert in_child(around_a_fork)
     first, childs, last = (request.connection for request in s3.requests)
     assert first == last != childs
 

@@ -43,9 +43,12 @@ def test_each_thread_has_one_session_of_its_own():
 
 @pytest.mark.parametrize("fork", [in_child, in_child_forked_from_c])
 def test_a_forked_child_gets_a_new_session(fork):
-    parents = safeclient.get_session()
-    assert fork(lambda: parents is not safeclient.get_session() is safeclient.get_session())
-    assert safeclient.get_session() is parents
+    def around_a_fork():
+        parents = safeclient.get_session()
+        assert fork(lambda: parents is not safeclient.get_session() is safeclient.get_session())
+        assert safeclient.get_session() is parents
+
+    in_child(around_a_fork)
 
 
 def test_sessions_share_models_without_lengthening_the_search_path():

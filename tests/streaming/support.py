@@ -3,7 +3,7 @@
 import atexit
 import contextlib
 import itertools
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import random
 import signal
@@ -126,6 +126,7 @@ class Child:
         os.setpgid(0, 0)
         threading.Thread(target=Child._end_with_parent, daemon=True).start()
         atexit._clear()
+        multiprocessing.forkserver._forkserver.__init__()  # an inherited one is not our child
         try:
             outcome = True, function(*arguments)
         except BaseException:

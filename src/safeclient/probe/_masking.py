@@ -1,5 +1,6 @@
 """Command lines without their credentials. Masking comes before anything is stored."""
 
+import itertools
 import re
 import shlex
 from collections.abc import Sequence
@@ -30,8 +31,8 @@ _PATTERNS = [
 
 
 def masked_command(arguments: Sequence[str]) -> str:
-    words = []
-    for previous, word in zip(["", *arguments], arguments[:_LONGEST], strict=False):
+    command = ""
+    for previous, word in itertools.pairwise(["", *arguments]):
         if _SECRET_FLAG.fullmatch(previous[:200]) and not word.startswith("--"):
             word = _MASK
         elif previous in ("-u", "--user") and ":" in word:
@@ -43,6 +44,9 @@ def masked_command(arguments: Sequence[str]) -> str:
             for pattern in _PATTERNS:
                 word = pattern.sub(rf"\1{_MASK}", word)
         plain = word.replace(_MASK, "x")
-        words.append(word if shlex.quote(plain) == plain else shlex.quote(word))
-    command = " ".join(words)
-    return command if len(command) <= _LONGEST else command[:_LONGEST] + "..."
+        command += " " * bool(command) + (
+            word if shlex.quote(plain) == plain else shlex.quote(word)
+        )
+        if len(command) > _LONGEST:
+            return command[:_LONGEST] + "..."
+    return command

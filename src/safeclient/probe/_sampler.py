@@ -56,6 +56,7 @@ class Sampler:
         self._random = random.Random()
         self._started = self.due = self._deep_due = self._shm_due = time.monotonic()
         self._deep_earliest = self._started
+        self._deep_price = 0.0  # seconds of budget, saved up before each deep sample
         # Their median, so that one costly sample does not leave a hole in the recording.
         self._quick_costs = collections.deque([0.0] * 7, maxlen=7)
 
@@ -74,18 +75,19 @@ class Sampler:
             self._shm_due = now + (time.thread_time() - before_extras) / _SHM_SHARE
             if job["shm_files"]:
                 self._shm.search_for_holders(self._tree.members)
-        if now >= max(self._deep_due, self._deep_earliest):
+        if now >= max(self._deep_due + self._deep_price, self._deep_earliest):
+            before_deep = time.thread_time()
             self._read_deep(rows)
             job |= read_limits(self._cgroups, self._shm_folder)
-            self._deep_due = max(self._deep_due, now - _LONGEST_SAVING)
+            self._deep_due = max(self._deep_due, now - _LONGEST_SAVING - self._deep_price)
+            self._deep_price = (time.thread_time() - before_deep) / _WHOLE_SHARE
             self._deep_earliest = now + _SHORTEST_DEEP_PAUSE
         extras = time.thread_time() - before_extras
 
         self._record(now, step, job, rows)
         cost = time.thread_time() - clock
-        if (
-            len(self._recorder.recording.samples) > 1
-        ):  # the first sample reads every process on the machine, once
+        # The first sample reads every process on the machine, once.
+        if len(self._recorder.recording.samples) > 1:
             self._deep_due += cost / _WHOLE_SHARE
         self._quick_costs.append(cost - extras)
         # A long run keeps only so many samples, so it need not take them as often.
