@@ -5,6 +5,7 @@ import pytest
 from safeclient import Cache
 from safeclient._cache import room
 from tests.cache.support import KIB, fill, get, room_for
+from tests.processes import in_children
 
 SIZE = 40 * KIB
 OBJECTS = 600
@@ -30,6 +31,11 @@ def test_shuffled_epochs_hit_near_the_optimum_and_follow_a_change_of_dataset(tmp
     cache = Cache(tmp_path, int(share * OBJECTS * SIZE))
     assert min(epochs(cache, "first", 3)[1:]) >= 0.9 * share
     assert epochs(cache, "second", 3)[2] >= 0.9 * share
+
+
+def test_forked_workers_sample_different_entries(monkeypatch):
+    monkeypatch.undo()
+    assert len(set(in_children(4, room._random.random))) == 4
 
 
 def test_ranks_that_read_the_same_samples_do_not_spoil_the_policy(tmp_path):

@@ -22,7 +22,8 @@ _TIDY_EVERY = 0.5
 _LARGEST_FLOOR = 1 << 30
 
 # Not the shared generator: drawing from it would change a seeded job's shuffles and augmentation.
-_random = random.Random()
+# Nor one with a state, which would make all forked workers sample the same entries.
+_random = random.SystemRandom()
 
 
 class Shortage(NamedTuple):
