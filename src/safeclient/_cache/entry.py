@@ -8,8 +8,9 @@ import hashlib
 import os
 import re
 import struct
-import zlib
 from typing import NamedTuple
+
+from zlib_ng import zlib_ng
 
 from safeclient._cache.layout import BLOCK, charge
 from safeclient._cache.origin import Progress
@@ -67,7 +68,7 @@ class Entry(NamedTuple):
 
     def pack(self) -> bytes:
         facts = _FACTS.pack(*self[:10])
-        return facts + zlib.crc32(facts).to_bytes(4, "little") + USE.pack(self.used, self.tick)
+        return facts + zlib_ng.crc32(facts).to_bytes(4, "little") + USE.pack(self.used, self.tick)
 
 
 def unpack(page: bytes, at: int, offset: int) -> Entry:
@@ -76,7 +77,7 @@ def unpack(page: bytes, at: int, offset: int) -> Entry:
 
 def is_intact(page: bytes, at: int) -> bool:
     end = at + _FACTS.size
-    return zlib.crc32(page[at:end]).to_bytes(4, "little") == page[end : end + 4]
+    return zlib_ng.crc32(page[at:end]).to_bytes(4, "little") == page[end : end + 4]
 
 
 def from_file_name(name: str, shelf: int) -> Entry | None:
@@ -101,7 +102,7 @@ def pack_version(version: str) -> bytes:
 def checksum(fd: int, size: int, progress: Progress = lambda size: None) -> int:
     crc = 0
     for offset in range(0, size, _PIECE):
-        crc = zlib.crc32(os.pread(fd, min(_PIECE, size - offset), offset), crc)
+        crc = zlib_ng.crc32(os.pread(fd, min(_PIECE, size - offset), offset), crc)
         progress(_PIECE)
     return crc
 

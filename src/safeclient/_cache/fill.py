@@ -3,7 +3,8 @@
 import fcntl
 import os
 import time
-import zlib
+
+from zlib_ng import zlib_ng
 
 from safeclient._cache import policy, syscalls, table
 from safeclient._cache.books import Books
@@ -74,7 +75,7 @@ class Fill:
             written = os.pwrite(fd, rest[:_PIECE], len(data) - len(rest))
             self._claim.progress(written)
             rest = rest[written:]
-        self.publish(version, zlib.crc32(data))
+        self.publish(version, zlib_ng.crc32(data))
 
     def publish(self, version: str, crc: int | None = None) -> Entry:
         """Make the file an entry. The claim's lock becomes a pin."""

@@ -6,8 +6,9 @@ It is written by one `pwrite` within one page, which no signal can cut in two.
 import dataclasses
 import operator
 import struct
-import zlib
 from dataclasses import dataclass
+
+from zlib_ng import zlib_ng
 
 from safeclient._cache.entry import PREFETCHED, RECORD, RESIDENT, Entry
 from safeclient._cache.layout import BLOCK
@@ -73,7 +74,7 @@ class Header:
 
     def pack(self) -> bytes:
         body = _BODY.pack(_MAGIC, *_own_fields(self), *_pace_fields(self.pace))
-        return body + zlib.crc32(body).to_bytes(4, "little")
+        return body + zlib_ng.crc32(body).to_bytes(4, "little")
 
 
 _OWN = [field.name for field in dataclasses.fields(Header)][:-1]
@@ -85,7 +86,7 @@ _BODY = struct.Struct(f"<8s18qd16s{RECORD.size}s4q2d")
 def unpack(raw: bytes) -> Header | None:
     """None if it is missing or damaged."""
     body, crc = raw[: _BODY.size], raw[_BODY.size : _BODY.size + 4]
-    if not body.startswith(_MAGIC) or zlib.crc32(body).to_bytes(4, "little") != crc:
+    if not body.startswith(_MAGIC) or zlib_ng.crc32(body).to_bytes(4, "little") != crc:
         return None
     values = _BODY.unpack(body)[1:]
     header = Header(*values[: len(_OWN)])

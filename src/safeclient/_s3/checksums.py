@@ -1,14 +1,18 @@
 """Checks the bytes of a whole object against the checksum that S3 stored with it."""
 
-import base64
+import binascii
 import hashlib
+import types
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import anycrc
+from zlib_ng import zlib_ng
 
+# What boto3 stores by default, and four times as fast as anycrc's.
+_CRC32 = types.SimpleNamespace(calc=zlib_ng.crc32, combine=zlib_ng.crc32_combine)
 _CRCS = {
-    "crc32": (anycrc.Model("CRC32-ISO-HDLC"), 4),
+    "crc32": (_CRC32, 4),
     "crc64nvme": (anycrc.Model("CRC64-NVME"), 8),
     "crc32c": (anycrc.Model("CRC32-ISCSI"), 4),
 }
@@ -57,6 +61,6 @@ class Digest:
     def mismatch(self) -> str | None:
         digest = self._hash.digest() if self._hash else self._crc.to_bytes(self._width, "big")
         algorithm, expected = self._expected
-        if (actual := base64.b64encode(digest).decode()) == expected:
+        if (actual := binascii.b2a_base64(digest, newline=False).decode()) == expected:
             return None
         return f"the bytes have the {algorithm.upper()} checksum {actual}, not {expected}"
