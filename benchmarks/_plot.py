@@ -14,7 +14,7 @@ def main():
     if not panels:
         return
     rows = -(-len(panels) // COLUMNS)
-    figure = Figure(figsize=(11, 2.2 * rows), layout="constrained")
+    figure = Figure(figsize=(12, 2.2 * rows), layout="constrained")
     for number, (title, figures) in enumerate(panels, 1):
         axes = figure.add_subplot(rows, COLUMNS, number)
         colours = ["tab:blue" if name == "safeclient" else "silver" for name in figures]

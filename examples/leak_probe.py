@@ -41,7 +41,7 @@ def probe(kind, bucket, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--seconds", type=float, default=40)
     parser.add_argument("--job", choices=["boto3", "safeclient"], help=argparse.SUPPRESS)
     parser.add_argument("--bucket", help=argparse.SUPPRESS)
     arguments = parser.parse_args()

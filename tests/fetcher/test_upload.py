@@ -64,6 +64,14 @@ def test_bad_sources_are_named(bucket, tmp_path):
         fetcher.put("s3://absent/key", b"")
 
 
+def test_a_refused_upload_does_not_spoil_the_next(bucket):
+    fetcher = safeclient.S3Fetcher()
+    with pytest.raises(safeclient.NotFoundError):
+        fetcher.put("s3://no-such-bucket/key", b"")  # no body, so the connection is kept
+    fetcher.put(bucket.url("key"), b"value")
+    assert fetcher.get(bucket.url("key")) == b"value"
+
+
 def test_an_upload_drops_the_cached_copy(bucket, tmp_path):
     fetcher = safeclient.S3Fetcher(cache=safeclient.Cache(tmp_path / "cache", "10mb"))
     url = bucket.put("key", b"first")

@@ -24,7 +24,7 @@ def workloads(tmp_path_factory):
     """They mostly sleep, so they run together, and beside the other tests."""
     with contextlib.ExitStack() as stack:
         yield {
-            name: stack.enter_context(Probe(tmp_path_factory.mktemp(name), *command(name, 20)))
+            name: stack.enter_context(Probe(tmp_path_factory.mktemp(name), *command(name, 30)))
             for name in WORKLOADS
         }
 

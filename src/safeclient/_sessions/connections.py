@@ -28,13 +28,21 @@ def load_trusted(context: ssl.SSLContext, bundle: str) -> ssl.SSLContext:
     return context
 
 
-class _Plain(AWSHTTPConnection):  # type: ignore[misc]
+class _ForgetsEarlyReplies:
+    """Older botocores give an upload the status of an earlier one that was refused unread."""
+
+    def request(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        self.response_class = self._original_response_cls
+        return super().request(*arguments, **keywords)  # type: ignore[misc]
+
+
+class _Plain(_ForgetsEarlyReplies, AWSHTTPConnection):  # type: ignore[misc]
     def connect(self) -> None:
         with delay_fork(CONNECT_SECONDS):
             super().connect()
 
 
-class _Secure(AWSHTTPSConnection):  # type: ignore[misc]
+class _Secure(_ForgetsEarlyReplies, AWSHTTPSConnection):  # type: ignore[misc]
     ca_certs: str | None
 
     def connect(self) -> None:
