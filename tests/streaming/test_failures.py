@@ -255,7 +255,7 @@ def test_core_a_worker_killed_while_it_waits_for_the_others_stalls_no_later_epoc
     def come_alone():
         worker = types.SimpleNamespace(id=1, num_workers=2)
         streaming.base.world.get_worker_info = lambda: worker
-        _meeting.Meeting._look_around = lambda self, warn: waiting.set()
+        _meeting.Meeting._look_around = lambda self, looks: waiting.set()
         next(iter(dataset))
 
     with Child(come_alone):
@@ -284,8 +284,8 @@ def test_a_long_wait_for_another_rank_names_it(remote, local, monkeypatch):
     monkeypatch.setattr(_meeting, "_SECONDS_BEFORE_A_WARNING", 0)
     warned, messages = FORK.Event(), []
 
-    def warn(text, name):
-        messages.append(text % name)
+    def warn(text, *arguments):
+        messages.append(text % arguments)
         warned.set()
 
     def read(rank):
@@ -298,6 +298,36 @@ def test_a_long_wait_for_another_rank_names_it(remote, local, monkeypatch):
     (first, said), (second, _) = on_ranks(read)
     assert (first, second) == (50, 50)
     assert "waiting for worker 0 of local rank 1" in said[0]
+
+
+def test_the_wait_for_a_rank_that_never_starts_the_epoch_ends(remote, local):
+    gave_up = FORK.Event()
+
+    def read(rank):
+        dataset, said = StreamingDataset(remote=remote, local=local, batch_size=5), ""
+        if rank:
+            assert gave_up.wait(PATIENCE)
+        else:
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(_meeting, "_LONGEST_WAIT", 0)
+                with pytest.raises(safeclient.NoProgressError) as caught:
+                    list(dataset)
+            said = str(caught.value)
+            gave_up.set()
+        return said, ids(dataset)
+
+    (said, first), (_, second) = on_ranks(read)
+    assert "Gave up waiting for worker 0 of local rank 1" in said
+    assert sorted(first + second) == list(range(100))
+
+
+def test_the_wait_for_a_seat_that_another_iterator_keeps_ends(remote, local, monkeypatch):
+    monkeypatch.setattr(_meeting, "_LONGEST_WAIT", 0)
+    dataset = StreamingDataset(remote=remote, local=local, batch_size=5)
+    other = _meeting.Meeting(dataset._node_job, 0, 1, 1)
+    with other, pytest.raises(safeclient.NoProgressError, match="another iterator"):
+        list(dataset)
+    assert ids(dataset) == list(range(100))
 
 
 def test_core_jobs_that_start_together_in_one_folder_both_get_the_index(remote, local, monkeypatch):

@@ -16,7 +16,7 @@ import time
 import numpy as np
 import numpy.typing as npt
 
-from safeclient._errors import SafeClientError
+from safeclient._errors import NoProgressError, SafeClientError
 from safeclient._fork import Descriptor
 from safeclient.streaming._job import Job, Segment
 from safeclient.streaming._locks import lock_if_abandoned, try_lock, wait_for_lock
@@ -27,6 +27,9 @@ _NUMBER, _ARRIVED, _RELEASED = _COLUMNS = range(3)
 _POLL_SECONDS = 0.003
 _LOOK_AROUND_EVERY = 0.2
 _SECONDS_BEFORE_A_WARNING = 120.0
+# A rank may be busy with a checkpoint; torch.distributed allows it half an hour by default.
+_LONGEST_WAIT = 2 * 3600.0
+_RULE = "Every rank has to start each epoch, with the same number of workers."
 
 
 class Meeting:
@@ -42,12 +45,16 @@ class Meeting:
         self._step = 0
 
     def __enter__(self) -> "Meeting":
-        while True:
+        for _ in range(1 + int(_LONGEST_WAIT / _LOOK_AROUND_EVERY)):
             with self._lock():
                 if held := try_lock(self._path_of(self._seat), create=True):
                     self._held, self._own[:] = held, 0
                     return self
             time.sleep(_LOOK_AROUND_EVERY)  # for the same worker of another iterator
+        raise NoProgressError(
+            f"Cannot start the epoch: {self._name_of(self._seat)} of another iterator over this "
+            f"dataset has been starting one for {_LONGEST_WAIT:.0f} s."
+        )
 
     def __exit__(self, *exception: object) -> None:
         self._held.close()
@@ -61,32 +68,33 @@ class Meeting:
             if not len(self._awaited()):
                 self._rows[:, _NUMBER] = self._own[_NUMBER] or time.monotonic_ns()
                 self._rows[:, _RELEASED] = self._step
-        began = looked = time.monotonic()
+        looked, looks = time.monotonic(), 0
         while self._own[_RELEASED] != self._step:
             time.sleep(_POLL_SECONDS)
             if (now := time.monotonic()) - looked > _LOOK_AROUND_EVERY:
-                self._look_around(warn=looked <= began + _SECONDS_BEFORE_A_WARNING < now)
-                looked = now
+                self._look_around(looks)
+                looked, looks = now, looks + 1
 
-    def _look_around(self, warn: bool) -> None:
-        # There is no deadline, because a rank may be busy with a checkpoint for any time.
-        if warn and len(awaited := self._awaited()):
-            _log.warning(
-                "Still waiting for %s to start the epoch. Every rank has to start each epoch, "
-                "with the same number of workers.",
-                self._name_of(awaited[0]),
-            )
-        if self._step == 1:
-            return
+    def _look_around(self, looks: int) -> None:
+        """Time is counted in looks, so that a suspended job does not use it up."""
         with self._lock():
             if self._own[_RELEASED] == self._step:
                 return
-            for seat in self._awaited():
+            awaited = self._awaited()
+            for seat in awaited if self._step > 1 else ():
                 if self._rows[seat, _NUMBER] != self._own[_NUMBER] or self._is_empty(seat):
                     raise SafeClientError(
                         f"Cannot start the epoch: {self._name_of(seat)} failed or was killed while "
                         "starting it. That rank reports the cause."
                     )
+        late = self._name_of(awaited[0]) if len(awaited) else "the other workers"
+        if looks == int(_SECONDS_BEFORE_A_WARNING / _LOOK_AROUND_EVERY):
+            _log.warning("Still waiting for %s to start the epoch. %s", late, _RULE)
+        if looks * _LOOK_AROUND_EVERY >= _LONGEST_WAIT:
+            raise NoProgressError(
+                f"Gave up waiting for {late} to start the epoch, after {_LONGEST_WAIT:.0f} s. "
+                f"{_RULE} If a rank may be busy for so long, put a barrier before the epoch."
+            )
 
     def _awaited(self) -> npt.NDArray[np.intp]:
         strangers = self._rows[:, _NUMBER] != self._own[_NUMBER]
