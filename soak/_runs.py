@@ -56,7 +56,7 @@ def command(
 
 def kill_job(probe):
     """SIGKILL for everything that the probe watches, which then reports."""
-    with contextlib.suppress(psutil.NoSuchProcess):
+    if probe.poll() is None:  # once it is reaped, its pid may be another's
         for process in psutil.Process(probe.pid).children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
