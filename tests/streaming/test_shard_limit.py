@@ -97,7 +97,7 @@ def test_the_next_shard_arrives_early_unless_predownload_says(tmp_path, predownl
     for _ in range(20):
         next(samples)
     wait_until(lambda: len(list(tmp_path.glob("local/*.mds"))) >= fetched)
-    assert len(os.listdir(tmp_path / "local")) - 1 <= fetched + (predownload is None)
+    assert len(list(tmp_path.glob("local/*.mds"))) == fetched
 
 
 def test_a_limit_that_thrashes_warns_and_one_too_small_is_refused(tmp_path):
