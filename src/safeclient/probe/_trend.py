@@ -124,8 +124,8 @@ class _Tail:
         self._length = float(x[-1] - x[0])
         self._lines = fit_lines(x, y)
         self._least = least
-        if self._lines:
-            # A floor that shifts by a small part of the everyday swing is the allocator settling.
+        if self._lines and not _is_ruled(self._lines[0]):
+            # An uneven shift by a small part of the everyday swing is the allocator settling.
             low, high = np.quantile(y - self._lines[0].slope * x, (0.1, 0.9))
             self._least = max(least, (high - low) / 4)
         self._rising = [line for line in self._lines if self._beats_noise(line)]
@@ -182,6 +182,11 @@ class _Tail:
         later = self._x >= self._x[-1] - self._length / 2
         halves = fit_lines(self._x[later], self._y[later])
         return any(half.slope > max(half.margin(0.02), line.slope / 2) for half in halves[:3])
+
+
+def _is_ruled(line: Line) -> bool:
+    """Whether many levels rise too evenly for chance."""
+    return len(line.x) >= 8 and line.margin(_CHANCE) < _STRAIGHT * line.slope
 
 
 def _rises_in_every_third(line: Line) -> bool:
