@@ -7,7 +7,6 @@ import itertools
 import json
 import random
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -26,8 +25,7 @@ def upload(bucket, folder):
         bucket.put(f"files/{number}", content)
         return len(content), hashlib.sha256(content).hexdigest()
 
-    with ThreadPoolExecutor(8) as pool:
-        sizes, digests = zip(*pool.map(put, range(SAMPLES)), strict=True)
+    sizes, digests = zip(*map(put, range(SAMPLES)), strict=True)
     print(f"{SAMPLES:,} files of {min(sizes):,} to {max(sizes):,} bytes, {sum(sizes):,} in all")
     columns = {"id": "int", "content_path": "str", "sha256": "str"}
     with MDSWriter(out=str(folder / "written"), columns=columns, size_limit=2**16) as index:
