@@ -19,7 +19,8 @@ def main():
         limit = _runs.upload(bucket, folder) // 5
         nodes = [folder / "a", folder / "b"]
         launch = ["--nnodes=2", "--nproc-per-node=1", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
-        commands = [_runs.command(bucket, n, limit, "--seconds=90", launch=launch) for n in nodes]
+        # The workers' heaps take over a minute to settle, which a short run can take for a leak.
+        commands = [_runs.command(bucket, n, limit, "--seconds=240", launch=launch) for n in nodes]
         with PeakSize(nodes[0] / "files") as first, PeakSize(nodes[1] / "files") as second:
             probes = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for command in commands]
             try:
