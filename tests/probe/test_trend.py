@@ -39,6 +39,10 @@ def test_a_straight_floor_leaks_however_tall_and_long_the_spikes_on_it(spike_sec
         pytest.param(80 * (T > 14) + 80 * (T > 31), id="two allocations"),
         pytest.param(9 * (T % 21), id="two long teeth"),
         pytest.param(300 * (1 - np.exp(-T / 8)), id="a cache"),
+        pytest.param(
+            np.where(T % 1.5 < 0.75, 100, T + np.random.default_rng(0).uniform(0, 15, len(T))),
+            id="a bounded pool that gets busier",
+        ),
         pytest.param(5 * T * (T % 5 > 4), id="spikes that grow"),
         pytest.param(60 * np.clip(T - 37, 0, None), id="a checkpoint at the end"),
         pytest.param(

@@ -8,7 +8,8 @@ starts, so ever shorter tails of the series are tried. A tail shows a leak if it
 3. not a climb such as the series has made before and given back, like a long tooth;
 4. not over: the pause at its end is no longer than the pauses between its earlier steps;
 5. not dying away, as when a cache fills;
-6. regular, if it is no more than a fragmenting allocator adds by fits and starts.
+6. regular, if it is no more than a fragmenting allocator adds by fits and starts;
+7. not held under a level ceiling, as when a bounded pool gets busier.
 """
 
 import itertools
@@ -69,7 +70,7 @@ def find_trend(x: Array, y: Array, least: float, shortest: float, creep: float =
         if not line:
             if share >= 0.5 and tail.suggests_rise(notable):
                 doubts.append("noisy")
-        elif _climbed_before(x, y, length, line.slope * length):
+        elif _climbed_before(x, y, length, line.slope * length) or tail.stays_under_a_ceiling():
             continue
         elif line.slope * length < creep and not tail.is_regular():
             crept = max(crept, line.slope * length)
@@ -123,11 +124,11 @@ class _Tail:
         self._x, self._y = x, y
         self._length = float(x[-1] - x[0])
         self._lines = fit_lines(x, y)
-        self._least = least
+        self._swing = 0.0
         if self._lines and not _is_ruled(self._lines[0]):
-            # An uneven shift by a small part of the everyday swing is the allocator settling.
-            low, high = np.quantile(y - self._lines[0].slope * x, (0.1, 0.9))
-            self._least = max(least, (high - low) / 4)
+            self._swing = float(stats.iqr(y - self._lines[0].slope * x, rng=(10, 90)))
+        # An uneven shift by a small part of the everyday swing is the allocator settling.
+        self._least = max(least, self._swing / 4)
         self._rising = [line for line in self._lines if self._beats_noise(line)]
 
     def detectable(self) -> float:
@@ -158,6 +159,14 @@ class _Tail:
         return any(
             line.slope > 2 * line.margin(_CHANCE) or line.independent >= 2 * FEWEST_SAMPLES
             for line in self._rising
+        )
+
+    def stays_under_a_ceiling(self) -> bool:
+        """Whether the floor rises within the swing, and the peaks clearly do not follow it."""
+        slope = self._rising[0].slope
+        return slope * self._length < self._swing and any(
+            peaks.margin(0.02) - peaks.slope < slope / 2
+            for peaks in fit_lines(self._x, -self._y)[:1]
         )
 
     def final_pause(self) -> float:
