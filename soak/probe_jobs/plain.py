@@ -61,7 +61,7 @@ def leak_after_warm_up(seconds):
     for tick in ticks(seconds):
         kept.append(block(3 if tick < seconds * 3 else 0.1))
         if tick % 70 == 69:
-            with pages(150):
+            with pages(50):
                 time.sleep(0.6)
 
 

@@ -26,7 +26,7 @@ def test_leaks_are_found_at_their_rate(seed):
     assert found == [pytest.approx(rate, rel=0.2)], name
 
 
-@pytest.mark.parametrize("spike_seconds", [0.3, 1, 2])
+@pytest.mark.parametrize("spike_seconds", [0.3, 1, 2, 3.5])
 def test_a_straight_floor_leaks_however_tall_and_long_the_spikes_on_it(spike_seconds):
     result = report(300 + T + 600 * (spike_seconds > T % 7))
     assert [finding.rate for finding in result.findings] == [pytest.approx(1, rel=0.05)]

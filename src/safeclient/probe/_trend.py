@@ -194,8 +194,8 @@ class _Tail:
 
 
 def _is_ruled(line: Line) -> bool:
-    """Whether many levels rise too evenly for chance."""
-    return len(line.x) >= 8 and line.margin(_CHANCE) < _STRAIGHT * line.slope
+    """Whether the levels rise too evenly for chance."""
+    return line.margin(_CHANCE) < _STRAIGHT * line.slope
 
 
 def _rises_in_every_third(line: Line) -> bool:
