@@ -1,5 +1,6 @@
 """Exactly the bytes of one version, or one clear error: for each kind of read, on both paths."""
 
+import functools
 import gzip
 import logging
 import os
@@ -288,8 +289,9 @@ def test_stale_connections_cost_no_back_off(scripted, new_fetcher, monkeypatch):
 def test_throttled_workers_back_off_and_succeed(scripted, new_fetcher, caplog):
     caplog.set_level(logging.INFO, "safeclient")
     url, fetcher = scripted.put("key", SMALL), new_fetcher()
-    throttle, until = faults.error(503, "SlowDown"), time.monotonic() + 1
-    scripted.always(lambda *both: time.monotonic() < until and throttle(*both))
+    throttle = faults.error(503, "SlowDown")
+    until = functools.cache(lambda: time.monotonic() + 1)  # from the first request
+    scripted.always(lambda *both: time.monotonic() < until() and throttle(*both))
     assert in_threads(16, lambda: fetcher.get(url)) == [SMALL] * 16
     stats = fetcher.stats()
     assert stats.requests - 16 == stats.throttles == stats.retries == len(caplog.records)

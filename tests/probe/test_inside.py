@@ -14,7 +14,8 @@ from tests.probe.running import wait_until
 
 
 def run(code):
-    command = [sys.executable, "-c", textwrap.dedent(code)]
+    # From 3.12 on, Python warns of any fork beside a thread.
+    command = [sys.executable, "-Wignore:This process", "-c", textwrap.dedent(code)]
     return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
 
