@@ -70,6 +70,17 @@ def test_it_never_mixes_versions(scripted, new_fetcher):
             file.read()
 
 
+def test_a_failed_read_lets_go_of_the_callers_buffer(scripted):
+    buffer = bytearray(10)
+    with safeclient.S3Fetcher().open(scripted.put("key", DATA)) as file:
+        scripted.put("key", DATA[::-1])
+        file.seek(-10, os.SEEK_END)
+        with pytest.raises(safeclient.ObjectChangedError) as kept_with_its_traceback:
+            file.raw.readinto(buffer)
+    buffer.clear()
+    assert kept_with_its_traceback.tb
+
+
 def test_reading_to_the_end_checks_the_checksum(scripted):
     url, fetcher = scripted.put("key", DATA), safeclient.S3Fetcher()
     scripted.then(None, faults.flip_byte())

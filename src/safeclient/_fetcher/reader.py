@@ -72,14 +72,15 @@ class ObjectReader(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        target = memoryview(buffer).cast("B")
-        if not target or self._position >= self._version.size:
-            return 0
-        if not 0 <= self._position - self._block_start < len(self._block):
-            self._load(len(target))
-        offset = self._position - self._block_start
-        piece = memoryview(self._block)[offset : offset + len(target)]
-        target[: len(piece)] = piece
+        # A view left to a traceback would keep the caller's buffer locked.
+        with memoryview(buffer).cast("B") as target:
+            if not target or self._position >= self._version.size:
+                return 0
+            if not 0 <= self._position - self._block_start < len(self._block):
+                self._load(len(target))
+            offset = self._position - self._block_start
+            piece = memoryview(self._block)[offset : offset + len(target)]
+            target[: len(piece)] = piece
         self._position += len(piece)
         return len(piece)
 
@@ -88,7 +89,8 @@ class ObjectReader(io.RawIOBase):
         with rest.getbuffer() as view:
             filled = 0
             while filled < len(view):
-                filled += self.readinto(view[filled:])
+                with view[filled:] as space:
+                    filled += self.readinto(space)
         return rest.getvalue()
 
     def close(self) -> None:
