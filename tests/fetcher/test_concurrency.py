@@ -55,7 +55,8 @@ def test_hedging_stops_while_the_server_throttles(scripted, urls):
 
 def test_thirty_two_threads_need_thirty_two_connections(scripted, urls, new_fetcher, caplog):
     fetcher, together = new_fetcher(), threading.Barrier(32)
-    scripted.always(lambda request, reply: together.wait(DEADLINE))
+    # The first round only: a hedge in a later one would leave the barrier one short.
+    scripted.then(*[lambda request, reply: together.wait(DEADLINE)] * 32)
     in_threads(32, lambda: [fetcher.get(url) for url in urls[:4]])
     assert len({request.connection for request in scripted.requests}) <= 32 + fetcher.stats().hedges
     assert not caplog.records

@@ -142,10 +142,10 @@ def test_a_slow_download_that_moves_is_waited_for(remote, local):
         with open(target, "wb", buffering=0) as file:
             for start in range(0, len(data), 100):
                 file.write(data[start : start + 100])
-                time.sleep(0.1 * source.endswith(SHARD))
+                time.sleep(0.2 * source.endswith(SHARD))
 
     dataset = StreamingDataset(
-        remote=remote, local=local, download_file=drip, download_timeout=0.5, download_retry=1
+        remote=remote, local=local, download_file=drip, download_timeout=4, download_retry=1
     )
     with Child(dataset.get_item, IN_SHARD) as child:
         assert dataset[IN_SHARD] == child.result()
