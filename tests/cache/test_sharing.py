@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from safeclient import Cache, NoProgressError
-from safeclient._cache import claim
+from safeclient._cache import claim, reading, syscalls
 from tests.cache import chaos, support
 from tests.cache.support import KIB, Signal, Source, audit, child, content, fill, get, kill, pin
 
@@ -41,6 +41,31 @@ def test_workers_share_downloads_and_counts(cache, method):
     support.in_parallel(3, work, multiprocessing.get_context(method))
     assert (cache.stats().misses, cache.stats().hits) == (21, 40)
     audit(cache)
+
+
+def test_a_reader_between_record_and_rename_spares_the_entry(cache, monkeypatch):
+    get(cache, "makes the shelf")
+    looked, late = threading.Event(), []
+    rename, descriptor = syscalls.rename, reading.Descriptor
+
+    def look(*arguments):
+        try:
+            return descriptor(*arguments)
+        finally:
+            looked.set()
+
+    def rename_after_a_look(*paths):
+        if not late:
+            late.append(pool.submit(get, cache, "a"))
+            assert looked.wait(60)
+        rename(*paths)
+
+    monkeypatch.setattr(reading, "Descriptor", look)
+    monkeypatch.setattr(syscalls, "rename", rename_after_a_look)
+    with ThreadPoolExecutor(1) as pool:
+        get(cache, "a")
+        late[0].result(60)
+    assert (cache.stats().misses, cache.stats().hits) == (2, 1)
 
 
 def test_many_readers_cause_one_download(cache, waiting):

@@ -49,9 +49,10 @@ def read_range(path: str, size: int, start: int | None, end: int | None) -> byte
 
 
 def pin_entry(ledger: Ledger, entry: Entry, timeout: float) -> Descriptor | None:
-    """Pin an entry's file. If it is gone or not whole, drop the entry and return None."""
+    """Pin an entry's file. None means look again: one that is gone or not whole is dropped."""
+    path, file = entry.path(ledger.layout.root), None
     with contextlib.ExitStack() as cleanup, contextlib.suppress(FileNotFoundError):
-        file = cleanup.enter_context(Descriptor(entry.path(ledger.layout.root), os.O_RDONLY))
+        file = cleanup.enter_context(Descriptor(path, os.O_RDONLY))
         began = time.monotonic()
         while not try_lock(file.fd, fcntl.LOCK_SH):  # it is being published or evicted
             if time.monotonic() - began >= timeout:
@@ -63,7 +64,13 @@ def pin_entry(ledger: Ledger, entry: Entry, timeout: float) -> Descriptor | None
             if sound and (not entry.flags & UNCHECKED or is_whole(entry, file.fd)):
                 cleanup.pop_all()
                 return file
-    ledger.run(lambda books: drop(books, entry), timeout)
+
+    def drop_unless_new(books: Books) -> None:
+        # A record is written just before its file is renamed, so only the lock tells it is gone.
+        if file is not None or not syscalls.stat(path):
+            drop(books, entry)
+
+    ledger.run(drop_unless_new, timeout)
     return None
 
 
