@@ -93,7 +93,7 @@ def find_trend(x: Array, y: Array, least: float, shortest: float, creep: float =
 
 def _most_telling(lines: list[Line]) -> Line:
     """The longest that is straight, or else the straightest: a short tail shows a passing rate."""
-    straight = (line for line in lines if line.margin(_SUGGESTIVE_CHANCE) < _STRAIGHT * line.slope)
+    straight = (line for line in lines if _is_straight(line, _SUGGESTIVE_CHANCE))
     return next(straight, min(lines, key=lambda line: line.error / line.slope))
 
 
@@ -125,7 +125,7 @@ class _Tail:
         self._length = float(x[-1] - x[0])
         self._lines = fit_lines(x, y)
         self._swing = 0.0
-        if self._lines and not _is_ruled(self._lines[0]):
+        if self._lines and not _is_straight(self._lines[0], _CHANCE):
             self._swing = float(stats.iqr(y - self._lines[0].slope * x, rng=(10, 90)))
         # An uneven shift by a small part of the everyday swing is the allocator settling.
         self._least = max(least, self._swing / 4)
@@ -193,9 +193,9 @@ class _Tail:
         return any(half.slope > max(half.margin(0.02), line.slope / 2) for half in halves[:3])
 
 
-def _is_ruled(line: Line) -> bool:
+def _is_straight(line: Line, chance: float) -> bool:
     """Whether the levels rise too evenly for chance."""
-    return line.margin(_CHANCE) < _STRAIGHT * line.slope
+    return line.margin(chance) < _STRAIGHT * line.slope
 
 
 def _rises_in_every_third(line: Line) -> bool:
