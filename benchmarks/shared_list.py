@@ -66,7 +66,7 @@ def rank(kind, results):
 def job(kind):
     """The PSS of all ranks and workers, and the most memory private to a worker."""
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
-    address = ["--master-addr=127.0.0.1", f"--master-port={environment.free_port()}"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={environment.reserve_port()}"]
     with tempfile.TemporaryDirectory() as results:
         command = [*launcher, *address, "-m", "benchmarks.shared_list", kind, results]
         subprocess.run(command, check=True, timeout=600)

@@ -9,7 +9,7 @@ from pathlib import Path
 from soak import _runs
 from soak._bad_network import bad_network
 from testbed.disk import PeakSize
-from testbed.environment import free_port
+from testbed.environment import reserve_port
 
 
 def main():
@@ -18,7 +18,7 @@ def main():
         folder, bucket = Path(name), minio.new_bucket()
         limit = _runs.upload(bucket, folder) // 5
         nodes = [folder / "a", folder / "b"]
-        launch = ["--nnodes=2", "--nproc-per-node=1", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+        launch = ["--nnodes=2", "--nproc-per-node=1", f"--rdzv-endpoint=127.0.0.1:{reserve_port()}"]
         # The workers' heaps take over a minute to settle, which a short run can take for a leak.
         commands = [_runs.command(bucket, n, limit, "--seconds=240", launch=launch) for n in nodes]
         with PeakSize(nodes[0] / "files") as first, PeakSize(nodes[1] / "files") as second:

@@ -1,5 +1,6 @@
 """An environment in which no client can reach anything but this machine."""
 
+import atexit
 import os
 import socket
 
@@ -28,6 +29,15 @@ def isolate(endpoint=DEAD_ENDPOINT, certificates=None):
         os.environ["AWS_CA_BUNDLE"] = certificates.ca
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+def reserve_port():
+    """A loopback port for a server in another process, kept for as long as this one lives.
+
+    A port that is picked and released can go to someone else before the server binds it, or while
+    the server restarts. Linux gives a bound port to nobody who asks for any port, yet lets a server
+    that sets SO_REUSEADDR listen on it, as MinIO, moto and torch do.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    atexit.register(holder.close)
+    return holder.getsockname()[1]

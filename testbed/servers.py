@@ -12,7 +12,7 @@ import boto3
 import botocore.config
 import botocore.exceptions
 
-from testbed.environment import ACCESS_KEY, SECRET_KEY, free_port
+from testbed.environment import ACCESS_KEY, SECRET_KEY, reserve_port
 
 _INSTALLED_BY_MAKE = Path(__file__).parents[1] / ".tools/minio/bin"
 
@@ -28,7 +28,7 @@ class Server:
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.certificates = certificates
-        self.port = free_port()
+        self.port = reserve_port()
         self.endpoint = f"{'https' if certificates else 'http'}://127.0.0.1:{self.port}"
         self.client = boto3.Session(ACCESS_KEY, SECRET_KEY, region_name="us-east-1").client(
             "s3",

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from testbed.environment import free_port
+from testbed.environment import reserve_port
 
 pytest.importorskip("torch")
 
@@ -23,7 +23,7 @@ while not all(map(os.path.exists, ["done-0", "done-1"])) and time.monotonic() < 
 def test_torchruns_ranks_share_one_list(tmp_path):
     (tmp_path / "job.py").write_text(LINGERING)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={reserve_port()}"]
     output = subprocess.check_output(
         [*launcher, *address, "job.py"], cwd=tmp_path, text=True, timeout=150
     )

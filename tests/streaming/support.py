@@ -16,7 +16,7 @@ import streaming
 import torch.utils.data
 
 from testbed.disk import size_on_disk
-from testbed.environment import free_port
+from testbed.environment import reserve_port
 
 FORK = multiprocessing.get_context("fork")
 PATIENCE = 60
@@ -165,7 +165,7 @@ def in_child(function, *arguments, seconds=PATIENCE):
 
 def on_ranks(function, ranks=2, per_node=2):
     """Call `function(rank)` in each process of a gloo job, and return the results."""
-    port = free_port()
+    port = reserve_port()
 
     def run(rank):
         os.environ.update(
