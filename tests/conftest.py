@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import hypothesis
 import pytest
@@ -11,6 +12,8 @@ from testbed.servers import Minio, Moto, find_minio
 from testbed.tls import Certificates
 
 environment.isolate()
+# A shell's background job ignores SIGINT, and every process under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

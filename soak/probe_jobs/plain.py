@@ -6,6 +6,7 @@ import mmap
 import os
 import random
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -29,6 +30,17 @@ def slow_leak_under_noise(seconds):
     for _ in ticks(seconds):
         scratch.append(pages(random.uniform(0, 12)))
         kept.append(block(0.06))
+
+
+@job("heap", 5)
+def leak_with_a_slow_exit(seconds):
+    class SlowToFree(list):  # as millions of leaked objects are
+        def __del__(self, sleep=time.sleep):
+            sleep(seconds / 4)
+
+    sys.kept = SlowToFree()
+    for _ in ticks(0.75 * seconds):
+        sys.kept.append(block(0.5))
 
 
 @job("heap", 1.5)

@@ -16,7 +16,14 @@ from soak.probe_jobs import JOBS
 from soak.probe_workloads import command
 from tests.probe.running import SAFECLIENT, Probe, python, safeclient, wait_until
 
-WORKLOADS = ("leak_after_warm_up", "open_files", "pool_for_each_batch", "zombies", "mapped_file")
+WORKLOADS = (
+    "leak_after_warm_up",
+    "open_files",
+    "pool_for_each_batch",
+    "zombies",
+    "mapped_file",
+    "leak_with_a_slow_exit",
+)
 
 
 @pytest.fixture(scope="module")

@@ -55,6 +55,31 @@ def test_harmless_growth_of_rss_is_explained(columns, note):
     assert note in " ".join(report.notes)
 
 
+def test_the_note_on_a_full_buffer_says_when_it_filled():
+    report = judge(recording(T, process(anon=np.minimum(T, 30) * 30 * MIB)))
+    assert "rose until 29 s and then held its level" in " ".join(report.notes)
+
+
+@pytest.mark.parametrize("role", ["main", "rank"])
+@pytest.mark.parametrize("work", [24, 30, 34])
+def test_pythons_slow_exit_does_not_hide_a_leak(role, work):
+    anon = (200 + 5 * np.minimum(T, work)) * MIB
+    report = judge(recording(T, process(role=role, anon=anon, catches_sigint=work > T)))
+    assert found(report) == [("heap", role, None, 5, "MiB/s")]
+
+
+@pytest.mark.parametrize(
+    ("dropped", "columns", "verdict"),
+    [
+        (15, {"anon": (200 + 5 * np.minimum(T, 15)) * MIB}, "stable"),
+        (22, {"anon": (200 + 5 * np.maximum(T - 22, 0)) * MIB}, "leak"),
+        (22, {"descriptors": 10 + 5 * np.maximum(T - 22, 0)}, "leak"),
+    ],
+)
+def test_a_job_that_drops_its_sigint_handler_is_judged_to_its_end(dropped, columns, verdict):
+    assert judge(recording(T, process(catches_sigint=dropped > T, **columns))).verdict == verdict
+
+
 def restarted(period, anon):
     return [
         process(1 + n, "worker", parent=0, alive=T // period == n, anon=anon)

@@ -56,7 +56,9 @@ def on_harmless_growth(timeline: Timeline, found: Survey) -> Iterator[str]:
     warm = warm_up_end(timeline)
     x, heap = timeline.total("heap", timeline.lasting)
     if not growths and len(x) and np.interp(warm, x, heap) - heap[0] > _WORTH_A_NOTE:
-        until = f"step {warm:.0f}" if timeline.by_step else _wording.duration(warm)
+        # The course that ends warm-up may itself still climb.
+        level = max(warm, x[np.argmax(heap >= 0.97 * np.median(heap[-len(heap) // 10 :]))])
+        until = f"step {level:.0f}" if timeline.by_step else _wording.duration(level)
         yield (f"Memory rose until {until} and then held its level: start-up, or a buffer filling.")
 
     files = _rise(*timeline.total("file", timeline.lasting), warm)

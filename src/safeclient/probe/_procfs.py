@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _FORKED_WITHOUT_EXEC = 0x40
+_SIGINT = 0x2
 _STATUS = re.compile(rb"\n(Rss\w+|VmSwap|Threads):\s+(\d+)")
 _ROLLUP = re.compile(rb"\n(\w+):\s+(\d+)")
 _SHARED_MAPPING = re.compile(
@@ -29,6 +30,7 @@ class Stat(NamedTuple):
     dead: bool
     thread: bool
     faults: int
+    catches_sigint: bool
 
 
 def read(path: str) -> bytes:
@@ -60,6 +62,7 @@ def stat(pid: int) -> Stat:
         dead=fields[0] in b"ZX",
         thread=fields[35] == b"-1",  # no exit signal
         faults=int(fields[7]) + int(fields[8]),
+        catches_sigint=bool(int(fields[31]) & _SIGINT),
     )
 
 

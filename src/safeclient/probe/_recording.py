@@ -30,7 +30,7 @@ QUICK_COLUMNS = ("anon", "file", "shared", "swap", "descriptors", "threads", "ch
 # These walk the page tables, so only some samples have them. `copied` is `pss_anon` less `anon`,
 # both from one walk: it rises only when pages shared since a fork stop being shared.
 DEEP_COLUMNS = ("pss_anon", "pss_file", "pss_shared", "uss", "copied", "shared_mapped", "written")
-COLUMNS = (*QUICK_COLUMNS, *DEEP_COLUMNS, "cuda")
+COLUMNS = (*QUICK_COLUMNS, "catches_sigint", *DEEP_COLUMNS, "cuda")
 
 
 @dataclass(frozen=True)

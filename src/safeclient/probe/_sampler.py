@@ -105,7 +105,10 @@ class Sampler:
         for pid, member in self._tree.members.items():
             with contextlib.suppress(OSError):
                 if counters := _procfs.quick_counters(pid):
-                    rows[pid] = counters | {"children": children.get(member.process.id, 0)}
+                    rows[pid] = counters | {
+                        "children": children.get(member.process.id, 0),
+                        "catches_sigint": int(member.stat.catches_sigint),
+                    }
         return rows
 
     def _read_deep(self, rows: dict[int, dict[str, int]]) -> None:

@@ -10,6 +10,7 @@ from safeclient.probe._recording import COLUMNS, Process, Recording
 _SHORTEST_SECONDS = 15.0
 _SHORTEST_STEPS = 29.0  # from the first of 30 to the last
 _SHUTDOWN = 0.04  # of the run
+_FIXED_IN_SHUTDOWN = ("heap", "shared", "descriptors", "threads", "children")
 _START_UP = 120  # in a run this short, workers that come only near the end mean a slow start
 
 
@@ -49,6 +50,21 @@ class Life:
         inside = (self.x >= start) & (self.x <= end)
         return Life(self.process, self.x[inside], self.table[inside]) if inside.any() else None
 
+    def before_shutdown(self) -> "Life":
+        """Without Python's exit, which takes long over a leaked heap and looks like a plateau.
+
+        The interpreter drops its SIGINT handler before it frees anything. A job that drops the
+        handler itself gives that away by doing so early, or by growing afterwards.
+        """
+        caught = np.flatnonzero(self.column("catches_sigint") == 1)
+        cut = int(caught[-1]) + 1 if len(caught) else len(self.x)
+        if cut == len(self.x) or self.x[-1] - self.x[cut] > self.length / 2:
+            return self
+        afterwards = (self.column(name)[cut:] for name in _FIXED_IN_SHUTDOWN)
+        if any(np.median(values) > 1.01 * values[0] for values in afterwards):
+            return self
+        return Life(self.process, self.x[:cut], self.table[:cut])
+
 
 class Timeline:
     """`x` counts steps if the job reported any, and seconds otherwise."""
@@ -64,7 +80,8 @@ class Timeline:
         self.lives = self._split_by_process()
         self.start, self.end = self._working_phase() if self.lives else (0.0, 0.0)
         working = [part for life in self.lives if (part := life.between(self.start, self.end))]
-        self.lasting, self.restarted = self._sort_by_fate(working)
+        lasting, self.restarted = self._sort_by_fate(working)
+        self.lasting = [life.before_shutdown() for life in lasting]
 
     def seconds(self, since: float, until: float) -> float:
         times = [sample.time for sample in self._samples]
