@@ -16,12 +16,12 @@ import safeclient
 
 def job(kind, bucket, seconds):
     kept = []
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
+    start = time.monotonic()
+    for second in range(1, int(seconds) + 1):
         s3 = boto3.Session().client("s3") if kind == "boto3" else safeclient.client("s3")
         kept.append(s3)  # as a callback, a log record or a cached closure would
         s3.get_object(Bucket=bucket, Key="sample")["Body"].read()
-        time.sleep(0.5)
+        time.sleep(max(0, start + second - time.monotonic()))  # one a second, busy machine or not
 
 
 def probe(kind, bucket, seconds):
