@@ -12,6 +12,7 @@ from safeclient.probe._recording import Recording
 from safeclient.probe._timeline import Timeline
 
 _WORTH_A_NOTE = 32 * MIB
+_NEAR = 0.03  # of the heap
 
 
 def on_the_ending(recording: Recording) -> Iterator[str]:
@@ -39,7 +40,7 @@ def warm_up_end(timeline: Timeline) -> float:
     if not lines:
         return timeline.end
     course = lines[0].slope * x + lines[0].intercept
-    near = (y >= course - 0.03 * np.median(y[later])) & (x >= timeline.start)
+    near = (y >= course - _NEAR * np.median(y[later])) & (x >= timeline.start)
     return float(x[np.argmax(near)])
 
 
@@ -57,8 +58,8 @@ def on_harmless_growth(timeline: Timeline, found: Survey) -> Iterator[str]:
     x, heap = timeline.total("heap", timeline.lasting)
     if not growths and len(x) and np.interp(warm, x, heap) - heap[0] > _WORTH_A_NOTE:
         # The course that ends warm-up may itself still climb.
-        level = max(warm, x[np.argmax(heap >= 0.97 * np.median(heap[-len(heap) // 10 :]))])
-        until = f"step {level:.0f}" if timeline.by_step else _wording.duration(level)
+        settled = max(warm, x[np.argmax(heap >= (1 - _NEAR) * _final_level(heap))])
+        until = f"step {settled:.0f}" if timeline.by_step else _wording.duration(settled)
         yield (f"Memory rose until {until} and then held its level: start-up, or a buffer filling.")
 
     files = _rise(*timeline.total("file", timeline.lasting), warm)
@@ -91,4 +92,8 @@ def _rise(x: Array, y: Array, since: float) -> float:
     y = y[x >= since]
     if len(y) < 10:
         return 0.0
-    return float(np.median(y[-len(y) // 10 :]) - np.median(y[: len(y) // 10]))
+    return _final_level(y) - float(np.median(y[: len(y) // 10]))
+
+
+def _final_level(y: Array) -> float:
+    return float(np.median(y[-len(y) // 10 :]))

@@ -26,11 +26,20 @@ Role = Literal["main", "launcher", "rank", "worker", "other"]
 Event = dict[str, Any]
 
 # Sizes are bytes. These cost next to nothing to read, and are in every sample.
-QUICK_COLUMNS = ("anon", "file", "shared", "swap", "descriptors", "threads", "children")
+QUICK_COLUMNS = (
+    "anon",
+    "file",
+    "shared",
+    "swap",
+    "descriptors",
+    "threads",
+    "children",
+    "catches_sigint",
+)
 # These walk the page tables, so only some samples have them. `copied` is `pss_anon` less `anon`,
 # both from one walk: it rises only when pages shared since a fork stop being shared.
 DEEP_COLUMNS = ("pss_anon", "pss_file", "pss_shared", "uss", "copied", "shared_mapped", "written")
-COLUMNS = (*QUICK_COLUMNS, "catches_sigint", *DEEP_COLUMNS, "cuda")
+COLUMNS = (*QUICK_COLUMNS, *DEEP_COLUMNS, "cuda")
 
 
 @dataclass(frozen=True)
