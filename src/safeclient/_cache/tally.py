@@ -4,18 +4,17 @@ A slot is held by a lock on its first byte, which ends with the process. The nex
 from what it finds there. Processes beyond the last slot share one, and may lose counts.
 """
 
-import fcntl
 import os
 import struct
 import threading
 
+from safeclient._byte_locks import is_byte_locked, try_lock_byte
 from safeclient._cache import header, syscalls
 
 _SLOT = struct.Struct("<QQQ")  # hits; those that tell about residents; the ticks those were idle
 _SLOTS = (header.TABLE_AT - header.SIZE) // _SLOT.size
 _SHARED = header.SIZE + (_SLOTS - 1) * _SLOT.size
 _TOKENS_AT = 1 << 48
-_BYTE_LOCK = struct.Struct("hhqqi4x")
 _NEVER_USED = bytes(16 * _SLOT.size)
 _LARGEST = (1 << 63) - 1
 
@@ -29,7 +28,7 @@ class Tally:
         self._at = 0
         self._counts = (0, 0, 0)
         self.token = int.from_bytes(os.urandom(4), "little")
-        _lock_byte(fd, _TOKENS_AT + self.token)
+        try_lock_byte(fd, _TOKENS_AT + self.token)
 
     def add_hit(self, telling_idle: int) -> None:
         with self._lock:
@@ -42,16 +41,13 @@ class Tally:
     def _take_slot(self) -> None:
         if not self._at:
             slots = range(header.SIZE, _SHARED, _SLOT.size)
-            self._at = next((at for at in slots if _lock_byte(self._fd, at)), _SHARED)
+            self._at = next((at for at in slots if try_lock_byte(self._fd, at)), _SHARED)
         found = os.pread(self._fd, _SLOT.size, self._at).ljust(_SLOT.size, b"\0")
         hits, telling, idle = (count & _LARGEST for count in _SLOT.unpack(found))
         self._counts = hits, telling, idle
 
     def is_alive(self, token: int) -> bool:
-        if token == self.token:
-            return True
-        answer = syscalls.fcntl(self._fd, fcntl.F_OFD_GETLK, _byte_lock(_TOKENS_AT + token))
-        return bool(_BYTE_LOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+        return token == self.token or is_byte_locked(self._fd, _TOKENS_AT + token, syscalls.fcntl)
 
 
 def totals(front: bytes) -> tuple[int, int, int]:
@@ -61,15 +57,3 @@ def totals(front: bytes) -> tuple[int, int, int]:
     unused = slots.find(_NEVER_USED)
     counts = struct.unpack_from(f"<{(len(slots) if unused < 0 else unused + 7) // 8}Q", slots)
     return sum(counts[::3]) & _LARGEST, sum(counts[1::3]) & _LARGEST, sum(counts[2::3]) & _LARGEST
-
-
-def _byte_lock(at: int) -> bytes:
-    return _BYTE_LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, at, 1, 0)
-
-
-def _lock_byte(fd: int, at: int) -> bool:
-    try:
-        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _byte_lock(at))
-    except (BlockingIOError, PermissionError):
-        return False
-    return True

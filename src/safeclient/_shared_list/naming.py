@@ -7,23 +7,21 @@ unless the items themselves build a named list.
 
 import collections
 import contextlib
-import fcntl
 import hashlib
 import itertools
 import logging
 import os
-import struct
 import tempfile
 import time
 from collections.abc import Iterator
 
+from safeclient._byte_locks import try_lock_byte, unlock_byte
 from safeclient._errors import AccessDeniedError
 from safeclient._fork import Descriptor
 from safeclient._shared_list import holders
 from safeclient._shared_list.launch import launch_identity
 
 PATIENCE = 600.0
-_BYTE_LOCK = struct.Struct("hhqqi4x")
 
 _uses: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 log = logging.getLogger("safeclient")
@@ -44,7 +42,7 @@ def turn_to_build(label: str, name: str) -> Iterator[None]:
         if os.fstat(file.fd).st_uid != os.geteuid():
             raise AccessDeniedError(f"{path} belongs to another user: set TMPDIR to another folder")
         written, deadline = 0, time.monotonic() + PATIENCE
-        while not _set_lock(file.fd, byte, fcntl.F_WRLCK):
+        while not try_lock_byte(file.fd, byte):
             if time.monotonic() >= deadline:
                 before, written = written, holders.bytes_written(label)
                 if written == before:
@@ -56,12 +54,4 @@ def turn_to_build(label: str, name: str) -> Iterator[None]:
             yield
         finally:
             if file.fd >= 0:
-                _set_lock(file.fd, byte, fcntl.F_UNLCK)
-
-
-def _set_lock(fd: int, byte: int, kind: int) -> bool:
-    try:
-        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _BYTE_LOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
-    except BlockingIOError:
-        return False
-    return True
+                unlock_byte(file.fd, byte)
