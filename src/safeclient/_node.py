@@ -1,0 +1,70 @@
+"""Which machine this is, and when a file that some process left behind counts as abandoned.
+
+On GPFS, BeeGFS and some Lustre and NFS mounts, a lock is seen only by the node that took it. So a
+temporary file carries its writer's `lock_scope` in its name, and a free lock proves the writer dead
+only within that scope. Anyone else has to wait until the file `is_stale`.
+
+Every doubt falls on the side of "another node", which only delays a clean-up.
+"""
+
+import fcntl
+import hashlib
+import os
+import time
+
+# Far beyond any timeout and any difference between clocks. A suspended job can outlast it, so a
+# writer must cope with finding its file gone.
+STALE_SECONDS = 3600.0
+_BOOT_ID = "/proc/sys/kernel/random/boot_id"
+
+
+def node_id() -> str:
+    """12 hex digits that differ between machines, and between boots of one."""
+    # The host name tells apart virtual machines that were restored from one snapshot.
+    return _short(_boot(), os.uname().nodename)
+
+
+def lock_scope(folder: str | os.PathLike[str]) -> str:
+    """12 hex digits, equal for processes that are sure to see each other's locks in `folder`."""
+    # Two mounts of one remote folder can each keep their own locks.
+    return _short(node_id(), os.stat(folder).st_dev)
+
+
+def is_stale(last_write: float) -> bool:
+    """Whether a file last written at this `st_mtime` is abandoned, whoever wrote it."""
+    return time.time() - last_write > STALE_SECONDS
+
+
+def lock_excludes(path: str | os.PathLike[str]) -> bool:
+    """Whether the `flock` that the caller holds on `path` keeps others out. Not all do."""
+    try:
+        fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+    except OSError:
+        return False
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(fd, fcntl.LOCK_UN)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    finally:
+        os.close(fd)
+    return False
+
+
+def _boot() -> str | int:
+    try:
+        with open(_BOOT_ID, encoding="ascii", errors="replace") as file:
+            return file.read().strip() or _boot_time()
+    except OSError:
+        return _boot_time()
+
+
+def _boot_time() -> int:
+    """In hundredths of a second. It moves only when the clock is set."""
+    # A pause between the two readings lowers the result, so the highest is the truest.
+    readings = (time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME) for _ in range(5))
+    return max(readings) // 10**7
+
+
+def _short(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
