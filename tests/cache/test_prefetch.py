@@ -3,6 +3,7 @@ import random
 
 from safeclient import Cache
 from safeclient._cache import room
+from safeclient._cache.policy import Terms
 from tests.cache import support
 from tests.cache.support import KIB, Signal, Source, audit, child, fill, get, pin, prefetch
 
@@ -94,6 +95,28 @@ def test_abandoned_prefetches_give_the_budget_back(cache, monkeypatch):
     monkeypatch.setattr(room, "PREFETCH_LIFETIME", 0)
     support.wait_until(lambda: prefetch(cache, "later"))
     audit(cache)
+
+
+def test_only_a_lease_that_is_over_loses_its_budget_and_can_get_it_again(cache):
+    paused, *active = use_up_budget(cache)
+    cache._store.renew(paused, -1)
+    taken = use_up_budget(Cache(cache.directory, cache.limit), "other")
+    assert len(taken) == 1
+    assert not prefetch(cache, paused)
+    get(cache, active[0])
+    source = Source(b"")
+    assert cache._store.prefetch(paused, source, 5) and not source.requests
+    fill(cache, 300)
+    assert not any(get(cache, name) for name in [paused, *active[1:], *taken])
+    audit(cache)
+
+
+def test_the_last_quarter_of_the_budget_is_for_readers_who_are_short(cache):
+    def ask(number):
+        return cache._store.prefetch(str(number), Source(bytes(10 * KIB)), 5, Terms(is_short=False))
+
+    assert sum(map(ask, range(30))) == 15
+    assert len(use_up_budget(cache)) == 5
 
 
 def test_prefetching_keeps_the_hit_rate(tmp_path):

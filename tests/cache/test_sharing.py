@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from safeclient import Cache, NoProgressError
-from safeclient._cache import claim, reading, syscalls
+from safeclient._cache import claim, ledger, locks, reading, syscalls, upkeep
 from tests.cache import chaos, support
 from tests.cache.support import KIB, Signal, Source, audit, child, content, fill, get, kill, pin
 
@@ -176,6 +176,84 @@ def test_a_process_stopped_inside_the_ledger_blocks_neither_hits_nor_gets(cache)
             pin(cache, "new", timeout=0.2).__enter__()
     assert [get(cache, "new"), get(cache, "new")] == [True, False]
     audit(cache)
+
+
+def hit_twenty(cache, builds_its_own, number):
+    cache = Cache(cache.directory, cache.limit) if builds_its_own else cache
+    assert not any(get(cache, f"object-{n}", timeout=1) for n in range(20))
+    with pin(cache, "object-0", timeout=1, midway=support.hang):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("method", "builds_its_own"), [("fork", False), ("spawn", False), ("fork", True)]
+)
+def test_a_worker_that_starts_beside_a_stopped_process_gets_hits(
+    cache, monkeypatch, method, builds_its_own
+):
+    monkeypatch.setattr(upkeep, "BRIEF_WAIT", 0.1)
+    fill(cache, 20)
+    with child(upkeep.run, cache._store, lambda _: os.kill(os.getpid(), signal.SIGSTOP)) as holder:
+        os.waitpid(holder.pid, os.WUNTRACED)
+        work = functools.partial(hit_twenty, cache, builds_its_own)
+        support.in_parallel(1, work, multiprocessing.get_context(method), deadline=20)
+    assert cache.stats().hits == 21
+
+
+@pytest.mark.parametrize("through", ["the same Cache", "another Cache"])
+def test_a_finaliser_inside_the_ledger_does_not_wait_for_it(cache, monkeypatch, through):
+    other = cache if through == "the same Cache" else Cache(cache.directory, cache.limit)
+    get(cache, "old")
+    pinned = pin(other, "large", 600 * KIB)
+    pinned.__enter__()
+    Cache(cache.directory, "512kb")  # so that the pin's end wants to evict
+    monkeypatch.setattr(ledger.Ledger, "_wait", lambda *_: pytest.fail("waited for itself"))
+
+    def finalise(books):
+        pinned.__exit__(None, None, None)
+        assert get(other, "new")
+
+    upkeep.run(cache._store, finalise)
+    audit(cache)
+
+
+def test_a_finaliser_may_read_while_a_hit_is_being_counted(cache):
+    def read():
+        fill(cache, 1)
+        with cache._store.ledger.file.tally._lock:
+            assert not get(cache, "object-0")
+
+    with child(read) as reader:
+        support.finish(reader, deadline=10)
+
+
+@pytest.mark.parametrize("victim", ["object", "dead download"])
+def test_a_large_file_is_freed_without_the_gil_or_the_ledgers_lock(tmp_path, monkeypatch, victim):
+    """Its last close is what takes the time. `os.close` lets go of the GIL; ours does not."""
+    cache, closes = Cache(tmp_path, "16mb"), []
+    if victim == "object":
+        get(cache, "video", 8 << 20)
+    else:
+        with child(
+            lambda: pin(cache, "video", 8 << 20, midway=lambda _: support.die()).__enter__()
+        ):
+            support.wait_until(lambda: support.folder_size(tmp_path) > 8 << 20)
+
+    def watched(close):
+        def watch(fd):
+            status = os.fstat(fd)
+            if status.st_size == 8 << 20 and not status.st_nlink:
+                with support.ledger_of(cache).open() as file:
+                    closes.append((close is real_close, locks.try_lock(file.fileno())))
+            close(fd)
+
+        return watch
+
+    real_close = os.close
+    monkeypatch.setattr(os, "close", watched(os.close))
+    monkeypatch.setattr(syscalls, "close", watched(syscalls.close))
+    Cache(tmp_path, "1mb")
+    assert closes[-1] == (True, True)
 
 
 def test_a_pin_dies_with_its_owner(cache):

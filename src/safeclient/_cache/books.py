@@ -26,17 +26,30 @@ from safeclient._cache.layout import Layout, charge
 from safeclient._cache.locks import unused
 from safeclient._cache.table import Page
 from safeclient._cache.tally import Tally, totals
+from safeclient._fork import Descriptor
 
 _DOWNLOAD = re.compile(r"[0-9a-f]{32}(-\d+)?\.part")
+SLOW_TO_FREE = 4 << 20
+_MOST_KEPT_OPEN = 16
 
 
 class Books:
-    def __init__(self, layout: Layout, fd: int, header: Header, tally: Tally, lru: bool) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        fd: int,
+        header: Header,
+        tally: Tally,
+        lru: bool,
+        deleted: list[Descriptor],
+    ) -> None:
+        """`deleted` gets large files, for the caller to close once it has let go of the lock."""
         self.layout = layout
         self.fd = fd
         self.header = header
         self.tally = tally
         self.lru = lru
+        self._deleted = deleted
 
     def save(self, change: int = NOTHING, at: int = 0, record: bytes = b"") -> None:
         header = self.header
@@ -117,8 +130,17 @@ class Books:
         self.save(REMOVE, entry.offset, entry.pack())
         if path:
             with contextlib.suppress(FileNotFoundError):
-                syscalls.unlink(path)
+                self._unlink(path, entry.size)
         syscalls.pwrite(self.fd, bytes(RECORD.size), entry.offset)
+
+    def _unlink(self, path: str, size: int) -> None:
+        """A file's last close frees its blocks, which is too slow to do with the GIL held."""
+        if size >= SLOW_TO_FREE:
+            if len(self._deleted) >= _MOST_KEPT_OPEN:
+                self._deleted.pop(0).close()
+            with contextlib.suppress(OSError):  # out of descriptors
+                self._deleted.append(Descriptor(path, os.O_RDONLY))
+        syscalls.unlink(path)
 
     def split(self, then: int = SPLIT) -> None:
         """Add a bucket. Offsets that were read before are void."""
@@ -173,8 +195,9 @@ class Books:
         for name in filter(_DOWNLOAD.fullmatch, names):
             path = f"{self.layout.incoming}/{name}"
             with contextlib.suppress(FileNotFoundError), unused(path) as dead:
+                size = status.size if (status := syscalls.stat(path)) else 0
                 if dead:
-                    syscalls.unlink(path)
-                elif status := syscalls.stat(path):
-                    reserved += charge(status.size)
+                    self._unlink(path, size)
+                else:
+                    reserved += charge(size)
         self.header.reserved = reserved

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Literal
 
 from safeclient._cache import upkeep
+from safeclient._cache.entry import digest_of
+from safeclient._cache.header import NO_LIMIT
 from safeclient._cache.layout import default_directory, warn_once_if_unsuitable
 from safeclient._cache.stats import CacheStats, read_stats
 from safeclient._cache.store import Store
@@ -56,6 +58,7 @@ class Cache:
             raise InvalidArgumentError(
                 f"revalidate_after must be None or seconds from 0 up, not {revalidate_after!r}"
             )
+        digest_of("")  # a Python without the hash fails here, not in a worker
         self._directory = resolve_directory(directory)
         lru = self._policy == "lru"
         self._store = Store(str(self._directory), self._limit, lru, revalidate_after)
@@ -64,7 +67,12 @@ class Cache:
             with self._store.translating_errors():
                 self._store.layout.create()
             warn_once_if_unsuitable(str(self._directory))  # first: locks may fail or hang there
-            upkeep.set_limit(self._store, self._limit)
+            self._limit = upkeep.set_limit(self._store, self._limit)
+
+    @classmethod
+    def _keeping_its_limit(cls, directory: str | os.PathLike[str]) -> "Cache":
+        """For a user who names no limit, and so must not lift another's."""
+        return cls(directory, NO_LIMIT)
 
     @property
     def directory(self) -> Path:

@@ -13,7 +13,7 @@ import os
 import time
 
 from safeclient._cache import syscalls
-from safeclient._cache.books import Books
+from safeclient._cache.books import SLOW_TO_FREE, Books
 from safeclient._cache.layout import charge
 from safeclient._cache.ledger import Ledger
 from safeclient._cache.locks import pause, try_lock
@@ -104,7 +104,8 @@ class Claim:
         growth = charge(size) - charge(self.size)
         books.header.reserved += max(growth, 0)
         books.save()
-        syscalls.ftruncate(self.file.fd, size)
+        truncate = os.ftruncate if -growth >= SLOW_TO_FREE else syscalls.ftruncate
+        truncate(self.file.fd, size)
         books.header.reserved += min(growth, 0)
         self.size = size
 

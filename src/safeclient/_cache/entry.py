@@ -14,6 +14,7 @@ from zlib_ng import zlib_ng
 
 from safeclient._cache.layout import BLOCK, charge
 from safeclient._cache.origin import Progress
+from safeclient._errors import CacheError
 
 # States. Zero marks a free place in the table.
 RESIDENT = 1  # kept from epoch to epoch
@@ -47,7 +48,7 @@ class Entry(NamedTuple):
     prefetcher: int = 0  # the token of the process that asked for it
     validated: float = 0.0
     version: bytes = b""
-    used: float = 0.0
+    used: float = 0.0  # while PREFETCHED, the end of its lease
     tick: int = 0  # the node's count of misses at its last use
     offset: int = 0  # of the record in the ledger; not stored
 
@@ -90,7 +91,14 @@ def from_file_name(name: str, shelf: int) -> Entry | None:
 
 
 def digest_of(name: str) -> bytes:
-    return hashlib.blake2s(name.encode("utf-8", "surrogatepass")).digest()[:16]
+    text = name.encode("utf-8", "surrogatepass")
+    try:
+        return hashlib.blake2s(text, usedforsecurity=False).digest()[:16]
+    except (AttributeError, TypeError, ValueError) as error:  # FIPS builds differ in how
+        raise CacheError(
+            f"the cache names its files by BLAKE2s, which this Python refuses ({error}): use a"
+            " Python that allows it outside of security, or work without a cache"
+        ) from error
 
 
 def pack_version(version: str) -> bytes:

@@ -13,7 +13,8 @@ from safeclient._cache.entry import PREFETCHED, RETIRED, UNREAD, Entry, checksum
 from safeclient._cache.header import BUCKET_CHARGE
 from safeclient._cache.layout import BLOCK, charge, log
 from safeclient._cache.ledger import Ledger
-from safeclient._cache.room import Room, Shortage, is_tidy_due
+from safeclient._cache.policy import Terms
+from safeclient._cache.room import Room, Shortage, is_tidy_due, may_prefetch
 from safeclient._text import printable
 
 _FILES_A_SHELF = 1_000_000
@@ -35,13 +36,15 @@ class NoRoomError(Exception):
 
 class Fill:
     def __init__(
-        self, ledger: Ledger, claim: Claim, digest: bytes, timeout: float, demand: bool
+        self, ledger: Ledger, claim: Claim, digest: bytes, timeout: float, terms: Terms | None
     ) -> None:
+        """`terms` are those of a prefetch, and None for a read."""
         self._ledger = ledger
         self._claim = claim
         self._digest = digest
         self._timeout = timeout
-        self._demand = demand
+        self._terms = terms
+        self._demand = terms is None
         self._nonce = int.from_bytes(os.urandom(4), "little")
         self._thrashing = False
 
@@ -62,7 +65,7 @@ class Fill:
         need = charge(size) - mine
         if need > 0:
             ahead = header.prefetched + header.reserved - mine
-            if not self._demand and not policy.may_prefetch(charge(size), ahead, header.capacity):
+            if self._terms and not may_prefetch(header, charge(size), self._terms, mine):
                 return Shortage(need, ahead, header.limit, on_disk=False)
             if shortage := room.make(need, self._demand):
                 return shortage._replace(held=shortage.held - mine)
@@ -124,7 +127,7 @@ class Fill:
             prefetcher=books.tally.token,
             validated=claim.made,
             version=pack_version(version),
-            used=time.time(),
+            used=time.time() + (self._terms.lease if self._terms else 0),
             tick=header.misses,
             offset=offset,
         )

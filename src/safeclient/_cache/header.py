@@ -18,6 +18,7 @@ SIZE = 512
 TABLE_AT = 2 * BLOCK  # the hit tallies lie between
 BUCKET_CHARGE = 2 * BLOCK  # a page of records, and a block of the folder that lists their files
 _FIXED_CHARGE = TABLE_AT + 4 * BLOCK  # with the first block of each of four folders
+NO_LIMIT = (1 << 50) - 1  # while no user has named one; some of the disk is still left free
 
 # The change under way.
 NOTHING, WRITE, PUBLISH, REMOVE, SPLIT, REPAIR = range(6)

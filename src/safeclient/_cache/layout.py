@@ -16,6 +16,7 @@ BLOCK = 4096
 _FORMAT = "safeclient-v1"
 _ANY_FORMAT = re.compile(r"safeclient-v\d+")
 _SHELF = re.compile(r"objects-(0|[1-9]\d{0,3})", re.ASCII)
+_MOUNTS = Path("/proc/self/mountinfo")
 _IN_MEMORY = re.compile(r"tmpfs|ramfs")
 _ON_NETWORK = re.compile(
     r"nfs4?|cifs|smb3|lustre|gpfs|beegfs|ceph|wekafs|panfs|afs|9p|fuse|fuse\.(?!fuse-overlayfs).*"
@@ -84,9 +85,14 @@ def warn_once_if_unsuitable(directory: str) -> None:
 
 
 def _file_system(directory: str) -> str:
+    """The file system's type, or "" if it cannot be told."""
     device = os.stat(directory).st_dev
     wanted = f"{os.major(device)}:{os.minor(device)}"
-    for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+    try:
+        mounts = _MOUNTS.read_text(errors="replace")
+    except OSError:
+        return ""
+    for line in mounts.splitlines():
         fields = line.split(" ")
         if fields[2] == wanted:
             return fields[fields.index("-") + 1]

@@ -5,24 +5,23 @@ Invariants:
 - That lock is never held across the network, and a hit does not take it.
 - Lock order: a download's claim or a pin, then this process's mutex, `delay_fork`, and the
   ledger's `flock`. Under the ledger's lock, other locks are only tried.
+- A thread never waits for a ledger while it is inside one, as a finaliser could make it.
 """
 
 import contextlib
 import fcntl
-import functools
 import os
 import threading
 import time
-import uuid
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 from typing import TypeVar
 
 from safeclient._cache import header, policy, syscalls, table
 from safeclient._cache.books import Books
+from safeclient._cache.boot import boot_id, is_this_boot
 from safeclient._cache.entry import USE, USE_AT, Entry
-from safeclient._cache.header import GLANCE, NOTHING, REPAIR, TABLE_AT, Header
+from safeclient._cache.header import GLANCE, NO_LIMIT, NOTHING, REPAIR, TABLE_AT, Header
 from safeclient._cache.layout import BLOCK, Layout
 from safeclient._cache.locks import pause, try_lock
 from safeclient._cache.repair import repair
@@ -38,9 +37,11 @@ _FORK_DELAY = 1.0
 _MOST_BUCKETS = 1 << 40
 
 
-@functools.cache
-def boot_id() -> bytes:
-    return uuid.UUID(Path("/proc/sys/kernel/random/boot_id").read_text().strip()).bytes
+class _Thread(threading.local):
+    is_inside = False
+
+
+_thread = _Thread()
 
 
 class LedgerFile:
@@ -63,9 +64,10 @@ class LedgerFile:
                 return table.glance(self.fd, digest, buckets), tick, entries
         return None, 0, 0
 
-    def touch(self, entry: Entry, tick: int) -> None:
+    def touch(self, entry: Entry, tick: int, used: float | None = None) -> None:
         # If the record has just moved, this makes another look recently used: no harm.
-        os.pwrite(self.fd, USE.pack(time.time(), tick), entry.offset + USE_AT)
+        use = USE.pack(time.time() if used is None else used, tick)
+        os.pwrite(self.fd, use, entry.offset + USE_AT)
 
     def count_hit(self, entry: Entry, tick: int, entries: int) -> None:
         idle = tick - entry.tick
@@ -85,16 +87,43 @@ class Ledger:
         self.lru = lru
         self.limit = limit  # for a ledger that has lost its own
         self.file: LedgerFile | None = None  # set once it is fit for readers without the lock
+        self._opened: dict[None, LedgerFile] = {}  # threads that race to open it get the same one
+        self._last_limit = 0
         self._mutex = threading.Lock()
         self._stuck_at: bytes | None = None
 
     def open(self, timeout: float) -> LedgerFile:
+        """Needs the lock only if the ledger is new, damaged or from before a restart."""
         while not (file := self.file):
-            self.run(lambda books: None, timeout)
+            file = self._opening()
+            found = file.read_header()
+            if found and is_this_boot(found.boot, boot_id()):
+                self.file = file
+            else:
+                self.run(lambda books: None, timeout)
         return file
+
+    def _opening(self) -> LedgerFile:
+        return self._opened.get(None) or self._opened.setdefault(None, LedgerFile(self.layout))
+
+    def _forget_file(self) -> None:
+        self._opened.clear()
+        self.file = None
 
     def run(self, change: Callable[[Books], T], timeout: float) -> T:
         """Call `change` under the lock, and again after a repair if it meets damage."""
+        if _thread.is_inside:
+            raise StuckError(f"the cache {self.layout.directory} was called from inside a cache")
+        deleted: list[Descriptor] = []
+        try:
+            _thread.is_inside = True
+            return self._run(change, timeout, deleted)
+        finally:
+            _thread.is_inside = False
+            for file in deleted:
+                file.close()
+
+    def _run(self, change: Callable[[Books], T], timeout: float, deleted: list[Descriptor]) -> T:
         # The thread that holds the mutex has a deadline of its own, but it may be a later one.
         if not self._mutex.acquire(blocking=False):
             self._wait(lambda: self._mutex.acquire(timeout=0.1), self.file, timeout)
@@ -102,50 +131,53 @@ class Ledger:
             damaged = False
             for _ in range(_ATTEMPTS):
                 try:
-                    result = self._attempt(change, timeout, damaged)
-                    self._recount_if_replaced(timeout)
+                    result = self._attempt(change, timeout, damaged, deleted)
+                    self._recount_if_replaced(timeout, deleted)
                     return result
                 except DamagedError:
                     damaged = True
                 except _ReplacedError:
-                    self.file = None
+                    self._forget_file()
             raise CacheError(f"the cache {self.layout.directory} keeps being changed from outside")
         finally:
             self._mutex.release()
 
-    def _recount_if_replaced(self, timeout: float) -> None:
+    def _recount_if_replaced(self, timeout: float, deleted: list[Descriptor]) -> None:
         """A ledger that was rebuilt during a change under the old one has missed that change."""
         status = syscalls.stat(self.layout.ledger)
         if self.file and status and status.inode != self.file.inode:
-            self.file = None
+            self._forget_file()
             with contextlib.suppress(OSError, DamagedError, _ReplacedError):
-                self._attempt(lambda books: None, timeout, damaged=True)
+                self._attempt(lambda books: None, timeout, True, deleted)
 
-    def _attempt(self, change: Callable[[Books], T], timeout: float, damaged: bool) -> T:
-        file = self.file or LedgerFile(self.layout)
+    def _attempt(
+        self, change: Callable[[Books], T], timeout: float, damaged: bool, deleted: list[Descriptor]
+    ) -> T:
+        file = self.file or self._opening()
         try:
             with delay_fork(_FORK_DELAY):  # the files that are tried for locks are not Descriptors
                 if not try_lock(file.fd):
                     self._wait(lambda: try_lock(file.fd), file, timeout)
-                books = self._open_books(file, damaged)
+                books = self._open_books(file, damaged, deleted)
                 self.file = file
                 result = change(books)
                 books.save()
+                self._last_limit = books.header.limit
                 return result
         finally:
             syscalls.flock(file.fd, fcntl.LOCK_UN)
 
-    def _open_books(self, file: LedgerFile, damaged: bool) -> Books:
+    def _open_books(self, file: LedgerFile, damaged: bool, deleted: list[Descriptor]) -> Books:
         status = syscalls.stat(self.layout.ledger)
         if not status or status.inode != file.inode:
             raise _ReplacedError
         found = file.read_header()
         if not found:
             syscalls.pwrite(file.fd, bytes(TABLE_AT), 0)
-        books = Books(self.layout, file.fd, found or Header(), file.tally, self.lru)
-        books.header.limit = books.header.limit or self.limit
+        books = Books(self.layout, file.fd, found or Header(), file.tally, self.lru, deleted)
+        books.header.limit = self._limit_in_force(books.header.limit)
         # Nothing is synced, so whatever was written before this boot may have been cut short.
-        if not found or (file is not self.file and found.boot != boot_id()):
+        if not found or (file is not self.file and not is_this_boot(found.boot, boot_id())):
             repair(books, distrust=True)
             books.header.boot = boot_id()
         elif damaged or found.change == REPAIR:
@@ -159,6 +191,12 @@ class Ledger:
             if found.change != NOTHING:
                 books.finish_interrupted_change()
         return books
+
+    def _limit_in_force(self, found: int) -> int:
+        """A ledger that was lost gets its limit back, also if a user without one has rebuilt it."""
+        if self.limit == NO_LIMIT:
+            return found or self._last_limit or NO_LIMIT
+        return found if found not in (0, NO_LIMIT) else self.limit or found
 
     def _wait(self, acquire: Callable[[], bool], file: LedgerFile | None, timeout: float) -> None:
         """Wait for as long as the header keeps changing, which shows that its holders work."""

@@ -9,16 +9,26 @@ Time is counted in ticks, one for each miss on the node, so a pause ages nothing
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from safeclient._cache.entry import Entry
 
 SAMPLE = 8
 _WINDOW = 0.04
 _PREFETCH_SHARE = 0.25
+_KEPT_FOR_THE_SHORT = 0.25  # of that share, so that a reader who comes later can get in
 _STALE_AFTER_IDLES = 6
 _STOPPED_AFTER_GAPS = 16
 _STOPPED_AFTER_TICKS = 64
 _MEMORY = 64  # hits that the running means reach back over
+
+
+class Terms(NamedTuple):
+    """What a reader says about itself when it asks for a prefetch."""
+
+    lease: float = 60.0  # seconds of silence after which it counts as paused
+    is_short: bool = True  # it holds no more than half of what it wants
+    may_displace: bool = True  # residents, which may have a hit coming
 
 
 @dataclass(slots=True)
@@ -72,8 +82,21 @@ def may_reside(size: int, capacity: int, resident: int, prefetched: int, in_flig
     return resident + size + prefetched + max(in_flight, capacity * _WINDOW) <= capacity
 
 
-def may_prefetch(size: int, ahead: int, capacity: int) -> bool:
-    return not ahead or ahead + size <= capacity * _PREFETCH_SHARE
+def prefetch_budget(capacity: int, is_short: bool = False) -> float:
+    return capacity * _PREFETCH_SHARE * (1 if is_short else 1 - _KEPT_FOR_THE_SHORT)
+
+
+def displaces_residents(ahead: int, resident: int, capacity: int) -> bool:
+    """Half of the window is left to reads that were not prefetched."""
+    return resident + ahead > capacity * (1 - _WINDOW / 2)
+
+
+def may_prefetch(size: int, ahead: int, resident: int, capacity: int, terms: Terms) -> bool:
+    if not ahead:
+        return True
+    if not terms.may_displace and displaces_residents(ahead + size, resident, capacity):
+        return False
+    return ahead + size <= prefetch_budget(capacity, terms.is_short)
 
 
 def is_thrashing(hits: int, evictions: int, entries: int) -> bool:

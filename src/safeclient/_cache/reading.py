@@ -9,7 +9,6 @@ import time
 from safeclient._cache import syscalls
 from safeclient._cache.books import Books
 from safeclient._cache.entry import (
-    PASSING,
     PREFETCHED,
     RESIDENT,
     UNCHECKED,
@@ -111,9 +110,3 @@ def confirm(books: Books, seen: Entry, asked: float) -> None:
     """Note that the origin still has this version."""
     if entry := books.current(seen):
         books.update(entry, entry._replace(validated=asked))
-
-
-def unprotect(books: Books, digest: bytes) -> None:
-    entry = books.find(digest)
-    if entry and entry.state == PREFETCHED:
-        books.update(entry, entry._replace(state=PASSING))

@@ -8,6 +8,7 @@ from safeclient._cache.entry import Entry
 from safeclient._cache.fill import Fill
 from safeclient._cache.ledger import Ledger
 from safeclient._cache.origin import Origin
+from safeclient._cache.policy import Terms
 from safeclient._cache.reading import confirm
 from safeclient._fork import Descriptor
 
@@ -16,14 +17,14 @@ class Request:
     """Each `with` block is one attempt, and lets go of the claim at its end."""
 
     def __init__(
-        self, ledger: Ledger, digest: bytes, timeout: float, max_age: float, demand: bool
+        self, ledger: Ledger, digest: bytes, timeout: float, max_age: float, terms: Terms | None
     ) -> None:
         self.digest = digest
         self.timeout = timeout
         self.claim: Claim | None = None
         self.size: int | None = None  # once the origin has told it
         self.ledger = ledger
-        self._demand = demand
+        self._terms = terms
         self._fresh_since = time.time() - max_age
         self._stale: Entry | None = None
 
@@ -72,7 +73,7 @@ class Request:
 
     def fill(self) -> Fill:
         assert self.claim
-        return Fill(self.ledger, self.claim, self.digest, self.timeout, self._demand)
+        return Fill(self.ledger, self.claim, self.digest, self.timeout, self._terms)
 
     def download(self, origin: Origin, expected: int | None) -> Entry | None:
         """Write the object into the claim. None if the stale entry turned out to be current."""

@@ -12,6 +12,7 @@ from safeclient._cache.books import Books
 from safeclient._cache.entry import PASSING, PREFETCHED, RESIDENT, RETIRED, UNREAD, Entry
 from safeclient._cache.header import Header
 from safeclient._cache.layout import charge
+from safeclient._cache.policy import Terms
 from safeclient._cache.repair import measure_folders
 from safeclient._cache.table import DamagedError, Page
 
@@ -45,6 +46,11 @@ def spare_disk(fd: int) -> int:
 
 def is_tidy_due(header: Header) -> bool:
     return not 0 <= time.time() - header.tidied < _TIDY_EVERY
+
+
+def may_prefetch(header: Header, size: int, terms: Terms, already_reserved: int = 0) -> bool:
+    ahead = header.prefetched + header.reserved - already_reserved
+    return policy.may_prefetch(size, ahead, header.resident, header.capacity, terms)
 
 
 class Room:
@@ -92,9 +98,22 @@ class Room:
             for entry in page.in_state(PREFETCHED):
                 expired = abs(time.time() - entry.used) > PREFETCH_LIFETIME
                 if expired or not is_alive(entry.prefetcher):
-                    self._books.update(entry, entry._replace(state=PASSING))
+                    self._unprotect(entry)
                     self._header.tidied = 0.0  # there are probably more
         self.shrink()
+
+    def reclaim(self, size: int, terms: Terms) -> bool:
+        """Take budget from paused readers until `size` more may be prefetched. Whether it may."""
+        now, pages = time.time(), itertools.islice(self._pages(), _PAGES_A_TIDY)
+        lapsed = (e for page in pages for e in page.in_state(PREFETCHED) if e.used < now)
+        while not may_prefetch(self._header, size, terms):
+            if not (entry := next(lapsed, None)):
+                return False
+            self._unprotect(entry)
+        return True
+
+    def _unprotect(self, entry: Entry) -> None:
+        self._books.update(entry, entry._replace(state=PASSING, used=min(entry.used, time.time())))
 
     def _shortage(self, need: int) -> Shortage | None:
         header = self._header
@@ -154,7 +173,8 @@ class Room:
         if seen + len(offered) != expected:
             raise DamagedError
         if demand:
-            yield from reversed(policy.oldest_first(protected))  # the newest is needed last
+            now = time.time()  # paused readers' go first, and then the newest, as needed last
+            yield from sorted(protected, key=lambda e: (e.used >= now, -e.validated))
 
     def _sample(self, pages: Iterator[Page]) -> list[Page]:
         """A few pages; more if those hold nothing from the window, though it is not empty."""

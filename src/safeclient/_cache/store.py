@@ -15,8 +15,9 @@ from safeclient._cache.layout import Layout, log
 from safeclient._cache.ledger import Ledger, StuckError
 from safeclient._cache.origin import Origin
 from safeclient._cache.pinning import Pins
+from safeclient._cache.policy import Terms, prefetch_budget
 from safeclient._cache.prefetching import Prefetches
-from safeclient._cache.reading import count_read, pin_entry, read_range, unprotect
+from safeclient._cache.reading import count_read, pin_entry, read_range
 from safeclient._cache.request import Request
 from safeclient._cache.room import Room
 from safeclient._errors import CacheError, NoSpaceError, SafeClientError, from_os_error
@@ -24,7 +25,7 @@ from safeclient._fork import ProcessLocal
 from safeclient._text import printable
 
 # Waits for the ledger in calls with no timeout: those that can do without it, and those not.
-_BRIEF = 2.0
+BRIEF_WAIT = 2.0
 LONG_WAIT = 60.0
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -35,7 +36,7 @@ class _Local:
     def __init__(self, directory: str, limit: int, lru: bool) -> None:
         self.ledger = Ledger(Layout(directory), limit, lru)
         self.pins = Pins()
-        self.prefetches = Prefetches()
+        self.prefetches = Prefetches(self.ledger)
         self.warned = False
 
 
@@ -61,14 +62,14 @@ class Store:
         """The cached bytes; or None, counting nothing, if absent or due for revalidation."""
         ledger = self._local.get().ledger
         try:
-            file = ledger.file or ledger.open(_BRIEF)
+            file = ledger.file or ledger.open(BRIEF_WAIT)
             entry, tick, entries = file.glance(digest_of(name))
             if entry is None:
                 return None
             if self._max_age != math.inf and not 0 <= time.time() - entry.validated < self._max_age:
                 return None
             if entry.flags:
-                return self._read(entry, _BRIEF, start, end)
+                return self._read(entry, BRIEF_WAIT, start, end)
             data = read_range(entry.path(self.layout.root), entry.size, start, end)
         except OSError:
             return None
@@ -122,20 +123,44 @@ class Store:
             pins.release(file)
             self._shrink_if_over_limit()
 
-    def prefetch(self, name: str, origin: Origin, timeout: float) -> bool:
+    def prefetch(
+        self, name: str, origin: Origin, timeout: float, terms: Terms | None = None
+    ) -> bool:
         """Fetch for a later read. False, without waiting, if there is no room for it now."""
-        request = self._request(name, timeout, demand=False)
+        terms = terms or Terms()
+        if self.ledger.lru:  # it has no window, so all room is taken from residents
+            terms = terms._replace(may_displace=True)
+        request = self._request(name, timeout, terms)
         try:
             with self.translating_errors():
-                return self._local.get().prefetches.fetch(request, origin)
+                return self._local.get().prefetches.fetch(request, origin, terms)
         except (CacheError, NoSpaceError, StuckError) as error:
             self._warn(error)
             return False
 
-    def abandon(self, name: str) -> None:
-        """Give back the budget of a prefetched object that will not be read after all."""
+    def prefetch_budget(self) -> float:
+        """The bytes that the node's readers can count on, under the limit now in force."""
         with contextlib.suppress(OSError):
-            self.ledger.run(lambda books: unprotect(books, digest_of(name)), _BRIEF)
+            if header := self.ledger.open(BRIEF_WAIT).read_header():
+                return prefetch_budget(header.capacity)
+        return prefetch_budget(self.ledger.limit)
+
+    def renew(self, name: str, lease: float) -> None:
+        """Keep a prefetched object's part of the budget for this many seconds from now."""
+        with contextlib.suppress(OSError):
+            self._local.get().prefetches.renew(digest_of(name), lease)
+
+    def abandon(self, name: str) -> None:
+        """Give back the budget of a prefetched object that will not be read. Takes no lock."""
+        with contextlib.suppress(OSError):
+            self._local.get().prefetches.renew(digest_of(name), None)
+
+    def give_way(self, name: str) -> bool:
+        """Let prefetches have a resident's room, if they lack any. False if it is no resident."""
+        with contextlib.suppress(OSError):
+            if not self.ledger.lru:
+                return self._local.get().prefetches.give_way(digest_of(name), BRIEF_WAIT)
+        return False
 
     def forget(self, name: str) -> None:
         """Stop serving an object that has been replaced, a download of it under way included."""
@@ -160,8 +185,8 @@ class Store:
                 raise from_os_error(error, action) from error
             raise CacheError(f"{action}: {error.strerror or error}") from error
 
-    def _request(self, name: str, timeout: float, demand: bool = True) -> Request:
-        return Request(self.ledger, digest_of(name), timeout, self._max_age, demand)
+    def _request(self, name: str, timeout: float, terms: Terms | None = None) -> Request:
+        return Request(self.ledger, digest_of(name), timeout, self._max_age, terms)
 
     def _read(
         self, entry: Entry, timeout: float, start: int | None = None, end: int | None = None
@@ -176,9 +201,9 @@ class Store:
 
     def _shrink_if_over_limit(self) -> None:
         with contextlib.suppress(OSError):
-            header = self.ledger.open(_BRIEF).read_header()
+            header = self.ledger.open(BRIEF_WAIT).read_header()
             if header and header.used > header.limit:
-                self.ledger.run(lambda books: Room(books).shrink(), _BRIEF)
+                self.ledger.run(lambda books: Room(books).shrink(), BRIEF_WAIT)
 
     def _count_uncached(self, timeout: float) -> None:
         def count(books: Books) -> None:

@@ -37,11 +37,15 @@ _open = _declare("open", c_int, c_char_p, c_int)
 _close = _declare("close", c_int, c_int)
 _unlink = _declare("unlink", c_int, c_char_p)
 _rename = _declare("rename", c_int, c_char_p, c_char_p)
-_statx = _declare("statx", c_int, c_int, c_char_p, c_int, c_int, c_char_p)
 _fstatvfs = _declare("fstatvfs", c_int, c_int, c_char_p)
 _opendir = _declare("opendir", c_void_p, c_char_p)
 _readdir = _declare("readdir", c_void_p, c_void_p)
 _closedir = _declare("closedir", c_int, c_void_p)
+try:
+    _statx = _declare("statx", c_int, c_int, c_char_p, c_int, c_int, c_char_p)
+    _has_statx = True
+except AttributeError:  # glibc before 2.28
+    _has_statx = False
 
 
 class Status(NamedTuple):
@@ -104,12 +108,21 @@ def rename(old: str, new: str) -> None:
 
 def stat(path: str) -> Status | None:
     """None if there is no such file."""
-    buffer = (ctypes.c_char * _STATX.size)()
+    if _has_statx:
+        buffer = (ctypes.c_char * _STATX.size)()
+        try:
+            _call(_statx, _AT_FDCWD, os.fsencode(path), 0, _STATX_INODE_AND_SIZE, buffer, path=path)
+            return Status(*_STATX.unpack(buffer.raw))
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.EPERM):  # from an old seccomp filter
+                raise
     try:
-        _call(_statx, _AT_FDCWD, os.fsencode(path), 0, _STATX_INODE_AND_SIZE, buffer, path=path)
+        status = os.stat(path)
     except FileNotFoundError:
         return None
-    return Status(*_STATX.unpack(buffer.raw))
+    return Status(status.st_ino, status.st_size)
 
 
 def disk_usage(fd: int) -> tuple[int, int]:

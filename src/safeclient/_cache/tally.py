@@ -24,7 +24,7 @@ class Tally:
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a finaliser may read from the cache
         self._at = 0
         self._counts = (0, 0, 0)
         self.token = int.from_bytes(os.urandom(4), "little")

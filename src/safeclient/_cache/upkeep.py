@@ -10,12 +10,13 @@ from typing import TypeVar
 from safeclient._cache import syscalls, table
 from safeclient._cache.books import Books
 from safeclient._cache.entry import is_whole
-from safeclient._cache.header import REPAIR, TABLE_AT
+from safeclient._cache.header import NO_LIMIT, REPAIR, TABLE_AT
 from safeclient._cache.layout import BLOCK
+from safeclient._cache.ledger import StuckError
 from safeclient._cache.reading import drop
 from safeclient._cache.repair import repair
 from safeclient._cache.room import Room
-from safeclient._cache.store import LONG_WAIT, Store
+from safeclient._cache.store import BRIEF_WAIT, LONG_WAIT, Store
 
 T = TypeVar("T")
 
@@ -25,15 +26,27 @@ def run(store: Store, change: Callable[[Books], T]) -> T:
         return store.ledger.run(change, LONG_WAIT)
 
 
-def set_limit(store: Store, limit: int) -> None:
-    def apply(books: Books) -> None:
-        books.header.limit = limit
+def set_limit(store: Store, limit: int) -> int:
+    """Returns the limit in force, which `NO_LIMIT` leaves as it is."""
+
+    def apply(books: Books) -> int:
+        header = books.header
+        if limit != NO_LIMIT:
+            header.limit = limit
         books.save()
         Room(books).tidy()
-        if books.header.bookkeeping > limit // 4:
+        if header.bookkeeping > header.limit // 4:
             _compact(books)
+        return header.limit
 
-    run(store, apply)
+    with store.translating_errors():
+        found = store.ledger.open(LONG_WAIT).read_header()
+        if not (found and found.limit and limit in (found.limit, NO_LIMIT)):
+            return store.ledger.run(apply, LONG_WAIT)
+        try:
+            return store.ledger.run(apply, BRIEF_WAIT)
+        except StuckError:  # there is nothing to change, and hits need no lock
+            return found.limit
 
 
 def clear(store: Store) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from safeclient._cache import upkeep
 from safeclient._cache.cache import Cache, resolve_directory
+from safeclient._cache.header import NO_LIMIT
 from safeclient._cache.layout import Layout
 from safeclient._cache.stats import read_stats
 from safeclient._cache.store import Store
@@ -88,7 +89,8 @@ def _info(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(dataclasses.asdict(stats)))
         return 0
-    limit = format_size(stats.limit) if stats.limit else "a limit that the next job will set"
+    unset = {0: "a limit that the next job will set", NO_LIMIT: "no limit"}
+    limit = unset.get(stats.limit) or format_size(stats.limit)
     for label, value in {
         "folder": printable(arguments.directory),
         "size": f"{format_size(stats.bytes)} of {limit}",

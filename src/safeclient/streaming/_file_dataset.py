@@ -27,8 +27,6 @@ _log = logging.getLogger("safeclient.streaming")
 _ORDER = ("partition_algo", "shuffle_algo", "shuffle_block_size")
 _SUBSTITUTES_FROM_SHARD, _SUBSTITUTES = 8, 64
 _SMALLEST_FILE_CACHE = 64 * 1024
-_NO_LIMIT = 2**50  # the cache still leaves some of the disk free
-_PREFETCH_SHARE = 0.25
 _LEAST_WINDOW = 128
 
 
@@ -37,6 +35,7 @@ class StreamingFileDataset(StreamingDataset):
 
     Files come from `extra_remote`, ahead of time and concurrently, into a cache in `extra_local`
     of at most `extra_cache_limit`. A `cache_limit` given alone bounds shards and files together.
+    With neither, `extra_local` keeps the limit that it has, if any.
 
     `file_columns` maps each column of paths to the column for its content. `transform` turns the
     filled sample into the item. With `as_paths` it gets local paths in place of bytes, valid until
@@ -87,7 +86,9 @@ class StreamingFileDataset(StreamingDataset):
             self._sample_files = SampleFiles(
                 os.fspath(extra_remote),
                 dict(columns),
-                safeclient.Cache(extra_local, extra_cache_limit),
+                safeclient.Cache._keeping_its_limit(extra_local)
+                if extra_cache_limit is None
+                else safeclient.Cache(extra_local, extra_cache_limit),
                 Downloader.chosen(fetcher, download_file),
                 settings["download_retry"],
                 self.download_timeout,
@@ -146,10 +147,10 @@ class StreamingFileDataset(StreamingDataset):
         if count.bit_count() == 1:
             _log.warning("Replaced a sample that lacks a file (%d so far): %s", count, reason)
 
-    def _take_room_for_files(self) -> int:
+    def _take_room_for_files(self) -> int | None:
         """Split `cache_limit`: shards get a quarter, or four shards, but no more than they fill."""
         if not self.cache_limit:
-            return _NO_LIMIT
+            return None
         total = self.cache_limit
         sizes, indexes = self._shard_facts.peak_bytes, self._shard_facts.index_bytes
         wanted = max(total // 4, indexes + 4 * int(sizes.max()))
@@ -166,10 +167,14 @@ class StreamingFileDataset(StreamingDataset):
     def _make_prefetchers(self, sample_ids: npt.NDArray[np.int64]) -> list[Prefetcher]:
         prefetchers = super()._make_prefetchers(sample_ids)
         if self._sample_files:
-            share = int(_PREFETCH_SHARE * self.cache.limit / self._count_readers_on_node())
             window = max(self.predownload, _LEAST_WINDOW if self._chooses_lookahead else 0)
             files = FilePrefetcher(
-                self._sample_files, sample_ids, self._urls_if_at_hand, window, share
+                self._sample_files,
+                sample_ids,
+                self._urls_if_at_hand,
+                window,
+                self._count_readers_on_node(),
+                self.batch_size,
             )
             prefetchers.append(files)
         return prefetchers

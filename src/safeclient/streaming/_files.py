@@ -61,25 +61,29 @@ class SampleFiles:
             several = isinstance(value, list | tuple)
             sample[target] = [next(contents) for _ in value] if several else next(contents)
 
-    def prefetch(self, url: str) -> bool:
-        """False if the node's budget for prefetched files is full."""
-        return self.cache._store.prefetch(*self._locate(url), self.timeout)
-
-    def abandon(self, url: str) -> None:
-        """Give back the budget of a file that was prefetched in vain."""
-        self.cache._store.abandon(self._locate(url)[0])
+    def locate(self, url: str) -> tuple[str, Origin]:
+        """A file's name in the cache, and where it comes from."""
+        if self._s3:
+            from_s3 = self._s3._origin(url, self.timeout)
+            return from_s3.name, from_s3
+        other = FileOrigin(url, self.downloader, self.timeout)
+        return other.name, other
 
     def _read_all(self, urls: list[str]) -> list[bytes]:
         """Concurrently, because under random access nothing has been prefetched."""
         contents = []
         for start in range(0, len(urls), _READS_AT_ONCE):
             reads = [functools.partial(self._read, u) for u in urls[start : start + _READS_AT_ONCE]]
-            others = [threads.submit(read) for read in reads[1:]]
+            others = []
+            with contextlib.suppress(RuntimeError):  # no thread can start: the rest are read here
+                for read in reads[1:]:
+                    others.append(threads.submit(read))
             contents += [reads[0](), *map(threads.result_or_run, others, reads[1:])]
+            contents += [read() for read in reads[1 + len(others) :]]
         return contents
 
     def _read(self, url: str) -> bytes:
-        name, origin = self._locate(url)
+        name, origin = self.locate(url)
         store = self.cache._store
         if (content := store.peek(name)) is None:
             get = functools.partial(store.get, name, origin, self.timeout)
@@ -102,7 +106,7 @@ class SampleFiles:
             return [self._pin(url, pins, self.timeout) for url in urls]
 
     def _pin(self, url: str, pins: contextlib.ExitStack, patience: float) -> Path:
-        name, origin = self._locate(url)
+        name, origin = self.locate(url)
         store = self.cache._store
         path = with_retries(
             lambda: pins.enter_context(store.pin(name, origin, patience)), self.download_retry
@@ -112,13 +116,6 @@ class SampleFiles:
 
     def _note_size(self, size: int) -> None:
         self.typical_size += (charge(size) - self.typical_size) / (16 if self.typical_size else 1)
-
-    def _locate(self, url: str) -> tuple[str, Origin]:
-        if self._s3:
-            from_s3 = self._s3._origin(url, self.timeout)
-            return from_s3.name, from_s3
-        other = FileOrigin(url, self.downloader, self.timeout)
-        return other.name, other
 
     def _value(self, sample: Mapping[str, Any], column: str) -> Any:
         if column not in sample:

@@ -1,0 +1,173 @@
+"""Datasets, loaders and finalisers that share one cache of files."""
+
+# ruff: noqa: E402
+import gc
+import itertools
+import shutil
+import threading
+import time
+
+import pytest
+
+streaming = pytest.importorskip("streaming")
+
+from safeclient._cache import ledger, upkeep
+from safeclient._cache.entry import PREFETCHED, digest_of
+from safeclient._fetcher import threads
+from safeclient.streaming import StreamingFileDataset, _file_prefetch
+from tests.streaming.support import (
+    content_of,
+    disk_use,
+    file_arguments,
+    ids,
+    in_child,
+    wait_until,
+    write_files,
+)
+
+KIB = 1024
+LIMIT = 256 * KIB
+
+
+@pytest.fixture
+def make(tmp_path):
+    """Datasets with shards and files of their own, and one `extra_local`."""
+
+    def make(name, count=120, **arguments):
+        source = write_files(tmp_path / name, count, size_limit=1 << 16)
+        shared = {"extra_local": tmp_path / "files", "batch_size": 4}
+        return StreamingFileDataset(**file_arguments(source, source / "local") | shared | arguments)
+
+    return make
+
+
+def held(dataset):
+    """How many of its files are prefetched, unread and protected."""
+
+    def count(books):
+        pages = map(books.page, range(books.header.buckets))
+        return sum(e.state == PREFETCHED and e.digest in own for p in pages for e in p.entries())
+
+    own = {digest_of(f"{dataset.extra_remote}/{n}.bin") for n in range(dataset.num_samples)}
+    return upkeep.run(dataset.cache._store, count)
+
+
+def read_slowly(samples, count):
+    """Leaves the lanes time to do what they may between reads."""
+    for _ in range(count):
+        next(samples)
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("order", ["limit first", "limit last", "limit in another process"])
+def test_a_dataset_that_names_no_limit_never_lifts_anothers(make, tmp_path, order):
+    if order == "limit first":
+        make("train", extra_cache_limit=LIMIT)
+    elif order == "limit in another process":
+        in_child(lambda: bool(make("train", extra_cache_limit=LIMIT)))
+    validation = make("validation")
+    if order == "limit last":
+        make("train", extra_cache_limit=LIMIT)
+    assert ids(validation) == list(range(120))
+    assert LIMIT / 2 < disk_use(tmp_path / "files") <= LIMIT == validation.cache.stats().limit
+
+
+def test_the_limit_outlives_a_folder_that_a_dataset_without_one_rebuilds(make, tmp_path):
+    train, validation = make("train", extra_cache_limit=LIMIT), make("validation")
+    shutil.rmtree(tmp_path / "files")
+    assert validation.cache.stats().limit == LIMIT
+    shutil.rmtree(tmp_path / "files")
+    assert in_child(lambda: validation.cache.stats().limit) > LIMIT  # it cannot know
+    assert train.cache.stats().limit == validation.cache.stats().limit == LIMIT
+
+
+def test_a_paused_loader_gives_up_its_share_and_gets_it_back(make, monkeypatch):
+    monkeypatch.setattr(_file_prefetch, "_SHORTEST_LEASE", 0.2)
+    monkeypatch.setattr(_file_prefetch, "_RENEW_EVERY", 0.05)
+    datasets = [make(name, 500, extra_cache_limit="1mb") for name in ("validation", "train")]
+    iterators = [iter(dataset) for dataset in datasets]
+    for turn in 0, 1, 0:  # the budget is 45 files
+        dataset, other = datasets[turn], datasets[1 - turn]
+        for _ in range(40):
+            read_slowly(iterators[turn], 5)
+            if held(dataset) >= 40:
+                break
+        assert (held(dataset) >= 40, held(other) <= 10) == (True, True)
+
+
+def test_loaders_that_both_read_share_the_budget(make):
+    first, second = (make(name, 300, extra_cache_limit="1mb") for name in ("first", "second"))
+    early, late = iter(first), iter(second)
+    read_slowly(early, 10)
+    for _ in range(40):
+        read_slowly(late, 1)
+        read_slowly(early, 1)
+    assert min(held(first), held(second)) >= 15
+    assert first.cache.stats().prefetches_evicted == 0
+
+
+@pytest.mark.parametrize("lock", ["ledger", "tally", "prefetcher"])
+@pytest.mark.parametrize("holder", ["this thread", "another thread"])
+def test_the_collector_closes_an_iterator_under_any_lock(make, monkeypatch, lock, holder):
+    def run():
+        prefetchers, waits = [], []
+        start = _file_prefetch.FilePrefetcher.__init__
+        monkeypatch.setattr(
+            _file_prefetch.FilePrefetcher,
+            "__init__",
+            lambda self, *arguments: (prefetchers.append(self), start(self, *arguments))[1],
+        )
+        gc.disable()
+        dataset = make("data", extra_cache_limit="1mb")
+        cycle = [iter(dataset)]
+        cycle.append(cycle)
+        read_slowly(cycle[0], 3)
+        wait_until(lambda: not prefetchers[0]._lanes)
+        assert held(dataset) >= 40
+        del cycle
+        monkeypatch.setattr(ledger.Ledger, "_wait", lambda *_: waits.append(1))
+
+        def collect(_=None):
+            if holder == "this thread":
+                gc.collect()
+            else:
+                thread = threading.Thread(target=gc.collect)
+                thread.start()
+                thread.join()
+
+        store = dataset.cache._store
+        if lock == "ledger":
+            upkeep.run(store, collect)
+        else:
+            with store.ledger.file.tally._lock if lock == "tally" else prefetchers[0]._changed:
+                collect()
+        dataset.cache.stats()
+        return len(waits), held(dataset)
+
+    assert in_child(run, seconds=20) == (0, 0)
+
+
+def test_without_threads_files_are_read_in_the_caller_and_the_next_epoch_prefetches(
+    make, tmp_path, monkeypatch
+):
+    with streaming.MDSWriter(out=f"{tmp_path}/clips", columns={"content_path": "json"}) as out:
+        for first in range(0, 120, 3):
+            out.write({"content_path": [f"{first + n}.bin" for n in range(3)]})
+    dataset = make("data", remote=tmp_path / "clips", extra_cache_limit=LIMIT)
+    expected = [content_of(n) for n in range(120)]
+
+    def refuse(function):
+        raise RuntimeError("can't start new thread")
+
+    def contents(samples):
+        return [content for sample in samples for content in sample["content"]]
+
+    samples = iter(dataset)
+    first = next(samples)  # the shard is here now
+    with monkeypatch.context() as short_of_threads:
+        short_of_threads.setattr(threads, "submit", refuse)
+        assert contents([first, *itertools.islice(samples, 19)]) == expected[:60]
+    before = dataset.cache.stats().prefetches
+    assert contents(sample for sample in samples if not time.sleep(0.01)) == expected[60:]
+    assert dataset.cache.stats().prefetches > before + 20
+    assert contents(dataset) == expected
