@@ -4,13 +4,13 @@ One lock guards the sampler, which `step` and the background thread share; nothi
 under it. Only the process that entered the probe samples: in a forked child it does nothing.
 """
 
-import contextlib
 import os
 import socket
 import sys
 import threading
 import time
 
+from safeclient import _launch
 from safeclient._errors import ProbeError
 from safeclient.probe._masking import masked_command
 from safeclient.probe._recording import Recorder, header
@@ -115,11 +115,8 @@ class LeakProbe:
 
 
 def _rank() -> int | None:
-    distributed = sys.modules.get("torch.distributed")
-    with contextlib.suppress(AttributeError):  # not imported, or built without it
-        if distributed and distributed.is_initialized():
-            return int(distributed.get_rank())
-    return None
+    group = _launch.process_group()
+    return group.rank if group else None
 
 
 def _cuda_memory() -> tuple[int, int] | None:

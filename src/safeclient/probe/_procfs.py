@@ -9,6 +9,8 @@ import os
 import re
 from typing import NamedTuple
 
+from safeclient import _launch
+
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _FORKED_WITHOUT_EXEC = 0x40
 _SIGINT = 0x2
@@ -17,8 +19,6 @@ _ROLLUP = re.compile(rb"\n(\w+):\s+(\d+)")
 _SHARED_MAPPING = re.compile(
     rb"\n(\w+)-(\w+) ...s \S+ \S+ \d+ +(?:/dev/shm/|/memfd:|/dev/zero|/SYSV|\[anon_shmem)"
 )
-# In order of trust. Nothing else of a process's environment is kept.
-_RANK_VARIABLES = (b"RANK", b"OMPI_COMM_WORLD_RANK", b"PMI_RANK", b"LOCAL_RANK")
 _COLLECTIVE_THREADS = (b"pt_gloo", b"gloo_tcp", b"pt_nccl")
 
 
@@ -109,12 +109,8 @@ def arguments(pid: int) -> list[str]:
 
 
 def rank(pid: int) -> int | None:
-    entries = (entry.partition(b"=") for entry in read(f"/proc/{pid}/environ").split(b"\0"))
-    found = {name: value.strip() for name, _, value in entries}
-    # Slurm numbers a lone task too, and that one is usually torchrun or a plain script.
-    slurm = (b"SLURM_PROCID",) if found.get(b"SLURM_STEP_NUM_TASKS", b"1") != b"1" else ()
-    values = (found.get(name, b"") for name in (*_RANK_VARIABLES, *slurm))
-    return next((int(value) for value in values if value.isdigit() and len(value) < 10), None)
+    """Nothing else of a process's environment is kept."""
+    return _launch.rank_label(_launch.start_environment(pid))
 
 
 def is_python(pid: int) -> bool:
