@@ -158,6 +158,15 @@ class Descriptor:
                     raise
                 os.close(exposed)
 
+    @classmethod
+    def made_by(cls, make: Callable[[], int]) -> "Descriptor":
+        """For what has no path, such as a socket. `make` must not block."""
+        self = cls.__new__(cls)
+        with delay_fork(_LONGEST_FORK):
+            self.fd = make()
+            _current().descriptors.add(self)
+        return self
+
     def close(self) -> None:
         """Release the lock, if any, and close. Does nothing in a child or a second time."""
         process = _current()

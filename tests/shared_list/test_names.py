@@ -5,8 +5,9 @@ import sys
 import pytest
 
 from safeclient import SharedList
-from safeclient._shared_list import naming
+from safeclient._shared_list import turns
 from tests.cache.support import DEADLINE, FORK, Signal, child, finish, in_parallel, kill
+from tests.processes import open_descriptors
 
 
 def test_one_rank_builds_and_the_others_never_start_their_items():
@@ -36,7 +37,7 @@ def test_a_waiter_builds_in_place_of_a_lost_builder(monkeypatch, fate):
 
     def rank():
         if fate == "stalled":
-            monkeypatch.setattr(naming, "PATIENCE", 0.1)
+            monkeypatch.setattr(turns, "PATIENCE", 0.1)
         waiting.send()
         assert list(SharedList(iter("ab"), name=fate)) == ["a", "b"]
 
@@ -56,6 +57,33 @@ def test_items_at_hand_are_compared_with_the_other_ranks(caplog, mine, warned):
         built.wait()
         assert list(SharedList(mine, name)) == mine
     assert ("other items in another rank" in caplog.text) == warned
+
+
+def test_a_builders_forked_child_does_not_keep_its_turn(caplog, monkeypatch):
+    forked, done = Signal(), Signal()
+
+    def items():
+        if not os.fork():
+            forked.send()
+            done.wait()
+            os._exit(0)
+        yield Signal().then_hang()
+
+    monkeypatch.setattr(turns, "PATIENCE", 5)
+    with child(SharedList, items(), "forking builder"):
+        forked.wait()
+    try:
+        assert list(SharedList(iter("a"), "forking builder")) == ["a"]
+    finally:
+        done.send()
+    assert not caplog.text
+
+
+def test_a_dropped_list_leaves_nothing_open():
+    before = open_descriptors()
+    for _ in range(20):
+        SharedList([1], name="dropped")
+    assert open_descriptors() <= before
 
 
 def test_a_name_used_again_means_a_new_list():

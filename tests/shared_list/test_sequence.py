@@ -1,17 +1,23 @@
 import collections.abc
 import copy
+import ctypes
+import errno
+import fcntl
+import mmap
 import multiprocessing
 import os
 import pickle
 import subprocess
 import sys
 import tracemalloc
+import types
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from safeclient import InvalidArgumentError, NotFoundError, SharedList
+from safeclient import InvalidArgumentError, SafeClientError, SharedList
+from safeclient._shared_list import holders, memory_file
 from tests.cache.support import DEADLINE, Signal, child, finish, kill
 
 ITEMS = st.one_of(
@@ -60,17 +66,13 @@ def test_bad_input_is_named_and_leaves_nothing_open(arguments, message):
     assert len(os.listdir("/proc/self/fd")) <= before
 
 
-def test_it_builds_in_bounded_memory_and_pickles_as_a_handle():
+def test_it_builds_in_bounded_memory():
     tracemalloc.start()
     shared = SharedList(f"{number:0100}" for number in range(100_000))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 500_000
-    before = len(os.listdir("/proc/self/fd"))
-    copies = [pickle.loads(pickle.dumps(shared)) for _ in range(100)]
-    assert len(os.listdir("/proc/self/fd")) <= before
-    assert len(pickle.dumps(shared)) < 400
-    assert copies[-1][-1] == f"{99_999:0100}"
+    assert shared[-1] == f"{99_999:0100}"
 
 
 def check_numbers(*lists):
@@ -107,22 +109,49 @@ print(*safeclient.SharedList(iter("ab"), "name"))
     assert subprocess.check_output([sys.executable, "-c", code], timeout=DEADLINE) == b"a b\n"
 
 
+def test_it_works_where_libc_has_no_memfd_create(monkeypatch):
+    old_libc = types.SimpleNamespace(syscall=ctypes.CDLL(None, use_errno=True).syscall)
+    monkeypatch.setattr(memory_file, "_libc", old_libc)
+    assert list(SharedList(["a"])) == ["a"]
+    monkeypatch.setattr(memory_file, "_SYSCALL_NUMBERS", {})
+    with pytest.raises(SafeClientError, match="SharedList needs memfd_create"):
+        SharedList(["a"])
+
+
+def test_it_maps_as_linux_5_10_and_gvisor_demand(monkeypatch):
+    """soak/old_kernel.py does this on the real kernel."""
+    real = mmap.mmap
+
+    def refusing(fd, length, flags=mmap.MAP_SHARED, prot=mmap.PROT_READ | mmap.PROT_WRITE):
+        if flags == mmap.MAP_SHARED and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE:
+            raise PermissionError(errno.EPERM, "Operation not permitted")
+        return real(fd, length, flags, prot)
+
+    monkeypatch.setattr(mmap, "mmap", refusing)
+    assert list(SharedList(["a"], name="old kernel")) == ["a"]
+
+
 def test_it_outlives_its_builder_and_goes_with_its_last_user():
     handles, attached = Signal(), Signal()
 
     def build():
-        handles.send(pickle.dumps(SharedList(range(3))))
+        shared = SharedList(range(3))
+        handles.send((pickle.dumps(shared), shared._buffer.label, os.fstat(shared._buffer.fd)))
         Signal().then_hang()
 
+    def attach_late():
+        shared = pickle.loads(handle)
+        check_numbers(shared)
+        assert os.path.samestat(os.fstat(shared._buffer.fd), original)
+
     with child(build) as builder:
-        handle = handles.wait()
+        handle, label, original = handles.wait()
         with child(lambda: attached.then_hang(pickle.loads(handle))):
             attached.wait()
             kill(builder)
-            with child(lambda: check_numbers(pickle.loads(handle))) as latecomer:
+            with child(attach_late) as latecomer:
                 finish(latecomer)
-    with pytest.raises(NotFoundError, match=r"only a handle.*list\(shared\)"):
-        pickle.loads(handle)
+    assert not list(holders.finished(label))
 
 
 def test_it_needs_neither_numpy_nor_torch():

@@ -29,3 +29,40 @@ def test_torchruns_ranks_share_one_list(tmp_path):
     )
     assert output.count("builds the list") == 1
     assert output.count("read 20,000 labels") == 2
+
+
+UNDER_LIGHTNING = """
+import lightning, safeclient, torch
+
+early = safeclient.SharedList(lambda: range(4), name="before fit")
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+
+    def setup(self, stage):
+        self.late = safeclient.SharedList(lambda: range(4), name="in setup")
+
+    def on_train_start(self):
+        identities = early._buffer.identity.hex(), self.late._buffer.identity.hex()
+        with open(f"rank-{self.global_rank}", "w") as file:
+            print(identities, file=file)
+
+    def training_step(self, batch):
+        return self.weight * batch.sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1)
+
+trainer = lightning.Trainer(
+    accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, barebones=True
+)
+trainer.fit(Model(), torch.utils.data.DataLoader(early))
+"""
+
+
+def test_lightnings_ranks_share_lists_built_before_and_during_fit(tmp_path):
+    (tmp_path / "job.py").write_text(UNDER_LIGHTNING)
+    subprocess.run([sys.executable, "job.py"], cwd=tmp_path, check=True, timeout=150)
+    assert (tmp_path / "rank-0").read_text() == (tmp_path / "rank-1").read_text()

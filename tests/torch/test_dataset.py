@@ -1,5 +1,4 @@
 import io
-import pickle
 import tarfile
 import threading
 
@@ -91,8 +90,7 @@ def test_a_workers_error_arrives_with_its_type_and_key(bucket, urls):
         list(loader)
 
 
-def test_it_pickles_small_and_refuses_bad_input():
-    assert len(pickle.dumps(S3Dataset(f"s3://bucket/{n}" for n in range(50_000)))) < 2000
+def test_it_refuses_bad_input():
     for arguments, words in [
         ({"urls": "s3://bucket/"}, "from_prefix"),
         ({"urls": ["photo.jpg"]}, "not an S3 URL"),

@@ -5,12 +5,11 @@ against the size of /dev/shm. It holds the items, then their offsets, then a foo
 """
 
 import array
-import mmap
 import os
 import pickle
 import struct
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
 
 from safeclient._errors import InvalidArgumentError
@@ -40,7 +39,7 @@ class Buffer:
         weakref.finalize(self, os.close, fd).atexit = False
         self.fd = fd
         self.label = label
-        self._memory = mmap.mmap(fd, 0, prot=mmap.PROT_READ)
+        self._memory = memory_file.map_sealed(fd)
         footer_at = len(self._memory) - _FOOTER.size
         self.count: int
         self.identity: bytes
@@ -51,12 +50,24 @@ class Buffer:
     def raw(self, index: int) -> bytes:
         return self._memory[self._offsets[index] : self._offsets[index + 1]]
 
+    def pieces(self, size: int) -> Iterator[bytes]:
+        """The whole file, for `rebuild`."""
+        return (self._memory[at : at + size] for at in range(0, len(self._memory), size))
+
 
 def build(items: Iterable[object], label: str) -> Buffer:
+    return _fill(lambda file: _write(items, file), label)
+
+
+def rebuild(pieces: Iterable[bytes], label: str) -> Buffer:
+    return _fill(lambda file: file.writelines(pieces), label)
+
+
+def _fill(write: Callable[[BinaryIO], None], label: str) -> Buffer:
     fd = memory_file.create(label)
     try:
         with open(fd, "wb", 1 << 16, closefd=False) as file:
-            _write(items, file)
+            write(file)
         memory_file.seal(fd)
     except BaseException:
         os.close(fd)

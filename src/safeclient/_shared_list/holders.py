@@ -1,26 +1,22 @@
-"""Reaching a buffer through any process of this user that has it open."""
+"""Reaching a buffer through any process of this user that has it open.
 
-import collections
+A process that /proc hides or refuses is passed over, so finding nothing proves nothing.
+"""
+
 import contextlib
-import copyreg
-import itertools
-import multiprocessing.context
-import multiprocessing.reduction
 import os
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
 
 from safeclient._errors import NotFoundError
 from safeclient._shared_list.buffer import Buffer
 from safeclient._shared_list.memory_file import is_sealed
 
-_MOST_PASSED = 32  # forkserver can hand a process only 251 descriptors, for all purposes
+OUT_OF_REACH = (FileNotFoundError, PermissionError, ProcessLookupError)
+_BEFORE_LABEL, _AFTER_LABEL = "/memfd:", " (deleted)"
 
-_passed: "weakref.WeakKeyDictionary[object, Iterator[int]]" = weakref.WeakKeyDictionary()
 _attached: "weakref.WeakValueDictionary[bytes, Buffer]" = weakref.WeakValueDictionary()
-# A handle put on a queue is often loaded after its sender has dropped the list.
-_recently_pickled: collections.deque[Buffer] = collections.deque(maxlen=4)
 
 
 def remember(buffer: Buffer) -> Buffer:
@@ -28,72 +24,70 @@ def remember(buffer: Buffer) -> Buffer:
     return _attached.setdefault(buffer.identity, buffer)
 
 
-def _reduce(buffer: Buffer) -> tuple[Any, ...]:
-    starting = multiprocessing.context.get_spawning_popen()
-    if starting and next(_passed.setdefault(starting, itertools.count())) < _MOST_PASSED:
-        # The new process inherits the descriptor, so it needs no holder to outlast its start.
-        return _inherit, (multiprocessing.reduction.DupFd(buffer.fd), buffer.label)
-    if buffer not in _recently_pickled:
-        _recently_pickled.append(buffer)
-    return _attach, (buffer.label, buffer.identity, f"/proc/{os.getpid()}/fd/{buffer.fd}")
-
-
-copyreg.pickle(Buffer, _reduce)
-
-
-def _inherit(passed: Any, label: str) -> Buffer:
-    fd = passed.detach()
-    os.set_inheritable(fd, False)
-    return remember(Buffer(fd, label))
-
-
-def _attach(label: str, identity: bytes, likely: str) -> Buffer:
+def find(label: str, identity: bytes) -> Buffer | None:
     if known := _attached.get(identity):
         return known
-    for buffer in finished(label, likely):
-        if buffer.identity == identity:
-            return remember(buffer)
-    raise NotFoundError(
-        "this SharedList is gone: its pickle is only a handle, which works while one of your"
-        " processes on the same node holds the list. To save the items, pickle list(shared)"
-    )
+    return next((remember(each) for each in finished(label) if each.identity == identity), None)
 
 
-def finished(label: str, likely: str | None = None) -> Iterator[Buffer]:
-    for fd in _open_all(label, likely):
+def finished(label: str, pid: int | None = None) -> Iterator[Buffer]:
+    """The buffers whose labels start with `label`, in one process or in all."""
+    for fd, whole_label in _open_all(label, [pid] if pid else _pids()):
         if is_sealed(fd):
-            yield Buffer(os.dup(fd), label)
+            yield Buffer(os.dup(fd), whole_label)
 
 
 def bytes_written(label: str) -> int:
-    return max((os.fstat(fd).st_size for fd in _open_all(label, None)), default=0)
+    return max((os.fstat(fd).st_size for fd, _ in _open_all(label, _pids())), default=0)
 
 
-def _open_all(label: str, likely: str | None) -> Iterator[int]:
+def _open_all(label: str, pids: Iterable[int]) -> Iterator[tuple[int, str]]:
     """Each descriptor is closed when the next is asked for."""
-    target = f"/memfd:{label} (deleted)"
-    for path in _descriptor_paths(likely):
+    for path in (f"/proc/{pid}/fd/{fd}" for pid in pids for fd in _listed(f"/proc/{pid}/fd")):
         try:
-            if os.readlink(path) != target:
+            target = os.readlink(path)
+            if not target.startswith(_BEFORE_LABEL + label):
                 continue
             fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        except (FileNotFoundError, PermissionError, ProcessLookupError):
+        except OUT_OF_REACH:
             continue
         try:
             # The number may have been used again since. And items are unpickled, so another
             # user's file of the same name must never be taken.
             if os.readlink(f"/proc/self/fd/{fd}") == target and os.fstat(fd).st_uid == os.geteuid():
-                yield fd
+                yield fd, target.removeprefix(_BEFORE_LABEL).removesuffix(_AFTER_LABEL)
         finally:
             os.close(fd)
 
 
-def _descriptor_paths(likely: str | None) -> Iterator[str]:
-    if likely:
-        yield likely
+def _pids() -> list[int]:
     # The newest processes are the likeliest to belong to this job.
-    for pid in sorted(map(int, filter(str.isdigit, os.listdir("/proc"))), reverse=True):
-        numbers: list[str] = []
-        with contextlib.suppress(FileNotFoundError, PermissionError, ProcessLookupError):
-            numbers = os.listdir(f"/proc/{pid}/fd")
-        yield from (f"/proc/{pid}/fd/{number}" for number in numbers)
+    return sorted(map(int, filter(str.isdigit, _listed("/proc"))), reverse=True)
+
+
+def _listed(folder: str) -> list[str]:
+    with contextlib.suppress(*OUT_OF_REACH):
+        return os.listdir(folder)
+    return []
+
+
+def _attach(label: str, identity: bytes, path: str) -> Buffer:
+    """Loads the first form of pickle, a handle with no items. Stored pickles name this function."""
+    return find(label, identity) or Gone(label, identity)
+
+
+class Gone(Buffer):
+    """Stands for a handle's lost items, so that the checkpoint around it still loads and saves."""
+
+    def __init__(self, label: str, identity: bytes) -> None:
+        self.label, self.identity = label, identity
+
+    @property
+    def count(self) -> NoReturn:  # type: ignore[override]
+        raise NotFoundError(
+            "this SharedList's items are gone: an earlier safeclient pickled only a handle to them,"
+            " and no process here holds the list. Build the list, or its S3Dataset, again"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _attach, (self.label, self.identity, "")

@@ -1,51 +1,126 @@
-"""Which processes are ranks of one launch, and so mean the same thing by a name."""
+"""Which processes are ranks of one launch, and so mean the same thing by a name.
 
+A launch is known by its launcher: the nearest ancestor that was not itself started as a rank.
+/proc may hide or refuse any ancestor, and none of that is an error.
+"""
+
+import contextlib
 import multiprocessing
 import os
+import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-_SETTINGS = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
-_RANKS_AND_SIZES = {
-    "LOCAL_RANK": "WORLD_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_RANK": "OMPI_COMM_WORLD_SIZE",
-    "SLURM_LOCALID": "SLURM_STEP_NUM_TASKS",
-}
+from safeclient._launch import job_variables, placement, start_environment
+from safeclient._shared_list.holders import OUT_OF_REACH
 
-
-def launch_identity() -> str:
-    """Equal in all ranks of a launch on this node, and in no other job, earlier run or restart."""
-    parent = multiprocessing.parent_process()
-    pid = parent.pid if parent and parent.pid else os.getpid()
-    settings = [os.environ.get(name) for name in _SETTINGS]  # one parent may start several jobs
-    try:
-        # What a process was started with, not os.environ: a launcher may be a rank as well.
-        environment = _environment(pid)
-        if variable := _rank_variable(environment):
-            launcher = pid
-            while launcher and variable in _environment(launcher):
-                launcher = int(_status(launcher)[1])
-            # Where the variable is set for a whole container, it says nothing of a launcher.
-            pid = launcher or pid
-        return f"{pid} {_status(pid)[19]} {settings}"
-    except (FileNotFoundError, ProcessLookupError):
-        return os.urandom(16).hex()  # the launcher has gone, so nobody is known to be a peer
+# With one of these, the job's variables are enough to stand in for a launcher that is hidden.
+_JOB_IDS = ("SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "TORCHELASTIC_RUN_ID")
+_SET_BY_RAY = ("RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT")
+_OUT_OF_SIGHT = "its launcher is outside its namespace"
 
 
-def _rank_variable(environment: dict[str, str]) -> str | None:
-    # A rank with no peers says nothing of a launcher: unrelated jobs are started that way from
-    # one shell, and an interactive shell under Slurm is itself a step of one task.
-    sizes = ((rank, environment.get(size, "1")) for rank, size in _RANKS_AND_SIZES.items())
-    return next((rank for rank, size in sizes if rank in environment and size != "1"), None)
+class Scope(NamedTuple):
+    """The first two are equal in a node's ranks, and in no other job, earlier run or restart."""
+
+    launcher: str
+    settings: list[str | None]  # one launcher may start several jobs, or one job several times
+    rank_zero: int | None  # the pid of a rank 0 that started this rank, as under Lightning
+    doubt: str | None  # why the node's other ranks may have another scope
 
 
-def _environment(pid: int) -> dict[str, str]:
-    try:
-        raw = Path(f"/proc/{pid}/environ").read_bytes()
-    except PermissionError:
-        return {}
-    return dict(pair.partition("=")[::2] for pair in os.fsdecode(raw).split("\0"))
+def current_scope() -> Scope:
+    own = _own_pid()
+    pid = _multiprocessing_parent(own) or own
+    # What a process was started with, not os.environ: a launcher may be a rank as well.
+    environment = _environment(pid) or {}
+    rank_zero = doubt = None
+    if placement(environment):
+        launcher, rank_zero, doubt = _climb(pid, environment)
+    elif pid == own and placement(os.environ):
+        # Ray tells a running worker its rank. Any other such process may start the rest itself.
+        by_ray = all(name in os.environ for name in _SET_BY_RAY)
+        launcher = _identity(_parent(own) if by_ray else own)
+        doubt = None if by_ray else "it set its own rank, which tells nothing of its launcher"
+    else:
+        launcher = _identity(pid)
+    # A node's first rank may be its only one, and one rank has to build anyway.
+    place = placement(os.environ)
+    if not (place and place.local_rank):
+        rank_zero = doubt = None
+    return Scope(launcher, job_variables(os.environ), rank_zero, doubt)
+
+
+def _climb(pid: int, environment: Mapping[str, str]) -> tuple[str, int | None, str | None]:
+    """A rank's `Scope`, less the settings."""
+    launcher, rank_zero, started_with = pid, None, environment
+    stand_in = "hidden" if any(name in environment for name in _JOB_IDS) else None
+    while parent := _parent(pid):
+        above = _environment(parent)
+        if above is None:
+            # slurmstepd, or a container's wrapper around this one task.
+            doubt = _OUT_OF_SIGHT if not stand_in and in_user_namespace() else None
+            return stand_in or _identity(parent), rank_zero, doubt
+        left_torchrun = "TORCHELASTIC_RUN_ID" in environment.keys() - above.keys()
+        if left_torchrun or placement(above) != placement(environment):
+            launcher = parent
+            if "LOCAL_RANK" in environment and environment.get("RANK") == above.get("RANK"):
+                rank_zero = rank_zero or parent
+        if left_torchrun or not placement(above):
+            return _identity(parent), rank_zero, None
+        pid, environment = parent, above
+    # The variables are set for the whole container, so only a change in them shows a launcher.
+    doubt = _OUT_OF_SIGHT if placement(environment) == placement(started_with) else None
+    return stand_in or _identity(launcher), rank_zero, doubt
+
+
+def in_user_namespace() -> bool:
+    return (_read("self/uid_map") or b"").split() not in ([], [b"0", b"0", b"4294967295"])
+
+
+def _multiprocessing_parent(own: int) -> int | None:
+    if parent := multiprocessing.parent_process():
+        if own == os.getpid():
+            return parent.pid
+    elif not any(word.startswith("from multiprocessing.") for word in sys.orig_argv):
+        return None
+    # A new process imports the main module before multiprocessing tells it of its parent.
+    pid = _parent(own)
+    is_server = b"from multiprocessing.forkserver" in (_read(f"{pid}/cmdline") or b"")
+    return _parent(pid) if is_server else pid
+
+
+def _own_pid() -> int:
+    """As /proc numbers it, which may belong to an outer PID namespace."""
+    with contextlib.suppress(OSError):
+        return int(os.readlink("/proc/self"))
+    return os.getpid()
+
+
+def _identity(pid: int) -> str:
+    """The time of its start, where that shows, tells it from an earlier owner of the pid."""
+    return f"{pid} {_status(pid)[19:20]}"
+
+
+def _parent(pid: int) -> int:
+    if status := _status(pid):
+        return int(status[1])
+    return os.getppid() if pid == os.getpid() else 0
+
+
+def _environment(pid: int) -> Mapping[str, str] | None:
+    with contextlib.suppress(*OUT_OF_REACH):
+        return start_environment(pid)
+    return os.environ if pid == os.getpid() else None
 
 
 def _status(pid: int) -> list[str]:
     """The fields of /proc/PID/stat after the command: the parent is second, the start 20th."""
-    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+    return (_read(f"{pid}/stat") or b"").rpartition(b")")[2].decode().split()
+
+
+def _read(name: str) -> bytes | None:
+    with contextlib.suppress(*OUT_OF_REACH):
+        return Path("/proc", name).read_bytes()
+    return None

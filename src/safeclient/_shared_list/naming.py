@@ -1,57 +1,46 @@
-"""One rank builds a named list, and the others attach.
-
-The right to build is a lock on one byte of an empty file, which all of a user's lists share. It
-ends with its holder, and a waiter then builds in its place. No other lock is taken under it,
-unless the items themselves build a named list.
-"""
+"""One rank builds a named list, and the others attach. One that cannot says so."""
 
 import collections
-import contextlib
 import hashlib
 import itertools
-import logging
-import os
-import tempfile
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from safeclient._byte_locks import try_lock_byte, unlock_byte
-from safeclient._errors import AccessDeniedError
-from safeclient._fork import Descriptor
-from safeclient._shared_list import holders
-from safeclient._shared_list.launch import launch_identity
-
-PATIENCE = 600.0
+from safeclient._shared_list import holders, turns
+from safeclient._shared_list.buffer import Buffer
+from safeclient._shared_list.launch import current_scope
 
 _uses: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
-log = logging.getLogger("safeclient")
 
 
-def next_label(name: str) -> str:
-    """A process's nth list of a name is every other rank's nth, so a name can be used again."""
-    scope = ascii((launch_identity(), name, next(_uses[name])))
-    return f"safeclient-list-{hashlib.sha256(scope.encode()).hexdigest()[:32]}"
+def attach_or_build(name: str, build: Callable[[str], Buffer]) -> tuple[Buffer, bool]:
+    """The list, and whether this process built it by calling `build(label)`."""
+    scope = current_scope()
+    # A process's nth list of a name is every other rank's nth, so a name can be used again.
+    stem = f"safeclient-list-{_digest(scope.launcher, name, next(_uses[name]))}"
+    label = stem + _digest(scope.settings)
+    with turns.turn_to_build(label, label, f"SharedList {name!r}"):
+        # Rank 0 may have built it before it chose the settings and started the other ranks.
+        found = next(holders.finished(stem, scope.rank_zero), None) if scope.rank_zero else None
+        found = found or next(holders.finished(label), None)
+        if found or not turns.is_announced(label):
+            if not found and scope.doubt:
+                _warn_of_copy(name, scope.doubt)
+            buffer = holders.remember(found or build(label))
+            turns.announce(buffer)
+            return buffer, not found
+    # Out of turn, since each of the other ranks may have to do the same.
+    _warn_of_copy(name, "another rank holds it, but /proc does not let this one open its files")
+    return build(label), True
 
 
-@contextlib.contextmanager
-def turn_to_build(label: str, name: str) -> Iterator[None]:
-    """Wait until nobody else is building, or the builder has added nothing for a long time."""
-    path = os.path.join(tempfile.gettempdir(), f"safeclient-lists-{os.geteuid()}.lock")
-    byte = int(label[-15:], 16)
-    with Descriptor(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW) as file:
-        if os.fstat(file.fd).st_uid != os.geteuid():
-            raise AccessDeniedError(f"{path} belongs to another user: set TMPDIR to another folder")
-        written, deadline = 0, time.monotonic() + PATIENCE
-        while not try_lock_byte(file.fd, byte):
-            if time.monotonic() >= deadline:
-                before, written = written, holders.bytes_written(label)
-                if written == before:
-                    log.warning("The builder of SharedList %r has stalled; building another.", name)
-                    break
-                deadline = time.monotonic() + PATIENCE
-            time.sleep(0.01)
-        try:
-            yield
-        finally:
-            if file.fd >= 0:
-                unlock_byte(file.fd, byte)
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
+
+
+def _warn_of_copy(name: str, reason: str) -> None:
+    turns.log.warning(
+        "This rank builds its own copy of SharedList %r: %s. To share one copy, start a node's"
+        " ranks from one launcher, such as torchrun, inside one container.",
+        name,
+        reason,
+    )

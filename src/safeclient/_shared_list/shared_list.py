@@ -1,23 +1,26 @@
 """A read-only list that a node holds once."""
 
+import copyreg
 import operator
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TypeVar, overload
 
 from safeclient._errors import InvalidArgumentError
-from safeclient._shared_list import holders, naming
+from safeclient._shared_list import holders, naming, pickling, turns
 from safeclient._shared_list.buffer import Buffer, build, decode, encode
 
 T = TypeVar("T")
+
+copyreg.pickle(Buffer, pickling.reduce)
 
 
 class SharedList(Sequence[T]):
     """A read-only sequence of picklable items, held once for all workers of a node.
 
     Reading an ordinary list changes its reference counts, which copies it into every worker. This
-    one keeps its items encoded in shared memory, and each read returns a new object. It pickles
-    as a small handle, which works on this node for as long as any process holds the list.
+    one keeps its items encoded in shared memory, and each read returns a new object. Its pickle
+    holds the items and loads anywhere; where the list is still in memory, loading attaches to it.
 
     Args:
         items: Any iterable, which is read once and never held whole, or a function that returns
@@ -64,6 +67,8 @@ class SharedList(Sequence[T]):
         return map(decode, map(self._buffer.raw, range(self._buffer.count)))
 
     def __repr__(self) -> str:
+        if isinstance(self._buffer, holders.Gone):
+            return f"<{type(self).__name__} whose items are gone>"
         return f"<{type(self).__name__} of {len(self):,} items>"
 
     def __copy__(self) -> "SharedList[T]":
@@ -90,13 +95,9 @@ def _build_unnamed(items: object) -> Buffer:
 
 
 def _build_or_attach(items: object, name: str) -> Buffer:
-    label = naming.next_label(name)
-    with naming.turn_to_build(label, name):
-        found = next(holders.finished(label), None)
-        if not found:
-            return build(_iterable(items), label)
-    if isinstance(items, Collection) and not _holds(found, items):
-        naming.log.warning(
+    found, built = naming.attach_or_build(name, lambda label: build(_iterable(items), label))
+    if not built and isinstance(items, Collection) and not _holds(found, items):
+        turns.log.warning(
             "SharedList %r has other items in another rank, so this rank keeps its own copy.", name
         )
         return _build_unnamed(items)

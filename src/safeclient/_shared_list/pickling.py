@@ -1,0 +1,49 @@
+"""A buffer's two pickles: a descriptor for a process that is starting, and otherwise its bytes.
+
+Nothing tells a checkpoint from a message to a neighbour, so the bytes always travel, and loading
+uses them only where the buffer cannot be reached.
+"""
+
+import itertools
+import multiprocessing.context
+import multiprocessing.reduction
+import os
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from zlib_ng import zlib_ng
+
+from safeclient._shared_list import holders, turns
+from safeclient._shared_list.buffer import Buffer, rebuild
+
+_MOST_BY_FORKSERVER = 64  # it can hand a process only 251 descriptors, for all purposes
+_PIECE = 1 << 20  # bounds the memory of both ends; torch.save's protocol holds no string of 4 GiB
+_FAST = 2  # level 1 leaves a list of URLs half as large again
+
+_passed: "weakref.WeakKeyDictionary[object, Iterator[int]]" = weakref.WeakKeyDictionary()
+
+
+def reduce(buffer: Buffer) -> tuple[Any, ...]:
+    starting = multiprocessing.context.get_spawning_popen()
+    if starting and (
+        getattr(starting, "method", None) != "forkserver"
+        or next(_passed.setdefault(starting, itertools.count())) < _MOST_BY_FORKSERVER
+    ):
+        return _inherit, (multiprocessing.reduction.DupFd(buffer.fd), buffer.label)
+    pieces = [zlib_ng.compress(piece, _FAST) for piece in buffer.pieces(_PIECE)]
+    return _load, (buffer.label, buffer.identity, pieces)
+
+
+def _inherit(passed: Any, label: str) -> Buffer:
+    fd = passed.detach()
+    os.set_inheritable(fd, False)
+    return holders.remember(Buffer(fd, label))
+
+
+def _load(label: str, identity: bytes, pieces: list[bytes]) -> Buffer:
+    """Stored pickles name this function, and hold a buffer's layout."""
+    # In turn, so that ranks which load one checkpoint at the same moment end with one copy.
+    with turns.turn_to_build(f"safeclient-load-{identity.hex()}", label, "a pickled SharedList"):
+        found = holders.find(label, identity)
+        return found or holders.remember(rebuild(map(zlib_ng.decompress, pieces), label))

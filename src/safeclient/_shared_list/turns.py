@@ -1,0 +1,80 @@
+"""Who may build a list, and whether anyone holds it, as names of abstract Unix sockets.
+
+Nothing is sent: binding a name is the lock. Unlike a file's lock it needs no folder, so it works
+between tasks that each have a /tmp, a /proc and a user namespace of their own.
+
+Invariants:
+- A name ends with the process that bound it. Forked children do not keep it.
+- No other turn is taken during a turn, unless the items themselves build or load a list.
+"""
+
+import contextlib
+import errno
+import logging
+import socket
+import time
+import weakref
+from collections.abc import Iterator
+
+from safeclient._fork import Descriptor
+from safeclient._shared_list import holders
+from safeclient._shared_list.buffer import Buffer
+
+PATIENCE = 600.0
+
+log = logging.getLogger("safeclient")
+
+
+@contextlib.contextmanager
+def turn_to_build(turn: str, label: str, subject: str) -> Iterator[None]:
+    """Wait until nobody else has the turn, or nothing was added under `label` for a long time."""
+    with contextlib.ExitStack() as stack:
+        try:
+            if bound := _wait_to_bind(turn, label):
+                stack.enter_context(bound)
+            else:
+                log.warning("The builder of %s has stalled; building another.", subject)
+        except OSError as error:
+            log.warning("Ranks may each keep a copy of %s: no Unix socket (%s).", subject, error)
+        yield
+
+
+def announce(buffer: Buffer) -> None:
+    """Let `is_announced` tell, while the buffer lives. Call both during the list's turn."""
+    with contextlib.suppress(OSError):
+        if bound := _try_to_bind(f"{buffer.label}-held"):
+            weakref.finalize(buffer, bound.close).atexit = False
+
+
+def is_announced(label: str) -> bool:
+    with contextlib.suppress(OSError):
+        if not (bound := _try_to_bind(f"{label}-held")):
+            return True
+        bound.close()
+    return False
+
+
+def _wait_to_bind(name: str, label: str) -> Descriptor | None:
+    written, deadline = 0, time.monotonic() + PATIENCE
+    while not (bound := _try_to_bind(name)):
+        if time.monotonic() >= deadline:
+            before, written = written, holders.bytes_written(label)
+            if written == before:
+                return None
+            deadline = time.monotonic() + PATIENCE
+        time.sleep(0.01)
+    return bound
+
+
+def _try_to_bind(name: str) -> Descriptor | None:
+    def bind() -> int:
+        with socket.socket(socket.AF_UNIX) as unconnected:
+            unconnected.bind(f"\0{name}")
+            return unconnected.detach()
+
+    try:
+        return Descriptor.made_by(bind)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        return None

@@ -1,0 +1,97 @@
+"""An S3Dataset that is saved, copied or sent, and read where its process has gone."""
+
+import copy
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+
+import safeclient
+from tests.processes import DEADLINE, START_METHODS, in_child
+
+torch = pytest.importorskip("torch")
+from torch.utils.data import DataLoader  # noqa: E402
+
+from safeclient.torch import S3Dataset  # noqa: E402
+
+EXPECTED = [(number, f"label {number}") for number in range(3)]
+
+
+@pytest.fixture
+def make(scripted):
+    urls = [scripted.put(str(number), b"%d" % number) for number in range(3)]
+    return lambda fetcher=None: S3Dataset(urls, int, fetcher, labels=dict(EXPECTED).values())
+
+
+def items_of(dataset):
+    return dataset.__getitems__(range(len(dataset)))
+
+
+@pytest.mark.parametrize("library", ["pickle", "cloudpickle"])
+def test_a_pickle_is_read_after_its_process_has_gone(make, library):
+    dumps = pytest.importorskip(library).dumps
+    dataset = pickle.loads(in_child(lambda: dumps(make())))
+    assert items_of(dataset) == items_of(copy.deepcopy(dataset)) == EXPECTED
+
+
+def test_a_checkpoint_loads_where_the_cache_and_profile_are_missing(make, tmp_path):
+    def save():
+        (tmp_path / "config").write_text("[profile cluster]\nregion = us-east-1\n")
+        os.environ["AWS_CONFIG_FILE"] = str(tmp_path / "config")
+        cached = safeclient.S3Fetcher(cache=safeclient.Cache(tmp_path / "cache", "1mb"))
+        datasets = make(cached), make(safeclient.S3Fetcher(profile="cluster"))
+        torch.save((torch.ones(2), *datasets), tmp_path / "checkpoint")
+
+    in_child(save)
+    shutil.rmtree(tmp_path / "cache")
+    weights, cached, with_profile = torch.load(tmp_path / "checkpoint", weights_only=False)
+    assert (weights.tolist(), items_of(cached)) == ([1, 1], EXPECTED)
+    assert list(with_profile.urls) == list(cached.urls)
+
+
+def test_lightning_loads_a_dataset_among_the_hyperparameters(make, tmp_path):
+    import lightning
+
+    class Model(lightning.LightningModule):
+        def __init__(self, dataset):
+            super().__init__()
+            self.save_hyperparameters()
+            self.weight = torch.nn.Parameter(torch.zeros(()))
+
+        def training_step(self, batch):
+            return -self.weight * batch[0].sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1)
+
+    def train():
+        model, logger = Model(make()), lightning.pytorch.loggers.CSVLogger(tmp_path)
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, logger=logger)
+        trainer.fit(model, DataLoader(model.hparams.dataset))
+
+    in_child(train)
+    model = Model.load_from_checkpoint(next(tmp_path.rglob("*.ckpt")), weights_only=False)
+    assert (model.weight.item(), items_of(model.hparams.dataset)) == (3, EXPECTED)
+
+
+def test_a_checkpoint_with_only_handles_gives_its_weights(tmp_path):
+    stored = torch.load(Path(__file__).with_name("checkpoint-with-handles.pt"), weights_only=False)
+    torch.save(stored, tmp_path / "saved again")
+    stored = torch.load(tmp_path / "saved again", weights_only=False)
+    assert stored["weights"].tolist() == [0, 1, 2]
+    with pytest.raises(safeclient.NotFoundError, match="Build the list, or its S3Dataset, again"):
+        list(DataLoader(stored["dataset"]))
+
+
+def memory_files(_=None, dataset=None):
+    dataset = dataset or torch.utils.data.get_worker_info().dataset
+    return [os.fstat(shared._buffer.fd).st_ino for shared in (dataset.urls, dataset._labels)]
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+def test_workers_share_the_lists_of_a_loaded_dataset(make, method):
+    dataset = pickle.loads(in_child(lambda: pickle.dumps(make())))
+    options = {"multiprocessing_context": method, "collate_fn": memory_files, "timeout": DEADLINE}
+    assert list(DataLoader(dataset, 3, num_workers=1, **options)) == [memory_files(None, dataset)]
