@@ -28,8 +28,11 @@ def cgroup_folders(membership: str, mount: Path = Path("/sys/fs/cgroup")) -> lis
 
 
 def read_limits(cgroups: list[Path], shm_folder: str) -> dict[str, int]:
-    machine = psutil.virtual_memory()
-    limits = {"memory_limit": machine.total, "memory_left": machine.available}
+    try:
+        machine = psutil.virtual_memory()
+        limits = {"memory_limit": machine.total, "memory_left": machine.available}
+    except OSError:  # /proc shows only processes, so only a cgroup can say what is left
+        limits = {"memory_limit": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")}
     with contextlib.suppress(OSError):
         shm = os.statvfs(shm_folder)
         limits["shm_left"] = shm.f_bavail * shm.f_frsize
@@ -58,5 +61,5 @@ def _apply_memory_limit(
         limits["cgroup_limit"] = min(int(text), limits.get("cgroup_limit", int(text)))
         # The page cache counts as used, but gives way. Version 1 lists its totals last.
         stat = dict(re.findall(rb"((?:in)?active_file) (\d+)", read(f"{folder}/memory.stat")))
-        left = int(text) - used + sum(map(int, stat.values()))
-        limits["memory_left"] = min(limits["memory_left"], max(left, 0))
+        left = max(int(text) - used + sum(map(int, stat.values())), 0)
+        limits["memory_left"] = min(left, limits.get("memory_left", left))

@@ -46,7 +46,11 @@ def pids() -> set[int]:
 
 
 def last_pid() -> int:
-    return int(read("/proc/loadavg").split()[4])
+    """Zero where the kernel hides it."""
+    try:
+        return int(read("/proc/loadavg").split()[4])
+    except OSError:
+        return 0
 
 
 def stat(pid: int) -> Stat:

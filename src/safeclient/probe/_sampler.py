@@ -29,16 +29,25 @@ def check_access(pid: int) -> None:
     """Raise `ProbeError` unless the memory of this process can be read."""
     if not os.path.exists("/proc/self/status"):
         raise ProbeError("the probe needs Linux with /proc mounted, and there is no /proc here")
+    if os.readlink("/proc/self") != str(os.getpid()):
+        raise ProbeError("/proc shows another PID namespace: mount one for this container")
     try:
         _procfs.stat(pid)
         os.close(os.open(f"/proc/{pid}/maps", os.O_RDONLY))
-    except PermissionError:
+    except OSError as error:
+        if not isinstance(error, PermissionError) and not _exists(pid):
+            raise ProbeError(f"there is no process {pid}") from None
         raise ProbeError(
-            f"no permission to read process {pid}: run the probe as the user who owns it,"
-            " or with CAP_SYS_PTRACE"
+            f"no permission to read process {pid}: run the probe as the user who owns it and in"
+            " its container, or with CAP_SYS_PTRACE"
         ) from None
-    except OSError:
-        raise ProbeError(f"there is no process {pid}") from None
+
+
+def _exists(pid: int) -> bool:
+    """Also where /proc is mounted with hidepid."""
+    with contextlib.suppress(OSError, OverflowError):
+        return pid > 0 and os.getpgid(pid) >= 0
+    return False
 
 
 class Sampler:
