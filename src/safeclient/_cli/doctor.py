@@ -1,13 +1,17 @@
-"""`safeclient doctor`: show how a URL is reached, try it, and say what to do about a failure."""
+"""`safeclient doctor`: try a URL and this machine, and say what to do about a failure."""
 
 import argparse
+import math
 import re
 import time
+from pathlib import Path
 
 import botocore.utils
 
+from safeclient._cache.cache import resolve_directory
+from safeclient._cli import machine
 from safeclient._cli.connection import add_connection_arguments, fetcher_from
-from safeclient._errors import SafeClientError
+from safeclient._errors import InvalidArgumentError, SafeClientError
 from safeclient._fetcher.fetcher import S3Fetcher
 from safeclient._s3.url import S3Url, parse_prefix, without_secrets
 from safeclient._sizes import format_size
@@ -57,11 +61,54 @@ _ADVICE = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("url", metavar="URL", help="an object, or a prefix that ends in /")
+    parser.epilog = (
+        "Exit status: 0 fine or only warnings, 1 a failure, 2 usage. With a URL and no --cache,"
+        " only the read decides it."
+    )
+    parser.add_argument(
+        "url",
+        metavar="URL",
+        nargs="?",
+        help="an object, or a prefix that ends in /; without one, only the machine is checked",
+    )
+    parser.add_argument(
+        "--cache",
+        metavar="FOLDER",
+        help="check this folder as the place for a cache (default: the default cache's)",
+    )
     add_connection_arguments(parser, timeout=8)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if not 0 < arguments.timeout < math.inf:
+        raise InvalidArgumentError(
+            f"timeout must be a positive number of seconds: {arguments.timeout!r}"
+        )
+    folder = None if arguments.cache is None else resolve_directory(arguments.cache)
+    if arguments.url is not None:
+        try:
+            _check_url(arguments)
+        except SafeClientError as error:
+            if not isinstance(error, InvalidArgumentError):
+                _check_machine(folder, arguments.timeout)
+            raise
+    failed = _check_machine(folder, arguments.timeout)
+    # Scripts run `doctor URL` to ask whether the URL can be read.
+    if failed and (arguments.url is None or folder):
+        raise SafeClientError(f"this machine failed these checks: {', '.join(failed)}")
+    return 0
+
+
+def _check_machine(folder: Path | None, timeout: float) -> list[str]:
+    failed = []
+    for label, finding in machine.check(folder, timeout):
+        _show(label, f"{finding.level}, {finding.text}")
+        if finding.level == machine.FAILED:
+            failed.append(label)
+    return failed
+
+
+def _check_url(arguments: argparse.Namespace) -> None:
     url, fetcher = parse_prefix(arguments.url), fetcher_from(arguments)
     endpoint = fetcher._endpoint
     settings, client = endpoint.settings, endpoint.client(url.bucket)
@@ -87,7 +134,6 @@ def run(arguments: argparse.Namespace) -> int:
         _show("Note", f"the bucket is in {region}; setting that region saves a redirect")
     if endpoint.clock_offset:
         _show("Note", f"this machine's clock is {abs(endpoint.clock_offset):,.0f} s off")
-    return 0
 
 
 def _show(label: str, value: object) -> None:

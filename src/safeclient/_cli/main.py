@@ -17,7 +17,7 @@ _COMMANDS = {
     "report": "render probe recordings, merging those of several nodes",
     "cache": "inspect, fill, check or empty a cache folder",
     "get": "copy an object or a prefix from S3",
-    "doctor": "show the settings in use for a URL, try a read and explain a failure",
+    "doctor": "check this machine, try a read of a URL, and explain each failure",
 }
 
 
