@@ -1,12 +1,15 @@
 # Each target does its own set-up. PYTHON picks the interpreter of a new venv.
 PYTHON ?= python3
-VENV ?= .venv
+# CONDA_PYTHON=3.12.4 takes that version from conda-forge instead.
+VENV ?= .venv$(CONDA_PYTHON:%=-%)
+NEW_VENV = $(if $(CONDA_PYTHON),$(CONDA_CREATE) "$(abspath $(@D))" python=$(CONDA_PYTHON) pip,$(PYTHON) -m venv --upgrade-deps $(@D))
+CONDA_CREATE = micromamba create --quiet --yes -c conda-forge --prefix
 # s3fs pins an older botocore, so the peers get a venv of their own.
 BENCH_VENV ?= .venv-bench
 OLDEST_STREAMING = 0.9.0
 PYTEST = $(VENV)/bin/python -m pytest -n 2 --dist loadfile
 BENCHMARKS ?= $(filter-out _%,$(basename $(notdir $(wildcard benchmarks/*.py))))
-SOAKS ?= cache_kills probe_workloads training two_nodes many_workers
+SOAKS ?= cache_kills probe_workloads training two_nodes many_workers old_kernel slurm ray_train
 
 .PHONY: demo test test-core lint bench soak minio
 
@@ -16,9 +19,9 @@ demo: $(VENV)/.demo
 test: $(VENV)/.test .tools/streaming-oldest minio
 	$(PYTEST) $(ARGS)
 
-# Without torch, for other Pythons: make test-core PYTHON=python3.10 VENV=.venv-310
+# Without torch, for other Pythons: make test-core CONDA_PYTHON=3.10
 test-core: $(VENV)/.test-core minio
-	$(PYTEST) $(ARGS)
+	$(PYTEST) --core $(ARGS)
 
 lint: $(VENV)/.test
 	$(VENV)/bin/ruff check
@@ -32,11 +35,11 @@ bench: $(BENCH_VENV)/.bench minio
 	done; $(BENCH_VENV)/bin/python -m benchmarks._plot; \
 	test -z "$$missed" || { echo "Failed or missed a target:$$missed"; exit 1; }
 
-soak: $(VENV)/.test minio
+soak: $(VENV)/.soak minio
 	@set -e; for name in $(SOAKS); do $(VENV)/bin/python -m soak.$$name; done
 
-$(VENV)/.demo $(VENV)/.test $(VENV)/.test-core $(BENCH_VENV)/.bench: pyproject.toml
-	test -x $(@D)/bin/pip || $(PYTHON) -m venv --upgrade-deps $(@D)
+$(VENV)/.demo $(VENV)/.test $(VENV)/.test-core $(VENV)/.soak $(BENCH_VENV)/.bench: pyproject.toml
+	test -x $(@D)/bin/pip || $(NEW_VENV)
 	$(@D)/bin/python -m pip install --quiet --editable ".[$(@F:.%=%)]" $(PINS)
 	touch $@
 
@@ -47,5 +50,5 @@ $(VENV)/.demo $(VENV)/.test $(VENV)/.test-core $(BENCH_VENV)/.bench: pyproject.t
 minio:
 	@if command -v minio >/dev/null || test -x .tools/minio/bin/minio; then :; \
 	elif command -v micromamba >/dev/null; then \
-		micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/minio" -c conda-forge minio-server; \
+		$(CONDA_CREATE) "$(CURDIR)/.tools/minio" minio-server; \
 	else echo "No minio or micromamba on PATH: moto stands in, and tests that need MinIO are skipped."; fi

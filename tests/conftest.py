@@ -1,5 +1,7 @@
 import gc
+import inspect
 import os
+import re
 import signal
 
 import hypothesis
@@ -19,6 +21,33 @@ hypothesis.settings.load_profile("seeded")
 
 RealServer = Minio if find_minio() else Moto
 IN_CI = os.environ.get("CI") == "true"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--core",
+        action="store_true",
+        help="leave out what needs an extra: each folder, file or test that calls importorskip",
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    if not config.getoption("core", False):
+        return None
+    if collection_path.is_dir():
+        conftest = collection_path / "conftest.py"
+        if str(conftest) != __file__ and conftest.exists():
+            return "importorskip(" in conftest.read_text() or None
+    elif collection_path.suffix == ".py":
+        return bool(re.search(r"^\S.*importorskip\(", collection_path.read_text(), re.M)) or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("core", False):
+        extra = {item for item in items if "importorskip(" in inspect.getsource(item.function)}
+        config.hook.pytest_deselected(items=list(extra))
+        items[:] = [item for item in items if item not in extra]
 
 
 def pytest_collection_finish():

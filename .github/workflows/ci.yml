@@ -9,35 +9,21 @@ permissions:
   contents: read
 
 jobs:
-  all:
+  check:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        parts: [lint test, core-3.10, core-3.12, core-newest]
     container:
       image: python:3.11-bookworm
-      options: --init --shm-size=2g
+      # Privileged, for the tests that make namespaces and mount a /proc of their own.
+      options: --init --shm-size=2g --privileged
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
         with:
           micromamba-binary-path: /usr/local/bin/micromamba
           init-shell: none
-      - run: bash .ci/run
-
-  core:
-    runs-on: ubuntu-latest
-    timeout-minutes: 30
-    strategy:
-      matrix:
-        include:
-          - { python: "3.10", pins: "boto3==1.36.0 botocore==1.36.0" }
-          - { python: "3.13", pins: "" }
-    steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: ${{ matrix.python }}
-      - uses: mamba-org/setup-micromamba@v2
-        with:
-          init-shell: none
-      # Tests that need torch are skipped here, which CI=true would forbid.
-      - run: CI= make test-core PINS="${{ matrix.pins }}"
+      - run: bash .ci/run ${{ matrix.parts }}
