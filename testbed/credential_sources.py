@@ -6,6 +6,7 @@ import json
 import sys
 import threading
 import time
+import urllib.parse
 from pathlib import Path
 
 
@@ -15,9 +16,10 @@ def in_iso(seconds_from_now):
 
 
 class CredentialServer(http.server.ThreadingHTTPServer):
-    """Speaks as a container's agent and as the instance metadata service.
+    """Speaks as a container's agent, the instance metadata service, STS and SSO.
 
-    Lookup number n gives the key `key-n`. `before_reply` may block, or return a status to fail by.
+    Lookup number n gives the key `key-n`. `before_reply` may block, or return a status to fail by,
+    or for STS and SSO a status, a code and a message.
     """
 
     def __init__(self, lifetime=3600):
@@ -25,6 +27,7 @@ class CredentialServer(http.server.ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.lifetime = lifetime
         self.expiries = {}
+        self.sts_requests = []  # each one's form, with its Authorization header
         self.before_reply = lambda: None
         self._lock = threading.Lock()
 
@@ -52,20 +55,54 @@ class CredentialServer(http.server.ThreadingHTTPServer):
         }
 
 
+def _xml(**elements):
+    return "".join(f"<{name}>{value}</{name}>" for name, value in elements.items())
+
+
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         if self.command == "PUT" or self.path.endswith("security-credentials/"):
             status, body = 200, b"name"
+        elif self.path.startswith("/federation/"):
+            return self._answer_as_sso()
         elif status := self.server.before_reply():
             body = b"no"
         else:
             status, body = 200, json.dumps(self.server.issue()).encode()
+        self._send(status, body)
+
+    do_PUT = do_GET
+
+    def do_POST(self):
+        text = self.rfile.read(int(self.headers["Content-Length"])).decode()
+        form = dict(urllib.parse.parse_qsl(text), Authorization=self.headers["Authorization"])
+        self.server.sts_requests.append(form)
+        if failure := self.server.before_reply():
+            status, code, message = failure
+            error = _xml(Error=_xml(Code=code, Message=message))
+            return self._send(status, _xml(ErrorResponse=error).encode())
+        keys = self.server.issue()
+        credentials = _xml(Credentials=_xml(SessionToken=keys.pop("Token"), **keys))
+        self._send(200, _xml(Response=_xml(**{f"{form['Action']}Result": credentials})).encode())
+
+    def _answer_as_sso(self):
+        if failure := self.server.before_reply():
+            status, code, message = failure
+            return self._send(status, json.dumps({"__type": code, "message": message}).encode())
+        keys = self.server.issue()
+        credentials = {
+            "accessKeyId": keys["AccessKeyId"],
+            "secretAccessKey": keys["SecretAccessKey"],
+            "sessionToken": keys["Token"],
+            "expiration": int((time.time() + self.server.lifetime) * 1000),
+        }
+        self._send(200, json.dumps({"roleCredentials": credentials}).encode())
+
+    def _send(self, status, body):
         self.send_response(status)
         self.send_header("Content-Length", len(body))
         self.end_headers()
         self.wfile.write(body)
-
-    do_PUT = do_GET
 
     def log_message(self, *arguments):
         pass

@@ -1,5 +1,6 @@
 """Ways for `ScriptedS3` to spoil a reply."""
 
+import gzip
 import time
 
 
@@ -48,6 +49,25 @@ def flip_byte(position=0):
     def fault(request, reply):
         reply.body = bytearray(reply.body)
         reply.body[position] ^= 0xFF
+
+    return fault
+
+
+def unzip_unless_accepted(stored, sized=False, headers=None):
+    """As GCS and R2 serve `stored`, a gzip file with `Content-Encoding: gzip`: with no ranges."""
+
+    def fault(request, reply):
+        if "gzip" in request.headers.get("Accept-Encoding", ""):
+            reply.headers["Content-Encoding"] = "gzip"
+        elif reply.status in {200, 206}:
+            plain = gzip.decompress(stored)
+            reply.status, reply.body = 200, plain
+            reply.headers = {"ETag": f"W/{reply.headers['ETag']}"} | (headers or {})
+            if sized:
+                reply.headers["Content-Length"] = len(plain)
+            else:
+                reply.headers["Transfer-Encoding"] = "chunked"
+                reply.body = b"%x\r\n%s\r\n0\r\n\r\n" % (len(plain), plain)
 
     return fault
 

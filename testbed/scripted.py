@@ -1,4 +1,4 @@
-"""A read-only S3 whose replies a test can spoil. For faults and latency only: it checks no keys.
+"""A small S3 whose replies a test can spoil. For faults and latency only: it checks no keys.
 
     url = server.put("key", b"bytes")
     server.then(faults.cut(100), faults.error(503, "SlowDown"))   # one request each, in order
@@ -54,6 +54,7 @@ class Request:
     query: dict
     headers: object  # case-insensitive
     connection: int
+    body: bytes = b""
 
 
 @dataclasses.dataclass
@@ -101,7 +102,7 @@ class ScriptedS3(http.server.ThreadingHTTPServer):
 
     def put(self, key, data, checksum="crc32", bucket="bucket"):
         headers = {f"x-amz-checksum-{checksum}": checksum_of(checksum, data)} if checksum else {}
-        etag = f'"{hashlib.md5(data).hexdigest()}"'
+        etag = f'"{hashlib.md5(data, usedforsecurity=False).hexdigest()}"'
         self.objects[bucket, key] = Stored(memoryview(data), etag, headers)
         return f"s3://{bucket}/{key}"
 
@@ -128,7 +129,10 @@ class ScriptedS3(http.server.ThreadingHTTPServer):
 
     def answer(self, request):
         self.requests.append(request)
-        reply = self._list(request) if "list-type" in request.query else self._read(request)
+        if request.method == "PUT":  # its body is kept with the request, and not served
+            reply = Reply(200, {"ETag": '"put"', "Content-Length": 0})
+        else:
+            reply = self._list(request) if "list-type" in request.query else self._read(request)
         faults = list(self._standing)
         with contextlib.suppress(IndexError):
             faults.append(self._queued.popleft())
@@ -200,6 +204,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         bucket, _, key = urllib.parse.unquote(path[1:]).partition("/")
         query = dict(urllib.parse.parse_qsl(query))
         request = Request(self.command, target, bucket, key, query, self.headers, self.number)
+        if self.command == "PUT":
+            request.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         reply = self.server.answer(request)
         if reply.raw is not None:
             self._send(reply.raw, reply.rate)
@@ -211,7 +217,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 self._send(reply.body[: reply.send_only], reply.rate)
         self._end(reply.ending)
 
-    do_HEAD = do_GET
+    do_HEAD = do_PUT = do_GET
 
     def _send(self, data, rate=None):
         if not rate:

@@ -1,4 +1,3 @@
-import contextlib
 import logging
 import os
 import pickle
@@ -217,10 +216,14 @@ def test_keys_that_were_passed_in_reach_a_spawned_worker(scripted, url, no_keys)
 def test_a_client_drops_keys_that_the_server_calls_expired(scripted, url, credential_server):
     scripted.always(refuse(lambda key: key == "key-1", 400, "ExpiredToken"))
     s3 = safeclient.client("s3")
-    with contextlib.suppress(s3.exceptions.ClientError):  # whether it retries is up to botocore
-        s3.get_object(Bucket="bucket", Key="key")
     assert s3.get_object(Bucket="bucket", Key="key")["Body"].read() == b"value"
     assert credential_server.lookups == 2
+
+
+def test_an_instance_that_refuses_is_not_waited_for(url, instance_role):
+    instance_role.before_reply = lambda: 404
+    with pytest.raises(safeclient.CredentialsError):
+        safeclient.S3Fetcher().get(url)
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import gc
+import os
 import pickle
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import pytest
 import s3transfer.manager
 
 import safeclient
+from testbed.environment import DEAD_ENDPOINT
 from tests.processes import (
     START_METHODS,
     in_background,
@@ -160,6 +162,25 @@ def test_managed_transfers_never_pick_the_crt_client(bucket, tmp_path, monkeypat
     s3.download_file(bucket.name, "key", str(tmp_path / "b"), Config=threads)
     assert chosen == ["classic", "classic"]
     assert (tmp_path / "b").read_bytes() == b"value"
+
+
+def test_a_client_that_ignores_s3_endpoint_url_says_so_once(monkeypatch, caplog):
+    monkeypatch.setenv("S3_ENDPOINT_URL", DEAD_ENDPOINT)
+
+    def make_clients():  # none of which makes a request
+        safeclient.client("s3")
+        del os.environ["AWS_ENDPOINT_URL"]
+        safeclient.client("sts")
+        safeclient.client("s3", endpoint_url=DEAD_ENDPOINT)
+        safeclient.client("s3", None, None, True, None, DEAD_ENDPOINT)
+        assert not caplog.records
+        for region in ["eu-west-1", "eu-west-2"]:
+            ours, theirs = safeclient.client("s3", region), boto3.Session().client("s3", region)
+            assert ours.meta.endpoint_url == theirs.meta.endpoint_url
+        return caplog.messages
+
+    (message,) = in_child(make_clients)
+    assert "AWS_ENDPOINT_URL_S3" in message
 
 
 def test_a_client_keeps_the_endpoint_and_region_it_was_made_with(scripted, monkeypatch):

@@ -1,6 +1,7 @@
 """`S3Fetcher`, and the `download_file` hook on a default one."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 import math
@@ -27,7 +28,7 @@ from safeclient._s3.endpoint import shared_endpoint
 from safeclient._s3.meter import FetcherStats, Meter
 from safeclient._s3.settings import Settings, complete
 from safeclient._s3.url import S3Url, is_s3, parse_prefix, parse_url
-from safeclient._sessions.credentials import environment_digest
+from safeclient._sessions.environment import Environment, environment_digest
 from safeclient._sessions.lookup import Keys, cleaned
 
 _Path = str | os.PathLike[str]
@@ -39,6 +40,7 @@ class S3Fetcher:
     Settings left out come from the environment and the AWS profile, as in boto3, and are fixed
     when the fetcher is made. A call fails once `timeout` seconds, retries included, have brought
     less than 64 KiB. A pickle holds keys that you passed in, and none that were looked up.
+    Fetchers with different `cache_namespace`s share a cache's room, and none of its objects.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class S3Fetcher:
         aws_access_key_id: str | None = None,
         aws_secret_access_key: str | None = None,
         aws_session_token: str | None = None,
+        cache_namespace: str | None = None,
     ) -> None:
         keys = _explicit_keys(aws_access_key_id, aws_secret_access_key, aws_session_token)
         if keys and anonymous:
@@ -64,7 +67,15 @@ class S3Fetcher:
             raise InvalidArgumentError("cache must be a safeclient.Cache(directory, limit)")
         trust = verify if verify is None or isinstance(verify, bool) else os.fspath(verify)
         given = Settings(
-            endpoint_url, profile, region, anonymous, requester_pays, trust, keys, direct
+            endpoint_url,
+            profile,
+            region,
+            anonymous,
+            requester_pays,
+            trust,
+            keys,
+            direct,
+            cache_namespace=_namespace(cache_namespace),
         )
         self.__setstate__((complete(given, environment_digest()), _seconds(timeout), cache))
 
@@ -73,6 +84,8 @@ class S3Fetcher:
 
     def __setstate__(self, state: tuple[Settings, float, Cache | None]) -> None:
         settings, self._timeout, self._cache = state
+        if settings.environment is None:  # an older pickle
+            settings = dataclasses.replace(settings, environment=Environment.capture())
         self._endpoint = shared_endpoint(settings, environment_digest())
         self._meter = ProcessLocal(Meter)
 
@@ -180,14 +193,14 @@ class S3Fetcher:
 
     def _peek(self, url: S3Url, start: int | None = None, end: int | None = None) -> bytes | None:
         assert self._cache
-        return self._cache._store.peek(cache_name(self._endpoint.name, *url), start, end)
+        return self._cache._store.peek(cache_name(self._endpoint.name_in_cache, *url), start, end)
 
     def _upload(self, url: S3Url, source: IO[bytes], path: str | None = None) -> None:
         try:
             upload(self._calls(url), source, path)
         finally:  # an upload whose answer was lost has replaced the object too
             if self._cache:
-                self._cache._store.forget(cache_name(self._endpoint.name, *url))
+                self._cache._store.forget(cache_name(self._endpoint.name_in_cache, *url))
 
     def _fetch(self, call: Call, admit: Callable[[int], None] | None = None) -> bytes:
         if self._cache is None:
@@ -213,7 +226,7 @@ class S3Fetcher:
                 watch(call)
             transfer.write(call, lambda size: emptied(descriptor))
 
-        publish(local, f"{url} at {self._endpoint.name}", seconds, fill)
+        publish(local, f"{url} at {self._endpoint.name_in_cache}", seconds, fill)
 
 
 def _explicit_keys(
@@ -224,6 +237,12 @@ def _explicit_keys(
     if access_key or secret_key or token:
         raise InvalidArgumentError("pass both aws_access_key_id and aws_secret_access_key")
     return None
+
+
+def _namespace(name: Any) -> str | None:
+    if name is None or (isinstance(name, str) and name and name.isprintable()):
+        return name
+    raise InvalidArgumentError(f"cache_namespace must be a name, such as the tenant's: {name!r}")
 
 
 def _seconds(timeout: Any) -> float:

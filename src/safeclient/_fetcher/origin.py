@@ -15,7 +15,7 @@ def cache_name(endpoint_name: str, bucket: str, key: str) -> str:
 
 class S3Origin:
     def __init__(self, call: Call, admit: Callable[[int], None] | None = None) -> None:
-        self.name = cache_name(call.endpoint.name, *call.url)
+        self.name = cache_name(call.endpoint.name_in_cache, *call.url)
         self._call, self._admit = call, admit
 
     def __str__(self) -> str:

@@ -1,7 +1,9 @@
 """Checks the bytes of a whole object against the checksum that S3 stored with it."""
 
 import binascii
+import functools
 import hashlib
+import logging
 import types
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -9,6 +11,7 @@ from typing import NamedTuple
 import anycrc
 from zlib_ng import zlib_ng
 
+_log = logging.getLogger("safeclient")
 # What boto3 stores by default, and four times as fast as anycrc's.
 _CRC32 = types.SimpleNamespace(calc=zlib_ng.crc32, combine=zlib_ng.crc32_combine)
 _CRCS = {
@@ -26,11 +29,23 @@ class Checksum(NamedTuple):
 
 def full_object_checksum(headers: Mapping[str, str]) -> Checksum | None:
     """None also for a checksum of the parts' checksums, which needs the upload's part sizes."""
-    if headers.get("x-amz-checksum-type") != "COMPOSITE":
+    # Under a range, even one that covers the object, S3 leaves the "-N" off such a checksum.
+    assumed = None if "content-range" in headers else "FULL_OBJECT"
+    if headers.get("x-amz-checksum-type", assumed) == "FULL_OBJECT":
         for algorithm, header in _HEADERS.items():
-            if (value := headers.get(header)) and "-" not in value:
+            if (value := headers.get(header)) and "-" not in value and _can_compute(algorithm):
                 return Checksum(algorithm, value.strip())
     return None
+
+
+@functools.cache
+def _can_compute(algorithm: str) -> bool:
+    try:
+        Digest(Checksum(algorithm, ""))
+    except ValueError:  # a FIPS Python may refuse MD5 for any purpose
+        _log.warning("this Python refuses %s, so such checksums go unverified", algorithm.upper())
+        return False
+    return True
 
 
 class Digest:

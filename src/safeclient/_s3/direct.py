@@ -64,8 +64,11 @@ def _prepare(
     sent = dict(headers, host=route.host_header)
     if pays:
         sent["x-amz-request-payer"] = "requester"
+    unsigned = dict(_UNSIGNED_HEADERS)
+    if "accept-encoding" in sent:  # Google's front end rewrites it, so it is never signed
+        unsigned["accept-encoding"] = sent.pop("accept-encoding")
     signer = Signer(sent, keys, route.region, second) if keys else None
-    sent = (signer.headers if signer else sent) | _UNSIGNED_HEADERS
+    sent = (signer.headers if signer else sent) | unsigned
     return "".join(f"{name}: {value}\r\n" for name, value in sent.items()), signer
 
 

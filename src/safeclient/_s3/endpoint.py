@@ -7,6 +7,7 @@ Invariants:
 """
 
 import datetime
+import functools
 import math
 import re
 import threading
@@ -26,13 +27,15 @@ from safeclient._recent import Recent
 from safeclient._s3.connection import Address
 from safeclient._s3.paced_response import Pace, PacedConnection, paced
 from safeclient._s3.pool import MOST_CONNECTIONS
-from safeclient._s3.settings import Settings
+from safeclient._s3.settings import Settings, check_ca_bundle
 from safeclient._s3.url import is_directory_bucket
 from safeclient._sessions.connections import use_safe_connections
 from safeclient._sessions.credentials import shared_credentials
+from safeclient._sessions.environment import Environment
 from safeclient._sessions.lookup import Keys
 from safeclient._sessions.registry import new_session
 
+ACCEPT_ENCODING = "AcceptEncoding"  # a parameter that our clients' get_object takes
 _LONGEST_CONNECT = 10
 _ROUTE_PROBE = uuid.uuid4().hex  # the key of a request that is prepared and never sent
 
@@ -59,7 +62,10 @@ class Endpoint:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.name = settings.endpoint_url or "AWS S3"
-        self.credentials = shared_credentials(settings.profile)
+        # No endpoint has a "?" in it, so no namespace can give another endpoint's name.
+        self.name_in_cache = "?".join(filter(None, [self.name, settings.cache_namespace]))
+        self._environment = settings.environment or Environment.capture()
+        self.credentials = shared_credentials(settings.profile, self._environment)
         self.clock_offset = 0.0
         self.has_answered = False
         self._regions: dict[str, str] = {}
@@ -69,7 +75,10 @@ class Endpoint:
     def keys(self, timeout: float) -> Keys | None:
         if self.settings.anonymous:
             return None
-        return self.settings.keys or self.credentials.current(timeout)
+        if self.settings.keys:
+            return self.settings.keys
+        self.credentials.note_region(self.settings.region)
+        return self.credentials.current(timeout)
 
     def route(self, bucket: str) -> Route | None:
         """Where the bucket's GETs go, or None if they must go through botocore."""
@@ -111,19 +120,18 @@ class Endpoint:
 
     def _build(self, region: str | None, connect_timeout: int) -> Any:
         settings, keys = self.settings, self.settings.keys
+        check_ca_bundle(settings.verify, settings.endpoint_url)  # a pickle may have moved
         config = botocore.config.Config(
             retries={"total_max_attempts": 1, "mode": "standard"},  # the retries are ours
             max_pool_connections=MOST_CONNECTIONS,
             connect_timeout=connect_timeout,
             user_agent_extra="safeclient",
             ignore_configured_endpoint_urls=True,  # `settings` has them already
+            response_checksum_validation="when_required",  # we ask for checksums ourselves
             **({"signature_version": botocore.UNSIGNED} if settings.anonymous else {}),
         )
         try:
-            session = new_session(
-                settings.profile, region, self.credentials, replace_expired_keys=False
-            )
-            client = session.client(
+            client = self._new_session(region).client(
                 "s3",
                 endpoint_url=settings.endpoint_url,
                 verify=settings.verify,
@@ -138,7 +146,21 @@ class Endpoint:
         client.meta.events.register("before-call.s3", _leave_redirects_to_us)
         client.meta.events.register_first("before-sign.s3.GetObject", _stop_route_probe)
         client.meta.events.register_last("request-created.s3", self._sign_at_server_time)
+        client.meta.events.register("provide-client-params.s3.GetObject", _take_accept_encoding)
+        client.meta.events.register_last("request-created.s3", _send_accept_encoding)
         return client
+
+    def _new_session(self, region: str | None) -> Any:
+        settings = self.settings
+        make = functools.partial(
+            new_session, settings.profile, region, self.credentials, renew_keys=False
+        )
+        try:
+            return make(environment=self._environment)
+        except botocore.exceptions.ProfileNotFound:
+            if not settings.keys and not settings.anonymous:
+                raise
+            return make()  # AWS_PROFILE came from another machine, and gives no keys anyway
 
     def _find_route(self, bucket: str) -> Route | None:
         if not self.settings.direct or bucket.startswith("arn:") or is_directory_bucket(bucket):
@@ -185,6 +207,16 @@ class _OffsetSigner(botocore.auth.S3SigV4Auth):  # type: ignore[misc]
 def _leave_redirects_to_us(context: dict[str, Any], **_: object) -> None:
     """botocore's own handling recurses without end on a redirect that names no region."""
     context.setdefault("s3_redirect", {})["redirected"] = True
+
+
+def _take_accept_encoding(params: dict[str, Any], context: dict[str, Any], **_: object) -> None:
+    context[ACCEPT_ENCODING] = params.pop(ACCEPT_ENCODING, None)
+
+
+def _send_accept_encoding(request: Any, **_: object) -> None:
+    """After signing, since Google's front end rewrites this header."""
+    if encoding := request.context.get(ACCEPT_ENCODING):
+        request.headers["Accept-Encoding"] = encoding
 
 
 def _stop_route_probe(

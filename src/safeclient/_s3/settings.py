@@ -11,6 +11,7 @@ import botocore.utils
 
 from safeclient._errors import InvalidArgumentError
 from safeclient._s3.url import without_secrets
+from safeclient._sessions.environment import Environment
 from safeclient._sessions.light_session import LightSession
 from safeclient._sessions.lookup import Keys
 
@@ -26,6 +27,10 @@ class Settings:
     keys: Keys | None = dataclasses.field(repr=False)
     direct: bool
     paying_buckets: frozenset[str] = frozenset()
+    # Older pickles lack the fields from here on, and get these defaults.
+    checksums: bool = True
+    cache_namespace: str | None = None
+    environment: Environment | None = None
 
     def pays_for(self, bucket: str) -> bool:
         return self.requester_pays or bucket in self.paying_buckets
@@ -47,15 +52,20 @@ def complete(given: Settings, environment: bytes) -> Settings:
         region = (session.get_config_variable("region") or "").strip() or None
         botocore.utils.validate_region_name(region)
         verify = session.get_config_variable("ca_bundle") if given.verify is None else given.verify
+        validation = str(session.get_config_variable("response_checksum_validation")).lower()
     except botocore.exceptions.BotoCoreError as error:
         raise InvalidArgumentError(str(error)) from None
+    if validation not in {"when_supported", "when_required"}:
+        raise InvalidArgumentError(
+            "AWS_RESPONSE_CHECKSUM_VALIDATION, or the profile's response_checksum_validation, "
+            f"must be when_supported or when_required: {validation!r}"
+        )
     if verify is None or verify == "":  # an empty variable must not turn the checks off
         verify = os.environ.get("REQUESTS_CA_BUNDLE") or True
     endpoint_url = _checked_endpoint(endpoint_url.strip()) if endpoint_url else None
     if isinstance(verify, str) and not (endpoint_url or "").startswith("http:"):
         verify = os.path.abspath(os.path.expanduser(verify))
-        if not os.path.isfile(verify):
-            raise InvalidArgumentError(f"the CA bundle {verify!r} is not a file")
+    check_ca_bundle(verify, endpoint_url)
     paying = os.environ.get("MOSAICML_STREAMING_AWS_REQUESTER_PAYS", "").split(",")
     switched_off = os.environ.get("SAFECLIENT_DIRECT", "").strip().lower() in _NO
     return dataclasses.replace(
@@ -65,7 +75,15 @@ def complete(given: Settings, environment: bytes) -> Settings:
         verify=verify,
         direct=given.direct and not switched_off,
         paying_buckets=frozenset(bucket.strip() for bucket in paying),
+        checksums=validation == "when_supported",
+        environment=Environment.capture(),
     )
+
+
+def check_ca_bundle(verify: bool | str | None, endpoint_url: str | None) -> None:
+    is_needed = not (endpoint_url or "").startswith("http:")
+    if is_needed and isinstance(verify, str) and not os.path.isfile(verify):
+        raise InvalidArgumentError(f"the CA bundle {verify!r} is not a file")
 
 
 _NO = {"0", "false", "no", "off"}

@@ -2,6 +2,10 @@
 
 Every reply is checked before a byte of it is passed on: that it is S3's, that it is the version
 first seen, and that it starts where we asked.
+
+GCS and R2 unzip an object with `Content-Encoding: gzip` unless gzip is accepted, and then know
+neither its length nor its ranges. gzip is accepted only after such a reply, since a proxy could
+take it as leave to compress any object.
 """
 
 import re
@@ -25,6 +29,7 @@ class Version(NamedTuple):
     etag: str
     modified: str = ""
     checksum: Checksum | None = None
+    needs_gzip: bool = False  # to be accepted, for the server to send the stored bytes
 
     @property
     def can_be_pinned(self) -> bool:
@@ -50,6 +55,7 @@ class Stream:
         self._call, self._version, self._unless = call, version, unless
         # A first request without a range is the only kind that brings the checksum.
         self._ranged = bool(start or end is not None or version)
+        self._accepts_gzip = bool(version and version.needs_gzip)
         self._patience = first_patience(call.timeout)
         self._retries: Retries | None = None  # since the last byte
         self._keys: Keys | None = None
@@ -143,7 +149,9 @@ class Stream:
         return self._reply
 
     def _headers(self) -> Headers:
-        headers: Headers = (("x-amz-checksum-mode", "ENABLED"),)
+        headers: Headers = ()
+        if self._call.endpoint.settings.checksums:
+            headers = (("x-amz-checksum-mode", "ENABLED"),)
         if self._version:
             if not self._version.can_be_pinned:
                 raise self._changed("the server gives no ETag to resume or split a read by")
@@ -153,6 +161,8 @@ class Stream:
         if self._ranged or self._version:
             last = "" if self.end is None else self.end - 1
             headers += (("range", f"bytes={self.position}-{last}"),)
+        if self._accepts_gzip:
+            headers += (("accept-encoding", "gzip"),)
         return headers
 
     def _check(self, reply: Reply) -> None:
@@ -164,22 +174,39 @@ class Stream:
         etag = headers.get("etag", "").strip()
         if not etag and not any(name.startswith("x-amz-") for name in headers):
             raise not_s3("it has neither an ETag nor an x-amz- header")
+        if not self._version and not self._accepts_gzip and self._seems_unzipped(reply):
+            self._accepts_gzip, self._unsized = True, None
+            self._ranged = bool(self.position or self.end is not None)
+            return self._drop_reply()
         if (span := self._span(reply)) is None:
-            self._unsized, self._ranged = (etag, full_object_checksum(headers)), True
+            self._unsized, self._ranged = (etag, self._checksum(reply)), True
             return self._drop_reply()
         self._reply_position, self._reply_end, size = span
         if self._version is None:
             whole = self._reply_end - self._reply_position == size
-            checksum = full_object_checksum(headers) if whole else None
+            checksum = self._checksum(reply) if whole else None
             if self._unsized and self._unsized[0] == etag:
                 checksum = self._unsized[1]
-            self._version = Version(size, etag, headers.get("last-modified", ""), checksum)
+            modified = headers.get("last-modified", "")
+            self._version = Version(size, etag, modified, checksum, self._accepts_gzip)
         elif not etag:
             raise not_s3("it has no ETag to check a resumed read by")
         elif etag != self._version.etag:
             raise self._changed("the object was replaced while it was being read")
         elif size != self._version.size:
             raise not_s3(f"one ETag has two sizes, {self._version.size} and {size}")
+
+    def _checksum(self, reply: Reply) -> Checksum | None:
+        wanted = self._call.endpoint.settings.checksums
+        return full_object_checksum(reply.headers) if wanted else None
+
+    def _seems_unzipped(self, reply: Reply) -> bool:
+        headers = reply.headers
+        if "content-encoding" in headers and headers["content-encoding"] != "identity":
+            return False
+        if headers.get("x-goog-stored-content-encoding") == "gzip":
+            return True
+        return self._ranged and "content-length" not in headers and "content-range" not in headers
 
     def _span(self, reply: Reply) -> tuple[int, int, int] | None:
         """The body's start and end, and the object's size. None if only a range would tell."""

@@ -14,6 +14,7 @@ import urllib3.util.ssl_match_hostname
 from safeclient._errors import CredentialsError, InvalidArgumentError, from_os_error
 from safeclient._s3 import setbacks
 from safeclient._s3.call import PROGRESS_BYTES, Call
+from safeclient._s3.endpoint import ACCEPT_ENCODING
 from safeclient._s3.paced_response import Pace, paced
 from safeclient._s3.reply import EXPECTED, Headers
 from safeclient._s3.retry import Retries
@@ -24,6 +25,7 @@ _PARAMETERS = {
     "if-match": "IfMatch",
     "if-none-match": "IfNoneMatch",
     "x-amz-checksum-mode": "ChecksumMode",
+    "accept-encoding": ACCEPT_ENCODING,
 }
 _COMPLETE = "complete_multipart_upload"
 _LONGEST_COMPLETION = 15 * 60  # AWS can take minutes to join parts, and sends spaces meanwhile

@@ -4,12 +4,12 @@ Invariants:
 - `_keys` is an immutable value, replaced whole, so readers take no lock and a child can keep it.
 - A process runs one lookup at a time, on a thread of its own: requests go on with the old keys
   meanwhile, and a source that hangs cannot outlast a caller's deadline.
-- A pickle holds the profile's name and nothing that was looked up.
+- A pickle holds the profile's name and the `Environment`, and nothing that was looked up.
 """
 
 import concurrent.futures
 import contextlib
-import hashlib
+import contextvars
 import logging
 import os
 import threading
@@ -22,24 +22,19 @@ from safeclient._backoff import backoff
 from safeclient._errors import CredentialsError, NoProgressError, SafeClientError
 from safeclient._fork import ProcessLocal
 from safeclient._recent import Recent
-from safeclient._sessions.lookup import Keys, is_transient, look_up
+from safeclient._sessions.environment import Environment, environment_digest
+from safeclient._sessions.failures import LookupFailed, Outlook
+from safeclient._sessions.lookup import Keys, look_up
 from safeclient._sessions.noticeboard import Noticeboard
 from safeclient._text import printable
 
 _log = logging.getLogger("safeclient")
 _HUNG_LOOKUP_SECONDS = 120.0
 _SECONDS_BETWEEN_FORCED_LOOKUPS = 0.5
-_SETTING_PREFIXES = ("AWS_", "S3_", "SAFECLIENT_", "MOSAICML_STREAMING_AWS_", "REQUESTS_CA_")
+# For a failure that may or may not pass. The time spares a helper that asks a person.
+_FEW_TRIES, _FEW_TRIES_SECONDS = 5, 10.0
 
-
-def environment_digest() -> bytes:
-    """Changes when a variable that configures a client does, and gives none of them away."""
-    settings = [
-        (name, os.environ.get(name))
-        for name in os.environ
-        if name.startswith(_SETTING_PREFIXES) or name.endswith(("_proxy", "_PROXY"))
-    ]
-    return hashlib.blake2b(ascii(sorted(settings)).encode(), digest_size=16).digest()
+last_signed_with = contextvars.ContextVar[Keys | None]("last_signed_with", default=None)
 
 
 class _Running:
@@ -50,16 +45,20 @@ class _Running:
 
 
 class SharedCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
-    def __init__(self, profile: str | None) -> None:
-        self._profile = profile
-        self._profile_variable = os.environ.get("AWS_PROFILE")
-        self.region: str | None = None  # picks the STS endpoint where a role is assumed
+    def __init__(self, profile: str | None, environment: Environment) -> None:
+        self._profile, self._environment = profile, environment
+        self._regions: tuple[str, ...] = ()
         self._board = Noticeboard()
         self._running = ProcessLocal(_Running)
         self._keys: Keys | None = None
-        if profile is None and os.environ.get("AWS_ACCESS_KEY_ID"):
+        if profile is None and environment.had_keys and os.environ.get("AWS_ACCESS_KEY_ID"):
             with contextlib.suppress(Exception):  # the first use meets it again, and reports it
-                self._keys = look_up(None, None)  # now, while the variables are still these
+                self._keys = look_up(None, environment)  # now, while the keys are still these
+
+    def note_region(self, region: str | None) -> None:
+        """Of a client that is about to sign with these keys. It helps to pick the STS endpoint."""
+        if region and region not in self._regions:
+            self._regions += (region,)
 
     def current(self, timeout: float = 60) -> Keys:
         keys, now = self._keys, time.time()
@@ -77,20 +76,36 @@ class SharedCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
             self._wait_for_newer(rejected, timeout)
         return not self.current(timeout).same_secret(rejected)
 
+    def read_again(self, rejected: Keys, timeout: float) -> bool:
+        """`replace` for keys from a file, which is cheap enough to read at every refusal."""
+        refused_at = time.time()
+        for _ in range(3):  # a lookup under way, or another process's, may be from before that
+            keys = self.current(timeout)
+            if not keys.same_secret(rejected) or keys.found_at >= refused_at:
+                break
+            self._wait_for_newer(keys, timeout)
+        return not self.current(timeout).same_secret(rejected)
+
     def _wait_for_newer(self, old: Keys | None, timeout: float) -> Keys:
         deadline, failures, cause = time.monotonic() + timeout, 0, "no answer"
+        doubts, doubt_until = 0, 0.0
         while (left := deadline - time.monotonic()) > 0:
-            lookup = self._start_lookup(old)
+            lookup, asked_at = self._start_lookup(old), time.monotonic()
             if not concurrent.futures.wait([lookup], min(left, _HUNG_LOOKUP_SECONDS)).done:
                 continue
             if (error := lookup.exception()) is None:
                 return lookup.result()
             failures, cause = failures + 1, printable(str(error).strip())
+            outlook = Outlook.LASTING
+            if isinstance(error, LookupFailed):
+                outlook, error = error.outlook, error.error
             # A source that has worked before gets the benefit of the doubt for a few tries. An
             # instance's role gets it for good, since its failures all read "no credentials".
-            doubt = old is not None and (failures <= 3 or old.source == "iam-role")
-            if not is_transient(error) and not doubt:
-                raise CredentialsError(f"no usable credentials: {cause}") from error
+            if outlook is not Outlook.PASSING and not (old and old.source == "iam-role"):
+                doubts, doubt_until = doubts + 1, doubt_until or asked_at + _FEW_TRIES_SECONDS
+                used_up = doubts == _FEW_TRIES or (not old and time.monotonic() > doubt_until)
+                if used_up or (outlook is Outlook.LASTING and not old):
+                    raise CredentialsError(f"no usable credentials: {cause}") from error
             _log.info("retrying the credential lookup: %s", cause)
             time.sleep(backoff(failures + 2, deadline - time.monotonic()))
         raise NoProgressError(f"no credentials in time: {cause}")
@@ -123,10 +138,8 @@ class SharedCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
             lookup.set_exception(error)
 
     def _look_up(self, old: Keys | None) -> Keys:
-        changed = os.environ.get("AWS_PROFILE") != self._profile_variable
-        profile = self._profile or (self._profile_variable if changed else None)
         try:
-            return look_up(profile, self.region)
+            return look_up(self._profile, self._environment, self._regions)
         except Exception as error:
             now = time.time()
             if old is None or not old.refresh_at <= now < old.usable_until:
@@ -136,19 +149,12 @@ class SharedCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
 
     # What botocore asks of credentials.
 
-    def replace_if_expired(self, parsed_response: Any, context: Any, **_: object) -> None:
-        """Handles `response-received`. botocore does this only for its own kind of credentials."""
-        code, keys = (parsed_response or {}).get("Error", {}).get("Code"), self._keys
-        expired = code in {"ExpiredToken", "ExpiredTokenException"}
-        if expired and keys and context.get("signing_access_key") in {keys.access_key, None}:
-            with contextlib.suppress(SafeClientError):  # the caller gets the server's refusal
-                self.replace(keys, 60)
-
     def get_frozen_credentials(self) -> Any:
         try:
             keys = self.current()
         except SafeClientError as error:
             raise error.__cause__ or error from None  # boto3's callers catch botocore's errors
+        last_signed_with.set(keys)
         frozen = botocore.credentials.ReadOnlyCredentials
         return frozen(*(getattr(keys, field) for field in frozen._fields))
 
@@ -159,11 +165,15 @@ class SharedCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
     method = property(lambda self: self._keys.source if self._keys else "deferred")
 
     def __reduce__(self) -> tuple[object, ...]:
-        return shared_credentials, (self._profile,)
+        return shared_credentials, (self._profile, self._environment)
 
 
 _shared: Recent[SharedCredentials] = Recent(32)
 
 
-def shared_credentials(profile: str | None) -> SharedCredentials:
-    return _shared.get((profile, environment_digest()), lambda: SharedCredentials(profile))
+def shared_credentials(
+    profile: str | None, environment: Environment | None = None
+) -> SharedCredentials:
+    kept = environment or Environment.capture()
+    key = profile, kept, environment_digest()
+    return _shared.get(key, lambda: SharedCredentials(profile, kept))

@@ -7,17 +7,20 @@ Invariants:
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 import boto3
+import botocore.configprovider
 import botocore.errorfactory
 import botocore.loaders
 import botocore.session
 
 from safeclient._fork import ProcessLocal, delay_fork
 from safeclient._sessions.connections import use_safe_connections
+from safeclient._sessions.environment import Environment
 
 _build_lock = ProcessLocal(threading.RLock)
 _loaders: dict[str | None, Any] = {}
@@ -32,7 +35,11 @@ def _building() -> Iterator[None]:
 
 
 class LightSession(botocore.session.Session):  # type: ignore[misc]
-    def __init__(self, profile: str | None, region: str | None = None) -> None:
+    def __init__(
+        self, profile: str | None, region: str | None = None, environment: Environment | None = None
+    ) -> None:
+        """With no `environment`, the session reads `os.environ` as it goes, as boto3's do."""
+        self.variables = environment.variables() if environment else None
         with _building():
             super().__init__(profile=profile)
             if region:
@@ -42,6 +49,25 @@ class LightSession(botocore.session.Session):  # type: ignore[misc]
                 _loaders[data_path] = botocore.loaders.create_loader(data_path)
             self.register_component("data_loader", _loaders[data_path])
             self._register_internal_component("exceptions_factory", _exceptions)
+
+    def _register_config_store(self) -> None:
+        super()._register_config_store()
+        if self.variables is not None:
+            providers, store = botocore.configprovider, self.get_component("config_store")
+            factory = providers.ConfigChainFactory(self, self.variables)
+            chains = functools.partial(providers._create_config_chain_mapping, factory)
+            s3 = providers.SectionConfigProvider(
+                "s3", self, chains(providers.DEFAULT_S3_CONFIG_VARS)
+            )
+            general = chains(providers.BOTOCORE_DEFAUT_SESSION_VARIABLES)
+            for name, provider in (general | {"s3": s3}).items():
+                store.set_config_provider(name, provider)
+
+    def _add_configured_endpoint_provider(self, client_name: str, config_store: Any) -> None:
+        provider = botocore.configprovider.ConfiguredEndpointProvider(
+            self.full_config, self.get_scoped_config(), client_name, self.variables
+        )
+        config_store.set_config_provider("endpoint_url", provider)
 
     def create_client(self, *arguments: Any, **keywords: Any) -> Any:
         with _building():

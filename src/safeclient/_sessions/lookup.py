@@ -6,22 +6,22 @@ forked child must not inherit, and never notice that a file or variable was rewr
 
 import re
 import time
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import botocore.exceptions
 
 from safeclient._errors import CredentialsError
 from safeclient._fork import delay_fork
+from safeclient._sessions.environment import Environment
+from safeclient._sessions.failures import LookupFailed, Outlook, SourceWatch
 from safeclient._sessions.light_session import LightSession
 
 _LONGEST_LEAD = 15 * 60
 # Keys that look expired on arrival may be good: our clock can be the one that is wrong.
 _SECONDS_TO_TRUST_EXPIRED = 5.0
-_TRANSIENT = re.compile(
-    r"throttl|too ?many|rate ?(limit|exceed)|slow ?down|unavailable|timed? ?out"
-    r"|internal ?(server)? ?(error|fail)|connect|\b(429|50[0234])\b",
-    re.IGNORECASE,
-)
+# Not R2's "auto", Backblaze's "us-west-004" or a private server's own name, where there is no STS.
+_is_aws_region = re.compile(r"[a-z]{2,4}(-[a-z]+)+-[1-9][0-9]?").fullmatch
 
 
 class Keys(NamedTuple):
@@ -36,6 +36,10 @@ class Keys(NamedTuple):
 
     def __repr__(self) -> str:
         return f"<keys from {self.source}>"
+
+    @property
+    def are_from_file(self) -> bool:
+        return self.source in {"shared-credentials-file", "config-file"}
 
     def same_secret(self, other: "Keys") -> bool:
         return self[:3] == other[:3]
@@ -57,21 +61,53 @@ def schedule(now: float, expiry: float) -> tuple[float, float]:
     return expiry - min(lifetime / 2, _LONGEST_LEAD), expiry - min(lifetime / 10, 30)
 
 
-def look_up(profile: str | None, region: str | None) -> Keys:
-    """Raises whatever botocore raises, and `NoCredentialsError` where the chain finds nothing."""
-    with delay_fork(1):
-        session = LightSession(profile, region)
-        chain = session.get_component("credential_provider")
-        troubles = _watch_instance_metadata(chain)
-        found = chain.load_credentials()
-        if found is None:
-            if troubles:
-                raise botocore.exceptions.CredentialRetrievalError(
-                    provider="iam-role", error_msg=f"unavailable ({troubles[-1]})"
-                )
-            raise botocore.exceptions.NoCredentialsError
-        # The public call would fetch short-lived keys a second time.
-        frozen = getattr(found, "_frozen_credentials", None) or found.get_frozen_credentials()
+def look_up(profile: str | None, environment: Environment, regions: Iterable[str] = ()) -> Keys:
+    """`regions` are those of the clients that sign with the keys. Raises `LookupFailed`."""
+    watch = None
+    try:
+        with delay_fork(1):
+            session = LightSession(profile, None, environment)
+            _choose_sts_region(session, regions)
+            chain = session.get_component("credential_provider")
+            _apply(environment, chain, is_named=bool(profile or environment.profile))
+            watch = SourceWatch(session, chain)
+            if found := chain.load_credentials():
+                return _keys_of(found)
+        if watch.metadata_trouble:
+            raise botocore.exceptions.CredentialRetrievalError(
+                provider="iam-role", error_msg=f"unavailable ({watch.metadata_trouble})"
+            )
+        raise botocore.exceptions.NoCredentialsError
+    except Exception as error:
+        raise LookupFailed(error, watch.outlook(error) if watch else Outlook.LASTING) from None
+
+
+def _choose_sts_region(session: LightSession, regions: Iterable[str]) -> None:
+    """A client's region, as in boto3, unless only the configured one is a region of AWS."""
+    known = [region for region in [*regions, session.get_config_variable("region")] if region]
+    if known:
+        session.set_config_variable("region", next(filter(_is_aws_region, known), known[0]))
+
+
+def _apply(environment: Environment, chain: Any, is_named: bool) -> None:
+    """For the providers that read `os.environ` past the session. Keys alone still come from it."""
+    variables = environment.variables()
+    chain.get_provider("container-role")._environ = variables
+    instance = chain.get_provider("iam-role")._role_fetcher
+    instance._disabled |= variables.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true"
+    web = chain.get_provider("assume-role-with-web-identity")
+    if not web._disable_env_vars:
+        web._get_env_config = lambda key: variables.get(web._CONFIG_TO_ENV_VAR[key])
+    if not environment.had_keys and chain.providers[0].METHOD == "env":
+        # Keys that were set later may be another account's, so they are the last resort.
+        later = chain.providers.pop(0)
+        if not is_named:
+            chain.providers.append(later)
+
+
+def _keys_of(found: Any) -> Keys:
+    # The public call would fetch short-lived keys a second time.
+    frozen = getattr(found, "_frozen_credentials", None) or found.get_frozen_credentials()
     now, expiry = time.time(), getattr(found, "_expiry_time", None)
     return Keys(
         *cleaned(frozen.access_key, frozen.secret_key, frozen.token),
@@ -80,32 +116,3 @@ def look_up(profile: str | None, region: str | None) -> Keys:
         now,
         *(schedule(now, expiry.timestamp()) if expiry else ()),
     )
-
-
-def is_transient(error: BaseException) -> bool:
-    """Sources report in prose, such as a helper program's stderr, so the words have to tell."""
-    return bool(_TRANSIENT.search(str(error)))
-
-
-def _watch_instance_metadata(chain: Any) -> list[str]:
-    """botocore reports a busy metadata service as "no credentials", so note the signs of one."""
-    troubles: list[str] = []
-    has_answered = False
-    http = chain.get_provider("iam-role")._role_fetcher._session
-    send = http.send
-
-    def send_and_note(request: Any) -> Any:
-        nonlocal has_answered
-        try:
-            response = send(request)
-        except botocore.exceptions.ReadTimeoutError:
-            if has_answered:  # otherwise this may not be an instance at all
-                troubles.append("timed out")
-            raise
-        has_answered = True
-        if response.status_code == 429 or response.status_code >= 500:
-            troubles.append(f"HTTP {response.status_code}")
-        return response
-
-    http.send = send_and_note
-    return troubles

@@ -20,12 +20,10 @@ import botocore.exceptions
 
 from safeclient._fork import ProcessLocal
 from safeclient._recent import Recent
-from safeclient._sessions.credentials import (
-    SharedCredentials,
-    environment_digest,
-    shared_credentials,
-)
+from safeclient._sessions.credentials import SharedCredentials, shared_credentials
+from safeclient._sessions.environment import Environment, environment_digest
 from safeclient._sessions.light_session import LightSession
+from safeclient._sessions.renewal import repeat_with_renewed_keys
 
 _KEPT_PER_THREAD = 64
 _SPARE_THREADS = 16
@@ -36,10 +34,16 @@ Pins = dict[str, str | None]
 
 class _SessionWithSharedCredentials(LightSession):
     def __init__(
-        self, profile: str | None, region: str | None, shared: SharedCredentials, pins: Pins | None
+        self,
+        profile: str | None,
+        region: str | None,
+        shared: SharedCredentials,
+        pins: Pins | None,
+        environment: Environment | None,
+        renew_keys: bool,
     ) -> None:
-        super().__init__(profile, region)
-        self._pins = pins
+        super().__init__(profile, region, environment)
+        self._pins, self._renew_keys = pins, renew_keys
         self._pin(self.get_component("config_store"), "region")
         self._shared = self._credentials = shared
         self._creating_client = False
@@ -59,12 +63,17 @@ class _SessionWithSharedCredentials(LightSession):
             client = super().create_client(*arguments, **keywords)
         finally:
             self._creating_client = False
-        self._shared.region = self._shared.region or self._last_client_region_used
+        if client._request_signer._credentials is self._shared:
+            shared, region = self._shared, client.meta.region_name
+            client.meta.events.register("before-sign", lambda **_: shared.note_region(region))
+            if self._renew_keys:
+                repeat_with_renewed_keys(client, shared)
         return client
 
     def get_credentials(self) -> Any:
         """A client looks its keys up when it first signs. Anyone else is told now, as by boto3."""
         if self._credentials is self._shared and not self._creating_client:
+            self._shared.note_region(self.get_config_variable("region"))
             try:
                 self._shared.get_frozen_credentials()
             except botocore.exceptions.NoCredentialsError:
@@ -77,11 +86,12 @@ def new_session(
     region: str | None,
     credentials: SharedCredentials,
     pins: Pins | None = None,
-    replace_expired_keys: bool = True,
+    environment: Environment | None = None,
+    renew_keys: bool = True,
 ) -> boto3.Session:
-    session = _SessionWithSharedCredentials(profile, region, credentials, pins)
-    if replace_expired_keys:
-        session.register("response-received", credentials.replace_if_expired)
+    session = _SessionWithSharedCredentials(
+        profile, region, credentials, pins, environment, renew_keys
+    )
     return session.wrap()
 
 

@@ -5,9 +5,12 @@ a stand-in can be kept anywhere, forked and pickled.
 """
 
 import copy
+import functools
 import hashlib
 import inspect
 import io
+import logging
+import os
 import pickle
 from typing import Any
 
@@ -15,9 +18,12 @@ import botocore
 from boto3.s3.transfer import TransferConfig
 
 from safeclient._recent import Recent
-from safeclient._sessions.credentials import environment_digest, shared_credentials
+from safeclient._sessions.credentials import shared_credentials
+from safeclient._sessions.environment import Environment, environment_digest
 from safeclient._sessions.registry import Pins, new_session, thread_client
 
+_log = logging.getLogger("safeclient")
+_ENDPOINT_ARGUMENT = 4  # where `endpoint_url` stands after the service's name
 _TRANSFERS = {"copy", "download_file", "download_fileobj", "upload_file", "upload_fileobj"}
 _FACTORIES = {"get_paginator", "get_waiter"}
 _pins: Recent[Pins] = Recent(256)
@@ -33,7 +39,19 @@ def client(service_name: str, *arguments: Any, profile: str | None = None, **key
     _RecipePickler(recipe).dump((service_name, arguments, dict(sorted(keywords.items()))))
     stand_in = _Client(profile, recipe.getvalue())
     stand_in._real()  # so that bad arguments fail here, as they do in boto3
+    if service_name == "s3" and os.environ.get("S3_ENDPOINT_URL"):
+        given = keywords.get("endpoint_url") or any(arguments[_ENDPOINT_ARGUMENT:][:1])
+        if not given and not stand_in._pins.get("endpoint_url"):
+            _warn_of_ignored_endpoint()
     return stand_in
+
+
+@functools.cache  # once
+def _warn_of_ignored_endpoint() -> None:
+    _log.warning(
+        'safeclient.client("s3") goes to AWS: like boto3 it ignores S3_ENDPOINT_URL, which '
+        "S3Fetcher obeys. Set AWS_ENDPOINT_URL_S3, or pass endpoint_url="
+    )
 
 
 def _unsigned() -> Any:
@@ -60,23 +78,31 @@ class _StandIn:
 
 
 class _Client(_StandIn):
-    def __init__(self, profile: str | None, recipe: bytes, pins: Pins | None = None) -> None:
+    def __init__(
+        self,
+        profile: str | None,
+        recipe: bytes,
+        pins: Pins | None = None,
+        environment: Environment | None = None,
+    ) -> None:
         self._profile, self._recipe = profile, recipe
         given = tuple((pins or {}).items())
-        self._key = profile, hashlib.blake2b(recipe).digest(), environment_digest(), given
+        self._environment = environment or Environment.capture()
+        digests = hashlib.sha256(recipe).digest(), environment_digest()
+        self._key = profile, self._environment, digests, given
         self._pins = _pins.get(self._key, lambda: dict(given))
-        self._credentials = shared_credentials(profile)
+        self._credentials = shared_credentials(profile, self._environment)
 
     def _real(self) -> Any:
         return thread_client(self._key, self._build)
 
     def _build(self) -> Any:
         service_name, arguments, keywords = pickle.loads(self._recipe)
-        session = new_session(self._profile, None, self._credentials, self._pins)
+        session = new_session(self._profile, None, self._credentials, self._pins, self._environment)
         return session.client(service_name, *arguments, **keywords)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _Client, (self._profile, self._recipe, self._pins)
+        return _Client, (self._profile, self._recipe, self._pins, self._environment)
 
     def __repr__(self) -> str:
         return f"safeclient.client({pickle.loads(self._recipe)[0]!r})"
