@@ -59,6 +59,7 @@ def refuse(code):
         (fcntl, "flock", lambda *_: None, "Locks", "keeps nobody out. Put the cache"),
         (fcntl, "flock", refuse(errno.ENOLCK), "Locks", "No locks available. Put the cache"),
         (fcntl, "fcntl", lambda *_: 0, "Locks", "a byte lock in"),
+        (fcntl, "fcntl", refuse(errno.EINVAL), "Locks", "refuses F_OFD_SETLK"),
         (memory_file, "seal", refuse(errno.EINVAL), "Kernel", "allows memfd_create"),
     ],
 )

@@ -1,5 +1,6 @@
 """`doctor`'s checks of this machine. Each tries what a job will do, on a file of its own."""
 
+import errno
 import fcntl
 import mmap
 import os
@@ -30,6 +31,10 @@ _MORE_SHM = (
     " Give the container more: --shm-size in Docker, or an emptyDir in memory in Kubernetes."
 )
 _OTHER_FOLDER = "Put the cache in a folder of your own on a local disk."
+_NO_BYTE_LOCKS = (
+    "the kernel refuses F_OFD_SETLK, which the cache needs. Use Linux 3.15 or later, or under"
+    " gVisor a newer release."
+)
 
 
 class Finding(NamedTuple):
@@ -153,7 +158,13 @@ def _locks(directory: Path) -> Finding:
         if not lock_excludes(file.name):
             raise OSError(f"flock in {folder} keeps nobody out")
         fcntl.flock(file, fcntl.LOCK_UN)  # on NFS it would cover the byte
-        if not try_lock_byte(file.fileno(), 0) or not is_byte_locked(other.fileno(), 0):
+        try:
+            held = try_lock_byte(file.fileno(), 0) and is_byte_locked(other.fileno(), 0)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            return Finding(FAILED, _NO_BYTE_LOCKS)
+        if not held:
             raise OSError(f"a byte lock in {folder} keeps nobody out")
     return Finding(OK, f"flock and byte locks work in {folder}, within this node")
 
