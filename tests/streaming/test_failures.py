@@ -14,7 +14,7 @@ import pytest
 streaming = pytest.importorskip("streaming")
 
 import safeclient
-from safeclient.streaming import Stream, StreamingDataset, _job, _meeting
+from safeclient.streaming import Stream, StreamingDataset
 from safeclient.streaming._waiting import Watch
 from testbed import faults
 from tests.streaming.support import (
@@ -228,106 +228,24 @@ def test_a_frozen_downloader_is_not_waited_for_for_ever(remote, local):
 
 @pytest.mark.parametrize("own_folder", [True, False])
 def test_core_a_killed_job_restarts_without_clean_up(remote, local, own_folder):
-    trap, number = Trap(), FORK.RawValue("q", 0)
+    trap, paths = Trap(), FORK.SimpleQueue()
     arguments = {"remote": remote, "local": local if own_folder else None, "batch_size": 4}
     arguments |= {"download_file": trap, "cache_limit": "1mb"}
 
     def job():
         dataset = StreamingDataset(**arguments)
-        number.value = dataset._node_job.number
+        paths.put(dataset._coordinator.epochs.state.path)
         dataset.load_state_dict(dataset.state_dict(8, True) | {"epoch": 0})
         epoch(loader(dataset))
 
     with Child(job):
         trap.wait()
-    shared = Path(_job._folder(number.value))
+    shared = Path(paths.get())
     dataset = StreamingDataset(**arguments)
     assert sorted(ids(epoch(loader(dataset)))) == list(range(100))
     assert not list(Path(dataset.streams[0].local).rglob("*.partial"))
     # Its workers may have taken a moment longer to die.
     wait_until(lambda: StreamingDataset(local=remote) and not shared.exists())
-
-
-def test_core_a_worker_killed_while_it_waits_for_the_others_stalls_no_later_epoch(remote, local):
-    dataset = StreamingDataset(remote=remote, local=local, batch_size=4, shuffle=True)
-    waiting = FORK.Event()
-
-    def come_alone():
-        worker = types.SimpleNamespace(id=1, num_workers=2)
-        streaming.base.world.get_worker_info = lambda: worker
-        _meeting.Meeting._look_around = lambda self, looks: waiting.set()
-        next(iter(dataset))
-
-    with Child(come_alone):
-        assert waiting.wait(PATIENCE)
-    assert sorted(ids(epoch(loader(dataset)))) == list(range(100))
-    assert dataset.next_epoch == 1
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_core_all_ranks_raise_if_the_epoch_cannot_be_planned(remote, local, workers):
-    def read(rank):
-        order = {"shuffle": True, "shuffle_algo": "misspelt"}
-        dataset = StreamingDataset(remote=remote, local=local, batch_size=5, **order)
-        with pytest.raises((KeyError, safeclient.SafeClientError)) as caught:
-            epoch(loader(dataset, workers))
-        dataset.shuffle_algo = "py1e"
-        return str(caught.value), ids(epoch(loader(dataset, workers)))
-
-    (cause, first), (pointer, second) = on_ranks(read)
-    assert "misspelt" in cause
-    assert "worker 0 of local rank 0 failed" in pointer
-    assert sorted(first + second) == list(range(100))
-
-
-def test_a_long_wait_for_another_rank_names_it(remote, local, monkeypatch):
-    monkeypatch.setattr(_meeting, "_SECONDS_BEFORE_A_WARNING", 0)
-    warned, messages = FORK.Event(), []
-
-    def warn(text, *arguments):
-        messages.append(text % arguments)
-        warned.set()
-
-    def read(rank):
-        dataset = StreamingDataset(remote=remote, local=local, batch_size=5)
-        if rank:
-            assert warned.wait(PATIENCE)
-        return len(list(dataset)), messages
-
-    monkeypatch.setattr(_meeting._log, "warning", warn)
-    (first, said), (second, _) = on_ranks(read)
-    assert (first, second) == (50, 50)
-    assert "waiting for worker 0 of local rank 1" in said[0]
-
-
-def test_the_wait_for_a_rank_that_never_starts_the_epoch_ends(remote, local):
-    gave_up = FORK.Event()
-
-    def read(rank):
-        dataset, said = StreamingDataset(remote=remote, local=local, batch_size=5), ""
-        if rank:
-            assert gave_up.wait(PATIENCE)
-        else:
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(_meeting, "_LONGEST_WAIT", 0)
-                with pytest.raises(safeclient.NoProgressError) as caught:
-                    list(dataset)
-            said = str(caught.value)
-            gave_up.set()
-        return said, ids(dataset)
-
-    (said, first), (_, second) = on_ranks(read)
-    assert "Gave up waiting for worker 0 of local rank 1" in said
-    assert sorted(first + second) == list(range(100))
-
-
-def test_the_wait_for_a_seat_that_another_iterator_keeps_ends(remote, local, monkeypatch):
-    monkeypatch.setattr(_meeting, "_LONGEST_WAIT", 0)
-    dataset = StreamingDataset(remote=remote, local=local, batch_size=5)
-    other = _meeting.Meeting(dataset._node_job, 0, 1, 1)
-    with other, pytest.raises(safeclient.NoProgressError, match="another iterator"):
-        list(dataset)
-    assert ids(dataset) == list(range(100))
 
 
 def test_core_jobs_that_start_together_in_one_folder_both_get_the_index(remote, local, monkeypatch):

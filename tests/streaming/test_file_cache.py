@@ -14,6 +14,7 @@ streaming = pytest.importorskip("streaming")
 from safeclient._cache import ledger, upkeep
 from safeclient._cache.entry import PREFETCHED, digest_of
 from safeclient._fetcher import threads
+from safeclient._fork import ProcessLocal
 from safeclient.streaming import StreamingFileDataset, _file_prefetch
 from tests.streaming.support import (
     content_of,
@@ -156,7 +157,7 @@ def test_without_threads_files_are_read_in_the_caller_and_the_next_epoch_prefetc
     dataset = make("data", remote=tmp_path / "clips", extra_cache_limit=LIMIT)
     expected = [content_of(n) for n in range(120)]
 
-    def refuse(function):
+    def refuse(thread):
         raise RuntimeError("can't start new thread")
 
     def contents(samples):
@@ -165,7 +166,8 @@ def test_without_threads_files_are_read_in_the_caller_and_the_next_epoch_prefetc
     samples = iter(dataset)
     first = next(samples)  # the shard is here now
     with monkeypatch.context() as short_of_threads:
-        short_of_threads.setattr(threads, "submit", refuse)
+        short_of_threads.setattr(threads, "_threads", ProcessLocal(threads._Threads))
+        short_of_threads.setattr(threading.Thread, "start", refuse)
         assert contents([first, *itertools.islice(samples, 19)]) == expected[:60]
     before = dataset.cache.stats().prefetches
     assert contents(sample for sample in samples if not time.sleep(0.01)) == expected[60:]

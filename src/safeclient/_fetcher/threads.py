@@ -28,7 +28,8 @@ class _Threads:
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._count = self._spare = 0
 
-    def submit(self, job: _Job) -> None:
+    def submit(self, job: _Job) -> bool:
+        """False if it needed a thread, and none could be started."""
         with self._lock:
             grow = self._spare <= 0 and self._count < MOST_THREADS
             self._count += grow
@@ -41,6 +42,8 @@ class _Threads:
                 with self._lock:
                     self._count -= 1
                     self._spare -= 1
+                return False
+        return True
 
     def is_short(self) -> bool:
         return self._spare < 0
@@ -75,6 +78,24 @@ _threads = ProcessLocal(_Threads)
 def submit(function: Callable[[], T]) -> "concurrent.futures.Future[T]":
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
     _threads.get().submit((future, function))
+    return future
+
+
+def start(function: Callable[[], T]) -> "concurrent.futures.Future[T] | None":
+    """For a job that nobody will wait for. None, with the job dropped, if no thread can start."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    return future if _threads.get().submit((future, function)) or not future.cancel() else None
+
+
+def start_or_run(function: Callable[[], T]) -> "concurrent.futures.Future[T]":
+    """If no thread can start, the job is done by the time that this returns."""
+    if future := start(function):
+        return future
+    future = concurrent.futures.Future()
+    try:
+        future.set_result(function())
+    except Exception as error:
+        future.set_exception(error)
     return future
 
 

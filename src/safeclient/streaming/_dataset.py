@@ -2,7 +2,8 @@
 
 import functools
 import os
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Generator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,11 +12,15 @@ import numpy.typing as npt
 import safeclient
 from safeclient._errors import InvalidArgumentError
 from safeclient._fork import current_process
+from safeclient._s3.url import without_secrets
 from safeclient._sizes import parse_size
-from safeclient.streaming import _stock
+from safeclient.streaming import _shared_state, _stock
 from safeclient.streaming._download import Downloader, Hook
+from safeclient.streaming._folders import Use, announce
+from safeclient.streaming._shard_facts import ShardFacts, SharedColumn
 from safeclient.streaming._shard_prefetch import ShardPrefetcher
-from safeclient.streaming._shards import ShardFacts, Shards
+from safeclient.streaming._shards import Shards, is_as_checked
+from safeclient.streaming._split_dataset import EPOCH_TIMEOUT, SplitDataset
 from safeclient.streaming._stream import Stream
 
 _PER_STREAM = ("split", "download_retry", "download_timeout", "validate_hash", "keep_zip")
@@ -27,13 +32,18 @@ class Prefetcher(Protocol):
     def close(self) -> None: ...
 
 
-class StreamingDataset(_stock.DatasetBase):
+class StreamingDataset(SplitDataset):
     """A `streaming.StreamingDataset` with the same arguments, samples and order.
 
     `index.json` and every shard come through `fetcher`, an `S3Fetcher`, or `download_file`, any
     function of `(remote, local, timeout)`; the default is `safeclient.download_file`. An epoch is
     complete or it raises, and `cache_limit` includes downloads in flight. The dataset may be forked
     and pickled at any time.
+
+    It is split over the ranks of any launcher, also where it is built before they exist.
+    `split_across_ranks=False` gives every rank the whole, and `True` splits it even where the ranks
+    differ in `remote`, `local` or seed. `epoch_timeout` is how many seconds a rank waits for the
+    node's others to start an epoch.
     """
 
     def __init__(
@@ -45,6 +55,8 @@ class StreamingDataset(_stock.DatasetBase):
         cache_limit: int | str | None = None,
         fetcher: "safeclient.S3Fetcher | None" = None,
         download_file: Hook | None = None,
+        split_across_ranks: bool | None = None,
+        epoch_timeout: float = EPOCH_TIMEOUT,
         stream_name: str = "safeclient",
         stream_config: dict[str, Any] | None = None,
         **arguments: Any,
@@ -63,36 +75,75 @@ class StreamingDataset(_stock.DatasetBase):
             streams = [_stream_class(stream_name)(**((stream_config or {}) | settings))]
         for stream in streams:
             Stream._adopt(stream, downloader)
-        super().__init__(streams=streams, cache_limit=limit, **arguments)
+        super().__init__(
+            split_across_ranks, epoch_timeout, streams=streams, cache_limit=limit, **arguments
+        )
+        remotes = {
+            os.path.abspath(stream._local_path()): stream.remote
+            and without_secrets(stream._remote_path(""))
+            for stream in self.streams
+        }
+        announce(Use(remotes, limit), self)
+        _shared_state.sweep()
         self._shard_facts = ShardFacts(self)
-        self._shard_cache().trim()
+        self._share_shard_table()
+        self._shard_cache().trim(recount=not self._layout_in_force().local_rank)
+
+    def _share_shard_table(self) -> None:
+        self._use_shard_table(*(SharedColumn(self._shard_facts, n) for n in ("states", "times")))
+
+    def _migrate(self) -> None:
+        super()._migrate()
+        for name in ("expected_until", "unfinished", "downloads"):
+            delattr(self._shard_facts, name)
+        self._shard_facts.set_folders(self.streams)
+        self._share_shard_table()
+
+    @property
+    def cache_usage(self) -> int:
+        """The bytes of the indexes and of the shards on disk."""
+        return 0 if _stock.is_building_ours() else int(self._shard_facts.state["usage"][0])
+
+    @cache_usage.setter
+    def cache_usage(self, usage: int) -> None:
+        if not _stock.is_building_ours():
+            self._shard_facts.state["usage"][0] = usage
 
     def get_item(self, sample_id: int, retry: int = 7) -> Any:
         """Return a sample, waiting for its shard if need be. No eviction can make it fail."""
         shard_id, index = self.spanner[sample_id]
-        try:
-            sample = self.shards[shard_id][index]
-        except FileNotFoundError:
-            pass  # handled below, to keep it out of the traceback of a failed download
-        else:
-            self._mark_shard_read(shard_id)
-            return sample
+        if at_hand := self._read_if_at_hand(shard_id, index):
+            self._shard_facts.state["times"][shard_id] = time.time_ns()
+            return at_hand[0]
         reader = functools.partial(self.shards[shard_id].__getitem__, index)
         return self._shard_cache().read(shard_id, reader)
 
-    def __iter__(self) -> Iterator[Any]:
-        if not isinstance(self.batch_size, int):
-            # streaming checks this in one worker only, so other ranks would not learn the cause.
-            raise InvalidArgumentError(
-                "Please pass `batch_size` to StreamingDataset, the same as to the DataLoader."
-            )
-        sample_ids = self._begin_epoch()
-        prefetchers, process = self._make_prefetchers(sample_ids), current_process()
+    def _read_if_at_hand(self, shard_id: int, index: int) -> list[Any]:
+        """The sample, or nothing if it takes a download or a check, or cannot be decoded."""
+        if not self._shard_facts.state["checked_bytes"][shard_id]:
+            return []
+        try:
+            sample = self.shards[shard_id][index]
+        except Exception:
+            return []
+        return [sample] if is_as_checked(self, self._shard_facts, shard_id) else []
+
+    def _iterate(self, sample_ids: npt.NDArray[np.int64]) -> Generator[Any, None, None]:
+        shards = ShardPrefetcher(
+            self._shard_cache(),
+            sample_ids,
+            self.sample_offset_per_shard,
+            max(self.predownload, 1),
+            self._chooses_lookahead,
+        )
+        prefetchers: list[Prefetcher] = [shards, *self._more_prefetchers(sample_ids)]
+        process = current_process()
         try:
             for position, sample_id in enumerate(sample_ids):
                 for prefetcher in prefetchers:
                     prefetcher.advance(position)
                 yield self[sample_id]
+            shards.finish()
         finally:
             if process is current_process():  # a forked child may collect its parent's epoch
                 for prefetcher in prefetchers:
@@ -116,15 +167,8 @@ class StreamingDataset(_stock.DatasetBase):
     def _shard_cache(self) -> Shards:
         return Shards(self, self._shard_facts)
 
-    def _make_prefetchers(self, sample_ids: npt.NDArray[np.int64]) -> list[Prefetcher]:
-        shards = ShardPrefetcher(
-            self._shard_cache(),
-            sample_ids,
-            self.sample_offset_per_shard,
-            max(self.predownload, 1),
-            self._chooses_lookahead,
-        )
-        return [shards]
+    def _more_prefetchers(self, sample_ids: npt.NDArray[np.int64]) -> list[Prefetcher]:
+        return []
 
 
 def _stream_class(name: str) -> Any:

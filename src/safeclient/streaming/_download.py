@@ -48,6 +48,11 @@ def shown(remote: str) -> str:
     return printable(remote if plain else without_secrets(remote))
 
 
+def as_streaming_reads(remote: str) -> str:
+    """streaming drops all the slashes between a bucket and its key."""
+    return re.sub(r"^(s3a?://[^/]*/)/+", r"\1", remote, flags=re.IGNORECASE)
+
+
 def without_file_scheme(remote: str) -> str:
     if scheme_of(remote) != "file":
         return remote
@@ -105,12 +110,18 @@ class Downloader:
     ) -> None:
         """Make one attempt to download into a staging folder."""
         if self.hook is None and scheme_of(remote) in (*S3_SCHEMES, "", "file"):
-            (self.fetcher or safeclient).download_file(remote, staged, timeout)
+            download = (self.fetcher or safeclient).download_file
+            try:
+                download(as_streaming_reads(remote), staged, timeout)
+            except NotFoundError:
+                if as_streaming_reads(remote) == remote:
+                    raise
+                download(remote, staged, timeout)  # a key may really begin with a slash
             return
         hook = _stock.download_with_streaming if self.hook is None else self.hook
         os.makedirs(os.path.dirname(staged), exist_ok=True)
         # On another thread, because foreign code may never return.
-        call = threads.submit(functools.partial(hook, remote, staged, timeout))
+        call = threads.start_or_run(functools.partial(hook, remote, staged, timeout))
         failure = f"Cannot download {shown(remote)}"
         written, deadline = 0, time.monotonic() + patience(timeout)
         while not concurrent.futures.wait([call], min(timeout / 4, 1)).done:

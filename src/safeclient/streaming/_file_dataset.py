@@ -18,8 +18,6 @@ from safeclient.streaming._dataset import Prefetcher, StreamingDataset
 from safeclient.streaming._download import Downloader, Hook
 from safeclient.streaming._file_prefetch import FilePrefetcher
 from safeclient.streaming._files import SampleFiles
-from safeclient.streaming._job import Segment
-from safeclient.streaming._locks import wait_for_lock
 
 _log = logging.getLogger("safeclient.streaming")
 
@@ -78,7 +76,6 @@ class StreamingFileDataset(StreamingDataset):
         self.extra_remote, self.extra_local = extra_remote, extra_local
         self._finish_sample = transform
         self._gives_paths, self._replaces_missing = as_paths, on_missing == "replace"
-        self._missing_counter = Segment(self._node_job.path("missing"), size=8)
         self._sample_files = None
         if extra_remote and extra_local:
             if extra_cache_limit is None:
@@ -92,8 +89,14 @@ class StreamingFileDataset(StreamingDataset):
                 Downloader.chosen(fetcher, download_file),
                 settings["download_retry"],
                 self.download_timeout,
-                self._node_job.path("pinning"),
+                self._shard_facts,
             )
+
+    def _migrate(self) -> None:
+        super()._migrate()
+        delattr(self, "_missing_counter")
+        if self._sample_files:
+            self._sample_files.shard_facts = self._shard_facts
 
     @property
     def cache(self) -> "safeclient.Cache":
@@ -105,7 +108,7 @@ class StreamingFileDataset(StreamingDataset):
     @property
     def replaced_samples(self) -> int:
         """How many reads on this node have been given another sample, for lack of a file."""
-        return int(self._missing_counter.integers()[0])
+        return self._coordinator.epochs.replaced_samples
 
     def get_item(self, sample_id: int, retry: int = 7) -> Any:
         """Return a sample with the content of its files, through `transform` if there is one."""
@@ -141,9 +144,7 @@ class StreamingFileDataset(StreamingDataset):
             yield int(first) + int(chance.random() * count)
 
     def _count_replacement(self, reason: str) -> None:
-        with wait_for_lock(self._node_job.path("missing_lock")):
-            self._missing_counter.integers()[0] += 1
-            count = self.replaced_samples
+        count = self._coordinator.epochs.count_replaced_sample()
         if count.bit_count() == 1:
             _log.warning("Replaced a sample that lacks a file (%d so far): %s", count, reason)
 
@@ -164,8 +165,8 @@ class StreamingFileDataset(StreamingDataset):
         self._shard_cache().trim()
         return total - for_shards
 
-    def _make_prefetchers(self, sample_ids: npt.NDArray[np.int64]) -> list[Prefetcher]:
-        prefetchers = super()._make_prefetchers(sample_ids)
+    def _more_prefetchers(self, sample_ids: npt.NDArray[np.int64]) -> list[Prefetcher]:
+        prefetchers = list[Prefetcher]()
         if self._sample_files:
             window = max(self.predownload, _LEAST_WINDOW if self._chooses_lookahead else 0)
             files = FilePrefetcher(

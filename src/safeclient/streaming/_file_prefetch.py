@@ -141,9 +141,7 @@ class FilePrefetcher:
 
     def _start_lanes(self, count: int) -> None:
         for started in range(count):
-            try:
-                threads.submit(self._run_lane)
-            except RuntimeError:  # no thread can start, so the reads fetch for themselves
+            if not threads.start(self._run_lane):  # the reads fetch for themselves
                 with self._changed:
                     self._lanes -= count - started
                 return

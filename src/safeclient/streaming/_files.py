@@ -16,13 +16,14 @@ from safeclient._fetcher import threads
 from safeclient.streaming._download import (
     S3_SCHEMES,
     Downloader,
+    as_streaming_reads,
     scheme_of,
     shown,
     with_retries,
     without_file_scheme,
 )
-from safeclient.streaming._locks import wait_for_lock
 from safeclient.streaming._origins import FileOrigin
+from safeclient.streaming._shard_facts import PINNING_BYTE, ShardFacts
 
 _READS_AT_ONCE = 16
 _SECONDS_TO_HOLD_AND_WAIT = 1.0
@@ -36,11 +37,11 @@ class SampleFiles:
     downloader: Downloader
     download_retry: int
     timeout: float
-    turn_lock: str
+    shard_facts: ShardFacts
 
     def __post_init__(self) -> None:
         if self.downloader.hook is None:
-            self.remote = without_file_scheme(self.remote)
+            self.remote = as_streaming_reads(without_file_scheme(self.remote))
         self._s3 = None
         if self.downloader.hook is None and scheme_of(self.remote) in S3_SCHEMES:
             self._s3 = self.downloader.fetcher or safeclient.S3Fetcher()
@@ -74,12 +75,8 @@ class SampleFiles:
         contents = []
         for start in range(0, len(urls), _READS_AT_ONCE):
             reads = [functools.partial(self._read, u) for u in urls[start : start + _READS_AT_ONCE]]
-            others = []
-            with contextlib.suppress(RuntimeError):  # no thread can start: the rest are read here
-                for read in reads[1:]:
-                    others.append(threads.submit(read))
+            others = [threads.submit(read) for read in reads[1:]]
             contents += [reads[0](), *map(threads.result_or_run, others, reads[1:])]
-            contents += [read() for read in reads[1 + len(others) :]]
         return contents
 
     def _read(self, url: str) -> bytes:
@@ -102,7 +99,7 @@ class SampleFiles:
                 paths += [self._pin(url, held, _SECONDS_TO_HOLD_AND_WAIT) for url in urls[1:]]
                 pins.push(held.pop_all())
                 return paths
-        with wait_for_lock(self.turn_lock):
+        with self.shard_facts.state.lock(PINNING_BYTE):
             return [self._pin(url, pins, self.timeout) for url in urls]
 
     def _pin(self, url: str, pins: contextlib.ExitStack, patience: float) -> Path:

@@ -34,7 +34,7 @@ class ShardPrefetcher:
         self._shards, self._sample_ids = shards, sample_ids
         self._first_samples = first_sample_per_shard
         self._window, self._one_shard_more = window, one_shard_more
-        self._coming = np.empty(0, np.int64)
+        self._expectations = shards.new_reader()
         self._next_plan = 0
         self._queue: collections.deque[int] = collections.deque()
         self._running: dict[int, Future[object]] = {}
@@ -48,7 +48,10 @@ class ShardPrefetcher:
             self._launch(position)
 
     def close(self) -> None:
-        self._shards.expect(self._coming, soon=False)
+        """Never waits, since the collector may call it in a thread that holds any lock."""
+        self._expectations.close()
+
+    def finish(self) -> None:
         # A shard can be read a moment before its download has tidied up, and a worker exits next.
         finishing = [f for shard_id, f in self._running.items() if self._shards.has_files(shard_id)]
         wait(finishing, _SECONDS_TO_TIDY_UP)
@@ -61,11 +64,10 @@ class ShardPrefetcher:
             # A window of samples is too short to hide the download that follows a long shard.
             beyond = self._shards_of(self._sample_ids[end :: self._window][:_WINDOWS_SEARCHED])
             coming.update(dict.fromkeys([each for each in beyond if each not in coming][:1]))
-        self._shards.expect(self._coming, soon=False)
-        self._coming = np.fromiter(coming, np.int64)
-        self._shards.expect(self._coming, soon=True)
-        self._queue = collections.deque(self._coming[self._shards.states[self._coming] != LOCAL])
-        self._shards.warn_of_thrashing(self._coming)
+        shard_ids = np.fromiter(coming, np.int64)
+        self._expectations.set(shard_ids)
+        self._queue = collections.deque(shard_ids[self._shards.states[shard_ids] != LOCAL])
+        self._shards.warn_of_thrashing(shard_ids)
 
     def _shards_of(self, sample_ids: npt.NDArray[np.int64]) -> list[int]:
         return list((np.searchsorted(self._first_samples, sample_ids, "right") - 1).tolist())
@@ -88,7 +90,7 @@ class ShardPrefetcher:
                 self._next_plan = min(self._next_plan, self._when_a_shard_is_done_with(position))
 
     def _start(self, shard_id: int, download: Callable[[], object]) -> None:
-        self._running[shard_id] = threads.submit(download)
+        self._running[shard_id] = threads.start_or_run(download)
 
     def _when_a_shard_is_done_with(self, position: int) -> int:
         coming = self._shards_of(self._sample_ids[position : position + self._window + 1])

@@ -1,36 +1,33 @@
 """Bringing shards to a node: one downloader each, within `cache_limit`, whoever fails or dies.
 
 Invariants:
-- States and `cache_usage` change only under the job's `shards` lock, never held across a download.
-- A PREPARING shard has a claim: a file in the job's folder, locked by its downloader. Claims are
-  taken, tested and given up only under the `shards` lock. One that nobody holds has a dead owner.
+- States and `cache_usage` change only under the table's mutex, never held across a download.
+- A PREPARING shard has a claim: its byte of the table, locked by its downloader. Claims are
+  taken, tested and given up only under the mutex. One that nobody holds has a dead owner.
 - `cache_usage` counts the indexes and LOCAL shards. A PREPARING shard counts at its peak size, zip
   and raw together, by its state alone, so no reservation can leak.
-- A holder of the lock that dies leaves `unfinished` set, and the next counts the disk afresh.
-- Shards are deleted only by streaming's own eviction, and only if they can be fetched again.
+- A holder of the mutex that dies leaves `counted` false, and the next counts the disk afresh.
+- A sample is served only from files that still have the size that they had when they were checked.
+- Shards are deleted only if they can be fetched again.
 """
 
 import contextlib
 import functools
-import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
-from safeclient._errors import (
-    InvalidArgumentError,
-    NoSpaceError,
-    SafeClientError,
-)
-from safeclient._fork import Descriptor
+from safeclient._errors import CacheError, InvalidArgumentError, NoSpaceError, SafeClientError
 from safeclient._sizes import format_size
-from safeclient.streaming._job import Segment
-from safeclient.streaming._locks import lock_if_abandoned, wait_for_lock
+from safeclient.streaming._expectations import Expectations, expected_shards
 from safeclient.streaming._room import Urgency, choose_victims
+from safeclient.streaming._shard_facts import FIRST_CLAIM_BYTE
+from safeclient.streaming._shard_facts import ShardFacts as ShardFacts  # old pickles name it here
+from safeclient.streaming._shared_state import ByteLock
 from safeclient.streaming._staging import sweep
 from safeclient.streaming._stock import LOCAL, PREPARING, REMOTE, DatasetBase
 from safeclient.streaming._waiting import Watch, publish_failure, stream_of, url_of
@@ -39,47 +36,48 @@ T = TypeVar("T")
 
 _OVERDUE_SECONDS = 1.0
 _DOWNLOADS_THAT_MEAN_THRASHING = 4
-_EXPECTED_FOR_NS = 60 * 10**9  # so that a dead reader's plans are forgotten
+_MOST_LOSSES = 50
 
 
-class ShardFacts:
-    """What a dataset keeps for `Shards`, worked out once."""
+class _Claim(NamedTuple):
+    lock: ByteLock
+    found: bool  # its files are there, and only have to be checked
 
-    def __init__(self, dataset: DatasetBase) -> None:
-        keeps_zip = np.array([stream.safe_keep_zip for stream in dataset.streams])
-        refetchable = np.array([stream._can_fetch_again() for stream in dataset.streams])
-        self.evictable = refetchable[dataset.stream_per_shard]
-        self.peak_bytes = np.array([shard.get_max_size() for shard in dataset.shards], np.int64)
-        raw_bytes = np.array([shard.get_raw_size() for shard in dataset.shards], np.int64)
-        self.kept_bytes = np.where(keeps_zip[dataset.stream_per_shard], self.peak_bytes, raw_bytes)
-        self.index_bytes = sum(stream.get_index_size() for stream in dataset.streams)
-        self.expected_until = Segment(dataset._node_job.path("expected"), size=8 * len(raw_bytes))
-        self.unfinished = Segment(dataset._node_job.path("unfinished"), size=1)
-        self.downloads = Segment(dataset._node_job.path("downloads"), size=8 * len(raw_bytes))
+
+def is_as_checked(dataset: DatasetBase, facts: ShardFacts, shard_id: int) -> bool:
+    checked = facts.state["checked_bytes"][shard_id]
+    return bool(checked and checked == _raw_bytes(dataset, shard_id))
+
+
+def _raw_bytes(dataset: DatasetBase, shard_id: int) -> int:
+    return stream_of(dataset, shard_id)._raw_bytes(dataset.shards[shard_id])
 
 
 class Shards:
     """A passing view of a dataset's shards, for any thread of any of the node's processes."""
 
     def __init__(self, dataset: DatasetBase, facts: ShardFacts) -> None:
-        self._dataset, self._facts, self._job = dataset, facts, dataset._node_job
+        self._dataset, self._facts, self._state = dataset, facts, facts.state
         self.peak_bytes = facts.peak_bytes
-        self.states = dataset._view_shard_states()
-        self._times = dataset._view_shard_times()
-        self._expected_until = facts.expected_until.integers()
-        self._downloads = facts.downloads.integers()
+        self.states, self._times = self._state["states"], self._state["times"]
+        self._checked_bytes = self._state["checked_bytes"]
+        self._downloads = self._state["downloads"]
         self._downloads_before: npt.NDArray[np.int64] | None = None
         self._warned = False
 
-    def expect(self, shard_ids: npt.NDArray[np.int64], soon: bool) -> None:
-        """Say whether this reader needs these shards soon. It only steers eviction."""
-        self._expected_until[shard_ids] = time.time_ns() + _EXPECTED_FOR_NS if soon else 0
+    @property
+    def _limit(self) -> int:
+        return self._dataset.cache_limit or self._facts.limit_of_others()
+
+    def new_reader(self) -> Expectations:
+        self._state.keep()
+        return Expectations(self._state)
 
     def warn_of_thrashing(self, shard_ids: npt.NDArray[np.int64]) -> None:
         """Warn, once, if one of these shards keeps coming back since this was first called."""
         if self._downloads_before is None:
             self._downloads_before = self._downloads.copy()
-        if self._warned or not self._dataset.cache_limit:
+        if self._warned or not self._limit:
             return
         repeats = self._downloads[shard_ids] - self._downloads_before[shard_ids]
         if repeats.max() >= _DOWNLOADS_THAT_MEAN_THRASHING:
@@ -88,7 +86,7 @@ class Shards:
             warnings.warn(
                 f"The shard cache is thrashing: {url} was downloaded {repeats.max()} times in this "
                 "epoch. Raise cache_limit (shards have "
-                f"{format_size(self._dataset.cache_limit)}), or lower shuffle_block_size or the "
+                f"{format_size(self._limit)}), or lower shuffle_block_size or the "
                 "number of workers.",
                 RuntimeWarning,
                 stacklevel=1,
@@ -101,7 +99,7 @@ class Shards:
                 return True
             claim = self._claim(shard_id, Urgency.PREFETCH)
         if claim:
-            run(functools.partial(self._download, shard_id, claim, _nothing))
+            run(functools.partial(self._fill, shard_id, claim, _nothing))
         return bool(claim)
 
     def prepare(self, shard_id: int) -> None:
@@ -109,9 +107,9 @@ class Shards:
 
     def read(self, shard_id: int, reader: Callable[[], T]) -> T:
         """Wait for the shard or download it, and call `reader` before it can be evicted."""
-        began = time.monotonic()
-        watch = Watch(self._dataset, self.states)
-        while True:
+        began, losses = time.monotonic(), 0
+        watch = Watch(self._dataset, self._state)
+        while losses < _MOST_LOSSES:
             overdue = time.monotonic() - began > _OVERDUE_SECONDS
             with self._lock():
                 claim, free = None, self._is_free(shard_id)
@@ -119,19 +117,30 @@ class Shards:
                 if free and not ready:
                     watch.raise_if_failed(shard_id)
                     claim = self._claim(shard_id, Urgency.OVERDUE if overdue else Urgency.DEMAND)
+                # If it keeps being evicted between the mutex and the read, read under the mutex.
+                elif ready and overdue and (read := self._try(shard_id, reader, locked=True)):
+                    return read[0]
             if claim:
-                return self._download(shard_id, claim, reader)
-            if not ready:
+                read, losses = self._fill(shard_id, claim, reader), losses + 1
+            elif ready:
+                read = self._try(shard_id, reader, locked=False)
+            else:
                 watch.pause(shard_id)
                 continue
-            try:
-                return reader()
-            except FileNotFoundError:
-                # If it was evicted meanwhile, the next round makes this reader its downloader.
-                if overdue and self._is_ready(shard_id):
-                    with self._lock():
-                        if self._is_ready(shard_id):
-                            return reader()
+            if read:
+                return read[0]
+        raise CacheError(f"{url_of(self._dataset, shard_id)} keeps being removed from outside")
+
+    def _try(self, shard_id: int, reader: Callable[[], T], locked: bool) -> list[T]:
+        """What `reader` returns, or nothing if the shard was removed or cut meanwhile."""
+        try:
+            read = [reader()]
+        except Exception as error:
+            may_be_evicted = isinstance(error, FileNotFoundError) and not locked
+            if may_be_evicted or not self.has_files(shard_id):
+                return []
+            raise
+        return read if self.has_files(shard_id) else []
 
     def evict(self, shard_id: int | None) -> None:
         """Evict a shard, or with None the coldest."""
@@ -141,29 +150,31 @@ class Shards:
                     raise InvalidArgumentError("There is no local shard to evict")
                 shard_id = int(local[self._times[local].argmin()])
             if self._facts.evictable[shard_id] and self._is_free(shard_id):
-                self._dataset._evict_under_lock(shard_id)
+                self._evict(shard_id)
 
-    def trim(self) -> None:
-        """Evict what an earlier run left above the limit."""
-        with self._lock():
+    def trim(self, recount: bool = False) -> None:
+        """Set the limit, and evict what an earlier run left above it."""
+        with self._lock(recount):
+            if self._dataset.cache_limit:
+                self._facts.publish_limit(self._dataset.cache_limit)
             self._make_room(0, Urgency.OVERDUE)
 
     def has_files(self, shard_id: int) -> bool:
-        return stream_of(self._dataset, shard_id)._is_readable(self._dataset.shards[shard_id])
+        return is_as_checked(self._dataset, self._facts, shard_id)
 
     @contextlib.contextmanager
-    def _lock(self) -> Iterator[None]:
-        with wait_for_lock(self._job.path("shards")):
-            unfinished = self._facts.unfinished.buf
-            if unfinished[0]:
+    def _lock(self, recount: bool = False) -> Iterator[None]:
+        with self._state.lock():
+            counted = self._state["counted"]
+            recount, counted[0] = recount or not counted[0], False
+            if recount:
                 self._recount()
-            unfinished[0] = 1
             try:
                 yield
             except SafeClientError:
-                unfinished[0] = 0
+                counted[0] = True
                 raise
-            unfinished[0] = 0
+            counted[0] = True
 
     def _is_ready(self, shard_id: int) -> bool:
         return bool(self.states[shard_id] == LOCAL) and self.has_files(shard_id)
@@ -172,40 +183,42 @@ class Shards:
         """Whether no living process is preparing the shard. Clears up after a dead one."""
         if self.states[shard_id] != PREPARING:
             return True
-        if claim := lock_if_abandoned(self._job.path(f"claim-{shard_id}")):
-            sweep(stream_of(self._dataset, shard_id)._local_path())
-            self._settle(shard_id, claim)
-        return bool(claim)
+        if self._state.is_locked(FIRST_CLAIM_BYTE + int(shard_id)):
+            return False
+        sweep(stream_of(self._dataset, shard_id)._local_path())
+        self._settle(shard_id)
+        return True
 
-    def _claim(self, shard_id: int, urgency: Urgency) -> Descriptor | None:
+    def _claim(self, shard_id: int, urgency: Urgency) -> _Claim | None:
         """Reserve the shard's peak size and become its downloader, if there is room."""
-        on_disk = self._bytes_on_disk(shard_id)
-        counted = 0
-        if self.states[shard_id] == LOCAL:  # only as a zip, or deleted behind our back
-            counted = on_disk or int(self._facts.kept_bytes[shard_id])
-        if not self._make_room(int(self.peak_bytes[shard_id]) - counted, urgency, spare=shard_id):
+        if self.states[shard_id] == LOCAL and not self._bytes_on_disk(shard_id):
+            self._recount()  # it was removed from outside, and others probably with it
+        counted = self._bytes_on_disk(shard_id) if self.states[shard_id] == LOCAL else 0
+        found = bool(_raw_bytes(self._dataset, shard_id))
+        size = int(self.peak_bytes[shard_id]) - counted
+        if not (found and counted) and not self._make_room(size, urgency, spare=shard_id):
             return None
-        claim = wait_for_lock(self._job.path(f"claim-{shard_id}"))
-        self.states[shard_id] = PREPARING
+        lock = self._state.lock(FIRST_CLAIM_BYTE + int(shard_id))
+        self.states[shard_id], self._checked_bytes[shard_id] = PREPARING, 0
         self._dataset.cache_usage -= counted
-        self._downloads[shard_id] += 1
-        return claim
+        self._downloads[shard_id] += not found
+        return _Claim(lock, found)
 
     def _make_room(self, size: int, urgency: Urgency, spare: int = -1) -> bool:
-        dataset = self._dataset
-        if not dataset.cache_limit:
+        dataset, limit = self._dataset, self._limit
+        if not limit:
             return True
         preparing = np.flatnonzero(self.states == PREPARING)
         in_flight = sum(int(self.peak_bytes[i]) for i in preparing if not self._is_free(i))
         # Go round again if a victim was smaller than thought, being only a zip.
-        while (shortfall := dataset.cache_usage + in_flight + size - dataset.cache_limit) > 0:
+        while (shortfall := dataset.cache_usage + in_flight + size - limit) > 0:
             local = np.flatnonzero((self.states == LOCAL) & self._facts.evictable)
             local, now = local[local != spare], time.time_ns()
             victims = choose_victims(
                 shortfall,
                 self._facts.kept_bytes[local],
                 (now - self._times[local].astype(np.float64)) / 1e9,
-                self._expected_until[local] > now,
+                expected_shards(self._state)[local],
                 urgency,
             )
             if victims is None:
@@ -214,9 +227,17 @@ class Shards:
                 self._recount_or_refuse(spare)
                 return False
             for shard_id in local[victims]:
-                dataset._evict_under_lock(shard_id)
-                self._expected_until[shard_id] = 0
+                self._evict(shard_id)
         return True
+
+    def _evict(self, shard_id: int) -> None:
+        usage, was_counted = self._dataset.cache_usage, self.states[shard_id] == LOCAL
+        self._checked_bytes[shard_id] = 0
+        # Files can come and go from outside, and streaming raises where its count goes wrong.
+        with contextlib.suppress(FileNotFoundError, RuntimeError):
+            self._dataset._evict_under_lock(shard_id)
+        if was_counted != (self._dataset.cache_usage < usage):
+            self._recount()
 
     def _recount_or_refuse(self, shard_id: int) -> None:
         """Evicting everything would not do: the count is too high, or the limit is too low."""
@@ -224,28 +245,31 @@ class Shards:
         self._recount()
         if dataset.cache_usage >= counted:
             raise NoSpaceError(
-                f"cache_limit ({format_size(dataset.cache_limit)}) leaves no room for "
+                f"cache_limit ({format_size(self._limit)}) leaves no room for "
                 f"{url_of(dataset, shard_id)}: the rest is taken by indexes, and by shards "
                 "that have no remote and so are never evicted"
             )
 
-    def _download(self, shard_id: int, claim: Descriptor, reader: Callable[[], T]) -> T:
+    def _fill(self, shard_id: int, claim: _Claim, reader: Callable[[], T]) -> list[T]:
+        stream, shard = stream_of(self._dataset, shard_id), self._dataset.shards[shard_id]
         try:
             try:
-                stream_of(self._dataset, shard_id).prepare_shard(self._dataset.shards[shard_id])
+                stream._drop_if_damaged(shard)
+                if not claim.found:
+                    stream.prepare_shard(shard)
             except SafeClientError as error:
-                publish_failure(self._job, shard_id, error)
+                publish_failure(self._state, shard_id, error)
                 raise
-            return reader()
+            self._checked_bytes[shard_id] = _raw_bytes(self._dataset, shard_id)
+            return self._try(shard_id, reader, locked=True)
         finally:
-            with claim, self._lock():
-                self._settle(shard_id, claim)
+            with claim.lock, self._lock():
+                self._settle(shard_id)
+                claim.lock.close()
 
-    def _settle(self, shard_id: int, claim: Descriptor) -> None:
-        with claim:
-            self._times[shard_id] = time.time_ns()
-            self._count(shard_id)
-            os.unlink(self._job.path(f"claim-{shard_id}"))
+    def _settle(self, shard_id: int) -> None:
+        self._times[shard_id] = time.time_ns()
+        self._count(shard_id)
 
     def _recount(self) -> None:
         self._dataset.cache_usage = self._facts.index_bytes

@@ -2,6 +2,7 @@
 
 Invariant: `NAME.lock` is locked before the folder `NAME` is made, and removed after it. So whatever
 lies beside a lock that nobody holds was left by a dead process, whichever downloader wrote it.
+That holds only within the lock's scope, which is in the name: other nodes may share the folder.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import secrets
 import shutil
 from collections.abc import Iterator
 
+from safeclient import _node
 from safeclient._errors import from_os_error
 from safeclient._fork import Descriptor
 from safeclient.streaming._locks import lock_if_abandoned, try_lock
@@ -29,13 +31,13 @@ def staging(folder: str, label: str) -> Iterator[str]:
     sweep(folder)
     lock = None
     while not lock:
-        stage = _stem(folder, label) + secrets.token_hex(8)
         try:
             # Others remove the area whenever they find it empty.
             os.makedirs(folder, exist_ok=True)
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(os.path.dirname(stage))
             with contextlib.suppress(FileNotFoundError):
+                stage = f"{_stem(folder, label)}{secrets.token_hex(8)}-{_node.lock_scope(folder)}"
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(os.path.dirname(stage))
                 lock = try_lock(f"{stage}.lock", create=True)
         except OSError as error:
             raise from_os_error(error, f"Cannot download into {folder}") from error
@@ -53,8 +55,15 @@ def is_staged(relative_path: str) -> bool:
 def sweep(folder: str) -> None:
     """Remove what dead processes were staging under `folder`."""
     for path in glob.glob(os.path.join(glob.escape(folder), _AREA, "*.lock")):
-        if lock := lock_if_abandoned(path):
-            _remove(path.removesuffix(".lock"), lock)
+        stage = path.removesuffix(".lock")
+        with contextlib.suppress(OSError):
+            ours = stage.endswith(_node.lock_scope(folder))
+            if not ours and not _node.is_stale(
+                max(last_write(stage) / 1e9, os.stat(path).st_mtime)
+            ):
+                continue
+            if lock := lock_if_abandoned(path):
+                _remove(stage, lock)
 
 
 def _remove(stage: str, lock: Descriptor) -> None:

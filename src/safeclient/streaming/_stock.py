@@ -3,25 +3,24 @@
 No other module imports streaming or touches its private names.
 """
 
+import contextlib
 import contextvars
 import functools
 import inspect
 import re
 import threading
-import time
 import types
 import urllib.parse
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from safeclient._errors import SafeClientError
+from safeclient._errors import InvalidArgumentError, SafeClientError
 from safeclient._fork import ProcessLocal
-from safeclient._s3.url import without_secrets
-from safeclient.streaming._job import Description, Job, Segment
-from safeclient.streaming._meeting import Meeting
+from safeclient.streaming._loaders import wrap
+from safeclient.streaming._ranks import Layout
 
 
 class IncompatibleStreamingError(SafeClientError, ImportError):
@@ -42,10 +41,13 @@ _NEEDED = {
     "base.dataset.get_shm_prefix": "streams_local streams_remote world",
     "base.dataset.SharedMemory": "name create size auto_cleanup",
     "base.shared.array.SharedMemory": "name create size auto_cleanup",
-    "base.dataset.SharedBarrier.__call__": "self num_procs",
+    "base.dataset.dist.is_available": "",
+    "base.dataset.generate_work": "batching_method dataset world epoch sample_in_epoch",
+    "base.dataset.maybe_init_dist": "",
     "base.dataset._ShardState.PREPARING": "",
     "StreamingDataset._evict_shard": "self shard_id",
     "StreamingDataset._get_work": "self epoch sample_in_epoch",
+    "StreamingDataset._resume": "self world epoch",
     "StreamingDataset._resume_incr_epoch": "self",
     "StreamingDataset.prepare_shard": "self shard_id blocking",
     "Stream._decompress_shard_part": "self zip_info zip_filename raw_filename compression",
@@ -53,7 +55,9 @@ _NEEDED = {
     "Stream._get_temporary_directory": "self",
     "Stream._prepare_shard_part": "self",
     "Stream.prepare_shard": "self shard",
+    "base.world.World": "num_nodes ranks_per_node workers_per_rank worker",
     "base.world.World.detect_workers": "self",
+    "base.world.World.replicate": "self replication",
 }
 
 
@@ -84,8 +88,6 @@ WEBVID_CLASSES: list[Any] = [_webvid.StreamingOutsideGIWebVid, _webvid.Streaming
 REMOTE, PREPARING, LOCAL = (
     int(_base.dataset._ShardState[name]) for name in ("REMOTE", "PREPARING", "LOCAL")
 )
-barrier: Callable[[], None] = _base.distributed.barrier
-local_rank: Callable[[], int] = _base.distributed.get_local_rank
 get_hash: Callable[[str, bytes], str] = _base.hashing.get_hash
 
 Shard = Any
@@ -191,78 +193,187 @@ class StreamBase(StockStream):  # type: ignore[misc]
         return str(self._get_temporary_directory())
 
 
-_under_construction: contextvars.ContextVar[Any] = contextvars.ContextVar("dataset", default=None)
+_building: contextvars.ContextVar[bool] = contextvars.ContextVar("building", default=False)
+_checkpoint: contextvars.ContextVar[bytes | None] = contextvars.ContextVar("state", default=None)
+_STOCK_SHARED_STATE = ("_locals_shm", "_next_epoch", "_cache_usage", "_resume_shm")
+
+
+def is_building_ours() -> bool:
+    return _building.get()
+
+
+@contextlib.contextmanager
+def _setting(variable: contextvars.ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 class DatasetBase(StockDataset):  # type: ignore[misc]
-    """A stock dataset whose shared memory belongs to a `Job`."""
+    """A stock dataset that is built with no collective and no shared memory.
 
-    _node_job: Job
-    _shared_barrier: Any
+    A subclass supplies the epoch, the checkpoint and the shards' state.
+    """
+
     cache_limit: int
 
-    def __init__(self, **arguments: Any) -> None:
-        token = _under_construction.set(self)
-        try:
+    def __init__(self, replication: int | None = None, **arguments: Any) -> None:
+        if replication is not None and replication <= 0:
+            raise InvalidArgumentError("Replication factor must be positive.")
+        _patch_streaming()
+        with _setting(_building, True):
+            # It is applied once the ranks are known.
             super().__init__(**arguments)
-        finally:
-            _under_construction.reset(token)
+        self.replication = replication
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _patch_streaming()
+        self.__dict__.update(state)
+
+    def _stored_checkpoint(self) -> bytes:
+        raise NotImplementedError
+
+    def _epoch_and_offset(self) -> tuple[int, int]:
+        raise NotImplementedError
+
+    def _share_of(self, row: int, plan: Callable[[], npt.NDArray[np.int64]]) -> Any:
+        raise NotImplementedError
+
+    def _count_shares(self) -> int:
+        raise NotImplementedError
+
+    def _use_shard_table(self, states: object, times: object) -> None:
+        for name in _STOCK_SHARED_STATE:
+            self.__dict__.pop(name, None)
+        self._shard_states, self._shard_access_times = states, times
+        self._shared_barrier = _NoBarrier()
+
+    def _layout_in_force(self) -> Layout:
+        world = self._unique_rank_world
+        return Layout(world.rank, world.num_ranks, world.ranks_per_node)
+
+    def _worlds(self) -> tuple[object, ...]:
+        """Changes if a subclass sets streaming's idea of the ranks."""
+        worlds = self._unique_rank_world, self._parallel_rank_world
+        return tuple((world.rank, world.num_ranks, world.ranks_per_node) for world in worlds)
+
+    def _enforce(self, layout: Layout) -> None:
+        world = _base.world.World(layout.size // layout.per_node, layout.per_node, 1, layout.rank)
+        if layout.size % (self.replication or 1):
+            raise InvalidArgumentError(
+                f"World size must be divisible by your replication factor: {layout.size} ranks "
+                f"cannot be replicated {self.replication} times."
+            )
+        self._unique_rank_world = world
+        self._parallel_rank_world = (
+            world.replicate(self.replication) if self.replication else world.copy()
+        )
+        self.length = -(-self.epoch_size // self._shares_in_force())
+
+    def _shares_in_force(self) -> int:
+        return int(self._parallel_rank_world.num_ranks)
+
+    def _detect_workers(self) -> int:
+        """Returns how many this rank has, or 1."""
+        self._unique_worker_world = self._unique_rank_world.detect_workers()
+        self._parallel_worker_world = self._parallel_rank_world.detect_workers()
+        return int(self._unique_worker_world.workers_per_rank)
 
     def _count_readers_on_node(self) -> int:
         return int(self._unique_worker_world.workers_per_node)
 
-    def _begin_epoch(self) -> npt.NDArray[np.int64]:
-        """Meet the node's other workers, and return this one's sample ids in order."""
-        self._unique_worker_world = world = self._unique_rank_world.detect_workers()
-        self._parallel_worker_world = self._parallel_rank_world.detect_workers()
-        seating = world.worker_of_node, world.workers_per_node, world.workers_per_rank
-        with Meeting(self._node_job, *seating) as meeting:
-            stock_barrier, self._shared_barrier = self._shared_barrier, meeting
-            try:
-                padded: npt.NDArray[np.int64] = self._get_work(*self._resume_incr_epoch())
-            finally:
-                self._shared_barrier = stock_barrier
+    def _own_sample_ids(self) -> npt.NDArray[np.int64]:
+        """Through streaming's methods, so that a subclass which overrides them is still heard."""
+        padded: npt.NDArray[np.int64] = self._get_work(*self._resume_incr_epoch())
         return np.compress(padded != -1, padded)
 
-    def _view_shard_states(self) -> npt.NDArray[np.uint8]:
-        return np.asarray(self._shard_states.numpy())
+    def _resume(self, world: Any, epoch: int) -> tuple[int, int]:
+        _patch_streaming()  # a subclass may have unpickled itself
+        with _setting(_checkpoint, self._stored_checkpoint()):
+            resumed: tuple[int, int] = super()._resume(world, epoch)
+            return resumed
 
-    def _view_shard_times(self) -> npt.NDArray[np.uint64]:
-        """When each shard was last read, by `time.time_ns`."""
-        return np.asarray(self._shard_access_times.numpy())
+    def _resume_incr_epoch(self) -> tuple[int, int]:
+        epoch, offset = self._epoch_and_offset()
+        self._resume(self._parallel_worker_world, epoch)  # for the settings that it fills in
+        return epoch, offset
 
-    def _mark_shard_read(self, shard_id: int) -> None:
-        self._shard_access_times[shard_id] = time.time_ns()
+    def _get_work(self, epoch: int, sample_in_epoch: int) -> Any:
+        world = self._parallel_worker_world
+
+        def plan() -> npt.NDArray[np.int64]:
+            whole = _base.dataset.generate_work(
+                self.batching_method, self, world, epoch, sample_in_epoch
+            )[world.node]
+            return np.reshape(whole, (world.workers_per_node, whole[0, 0].size))
+
+        return self._share_of(world.worker_of_node, plan)
 
     def _evict_under_lock(self, shard_id: int) -> None:
         self._evict_shard(shard_id)
 
 
-# streaming offers no way to choose its shared memory, so these two stand in for its own. They
-# change nothing for a dataset that is not ours.
-_stock_prefix = _base.dataset.get_shm_prefix
-_StockMemory = _base.dataset.SharedMemory
+class _NoBarrier:
+    """For a subclass that calls streaming's barrier. The ranks have met by then."""
+
+    lock = None
+
+    def __call__(self, count: int) -> None:
+        pass
 
 
-def _prefix(streams_local: Any, streams_remote: Any, world: Any, *more: Any, **named: Any) -> Any:
-    dataset = _under_construction.get()
-    if dataset is None:
-        return _stock_prefix(streams_local, streams_remote, world, *more, **named)
+class _PrivateMemory:
+    def __init__(self, content: bytes | bytearray) -> None:
+        self.buf = memoryview(content)
+
+
+class _Distributed:
+    """`torch.distributed`, which is absent while a dataset of ours is being built."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def is_available(self) -> bool:
+        return not _building.get() and bool(self._real.is_available())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+
+def _prefix(streams_local: Any, original: Callable[..., Any], *more: Any, **named: Any) -> Any:
+    if not _building.get():
+        return original(streams_local, *more, **named)
     _base.shared.prefix._check_self(streams_local)
-    remotes = [remote and without_secrets(remote) for remote in streams_remote]
-    folders = dict(zip(streams_local, remotes, strict=True))
-    description = Description(folders, evicts=bool(dataset.cache_limit))
-    dataset._node_job = Job.gather(description, world.is_local_leader, barrier)
-    return dataset._node_job.number, None
+    return 0, None
 
 
 def _memory(
     name: str | None = None, create: bool | None = None, size: int = 0, auto_cleanup: bool = True
 ) -> Any:
-    if path := Segment.path_for(name or ""):
-        return Segment(path, create, int(size))
-    return _StockMemory(name, create, size, auto_cleanup)
+    if _building.get():
+        return _PrivateMemory(bytearray(size))
+    if (checkpoint := _checkpoint.get()) is None:
+        return _base.shared.memory.SharedMemory(name, create, size, auto_cleanup)
+    if not checkpoint:
+        raise FileNotFoundError(name)
+    return _PrivateMemory(checkpoint)
 
 
-_base.dataset.get_shm_prefix = _prefix
-_base.dataset.SharedMemory = _base.shared.array.SharedMemory = _memory
+def _loader_state(loader: Any, original: Callable[..., Any]) -> Any:
+    """streaming counts the ranks by `WORLD_SIZE`, which most launchers do not set."""
+    if not isinstance(dataset := loader.dataset, DatasetBase):
+        return original(loader)
+    return dataset.state_dict(loader.num_samples_yielded * dataset._count_shares(), False)
+
+
+@functools.cache
+def _patch_streaming() -> None:
+    """streaming offers no way to choose these. They change nothing for a stock dataset."""
+    module, start_group = _base.dataset, _base.dataset.maybe_init_dist
+    wrap(module, "get_shm_prefix", _prefix)
+    module.SharedMemory = _base.shared.array.SharedMemory = _memory
+    module.maybe_init_dist = lambda: not _building.get() and start_group()
+    module.dist = _Distributed(module.dist)
+    wrap(streaming.StreamingDataLoader, "state_dict", _loader_state)

@@ -1,9 +1,9 @@
 """A Stream that downloads through safeclient, and names a shard only once it is checked."""
 
+import contextlib
+import errno
 import functools
 import os
-import shutil
-import weakref
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +24,10 @@ from safeclient.streaming._download import (
     with_retries,
     without_file_scheme,
 )
-from safeclient.streaming._locks import lock_if_abandoned, wait_for_lock
+from safeclient.streaming._folders import use_temporary
 from safeclient.streaming._staging import is_staged, staging, sweep
 
-_TEMPORARY_MARK = ".safeclient-temporary"
+_REMOVALS = 10  # times that a download starts over after its file is removed from outside
 
 
 class Stream(_stock.StreamBase):
@@ -55,14 +55,11 @@ class Stream(_stock.StreamBase):
         # streaming refuses a scheme that it has no downloader for, so show it a path instead.
         self.remote = remote if _stock.knows_scheme(remote) else f"/{remote}"
         self.split = arguments.get("split") or ""
-        mark = os.path.join(self._default_folder(), _TEMPORARY_MARK)
-        makes_folder = local is None and _stock.local_rank() == 0
-        if makes_folder and (abandoned := lock_if_abandoned(mark)):
-            with abandoned:
-                shutil.rmtree(os.path.dirname(mark))
+        if local is None:
+            if not remote:
+                raise InvalidArgumentError("A Stream needs `remote`, `local` or both")
+            use_temporary(local := self._default_folder(), self)
         super().__init__(remote=self.remote, local=local, **arguments)
-        if makes_folder:
-            weakref.finalize(self, wait_for_lock(mark).close)
         self.remote = remote
 
     @classmethod
@@ -94,7 +91,11 @@ class Stream(_stock.StreamBase):
     def set_up_local(self, shards: list[_stock.Shard], cache_usage_per_shard: Any) -> None:
         """Bring the local folder into a consistent state, clearing up after a killed job."""
         sweep(self._local_path())
-        super().set_up_local(shards, cache_usage_per_shard)
+        # Our datasets check each shard at its first read, and other ranks may be reading already.
+        if not _stock.is_building_ours():
+            for shard in shards:
+                self._drop_if_damaged(shard, by_hash=False)
+            super().set_up_local(shards, cache_usage_per_shard)
 
     def prepare_shard(self, shard: _stock.Shard) -> int:
         """Download, check and decompress a shard as needed. Returns the change in bytes on disk."""
@@ -104,11 +105,20 @@ class Stream(_stock.StreamBase):
         for raw, zipped in shard.file_pairs:
             if not os.path.isfile(self._local_path(raw.basename)):
                 self._check_hash_is_known(zipped or raw)
-                attempt = functools.partial(self._prepare_file, shard, raw, zipped)
+                attempt = functools.partial(self._prepare_despite_removals, shard, raw, zipped)
                 with_retries(attempt, self.download_retry)
             if zipped and not self.safe_keep_zip:
                 Path(self._local_path(zipped.basename)).unlink(missing_ok=True)
         return self._bytes_on_disk(shard) - before
+
+    def _prepare_despite_removals(self, shard: _stock.Shard, raw: Any, zipped: Any) -> None:
+        for _ in range(_REMOVALS):
+            try:
+                return self._prepare_file(shard, raw, zipped)
+            except NotFoundError as error:
+                if error.errno != errno.ENOENT:  # not a local file's absence
+                    raise
+        self._prepare_file(shard, raw, zipped)
 
     def _prepare_file(self, shard: _stock.Shard, raw: Any, zipped: Any) -> None:
         source = zipped or raw
@@ -144,13 +154,28 @@ class Stream(_stock.StreamBase):
                 raise
             raise self._damaged(zipped, printable(str(error))) from error
 
-    def _check(self, raw: Any, path: str) -> None:
+    def _check(self, raw: Any, path: str, by_hash: bool = True) -> None:
         if (size := os.path.getsize(path)) < raw.bytes:
             raise self._damaged(raw, f"it has {size} bytes, and index.json says {raw.bytes}")
-        if name := self.validate_hash:
+        if by_hash and (name := self.validate_hash):
             digest = _stock.get_hash(name, Path(path).read_bytes())
             if digest != raw.hashes[name]:
                 raise self._damaged(raw, f"Checksum failure: its {name} differs from index.json")
+
+    def _drop_if_damaged(self, shard: _stock.Shard, by_hash: bool = True) -> None:
+        """Check what was found on disk against the index. The only copy raises instead."""
+        for raw, _ in () if self._prepares_in_its_own_way() else shard.file_pairs:
+            path = self._local_path(raw.basename)
+            with contextlib.suppress(FileNotFoundError):
+                try:
+                    self._check(raw, path, by_hash and self.validate_hash in raw.hashes)
+                    is_whole = os.path.getsize(path) == raw.bytes or not self._can_fetch_again()
+                except IntegrityError:
+                    if not self._can_fetch_again():
+                        raise
+                    is_whole = False
+                if not is_whole:
+                    os.unlink(path)
 
     def _damaged(self, file: Any, reason: str) -> IntegrityError:
         return IntegrityError(f"{shown(self._remote_path(file.basename))} is damaged: {reason}")
@@ -197,8 +222,14 @@ class Stream(_stock.StreamBase):
         raw, zipped = shard.file_pairs[-1]
         return str((zipped or raw).basename)
 
-    def _is_readable(self, shard: _stock.Shard) -> bool:
-        return all(os.path.isfile(self._local_path(raw.basename)) for raw, _ in shard.file_pairs)
+    def _raw_bytes(self, shard: _stock.Shard) -> int:
+        """The true size of the files that samples are read from, or 0 if one is missing."""
+        try:
+            return sum(
+                os.stat(self._local_path(raw.basename)).st_size for raw, _ in shard.file_pairs
+            )
+        except FileNotFoundError:
+            return 0
 
     def _bytes_on_disk(self, shard: _stock.Shard) -> int:
         files = [file for pair in shard.file_pairs for file in pair if file]

@@ -1,17 +1,14 @@
 """Waiting for another reader's download: how long, and what to raise if it fails."""
 
-import contextlib
 import json
 import time
-from pathlib import Path
 
 import numpy as np
-import numpy.typing as npt
 
 from safeclient import _errors
 from safeclient._errors import NoProgressError, SafeClientError, TransferError
 from safeclient.streaming._download import patience, shown
-from safeclient.streaming._job import Job
+from safeclient.streaming._shared_state import SharedState
 from safeclient.streaming._staging import last_write_for
 from safeclient.streaming._stock import PREPARING, DatasetBase
 from safeclient.streaming._stream import Stream
@@ -20,18 +17,18 @@ _POLL_SECONDS = 0.005
 _LOOK_FOR_PROGRESS_EVERY = 0.2
 
 
-def publish_failure(job: Job, shard_id: int, error: SafeClientError) -> None:
+def publish_failure(state: SharedState, shard_id: int, error: SafeClientError) -> None:
     """Tell those who wait, or each would sit through the same failure in turn."""
-    with contextlib.suppress(OSError):
-        record = [time.time_ns(), type(error).__name__, str(error)]
-        Path(job.path(f"failure-{shard_id}")).write_text(json.dumps(record))
+    failures = state["failures"]
+    record = [int(shard_id), time.time_ns(), type(error).__name__, str(error)]
+    failures[shard_id % len(failures)] = json.dumps(record).encode()
 
 
 class Watch:
     """Ends a wait on downloads that have stood still for longer than their owners would allow."""
 
-    def __init__(self, dataset: DatasetBase, states: npt.NDArray[np.uint8]) -> None:
-        self._dataset, self._states = dataset, states
+    def __init__(self, dataset: DatasetBase, state: SharedState) -> None:
+        self._dataset, self._states, self._failures = dataset, state["states"], state["failures"]
         self._began_ns = time.time_ns()
         self._seen: dict[int, int] = {}
         self._looked = self._moved = time.monotonic()
@@ -39,11 +36,10 @@ class Watch:
     def raise_if_failed(self, shard_id: int) -> None:
         """Raise what another reader's download of the shard has raised during this wait."""
         try:
-            record = Path(self._dataset._node_job.path(f"failure-{shard_id}")).read_text()
-            at, kind, message = json.loads(record)
-        except (FileNotFoundError, ValueError):
+            failed, at, kind, message = json.loads(self._failures[shard_id % len(self._failures)])
+        except ValueError:  # none, torn or too long
             return
-        if at >= self._began_ns:
+        if failed == shard_id and at >= self._began_ns:
             raise getattr(_errors, kind, TransferError)(message)
 
     def pause(self, shard_id: int) -> None:

@@ -1,0 +1,358 @@
+"""Over which ranks a dataset is split.
+
+streaming goes by `RANK` and `WORLD_SIZE` alone, at construction. Where those are set and true, so
+do we, which keeps its order. Anywhere else the question is put again whenever it matters, since
+a dataset is often built before its launcher has forked or joined a group.
+"""
+
+import hashlib
+import itertools
+import logging
+import os
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from safeclient import _launch, _node
+from safeclient._errors import InvalidArgumentError, NoProgressError
+from safeclient._fork import ProcessLocal
+from safeclient._launch import Group
+from safeclient.streaming import _peers
+from safeclient.streaming._peers import Board, Description, NodeBoard, Post, StoreBoard
+from safeclient.streaming._shared_state import ROOT
+
+_log = logging.getLogger("safeclient.streaming")
+
+_SECONDS_FOR_A_LENGTH = 10.0
+_SECONDS_WITHOUT_A_GROUP = 120.0  # such tasks may have nothing to do with each other
+_POLL_SECONDS = 0.02
+_CHOOSE = (
+    "Pass split_across_ranks=True if the ranks share one dataset, or split_across_ranks=False if "
+    "each is to read the whole of its own."
+)
+
+_process_id = ProcessLocal(lambda: secrets.token_hex(8))
+
+
+class Layout(NamedTuple):
+    """Nodes are of one size, and hold consecutive ranks."""
+
+    rank: int = 0
+    size: int = 1
+    per_node: int = 1
+    job: str = ""
+
+    @property
+    def node(self) -> int:
+        return self.rank // self.per_node
+
+    @property
+    def local_rank(self) -> int:
+        return self.rank % self.per_node
+
+
+ALONE = Layout()
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
+def by_variables() -> Layout | None:
+    """What `RANK` and `WORLD_SIZE` say, as streaming reads them. Refuses what cannot be true."""
+    found = _launch.placement(os.environ)
+    if not found or found.launcher != "torchrun" or found.rank is None:
+        return None
+    per_node = found.local_size or 1
+    if found.rank >= found.size:
+        raise InvalidArgumentError(f"RANK is {found.rank}, but WORLD_SIZE is only {found.size}")
+    misplaced = per_node > 1 and found.local_rank not in (None, found.rank % per_node)
+    if found.size % per_node or misplaced:
+        raise _uneven_nodes()
+    return Layout(found.rank, found.size, per_node)
+
+
+def _uneven_nodes() -> InvalidArgumentError:
+    return InvalidArgumentError(
+        "Samples would be lost: streaming needs nodes of one size, with consecutive ranks. Count "
+        'each rank as a node: set os.environ["LOCAL_WORLD_SIZE"] = "1" before the dataset.'
+    )
+
+
+class Ranks:
+    """One dataset's answer. `seen` is what streaming made of the variables when it was built."""
+
+    def __init__(self, seen: Layout, description: Description, split: bool | None) -> None:
+        self._split, self.description = split, description
+        self._ordinal = _peers.record(description)
+        self._built_in = self._asked_in = _process_id.get()
+        self._circumstances = _circumstances()
+        self._layout: Layout | None = None
+        self._guess: Layout | None = None
+        self.declared: Layout | None = None
+        self._on_purpose = False
+        if split is not False:
+            self._declare(seen)
+
+    def arrive(self, in_a_child: bool) -> None:
+        """Note a copy from a pickle. A child may be a rank's helper, and so keeps the answer."""
+        self._ordinal = _peers.record(self.description)
+        if not in_a_child:
+            self._layout = self._guess = None
+            self._asked_in, self._circumstances = "", ()
+
+    def overrule(self, layout: Layout) -> None:
+        """Follow a subclass that has set streaming's idea of the ranks itself."""
+        self._built_in, self._layout = _process_id.get(), None
+        self._adopt(layout, on_purpose=True)
+
+    @property
+    def is_borrowed(self) -> bool:
+        """Whether this is a rank's helper process, which goes by that rank's answer."""
+        group = _launch.process_group()
+        moved = self._asked_in != _process_id.get()
+        return moved and not (group and group.store) and self._circumstances == _circumstances()
+
+    def locate(self, timeout: float, size_only: bool = False) -> Layout:
+        """May wait for the other ranks to build their datasets, but only once."""
+        if self._split is False:
+            return ALONE
+        if not self.is_borrowed:
+            here, circumstances = _process_id.get(), _circumstances()
+            if (here, circumstances) != (self._asked_in, self._circumstances):
+                self._layout = self._guess = None
+                if here != self._built_in:
+                    self._adopt(by_variables(), on_purpose=False)
+            self._asked_in, self._circumstances = here, circumstances
+        if self._layout:
+            return self._layout
+        if size_only and self._guess:
+            return self._guess
+        if self.declared and self._is_true(self.declared):
+            if size_only:
+                return self.declared
+            self._layout = self._check_node(self.declared, timeout)
+            return self._layout
+        return self._discover(timeout, size_only)
+
+    def _declare(self, seen: Layout) -> None:
+        variables = by_variables()
+        try:
+            at_start = _launch.start_environment()
+        except OSError:
+            at_start = {}
+        changed = any(at_start.get(name) != os.environ.get(name) for name in ("RANK", "WORLD_SIZE"))
+        if variables:
+            self._adopt(seen, on_purpose=changed or seen != variables)
+        elif seen.rank < seen.size != _world_size_variable():
+            self._adopt(seen, on_purpose=True)  # streaming's own detection has been replaced
+        elif changed and seen.size == 1 and _hides_other_ranks(at_start):
+            self._adopt(ALONE, on_purpose=True)
+        elif (group := _launch.process_group()) and group.store:
+            _peers.publish(StoreBoard(group.store), group.rank, _node_of(group))
+        elif (layout := _without_a_group()).per_node > 1:
+            _peers.publish(_board_of(layout), layout.rank)
+
+    def _adopt(self, layout: Layout | None, on_purpose: bool) -> None:
+        self._on_purpose, self.declared = on_purpose, layout
+        if layout and layout.size > 1:
+            self.declared = layout._replace(job=_job(_launch.process_group()))
+            if layout.per_node > 1:
+                _peers.publish(_board_of(self.declared), layout.rank)
+
+    def _is_true(self, declared: Layout) -> bool:
+        """A program may number its ranks as it likes. What it merely inherited can be stale."""
+        group = _launch.process_group()
+        if not group or group.size == 1:
+            return True
+        if declared.size > group.size:
+            raise InvalidArgumentError(
+                f"WORLD_SIZE is {declared.size}, but torch.distributed has {group.size} ranks, so "
+                "samples would be lost. Correct or unset RANK and WORLD_SIZE."
+            )
+        return declared.size == group.size or self._on_purpose
+
+    def _check_node(self, layout: Layout, timeout: float) -> Layout:
+        group = _launch.process_group()
+        if group and group.store and group.size == layout.size > 1:
+            _check_numbering(layout, group, self._ordinal)
+        if layout.per_node == 1 or self.is_borrowed:
+            return layout
+        board, first = _board_of(layout), layout.node * layout.per_node
+        _peers.publish(board, layout.rank)
+        for posts in _watch(board, range(first, first + layout.per_node), timeout):
+            lacking = [post for post in posts if not (post and self._is_in(post))]
+            if not lacking:
+                return layout
+            if any(post and post.built >= self._ordinal for post in lacking):
+                raise InvalidArgumentError(
+                    "The ranks of this node have different datasets. Give every rank of a node the "
+                    "same `remote` and `local`, or pass split_across_ranks=False if each is to "
+                    "read the whole of its own."
+                )
+        raise _nobody_came(timeout)
+
+    def _is_in(self, post: Post) -> bool:
+        known = [*post.latest, post.nth(self._ordinal, self.description)]
+        return any(each and each[:2] == self.description[:2] for each in known)
+
+    def _discover(self, timeout: float, size_only: bool) -> Layout:
+        group = _launch.process_group()
+        if group and group.size > 1:
+            if not group.store:
+                raise InvalidArgumentError(
+                    "A rank's child process cannot find out how to split this dataset. Build it in "
+                    "the rank, and make it an attribute of the dataset that the DataLoader gets."
+                )
+            layout = Layout(group.rank, group.size, 1, _job(group))
+            board: Board = StoreBoard(group.store)
+            _peers.publish(board, group.rank, _node_of(group))
+        else:
+            layout = _without_a_group()
+            if layout.per_node == 1:
+                return self._settle(layout)
+            _peers.publish(board := _board_of(layout), layout.rank)
+            timeout = min(timeout, _SECONDS_WITHOUT_A_GROUP)
+        if size_only:
+            # Ranks that were handed one dataset have nothing to compare.
+            must_compare = self._split is None and self._built_in == _process_id.get()
+            timeout = _SECONDS_FOR_A_LENGTH if must_compare else 0
+        for posts in _watch(board, range(layout.size), timeout):
+            if found := self._judge(layout, posts):
+                return self._settle(found)
+        if not size_only:
+            raise _nobody_came(timeout)
+        self._guess = layout
+        return layout
+
+    def _judge(self, layout: Layout, posts: Sequence[Post | None]) -> Layout | None:
+        """The layout that the posts so far prove, if any. All ranks come to the same one."""
+        mine, known = self.description, []
+        for post in filter(None, posts):
+            theirs = post.nth(self._ordinal, mine)
+            if not theirs or theirs.data != mine.data:
+                # Some rank has built a dataset that the others have not.
+                elsewhere = [each for each in post.latest if each.data == mine.data]
+                if theirs and elsewhere and self._split is None:
+                    raise InvalidArgumentError(f"The ranks build different datasets. {_CHOOSE}")
+                theirs = elsewhere[-1] if elsewhere else theirs
+            if theirs:
+                known.append((post.node, theirs))
+        folders = {(node, each.folders) for node, each in known}
+        apart = len(folders) > len({node for node, _ in known})
+        if self._split is None:
+            other_data = any(each.data != mine.data for _, each in known)
+            other_order = any(each.order != mine.order for _, each in known)
+            if all(each.alone for _, each in known) and (other_data or other_order or apart):
+                _log.warning(
+                    "Each of %d ranks reads the whole dataset, since they differ in its remote, "
+                    "local or shuffle_seed. %s",
+                    layout.size,
+                    _CHOOSE,
+                )
+                return ALONE
+            if other_data:
+                raise InvalidArgumentError(f"The ranks have different datasets. {_CHOOSE}")
+        if len(known) < len(posts):
+            return None
+        runs = [len(list(run)) for _, run in itertools.groupby(node for node, _ in known)]
+        even = len(set(runs)) == 1 and len(runs) == len(folders)
+        alike = all(each.data == mine.data for _, each in known)
+        return layout._replace(per_node=runs[0] if even and alike else 1)
+
+    def _settle(self, layout: Layout) -> Layout:
+        if self._guess and self._guess.size != layout.size:
+            raise InvalidArgumentError(
+                f"len(dataset) was asked before all ranks had one, and was wrong. {_CHOOSE}"
+            )
+        if layout.size > 1 and self._split is None and not _launch.process_group():
+            _log.warning(
+                "Splitting the dataset over the launcher's %d tasks, which have no group. %s",
+                layout.size,
+                _CHOOSE,
+            )
+        self._layout = layout
+        return layout
+
+
+def _circumstances() -> tuple[object, ...]:
+    group = _launch.process_group()
+    in_group = group and (group.rank, group.size)
+    return in_group, _launch.placement(os.environ), _launch.job_variables(os.environ)
+
+
+def _world_size_variable() -> int:
+    size, per_node = (int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+    return size // per_node * per_node
+
+
+def _hides_other_ranks(at_start: dict[str, str]) -> bool:
+    """Whether the program has set or removed the variables so as to look like a job of one."""
+    launched = _launch.placement(at_start)
+    return "WORLD_SIZE" in os.environ or bool(launched and launched.launcher == "torchrun")
+
+
+def _without_a_group() -> Layout:
+    found = _launch.placement(os.environ)
+    # Lightning's first rank knows of no others until `fit`, so they must not know of it either.
+    if not found or (found.launcher == "lightning" and _launch.runs_lightning()):
+        return ALONE
+    if found.rank is None or found.rank >= found.size:
+        raise InvalidArgumentError(
+            f"This is one of {found.size} ranks, but the variables do not say which. Call "
+            "torch.distributed.init_process_group before using the dataset, or set RANK."
+        )
+    per_node = found.size if found.local_size == found.size else 1
+    return Layout(found.rank, found.size, per_node, _job(None))
+
+
+def _job(group: Group | None) -> str:
+    """Equal in the ranks of one job. Only a process group is sure to tell two jobs apart."""
+    if group and group.store:
+        # torchrun keeps its store over a restart.
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+        return digest(restarts, group.store.compare_set("safeclient/job", "", _process_id.get()))
+    # Containers with networks of their own all use the same port.
+    network = os.path.realpath("/proc/self/ns/net").rpartition("/")[2]
+    return digest(_launch.job_variables(os.environ), network)
+
+
+def _node_of(group: Group) -> str:
+    """Ranks that share memory, and that the launcher counts as one node."""
+    found = _launch.placement(os.environ)
+    first_rank = None
+    if found and found.size == group.size and found.local_rank is not None:
+        first_rank = group.rank - found.local_rank
+    return digest(_node.lock_scope(ROOT), first_rank)
+
+
+def _board_of(layout: Layout) -> NodeBoard:
+    return NodeBoard(layout.job, layout.node, layout.per_node)
+
+
+def _check_numbering(layout: Layout, group: Group, dataset: int) -> None:
+    def is_first_or_same(key: str, value: int) -> bool:
+        return bool(int(group.store.compare_set(f"safeclient/{key}", "", str(value))) == value)
+
+    if not is_first_or_same(f"rank/{dataset}/{layout.rank}", group.rank):
+        raise InvalidArgumentError(
+            f"Two ranks have RANK={layout.rank}, and would read the same samples. Set RANK to "
+            "torch.distributed.get_rank(), or unset RANK and WORLD_SIZE."
+        )
+    if not is_first_or_same(f"ranks-per-node/{dataset}", layout.per_node):
+        raise _uneven_nodes()
+
+
+def _watch(board: Board, ranks: Sequence[int], timeout: float) -> Iterator[list[Post | None]]:
+    for _ in range(int(timeout / _POLL_SECONDS)):
+        yield _peers.read(board, ranks)
+        time.sleep(_POLL_SECONDS)
+    yield _peers.read(board, ranks)
+
+
+def _nobody_came(timeout: float) -> NoProgressError:
+    return NoProgressError(
+        f"Gave up waiting for the other ranks to build this dataset, after {timeout:g} s. To read "
+        "the whole of it on some ranks only, build it with split_across_ranks=False."
+    )

@@ -1,0 +1,258 @@
+"""Arrays and locks that a node's processes share by name, in one file in /dev/shm.
+
+logind and Slurm epilogs empty that folder under running jobs. So the name serves only to join:
+everything else goes through the open file, and a newcomer finds a removed one in /proc.
+
+Invariants:
+- Every member holds the byte `_MEMBERS` shared. Whoever can take it exclusively may remove the
+  file: the last member to leave or, after a kill, anyone.
+- A new file is all zeros, and has its full size before its creator lets others in.
+- A DataLoader's workers are no members. They end with their parent, and often without tidying up.
+- Every lock belongs to an opening of its own, so it excludes threads too, and dies with its holder.
+"""
+
+import contextlib
+import glob
+import hashlib
+import math
+import mmap
+import multiprocessing
+import multiprocessing.util
+import os
+import time
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from safeclient._backoff import backoff
+from safeclient._byte_locks import is_byte_locked, try_lock_byte, unlock_byte
+from safeclient._errors import AccessDeniedError, CacheError, NoProgressError
+from safeclient._fork import Descriptor, current_process
+
+ROOT = "/dev/shm"
+_MEMBERS, MUTEX, FIRST_FREE_BYTE = range(3)
+_KINDS = ("epochs", "ranks", "shards")
+_LONGEST_WAIT = 300.0
+
+Fields = Mapping[str, tuple[Any, int | tuple[int, ...]]]
+"""Each array's type and shape."""
+
+
+def path_for(kind: str, *identity: object) -> str:
+    digest = hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
+    return f"{ROOT}/safeclient-{kind}-{os.geteuid()}-{digest}"
+
+
+def own_files(kind: str) -> list[str]:
+    owned = []
+    for path in glob.glob(f"{ROOT}/safeclient-{kind}-{os.geteuid()}-*"):
+        with contextlib.suppress(FileNotFoundError):
+            if os.lstat(path).st_uid == os.geteuid():
+                owned.append(path)
+    return owned
+
+
+def sweep() -> None:
+    """Remove what killed jobs have left."""
+    for path in [path for kind in _KINDS for path in own_files(kind)]:
+        with contextlib.suppress(OSError), Descriptor(path, os.O_RDWR | os.O_NOFOLLOW) as file:
+            # An empty one is about to be set up.
+            if os.fstat(file.fd).st_size:
+                _remove_if_deserted(file, path)
+
+
+class ByteLock:
+    """A held lock. `close` never waits, so a finaliser may call it. It does nothing in a child."""
+
+    def __init__(self, file: Descriptor, byte: int) -> None:
+        self._file, self._byte = file, byte
+
+    @property
+    def is_held(self) -> bool:
+        return self._file.fd >= 0
+
+    def close(self) -> None:
+        current_process()
+        if self.is_held:
+            unlock_byte(self._file.fd, self._byte)  # a child may not have closed its copy yet
+            self._file.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def __enter__(self) -> "ByteLock":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class SharedState:
+    """Joined at its first use, so that a pickle loads anywhere. All zeros where nobody has it."""
+
+    def __init__(self, path: str, fields: Fields, inherited: bool = False) -> None:
+        self.path, self._fields, self._inherited = path, fields, inherited
+        self._joined: dict[None, _Mapping] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return SharedState, (self.path, self._fields, True)
+
+    def __getitem__(self, name: str) -> npt.NDArray[Any]:
+        return self._mapping().arrays[name]
+
+    @property
+    def fd(self) -> int:
+        """For what lies beyond the arrays."""
+        return self._mapping().fd
+
+    def keep(self) -> None:
+        """Join, or in a forked child become a member, so that it can be found by newcomers."""
+        mapping = self._mapping()
+        if mapping.member.fd < 0 and not multiprocessing.current_process().daemon:
+            member = _reopen(mapping.fd)
+            try_lock_byte(member.fd, _MEMBERS, shared=True)
+            mapping.admit(member, self.path)
+
+    def try_lock(self, byte: int, shared: bool = False) -> ByteLock | None:
+        file = _reopen(self.fd)
+        if try_lock_byte(file.fd, byte, shared):
+            return ByteLock(file, byte)
+        file.close()
+        return None
+
+    def lock(self, byte: int = MUTEX, timeout: float = _LONGEST_WAIT) -> ByteLock:
+        """Time is counted in pauses, so that a suspended job does not use it up."""
+        lock, waited, pause = ByteLock(file := _reopen(self.fd), byte), 0.0, 0.0001
+        while not try_lock_byte(file.fd, byte):
+            if waited > timeout:
+                raise NoProgressError(f"Another process has locked {self.path} for {timeout:g} s")
+            time.sleep(pause)
+            waited, pause = waited + pause, min(2 * pause, 0.005)
+        return lock
+
+    def is_locked(self, byte: int) -> bool:
+        return is_byte_locked(self.fd, byte)
+
+    def _mapping(self) -> "_Mapping":
+        try:
+            return self._joined[None]
+        except KeyError:
+            is_worker = self._inherited and multiprocessing.current_process().daemon
+            return self._joined.setdefault(None, _Mapping(self.path, self._fields, is_worker))
+
+
+class _Mapping:
+    def __init__(self, path: str, fields: Fields, is_worker: bool) -> None:
+        offsets, size = {}, 8
+        for name, (kind, shape) in fields.items():
+            offsets[name] = size
+            size += 8 * math.ceil(np.dtype(kind).itemsize * int(np.prod(shape)) / 8)
+        try:
+            member = _join(path, size)
+        except (AccessDeniedError, NoProgressError):
+            raise
+        except OSError as error:
+            raise CacheError(f"Cannot keep {size} bytes in {ROOT}: {error.strerror}") from error
+        self.admit(member, path)
+        self.fd = os.open(f"/proc/self/fd/{member.fd}", os.O_RDWR)
+        weakref.finalize(self, os.close, self.fd).atexit = False
+        memory = mmap.mmap(self.fd, size)
+        self.arrays: dict[str, npt.NDArray[Any]] = {
+            name: np.ndarray(shape, kind, memory, offsets[name])
+            for name, (kind, shape) in fields.items()
+        }
+        if is_worker and is_byte_locked(member.fd, _MEMBERS):
+            member.close()
+
+    def admit(self, member: Descriptor, path: str) -> None:
+        self.member = member
+        # Unlike atexit, this also runs at the end of a rank that multiprocessing has forked.
+        multiprocessing.util.Finalize(self, _leave, (member, path), exitpriority=0)
+
+
+def _reopen(fd: int) -> Descriptor:
+    return Descriptor(f"/proc/self/fd/{fd}", os.O_RDWR)
+
+
+def _join(path: str, size: int) -> Descriptor:
+    deadline, failures = time.monotonic() + _LONGEST_WAIT, 0
+    while time.monotonic() < deadline:
+        with contextlib.ExitStack() as cleanup:
+            file = cleanup.enter_context(Descriptor(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW))
+            status = os.fstat(file.fd)
+            if status.st_uid != os.geteuid():
+                raise AccessDeniedError(f"{path} belongs to another user")
+            if not try_lock_byte(file.fd, _MEMBERS):
+                if _enter(file):
+                    cleanup.pop_all()
+                    return file
+            elif os.fstat(file.fd).st_size:  # left by a killed job, or by its last member just now
+                _remove_if_deserted(file, path)
+                continue
+            elif removed := _find_removed(path, status):
+                _remove_if_deserted(file, path)
+                if _enter(removed):
+                    return removed
+                removed.close()
+            else:
+                cleanup.callback(_remove_if_deserted, file, path)
+                os.posix_fallocate(file.fd, 0, size)  # an error now, not SIGBUS later
+                try_lock_byte(file.fd, _MEMBERS, shared=True)
+                cleanup.pop_all()
+                return file
+        failures += 1
+        time.sleep(backoff(min(failures, 4), math.inf) / 10)
+    raise NoProgressError(f"Another process has been setting up {path} for {_LONGEST_WAIT:g} s")
+
+
+def _enter(file: Descriptor) -> bool:
+    """Join a file that has other members."""
+    return (
+        try_lock_byte(file.fd, _MEMBERS, shared=True)
+        and is_byte_locked(file.fd, _MEMBERS)
+        and os.fstat(file.fd).st_size > 0
+    )
+
+
+def _find_removed(path: str, ours: os.stat_result) -> Descriptor | None:
+    """The file that had this name, if it still has members."""
+    for pid in filter(str.isdigit, _listed("/proc")):
+        for link in (f"/proc/{pid}/fd/{fd}" for fd in _listed(f"/proc/{pid}/fd")):
+            with contextlib.suppress(OSError):
+                if os.readlink(link) == f"{path} (deleted)":
+                    file = Descriptor(link, os.O_RDWR | os.O_NONBLOCK)
+                    found = os.fstat(file.fd)
+                    # The number may have been used again, or be another container's or user's.
+                    if (
+                        os.readlink(f"/proc/self/fd/{file.fd}") == f"{path} (deleted)"
+                        and (found.st_dev, found.st_uid) == (ours.st_dev, ours.st_uid)
+                        and found.st_ino != ours.st_ino
+                        and is_byte_locked(file.fd, _MEMBERS)
+                    ):
+                        return file
+                    file.close()
+    return None
+
+
+def _listed(folder: str) -> list[str]:
+    with contextlib.suppress(OSError):
+        return os.listdir(folder)
+    return []
+
+
+def _leave(member: Descriptor, path: str) -> None:
+    with member, contextlib.suppress(OSError):
+        if member.fd >= 0:
+            unlock_byte(member.fd, _MEMBERS)  # first, or two who leave together would both stay
+            _remove_if_deserted(member, path)
+
+
+def _remove_if_deserted(file: Descriptor, path: str) -> None:
+    if try_lock_byte(file.fd, _MEMBERS):
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(os.lstat(path), os.fstat(file.fd)):
+                os.unlink(path)
+        unlock_byte(file.fd, _MEMBERS)
