@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks._harness import report
-from safeclient._sizes import format_size
+from safeclient._util.sizes import format_size
 from safeclient.probe._recording import read_recording
 
 PROBE = (sys.executable, "-m", "safeclient", "probe")

@@ -14,7 +14,7 @@ import traceback
 from pathlib import Path
 
 import safeclient
-from safeclient._shared_list import memory_file
+from safeclient._os import memfd
 from testbed import environment, faults
 from testbed.disk import size_on_disk
 from testbed.scripted import ScriptedS3
@@ -50,9 +50,9 @@ def inode(shared):
 
 def the_kernel_refuses_to_share_a_sealed_file_opened_for_writing(server, folder):
     assert os.uname().release.startswith("5.10.")
-    fd = memory_file.create("sealed")
+    fd = memfd.create("sealed")
     os.write(fd, b"data")
-    memory_file.seal(fd)
+    memfd.seal(fd)
     try:
         mmap.mmap(fd, 0, prot=mmap.PROT_READ)
     except PermissionError:

@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 import safeclient
-from safeclient._sizes import format_size, parse_size
+from safeclient._util.sizes import format_size, parse_size
 
 ERRORS = [getattr(safeclient, name) for name in safeclient.__all__ if name.endswith("Error")]
 

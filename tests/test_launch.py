@@ -2,7 +2,7 @@
 
 import pytest
 
-from safeclient._launch import Placement, placement, rank_label
+from safeclient._os.launch import Placement, placement, rank_label
 
 TORCHRUN = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}
 LIGHTNING = {"WORLD_SIZE": "4", "LOCAL_RANK": "1", "NODE_RANK": "0"}

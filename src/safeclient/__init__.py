@@ -1,5 +1,7 @@
 """Safe, bounded and fast S3 for PyTorch training."""
 
+from safeclient._boto.client_proxy import client
+from safeclient._boto.registry import get_session
 from safeclient._cache.cache import Cache
 from safeclient._cache.stats import CacheStats
 from safeclient._errors import (
@@ -17,11 +19,9 @@ from safeclient._errors import (
     TransferError,
 )
 from safeclient._fetcher.fetcher import S3Fetcher, download_file
-from safeclient._fetcher.objects import ObjectInfo
-from safeclient._s3.meter import FetcherStats
-from safeclient._sessions.registry import get_session
-from safeclient._sessions.stand_in import client
+from safeclient._request.metrics import FetcherStats
 from safeclient._shared_list.shared_list import SharedList
+from safeclient._transfer.metadata import ObjectInfo
 
 __all__ = [
     "AccessDeniedError",

@@ -9,7 +9,7 @@ import pytest
 
 from safeclient._cache import layout
 from safeclient._cli.main import main
-from safeclient._shared_list import memory_file
+from safeclient._os import memfd
 from tests.namespaces import ONLY_PROCESSES, after_mounting, with_proc
 from tests.processes import DEADLINE
 
@@ -60,7 +60,7 @@ def refuse(code):
         (fcntl, "flock", refuse(errno.ENOLCK), "Locks", "No locks available. Put the cache"),
         (fcntl, "fcntl", lambda *_: 0, "Locks", "a byte lock in"),
         (fcntl, "fcntl", refuse(errno.EINVAL), "Locks", "refuses F_OFD_SETLK"),
-        (memory_file, "seal", refuse(errno.EINVAL), "Kernel", "allows memfd_create"),
+        (memfd, "seal", refuse(errno.EINVAL), "Kernel", "allows memfd_create"),
     ],
 )
 def test_a_failed_check_says_what_to_do(monkeypatch, capsys, module, name, broken, label, words):

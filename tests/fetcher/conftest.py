@@ -4,7 +4,7 @@ import random
 import pytest
 
 import safeclient
-from safeclient._fetcher import transfer
+from safeclient._transfer import download as transfer
 
 
 @pytest.fixture(params=[True, False], ids=["direct", "botocore"])

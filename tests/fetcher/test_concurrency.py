@@ -6,8 +6,9 @@ import threading
 import pytest
 
 import safeclient
-from safeclient._fetcher import batch, threads
-from safeclient._s3.meter import Meter
+from safeclient._os import thread_pool
+from safeclient._request.metrics import Meter
+from safeclient._transfer import window as batch
 from testbed import faults
 from tests.fetcher.conftest import noise
 from tests.processes import DEADLINE, eventually, in_child, in_threads
@@ -132,7 +133,7 @@ def test_a_full_thread_pool_stops_nothing(scripted, small_parts):
     url = scripted.put("key", data)
 
     def read_with_one_thread():
-        threads.MOST_THREADS = 1
+        thread_pool.MOST_THREADS = 1
         results = list(safeclient.S3Fetcher().get_many([url] * 4))
         return results == [data] * 4, sum(t.name == "safeclient" for t in threading.enumerate())
 

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import safeclient
-from safeclient._fetcher import destination
+from safeclient._os import atomic_file
 from testbed import faults
 from tests.fetcher.conftest import noise
 from tests.processes import DEADLINE, eventually, in_background, in_child
@@ -96,8 +96,8 @@ def test_ctrl_c_in_mid_transfer_leaves_nothing(scripted, url, new_fetcher, small
 
 def test_processes_with_one_destination_share_one_request(scripted, url, tmp_path, monkeypatch):
     fork = multiprocessing.get_context("fork")
-    arrived, lock = fork.Semaphore(0), destination._lock
-    monkeypatch.setattr(destination, "_lock", lambda *given: (arrived.release(), lock(*given))[1])
+    arrived, lock = fork.Semaphore(0), atomic_file._lock
+    monkeypatch.setattr(atomic_file, "_lock", lambda *given: (arrived.release(), lock(*given))[1])
     scripted.then(lambda request, reply: [arrived.acquire(timeout=DEADLINE) for _ in range(8)])
     arguments = url, tmp_path / "file", 600
     writers = [fork.Process(target=safeclient.download_file, args=arguments) for _ in range(8)]

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import safeclient
-from safeclient._s3.signing import Signer
-from safeclient._sessions.lookup import Keys
+from safeclient._backends.s3.signing import Signer
+from safeclient._boto.credential_chain import Keys
 from testbed import faults
 from tests.fetcher.conftest import noise
 from tests.fetcher.test_faults import PASSING, ignore_range, shift_range, shorten_range
@@ -70,7 +70,7 @@ steps = st.sampled_from(
 def test_any_faults_give_one_version_or_an_error(
     scripted, new_fetcher, small_parts, monkeypatch, size, span, plan
 ):
-    monkeypatch.setattr("safeclient._s3.retry.backoff", lambda *_: 0)
+    monkeypatch.setattr("safeclient._request.retry.backoff", lambda *_: 0)
     whole = span == (None, None)
     versions = [noise(size)]
     url = scripted.put("key", versions[0])

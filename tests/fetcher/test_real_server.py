@@ -7,7 +7,7 @@ import pickle
 import pytest
 
 import safeclient
-from safeclient._s3.call import Call
+from safeclient._request.context import Call
 from testbed.scripted import checksum_of
 from tests.fetcher.conftest import noise
 from tests.processes import START_METHODS, in_child
@@ -63,8 +63,8 @@ def test_minios_stored_checksums_are_found_and_agree(bucket, new_fetcher, algori
     data = noise(9 * 2**20)
     stated = {f"Checksum{algorithm.upper()}": checksum_of(algorithm, data)}
     url, fetcher = bucket.put("key", data, **stated), new_fetcher()
-    call: Call = fetcher._call(safeclient._s3.url.parse_url(url))
-    got, version = safeclient._fetcher.transfer.read(call)
+    call: Call = fetcher._call(safeclient._backends.s3.url.parse_url(url))
+    got, version = safeclient._transfer.download.read(call)
     assert (got, version.checksum.algorithm) == (data, algorithm)
 
 

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 import safeclient
-from safeclient._s3.url import parse_url
+from safeclient._backends.s3.url import parse_url
 from testbed import faults
 from testbed.environment import DEAD_ENDPOINT
 from testbed.scripted import ScriptedS3

@@ -8,8 +8,7 @@ import time
 import pytest
 
 import safeclient
-from safeclient import _node
-from safeclient._fetcher import destination, leftovers
+from safeclient._os import atomic_file, leftovers, node
 from tests.fetcher.conftest import noise
 from tests.processes import DEADLINE, in_background, in_child
 
@@ -32,7 +31,7 @@ class HalfDone:
 
     def __init__(self, path):
         self._begun, self._resume, self.starts = threading.Event(), threading.Event(), 0
-        self._done = in_background(destination.publish, path, "source", DEADLINE, self._fill)
+        self._done = in_background(atomic_file.publish, path, "source", DEADLINE, self._fill)
         assert self._begun.wait(DEADLINE)
         (self.partial,) = path.parent.iterdir()
 
@@ -49,20 +48,20 @@ class HalfDone:
 
 
 def become_another_node(monkeypatch):
-    monkeypatch.setattr(_node, "_boot", lambda: "another")
+    monkeypatch.setattr(node, "_boot", lambda: "another")
 
 
 def die_in_mid_download(path):
     if not (pid := os.fork()):
         try:
-            destination.publish(path, "source", DEADLINE, lambda descriptor: os._exit(0))
+            atomic_file.publish(path, "source", DEADLINE, lambda descriptor: os._exit(0))
         finally:
             os._exit(1)
     assert os.waitpid(pid, 0)[1] == 0
 
 
 def age(path):
-    os.utime(path, (time.time() - _node.STALE_SECONDS - 60,) * 2)
+    os.utime(path, (time.time() - node.STALE_SECONDS - 60,) * 2)
 
 
 @pytest.mark.parametrize("other", ["another node", "a mount that grants every lock"])
@@ -76,7 +75,7 @@ def test_a_live_partial_file_is_left_alone(tmp_path, monkeypatch, other):
         monkeypatch.setattr(fcntl, "flock", lambda *_: None)
         first = HalfDone(tmp_path / "file")
     try:
-        destination.publish(tmp_path / "file", "source", DEADLINE, lambda fd: os.write(fd, b"2nd"))
+        atomic_file.publish(tmp_path / "file", "source", DEADLINE, lambda fd: os.write(fd, b"2nd"))
         assert (tmp_path / "file").read_bytes() == b"2nd"
         assert first.partial.read_bytes() == DATA[:50_000]
     finally:
@@ -129,11 +128,11 @@ def test_a_folder_that_is_slow_to_list_is_not_listed_for_each_file(tmp_path, mon
 
 
 def test_a_node_knows_itself_without_a_boot_id(monkeypatch, tmp_path):
-    with_one = _node.node_id()
-    monkeypatch.setattr(_node, "_BOOT_ID", str(tmp_path / "absent"))
+    with_one = node.node_id()
+    monkeypatch.setattr(node, "_BOOT_ID", str(tmp_path / "absent"))
     monkeypatch.setattr(time, "time_ns", lambda: 10**18)
     ids = []
     for uptime in [5, 5, 6]:
         monkeypatch.setattr(time, "clock_gettime_ns", lambda _, uptime=uptime: uptime * 10**9)
-        ids.append(_node.node_id())
+        ids.append(node.node_id())
     assert with_one != ids[0] == ids[1] != ids[2]

@@ -2,8 +2,8 @@ import botocore.exceptions
 import pytest
 
 import safeclient
-from safeclient._s3.url import parse_url
-from safeclient._s3.via_botocore import perform
+from safeclient._backends.s3.url import parse_url
+from safeclient._backends.s3.via_botocore import perform
 from testbed import faults
 from tests.fetcher.conftest import noise
 

@@ -17,7 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safeclient import InvalidArgumentError, SafeClientError, SharedList
-from safeclient._shared_list import holders, memory_file
+from safeclient._os import memfd
+from safeclient._shared_list import holders
 from tests.cache.support import DEADLINE, Signal, child, finish, kill
 
 ITEMS = st.one_of(
@@ -111,9 +112,9 @@ print(*safeclient.SharedList(iter("ab"), "name"))
 
 def test_it_works_where_libc_has_no_memfd_create(monkeypatch):
     old_libc = types.SimpleNamespace(syscall=ctypes.CDLL(None, use_errno=True).syscall)
-    monkeypatch.setattr(memory_file, "_libc", old_libc)
+    monkeypatch.setattr(memfd, "_libc", old_libc)
     assert list(SharedList(["a"])) == ["a"]
-    monkeypatch.setattr(memory_file, "_SYSCALL_NUMBERS", {})
+    monkeypatch.setattr(memfd, "_SYSCALL_NUMBERS", {})
     with pytest.raises(SafeClientError, match="SharedList needs memfd_create"):
         SharedList(["a"])
 

@@ -13,8 +13,8 @@ streaming = pytest.importorskip("streaming")
 
 from safeclient._cache import ledger, upkeep
 from safeclient._cache.entry import PREFETCHED, digest_of
-from safeclient._fetcher import threads
-from safeclient._fork import ProcessLocal
+from safeclient._os import thread_pool
+from safeclient._os.fork import ProcessLocal
 from safeclient.streaming import StreamingFileDataset, _file_prefetch
 from tests.streaming.support import (
     content_of,
@@ -166,7 +166,7 @@ def test_without_threads_files_are_read_in_the_caller_and_the_next_epoch_prefetc
     samples = iter(dataset)
     first = next(samples)  # the shard is here now
     with monkeypatch.context() as short_of_threads:
-        short_of_threads.setattr(threads, "_threads", ProcessLocal(threads._Threads))
+        short_of_threads.setattr(thread_pool, "_threads", ProcessLocal(thread_pool._Threads))
         short_of_threads.setattr(threading.Thread, "start", refuse)
         assert contents([first, *itertools.islice(samples, 19)]) == expected[:60]
     before = dataset.cache.stats().prefetches

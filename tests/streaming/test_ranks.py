@@ -217,7 +217,7 @@ def test_variables_that_would_lose_samples_are_refused(make, change, message):
 def test_stale_variables_give_way_to_the_group(make, monkeypatch):
     for name, value in torchrun_variables(0, 1, 1).items():
         monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr(_ranks._launch, "start_environment", lambda: dict(os.environ))
+    monkeypatch.setattr(_ranks.launch, "start_environment", lambda: dict(os.environ))
     by_rank = on_ranks(lambda rank: ids(make()), variables=no_variables)
     assert sorted(itertools.chain(*by_rank)) == ALL
 

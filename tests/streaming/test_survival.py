@@ -20,9 +20,8 @@ import torch
 import torch.distributed as dist
 
 import safeclient
-from safeclient import _node
-from safeclient._fetcher import threads
-from safeclient._fork import ProcessLocal
+from safeclient._os import node, thread_pool
+from safeclient._os.fork import ProcessLocal
 from safeclient.streaming import Stream, StreamingDataset, StreamingFileDataset, _shared_state
 from safeclient.streaming._expectations import expected_shards
 from safeclient.streaming._staging import staging, sweep
@@ -257,7 +256,7 @@ def test_an_epoch_needs_no_threads(make, monkeypatch, hook):
     def refuse(thread):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(threads, "_threads", ProcessLocal(threads._Threads))
+    monkeypatch.setattr(thread_pool, "_threads", ProcessLocal(thread_pool._Threads))
     monkeypatch.setattr(threading.Thread, "start", refuse)
     download = hook and (lambda source, target, timeout: hook(source, target))
     assert ids(make(download_file=download, download_timeout=1)) == ALL
@@ -286,14 +285,14 @@ def test_one_reader_never_clears_what_another_expects(make):
 
 def test_another_nodes_download_is_left_alone_until_it_is_stale(tmp_path, monkeypatch):
     with monkeypatch.context() as other_node:
-        other_node.setattr(_node, "node_id", lambda: "another node")
+        other_node.setattr(node, "node_id", lambda: "another node")
         with staging(str(tmp_path), "shard") as stage:
             pass
     os.makedirs(stage)  # as it looks from here: its lock is free
     Path(f"{stage}.lock").touch()
     sweep(str(tmp_path))
     assert os.path.isdir(stage)
-    monkeypatch.setattr(_node, "STALE_SECONDS", -1)
+    monkeypatch.setattr(node, "STALE_SECONDS", -1)
     sweep(str(tmp_path))
     assert not os.path.exists(stage)
 

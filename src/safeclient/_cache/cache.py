@@ -12,7 +12,7 @@ from safeclient._cache.layout import default_directory, warn_once_if_unsuitable
 from safeclient._cache.stats import CacheStats, read_stats
 from safeclient._cache.store import Store
 from safeclient._errors import CacheError, InvalidArgumentError, NoSpaceError
-from safeclient._sizes import format_size, parse_size
+from safeclient._util.sizes import format_size, parse_size
 
 __all__ = ["Cache", "CacheStats"]
 

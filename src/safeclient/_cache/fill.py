@@ -15,7 +15,7 @@ from safeclient._cache.layout import BLOCK, charge, log
 from safeclient._cache.ledger import Ledger
 from safeclient._cache.policy import Terms
 from safeclient._cache.room import Room, Shortage, is_tidy_due, may_prefetch
-from safeclient._text import printable
+from safeclient._util.text import printable
 
 _FILES_A_SHELF = 1_000_000
 _PIECE = 8 << 20

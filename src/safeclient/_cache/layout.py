@@ -10,7 +10,7 @@ from pathlib import Path
 
 from safeclient._cache import syscalls
 from safeclient._errors import CacheError
-from safeclient._text import printable
+from safeclient._util.text import printable
 
 BLOCK = 4096
 _FORMAT = "safeclient-v1"

@@ -20,7 +20,7 @@ from safeclient._cache.ledger import Ledger
 from safeclient._cache.locks import pause, try_lock
 from safeclient._cache.room import Room
 from safeclient._cache.table import DamagedError
-from safeclient._fork import Descriptor
+from safeclient._os.fork import Descriptor
 
 _LONGEST_READ = 1 << 30  # one read(2) returns less than 2 GiB
 

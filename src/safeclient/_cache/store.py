@@ -21,8 +21,8 @@ from safeclient._cache.reading import count_read, pin_entry, read_range
 from safeclient._cache.request import Request
 from safeclient._cache.room import Room
 from safeclient._errors import CacheError, NoSpaceError, SafeClientError, from_os_error
-from safeclient._fork import ProcessLocal
-from safeclient._text import printable
+from safeclient._os.fork import ProcessLocal
+from safeclient._util.text import printable
 
 # Waits for the ledger in calls with no timeout: those that can do without it, and those not.
 BRIEF_WAIT = 2.0

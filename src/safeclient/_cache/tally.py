@@ -8,8 +8,8 @@ import os
 import struct
 import threading
 
-from safeclient._byte_locks import is_byte_locked, try_lock_byte
 from safeclient._cache import header, syscalls
+from safeclient._os.file_locks import is_byte_locked, try_lock_byte
 
 _SLOT = struct.Struct("<QQQ")  # hits; those that tell about residents; the ticks those were idle
 _SLOTS = (header.TABLE_AT - header.SIZE) // _SLOT.size

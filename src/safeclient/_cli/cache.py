@@ -12,6 +12,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from safeclient._backends.s3.url import S3Url, parse_prefix, parse_url
 from safeclient._cache import upkeep
 from safeclient._cache.cache import Cache, resolve_directory
 from safeclient._cache.header import NO_LIMIT
@@ -31,10 +32,9 @@ from safeclient._errors import (
 )
 from safeclient._fetcher.fetcher import S3Fetcher
 from safeclient._fetcher.origin import S3Origin
-from safeclient._s3.call import Call
-from safeclient._s3.url import S3Url, parse_prefix, parse_url
-from safeclient._sizes import format_size
-from safeclient._text import printable
+from safeclient._request.context import Call
+from safeclient._util.sizes import format_size
+from safeclient._util.text import printable
 
 _MOST_THREADS = 256
 _WOULD_FAIL_THE_REST = (CacheError, CredentialsError, NoProgressError)

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import botocore.utils
 
+from safeclient._backends.s3.url import S3Url, parse_prefix, without_secrets
 from safeclient._cache.cache import resolve_directory
 from safeclient._cli import machine
 from safeclient._cli.connection import add_connection_arguments, fetcher_from
 from safeclient._errors import InvalidArgumentError, SafeClientError
 from safeclient._fetcher.fetcher import S3Fetcher
-from safeclient._s3.url import S3Url, parse_prefix, without_secrets
-from safeclient._sizes import format_size
-from safeclient._text import printable
+from safeclient._util.sizes import format_size
+from safeclient._util.text import printable
 
 _SOURCES = {
     "env": "the AWS_ACCESS_KEY_ID variable",

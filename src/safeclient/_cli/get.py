@@ -14,6 +14,7 @@ from typing import NamedTuple
 import rich.console
 import rich.progress
 
+from safeclient._backends.s3.url import is_s3, parse_prefix, parse_url
 from safeclient._cli.connection import add_connection_arguments, fetcher_from
 from safeclient._cli.url_file import read_urls
 from safeclient._errors import (
@@ -26,10 +27,9 @@ from safeclient._errors import (
     SafeClientError,
 )
 from safeclient._fetcher.fetcher import S3Fetcher
-from safeclient._s3.call import Call
-from safeclient._s3.url import is_s3, parse_prefix, parse_url
-from safeclient._sizes import format_size
-from safeclient._text import printable
+from safeclient._request.context import Call
+from safeclient._util.sizes import format_size
+from safeclient._util.text import printable
 
 _AT_ONCE = 16
 _WOULD_FAIL_THE_REST = (CredentialsError, NoProgressError, NoSpaceError)

@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from safeclient._byte_locks import is_byte_locked, try_lock_byte
 from safeclient._cache import layout
 from safeclient._errors import CacheError
-from safeclient._node import lock_excludes
+from safeclient._os.file_locks import is_byte_locked, try_lock_byte
+from safeclient._os.node import lock_excludes
 from safeclient._shared_list.launch import in_user_namespace
 from safeclient._shared_list.shared_list import SharedList
-from safeclient._sizes import format_size
+from safeclient._util.sizes import format_size
 
 OK, WARNING, FAILED = "ok", "warning", "FAILED"
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from safeclient._errors import InvalidArgumentError, SafeClientError
-from safeclient._text import printable
+from safeclient._util.text import printable
 
 # Each module has `add_arguments(parser)` and `run(arguments) -> exit status`. Only the one that is
 # asked for is imported, so that no command pays for another's libraries.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from safeclient._cli import report
 from safeclient._errors import InvalidArgumentError, ProbeError
-from safeclient._text import printable
+from safeclient._util.text import printable
 from safeclient.probe._explain import Agents
 from safeclient.probe._recording import Recorder
 from safeclient.probe._watch import watch_command, watch_pid

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterator
 
+from safeclient._backends.s3.url import parse_url
 from safeclient._errors import InvalidArgumentError, from_os_error
-from safeclient._s3.url import parse_url
 
 
 def read_urls(path: str | os.PathLike[str]) -> Iterator[str]:

@@ -11,25 +11,27 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from safeclient._backends.local import copy_local
+from safeclient._backends.s3.endpoint import shared_endpoint
+from safeclient._backends.s3.settings import Settings, complete
+from safeclient._backends.s3.upload import upload
+from safeclient._backends.s3.url import S3Url, is_s3, parse_prefix, parse_url
+from safeclient._boto.credential_chain import Keys, cleaned
+from safeclient._boto.environment import Environment, environment_digest
 from safeclient._cache.cache import Cache
 from safeclient._errors import InvalidArgumentError, from_os_error
-from safeclient._fetcher import batch, objects, transfer
-from safeclient._fetcher.destination import emptied, publish
-from safeclient._fetcher.local_source import copy_local
-from safeclient._fetcher.objects import ObjectInfo
 from safeclient._fetcher.origin import S3Origin, cache_name
-from safeclient._fetcher.reader import ObjectReader
-from safeclient._fetcher.threads import MOST_THREADS
-from safeclient._fetcher.upload import upload
-from safeclient._fork import ProcessLocal
-from safeclient._recent import Recent
-from safeclient._s3.call import Call
-from safeclient._s3.endpoint import shared_endpoint
-from safeclient._s3.meter import FetcherStats, Meter
-from safeclient._s3.settings import Settings, complete
-from safeclient._s3.url import S3Url, is_s3, parse_prefix, parse_url
-from safeclient._sessions.environment import Environment, environment_digest
-from safeclient._sessions.lookup import Keys, cleaned
+from safeclient._os.atomic_file import emptied, publish
+from safeclient._os.fork import ProcessLocal
+from safeclient._os.thread_pool import MOST_THREADS
+from safeclient._request.context import Call
+from safeclient._request.metrics import FetcherStats, Meter
+from safeclient._transfer import download as transfer
+from safeclient._transfer import metadata as objects
+from safeclient._transfer import window as batch
+from safeclient._transfer.file import ObjectReader
+from safeclient._transfer.metadata import ObjectInfo
+from safeclient._util.lru import Recent
 
 _Path = str | os.PathLike[str]
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from safeclient._cache.origin import Allocate, Progress
-from safeclient._fetcher import transfer
-from safeclient._s3.call import Call
-from safeclient._s3.stream import NotModified
+from safeclient._request.context import Call
+from safeclient._transfer import download as transfer
+from safeclient._transfer.range_reader import NotModified
 
 
 def cache_name(endpoint_name: str, bucket: str, key: str) -> str:

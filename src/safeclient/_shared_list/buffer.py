@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
 
 from safeclient._errors import InvalidArgumentError
-from safeclient._shared_list import memory_file
+from safeclient._os import memfd
 
 _FOOTER = struct.Struct("<Q16s")  # the number of items, and an identity that no other buffer has
 _OFFSETS_A_WRITE = 8192
@@ -39,7 +39,7 @@ class Buffer:
         weakref.finalize(self, os.close, fd).atexit = False
         self.fd = fd
         self.label = label
-        self._memory = memory_file.map_sealed(fd)
+        self._memory = memfd.map_sealed(fd)
         footer_at = len(self._memory) - _FOOTER.size
         self.count: int
         self.identity: bytes
@@ -64,11 +64,11 @@ def rebuild(pieces: Iterable[bytes], label: str) -> Buffer:
 
 
 def _fill(write: Callable[[BinaryIO], None], label: str) -> Buffer:
-    fd = memory_file.create(label)
+    fd = memfd.create(label)
     try:
         with open(fd, "wb", 1 << 16, closefd=False) as file:
             write(file)
-        memory_file.seal(fd)
+        memfd.seal(fd)
     except BaseException:
         os.close(fd)
         raise
@@ -78,7 +78,7 @@ def _fill(write: Callable[[BinaryIO], None], label: str) -> Buffer:
 def _write(items: Iterable[object], file: BinaryIO) -> None:
     count = end = 0
     offsets = array.array("Q", [0])
-    with open(memory_file.create("safeclient-offsets"), "w+b") as spool:
+    with open(memfd.create("safeclient-offsets"), "w+b") as spool:
         for item in items:
             try:
                 raw = encode(item)

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 from safeclient._errors import NotFoundError
+from safeclient._os.memfd import is_sealed
 from safeclient._shared_list.buffer import Buffer
-from safeclient._shared_list.memory_file import is_sealed
 
 OUT_OF_REACH = (FileNotFoundError, PermissionError, ProcessLookupError)
 _BEFORE_LABEL, _AFTER_LABEL = "/memfd:", " (deleted)"

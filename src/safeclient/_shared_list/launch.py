@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from safeclient._launch import job_variables, placement, start_environment
+from safeclient._os.launch import job_variables, placement, start_environment
 from safeclient._shared_list.holders import OUT_OF_REACH
 
 # With one of these, the job's variables are enough to stand in for a launcher that is hidden.

@@ -16,7 +16,7 @@ import time
 import weakref
 from collections.abc import Iterator
 
-from safeclient._fork import Descriptor
+from safeclient._os.fork import Descriptor
 from safeclient._shared_list import holders
 from safeclient._shared_list.buffer import Buffer
 

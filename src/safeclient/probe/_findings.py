@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from safeclient._sizes import format_size
+from safeclient._util.sizes import format_size
 from safeclient.probe._growth import CREEP, MIB, Growth, Kind
 from safeclient.probe._results import Cause, Finding
 from safeclient.probe._timeline import Timeline

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from safeclient._sizes import format_size
+from safeclient._util.sizes import format_size
 from safeclient.probe._growth import MIB, Growth
 from safeclient.probe._recording import Event, Process
 from safeclient.probe._results import Hint, HintKind

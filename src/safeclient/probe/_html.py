@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from safeclient._text import printable
+from safeclient._util.text import printable
 from safeclient.probe import _table, _wording
 from safeclient.probe._charts import Charts
 from safeclient.probe._copying import find_copying

@@ -10,8 +10,8 @@ import sys
 import threading
 import time
 
-from safeclient import _launch
 from safeclient._errors import ProbeError
+from safeclient._os import launch
 from safeclient.probe._masking import masked_command
 from safeclient.probe._recording import Recorder, header
 from safeclient.probe._results import Report
@@ -115,7 +115,7 @@ class LeakProbe:
 
 
 def _rank() -> int | None:
-    group = _launch.process_group()
+    group = launch.process_group()
     return group.rank if group else None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from safeclient._sizes import format_size
+from safeclient._util.sizes import format_size
 from safeclient.probe import _wording
 from safeclient.probe._growth import MIB, Survey
 from safeclient.probe._lines import Array, fit_lines

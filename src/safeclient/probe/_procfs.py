@@ -9,7 +9,7 @@ import os
 import re
 from typing import NamedTuple
 
-from safeclient import _launch
+from safeclient._os import launch
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _FORKED_WITHOUT_EXEC = 0x40
@@ -114,7 +114,7 @@ def arguments(pid: int) -> list[str]:
 
 def rank(pid: int) -> int | None:
     """Nothing else of a process's environment is kept."""
-    return _launch.rank_label(_launch.start_environment(pid))
+    return launch.rank_label(launch.start_environment(pid))
 
 
 def is_python(pid: int) -> bool:

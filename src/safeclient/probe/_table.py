@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from safeclient._sizes import format_size
+from safeclient._util.sizes import format_size
 from safeclient.probe._recording import Recording
 from safeclient.probe._results import Finding, Report
 from safeclient.probe._timeline import Life, Timeline

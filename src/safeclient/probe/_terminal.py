@@ -8,7 +8,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from safeclient._text import printable
+from safeclient._util.text import printable
 from safeclient.probe import _table, _wording
 from safeclient.probe._results import Report
 from safeclient.probe._timeline import Timeline

@@ -2,7 +2,7 @@
 
 import signal
 
-from safeclient._sizes import format_size
+from safeclient._util.sizes import format_size
 from safeclient.probe._recording import Role
 from safeclient.probe._results import Finding, Hint, Report
 

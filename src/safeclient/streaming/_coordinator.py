@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
-from safeclient._fork import ProcessLocal
+from safeclient._os.fork import ProcessLocal
 from safeclient.streaming import _loaders
 from safeclient.streaming._epochs import Claim, Epochs, IteratorId, Progress, Stamp
 from safeclient.streaming._other_nodes import OtherNodes

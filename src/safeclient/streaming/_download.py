@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import safeclient
-from safeclient._backoff import backoff
+from safeclient._backends.s3.url import without_secrets
 from safeclient._errors import (
     AccessDeniedError,
     InvalidArgumentError,
@@ -22,10 +22,10 @@ from safeclient._errors import (
     TransferError,
     from_os_error,
 )
-from safeclient._fetcher import threads
 from safeclient._fetcher.fetcher import default_fetcher
-from safeclient._s3.url import without_secrets
-from safeclient._text import printable
+from safeclient._os import thread_pool
+from safeclient._util.backoff import backoff
+from safeclient._util.text import printable
 from safeclient.streaming import _stock
 from safeclient.streaming._staging import last_write, staging
 
@@ -121,7 +121,7 @@ class Downloader:
         hook = _stock.download_with_streaming if self.hook is None else self.hook
         os.makedirs(os.path.dirname(staged), exist_ok=True)
         # On another thread, because foreign code may never return.
-        call = threads.start_or_run(functools.partial(hook, remote, staged, timeout))
+        call = thread_pool.start_or_run(functools.partial(hook, remote, staged, timeout))
         failure = f"Cannot download {shown(remote)}"
         written, deadline = 0, time.monotonic() + patience(timeout)
         while not concurrent.futures.wait([call], min(timeout / 4, 1)).done:

@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 import safeclient
 from safeclient._errors import InvalidArgumentError, NotFoundError
-from safeclient._sizes import format_size, parse_size
+from safeclient._util.sizes import format_size, parse_size
 from safeclient.streaming import _stock
 from safeclient.streaming._dataset import Prefetcher, StreamingDataset
 from safeclient.streaming._download import Downloader, Hook

@@ -20,7 +20,7 @@ import numpy as np
 import numpy.typing as npt
 
 from safeclient._cache.policy import Terms
-from safeclient._fetcher import threads
+from safeclient._os import thread_pool
 from safeclient.streaming._files import SampleFiles
 
 _MOST_AT_ONCE = 32
@@ -141,7 +141,7 @@ class FilePrefetcher:
 
     def _start_lanes(self, count: int) -> None:
         for started in range(count):
-            if not threads.start(self._run_lane):  # the reads fetch for themselves
+            if not thread_pool.start(self._run_lane):  # the reads fetch for themselves
                 with self._changed:
                     self._lanes -= count - started
                 return

@@ -12,7 +12,7 @@ import safeclient
 from safeclient._cache.layout import charge
 from safeclient._cache.origin import Origin
 from safeclient._errors import InvalidArgumentError, NoProgressError, NoSpaceError, NotFoundError
-from safeclient._fetcher import threads
+from safeclient._os import thread_pool
 from safeclient.streaming._download import (
     S3_SCHEMES,
     Downloader,
@@ -75,8 +75,8 @@ class SampleFiles:
         contents = []
         for start in range(0, len(urls), _READS_AT_ONCE):
             reads = [functools.partial(self._read, u) for u in urls[start : start + _READS_AT_ONCE]]
-            others = [threads.submit(read) for read in reads[1:]]
-            contents += [reads[0](), *map(threads.result_or_run, others, reads[1:])]
+            others = [thread_pool.submit(read) for read in reads[1:]]
+            contents += [reads[0](), *map(thread_pool.result_or_run, others, reads[1:])]
         return contents
 
     def _read(self, url: str) -> bytes:

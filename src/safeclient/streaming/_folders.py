@@ -23,9 +23,9 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from safeclient._byte_locks import try_lock_byte, unlock_byte
 from safeclient._errors import InvalidArgumentError, NoProgressError, from_os_error
-from safeclient._fork import Descriptor, ProcessLocal
+from safeclient._os.file_locks import try_lock_byte, unlock_byte
+from safeclient._os.fork import Descriptor, ProcessLocal
 from safeclient.streaming._locks import lock_if_abandoned, wait_for_lock
 from safeclient.streaming._shared_state import ROOT, own_files, path_for
 

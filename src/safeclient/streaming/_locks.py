@@ -5,7 +5,7 @@ import os
 import time
 
 from safeclient._errors import NoProgressError
-from safeclient._fork import Descriptor
+from safeclient._os.fork import Descriptor
 
 _LONGEST_WAIT = 300.0
 

@@ -4,8 +4,8 @@ Nodes agree as long as they make the same iterators. Where they do not, each wou
 of another shuffle, so samples would be lost without a sign.
 """
 
-from safeclient import _launch
 from safeclient._errors import SafeClientError
+from safeclient._os import launch
 
 _RULE = "Every rank has to make the same iterators over the dataset, and load the same state."
 
@@ -45,7 +45,7 @@ class OtherNodes:
 
     def _first(self, key: str, value: str) -> str:
         """The value that the first node to get here gave."""
-        group = _launch.process_group()
+        group = launch.process_group()
         if not (group and group.store and group.size == self._ranks):
             return value
         found = group.store.compare_set(f"safeclient/{self._dataset}/{key}", "", value)

@@ -10,7 +10,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from safeclient._fork import ProcessLocal
+from safeclient._os.fork import ProcessLocal
 from safeclient.streaming._shared_state import SharedState, path_for
 
 _REMEMBERED = 64

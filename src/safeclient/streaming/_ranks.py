@@ -14,10 +14,11 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from safeclient import _launch, _node
 from safeclient._errors import InvalidArgumentError, NoProgressError
-from safeclient._fork import ProcessLocal
-from safeclient._launch import Group
+from safeclient._os import launch
+from safeclient._os import node as _node
+from safeclient._os.fork import ProcessLocal
+from safeclient._os.launch import Group
 from safeclient.streaming import _peers
 from safeclient.streaming._peers import Board, Description, NodeBoard, Post, StoreBoard
 from safeclient.streaming._shared_state import ROOT
@@ -61,7 +62,7 @@ def digest(*parts: object) -> str:
 
 def by_variables() -> Layout | None:
     """What `RANK` and `WORLD_SIZE` say, as streaming reads them. Refuses what cannot be true."""
-    found = _launch.placement(os.environ)
+    found = launch.placement(os.environ)
     if not found or found.launcher != "torchrun" or found.rank is None:
         return None
     per_node = found.local_size or 1
@@ -110,7 +111,7 @@ class Ranks:
     @property
     def is_borrowed(self) -> bool:
         """Whether this is a rank's helper process, which goes by that rank's answer."""
-        group = _launch.process_group()
+        group = launch.process_group()
         moved = self._asked_in != _process_id.get()
         return moved and not (group and group.store) and self._circumstances == _circumstances()
 
@@ -139,7 +140,7 @@ class Ranks:
     def _declare(self, seen: Layout) -> None:
         variables = by_variables()
         try:
-            at_start = _launch.start_environment()
+            at_start = launch.start_environment()
         except OSError:
             at_start = {}
         changed = any(at_start.get(name) != os.environ.get(name) for name in ("RANK", "WORLD_SIZE"))
@@ -149,7 +150,7 @@ class Ranks:
             self._adopt(seen, on_purpose=True)  # streaming's own detection has been replaced
         elif changed and seen.size == 1 and _hides_other_ranks(at_start):
             self._adopt(ALONE, on_purpose=True)
-        elif (group := _launch.process_group()) and group.store:
+        elif (group := launch.process_group()) and group.store:
             _peers.publish(StoreBoard(group.store), group.rank, _node_of(group))
         elif (layout := _without_a_group()).per_node > 1:
             _peers.publish(_board_of(layout), layout.rank)
@@ -157,13 +158,13 @@ class Ranks:
     def _adopt(self, layout: Layout | None, on_purpose: bool) -> None:
         self._on_purpose, self.declared = on_purpose, layout
         if layout and layout.size > 1:
-            self.declared = layout._replace(job=_job(_launch.process_group()))
+            self.declared = layout._replace(job=_job(launch.process_group()))
             if layout.per_node > 1:
                 _peers.publish(_board_of(self.declared), layout.rank)
 
     def _is_true(self, declared: Layout) -> bool:
         """A program may number its ranks as it likes. What it merely inherited can be stale."""
-        group = _launch.process_group()
+        group = launch.process_group()
         if not group or group.size == 1:
             return True
         if declared.size > group.size:
@@ -174,7 +175,7 @@ class Ranks:
         return declared.size == group.size or self._on_purpose
 
     def _check_node(self, layout: Layout, timeout: float) -> Layout:
-        group = _launch.process_group()
+        group = launch.process_group()
         if group and group.store and group.size == layout.size > 1:
             _check_numbering(layout, group, self._ordinal)
         if layout.per_node == 1 or self.is_borrowed:
@@ -198,7 +199,7 @@ class Ranks:
         return any(each and each[:2] == self.description[:2] for each in known)
 
     def _discover(self, timeout: float, size_only: bool) -> Layout:
-        group = _launch.process_group()
+        group = launch.process_group()
         if group and group.size > 1:
             if not group.store:
                 raise InvalidArgumentError(
@@ -266,7 +267,7 @@ class Ranks:
             raise InvalidArgumentError(
                 f"len(dataset) was asked before all ranks had one, and was wrong. {_CHOOSE}"
             )
-        if layout.size > 1 and self._split is None and not _launch.process_group():
+        if layout.size > 1 and self._split is None and not launch.process_group():
             _log.warning(
                 "Splitting the dataset over the launcher's %d tasks, which have no group. %s",
                 layout.size,
@@ -277,9 +278,9 @@ class Ranks:
 
 
 def _circumstances() -> tuple[object, ...]:
-    group = _launch.process_group()
+    group = launch.process_group()
     in_group = group and (group.rank, group.size)
-    return in_group, _launch.placement(os.environ), _launch.job_variables(os.environ)
+    return in_group, launch.placement(os.environ), launch.job_variables(os.environ)
 
 
 def _world_size_variable() -> int:
@@ -289,14 +290,14 @@ def _world_size_variable() -> int:
 
 def _hides_other_ranks(at_start: dict[str, str]) -> bool:
     """Whether the program has set or removed the variables so as to look like a job of one."""
-    launched = _launch.placement(at_start)
+    launched = launch.placement(at_start)
     return "WORLD_SIZE" in os.environ or bool(launched and launched.launcher == "torchrun")
 
 
 def _without_a_group() -> Layout:
-    found = _launch.placement(os.environ)
+    found = launch.placement(os.environ)
     # Lightning's first rank knows of no others until `fit`, so they must not know of it either.
-    if not found or (found.launcher == "lightning" and _launch.runs_lightning()):
+    if not found or (found.launcher == "lightning" and launch.runs_lightning()):
         return ALONE
     if found.rank is None or found.rank >= found.size:
         raise InvalidArgumentError(
@@ -315,12 +316,12 @@ def _job(group: Group | None) -> str:
         return digest(restarts, group.store.compare_set("safeclient/job", "", _process_id.get()))
     # Containers with networks of their own all use the same port.
     network = os.path.realpath("/proc/self/ns/net").rpartition("/")[2]
-    return digest(_launch.job_variables(os.environ), network)
+    return digest(launch.job_variables(os.environ), network)
 
 
 def _node_of(group: Group) -> str:
     """Ranks that share memory, and that the launcher counts as one node."""
-    found = _launch.placement(os.environ)
+    found = launch.placement(os.environ)
     first_rank = None
     if found and found.size == group.size and found.local_rank is not None:
         first_rank = group.rank - found.local_rank

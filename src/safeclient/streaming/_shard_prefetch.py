@@ -12,7 +12,7 @@ from concurrent.futures import Future, wait
 import numpy as np
 import numpy.typing as npt
 
-from safeclient._fetcher import threads
+from safeclient._os import thread_pool
 from safeclient.streaming._shards import Shards
 from safeclient.streaming._stock import LOCAL
 
@@ -90,7 +90,7 @@ class ShardPrefetcher:
                 self._next_plan = min(self._next_plan, self._when_a_shard_is_done_with(position))
 
     def _start(self, shard_id: int, download: Callable[[], object]) -> None:
-        self._running[shard_id] = threads.start_or_run(download)
+        self._running[shard_id] = thread_pool.start_or_run(download)
 
     def _when_a_shard_is_done_with(self, position: int) -> int:
         coming = self._shards_of(self._sample_ids[position : position + self._window + 1])

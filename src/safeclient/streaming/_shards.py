@@ -22,7 +22,7 @@ import numpy as np
 import numpy.typing as npt
 
 from safeclient._errors import CacheError, InvalidArgumentError, NoSpaceError, SafeClientError
-from safeclient._sizes import format_size
+from safeclient._util.sizes import format_size
 from safeclient.streaming._expectations import Expectations, expected_shards
 from safeclient.streaming._room import Urgency, choose_victims
 from safeclient.streaming._shard_facts import FIRST_CLAIM_BYTE

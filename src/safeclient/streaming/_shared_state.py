@@ -27,10 +27,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from safeclient._backoff import backoff
-from safeclient._byte_locks import is_byte_locked, try_lock_byte, unlock_byte
 from safeclient._errors import AccessDeniedError, CacheError, NoProgressError
-from safeclient._fork import Descriptor, current_process
+from safeclient._os.file_locks import is_byte_locked, try_lock_byte, unlock_byte
+from safeclient._os.fork import Descriptor, current_process
+from safeclient._util.backoff import backoff
 
 ROOT = "/dev/shm"
 _MEMBERS, MUTEX, FIRST_FREE_BYTE = range(3)

@@ -13,9 +13,9 @@ import secrets
 import shutil
 from collections.abc import Iterator
 
-from safeclient import _node
 from safeclient._errors import from_os_error
-from safeclient._fork import Descriptor
+from safeclient._os import node
+from safeclient._os.fork import Descriptor
 from safeclient.streaming._locks import lock_if_abandoned, try_lock
 
 _AREA = ".safeclient-staging"
@@ -35,7 +35,7 @@ def staging(folder: str, label: str) -> Iterator[str]:
             # Others remove the area whenever they find it empty.
             os.makedirs(folder, exist_ok=True)
             with contextlib.suppress(FileNotFoundError):
-                stage = f"{_stem(folder, label)}{secrets.token_hex(8)}-{_node.lock_scope(folder)}"
+                stage = f"{_stem(folder, label)}{secrets.token_hex(8)}-{node.lock_scope(folder)}"
                 with contextlib.suppress(FileExistsError):
                     os.mkdir(os.path.dirname(stage))
                 lock = try_lock(f"{stage}.lock", create=True)
@@ -57,10 +57,8 @@ def sweep(folder: str) -> None:
     for path in glob.glob(os.path.join(glob.escape(folder), _AREA, "*.lock")):
         stage = path.removesuffix(".lock")
         with contextlib.suppress(OSError):
-            ours = stage.endswith(_node.lock_scope(folder))
-            if not ours and not _node.is_stale(
-                max(last_write(stage) / 1e9, os.stat(path).st_mtime)
-            ):
+            ours = stage.endswith(node.lock_scope(folder))
+            if not ours and not node.is_stale(max(last_write(stage) / 1e9, os.stat(path).st_mtime)):
                 continue
             if lock := lock_if_abandoned(path):
                 _remove(stage, lock)

@@ -18,7 +18,7 @@ import numpy as np
 import numpy.typing as npt
 
 from safeclient._errors import InvalidArgumentError, SafeClientError
-from safeclient._fork import ProcessLocal
+from safeclient._os.fork import ProcessLocal
 from safeclient.streaming._loaders import wrap
 from safeclient.streaming._ranks import Layout
 

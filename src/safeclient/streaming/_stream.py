@@ -15,7 +15,7 @@ from safeclient._errors import (
     NotFoundError,
     from_os_error,
 )
-from safeclient._text import printable
+from safeclient._util.text import printable
 from safeclient.streaming import _stock
 from safeclient.streaming._adopt import adopt
 from safeclient.streaming._download import (

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from safeclient._backends.s3.url import is_directory_bucket, parse_prefix, parse_url
 from safeclient._errors import InvalidArgumentError, NotFoundError, SafeClientError
 from safeclient._fetcher.fetcher import S3Fetcher
-from safeclient._s3.url import is_directory_bucket, parse_prefix, parse_url
 from safeclient._shared_list.shared_list import SharedList
 
 Self = TypeVar("Self", bound="S3Dataset")

@@ -1,0 +1,235 @@
+"""What all fetchers with the same settings share: credentials, clients and what servers taught us.
+
+Invariants:
+- Routes, regions and the clock offset are plain values, replaced whole, and a forked child keeps
+  them. Clients are per process and shared by its threads.
+- botocore decides every route, so the direct path obeys the same settings as boto3.
+"""
+
+import datetime
+import functools
+import math
+import re
+import threading
+import urllib.parse
+import uuid
+from typing import Any, NamedTuple
+
+import botocore
+import botocore.auth
+import botocore.config
+import botocore.exceptions
+import botocore.utils
+
+from safeclient._backends.s3.botocore_timeouts import Pace, PacedConnection, paced
+from safeclient._backends.s3.settings import Settings, check_ca_bundle
+from safeclient._backends.s3.url import is_directory_bucket
+from safeclient._boto.connections import use_safe_connections
+from safeclient._boto.credential_chain import Keys
+from safeclient._boto.credentials import shared_credentials
+from safeclient._boto.environment import Environment
+from safeclient._boto.registry import new_session
+from safeclient._errors import InvalidArgumentError
+from safeclient._http.connection import Address
+from safeclient._http.pool import MOST_CONNECTIONS
+from safeclient._os.fork import ProcessLocal
+from safeclient._util.lru import Recent
+
+ACCEPT_ENCODING = "AcceptEncoding"  # a parameter that our clients' get_object takes
+_LONGEST_CONNECT = 10
+_ROUTE_PROBE = uuid.uuid4().hex  # the key of a request that is prepared and never sent
+
+
+class Route(NamedTuple):
+    address: Address
+    host_header: str
+    path_prefix: str
+    region: str
+
+
+class _Unsent(Exception):
+    """Carries a prepared request's URL, signature version and signing scope out of botocore."""
+
+
+class _Clients:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.routing = threading.Lock()  # taken before `lock`
+        self.built: Recent[Any] = Recent(16)
+
+
+class Endpoint:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.name = settings.endpoint_url or "AWS S3"
+        # No endpoint has a "?" in it, so no namespace can give another endpoint's name.
+        self.name_in_cache = "?".join(filter(None, [self.name, settings.cache_namespace]))
+        self._environment = settings.environment or Environment.capture()
+        self.credentials = shared_credentials(settings.profile, self._environment)
+        self.clock_offset = 0.0
+        self.has_answered = False
+        self._regions: dict[str, str] = {}
+        self._routes: dict[str, Route | None] = {}
+        self._clients = ProcessLocal(_Clients)
+
+    def keys(self, timeout: float) -> Keys | None:
+        if self.settings.anonymous:
+            return None
+        if self.settings.keys:
+            return self.settings.keys
+        self.credentials.note_region(self.settings.region)
+        return self.credentials.current(timeout)
+
+    def route(self, bucket: str) -> Route | None:
+        """Where the bucket's GETs go, or None if they must go through botocore."""
+        try:
+            return self._routes[bucket]
+        except KeyError:
+            pass
+        with self._clients.get().routing:  # a batch's threads all arrive at once
+            try:
+                return self._routes[bucket]
+            except KeyError:
+                return self._routes.setdefault(bucket, self._find_route(bucket))
+
+    def move(self, bucket: str, region: str | None, timeout: float) -> bool:
+        """Follow a redirect, if the bucket's region is given or can be asked for."""
+        region = region or self._ask_for_region(bucket, timeout)
+        if not region or not re.fullmatch(r"[a-zA-Z0-9-]{1,63}", region):
+            return False
+        self._regions[bucket] = region
+        self._routes.pop(bucket, None)
+        return True
+
+    def _ask_for_region(self, bucket: str, timeout: float) -> str | None:
+        try:
+            with paced(Pace(timeout, lambda: False)):
+                response = self.client(bucket, timeout).head_bucket(Bucket=bucket)
+        except botocore.exceptions.ClientError as error:
+            response = error.response
+        except botocore.exceptions.BotoCoreError:
+            return None
+        return str(response["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region", ""))
+
+    def client(self, bucket: str, timeout: float = _LONGEST_CONNECT) -> Any:
+        region = self._regions.get(bucket, self.settings.region)
+        patience = math.ceil(min(timeout, _LONGEST_CONNECT))
+        clients = self._clients.get()
+        with clients.lock:
+            return clients.built.get((region, patience), lambda: self._build(region, patience))
+
+    def _build(self, region: str | None, connect_timeout: int) -> Any:
+        settings, keys = self.settings, self.settings.keys
+        check_ca_bundle(settings.verify, settings.endpoint_url)  # a pickle may have moved
+        config = botocore.config.Config(
+            retries={"total_max_attempts": 1, "mode": "standard"},  # the retries are ours
+            max_pool_connections=MOST_CONNECTIONS,
+            connect_timeout=connect_timeout,
+            user_agent_extra="safeclient",
+            ignore_configured_endpoint_urls=True,  # `settings` has them already
+            response_checksum_validation="when_required",  # we ask for checksums ourselves
+            **({"signature_version": botocore.UNSIGNED} if settings.anonymous else {}),
+        )
+        try:
+            client = self._new_session(region).client(
+                "s3",
+                endpoint_url=settings.endpoint_url,
+                verify=settings.verify,
+                aws_access_key_id=keys and keys.access_key,
+                aws_secret_access_key=keys and keys.secret_key,
+                aws_session_token=keys and keys.token,
+                config=config,
+            )
+        except (botocore.exceptions.BotoCoreError, ValueError) as error:
+            raise InvalidArgumentError(f"cannot make an S3 client: {error}") from None
+        use_safe_connections(client, PacedConnection)
+        client.meta.events.register("before-call.s3", _leave_redirects_to_us)
+        client.meta.events.register_first("before-sign.s3.GetObject", _stop_route_probe)
+        client.meta.events.register_last("request-created.s3", self._sign_at_server_time)
+        client.meta.events.register("provide-client-params.s3.GetObject", _take_accept_encoding)
+        client.meta.events.register_last("request-created.s3", _send_accept_encoding)
+        return client
+
+    def _new_session(self, region: str | None) -> Any:
+        settings = self.settings
+        make = functools.partial(
+            new_session, settings.profile, region, self.credentials, renew_keys=False
+        )
+        try:
+            return make(environment=self._environment)
+        except botocore.exceptions.ProfileNotFound:
+            if not settings.keys and not settings.anonymous:
+                raise
+            return make()  # AWS_PROFILE came from another machine, and gives no keys anyway
+
+    def _find_route(self, bucket: str) -> Route | None:
+        if not self.settings.direct or bucket.startswith("arn:") or is_directory_bucket(bucket):
+            return None
+        try:
+            self.client(bucket).get_object(Bucket=bucket, Key=_ROUTE_PROBE)
+        except _Unsent as unsent:
+            url, signature, service, region = unsent.args
+        except botocore.exceptions.BotoCoreError as error:
+            raise InvalidArgumentError(f"cannot address the bucket {bucket!r}: {error}") from None
+        parts = urllib.parse.urlsplit(url)
+        if service != "s3" or signature not in {"s3v4", "v4", botocore.UNSIGNED}:
+            return None
+        if parts.scheme in botocore.utils.get_environ_proxies(url):
+            return None
+        secure = parts.scheme == "https"
+        default_port = 443 if secure else 80
+        verify = self.settings.verify or False
+        return Route(
+            Address(parts.hostname or "", parts.port or default_port, secure, verify),
+            parts.netloc.lower().removesuffix(f":{default_port}"),
+            parts.path.removesuffix(_ROUTE_PROBE),
+            region,
+        )
+
+    def _sign_at_server_time(self, request: Any, **_: object) -> None:
+        """botocore signs by the local clock only, so sign again where that clock is wrong."""
+        scope = request.headers.get("Authorization", "").split(",")[0].split("/")
+        if self.clock_offset and scope[-2:] == ["s3", "aws4_request"]:
+            signer = _OffsetSigner(self.keys(60), "s3", scope[-3])
+            signer.offset = datetime.timedelta(seconds=self.clock_offset)
+            signer.add_auth(request)
+
+
+class _OffsetSigner(botocore.auth.S3SigV4Auth):  # type: ignore[misc]
+    offset: datetime.timedelta
+
+    def _modify_request_before_signing(self, request: Any) -> None:
+        now = datetime.datetime.now(datetime.timezone.utc) + self.offset
+        request.context["timestamp"] = now.strftime(botocore.auth.SIGV4_TIMESTAMP)
+        super()._modify_request_before_signing(request)
+
+
+def _leave_redirects_to_us(context: dict[str, Any], **_: object) -> None:
+    """botocore's own handling recurses without end on a redirect that names no region."""
+    context.setdefault("s3_redirect", {})["redirected"] = True
+
+
+def _take_accept_encoding(params: dict[str, Any], context: dict[str, Any], **_: object) -> None:
+    context[ACCEPT_ENCODING] = params.pop(ACCEPT_ENCODING, None)
+
+
+def _send_accept_encoding(request: Any, **_: object) -> None:
+    """After signing, since Google's front end rewrites this header."""
+    if encoding := request.context.get(ACCEPT_ENCODING):
+        request.headers["Accept-Encoding"] = encoding
+
+
+def _stop_route_probe(
+    request: Any, signature_version: object, signing_name: str, region_name: str, **_: object
+) -> None:
+    if request.url.endswith(_ROUTE_PROBE):
+        scope = request.context.get("signing", {})
+        service, region = scope.get("signing_name", signing_name), scope.get("region", region_name)
+        raise _Unsent(request.url, signature_version, service, region)
+
+
+_endpoints: Recent[Endpoint] = Recent(32)
+
+
+def shared_endpoint(settings: Settings, environment: bytes) -> Endpoint:
+    return _endpoints.get((settings, environment), lambda: Endpoint(settings))

@@ -1,0 +1,154 @@
+"""Which session and clients belong to the calling process and thread.
+
+Invariants:
+- A session or client is used by one live thread of one process.
+- The registry holds them, not the thread-local: a child finalises other threads' locals before
+  any fork hook runs, and dropping a client takes a lock that one of those threads may have held.
+- The clients of a thread that has ended pass to the next new thread, so short-lived threads
+  leave nothing for the garbage collector.
+"""
+
+import collections
+import os
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import boto3
+import botocore.configprovider
+import botocore.exceptions
+
+from safeclient._boto.credentials import SharedCredentials, shared_credentials
+from safeclient._boto.environment import Environment, environment_digest
+from safeclient._boto.renewal import repeat_with_renewed_keys
+from safeclient._boto.session import LightSession
+from safeclient._os.fork import ProcessLocal
+from safeclient._util.lru import Recent
+
+_KEPT_PER_THREAD = 64
+_SPARE_THREADS = 16
+
+# The region and endpoint that the first session found configured, for later ones to use too.
+Pins = dict[str, str | None]
+
+
+class _SessionWithSharedCredentials(LightSession):
+    def __init__(
+        self,
+        profile: str | None,
+        region: str | None,
+        shared: SharedCredentials,
+        pins: Pins | None,
+        environment: Environment | None,
+        renew_keys: bool,
+    ) -> None:
+        super().__init__(profile, region, environment)
+        self._pins, self._renew_keys = pins, renew_keys
+        self._pin(self.get_component("config_store"), "region")
+        self._shared = self._credentials = shared
+        self._creating_client = False
+
+    def _add_configured_endpoint_provider(self, client_name: str, config_store: Any) -> None:
+        super()._add_configured_endpoint_provider(client_name, config_store)
+        self._pin(config_store, "endpoint_url")
+
+    def _pin(self, store: Any, name: str) -> None:
+        if self._pins is not None:
+            value = self._pins.setdefault(name, store.get_config_variable(name))
+            store.set_config_provider(name, botocore.configprovider.ConstantProvider(value))
+
+    def create_client(self, *arguments: Any, **keywords: Any) -> Any:
+        self._creating_client = True
+        try:
+            client = super().create_client(*arguments, **keywords)
+        finally:
+            self._creating_client = False
+        if client._request_signer._credentials is self._shared:
+            shared, region = self._shared, client.meta.region_name
+            client.meta.events.register("before-sign", lambda **_: shared.note_region(region))
+            if self._renew_keys:
+                repeat_with_renewed_keys(client, shared)
+        return client
+
+    def get_credentials(self) -> Any:
+        """A client looks its keys up when it first signs. Anyone else is told now, as by boto3."""
+        if self._credentials is self._shared and not self._creating_client:
+            self._shared.note_region(self.get_config_variable("region"))
+            try:
+                self._shared.get_frozen_credentials()
+            except botocore.exceptions.NoCredentialsError:
+                return None
+        return self._credentials
+
+
+def new_session(
+    profile: str | None,
+    region: str | None,
+    credentials: SharedCredentials,
+    pins: Pins | None = None,
+    environment: Environment | None = None,
+    renew_keys: bool = True,
+) -> boto3.Session:
+    session = _SessionWithSharedCredentials(
+        profile, region, credentials, pins, environment, renew_keys
+    )
+    return session.wrap()
+
+
+class _Holdings:
+    def __init__(self, clients: Recent[Any]) -> None:
+        self.sessions: Recent[boto3.Session] = Recent(_KEPT_PER_THREAD)
+        self.clients = clients
+
+
+class _Registry:
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.local = threading.local()
+        self.in_use: set[_Holdings] = set()
+        self.spare: collections.deque[Recent[Any]] = collections.deque(maxlen=_SPARE_THREADS)
+
+
+class _Lease:
+    """Lives in a thread-local, to learn when its thread ends."""
+
+    def __init__(self, registry: _Registry) -> None:
+        try:
+            clients = registry.spare.pop()
+        except IndexError:
+            clients = Recent(_KEPT_PER_THREAD)
+        self.registry, self.holdings = registry, _Holdings(clients)
+        registry.in_use.add(self.holdings)
+
+    def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
+        if self.registry.pid == getpid():
+            self.registry.in_use.discard(self.holdings)
+            self.registry.spare.append(self.holdings.clients)
+
+
+_registry = ProcessLocal(_Registry)
+
+
+def _holdings() -> _Holdings:
+    registry = _registry.get()
+    if not hasattr(registry.local, "lease"):
+        registry.local.lease = _Lease(registry)
+    lease: _Lease = registry.local.lease
+    return lease.holdings
+
+
+def get_session(profile: str | None = None, region: str | None = None) -> boto3.Session:
+    """The `boto3.Session` of this process and thread.
+
+    Call it where the session is used, and keep neither it nor its clients across a fork. All
+    sessions share their service models and credentials. Changing an `AWS_*` variable gives a new
+    session.
+    """
+    return _holdings().sessions.get(
+        (profile, region, environment_digest()),
+        lambda: new_session(profile, region, shared_credentials(profile)),
+    )
+
+
+def thread_client(key: Hashable, make: Callable[[], Any]) -> Any:
+    return _holdings().clients.get(key, make)

@@ -1,0 +1,94 @@
+"""Sends a boto3 client's request once more, where it was refused for keys that have been renewed.
+
+A server that refuses the keys has done nothing, so any operation can be repeated. This works
+beneath the client's methods, and so for paginators, waiters, resources and transfers too.
+"""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+from safeclient._boto.credential_chain import Keys
+from safeclient._boto.credentials import SharedCredentials, last_signed_with
+from safeclient._errors import SafeClientError
+
+_REFUSALS = {
+    "ExpiredToken",
+    "ExpiredTokenException",
+    "TokenRefreshRequired",
+    "InvalidToken",
+    "InvalidTokenId",
+    "InvalidAccessKeyId",
+    "InvalidClientTokenId",
+    "UnrecognizedClientException",
+    "SignatureDoesNotMatch",
+}
+_LOOKUP_SECONDS = 60
+_STATE = "safeclient"
+
+
+@dataclasses.dataclass
+class _Request:
+    body: Any = None
+    start: int | None = 0  # of the body, or None if it cannot be read again
+    keys: Keys | None = None
+    repeated: bool = False
+
+
+def repeat_with_renewed_keys(client: Any, credentials: SharedCredentials) -> None:
+    def needs_retry(response: Any, operation: Any, request_dict: Any, **_: object) -> int | None:
+        request = request_dict["context"].get(_STATE)
+        if not response or not request or not request.keys or request.repeated:
+            return None
+        with contextlib.suppress(SafeClientError):  # the caller gets the server's refusal
+            # A body that cannot be sent again still gets the keys renewed, for the next call.
+            if (
+                _renew(credentials, request.keys, operation, *response)
+                and request.start is not None
+            ):
+                request.repeated = True
+                return 0
+        return None
+
+    events = client.meta.events
+    events.register("before-parameter-build", _note_body)
+    events.register("before-sign", _rewind)
+    events.register("response-received", _note_keys)
+    events.register("needs-retry", needs_retry)
+
+
+def _renew(
+    credentials: SharedCredentials, keys: Keys, operation: Any, http: Any, parsed: Any
+) -> bool:
+    if parsed.get("Error", {}).get("Code") not in _REFUSALS:
+        # A HEAD's refusal has no code. Expired tokens give 400, but 403 is also what a missing key
+        # can give, and so is worth only a look at a file.
+        if operation.http.get("method") != "HEAD" or http.status_code not in {400, 403}:
+            return False
+        if not keys.are_from_file and not (http.status_code == 400 and keys.token):
+            return not credentials.current(_LOOKUP_SECONDS).same_secret(keys)
+    look = credentials.read_again if keys.are_from_file else credentials.replace
+    return look(keys, _LOOKUP_SECONDS)
+
+
+def _note_body(params: Any, model: Any, context: Any, **_: object) -> None:
+    request = context[_STATE] = _Request()
+    body = params.get(model.input_shape and model.input_shape.serialization.get("payload"))
+    if hasattr(body, "read"):
+        try:
+            can_seek = body.seekable() if hasattr(body, "seekable") else hasattr(body, "seek")
+            request.body, request.start = body, body.tell() if can_seek else None
+        except (AttributeError, OSError, ValueError):
+            request.start = None
+
+
+def _rewind(request: Any, **_: object) -> None:
+    """botocore rewinds a body to 0, wherever it began."""
+    last_signed_with.set(None)
+    if (state := request.context.get(_STATE)) and state.start:
+        state.body.seek(state.start)
+
+
+def _note_keys(context: Any, **_: object) -> None:
+    if request := context.get(_STATE):
+        request.keys = last_signed_with.get()

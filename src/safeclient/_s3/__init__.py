@@ -1,1 +1,0 @@
-"""The S3 protocol: URLs, signing, connections, the retry rules and one checked GET."""

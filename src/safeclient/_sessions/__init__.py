@@ -1,1 +1,0 @@
-"""boto3 sessions, clients and credentials that are cheap to multiply and safe to fork."""

@@ -1,0 +1,77 @@
+"""Where the parts of a download are put together.
+
+Parts write from their own threads. `close` waits for a write under way and refuses later ones, so
+a part that is still winding down cannot touch a file that has been given back.
+"""
+
+import io
+import os
+import threading
+from collections.abc import Iterator
+
+from safeclient._errors import from_os_error
+from safeclient._request.context import Cancelled
+
+_READ_BACK_SIZE = 2**20
+
+
+class Sink:
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def write(self, offset: int, data: bytes) -> None:
+        with self._lock:
+            if self._closed:
+                raise Cancelled
+            self._write(offset, data)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+
+    def read_back(self) -> Iterator[bytes]:
+        for offset in range(0, self._size, _READ_BACK_SIZE):
+            yield self._read(offset, min(_READ_BACK_SIZE, self._size - offset))
+
+    def _write(self, offset: int, data: bytes) -> None:
+        raise NotImplementedError
+
+    def _read(self, offset: int, count: int) -> bytes:
+        raise NotImplementedError
+
+
+class MemorySink(Sink):
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        # BytesIO takes over a `bytes` that nobody else holds, and hands it out again uncopied.
+        self._buffer = io.BytesIO(bytes(size))
+
+    def value(self) -> bytes:
+        return self._buffer.getvalue()
+
+    def _write(self, offset: int, data: bytes) -> None:
+        self._buffer.seek(offset)
+        self._buffer.write(data)
+
+    def _read(self, offset: int, count: int) -> bytes:
+        self._buffer.seek(offset)
+        return self._buffer.read(count)
+
+
+class FileSink(Sink):
+    def __init__(self, size: int, descriptor: int, failure: str) -> None:
+        super().__init__(size)
+        self._descriptor, self._failure = descriptor, failure
+
+    def _write(self, offset: int, data: bytes) -> None:
+        try:
+            written = os.pwrite(self._descriptor, data, offset)
+            while written < len(data):
+                written += os.pwrite(self._descriptor, data[written:], offset + written)
+        except OSError as error:
+            raise from_os_error(error, self._failure) from None
+
+    def _read(self, offset: int, count: int) -> bytes:
+        return os.pread(self._descriptor, count, offset)

@@ -1,0 +1,148 @@
+"""A fork at any moment, for the client stand-in and for both of the fetcher's paths."""
+
+import functools
+import gc
+import os
+import threading
+
+import pytest
+
+import safeclient
+from safeclient._boto import session as light_session
+from testbed import faults
+from tests.processes import (
+    DEADLINE,
+    in_background,
+    in_child,
+    in_child_forked_from_c,
+    in_children,
+    in_threads,
+)
+
+
+@pytest.fixture(params=["scripted", "tls_scripted"])
+def s3(request):
+    server = request.getfixturevalue(request.param)
+    for number in range(100):
+        server.put(f"{number:03}", f"{number:03}".encode() * 100)
+    return server
+
+
+@pytest.fixture(params=["client", "direct", "botocore"])
+def read(request, s3):
+    if request.param == "client":
+        client = safeclient.client("s3")
+        return lambda key: client.get_object(Bucket="bucket", Key=key)["Body"].read()
+    fetcher = safeclient.S3Fetcher(direct=request.param == "direct")
+    return lambda key: fetcher.get(f"s3://bucket/{key}")
+
+
+def read_all(read, count):
+    """Equal-sized bodies that spell their keys, since a length check would miss a swap."""
+    return all(read(f"{n % 100:03}") == f"{n % 100:03}".encode() * 100 for n in range(count))
+
+
+def test_children_never_use_the_parents_connection(s3, read):
+    assert read_all(read, 1)
+    assert all(in_children(8, read_all, read, 25))
+    assert read_all(read, 1)
+    first, *childrens, last = (request.connection for request in s3.requests)
+    assert first == last
+    assert first not in childrens
+
+
+def test_a_fork_that_runs_no_hooks_is_noticed(s3, read):
+    def around_a_fork():
+        once = functools.partial(read_all, read, 1)
+        return once() and in_child_forked_from_c(once) and once()
+
+    assert in_child(around_a_fork)
+    first, childs, last = (request.connection for request in s3.requests)
+    assert first == last != childs
+
+
+def test_a_fork_during_a_request_disturbs_neither_side(s3, read):
+    arrived, forked = threading.Event(), threading.Event()
+    s3.then(lambda request, reply: (arrived.set(), forked.wait(DEADLINE)))
+    under_way = in_background(read, "042")
+    assert arrived.wait(DEADLINE)
+    assert in_child(lambda: (gc.collect(), read_all(read, 3))[1])
+    forked.set()
+    assert under_way.result(DEADLINE) == b"042" * 100
+    assert s3.requests[0].connection not in {each.connection for each in s3.requests[1:4]}
+
+
+def test_forks_among_busy_threads_that_keep_reconnecting(s3, read):
+    s3.always(faults.header("Connection", "close"))
+    stop = threading.Event()
+
+    def keep_reading():
+        while not stop.is_set():
+            assert read_all(read, 2)
+
+    busy = in_background(in_threads, 3, keep_reading)
+    try:
+        assert all(in_child(read_all, read, 2) for _ in range(4))
+    finally:
+        stop.set()
+    busy.result(DEADLINE)
+
+
+def test_a_fork_waits_for_a_session_build():
+    building, log = threading.Event(), []
+    forking = threading.Event()
+    os.register_at_fork(before=forking.set)  # runs ahead of hooks registered earlier
+
+    def build():
+        with light_session._building():
+            building.set()
+            forking.wait(DEADLINE)
+            log.append("built")
+
+    under_way = in_background(build)
+    assert building.wait(DEADLINE)
+    assert in_child(lambda: (log, safeclient.client("sqs").meta.region_name)) == (
+        ["built"],
+        "us-east-1",
+    )
+    under_way.result(DEADLINE)
+
+
+def test_a_child_does_not_drop_a_client_whose_lock_is_held(scripted):
+    scripted.put("key", b"value")
+    s3 = safeclient.client("s3")
+    holding, forked = threading.Event(), threading.Event()
+
+    def read():
+        return s3.get_object(Bucket="bucket", Key="key")["Body"].read()
+
+    def hold_the_pools_lock():
+        read()
+        pool = s3._endpoint.http_session._manager.connection_from_url(scripted.endpoint)
+        mutex = pool.pool.mutex
+        del pool
+        with mutex:
+            holding.set()
+            forked.wait(DEADLINE)
+
+    under_way = in_background(hold_the_pools_lock)
+    assert holding.wait(DEADLINE)
+    try:
+        assert in_child(lambda: (gc.collect(), read())[1]) == b"value"
+    finally:
+        forked.set()
+    under_way.result(DEADLINE)
+
+
+def test_large_transfers_in_eight_children_of_a_used_client(bucket, tmp_path):
+    data = os.urandom(20 * 2**20)
+    url = bucket.put("key", data)
+    s3, fetcher = safeclient.client("s3"), safeclient.S3Fetcher()
+
+    def transfer():
+        path = tmp_path / str(os.getpid())
+        s3.download_file(bucket.name, "key", str(path))
+        return path.read_bytes() == data == fetcher.get(url)
+
+    assert transfer()
+    assert all(in_children(8, transfer))
