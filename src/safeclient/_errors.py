@@ -1,14 +1,26 @@
-"""The error tree.
+"""The error tree, and telling a failure from an exception that a signal handler raised.
 
-Every class is built from one message and nothing else, so it pickles and a DataLoader can raise
-it again in the training process.
+Every class can be built from one message and nothing else, so it pickles and a DataLoader can
+raise it again in the training process.
 """
 
-import errno
+import itertools
+import threading
+import traceback
+from errno import EACCES, EDQUOT, EFBIG, ENOENT, ENOSPC, EPERM, EROFS, ETIMEDOUT
+from types import FrameType
 
 
 class SafeClientError(Exception):
-    """The root of every error that safeclient raises."""
+    """The root of every error that safeclient raises. An attribute that does not apply is None."""
+
+    url: str | None = None
+    """The object that was being read or written."""
+    status: int | None = None
+    """The HTTP status of the last reply."""
+    code: str | None = None
+    """The store's name for the failure, such as "NoSuchKey"."""
+    errno: int | None = None
 
 
 class InvalidArgumentError(SafeClientError, ValueError):
@@ -18,9 +30,13 @@ class InvalidArgumentError(SafeClientError, ValueError):
 class NotFoundError(SafeClientError, FileNotFoundError):
     """The object, bucket or local file does not exist."""
 
+    errno: int | None = ENOENT
+
 
 class AccessDeniedError(SafeClientError, PermissionError):
     """The server or the file system refused access."""
+
+    errno: int | None = EACCES
 
 
 class CredentialsError(AccessDeniedError):
@@ -29,6 +45,8 @@ class CredentialsError(AccessDeniedError):
 
 class NoProgressError(SafeClientError, TimeoutError):
     """`timeout` seconds passed without progress, retries included."""
+
+    errno: int | None = ETIMEDOUT
 
 
 class TransferError(SafeClientError, OSError):
@@ -46,6 +64,8 @@ class ObjectChangedError(TransferError):
 class NoSpaceError(SafeClientError, OSError):
     """A cache limit or the disk leaves no room."""
 
+    errno: int | None = ENOSPC
+
 
 class CacheError(SafeClientError, OSError):
     """The cache folder cannot be used."""
@@ -55,22 +75,74 @@ class ProbeError(SafeClientError, RuntimeError):
     """The probe cannot watch the job or read a recording."""
 
 
+for _public in [each for name, each in globals().items() if name.endswith("Error")]:
+    _public.__module__ = "safeclient"
+
 _BY_ERRNO: dict[int | None, type[SafeClientError]] = {
-    errno.ENOENT: NotFoundError,
-    errno.EACCES: AccessDeniedError,
-    errno.EPERM: AccessDeniedError,
-    errno.EROFS: AccessDeniedError,
-    errno.ENOSPC: NoSpaceError,
-    errno.EDQUOT: NoSpaceError,
-    errno.EFBIG: NoSpaceError,
+    ENOENT: NotFoundError,
+    **dict.fromkeys([EACCES, EPERM, EROFS], AccessDeniedError),
+    **dict.fromkeys([ENOSPC, EDQUOT, EFBIG], NoSpaceError),
 }
 
 
-def from_os_error(error: OSError, action: str) -> SafeClientError:
+def from_os_error(error: OSError, action: str, url: str | None = None) -> Exception:
     """Restate a failure of the local file system as ours, keeping its `errno`."""
-    if isinstance(error, SafeClientError):
+    if isinstance(error, SafeClientError) or is_interrupt(error):
         return error
     ours = _BY_ERRNO.get(error.errno, TransferError)(f"{action}: {error.strerror or error}")
-    assert isinstance(ours, OSError)
-    ours.errno = error.errno
+    ours.errno, ours.url = error.errno, url
     return ours
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """Whether a signal handler raised it. A `TimeoutError` from an alarm is no network fault."""
+    if not isinstance(error, Exception):
+        return True
+    if threading.get_ident() != threading.main_thread().ident:
+        return False
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(itertools.starmap(_handles_signal, itertools.pairwise(frames)))
+
+
+def _handles_signal(caller: FrameType, called: FrameType) -> bool:
+    """A handler is given the frame that it interrupts, by name or in `*args`."""
+    for value in called.f_locals.values():
+        if value is caller or (type(value) is tuple and any(each is caller for each in value[-1:])):
+            return True
+    return False
+
+
+def raise_if_interrupt(error: BaseException) -> None:
+    """Call it first in an `except` block that would otherwise swallow or restate the error."""
+    try:
+        if is_interrupt(error):
+            raise error
+    finally:
+        del error  # or this frame, being in its traceback, would keep it alive
+
+
+class suppress:
+    """`contextlib.suppress`, but what a signal handler raised goes through."""
+
+    def __init__(self, *kinds: type[Exception]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        return isinstance(error, self._kinds) and not is_interrupt(error)
+
+
+def release_frames(error: BaseException) -> None:
+    """Drop the buffers and locks of our finished frames, which a kept error would keep."""
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and all(cause is not each for each in seen):
+        for frame, _ in traceback.walk_tb(cause.__traceback__):
+            if frame.f_globals.get("__name__", "").startswith("safeclient."):
+                with suppress(RuntimeError):  # it is still running
+                    frame.clear()
+                    _ = frame.f_locals  # before 3.13, a copy that only reading brings up to date
+        seen.append(cause)
+        cause = cause.__context__

@@ -20,13 +20,13 @@ from boto3.s3.transfer import TransferConfig
 from safeclient._boto.credentials import shared_credentials
 from safeclient._boto.environment import Environment, environment_digest
 from safeclient._boto.registry import Pins, new_session, thread_client
-from safeclient._util.lru import Recent
+from safeclient._util.lru import LRUCache
 
 _log = logging.getLogger("safeclient")
 _ENDPOINT_ARGUMENT = 4  # where `endpoint_url` stands after the service's name
 _TRANSFERS = {"copy", "download_file", "download_fileobj", "upload_file", "upload_fileobj"}
 _FACTORIES = {"get_paginator", "get_waiter"}
-_pins: Recent[Pins] = Recent(256)
+_pins: LRUCache[Pins] = LRUCache(256)
 
 
 def client(service_name: str, *arguments: Any, profile: str | None = None, **keywords: Any) -> Any:

@@ -1,7 +1,6 @@
 """botocore's connections, kept clear of forks and sharing their trusted certificates."""
 
 import functools
-import ssl
 from typing import Any
 
 from botocore.awsrequest import (
@@ -10,22 +9,10 @@ from botocore.awsrequest import (
     AWSHTTPSConnection,
     AWSHTTPSConnectionPool,
 )
-from botocore.httpsession import create_urllib3_context
 
-from safeclient._os.fork import ProcessLocal, delay_fork
-from safeclient._util.lru import Recent
-
-# The resolver and OpenSSL hold their locks while they compute. A connect that is older than this
-# is waiting for the network, and a fork can go ahead.
-CONNECT_SECONDS = 1.0
-
-_contexts: ProcessLocal[Recent[ssl.SSLContext]] = ProcessLocal(lambda: Recent(8))
-
-
-def load_trusted(context: ssl.SSLContext, bundle: str) -> ssl.SSLContext:
-    with delay_fork(10):
-        context.load_verify_locations(bundle)
-    return context
+from safeclient._http.connect import CONNECT_SECONDS
+from safeclient._http.tls import tls_context
+from safeclient._os.fork import delay_fork
 
 
 class _ForgetsEarlyReplies:
@@ -48,9 +35,7 @@ class _Secure(_ForgetsEarlyReplies, AWSHTTPSConnection):  # type: ignore[misc]
     def connect(self) -> None:
         # urllib3 would parse the bundle again for each connection: 50 ms and 0.7 MiB.
         if (bundle := self.ca_certs) and not self.cert_file and not self.proxy:
-            self.ssl_context = _contexts.get().get(
-                bundle, lambda: load_trusted(create_urllib3_context(), bundle)
-            )
+            self.ssl_context = tls_context(bundle, "botocore")
             self.ca_certs = None
         with delay_fork(CONNECT_SECONDS):
             super().connect()

@@ -24,11 +24,13 @@ from safeclient._boto.credential_slot import Noticeboard
 from safeclient._boto.environment import Environment, environment_digest
 from safeclient._errors import CredentialsError, NoProgressError, SafeClientError
 from safeclient._os.fork import ProcessLocal
-from safeclient._util.backoff import backoff
-from safeclient._util.lru import Recent
+from safeclient._os.wait import Deadline, sleep
+from safeclient._request.retry import RetryPolicy
+from safeclient._util.lru import LRUCache
 from safeclient._util.text import printable
 
 _log = logging.getLogger("safeclient")
+backoff = RetryPolicy().backoff
 _HUNG_LOOKUP_SECONDS = 120.0
 _SECONDS_BETWEEN_FORCED_LOOKUPS = 0.5
 # For a failure that may or may not pass. The time spares a helper that asks a person.
@@ -60,38 +62,38 @@ class SharedCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
         if region and region not in self._regions:
             self._regions += (region,)
 
-    def current(self, timeout: float = 60) -> Keys:
+    def current(self, deadline: Deadline | None = None) -> Keys:
         keys, now = self._keys, time.time()
         if keys is None or now >= keys.usable_until:
-            return self._wait_for_newer(keys, timeout)
+            return self._wait_for_newer(keys, deadline or Deadline(60))
         if now >= keys.refresh_at:
             self._start_lookup(keys)
         return keys
 
-    def replace(self, rejected: Keys, timeout: float) -> bool:
+    def replace(self, rejected: Keys, deadline: Deadline) -> bool:
         """Look again, since the server refused `rejected`. Says whether there are other keys."""
         if self._keys is rejected:
             time.sleep(max(0, rejected.found_at + _SECONDS_BETWEEN_FORCED_LOOKUPS - time.time()))
         if self._keys is rejected:
-            self._wait_for_newer(rejected, timeout)
-        return not self.current(timeout).same_secret(rejected)
+            self._wait_for_newer(rejected, deadline)
+        return not self.current(deadline).same_secret(rejected)
 
     def read_again(self, rejected: Keys, timeout: float) -> bool:
         """`replace` for keys from a file, which is cheap enough to read at every refusal."""
-        refused_at = time.time()
+        refused_at, deadline = time.time(), Deadline(timeout)
         for _ in range(3):  # a lookup under way, or another process's, may be from before that
-            keys = self.current(timeout)
+            keys = self.current(deadline)
             if not keys.same_secret(rejected) or keys.found_at >= refused_at:
                 break
-            self._wait_for_newer(keys, timeout)
-        return not self.current(timeout).same_secret(rejected)
+            self._wait_for_newer(keys, deadline)
+        return not self.current(deadline).same_secret(rejected)
 
-    def _wait_for_newer(self, old: Keys | None, timeout: float) -> Keys:
-        deadline, failures, cause = time.monotonic() + timeout, 0, "no answer"
+    def _wait_for_newer(self, old: Keys | None, deadline: Deadline) -> Keys:
+        failures, cause = 0, "no answer"
         doubts, doubt_until = 0, 0.0
-        while (left := deadline - time.monotonic()) > 0:
+        while deadline.left() > 0:
             lookup, asked_at = self._start_lookup(old), time.monotonic()
-            if not concurrent.futures.wait([lookup], min(left, _HUNG_LOOKUP_SECONDS)).done:
+            if not concurrent.futures.wait([lookup], deadline.allot(_HUNG_LOOKUP_SECONDS)).done:
                 continue
             if (error := lookup.exception()) is None:
                 return lookup.result()
@@ -107,7 +109,7 @@ class SharedCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
                 if used_up or (outlook is Outlook.LASTING and not old):
                     raise CredentialsError(f"no usable credentials: {cause}") from error
             _log.info("retrying the credential lookup: %s", cause)
-            time.sleep(backoff(failures + 2, deadline - time.monotonic()))
+            sleep(backoff(failures + 2, deadline.left()), deadline)
         raise NoProgressError(f"no credentials in time: {cause}")
 
     def _start_lookup(self, old: Keys | None) -> "concurrent.futures.Future[Keys]":
@@ -168,7 +170,7 @@ class SharedCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
         return shared_credentials, (self._profile, self._environment)
 
 
-_shared: Recent[SharedCredentials] = Recent(32)
+_shared: LRUCache[SharedCredentials] = LRUCache(32)
 
 
 def shared_credentials(

@@ -23,7 +23,7 @@ from safeclient._boto.environment import Environment, environment_digest
 from safeclient._boto.renewal import repeat_with_renewed_keys
 from safeclient._boto.session import LightSession
 from safeclient._os.fork import ProcessLocal
-from safeclient._util.lru import Recent
+from safeclient._util.lru import LRUCache
 
 _KEPT_PER_THREAD = 64
 _SPARE_THREADS = 16
@@ -96,8 +96,8 @@ def new_session(
 
 
 class _Holdings:
-    def __init__(self, clients: Recent[Any]) -> None:
-        self.sessions: Recent[boto3.Session] = Recent(_KEPT_PER_THREAD)
+    def __init__(self, clients: LRUCache[Any]) -> None:
+        self.sessions: LRUCache[boto3.Session] = LRUCache(_KEPT_PER_THREAD)
         self.clients = clients
 
 
@@ -106,7 +106,7 @@ class _Registry:
         self.pid = os.getpid()
         self.local = threading.local()
         self.in_use: set[_Holdings] = set()
-        self.spare: collections.deque[Recent[Any]] = collections.deque(maxlen=_SPARE_THREADS)
+        self.spare: collections.deque[LRUCache[Any]] = collections.deque(maxlen=_SPARE_THREADS)
 
 
 class _Lease:
@@ -116,7 +116,7 @@ class _Lease:
         try:
             clients = registry.spare.pop()
         except IndexError:
-            clients = Recent(_KEPT_PER_THREAD)
+            clients = LRUCache(_KEPT_PER_THREAD)
         self.registry, self.holdings = registry, _Holdings(clients)
         registry.in_use.add(self.holdings)
 

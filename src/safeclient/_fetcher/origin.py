@@ -1,30 +1,21 @@
-"""An S3 object as the cache sees it."""
+"""A backend's object as the cache sees it."""
 
-from collections.abc import Callable
-
+from safeclient._backends.base import Context, NotModified
 from safeclient._cache.origin import Allocate, Progress
-from safeclient._request.context import Call
-from safeclient._transfer import download as transfer
-from safeclient._transfer.range_reader import NotModified
+from safeclient._transfer import download
 
 
-def cache_name(endpoint_name: str, bucket: str, key: str) -> str:
-    """Part of the cache's stored format: changing it makes every existing cache cold."""
-    return f"{endpoint_name}\0{bucket}\0{key}"
-
-
-class S3Origin:
-    def __init__(self, call: Call, admit: Callable[[int], None] | None = None) -> None:
-        self.name = cache_name(call.endpoint.name_in_cache, *call.url)
-        self._call, self._admit = call, admit
+class BackendOrigin:
+    def __init__(self, context: Context) -> None:
+        self.name = context.backend.cache_name(context.url)
+        self._context = context
 
     def __str__(self) -> str:
-        return str(self._call.url)
+        return str(self._context.url)
 
     def read(self, known_version: str | None, progress: Progress) -> tuple[bytes, str] | None:
         try:
-            call = self._begin(progress)
-            data, version = transfer.read(call, unless=known_version, admit=self._admit)
+            data, version = download.read(self._begin(progress), known_version)
         except NotModified:
             return None
         return data, version.etag
@@ -33,12 +24,11 @@ class S3Origin:
         self, known_version: str | None, allocate: Allocate, progress: Progress
     ) -> str | None:
         try:
-            return transfer.write(self._begin(progress), allocate, known_version).etag
+            return download.write(self._begin(progress), allocate, known_version).etag
         except NotModified:
             return None
 
-    def _begin(self, progress: Progress) -> Call:
-        call = self._call.branch()
-        call.on_progress = progress
-        call.deadline.renew()  # the time so far went on waiting for another's download
-        return call
+    def _begin(self, progress: Progress) -> Context:
+        self._context.on_progress = progress
+        self._context.deadline.renew()  # the time so far went on waiting for another's download
+        return self._context

@@ -1,18 +1,22 @@
 """A TCP connection within one timeout, however many addresses the host has.
 
-S3's names have eight or more, and `socket.create_connection` gives each of them the whole timeout.
+A store's name can have eight or more, and `socket.create_connection` gives each the whole timeout.
 """
 
 import socket
 import time
 
+from safeclient._errors import is_interrupt
+
+# The resolver and OpenSSL hold their locks while they compute. A connect that is older than this
+# is waiting for the network, and a fork can go ahead.
+CONNECT_SECONDS = 1.0
 _LEAST_SECONDS_FOR_AN_ADDRESS = 0.3
 
 
-def dial(host: str, port: int, timeout: float) -> socket.socket:
+def connect(host: str, port: int, timeout: float) -> socket.socket:
     addresses = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)
     deadline = time.monotonic() + timeout
-    failure: OSError = TimeoutError()
     for tried, (family, kind, protocol, _, address) in enumerate(addresses):
         if (left := deadline - time.monotonic()) <= 0:
             break
@@ -20,11 +24,12 @@ def dial(host: str, port: int, timeout: float) -> socket.socket:
         try:
             connection = _connect(socket.socket(family, kind, protocol), address, seconds)
         except OSError as error:
-            failure = error
+            if tried + 1 == len(addresses) or is_interrupt(error):
+                raise
         else:
             connection.settimeout(timeout)
             return connection
-    raise failure
+    raise TimeoutError
 
 
 def _connect(

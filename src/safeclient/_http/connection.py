@@ -10,26 +10,20 @@ import select
 import socket
 import ssl
 import struct
-import threading
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import httptools
-from botocore.httpsession import get_cert_path
 
-from safeclient._boto.connections import CONNECT_SECONDS, load_trusted
-from safeclient._errors import InvalidArgumentError
-from safeclient._http.connect import dial
-from safeclient._os.fork import ProcessLocal, delay_fork
-from safeclient._request.failures import not_s3
-from safeclient._util.lru import Recent
+from safeclient._http.connect import CONNECT_SECONDS, connect
+from safeclient._http.tls import tls_context
+from safeclient._os.fork import delay_fork
+from safeclient._request.failures import InvalidResponse
 
 LONGEST_HEAD = 128 * 1024
 _RECEIVE_SIZE = 256 * 1024
 _TLS_RECORD = 17 * 1024
-# A blocking receive with a kernel timeout costs half the system calls of poll and receive.
-_RECEIVE_TIMEOUT = struct.pack("ll", 0, 40_000)
 _SEND_TIMEOUT = struct.pack("ll", 1, 0)
 
 
@@ -37,32 +31,11 @@ class Address(NamedTuple):
     host: str
     port: int
     secure: bool
-    verify: bool | str
+    ca_bundle: str | None  # None verifies nothing
 
 
-class _Scratch(threading.local):
-    def __init__(self) -> None:
-        self.buffer = memoryview(bytearray(_RECEIVE_SIZE + _TLS_RECORD))
-
-
-_scratch = _Scratch()
-_contexts: ProcessLocal[Recent[ssl.SSLContext]] = ProcessLocal(lambda: Recent(8))
-_context_lock = ProcessLocal(threading.Lock)
-
-
-def _tls_context(verify: bool | str) -> ssl.SSLContext:
-    def make() -> ssl.SSLContext:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        if not verify:
-            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-            return context
-        try:
-            return load_trusted(context, get_cert_path(verify))
-        except OSError as error:
-            raise InvalidArgumentError(f"cannot load the CA bundle {verify!r}: {error}") from None
-
-    with delay_fork(10), _context_lock.get():
-        return _contexts.get().get(verify, make)
+# Taken for each receive, and not kept by the thread: a signal handler may receive meanwhile.
+_spare_buffers: collections.deque[memoryview] = collections.deque(maxlen=32)
 
 
 @functools.lru_cache(maxsize=32)  # a server sends the same names every time
@@ -71,32 +44,42 @@ def _lower_case(names: bytes) -> list[str]:
 
 
 class Message:
-    """The reply being received. httptools calls the `on_` methods."""
+    """The reply being received.
+
+    httptools calls the `on_` members, and turns any exception in them into a parser's error. They
+    are all built-in functions, so no signal handler can run there.
+    """
 
     def __init__(self) -> None:
         self._raw_headers: dict[bytes, bytes] = {}
+        self._awaited: list[None] = []
+        self._parts_ended: list[None] = []  # the head, and then the body
         self.body: collections.deque[bytes] = collections.deque()
+        self.on_message_begin = self._awaited.pop  # which fails for a reply to no request
         self.on_header, self.on_body = self._raw_headers.__setitem__, self.body.append
+        self.on_headers_complete = functools.partial(self._parts_ended.append, None)
+        self.on_message_complete = self.on_headers_complete
         self.reset()
 
     def reset(self) -> None:
+        self._parts_ended.clear()
         self._raw_headers.clear()
+        self._awaited[:] = [None]
         self.body.clear()
-        self.headers: dict[str, str] | None = None
         self.head_bytes = 0
-        self.complete = False
 
-    def on_message_begin(self) -> None:
-        if self.complete:
-            raise ValueError("a reply to no request")
+    @property
+    def has_head(self) -> bool:
+        return bool(self._parts_ended)
 
-    def on_headers_complete(self) -> None:
+    @property
+    def is_complete(self) -> bool:
+        return len(self._parts_ended) == 2
+
+    def headers(self) -> dict[str, str]:
         raw = self._raw_headers
         values = b"\n".join(raw.values()).decode("latin-1").split("\n")
-        self.headers = dict(zip(_lower_case(b"\n".join(raw)), values, strict=False))
-
-    def on_message_complete(self) -> None:
-        self.complete = True
+        return dict(zip(_lower_case(b"\n".join(raw)), values, strict=False))
 
 
 class Connection:
@@ -107,15 +90,14 @@ class Connection:
         self._parser = httptools.HttpResponseParser(self.message)
         self._spoilt = False
         self._tls: ssl.SSLObject | None = None
-        context = _tls_context(address.verify) if address.secure else None
+        context = tls_context(address.ca_bundle, "direct") if address.secure else None
         with delay_fork(CONNECT_SECONDS):
-            self._socket = dial(address.host, address.port, timeout)
+            self._socket = connect(address.host, address.port, timeout)
             try:
                 self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 if context:
                     self._shake_hands(context, time.monotonic() + timeout)
                 self._socket.setblocking(True)
-                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _RECEIVE_TIMEOUT)
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_TIMEOUT)
             except BaseException:
                 self.close()
@@ -147,23 +129,31 @@ class Connection:
         self.sent_at = time.monotonic()
         self._socket.sendall(request, socket.MSG_NOSIGNAL)
 
+    def wait(self, seconds: float) -> bool:
+        """Whether there is something to receive, after at most `seconds`."""
+        # A timeout on the socket would start again at every signal, such as a profiler's.
+        return bool(self._poll.poll(seconds * 1000))
+
     def receive(self) -> bool:
-        """Add to `message` whatever arrives within 40 ms, and say whether anything did."""
-        buffer = _scratch.buffer
+        """Add to `message` whatever has arrived, and say whether anything had."""
         try:
-            count = self._socket.recv_into(buffer, _RECEIVE_SIZE)
+            buffer = _spare_buffers.pop()
+        except IndexError:
+            buffer = memoryview(bytearray(_RECEIVE_SIZE + _TLS_RECORD))
+        try:
+            if not (count := self._socket.recv_into(buffer, _RECEIVE_SIZE, socket.MSG_DONTWAIT)):
+                raise ConnectionResetError("the server closed the connection")
+            if self._tls:
+                count = self._decrypt(self._tls, buffer, count)
+            self._parse(buffer[:count])
         except BlockingIOError:
             return False
-        if not count:
-            raise ConnectionResetError("the server closed the connection")
-        if self._tls:
-            count = self._decrypt(self._tls, buffer, count)
-        try:
-            self._parse(buffer[:count])
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._spoilt = True
-            if not self.message.complete:
-                raise not_s3(f"it is not HTTP ({error})") from None
+            if not self.message.is_complete:
+                raise InvalidResponse(f"it is not HTTP ({error})") from None
+        finally:
+            _spare_buffers.append(buffer)
         return True
 
     def _decrypt(self, tls: ssl.SSLObject, buffer: memoryview, count: int) -> int:
@@ -182,13 +172,13 @@ class Connection:
 
     def _parse(self, data: memoryview) -> None:
         message = self.message
-        if message.headers is None:
+        if not message.has_head:
             allowed = LONGEST_HEAD - message.head_bytes
             message.head_bytes += len(data)
             if len(data) > allowed:
                 self._parser.feed_data(data[:allowed])
-                if message.headers is None:
-                    raise not_s3(f"its headers pass the limit of {LONGEST_HEAD // 1024} KiB")
+                if not message.has_head:
+                    raise InvalidResponse(f"its headers pass the limit of {LONGEST_HEAD // 1024} KiB")
                 data = data[allowed:]
         self._parser.feed_data(data)
 
@@ -197,13 +187,7 @@ class Connection:
         return int(self._parser.get_status_code())
 
     def can_be_reused(self) -> bool:
-        headers = self.message.headers or {}
-        closing = headers.get("connection", "").lower() == "close" or self.status < 200
-        return self.message.complete and not self._spoilt and not closing
-
-    def went_stale(self) -> bool:
-        """An idle connection has nothing to say, unless it is a goodbye."""
-        return bool(self._poll.poll(0))
+        return self.message.is_complete and not self._spoilt and self.status >= 200
 
     def fileno(self) -> int:
         return self._socket.fileno()

@@ -2,17 +2,17 @@
 
 Invariants:
 - A connection is idle here or belongs to one request, and comes back only after a whole reply.
-- The newest is used first, so that surplus ones grow old and are closed.
-- No I/O happens under the lock, other than closing.
+- There is no lock: whoever removes a connection from `_idle` owns it.
+- The newest is used first, so that surplus ones grow old. A pool thread closes those, except that
+  a lone connection waits for the next request: a plain `get` starts no thread.
 - A forked child closes every connection it inherits, idle or not.
 """
 
-import collections
-import threading
 import time
 import weakref
 
 from safeclient._http.connection import Address, Connection
+from safeclient._os import thread_pool
 from safeclient._os.fork import ProcessLocal
 
 MOST_CONNECTIONS = 256
@@ -21,45 +21,54 @@ _LONGEST_IDLE = 15.0  # S3 hangs up after about 20 s, and a NAT may forget witho
 
 class _Pool:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._idle: collections.deque[Connection] = collections.deque()  # oldest first
-        self._open: weakref.WeakSet[Connection] = weakref.WeakSet()
+        self._idle: dict[Connection, None] = {}  # oldest first
+        # Not a WeakSet, whose callback would swallow a signal handler's exception.
+        self._open: set[weakref.ref[Connection]] = set()
+        self._reaping_until = 0.0
 
     def take_idle(self, address: Address) -> Connection | None:
-        while connection := self._take_newest(address):
-            young = time.monotonic() < connection.idle_since + _LONGEST_IDLE
-            if young and not connection.went_stale():
-                return connection
-            connection.close()
-        return None
-
-    def _take_newest(self, address: Address) -> Connection | None:
-        with self._lock:
-            for position, connection in enumerate(reversed(self._idle)):
-                if connection.address == address:
-                    del self._idle[-1 - position]
+        for connection in reversed(self._idle.copy()):
+            if connection.address == address and self._take(connection):
+                # An idle connection has nothing to say, unless it is a goodbye.
+                if not _is_old(connection) and not connection.wait(0):
                     return connection
+                connection.close()
         return None
 
     def connect(self, address: Address, timeout: float) -> Connection:
         connection = Connection(address, timeout)
-        self._open.add(connection)
+        self._open.add(weakref.ref(connection, self._open.discard))
         return connection
 
     def give_back(self, connection: Connection) -> None:
-        if not connection.can_be_reused():
+        if not connection.can_be_reused() or len(self._idle) >= MOST_CONNECTIONS:
             return connection.close()
         connection.message.body.clear()
         now = connection.idle_since = time.monotonic()
-        with self._lock:
-            idle = self._idle
-            idle.append(connection)
-            while len(idle) > MOST_CONNECTIONS or idle[0].idle_since + _LONGEST_IDLE < now:
-                idle.popleft().close()
+        self._idle[connection] = None
+        if now > self._reaping_until and len(self._idle) > 1:
+            self._reaping_until = now + _LONGEST_IDLE
+            thread_pool.start(self._reap)
 
     def close_inherited(self) -> None:
-        for connection in list(self._open):
+        for connection in filter(None, [reference() for reference in self._open.copy()]):
             connection.close()
+
+    def _take(self, connection: Connection) -> bool:
+        return self._idle.pop(connection, self) is None
+
+    def _reap(self) -> None:
+        while self._idle:
+            self._reaping_until = time.monotonic() + _LONGEST_IDLE
+            time.sleep(_LONGEST_IDLE / 8)
+            for connection in self._idle.copy():
+                if _is_old(connection) and self._take(connection):
+                    connection.close()
+        self._reaping_until = 0.0
+
+
+def _is_old(connection: Connection) -> bool:
+    return time.monotonic() > connection.idle_since + _LONGEST_IDLE
 
 
 pool = ProcessLocal(_Pool, _Pool.close_inherited)

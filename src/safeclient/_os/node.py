@@ -7,10 +7,11 @@ only within that scope. Anyone else has to wait until the file `is_stale`.
 Every doubt falls on the side of "another node", which only delays a clean-up.
 """
 
-import fcntl
 import hashlib
 import os
 import time
+
+from safeclient._errors import suppress
 
 # Far beyond any timeout and any difference between clocks. A suspended job can outlast it, so a
 # writer must cope with finding its file gone.
@@ -35,28 +36,10 @@ def is_stale(last_write: float) -> bool:
     return time.time() - last_write > STALE_SECONDS
 
 
-def lock_excludes(path: str | os.PathLike[str]) -> bool:
-    """Whether the `flock` that the caller holds on `path` keeps others out. Not all do."""
-    try:
-        fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
-    except OSError:
-        return False
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        fcntl.flock(fd, fcntl.LOCK_UN)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    finally:
-        os.close(fd)
-    return False
-
-
 def _boot() -> str | int:
-    try:
-        with open(_BOOT_ID, encoding="ascii", errors="replace") as file:
-            return file.read().strip() or _boot_time()
-    except OSError:
-        return _boot_time()
+    with suppress(OSError), open(_BOOT_ID, encoding="ascii", errors="replace") as file:
+        return file.read().strip() or _boot_time()
+    return _boot_time()
 
 
 def _boot_time() -> int:

@@ -1,17 +1,22 @@
 """The process's worker threads: made on demand, bounded, gone when idle and forgotten at a fork.
 
 Invariants:
-- `_spare` is the number of waiting threads less the number of queued jobs, under `_lock`.
+- Nothing here holds a lock, so a signal handler may raise or start work at any instruction. At
+  worst a task is left without a thread, and then whoever waits for it runs it.
+- A task runs once, in the thread that takes its job.
 - The threads are daemons, so a download that nobody waits for never delays an exit.
-- A job that waits for another must be ready to run it itself: see `result_or_run`.
+- A task hands over its outcome and keeps none, so an error makes no reference cycle.
 """
 
-import concurrent.futures
+import _thread
+import contextlib
 import queue
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Generic, TypeVar
 
+from safeclient._errors import is_interrupt, raise_if_interrupt, release_frames
+from safeclient._os import wait
 from safeclient._os.fork import ProcessLocal
 
 T = TypeVar("T")
@@ -19,86 +24,129 @@ T = TypeVar("T")
 MOST_THREADS = 256
 _IDLE_SECONDS = 20.0
 
-_Job = tuple["concurrent.futures.Future[Any]", Callable[[], Any]]
+_Mailbox = queue.SimpleQueue[Callable[[], object]]
 
 
-class _Threads:
+class _Pool:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
-        self._count = self._spare = 0
+        self._threads: set[_Mailbox] = set()
+        self._idle: list[_Mailbox] = []  # the newest is used first, so that surplus ones end
 
-    def submit(self, job: _Job) -> bool:
-        """False if it needed a thread, and none could be started."""
-        with self._lock:
-            grow = self._spare <= 0 and self._count < MOST_THREADS
-            self._count += grow
-            self._spare += grow - 1
-        self._jobs.put(job)
-        if grow:
-            try:
-                threading.Thread(target=self._work, name="safeclient", daemon=True).start()
-            except RuntimeError:  # shutting down, or at the system's limit
-                with self._lock:
-                    self._count -= 1
-                    self._spare -= 1
-                return False
+    def start(self, job: Callable[[], object]) -> bool:
+        with contextlib.suppress(IndexError):
+            self._idle.pop().put(job)
+            return True
+        if len(self._threads) >= MOST_THREADS:
+            return False
+        mailbox = _Mailbox()
+        mailbox.put(job)
+        try:
+            self._threads.add(mailbox)
+            # `Thread.start` takes locks, so it is called where no signal handler runs.
+            _thread.start_new_thread(self._start_thread, (mailbox,))
+        except BaseException as error:
+            self._threads.discard(mailbox)
+            raise_if_interrupt(error)
+            return False  # shutting down, or at the system's limit
         return True
 
-    def is_short(self) -> bool:
-        return self._spare < 0
+    def _start_thread(self, mailbox: _Mailbox) -> None:
+        try:
+            threading.Thread(None, self._work, "safeclient", (mailbox,), daemon=True).start()
+        except RuntimeError:
+            self._work(mailbox)
 
-    def _work(self) -> None:
-        while True:
-            try:
-                self._run(*self._jobs.get(timeout=_IDLE_SECONDS))
-            except queue.Empty:
-                with self._lock:
-                    if self._spare > 0:
-                        self._spare -= 1
-                        self._count -= 1
+    def _work(self, mailbox: _Mailbox) -> None:
+        try:
+            while True:
+                try:
+                    mailbox.get(timeout=_IDLE_SECONDS)()
+                    self._idle.append(mailbox)
+                except queue.Empty:
+                    with contextlib.suppress(ValueError):  # a job is on its way
+                        self._idle.remove(mailbox)
                         return
-
-    def _run(self, future: "concurrent.futures.Future[Any]", function: Callable[[], Any]) -> None:
-        finish: Callable[[Any], None] | None = None
-        if future.set_running_or_notify_cancel():
-            try:
-                finish, outcome = future.set_result, function()
-            except BaseException as error:
-                finish, outcome = future.set_exception, error
-        with self._lock:
-            self._spare += 1  # before the waiter wakes, so that its next job needs no new thread
-        if finish:
-            finish(outcome)
+                    with contextlib.suppress(queue.Empty):
+                        mailbox.put(mailbox.get(timeout=_IDLE_SECONDS))
+                        continue
+                    return
+        finally:
+            self._threads.discard(mailbox)
 
 
-_threads = ProcessLocal(_Threads)
+_pool = ProcessLocal(_Pool)
 
 
-def submit(function: Callable[[], T]) -> "concurrent.futures.Future[T]":
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
-    _threads.get().submit((future, function))
-    return future
+def start(job: Callable[[], object]) -> bool:
+    """Run a job that raises nothing. False, with the job dropped, if there is no thread for it."""
+    return _pool.get().start(job)
 
 
-def start(function: Callable[[], T]) -> "concurrent.futures.Future[T] | None":
-    """For a job that nobody will wait for. None, with the job dropped, if no thread can start."""
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
-    return future if _threads.get().submit((future, function)) or not future.cancel() else None
+class Task(Generic[T]):
+    """A job and its outcome. It is cancelled with `parent`, or with the task that made it."""
 
+    __slots__ = ("_error", "_job", "_result", "_unfinished", "done", "scope")
 
-def start_or_run(function: Callable[[], T]) -> "concurrent.futures.Future[T]":
-    """If no thread can start, the job is done by the time that this returns."""
-    if future := start(function):
-        return future
-    future = concurrent.futures.Future()
-    try:
-        future.set_result(function())
-    except Exception as error:
-        future.set_exception(error)
-    return future
+    def __init__(self, job: Callable[[], T], parent: wait.CancelScope | None = None) -> None:
+        self.done, self.scope = False, wait.CancelScope(parent or wait.current.scope)
+        self._job = [job]
+        self._result: list[T] = []
+        self._error: list[BaseException] = []
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
 
+    def start(self) -> "Task[T]":
+        """If no thread can be had, the job is done by the time that this returns."""
+        if not start(self.run):
+            self.run()
+        return self
 
-def result_or_run(future: "concurrent.futures.Future[T]", function: Callable[[], T]) -> T:
-    """The job's result. If there is no thread to start it, run it here."""
-    return function() if _threads.get().is_short() and future.cancel() else future.result()
+    def run(self) -> None:
+        """Do the job here, unless another thread has taken it."""
+        try:
+            job = self._job.pop()
+        except IndexError:
+            return
+        outer = wait.current.scope
+        try:
+            wait.current.scope = self.scope
+            wait.check_cancelled()
+            self._result.append(job())
+        except BaseException as error:
+            if threading.get_ident() == threading.main_thread().ident and is_interrupt(error):
+                self._error.append(wait.Cancelled())
+                raise
+            release_frames(error)
+            if type(error).__module__.startswith("safeclient"):
+                # Its message says it all, and its frames lead to those of the thread's caller.
+                error.__traceback__ = error.__context__ = None
+            self._error.append(error)
+        finally:
+            wait.current.scope, self.done = outer, True
+            self._unfinished.release()
+
+    def wait(self, seconds: float = wait.SLICE) -> bool:
+        """Whether it is done, after at most `seconds`."""
+        if not self.done and self._unfinished.acquire(timeout=seconds):
+            self._unfinished.release()
+        return self.done
+
+    def join(self) -> "Task[T]":
+        """Run it here if it has not begun, and wait. The job has to have a deadline of its own."""
+        self.run()
+        while not self.wait():
+            wait.check_cancelled()
+        return self
+
+    @property
+    def error(self) -> BaseException | None:
+        return self._error[0] if self._error else None
+
+    def take_error(self) -> BaseException:
+        return self._error.pop()
+
+    def result(self) -> T:
+        """Hand over the value or raise the error, once."""
+        if self._error:
+            raise self._error.pop()
+        return self._result.pop()

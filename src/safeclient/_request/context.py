@@ -1,93 +1,103 @@
-"""One call by the user: its object, its deadline, and the means to cancel it.
+"""What the requests of one call share: its object, its deadline and where they are counted."""
 
-The deadline moves on with every 64 KiB that arrives. Threads that share a call update it without
-a lock: a lost update can only delay that by one piece.
-"""
-
-import copy
+import logging
 import time
 from collections.abc import Callable
+from typing import Any, Generic, Protocol, TypeVar
 
-from safeclient._backends.s3.endpoint import Endpoint
-from safeclient._backends.s3.url import S3Url
-from safeclient._boto.credential_chain import Keys
 from safeclient._errors import NoProgressError, SafeClientError
-from safeclient._request.metrics import Meter
+from safeclient._os.wait import Deadline
+from safeclient._request.failures import InvalidResponse, RequestFailure, RetryAction
+from safeclient._request.metrics import Metrics
+from safeclient._request.retry import NEVER, RetryPolicy, retry
 from safeclient._util.text import printable
 
-PROGRESS_BYTES = 64 * 1024
-CANCEL_CHECK_SECONDS = 0.2
+T = TypeVar("T")
+
+_log = logging.getLogger("safeclient")
+_WARN_AT_FAILURE = 6
 
 
-class Cancelled(Exception):
-    """Nobody wants the result any more."""
+class Server(Protocol):
+    kind: str  # such as "S3"
+    name: str  # such as the endpoint's URL
 
 
-class Deadline:
-    __slots__ = ("_bytes", "_timeout", "at")
-
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
-        self.renew()
-
-    def renew(self) -> None:
-        self.at = time.monotonic() + self._timeout
-        self._bytes = 0
-
-    def advance(self, count: int) -> None:
-        self._bytes += count
-        if self._bytes >= PROGRESS_BYTES:
-            self.renew()
+S = TypeVar("S", bound=Server, covariant=True)
 
 
-class Call:
-    def __init__(self, endpoint: Endpoint, meter: Meter, url: S3Url, timeout: float) -> None:
-        self.endpoint, self.meter, self.url, self.timeout = endpoint, meter, url, timeout
-        self.on_progress: Callable[[int], object] | None = None
+class RequestContext(Generic[S]):
+    def __init__(self, backend: S, url: Any, metrics: Metrics, timeout: float) -> None:
+        """`url` is what the backend's `parse` gave."""
+        self.backend, self.url, self.metrics, self.timeout = backend, url, metrics, timeout
         self.deadline = Deadline(timeout)
-        self.keys: Keys | None = None  # those last used
-        self.cancelled = False
-        self._parent: Call | None = None
-
-    def branch(self) -> "Call":
-        """A part of this call, with the same deadline, that can be cancelled by itself."""
-        branch = copy.copy(self)
-        branch._parent = self
-        return branch
-
-    def is_cancelled(self) -> bool:
-        return self.cancelled or (self._parent is not None and self._parent.is_cancelled())
-
-    def check_cancelled(self) -> None:
-        if self.is_cancelled():
-            raise Cancelled
-
-    def seconds_left(self) -> float:
-        return self.deadline.at - time.monotonic()
-
-    def sleep(self, seconds: float) -> None:
-        end = time.monotonic() + seconds
-        while (left := end - time.monotonic()) > 0:
-            self.check_cancelled()
-            time.sleep(min(left, CANCEL_CHECK_SECONDS))
-
-    def fetch_keys(self) -> Keys | None:
-        try:
-            keys = self.keys = self.endpoint.keys(max(self.seconds_left(), 0.01))
-        except SafeClientError as error:
-            raise self.error(type(error), str(error)) from None
-        return keys
+        self.on_progress: Callable[[int], object] | None = None
+        self.secrets: tuple[str | None, ...] = ()  # those last sent
 
     def describe(self, what: object) -> str:
-        """Names the object and the endpoint. `what` may be a server's words, so it is cleaned."""
+        """Names the object and the server. `what` may be a server's words, so it is cleaned."""
         text = str(what)
-        for secret in (self.keys.secret_key, self.keys.token) if self.keys else ():
+        if isinstance(what, InvalidResponse):
+            text = f"the reply is not one that {self.backend.kind} would give: {text}"
+        for secret in self.secrets:
             if secret and len(secret) >= 8:
                 text = text.replace(secret, "...")
-        return printable(f"{self.url} at {self.endpoint.name}: {text[:500]}")
+        return printable(f"{self.url} at {self.backend.name}: {text[:500]}")
 
     def error(self, kind: type[SafeClientError], what: object) -> SafeClientError:
-        return kind(self.describe(what))
+        error = kind(self.describe(what))
+        error.url = str(self.url)
+        return error
 
-    def timed_out(self, last_setback: object) -> SafeClientError:
-        return self.error(NoProgressError, f"no progress for {self.timeout:g} s: {last_setback}")
+    def log_request(self, request: str, outcome: object, sent_at: float) -> None:
+        if _log.isEnabledFor(logging.DEBUG):
+            milliseconds = (time.monotonic() - sent_at) * 1000
+            _log.debug("%s %s, after %.1f ms", request, self.describe(outcome), milliseconds)
+
+
+class Retries:
+    """Repeats a request as its failures ask, and turns the last one into the caller's error."""
+
+    def __init__(self, context: RequestContext[Server], stall_timeout: float) -> None:
+        self._context = context
+        self.stall_timeout = stall_timeout
+        """How long a request may bring under 64 KiB before another is tried."""
+
+    def run(self, request: Callable[[], T]) -> T:
+        context = self._context
+        try:
+            return retry(request, self._classify, context.deadline, self._before_retry)
+        except RequestFailure as failure:
+            raise self._as_error(failure) from None
+
+    def _classify(self, failure: Exception) -> RetryPolicy:
+        if not isinstance(failure, RequestFailure):
+            return NEVER
+        if failure.action is RetryAction.SLOW_DOWN:
+            self._context.metrics.throttled()
+        elif failure.action is RetryAction.WAIT_LONGER:
+            self.stall_timeout *= 2
+        if failure.remedy and not failure.remedy():
+            failure.action = RetryAction.NONE
+        return failure.action.value
+
+    def _before_retry(self, failure: Any, failures: int, pause: float) -> float:
+        context = self._context
+        if failure.brought_bytes:
+            pause = 0.0
+        elif pause:
+            pause += min(failure.retry_after, context.deadline.left() / 2)
+        level = logging.WARNING if failures == _WARN_AT_FAILURE else logging.INFO
+        _log.log(level, "retry %d in %.2f s: %s", failures, pause, context.describe(failure))
+        context.metrics.retried()
+        return pause
+
+    def _as_error(self, failure: RequestFailure) -> SafeClientError:
+        context = self._context
+        if failure.action is not RetryAction.NONE and context.deadline.left() <= 0:
+            error = context.error(NoProgressError, f"no progress for {context.timeout:g} s: {failure}")
+        else:
+            error = context.error(failure.error, failure)
+            error.errno = failure.errno or error.errno
+        error.status, error.code = failure.status, failure.code
+        return error

@@ -1,6 +1,6 @@
 """What a fetcher has done in this process, and from that, when a request is late.
 
-One lock guards everything, and is held only for arithmetic.
+One lock guards everything, and is held only for arithmetic. A signal handler may take it again.
 """
 
 import collections
@@ -22,6 +22,8 @@ _QUIET_AFTER_THROTTLE = 10.0
 class FetcherStats:
     """Counts for one fetcher in one process. Latencies are seconds to a recent GET's first byte."""
 
+    __module__ = "safeclient"
+
     requests: int
     bytes: int
     retries: int
@@ -36,10 +38,10 @@ def _percentile(ordered: list[float], share: float) -> float:
     return ordered[math.ceil(share * len(ordered)) - 1]
 
 
-class Meter:
+class Metrics:
     def __init__(self) -> None:
         self.late_after = math.inf
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._requests = self._bytes = self._retries = self._throttles = self._hedges = 0
         self._answers, self._next_review = 0, _LATENCIES_BEFORE_HEDGING
         self._latencies: collections.deque[float] = collections.deque(maxlen=_LATENCIES_KEPT)
@@ -55,7 +57,7 @@ class Meter:
             self._answers += 1
             self._latencies.append(latency)
             self._hedge_budget = min(self._hedge_budget + _HEDGES_PER_REQUEST, _HEDGE_BURST)
-            if self._answers == self._next_review:
+            if self._answers >= self._next_review:
                 self._next_review += min(self._answers, _MOST_BETWEEN_REVIEWS)
                 usual = _percentile(sorted(self._latencies), 0.9)
                 self.late_after = usual + max(usual, _LEAST_LATENESS)

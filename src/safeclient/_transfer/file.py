@@ -5,21 +5,18 @@ harmless. While reads are consecutive, the blocks grow and more of them are fetc
 Like any file, it is for one thread at a time. A forked child can go on reading it.
 """
 
-import collections
-import concurrent.futures
 import functools
 import io
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+from safeclient._backends.base import Context, Version
 from safeclient._errors import InvalidArgumentError
-from safeclient._os import thread_pool
-from safeclient._os.fork import current_process
+from safeclient._os.window import Window
 from safeclient._request.checksums import Digest
-from safeclient._request.context import Call
-from safeclient._transfer import download as transfer
-from safeclient._transfer.range_reader import Stream
+from safeclient._transfer import download
+from safeclient._transfer.range_reader import RangeReader
 
 _FIRST_BLOCK = 2**20
 _SMALLEST_BLOCK = 256 * 2**10
@@ -27,31 +24,22 @@ _LARGEST_BLOCK = 4 * 2**20
 _MOST_AHEAD = 8
 
 
-class _Coming(NamedTuple):
-    start: int
-    end: int
-    call: Call
-    fetch: Callable[[], bytes]
-    future: "concurrent.futures.Future[bytes]"
-
-
 class ObjectReader(io.RawIOBase):
     mode = "rb"
 
-    def __init__(self, new_call: Callable[[], Call]) -> None:
-        self._new_call = new_call
-        self._process = current_process()
-        self._coming: collections.deque[_Coming] = collections.deque()
+    def __init__(self, new_context: Callable[[], Context]) -> None:
+        self._new_context = new_context
+        self._coming: Window[range, bytes] | None = None
         self._position = self._block_start = self._run_length = 0
-        call = new_call()
-        self.name = str(call.url)
-        transfer.starting_over(call, functools.partial(self._open, call))
+        context = new_context()
+        self.name = str(context.url)
+        download.starting_over(context, functools.partial(self._open, context))
 
-    def _open(self, call: Call) -> None:
-        with Stream(call) as stream:
-            version = self._version = stream.open()
-            stream.end = min(version.size, _FIRST_BLOCK)
-            self._block = stream.read_all()
+    def _open(self, context: Context) -> None:
+        with RangeReader(context) as reader:
+            version = self._version = reader.open()
+            reader.end = min(version.size, _FIRST_BLOCK)
+            self._block = reader.read_all()
         self._digest = Digest(version.checksum) if version.checksum else None
         self._digested = 0
         self._check(0, self._block)
@@ -95,61 +83,51 @@ class ObjectReader(io.RawIOBase):
         return rest.getvalue()
 
     def close(self) -> None:
-        self._discard(len(self._coming))
+        if self._coming:
+            self._coming.close()
         self._block = b""
         super().close()
 
     def _load(self, wanted: int) -> None:
         position, size = self._position, self._version.size
-        self._discard(0)
-        skipped = [not each.start <= position < each.end for each in self._coming]
-        self._discard(skipped.index(False) if False in skipped else len(skipped))
-        if self._coming or position == self._block_start + len(self._block):
-            self._run_length += len(self._block)
-        else:
-            self._run_length = 0
-        # Fetch as far ahead as the caller has asked for, or has read without a jump.
-        reach = min(max(wanted, self._run_length, _SMALLEST_BLOCK), _LARGEST_BLOCK * _MOST_AHEAD)
-        block = min(max(reach // 4, _FIRST_BLOCK), _LARGEST_BLOCK, reach)
-        start = self._coming[-1].end if self._coming else position
-        while start < min(position + reach, size):
-            self._coming.append(self._request(start, start := min(start + block, size)))
-        first = self._coming.popleft()
+        fetch = functools.partial(_fetch, self._new_context, self._version)
+        # Kept only if this returns, so that an error or an interrupt leaves nothing half done.
+        coming, self._coming = self._coming or Window(fetch, 2 * _MOST_AHEAD), None
         try:
-            data = thread_pool.result_or_run(first.future, first.fetch)
-        finally:
-            first.call.cancelled = True
-        self._check(first.start, data)
-        self._block_start, self._block = first.start, data
-
-    def _request(self, start: int, end: int) -> _Coming:
-        call, version = self._new_call(), self._version
-
-        def fetch() -> bytes:
-            call.deadline.renew()
-            return transfer.read(call, start, end, version=version)[0]
-
-        return _Coming(start, end, call, fetch, thread_pool.submit(fetch))
-
-    def _discard(self, count: int) -> None:
-        if self._process is not current_process():
-            self._process = current_process()
-            self._coming.clear()  # their threads stayed behind in the parent
-        for _ in range(min(count, len(self._coming))):
-            unwanted = self._coming.popleft()
-            unwanted.call.cancelled = True
-            unwanted.future.cancel()
+            blocks = enumerate(coming.keys)
+            coming.discard(next((at for at, each in blocks if position in each), len(coming)))
+            if coming or position == self._block_start + len(self._block):
+                self._run_length += len(self._block)
+            else:
+                self._run_length = 0
+            # Fetch as far ahead as the caller has asked for, or has read without a jump.
+            reach = min(max(wanted, self._run_length, _SMALLEST_BLOCK), _LARGEST_BLOCK * _MOST_AHEAD)
+            step = min(max(reach // 4, _FIRST_BLOCK), _LARGEST_BLOCK, reach)
+            first = coming.keys[-1].stop if coming else position
+            starts = range(first, min(position + reach, size), step)
+            coming.extend(range(start, min(start + step, size)) for start in starts)
+            start, data = coming.keys[0].start, coming.take().result()
+            self._check(start, data)
+        except BaseException:
+            coming.close()
+            raise
+        self._coming, self._block_start, self._block = coming, start, data
 
     def _check(self, start: int, data: bytes) -> None:
         """Verify the checksum once every byte has come in order."""
-        if self._digest is None:
+        if (digest := self._digest) is None:
             return
         if start <= self._digested < start + len(data):
-            self._digest.update(data[self._digested - start :])
-            self._digested = start + len(data)
+            self._digest = None  # an interrupt in between must not look like damage
+            digest.update(data[self._digested - start :])
+            self._digest, self._digested = digest, start + len(data)
         if self._digested == self._version.size:
-            transfer.verify(self._new_call(), self._digest)
+            download.verify(self._new_context(), digest)
             self._digest = None
+
+
+def _fetch(new_context: Callable[[], Context], version: Version, block: range) -> bytes:
+    return download.read_once(new_context(), block.start, block.stop, version)[0]
 
 
 class _BadSeek(InvalidArgumentError, OSError):

@@ -1,243 +1,120 @@
-"""A span of one version of an object, read in order through as many requests as it takes.
+"""A range of one version of an object, read in order through as many requests as it takes.
 
-Every reply is checked before a byte of it is passed on: that it is S3's, that it is the version
-first seen, and that it starts where we asked.
-
-GCS and R2 unzip an object with `Content-Encoding: gzip` unless gzip is accepted, and then know
-neither its length nor its ranges. gzip is accepted only after such a reply, since a proxy could
-take it as leave to compress any object.
+No byte is passed on from a reply that is not of the version first seen.
 """
 
-import re
-from typing import NamedTuple
-
-from safeclient._backends.s3 import direct, via_botocore
-from safeclient._boto.credential_chain import Keys
+from safeclient._backends.base import Context, RangeRequest, Version
 from safeclient._errors import ObjectChangedError
-from safeclient._http.response import Headers, Reply
-from safeclient._request.checksums import Checksum, full_object_checksum
-from safeclient._request.context import Call, Deadline
-from safeclient._request.failures import Remedy, Setback, not_s3
-from safeclient._request.retry import Retries, first_patience
+from safeclient._os.wait import Deadline, check_cancelled
+from safeclient._request.context import Retries
+from safeclient._request.failures import InvalidResponse, RequestFailure, RetryAction
+from safeclient._request.response import Body
 
-_CONTENT_RANGE = re.compile(r"bytes (\d{1,19})-(\d{1,19})/(\d{1,19})\s*", re.ASCII)
-_SIZE_IN_REFUSAL = re.compile(r"bytes \*/(\d{1,19})", re.ASCII)
+_FIRST_STALL_TIMEOUT = 5.0
 
 
-class Version(NamedTuple):
-    size: int
-    etag: str
-    modified: str = ""
-    checksum: Checksum | None = None
-    needs_gzip: bool = False  # to be accepted, for the server to send the stored bytes
-
-    @property
-    def can_be_pinned(self) -> bool:
-        return bool(self.etag) and not self.etag.startswith("W/")
-
-
-class NotModified(Exception):
-    """The object still has the ETag given as `unless`."""
-
-
-class Stream:
+class RangeReader:
     """Reads from `start` to `end`, or to the object's end. `end` may be lowered at any time."""
 
     def __init__(
         self,
-        call: Call,
+        context: Context,
         start: int = 0,
         end: int | None = None,
         version: Version | None = None,
         unless: str | None = None,
     ) -> None:
         self.position, self.end = start, end
-        self._call, self._version, self._unless = call, version, unless
-        # A first request without a range is the only kind that brings the checksum.
-        self._ranged = bool(start or end is not None or version)
-        self._accepts_gzip = bool(version and version.needs_gzip)
-        self._patience = first_patience(call.timeout)
-        self._retries: Retries | None = None  # since the last byte
-        self._keys: Keys | None = None
-        self._reply: Reply | None = None
-        self._reply_position = self._reply_end = self._asked_at = 0
-        self._unsized: tuple[str, Checksum | None] | None = None
+        self._context, self._version, self._unless = context, version, unless
+        self._retries = Retries(context, min(context.timeout / 4, _FIRST_STALL_TIMEOUT))
+        self._body: Body | None = None
+        self._body_position = self._body_end = self._asked_at = 0
 
-    def __enter__(self) -> "Stream":
+    def __enter__(self) -> "RangeReader":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._drop_reply()
+        self.close()
 
     def open(self) -> Version:
         """Learn the version, and lower `end` to the object's size."""
-        while self._version is None:
-            try:
-                self._request()
-            except Setback as setback:
-                self._recover(setback)
-        size = self._version.size
-        self.end = size if self.end is None else min(self.end, size)
-        return self._version
+        version = self._version or self._retries.run(self._request)
+        self.end = version.size if self.end is None else min(self.end, version.size)
+        return version
 
     def read(self) -> bytes:
         """The next piece, or b"" at the end. Raises `ObjectChangedError` if the version is gone."""
-        call = self._call
+        context = self._context
         assert self.end is not None, "open() comes first"
-        while self.position < self.end:
-            try:
-                piece = self._read_from(self._reply or self._request())
-            except Setback as setback:
-                self._recover(setback)
-                continue
-            if len(piece) > self.end - self.position:
-                piece = piece[: self.end - self.position]
-            if count := len(piece):
-                self.position += count
-                self._retries = None
-                call.deadline.advance(count)
-                call.meter.received(count)
-                if call.on_progress:
-                    call.on_progress(count)
-                return piece
-        return b""
+        if self.position >= self.end:
+            return b""
+        piece = self._retries.run(self._receive)
+        if len(piece) > self.end - self.position:
+            piece = piece[: self.end - self.position]
+        self.position += (count := len(piece))
+        context.deadline.advance(count)
+        context.metrics.received(count)
+        if context.on_progress:
+            context.on_progress(count)
+        return piece
 
     def read_all(self) -> bytes:
         first = self.read()
         return first if self.position == self.end else b"".join([first, *iter(self.read, b"")])
 
-    def _read_from(self, reply: Reply | None) -> bytes:
-        if reply is None:
-            return b""
-        piece = reply.read(min(self._stall.at, self._call.deadline.at))
-        if not piece:
-            raise Setback(Remedy.BACK_OFF, "the reply was cut short")
-        unwanted = self.position - self._reply_position  # from a server that ignores ranges
-        self._reply_position += len(piece)
-        if self._reply_position == self._reply_end:
-            self._drop_reply()
-        elif self._reply_position < self._reply_end:
-            self._stall.advance(len(piece))
-        else:
-            raise not_s3("its body is longer than its range")
-        return piece[unwanted:] if unwanted else piece
+    def close(self) -> None:
+        body, self._body = self._body, None
+        if body:
+            body.close()
 
-    def _recover(self, setback: Setback) -> None:
-        self._drop_reply()
-        retries = self._retries = self._retries or Retries(self._call, self._patience)
-        retries.recover(setback, self._keys, brought_bytes=self.position > self._asked_at)
-        self._patience = retries.patience
+    def _receive(self) -> bytes:
+        try:
+            while True:
+                if not self._body:
+                    self._request()
+                if not (piece := self._body and self._body.read(self._stall)):
+                    raise RequestFailure(RetryAction.BACK_OFF, "the reply was cut short")
+                unwanted = self.position - self._body_position  # from a server that ignores ranges
+                self._body_position += len(piece)
+                if self._body_position == self._body_end:
+                    self.close()
+                elif self._body_position < self._body_end:
+                    self._stall.advance(len(piece))
+                else:
+                    raise InvalidResponse("its body is longer than its range")
+                if unwanted < len(piece):
+                    return piece[unwanted:] if unwanted else piece
+        except RequestFailure as failure:
+            failure.brought_bytes = self.position > self._asked_at
+            self.close()
+            raise
 
-    def _drop_reply(self) -> None:
-        reply, self._reply = self._reply, None
-        if reply:
-            reply.close()
-
-    def _request(self) -> Reply | None:
-        call, patience = self._call, self._patience
-        call.check_cancelled()
+    def _request(self) -> Version:
+        check_cancelled()
+        context, wanted, stall_timeout = self._context, self._version, self._retries.stall_timeout
+        if wanted and not wanted.can_be_pinned:
+            raise self._changed("the server gives no ETag to resume or split a read by")
         self._asked_at = self.position
-        headers = self._headers()
-        route = call.endpoint.route(call.url.bucket)
-        keys = self._keys = call.fetch_keys()
-        if route:
-            self._reply = direct.get(call, route, headers, keys, patience)
-        else:
-            self._reply = via_botocore.get(call, headers, patience)
-        self._check(self._reply)
-        self._stall = Deadline(patience)
-        return self._reply
-
-    def _headers(self) -> Headers:
-        headers: Headers = ()
-        if self._call.endpoint.settings.checksums:
-            headers = (("x-amz-checksum-mode", "ENABLED"),)
-        if self._version:
-            if not self._version.can_be_pinned:
-                raise self._changed("the server gives no ETag to resume or split a read by")
-            headers = (("if-match", self._version.etag),)
-        elif self._unless:
-            headers += (("if-none-match", self._unless),)
-        if self._ranged or self._version:
-            last = "" if self.end is None else self.end - 1
-            headers += (("range", f"bytes={self.position}-{last}"),)
-        if self._accepts_gzip:
-            headers += (("accept-encoding", "gzip"),)
-        return headers
-
-    def _check(self, reply: Reply) -> None:
-        headers = reply.headers
-        if reply.status == 304 and self._unless and not self._version:
-            raise NotModified
-        if reply.status == 416:
-            return self._check_refusal(reply)
-        etag = headers.get("etag", "").strip()
-        if not etag and not any(name.startswith("x-amz-") for name in headers):
-            raise not_s3("it has neither an ETag nor an x-amz- header")
-        if not self._version and not self._accepts_gzip and self._seems_unzipped(reply):
-            self._accepts_gzip, self._unsized = True, None
-            self._ranged = bool(self.position or self.end is not None)
-            return self._drop_reply()
-        if (span := self._span(reply)) is None:
-            self._unsized, self._ranged = (etag, self._checksum(reply)), True
-            return self._drop_reply()
-        self._reply_position, self._reply_end, size = span
-        if self._version is None:
-            whole = self._reply_end - self._reply_position == size
-            checksum = self._checksum(reply) if whole else None
-            if self._unsized and self._unsized[0] == etag:
-                checksum = self._unsized[1]
-            modified = headers.get("last-modified", "")
-            self._version = Version(size, etag, modified, checksum, self._accepts_gzip)
-        elif not etag:
-            raise not_s3("it has no ETag to check a resumed read by")
-        elif etag != self._version.etag:
+        request = RangeRequest(self.position, self.end, wanted, self._unless)
+        response = context.backend.open_range(context, request, stall_timeout)
+        found, self._body_position, self._body_end, self._body = response
+        self._stall = Deadline(stall_timeout)
+        if wanted and not found.etag:
+            raise InvalidResponse("it has no ETag to check a resumed read by")
+        if wanted and found.etag != wanted.etag:
             raise self._changed("the object was replaced while it was being read")
-        elif size != self._version.size:
-            raise not_s3(f"one ETag has two sizes, {self._version.size} and {size}")
-
-    def _checksum(self, reply: Reply) -> Checksum | None:
-        wanted = self._call.endpoint.settings.checksums
-        return full_object_checksum(reply.headers) if wanted else None
-
-    def _seems_unzipped(self, reply: Reply) -> bool:
-        headers = reply.headers
-        if "content-encoding" in headers and headers["content-encoding"] != "identity":
-            return False
-        if headers.get("x-goog-stored-content-encoding") == "gzip":
-            return True
-        return self._ranged and "content-length" not in headers and "content-range" not in headers
-
-    def _span(self, reply: Reply) -> tuple[int, int, int] | None:
-        """The body's start and end, and the object's size. None if only a range would tell."""
-        text = reply.headers.get("content-length", "").strip()
-        length = int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None
-        content_range = reply.headers.get("content-range", "")
-        if reply.status == 200 and not content_range:
-            if length is None and (self._unsized or self._ranged or self._version):
-                raise not_s3("it does not say how long the object is")
-            return None if length is None else (0, length, length)
-        if reply.status == 304 or not (match := _CONTENT_RANGE.fullmatch(content_range)):
-            raise not_s3(f"HTTP {reply.status} with the range {content_range!r}")
-        first, end, size = int(match[1]), int(match[2]) + 1, int(match[3])
-        if not self.position == first < end <= size or length not in {None, end - first}:
-            raise not_s3(f"asked from byte {self.position}, it has {text} bytes of {match[0]!r}")
-        return first, end, size
-
-    def _check_refusal(self, reply: Reply) -> None:
-        """416 says that the object ends at or before our position."""
-        stated = _SIZE_IN_REFUSAL.match(reply.headers.get("content-range", ""))
-        self._drop_reply()
-        if self._version:
-            raise self._changed("the object was replaced by a shorter one while it was being read")
-        if not self._ranged or (stated and int(stated[1]) > self.position):
-            raise not_s3("it refuses a range that it should serve")
-        if self.position:
-            self._version = Version(0, "")
-        elif self._unsized:
-            self._version = Version(0, self._unsized[0])
-        else:
-            self._ranged = False  # empty, and only a plain GET tells its ETag
+        if wanted and found.size != wanted.size:
+            raise InvalidResponse(f"one ETag has two sizes, {wanted.size} and {found.size}")
+        self._version = wanted or found
+        return self._version
 
     def _changed(self, why: str) -> Exception:
-        return self._call.error(ObjectChangedError, why)
+        return self._context.error(ObjectChangedError, why)
+
+
+def current_version(context: Context) -> Version:
+    """By a one-byte GET. A HEAD's refusal has no body, so expired keys would look like a denial."""
+    with RangeReader(context, 0, 1) as reader:
+        version = reader.open()
+        reader.read()  # so that the connection can be used again
+    return version

@@ -1,7 +1,7 @@
 """Where the parts of a download are put together.
 
-Parts write from their own threads. `close` waits for a write under way and refuses later ones, so
-a part that is still winding down cannot touch a file that has been given back.
+Parts write from their own threads. Once a sink `is_closed` it refuses them, so a part that is still
+winding down cannot touch a file that has been given back.
 """
 
 import io
@@ -10,7 +10,8 @@ import threading
 from collections.abc import Iterator
 
 from safeclient._errors import from_os_error
-from safeclient._request.context import Cancelled
+from safeclient._os.atomic_file import write_at
+from safeclient._os.wait import Cancelled
 
 _READ_BACK_SIZE = 2**20
 
@@ -18,18 +19,14 @@ _READ_BACK_SIZE = 2**20
 class Sink:
     def __init__(self, size: int) -> None:
         self._size = size
-        self._lock = threading.Lock()
-        self._closed = False
+        self.lock = threading.Lock()
+        self.is_closed = False
 
     def write(self, offset: int, data: bytes) -> None:
-        with self._lock:
-            if self._closed:
+        with self.lock:
+            if self.is_closed:
                 raise Cancelled
             self._write(offset, data)
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
 
     def read_back(self) -> Iterator[bytes]:
         for offset in range(0, self._size, _READ_BACK_SIZE):
@@ -67,9 +64,7 @@ class FileSink(Sink):
 
     def _write(self, offset: int, data: bytes) -> None:
         try:
-            written = os.pwrite(self._descriptor, data, offset)
-            while written < len(data):
-                written += os.pwrite(self._descriptor, data[written:], offset + written)
+            write_at(self._descriptor, data, offset)
         except OSError as error:
             raise from_os_error(error, self._failure) from None
 

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Recent(Generic[T]):
+class LRUCache(Generic[T]):
     """Keeps the values last asked for. Takes no lock, so a fork cannot catch it holding one.
 
     Threads that race may each call `make`, but all get the same value.

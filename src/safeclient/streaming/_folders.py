@@ -24,7 +24,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from safeclient._errors import InvalidArgumentError, NoProgressError, from_os_error
-from safeclient._os.file_locks import try_lock_byte, unlock_byte
+from safeclient._os.file_locks import try_lock_byte, unlock_bytes
 from safeclient._os.fork import Descriptor, ProcessLocal
 from safeclient.streaming._locks import lock_if_abandoned, wait_for_lock
 from safeclient.streaming._shared_state import ROOT, own_files, path_for
@@ -119,7 +119,7 @@ def use_temporary(folder: str, stream: object) -> None:
             if mark.exists():
                 shutil.rmtree(folder, ignore_errors=True)
             elif Path(folder, "index.json").exists():
-                unlock_byte(file.fd, byte)
+                unlock_bytes(file.fd, byte)
                 raise InvalidArgumentError(
                     f"The temporary folder {folder} holds a dataset that safeclient did not put "
                     "there. Delete it, or name a folder with `local`."
@@ -139,4 +139,4 @@ def _release(held: _TemporaryFolders, file: Descriptor, folder: str, byte: int) 
             held.streams[folder] -= 1
             if not held.streams[folder]:
                 del held.streams[folder]
-                unlock_byte(file.fd, byte)
+                unlock_bytes(file.fd, byte)

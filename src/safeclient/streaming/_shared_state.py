@@ -28,7 +28,7 @@ import numpy as np
 import numpy.typing as npt
 
 from safeclient._errors import AccessDeniedError, CacheError, NoProgressError
-from safeclient._os.file_locks import is_byte_locked, try_lock_byte, unlock_byte
+from safeclient._os.file_locks import is_byte_locked, try_lock_byte, unlock_bytes
 from safeclient._os.fork import Descriptor, current_process
 from safeclient._util.backoff import backoff
 
@@ -77,7 +77,7 @@ class ByteLock:
     def close(self) -> None:
         current_process()
         if self.is_held:
-            unlock_byte(self._file.fd, self._byte)  # a child may not have closed its copy yet
+            unlock_bytes(self._file.fd, self._byte)  # a child may not have closed its copy yet
             self._file.close()
 
     def __del__(self) -> None:
@@ -246,7 +246,7 @@ def _listed(folder: str) -> list[str]:
 def _leave(member: Descriptor, path: str) -> None:
     with member, contextlib.suppress(OSError):
         if member.fd >= 0:
-            unlock_byte(member.fd, _MEMBERS)  # first, or two who leave together would both stay
+            unlock_bytes(member.fd, _MEMBERS)  # first, or two who leave together would both stay
             _remove_if_deserted(member, path)
 
 
@@ -255,4 +255,4 @@ def _remove_if_deserted(file: Descriptor, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(os.lstat(path), os.fstat(file.fd)):
                 os.unlink(path)
-        unlock_byte(file.fd, _MEMBERS)
+        unlock_bytes(file.fd, _MEMBERS)

@@ -7,39 +7,42 @@ import io
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from safeclient._http.connect import dial
-from safeclient._request.failures import LONGEST_ERROR_BODY
+from safeclient._backends.s3.errors import LONGEST_ERROR_BODY
+from safeclient._errors import suppress
+from safeclient._http.connect import connect
+from safeclient._os.wait import SLICE, Deadline, is_cancelled
 
 
 @dataclasses.dataclass
-class Pace:
+class ReadTimer:
     """The terms of the calling thread's current read, and what became of it."""
 
     seconds: float  # counted from the first receive, so that a long upload does not use them up
-    is_cancelled: Callable[[], bool]
+    call_deadline: Deadline
     patient_until: float = 0.0  # until then, any byte starts `seconds` again
-    deadline: float | None = None
+    deadline: Deadline | None = None
     ran_out: bool = False
     status: int = 0  # botocore turns a 200 that it cannot parse into a 500
     error_body: bytes = b""
 
 
-_current = threading.local()  # every request of a client with these responses is `paced`
+_current = threading.local()  # every request of a client with these responses is `timed`
 
 
 @contextlib.contextmanager
-def paced(pace: Pace) -> Iterator[None]:
-    _current.pace = pace
+def timed(timer: ReadTimer) -> Iterator[None]:
+    interrupted = getattr(_current, "timer", None)  # by a signal handler that reads too
     try:
+        _current.timer = timer
         yield
     finally:
-        del _current.pace
+        _current.timer = interrupted
 
 
-class _PacedReader(io.RawIOBase):
+class _TimedReader(io.RawIOBase):
     """Ends the stream when time is up, where an exception would lose the bytes read so far."""
 
     def __init__(self, connection: socket.socket, keeps_it_open: io.RawIOBase) -> None:
@@ -49,19 +52,19 @@ class _PacedReader(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        pace: Pace = _current.pace
-        if pace.deadline is None:
-            pace.deadline = time.monotonic() + pace.seconds
-        while (left := pace.deadline - time.monotonic()) > 0 and not pace.is_cancelled():
-            self._socket.settimeout(min(left, 0.2))
-            with contextlib.suppress(TimeoutError):
+        timer: ReadTimer = _current.timer
+        deadline = timer.deadline = timer.deadline or Deadline(timer.seconds)
+        while (left := deadline.left()) > 0 and not is_cancelled():
+            timer.call_deadline.left()  # so that this wait is not taken for a suspension
+            self._socket.settimeout(min(left, SLICE))
+            with suppress(TimeoutError):
                 count = self._socket.recv_into(buffer)
-                if (now := time.monotonic()) < pace.patient_until:
-                    pace.deadline = now + pace.seconds
+                if time.monotonic() < timer.patient_until:
+                    deadline.renew()
                 return count
-        pace.ran_out = True
+        timer.ran_out = True
         # urllib3 takes this for the body's end, and would send the next request after the rest.
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             tcp: Any = getattr(self._socket, "socket", self._socket)  # under an HTTPS proxy's TLS
             socket.socket.shutdown(tcp, socket.SHUT_RDWR)
         return 0
@@ -71,19 +74,19 @@ class _PacedReader(io.RawIOBase):
         super().close()
 
 
-class PacedResponse(http.client.HTTPResponse):
+class TimedResponse(http.client.HTTPResponse):
     def __init__(self, sock: socket.socket, *arguments: Any, **keywords: Any) -> None:
         super().__init__(sock, *arguments, **keywords)
-        self.fp = io.BufferedReader(_PacedReader(sock, self.fp.detach()))
+        self.fp = io.BufferedReader(_TimedReader(sock, self.fp.detach()))
 
     def begin(self) -> None:
         super().begin()
-        pace: Pace = _current.pace
-        if pace.ran_out:
+        timer: ReadTimer = _current.timer
+        if timer.ran_out:
             raise TimeoutError  # what came so far is not the whole head
-        pace.status = self.status
+        timer.status = self.status
         if self.status >= 300 and self.length != 0:
-            pace.error_body = self._keep_only_the_start()
+            timer.error_body = self._keep_only_the_start()
 
     def _keep_only_the_start(self) -> bytes:
         """botocore would read an error's body to its end, however far that is."""
@@ -100,13 +103,13 @@ class PacedResponse(http.client.HTTPResponse):
         return body
 
 
-class PacedConnection:
+class TimedConnection:
     """Mixed into urllib3's connection classes."""
 
-    response_class = PacedResponse
+    response_class = TimedResponse
 
     def _new_conn(self: Any) -> socket.socket:
-        connection = dial(self._dns_host, self.port, self.timeout)
+        connection = connect(self._dns_host, self.port, self.timeout)
         for option in self.socket_options or ():
             connection.setsockopt(*option)
         return connection

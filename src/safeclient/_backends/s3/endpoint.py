@@ -20,8 +20,9 @@ import botocore.auth
 import botocore.config
 import botocore.exceptions
 import botocore.utils
+from botocore.httpsession import get_cert_path
 
-from safeclient._backends.s3.botocore_timeouts import Pace, PacedConnection, paced
+from safeclient._backends.s3.botocore_timeouts import ReadTimer, TimedConnection, timed
 from safeclient._backends.s3.settings import Settings, check_ca_bundle
 from safeclient._backends.s3.url import is_directory_bucket
 from safeclient._boto.connections import use_safe_connections
@@ -33,7 +34,8 @@ from safeclient._errors import InvalidArgumentError
 from safeclient._http.connection import Address
 from safeclient._http.pool import MOST_CONNECTIONS
 from safeclient._os.fork import ProcessLocal
-from safeclient._util.lru import Recent
+from safeclient._os.wait import Deadline
+from safeclient._util.lru import LRUCache
 
 ACCEPT_ENCODING = "AcceptEncoding"  # a parameter that our clients' get_object takes
 _LONGEST_CONNECT = 10
@@ -53,17 +55,14 @@ class _Unsent(Exception):
 
 class _Clients:
     def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.routing = threading.Lock()  # taken before `lock`
-        self.built: Recent[Any] = Recent(16)
+        self.lock = threading.RLock()
+        self.routing = threading.RLock()  # taken before `lock`
+        self.built: LRUCache[Any] = LRUCache(16)
 
 
 class Endpoint:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.name = settings.endpoint_url or "AWS S3"
-        # No endpoint has a "?" in it, so no namespace can give another endpoint's name.
-        self.name_in_cache = "?".join(filter(None, [self.name, settings.cache_namespace]))
         self._environment = settings.environment or Environment.capture()
         self.credentials = shared_credentials(settings.profile, self._environment)
         self.clock_offset = 0.0
@@ -72,13 +71,13 @@ class Endpoint:
         self._routes: dict[str, Route | None] = {}
         self._clients = ProcessLocal(_Clients)
 
-    def keys(self, timeout: float) -> Keys | None:
+    def keys(self, deadline: Deadline) -> Keys | None:
         if self.settings.anonymous:
             return None
         if self.settings.keys:
             return self.settings.keys
         self.credentials.note_region(self.settings.region)
-        return self.credentials.current(timeout)
+        return self.credentials.current(deadline)
 
     def route(self, bucket: str) -> Route | None:
         """Where the bucket's GETs go, or None if they must go through botocore."""
@@ -92,19 +91,19 @@ class Endpoint:
             except KeyError:
                 return self._routes.setdefault(bucket, self._find_route(bucket))
 
-    def move(self, bucket: str, region: str | None, timeout: float) -> bool:
+    def move(self, bucket: str, region: str | None, deadline: Deadline) -> bool:
         """Follow a redirect, if the bucket's region is given or can be asked for."""
-        region = region or self._ask_for_region(bucket, timeout)
+        region = region or self._ask_for_region(bucket, deadline)
         if not region or not re.fullmatch(r"[a-zA-Z0-9-]{1,63}", region):
             return False
         self._regions[bucket] = region
         self._routes.pop(bucket, None)
         return True
 
-    def _ask_for_region(self, bucket: str, timeout: float) -> str | None:
+    def _ask_for_region(self, bucket: str, deadline: Deadline) -> str | None:
         try:
-            with paced(Pace(timeout, lambda: False)):
-                response = self.client(bucket, timeout).head_bucket(Bucket=bucket)
+            with timed(ReadTimer(deadline.allot(deadline.timeout / 4), deadline)):
+                response = self.client(bucket, deadline.timeout).head_bucket(Bucket=bucket)
         except botocore.exceptions.ClientError as error:
             response = error.response
         except botocore.exceptions.BotoCoreError:
@@ -113,10 +112,10 @@ class Endpoint:
 
     def client(self, bucket: str, timeout: float = _LONGEST_CONNECT) -> Any:
         region = self._regions.get(bucket, self.settings.region)
-        patience = math.ceil(min(timeout, _LONGEST_CONNECT))
+        connect_timeout = math.ceil(min(timeout, _LONGEST_CONNECT))
         clients = self._clients.get()
         with clients.lock:
-            return clients.built.get((region, patience), lambda: self._build(region, patience))
+            return clients.built.get((region, connect_timeout), lambda: self._build(region, connect_timeout))
 
     def _build(self, region: str | None, connect_timeout: int) -> Any:
         settings, keys = self.settings, self.settings.keys
@@ -142,7 +141,7 @@ class Endpoint:
             )
         except (botocore.exceptions.BotoCoreError, ValueError) as error:
             raise InvalidArgumentError(f"cannot make an S3 client: {error}") from None
-        use_safe_connections(client, PacedConnection)
+        use_safe_connections(client, TimedConnection)
         client.meta.events.register("before-call.s3", _leave_redirects_to_us)
         client.meta.events.register_first("before-sign.s3.GetObject", _stop_route_probe)
         client.meta.events.register_last("request-created.s3", self._sign_at_server_time)
@@ -178,9 +177,9 @@ class Endpoint:
             return None
         secure = parts.scheme == "https"
         default_port = 443 if secure else 80
-        verify = self.settings.verify or False
+        ca_bundle = get_cert_path(self.settings.verify) if self.settings.verify else None
         return Route(
-            Address(parts.hostname or "", parts.port or default_port, secure, verify),
+            Address(parts.hostname or "", parts.port or default_port, secure, ca_bundle),
             parts.netloc.lower().removesuffix(f":{default_port}"),
             parts.path.removesuffix(_ROUTE_PROBE),
             region,
@@ -190,7 +189,7 @@ class Endpoint:
         """botocore signs by the local clock only, so sign again where that clock is wrong."""
         scope = request.headers.get("Authorization", "").split(",")[0].split("/")
         if self.clock_offset and scope[-2:] == ["s3", "aws4_request"]:
-            signer = _OffsetSigner(self.keys(60), "s3", scope[-3])
+            signer = _OffsetSigner(self.keys(Deadline(60)), "s3", scope[-3])
             signer.offset = datetime.timedelta(seconds=self.clock_offset)
             signer.add_auth(request)
 
@@ -228,7 +227,7 @@ def _stop_route_probe(
         raise _Unsent(request.url, signature_version, service, region)
 
 
-_endpoints: Recent[Endpoint] = Recent(32)
+_endpoints: LRUCache[Endpoint] = LRUCache(32)
 
 
 def shared_endpoint(settings: Settings, environment: bytes) -> Endpoint:

@@ -1,41 +1,78 @@
-"""Uploads, by boto3's transfer manager under our retry rules."""
+"""Uploads through botocore, in parts where they are large."""
 
-import functools
+import io
 import os
 from collections.abc import Callable
-from typing import IO, Any
+from typing import Any
 
-from s3transfer.manager import TransferConfig, TransferManager
-
+from safeclient._backends.base import Context, UploadSource
+from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.via_botocore import perform
-from safeclient._request.context import Call
+from safeclient._errors import SafeClientError, TransferError, suppress
+from safeclient._os.wait import check_cancelled
+from safeclient._os.window import Window
 
-_PART_SIZE = 16 * 2**20  # the manager raises it where 10,000 parts would not do
-
-
-class _RetryingClient:
-    """As much of a client as the manager uses."""
-
-    def __init__(self, new_call: Callable[[], Call]) -> None:
-        self._new_call = new_call
-        call = new_call()
-        self.meta = call.endpoint.client(call.url.bucket, call.timeout).meta
-
-    def __getattr__(self, operation: str) -> Callable[..., Any]:
-        return functools.partial(self._perform, operation)
-
-    def _perform(self, operation: str, **parameters: Any) -> Any:
-        return perform(self._new_call(), operation, **parameters)
+_PART_SIZE = 16 * 2**20
+_MOST_PARTS = 10_000
+_PARTS_AT_ONCE = 10
 
 
-def upload(new_call: Callable[[], Call], source: IO[bytes], path: str | None = None) -> None:
-    """Given the source's `path`, parts are read from it as they are sent, not held in memory."""
-    call, size = new_call(), source.seek(0, os.SEEK_END)
-    source.seek(0)
-    if size < _PART_SIZE:
-        perform(call, "put_object", Key=call.url.key, Body=source)
+def upload(endpoint: Endpoint, new_context: Callable[[], Context], source: UploadSource) -> None:
+    def send(operation: str, **parameters: Any) -> dict[str, Any]:
+        context = new_context()
+        return perform(endpoint, context, operation, Key=context.url.key, **parameters)
+
+    def send_part(start: int) -> dict[str, Any]:
+        body = _Part(source, start, min(start + part_size, source.size))
+        number = {"PartNumber": start // part_size + 1}
+        sent = send("upload_part", Body=body, **number, **identity, **checksum)
+        kept = ("ETag", "ChecksumCRC32") if checksum else ("ETag",)
+        return number | {name: sent[name] for name in kept if name in sent}
+
+    if source.size < _PART_SIZE:
+        send("put_object", Body=_Part(source, 0, source.size))
         return
-    config = TransferConfig(multipart_threshold=_PART_SIZE, multipart_chunksize=_PART_SIZE)
-    # Leaving the manager aborts an unfinished upload, after Ctrl-C too.
-    with TransferManager(_RetryingClient(new_call), config) as manager:
-        manager.upload(path or source, *call.url).result()
+    part_size = max(_PART_SIZE, -(-source.size // _MOST_PARTS))
+    config = endpoint.client(new_context().url.bucket).meta.config
+    wants_checksum = config.request_checksum_calculation == "when_supported"
+    checksum = {"ChecksumAlgorithm": "CRC32"} if wants_checksum else {}
+    identity = {"UploadId": send("create_multipart_upload", **checksum)["UploadId"]}
+    window = Window(send_part, _PARTS_AT_ONCE, stop_at_failure=True)
+    try:
+        window.extend(range(0, source.size, part_size))
+        send("complete_multipart_upload", MultipartUpload={"Parts": window.results()}, **identity)
+    except BaseException:
+        window.close(wait=True)  # a part that arrived after the abort would stay, and be billed
+        with suppress(SafeClientError):
+            send("abort_multipart_upload", **identity)
+        raise
+
+
+class _Part(io.RawIOBase):
+    """A stretch of the source as a file, so that it is read as it is sent."""
+
+    def __init__(self, source: UploadSource, start: int, end: int) -> None:
+        self._source, self._start, self._size, self._position = source, start, end - start, 0
+
+    def __len__(self) -> int:
+        return self._size
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        check_cancelled()
+        left = max(self._size - self._position, 0)
+        count = left if size < 0 else min(size, left)
+        data = bytes(self._source.read_at(count, self._start + self._position))
+        if count and not data:
+            raise TransferError("the file shrank while it was being uploaded")
+        self._position += len(data)
+        return data

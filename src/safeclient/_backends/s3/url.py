@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from safeclient._errors import InvalidArgumentError
+from safeclient._util.text import without_secrets
 
 _LONGEST_KEY = 1024
 _SCHEME = re.compile(r"\s*s3a?://", re.IGNORECASE)
@@ -53,8 +54,3 @@ def parse_url(text: str) -> S3Url:
     if not url.key:
         raise InvalidArgumentError(f"{text!r} names a bucket but no key: write s3://bucket/key")
     return url
-
-
-def without_secrets(text: str) -> str:
-    """Mask the password and query of any URL, such as a presigned one passed by mistake."""
-    return re.sub(r"\?\S*", "?...", re.sub(r"(?:(?<=://)|^(?!\S*://))\S*@", "...@", text))[:300]

@@ -11,14 +11,29 @@ import botocore.parsers
 import urllib3.exceptions
 import urllib3.util.ssl_match_hostname
 
-from safeclient._backends.s3.botocore_timeouts import Pace, paced
-from safeclient._backends.s3.endpoint import ACCEPT_ENCODING
-from safeclient._errors import CredentialsError, InvalidArgumentError, from_os_error
-from safeclient._http.response import EXPECTED, Headers
-from safeclient._request import failures
-from safeclient._request.context import PROGRESS_BYTES, Call
-from safeclient._request.failures import Remedy, Setback
-from safeclient._request.retry import Retries
+from safeclient._backends.base import Context
+from safeclient._backends.http_ranges import EXPECTED
+from safeclient._backends.s3.authorized import send_authorized
+from safeclient._backends.s3.botocore_timeouts import ReadTimer, timed
+from safeclient._backends.s3.endpoint import ACCEPT_ENCODING, Endpoint
+from safeclient._backends.s3.errors import ErrorResponse, error_fields
+from safeclient._errors import (
+    CredentialsError,
+    InvalidArgumentError,
+    SafeClientError,
+    from_os_error,
+    raise_if_interrupt,
+)
+from safeclient._os.wait import PROGRESS_BYTES, Deadline, check_cancelled
+from safeclient._request.context import Retries
+from safeclient._request.failures import (
+    InvalidResponse,
+    RequestFailure,
+    RetryAction,
+    from_network_error,
+    stalled,
+)
+from safeclient._request.response import Headers, summary_of_get
 
 _PARAMETERS = {
     "range": "Range",
@@ -36,114 +51,150 @@ _NETWORK_ERRORS = (
 )
 
 
-class BotocoreReply:
-    def __init__(self, call: Call, response: dict[str, Any]) -> None:
+class BotocoreResponse:
+    def __init__(self, context: Context, response: dict[str, Any]) -> None:
         self.status: int = response["ResponseMetadata"]["HTTPStatusCode"]
         self.headers: Mapping[str, str] = response["ResponseMetadata"]["HTTPHeaders"]
-        self._call = call
+        self._context = context
         # Beneath botocore's own checks, which cannot span a resumed read. Its wrapper is kept
         # because dropping it closes the stream.
         self._wrapper = response.get("Body")
         self._body = self._wrapper and self._wrapper._raw_stream
 
-    def read(self, deadline: float) -> bytes:
+    def read(self, stall: Deadline) -> bytes:
         if not self._body:
             return b""
-        pace = Pace(deadline - time.monotonic(), self._call.is_cancelled)
-        with _as_setbacks(self._call, pace):
+        timer = ReadTimer(min(stall.left(), self._context.deadline.left()), self._context.deadline)
+        with _as_failures(self._context, timer):
             piece: bytes = self._body.read(PROGRESS_BYTES, decode_content=False)
-        if pace.ran_out and not piece:
-            raise failures.stalled()
+        if timer.ran_out and not piece:
+            raise stalled()
         return piece
 
     def close(self) -> None:
         if self._body:
             if self._body.length_remaining == 0:
-                self.read(time.monotonic())  # seeing the end gives the connection back
+                self.read(Deadline(0))  # seeing the end gives the connection back
             self._body.close()
             self._body.release_conn()
 
 
-def get(call: Call, headers: Headers, patience: float) -> BotocoreReply:
-    parameters = {_PARAMETERS[name]: value for name, value in headers}
-    started = time.monotonic()
-    seconds = min(patience, call.seconds_left())
-    response = _request(call, "get_object", parameters | {"Key": call.url.key}, seconds)
-    call.meter.answered(time.monotonic() - started)
-    return BotocoreReply(call, response)
+def get(
+    endpoint: Endpoint, context: Context, headers: Headers, stall_timeout: float
+) -> BotocoreResponse:
+    parameters = {_PARAMETERS[name]: value for name, value in headers} | {"Key": context.url.key}
+    started, summary = time.monotonic(), summary_of_get(headers)
+    response = _request(endpoint, context, "get_object", parameters, stall_timeout, summary)
+    context.metrics.answered(time.monotonic() - started)
+    return BotocoreResponse(context, response)
 
 
-def perform(call: Call, operation: str, **parameters: Any) -> dict[str, Any]:
-    """Any operation on the call's bucket, under the same retry rules as a GET."""
+def perform(
+    endpoint: Endpoint, context: Context, operation: str, **parameters: Any
+) -> dict[str, Any]:
+    """Any operation on the context's bucket, under the same retry rules as a GET."""
     # A page of a listing can be slow to make, so the timeout is split between only two silences.
-    retries, failed_before = Retries(call, call.timeout / 3), False
+    retries, failed_before = Retries(context, context.timeout / 3), False
     is_long = "Body" in parameters or operation == _COMPLETE
-    while True:
-        keys = call.fetch_keys()
-        seconds = call.seconds_left() if is_long else min(retries.patience, call.seconds_left())
+
+    def attempt(keys: object) -> dict[str, Any]:
+        nonlocal failed_before
+        seconds = context.timeout if is_long else retries.stall_timeout
+        if "Body" in parameters:
+            parameters["Body"].seek(0)
         try:
-            return _request(call, operation, parameters, max(seconds, 0.01))
-        except Setback as setback:
-            if "Body" in parameters:
-                parameters["Body"].seek(0)
+            return _request(endpoint, context, operation, parameters, seconds, operation)
+        except RequestFailure:
             if is_long and not failed_before:
-                call.deadline.renew()  # sending or joining was progress, however long it took
+                context.deadline.renew()  # sending or joining was progress, however long it took
             failed_before = True
-            retries.recover(setback, keys)
+            raise
+
+    return retries.run(lambda: send_authorized(endpoint, context, attempt))
 
 
 def _request(
-    call: Call, operation: str, parameters: dict[str, Any], seconds: float
+    endpoint: Endpoint,
+    context: Context,
+    operation: str,
+    parameters: dict[str, Any],
+    seconds: float,
+    summary: str,
 ) -> dict[str, Any]:
-    endpoint, bucket = call.endpoint, call.url.bucket
+    bucket, is_get = context.url.bucket, operation == "get_object"
     parameters = parameters | {"Bucket": bucket}
     if endpoint.settings.pays_for(bucket):
         parameters["RequestPayer"] = "requester"
-    method = getattr(endpoint.client(bucket, call.timeout), operation)
-    call.meter.requested()
-    pace = Pace(seconds, call.is_cancelled)
+    method = getattr(endpoint.client(bucket, context.timeout), operation)
+    context.metrics.requested()
+    sent_at = time.monotonic()
+    timer = ReadTimer(max(min(seconds, context.deadline.left()), 0.01), context.deadline)
     if operation == _COMPLETE:
-        pace.patient_until = time.monotonic() + _LONGEST_COMPLETION
+        timer.patient_until = sent_at + _LONGEST_COMPLETION
     try:
-        with _as_setbacks(call, pace):
+        with _as_failures(context, timer):
             response: dict[str, Any] = method(**parameters)
     except botocore.exceptions.ClientError as error:
         response, metadata = error.response, error.response["ResponseMetadata"]
-        if operation != "get_object" or pace.status not in EXPECTED:
+        if not is_get or timer.status not in EXPECTED:
             endpoint.has_answered = True
-            fields = failures.error_fields(pace.error_body) or response.get("Error", {})
-            if pace.status == 200 and fields.get("Code", "500") == "500":
-                raise failures.not_s3("it is not XML") from None
+            fields = error_fields(timer.error_body) or response.get("Error", {})
+            if timer.status == 200 and fields.get("Code", "500") == "500":
+                raise InvalidResponse("it is not XML") from None
             status, headers = metadata["HTTPStatusCode"], metadata["HTTPHeaders"]
-            raise failures.from_reply(status, headers, fields, operation == "get_object") from None
+            raise ErrorResponse(status, headers, fields, is_get) from None
+    finally:
+        context.log_request(summary, timer.status or "no reply", sent_at)
     endpoint.has_answered = True
     return response
 
 
 @contextlib.contextmanager
-def _as_setbacks(call: Call, pace: Pace) -> Iterator[None]:
+def _as_failures(context: Context, timer: ReadTimer) -> Iterator[None]:
     try:
-        with paced(pace):
+        with timed(timer):
             yield
-    except _NETWORK_ERRORS as error:
-        raise failures.stalled() if pace.ran_out else _network_setback(error) from None
-    except (botocore.parsers.ResponseParserError, ValueError) as error:
-        raise failures.not_s3(f"botocore cannot read it ({type(error).__name__})") from None
-    except botocore.exceptions.ParamValidationError as error:
-        raise call.error(InvalidArgumentError, error) from None
-    except botocore.exceptions.NoCredentialsError as error:
-        raise call.error(CredentialsError, error) from None
-    except botocore.exceptions.BotoCoreError as error:
-        raise Setback(Remedy.NONE, str(error)) from None
-    except OSError as error:
-        raise from_os_error(error, call.describe("cannot send")) from None
+    except botocore.exceptions.ClientError:
+        raise
+    except Exception as error:
+        raise _restated(context, timer, error) from None
 
 
-def _network_setback(error: BaseException) -> Setback:
-    cause = failures.innermost_cause(error)
+def _restated(context: Context, timer: ReadTimer, error: BaseException) -> BaseException:
+    cause = error
+    # Unwrap the layers of botocore and urllib3, and no more: beyond lie the caller's errors.
+    while type(cause).__module__.startswith(("botocore", "urllib3")):
+        if (inner := cause.__cause__ or cause.__context__) is None:
+            break
+        cause = inner
+    raise_if_interrupt(cause)
+    check_cancelled()
+    if isinstance(cause, SafeClientError):
+        return cause
+    if isinstance(error, _NETWORK_ERRORS):
+        if timer.ran_out:
+            return stalled()
+        if timer.deadline is None:
+            context.deadline.count_gap()  # connecting and sending block for longer than a slice
+        return _network_failure(cause)
+    if isinstance(error, botocore.parsers.ResponseParserError | ValueError):
+        return InvalidResponse(f"botocore cannot read it ({type(error).__name__})")
+    if isinstance(error, botocore.exceptions.ParamValidationError):
+        return context.error(InvalidArgumentError, error)
+    if isinstance(error, botocore.exceptions.NoCredentialsError):
+        return context.error(CredentialsError, error)
+    if isinstance(error, botocore.exceptions.BotoCoreError):
+        return RequestFailure(RetryAction.NONE, str(error))
+    if isinstance(error, OSError):
+        return from_os_error(error, context.describe("cannot send"), str(context.url))
+    return error
+
+
+def _network_failure(cause: BaseException) -> RequestFailure:
     hung_up = isinstance(cause, ConnectionError | http.client.IncompleteRead)
     if isinstance(cause, http.client.HTTPException) and not hung_up:
-        return failures.not_s3(f"it is not HTTP, or its headers pass the limit ({cause!r:.100})")
+        return InvalidResponse(f"it is not HTTP, or its headers pass the limit ({cause!r:.100})")
     if isinstance(cause, urllib3.util.ssl_match_hostname.CertificateError):
-        return Setback(Remedy.NONE, f"CERTIFICATE_VERIFY_FAILED, host name mismatch: {cause}")
-    return failures.from_network_error(error)
+        mismatch = f"CERTIFICATE_VERIFY_FAILED, host name mismatch: {cause}"
+        return RequestFailure(RetryAction.NONE, mismatch)
+    return from_network_error(cause)

@@ -1,0 +1,132 @@
+"""Ranged reads over HTTP, for every store that speaks it.
+
+A reply is checked before a byte of it is passed on: that it is the store's, and that it starts
+where we asked.
+
+GCS and R2 unzip an object with `Content-Encoding: gzip` unless gzip is accepted, and then know
+neither its length nor its ranges. gzip is accepted only after such a reply, since a proxy could
+take it as leave to compress any object.
+"""
+
+import abc
+import re
+from collections.abc import Mapping
+
+from safeclient._backends.base import (
+    Backend,
+    Context,
+    NotModified,
+    RangeRequest,
+    RangeResponse,
+    Version,
+)
+from safeclient._errors import ObjectChangedError
+from safeclient._request.checksums import Checksum
+from safeclient._request.failures import InvalidResponse
+from safeclient._request.response import Headers, Response
+
+EXPECTED = frozenset({200, 206, 304, 416})
+_CONTENT_RANGE = re.compile(r"bytes (\d{1,19})-(\d{1,19})/(\d{1,19})\s*", re.ASCII)
+_SIZE_IN_REFUSAL = re.compile(r"bytes \*/(\d{1,19})", re.ASCII)
+
+
+class HttpBackend(Backend):
+    own_headers: str
+    """How the names of the store's own headers start."""
+
+    @abc.abstractmethod
+    def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
+        """Send one GET. A status that is not `EXPECTED` is raised as a `RequestFailure`."""
+
+    @abc.abstractmethod
+    def checksum_in(self, headers: Mapping[str, str]) -> Checksum | None:
+        """That of the whole object, in a reply that holds all of it."""
+
+    def open_range(
+        self, context: Context, request: RangeRequest, stall_timeout: float
+    ) -> RangeResponse:
+        # A first request without a range is the only kind that brings the checksum.
+        ranged = asks_for_range = bool(request.start or request.end is not None or request.version)
+        encoding = request.version.encoding if request.version else None
+        unsized: Version | None = None  # from a reply that gave no length
+        while True:
+            response = self.get(context, _headers(request, ranged, encoding), stall_timeout)
+            headers, found = response.headers, None
+            etag = headers.get("etag", "").strip()
+            try:
+                if response.status == 304 and request.unless and not request.version:
+                    raise NotModified
+                if response.status == 416:
+                    _check_refusal(context, request, headers, ranged)
+                    if request.start or unsized:
+                        etag = unsized.etag if unsized and not request.start else ""
+                        return RangeResponse(Version(0, etag), 0, 0, None)
+                    ranged = False  # empty, and only a plain GET tells its ETag
+                elif not etag and not any(name.startswith(self.own_headers) for name in headers):
+                    raise InvalidResponse(f"it has neither an ETag nor an {self.own_headers} header")
+                elif not (request.version or encoding) and _seems_unzipped(headers, ranged):
+                    encoding, unsized, ranged = "gzip", None, asks_for_range
+                elif (span := _span(response, request.start, ranged or bool(unsized))) is None:
+                    unsized, ranged = Version(0, etag, "", self.checksum_in(headers)), True
+                else:
+                    start, end, size = span
+                    checksum = self.checksum_in(headers) if end - start == size else None
+                    if unsized and unsized.etag == etag:
+                        checksum = unsized.checksum
+                    modified = headers.get("last-modified", "")
+                    version = Version(size, etag, modified, checksum, encoding)
+                    return (found := RangeResponse(version, start, end, response))
+            finally:
+                if not found:
+                    response.close()
+
+
+def _headers(request: RangeRequest, ranged: bool, encoding: str | None) -> Headers:
+    headers: Headers = ()
+    if request.version:
+        headers = (("if-match", request.version.etag),)
+    elif request.unless:
+        headers = (("if-none-match", request.unless),)
+    if ranged:
+        last = "" if request.end is None else request.end - 1
+        headers += (("range", f"bytes={request.start}-{last}"),)
+    if encoding:
+        headers += (("accept-encoding", encoding),)
+    return headers
+
+
+def _seems_unzipped(headers: Mapping[str, str], ranged: bool) -> bool:
+    if headers.get("content-encoding", "identity") != "identity":
+        return False
+    if headers.get("x-goog-stored-content-encoding") == "gzip":
+        return True
+    return ranged and "content-length" not in headers and "content-range" not in headers
+
+
+def _span(response: Response, start: int, must_tell: bool) -> tuple[int, int, int] | None:
+    """The body's start and end, and the object's size. None if only a range would tell."""
+    text = response.headers.get("content-length", "").strip()
+    length = int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None
+    content_range = response.headers.get("content-range", "")
+    if response.status == 200 and not content_range:
+        if length is None and must_tell:
+            raise InvalidResponse("it does not say how long the object is")
+        return None if length is None else (0, length, length)
+    if response.status == 304 or not (match := _CONTENT_RANGE.fullmatch(content_range)):
+        raise InvalidResponse(f"HTTP {response.status} with the range {content_range!r}")
+    first, end, size = int(match[1]), int(match[2]) + 1, int(match[3])
+    if not start == first < end <= size or length not in {None, end - first}:
+        raise InvalidResponse(f"asked from byte {start}, it has {text} bytes of {match[0]!r}")
+    return first, end, size
+
+
+def _check_refusal(
+    context: Context, request: RangeRequest, headers: Mapping[str, str], ranged: bool
+) -> None:
+    """416 says that the object ends at or before the range's start."""
+    if request.version:
+        why = "the object was replaced by a shorter one while it was being read"
+        raise context.error(ObjectChangedError, why)
+    stated = _SIZE_IN_REFUSAL.match(headers.get("content-range", ""))
+    if not ranged or (stated and int(stated[1]) > request.start):
+        raise InvalidResponse("it refuses a range that it should serve")

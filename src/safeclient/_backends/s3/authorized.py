@@ -1,0 +1,66 @@
+"""One request with current credentials, and what S3 needs to be put right if it fails."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from safeclient._backends.base import Context
+from safeclient._backends.s3.endpoint import Endpoint
+from safeclient._backends.s3.errors import ErrorResponse
+from safeclient._boto.credential_chain import Keys
+from safeclient._errors import SafeClientError, raise_if_interrupt
+from safeclient._request.failures import RequestFailure, RetryAction
+
+T = TypeVar("T")
+
+_FIXED_SOURCES = {"env", "explicit"}  # nothing outside this process can renew these
+
+
+def send_authorized(endpoint: Endpoint, context: Context, send: Callable[[Keys | None], T]) -> T:
+    try:
+        keys = endpoint.keys(context.deadline)
+    except SafeClientError as error:
+        raise_if_interrupt(error)
+        raise context.error(type(error), error) from None
+    context.secrets = (keys.secret_key, keys.token) if keys else ()
+    try:
+        return send(keys)
+    except RequestFailure as failure:
+        failure.remedy = _remedy(endpoint, context, keys, failure)
+        raise
+
+
+def _remedy(
+    endpoint: Endpoint, context: Context, keys: Keys | None, failure: RequestFailure
+) -> Callable[[], bool] | None:
+    if failure.action is RetryAction.CHECK_ADDRESS:
+        return lambda: endpoint.has_answered
+    if not isinstance(failure, ErrorResponse):
+        return None
+    replace = functools.partial(_replace_credentials, endpoint, context, keys)
+    region, server_time = failure.region, failure.server_time
+    return {
+        RetryAction.REDIRECT: lambda: endpoint.move(context.url.bucket, region, context.deadline),
+        RetryAction.SET_CLOCK: lambda: _set_clock(endpoint, server_time),
+        RetryAction.NEW_CREDENTIALS: replace,
+        RetryAction.AWAIT_NEW_CREDENTIALS: lambda: (
+            replace() or (keys is not None and keys.source not in _FIXED_SOURCES)
+        ),
+    }.get(failure.action)
+
+
+def _set_clock(endpoint: Endpoint, server_time: float | None) -> bool:
+    if server_time is not None:
+        endpoint.clock_offset = server_time - time.time()
+    return server_time is not None
+
+
+def _replace_credentials(endpoint: Endpoint, context: Context, keys: Keys | None) -> bool:
+    if keys is None or endpoint.settings.keys:
+        return False
+    try:
+        return endpoint.credentials.replace(keys, context.deadline)
+    except SafeClientError as error:
+        raise_if_interrupt(error)
+        raise context.error(type(error), f"the keys were refused, and then: {error}") from None

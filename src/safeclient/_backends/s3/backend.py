@@ -1,0 +1,88 @@
+"""S3, and the servers that speak its protocol."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from safeclient._backends.base import Context, ObjectInfo, UploadSource
+from safeclient._backends.http_ranges import HttpBackend
+from safeclient._backends.s3 import direct, via_botocore
+from safeclient._backends.s3.authorized import send_authorized
+from safeclient._backends.s3.endpoint import Endpoint
+from safeclient._backends.s3.upload import upload
+from safeclient._backends.s3.url import S3Url, is_directory_bucket, parse_prefix, parse_url
+from safeclient._errors import TransferError
+from safeclient._request.checksums import ALGORITHMS, Checksum, can_compute
+from safeclient._request.response import Headers, Response
+
+_CHECKSUM_HEADERS = {name: f"x-amz-checksum-{name}" for name in ALGORITHMS}
+
+
+class S3Backend(HttpBackend):
+    kind, own_headers = "S3", "x-amz-"
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        settings = endpoint.settings
+        self.endpoint, self.name = endpoint, settings.endpoint_url or "AWS S3"
+        # No endpoint has a "?" in it, so no namespace can give another endpoint's name.
+        self._name_in_cache = "?".join(filter(None, [self.name, settings.cache_namespace]))
+
+    def parse(self, url: str, as_prefix: bool = False) -> S3Url:
+        return parse_prefix(url) if as_prefix else parse_url(url)
+
+    def cache_name(self, url: S3Url) -> str:
+        return f"{self._name_in_cache}\0{url.bucket}\0{url.key}"
+
+    def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
+        endpoint = self.endpoint
+        # A pinned request continues one that has brought the checksum already.
+        if endpoint.settings.checksums and not (headers and headers[0][0] == "if-match"):
+            headers = (("x-amz-checksum-mode", "ENABLED"), *headers)
+        route = endpoint.route(context.url.bucket)
+        return send_authorized(
+            endpoint,
+            context,
+            lambda keys: (
+                direct.get(endpoint, context, route, headers, keys, stall_timeout)
+                if route
+                else via_botocore.get(endpoint, context, headers, stall_timeout)
+            ),
+        )
+
+    def checksum_in(self, headers: Mapping[str, str]) -> Checksum | None:
+        """None also for a checksum of the parts' checksums, which needs the upload's part sizes."""
+        # Under a range, even one that covers the object, S3 leaves the "-N" off such a checksum.
+        assumed = None if "content-range" in headers else "FULL_OBJECT"
+        is_whole = headers.get("x-amz-checksum-type", assumed) == "FULL_OBJECT"
+        if is_whole and self.endpoint.settings.checksums:
+            for algorithm, header in _CHECKSUM_HEADERS.items():
+                if (value := headers.get(header)) and "-" not in value and can_compute(algorithm):
+                    return Checksum(algorithm, value.strip())
+        return None
+
+    def list(self, new_context: Callable[[], Context]) -> Iterator[ObjectInfo]:
+        following: dict[str, str] = {}
+        while True:
+            context = new_context()
+            page = via_botocore.perform(
+                self.endpoint, context, "list_objects_v2", Prefix=context.url.key, **following
+            )
+            token = page.get("NextContinuationToken")
+            stuck = page.get("IsTruncated") and token in {None, following.get("ContinuationToken")}
+            if stuck or "IsTruncated" not in page:
+                raise context.error(TransferError, "the listing is not one that S3 would give")
+            for entry in page.get("Contents", ()):
+                url = str(S3Url(context.url.bucket, entry["Key"]))
+                etag = entry.get("ETag", "").strip('"')
+                yield ObjectInfo(url, entry["Size"], etag, entry.get("LastModified"))
+            if not page["IsTruncated"]:
+                return
+            following = {"ContinuationToken": str(token)}
+
+    def upload(self, new_context: Callable[[], Context], source: UploadSource) -> None:
+        upload(self.endpoint, new_context, source)
+
+    def lists_in_order(self, prefix: S3Url) -> bool:
+        return not is_directory_bucket(prefix.bucket)
+
+    def prepare_for_workers(self, prefix: S3Url) -> None:
+        """Work out the bucket's route, so that forked workers need no boto3 client."""
+        self.endpoint.route(prefix.bucket)

@@ -1,0 +1,128 @@
+"""`S3Fetcher`, and the `download_file` hook on a default one."""
+
+import dataclasses
+from typing import Any
+
+from safeclient._backends.local import LocalBackend
+from safeclient._backends.s3.backend import S3Backend
+from safeclient._backends.s3.endpoint import shared_endpoint
+from safeclient._backends.s3.settings import Settings, complete
+from safeclient._backends.s3.url import is_s3
+from safeclient._boto.credential_chain import Keys, cleaned
+from safeclient._boto.environment import Environment, environment_digest
+from safeclient._cache.cache import Cache
+from safeclient._errors import InvalidArgumentError
+from safeclient._fetcher.base import AnyPath, BaseFetcher
+from safeclient._util.arguments import check_flag, check_optional, check_path
+from safeclient._util.lru import LRUCache
+
+local_files = BaseFetcher(LocalBackend())
+
+
+class S3Fetcher(BaseFetcher):
+    """Reads and writes S3 objects. Safe to share between threads, to fork and to pickle.
+
+    Settings left out come from the environment and the AWS profile, as in boto3, and are fixed
+    when the fetcher is made. A call fails once `timeout` seconds, retries included, have brought
+    less than 64 KiB. A pickle holds keys that you passed in, and none that were looked up.
+    Fetchers with different `cache_namespace`s share a cache's room, and none of its objects.
+    """
+
+    __module__ = "safeclient"
+
+    def __init__(
+        self,
+        endpoint_url: str | None = None,
+        profile: str | None = None,
+        region: str | None = None,
+        anonymous: bool = False,
+        requester_pays: bool = False,
+        timeout: float = 60,
+        cache: Cache | None = None,
+        direct: bool = True,
+        *,
+        verify: bool | AnyPath | None = None,
+        aws_access_key_id: str | None = None,
+        aws_secret_access_key: str | None = None,
+        aws_session_token: str | None = None,
+        cache_namespace: str | None = None,
+    ) -> None:
+        given = Settings(
+            check_optional("endpoint_url", endpoint_url, str, "a URL"),
+            check_optional("profile", profile, str, "a name"),
+            check_optional("region", region, str, "a name"),
+            check_flag("anonymous", anonymous),
+            check_flag("requester_pays", requester_pays),
+            verify if verify is None or isinstance(verify, bool) else check_path("verify", verify),
+            _explicit_keys(aws_access_key_id, aws_secret_access_key, aws_session_token),
+            check_flag("direct", direct),
+            cache_namespace=_namespace(cache_namespace),
+        )
+        if given.keys and given.anonymous:
+            raise InvalidArgumentError("pass keys or anonymous=True, not both")
+        check_optional("cache", cache, Cache, "a safeclient.Cache(directory, limit)")
+        self._connect(complete(given, environment_digest()), timeout, cache)
+
+    def _connect(self, settings: Settings, timeout: float, cache: Cache | None) -> None:
+        if settings.environment is None:  # from a pickle that is older than that field
+            settings = dataclasses.replace(settings, environment=Environment.capture())
+        self._endpoint = shared_endpoint(settings, environment_digest())
+        super().__init__(S3Backend(self._endpoint), timeout, cache)
+
+    def __getstate__(self) -> dict[str, Any]:
+        settings = self._endpoint.settings
+        plain = vars(settings) | {"keys": settings.keys and tuple(settings.keys[:3])}
+        timeout = self._requests.timeout
+        return {"version": 2, "settings": plain, "timeout": timeout, "cache": self._cache}
+
+    def __setstate__(self, state: dict[str, Any] | tuple[Settings, float, Cache | None]) -> None:
+        if isinstance(state, tuple):  # version 1
+            return self._connect(*state)
+        keys = state["settings"]["keys"]
+        settings = Settings(**state["settings"] | {"keys": keys and Keys(*keys)})
+        self._connect(settings, state["timeout"], state["cache"])
+
+    def __repr__(self) -> str:
+        return f"<S3Fetcher for {self._backend.name}>"
+
+    def download_file(self, remote: AnyPath, local: AnyPath, timeout: float | None = None) -> None:
+        """Save an object, a local file or a `file://` URL as `local`: whole, or not at all.
+
+        Makes parent folders, and replaces an existing file. The cache is not used.
+        """
+        save = super() if is_s3(check_path("remote", remote)) else local_files
+        save.download_file(remote, local, self._requests.timeout if timeout is None else timeout)
+
+
+def _explicit_keys(
+    access_key: str | None, secret_key: str | None, token: str | None
+) -> Keys | None:
+    for part in access_key, secret_key, token:
+        check_optional("a key or a token", part, str, "a str")
+    if access_key and secret_key:
+        return Keys(*cleaned(access_key, secret_key, token))
+    if access_key or secret_key or token:
+        raise InvalidArgumentError("pass both aws_access_key_id and aws_secret_access_key")
+    return None
+
+
+def _namespace(name: Any) -> str | None:
+    if name is None or (isinstance(name, str) and name and name.isprintable()):
+        return name
+    raise InvalidArgumentError(f"cache_namespace must be a name, such as the tenant's: {name!r}")
+
+
+_default_fetchers: LRUCache[S3Fetcher] = LRUCache(4)
+
+
+def default_fetcher() -> S3Fetcher:
+    return _default_fetchers.get(environment_digest(), S3Fetcher)
+
+
+def download_file(remote: AnyPath, local: AnyPath, timeout: float = 60) -> None:
+    """`S3Fetcher().download_file`, in the form of mosaicml-streaming's download function."""
+    fetcher = default_fetcher() if is_s3(check_path("remote", remote)) else local_files
+    fetcher.download_file(remote, local, timeout)
+
+
+download_file.__module__ = "safeclient"

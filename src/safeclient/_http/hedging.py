@@ -1,0 +1,150 @@
+"""A request that is sent again if its reply is late.
+
+The calling thread watches all copies of its request, so hedging needs no other thread. The first
+copy to bring its headers wins, and the others are closed before any body is passed on.
+"""
+
+import math
+import socket
+import time
+from collections.abc import Mapping
+
+from safeclient._errors import SafeClientError, raise_if_interrupt
+from safeclient._http.connection import Address, Connection, wait_for_any
+from safeclient._http.pool import pool
+from safeclient._os.wait import SLICE, Deadline, check_cancelled
+from safeclient._request.context import RequestContext, Server
+from safeclient._request.failures import from_network_error, stalled
+
+_MOST_COPIES = 4
+_CONNECT_SECONDS_FOR_A_COPY = 1.0  # the earlier copies go unwatched meanwhile
+
+
+class HttpResponse:
+    __slots__ = ("_connection", "_deadline", "headers", "status")
+
+    def __init__(self, deadline: Deadline, connection: Connection) -> None:
+        self._deadline, self._connection = deadline, connection
+        self.status = connection.status
+        self.headers: Mapping[str, str] = connection.message.headers()
+
+    def read(self, stall: Deadline) -> bytes:
+        connection = self._connection
+        message = connection.message
+        while not message.body:
+            if message.is_complete:
+                return b""
+            check_cancelled()
+            if (left := min(stall.left(), self._deadline.left())) <= 0:
+                raise stalled()
+            try:
+                if not connection.receive():
+                    connection.wait(min(left, SLICE))
+            except OSError as error:
+                raise from_network_error(error) from None
+        return message.body.popleft()
+
+    def close(self) -> None:
+        if self.headers.get("connection", "").lower() == "close":
+            self._connection.close()
+        else:
+            pool.get().give_back(self._connection)
+
+
+class HedgedRequest:
+    __slots__ = ("_address", "_context", "_copies", "_request", "_summary")
+
+    def __init__(
+        self, context: RequestContext[Server], address: Address, request: bytes, summary: str
+    ) -> None:
+        """`summary` stands for the request in the log."""
+        self._context, self._address, self._request = context, address, request
+        self._summary = summary
+        self._copies: list[Connection] = []
+
+    def send(self, stall_timeout: float) -> HttpResponse:
+        """Returns once a reply's headers are in. Raises `RequestFailure`."""
+        context = self._context
+        try:
+            self._send(stall_timeout)
+            winner = self._wait(stall_timeout)
+            self._copies.remove(winner)
+        except SafeClientError:
+            raise
+        except OSError as error:
+            raise from_network_error(error) from None
+        finally:
+            while self._copies:
+                self._drop(self._copies[0], "dropped with no reply")
+        context.metrics.answered(time.monotonic() - winner.sent_at)
+        context.log_request(self._summary, winner.status, winner.sent_at)
+        return HttpResponse(context.deadline, winner)
+
+    def _send(self, connect_seconds: float, reuse: bool = True) -> None:
+        connections, deadline = pool.get(), self._context.deadline
+        if not (connection := connections.take_idle(self._address) if reuse else None):
+            try:
+                connection = connections.connect(self._address, deadline.allot(connect_seconds))
+            except socket.gaierror:
+                deadline.count_gap()  # the resolver keeps to no timeout of ours
+                raise
+        self._copies.append(connection)
+        self._context.metrics.requested()
+        connection.send(self._request)
+
+    def _drop(self, connection: Connection, why: object) -> None:
+        self._copies.remove(connection)
+        connection.close()
+        self._context.log_request(self._summary, why, connection.sent_at)
+
+    def _listen(self, connection: Connection) -> bool:
+        """Receive once, and say whether the headers are in."""
+        try:
+            connection.receive()
+        except OSError as error:
+            raise_if_interrupt(error)
+            self._drop(connection, error)
+            went_stale_on_the_way = connection.idle_since and not connection.message.head_bytes
+            if not self._copies:
+                if not went_stale_on_the_way:
+                    raise
+                self._context.metrics.retried()
+                self._send(self._context.deadline.left() / 2, reuse=False)
+            return False
+        return connection.message.has_head
+
+    def _wait(self, stall_timeout: float) -> Connection:
+        deadline, metrics = self._context.deadline, self._context.metrics
+        first, lateness = self._copies[0], metrics.late_after
+        if first.wait(min(lateness, stall_timeout, SLICE)) and self._listen(first):
+            return first
+        hedge_at, retry_at = first.sent_at + lateness, first.sent_at + stall_timeout
+        while (left := deadline.left()) > 0:
+            check_cancelled()
+            wait = min(min(hedge_at, retry_at) - time.monotonic(), left, SLICE)
+            for connection in wait_for_any(self._copies, wait):
+                if self._listen(connection):
+                    return connection
+            if (now := time.monotonic()) >= retry_at:
+                # A retry that leaves the earlier copies open, in case the server is only slow.
+                stall_timeout *= 2
+                retry_at, hedge_at = now + stall_timeout, math.inf
+                metrics.retried()
+                self._send_copy()
+            elif now >= hedge_at:
+                lateness *= 2
+                hedge_at = now + lateness
+                if len(self._copies) < _MOST_COPIES - 1 and metrics.take_hedge():
+                    self._send_copy()
+        raise stalled()
+
+    def _send_copy(self) -> None:
+        if len(self._copies) == _MOST_COPIES:
+            self._drop(self._copies[1], "dropped with no reply")
+        open_before = len(self._copies)
+        try:
+            self._send(_CONNECT_SECONDS_FOR_A_COPY)
+        except OSError as error:
+            raise_if_interrupt(error)
+            for failed in self._copies[open_before:]:
+                self._drop(failed, error)

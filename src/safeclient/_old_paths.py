@@ -1,0 +1,43 @@
+"""Where stored pickles look for what has since been moved or renamed."""
+
+import functools
+import pkgutil
+import sys
+import types
+
+# For each old module, its old names and what they are now.
+_MOVED = {
+    "_fetcher.fetcher": {"S3Fetcher": ":S3Fetcher", "download_file": ":download_file"},
+    "_fetcher.objects": {"ObjectInfo": ":ObjectInfo"},
+    "_s3.meter": {"FetcherStats": ":FetcherStats"},
+    "_s3.settings": {"Settings": "._backends.s3.settings:Settings"},
+    "_sessions.credentials": {"shared_credentials": "._boto.credentials:shared_credentials"},
+    "_sessions.lookup": {"Keys": "._boto.credential_chain:Keys"},
+    "_sessions.registry": {"get_session": ":get_session"},
+    "_sessions.stand_in": {
+        "client": ":client",
+        "_Client": "._boto.client_proxy:_Client",
+        "_Method": "._boto.client_proxy:_Method",
+        "_Product": "._boto.client_proxy:_Product",
+        "_unsigned": "._boto.client_proxy:_unsigned",
+    },
+}
+
+
+def register() -> None:
+    """`import` looks in `sys.modules` again once it has imported this package."""
+    for path, names in _MOVED.items():
+        package, _, _ = path.rpartition(".")
+        if package in ("_s3", "_sessions"):
+            vars(_module(package))["__path__"] = []
+        vars(_module(path))["__getattr__"] = functools.partial(_find, names)
+
+
+def _module(path: str) -> types.ModuleType:
+    return sys.modules.setdefault(f"safeclient.{path}", types.ModuleType(f"safeclient.{path}"))
+
+
+def _find(names: dict[str, str], name: str) -> object:
+    if name not in names:
+        raise AttributeError(name)
+    return pkgutil.resolve_name(f"safeclient{names[name]}")

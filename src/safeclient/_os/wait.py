@@ -1,0 +1,122 @@
+"""Waiting: with a deadline, for as long as another makes progress, and until it is cancelled.
+
+Invariants:
+- No wait blocks for longer than `SLICE` without looking at its deadline. So a longer gap between
+  two looks means that the process was suspended, and it is not counted. A call that has to block
+  for longer says so first, through `Deadline.allot`.
+- Threads share a deadline without a lock. A lost update moves it by one look at most.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+SLICE = 0.2
+PROGRESS_BYTES = 64 * 1024
+_LONGEST_GAP = 1.5 * SLICE
+_LOOKS_FOR_PROGRESS = 16  # in one timeout
+
+
+class Cancelled(Exception):
+    """Nobody wants the result any more."""
+
+
+class CancelScope:
+    """Cancelling it ends the waits of the code that runs in it, or in a scope made there."""
+
+    __slots__ = ("cancelled", "parent")
+
+    def __init__(self, parent: "CancelScope | None") -> None:
+        self.parent, self.cancelled = parent, False
+
+
+class _Current(threading.local):
+    scope: CancelScope | None = None
+
+
+current = _Current()
+
+
+def is_cancelled() -> bool:
+    scope = current.scope
+    while scope and not scope.cancelled:
+        scope = scope.parent
+    return scope is not None
+
+
+def check_cancelled() -> None:
+    if is_cancelled():
+        raise Cancelled
+
+
+class Deadline:
+    """`timeout` seconds from the last progress, leaving out time spent suspended."""
+
+    __slots__ = ("_at", "_bytes", "_counted_until", "timeout")
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.renew()
+
+    def renew(self) -> None:
+        now = time.monotonic()
+        self._at, self._counted_until, self._bytes = now + self.timeout, now + _LONGEST_GAP, 0
+
+    def advance(self, count: int) -> None:
+        """Note bytes received. A trickle is no progress."""
+        self._bytes += count
+        if self._bytes >= PROGRESS_BYTES:
+            self.renew()
+
+    def left(self) -> float:
+        now, counted_until = time.monotonic(), self._counted_until
+        self._counted_until = max(counted_until, now + _LONGEST_GAP)
+        if now > counted_until:
+            self._at = min(self._at + now - counted_until, now + self.timeout)
+        return self._at - now
+
+    def allot(self, most: float = math.inf) -> float:
+        """The seconds that a blocking call may take. They are counted in full."""
+        seconds = max(min(most, self.left()), 0.01)
+        self._counted_until = max(self._counted_until, time.monotonic() + seconds + _LONGEST_GAP)
+        return seconds
+
+    def count_gap(self) -> None:
+        """The time since the last look went on a call that has no timeout."""
+        self._counted_until = max(self._counted_until, time.monotonic() + _LONGEST_GAP)
+
+
+def sleep(seconds: float, deadline: Deadline | None = None) -> None:
+    """Ends early at the deadline."""
+    end = time.monotonic() + seconds
+    while (left := min(end - time.monotonic(), deadline.left() if deadline else SLICE)) > 0:
+        check_cancelled()
+        time.sleep(min(left, SLICE))
+
+
+def polls(
+    timeout: float | Deadline,
+    progress: Callable[[], object] | None = None,
+    longest_pause: float = 0.02,
+    cancellable: bool = True,
+) -> Iterator[None]:
+    """Yields at once, and then after growing pauses until the time is up.
+
+    The time starts again whenever `progress()` gives another value. A wait that clean-up depends
+    on must not be `cancellable`.
+    """
+    yield
+    deadline = timeout if isinstance(timeout, Deadline) else Deadline(timeout)
+    began = looked = time.monotonic()
+    seen = progress and progress()
+    while deadline.left() > 0:
+        if cancellable:
+            check_cancelled()
+        time.sleep(min(0.00005 + (time.monotonic() - began) / 8, longest_pause))
+        yield
+        is_due = time.monotonic() - looked > deadline.timeout / _LOOKS_FOR_PROGRESS
+        if progress and (is_due or deadline.left() <= 0):
+            looked = time.monotonic()
+            if seen != (seen := progress()):
+                deadline.renew()

@@ -1,0 +1,234 @@
+"""Fetching many things at once: in order, within a budget of bytes, and with errors as values.
+
+Invariants:
+- Only the consumer's thread adds and takes, so a paused consumer causes no new work.
+- At most `concurrency` pool threads serve a window, each taking the oldest job that is waiting.
+  The consumer runs a job that it needs and that no thread has taken.
+- Only the oldest job may take the reserved bytes past the budget.
+- No pool thread waits for room. A job that finds none gives up, and is started again later.
+- Jobs hold no reference to the window, so dropping it frees its results at once.
+"""
+
+import collections
+import functools
+import math
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+from safeclient._errors import raise_if_interrupt
+from safeclient._os import thread_pool
+from safeclient._os.fork import current_process
+from safeclient._os.thread_pool import Task
+from safeclient._os.wait import Cancelled, CancelScope, current, polls
+
+K = TypeVar("K")
+T = TypeVar("T")
+
+
+class NoRoom(Exception):
+    """A job raises it to be started again once `size` bytes fit."""
+
+    def __init__(self, size: int = 0) -> None:
+        self.size = size
+
+
+class _Budget:
+    def __init__(self, limit: float) -> None:
+        self.limit, self.oldest, self.latest_size = limit, 0, 0
+        self.reserved: dict[int, int] = {}  # by each job's number
+        self.has_refused = False
+        self._lock = threading.Lock()
+
+    def reserve(self, number: int, size: int) -> None:
+        with self._lock:
+            self.latest_size = size
+            self.reserved.pop(number, None)
+            if number > self.oldest and size > self.room():
+                self.has_refused = True
+                raise NoRoom(size)
+            self.reserved[number] = size
+
+    def room(self) -> float:
+        return self.limit - sum(self.reserved.copy().values())
+
+
+class _Job(threading.local):
+    reserve: Callable[[int], None] | None = None
+
+
+_job = _Job()
+
+
+def reserve(size: int) -> None:
+    """A job calls this before it holds `size` bytes. Raises `NoRoom`, which it must let through."""
+    if _job.reserve:
+        _job.reserve(size)
+
+
+class Window(Generic[K, T]):
+    """Runs `fetch(key)` for each key that is added. It goes on in a forked child."""
+
+    def __init__(
+        self,
+        fetch: Callable[[K], T],
+        concurrency: int,
+        budget: float = math.inf,
+        stop_at_failure: bool = False,
+    ) -> None:
+        self.concurrency = concurrency
+        self.keys: collections.deque[K] = collections.deque()
+        self._fetch, self._limit, self._stop_at_failure = fetch, budget, stop_at_failure
+        self._begin()
+
+    def _begin(self) -> None:
+        self._process = current_process()
+        self.scope = CancelScope(current.scope)
+        self._budget = _Budget(self._limit)
+        self._tasks: collections.deque[Task[T]] = collections.deque()
+        self._waiting: collections.deque[Task[T]] = collections.deque()
+        self._lanes: set[object] = set()
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def has_room(self, most: int) -> bool:
+        """For another key, going by the size of the latest object."""
+        count = len(self.keys)
+        return not count or (count < most and (count + 1) * self._budget.latest_size <= self._limit)
+
+    def add(self, key: K) -> None:
+        self._restart_after_fork()
+        self._tasks.append(self._submit(key, len(self._tasks)))
+        self.keys.append(key)
+
+    def extend(self, keys: Iterable[K]) -> None:
+        for key in keys:
+            self.add(key)
+
+    def take(self) -> Task[T]:
+        """Wait for the oldest job."""
+        self._restart_after_fork()
+        self._resume_postponed()
+        while isinstance(self._tasks[0].join().error, NoRoom):
+            self._tasks[0] = self._submit(self.keys[0], 0)
+        return self._pop()
+
+    def take_finished(self) -> Iterator[tuple[K, Task[T]]]:
+        """Without waiting, and in any order. For a window with no budget."""
+        for place in reversed([at for at, task in enumerate(self._tasks) if task.done]):
+            key, task = self.keys[place], self._tasks[place]
+            del self.keys[place], self._tasks[place]
+            yield key, task
+
+    def results(self) -> list[T]:
+        """Of all jobs. Raises the first failure that is not the result of another."""
+        tasks = [self.take() for _ in range(len(self))]
+        tasks.sort(key=lambda task: (not task.error, isinstance(task.error, Cancelled)))
+        try:
+            return [task.result() for task in tasks]
+        finally:
+            tasks.clear()
+
+    def discard(self, count: int) -> None:
+        """Cancel the oldest jobs."""
+        for _ in range(count):
+            self._pop().scope.cancelled = True
+
+    def close(self, wait: bool = False) -> None:
+        """Cancel all jobs. Without `wait` it takes no lock, so a finaliser may call it."""
+        self.scope.cancelled = True
+        self._waiting.clear()
+        for _ in polls(60, cancellable=False) if wait and self._process is current_process() else ():
+            if not self._lanes:
+                break
+        self.keys.clear()
+        self._tasks.clear()
+
+    def _pop(self) -> Task[T]:
+        budget = self._budget
+        budget.reserved.pop(budget.oldest, None)
+        budget.oldest += 1
+        self.keys.popleft()
+        return self._tasks.popleft()
+
+    def _submit(self, key: K, place: int) -> Task[T]:
+        budget, lanes = self._budget, self._lanes
+        share = functools.partial(budget.reserve, budget.oldest + place)
+        stop = self.scope if self._stop_at_failure else None
+        job = functools.partial(_run, self._fetch, key, share if budget.limit < math.inf else None, stop)
+        self._waiting.append(task := Task(job, self.scope))
+        if len(lanes) < self.concurrency:
+            lanes.add(lane := object())
+            if not thread_pool.start(functools.partial(_serve, self._waiting, lanes, lane)):
+                lanes.discard(lane)
+                while self._waiting and self._waiting[0].done and not lanes:
+                    self._waiting.popleft()
+        return task
+
+    def _resume_postponed(self) -> None:
+        budget = self._budget
+        if not budget.has_refused:
+            return
+        room = budget.room()
+        for place, task in enumerate(self._tasks.copy()):
+            if task.done and isinstance(task.error, NoRoom):
+                if (room := room - task.error.size) < 0:
+                    return
+                self._tasks[place] = self._submit(self.keys[place], place)
+
+    def _restart_after_fork(self) -> None:
+        if self._process is not current_process():  # its threads stayed behind in the parent
+            keys, self.keys = self.keys, collections.deque()
+            self._begin()
+            self.extend(keys)
+
+
+def _run(
+    fetch: Callable[[K], T], key: K, share: Callable[[int], None] | None, stop: CancelScope | None
+) -> T:
+    outer = _job.reserve
+    try:
+        _job.reserve = share
+        return fetch(key)
+    except BaseException:
+        if stop:
+            stop.cancelled = True
+        raise
+    finally:
+        _job.reserve = outer
+
+
+def _serve(waiting: "collections.deque[Task[Any]]", lanes: set[object], lane: object) -> None:
+    while True:
+        try:
+            waiting.popleft().run()
+        except IndexError:
+            lanes.discard(lane)
+            if not waiting:  # else it came just now, from a consumer that counted on this lane
+                return
+            lanes.add(lane)
+
+
+def fetch_in_order(
+    window: Window[K, T], keys: Iterable[K], ahead: int, wait_at_close: bool = False
+) -> Generator[Task[T], None, None]:
+    """Each key's finished task, with up to `ahead` keys pulled. Closing it stops the work."""
+    try:
+        pending = iter(keys)
+        while True:
+            while not window.has_room(ahead):
+                yield window.take()
+            try:
+                window.add(next(pending))
+            except StopIteration:
+                break
+            except Exception as error:
+                raise_if_interrupt(error)
+                while window:  # the iterator's own failure is raised in its turn
+                    yield window.take()
+                raise
+        while window:
+            yield window.take()
+    finally:
+        window.close(wait_at_close)

@@ -1,0 +1,78 @@
+"""Slices of one version of an object: near ones in one request, and the requests in parallel."""
+
+from collections.abc import Sequence
+
+from safeclient._backends.base import Context, Version
+from safeclient._errors import ObjectChangedError
+from safeclient._os.window import Window
+from safeclient._transfer import download
+from safeclient._transfer.range_reader import current_version
+
+Slice = tuple[int | None, int | None]
+
+_LARGEST_GAP = 512 * 2**10  # reading this much in vain costs less than another request
+_OBJECTS_END = 2**63 - 1
+
+
+def read_slices(context: Context, slices: Sequence[Slice]) -> list[bytes]:
+    return download.starting_over(context, lambda: _read(context, slices))
+
+
+def _read(context: Context, slices: Sequence[Slice]) -> list[bytes]:
+    # Counting from the end needs the size, and an empty slice still needs the object.
+    from_the_end = any((start or 0) < 0 or (end or 0) < 0 for start, end in slices)
+    is_empty = all(end is not None and end <= (start or 0) for start, end in slices)
+    known = current_version(context) if from_the_end or is_empty else None
+    spans = [slice(*each).indices(known.size if known else _OBJECTS_END)[:2] for each in slices]
+    results = [b""] * len(spans)
+
+    def fetch(members: list[int]) -> tuple[int, Version]:
+        start, end = spans[members[0]][0], max(spans[each][1] for each in members)
+        data, version = download.read_once(
+            context, start, None if end == _OBJECTS_END else end, known
+        )
+        for each in members:
+            results[each] = data[spans[each][0] - start : spans[each][1] - start]
+        return start, version
+
+    if len(groups := _merged(spans)) == 1:
+        fetch(groups[0])
+        return results
+    window = Window(fetch, download.PARTS_AT_ONCE, stop_at_failure=True)
+    try:
+        window.extend(groups)
+        _check_one_version(context, window.results())
+    finally:
+        window.close()
+    return results
+
+
+def _merged(spans: Sequence[tuple[int, int]]) -> list[list[int]]:
+    """The numbers of the spans that each request serves."""
+    groups: list[list[int]] = []
+    first = reach = 0
+    for number in sorted(range(len(spans)), key=spans.__getitem__):
+        start, end = spans[number]
+        if start >= end:
+            continue
+        is_near = start - reach <= _LARGEST_GAP and end - first <= download.ONE_REQUEST_SIZE
+        if groups and (start < reach or is_near):
+            groups[-1].append(number)
+            reach = max(reach, end)
+        else:
+            groups.append([number])
+            first, reach = start, end
+    return groups
+
+
+def _check_one_version(context: Context, answers: list[tuple[int, Version]]) -> None:
+    """The requests do not wait for a first one to learn the version, so it is checked afterwards."""
+    versions = [version for start, version in answers if start < version.size]
+    beyond_the_end = [start for start, version in answers if start >= version.size]
+    if len(versions) > 1 and not all(version.can_be_pinned for version in versions):
+        raise context.error(ObjectChangedError, "the server gives no ETag to compare ranges by")
+    if any(
+        version[:2] != versions[0][:2] or any(start < version.size for start in beyond_the_end)
+        for version in versions
+    ):
+        raise context.error(ObjectChangedError, "the object was replaced while it was being read")

@@ -1,0 +1,40 @@
+"""Checks of the public functions' arguments. Each returns the value, or names the argument."""
+
+import math
+import numbers
+import os
+from typing import Any, TypeVar
+
+from safeclient._errors import InvalidArgumentError
+
+T = TypeVar("T")
+
+
+def wrong_type(name: str, wanted: str, value: object) -> InvalidArgumentError:
+    """Shows no value, since a misplaced argument may be a secret."""
+    return InvalidArgumentError(f"{name} must be {wanted}, not {type(value).__name__}")
+
+
+def check_optional(name: str, value: T, kind: Any, wanted: str) -> T:
+    if value is None or isinstance(value, kind):
+        return value
+    raise wrong_type(name, wanted, value)
+
+
+def check_flag(name: str, value: Any) -> bool:
+    is_number = isinstance(value, numbers.Integral) or getattr(value, "shape", None) == ()
+    if value is None or (is_number and value in (True, False)):
+        return bool(value)
+    raise wrong_type(name, "True or False", value)
+
+
+def check_seconds(name: str, value: Any) -> float:
+    if isinstance(value, numbers.Real) and 0 < float(value) < math.inf:
+        return float(value)
+    raise InvalidArgumentError(f"{name} must be a positive number of seconds: {value!r}")
+
+
+def check_path(name: str, value: Any) -> str:
+    if isinstance(value, str | bytes | os.PathLike):
+        return os.fsdecode(value)
+    raise wrong_type(name, "a path", value)
