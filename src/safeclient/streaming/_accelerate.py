@@ -5,7 +5,6 @@ rank alone, or keeps one batch in so many in each, so it would see one rank's sh
 """
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,8 @@ def install_accelerate() -> None:
     """Make accelerate and transformers' `Trainer` leave the splitting to safeclient's datasets.
 
     Call it in every rank before a loader is prepared. Each rank then reads its own share, whatever
-    `dispatch_batches` says. Loaders over other datasets are prepared as before.
+    `dispatch_batches` says, and a prepared loader's `set_epoch` picks the dataset's epoch. Loaders
+    over other datasets are prepared as before.
     """
     _wrap_accelerate()
 
@@ -27,12 +27,18 @@ def _wrap_accelerate() -> None:
     import accelerate  # optional, even where streaming is installed
 
     _loaders.wrap(accelerate.accelerator, "prepare_data_loader", _prepare)
+    # On the classes, since `skip_first_batches` makes a new loader.
+    for kind in accelerate.data_loader.DataLoaderShard, accelerate.data_loader.DataLoaderDispatcher:
+        _loaders.wrap(kind, "set_epoch", _set_epoch)
+
+
+def _sources_of(loader: Any) -> list[Any]:
+    iterated = _loaders.sources_in(loader.dataset) if _loaders.is_iterated(loader) else ()
+    return [source for source, _ in iterated]
 
 
 def _prepare(loader: Any, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    iterated = _loaders.sources_in(loader.dataset) if _loaders.is_iterated(loader) else ()
-    sources = [source for source, _ in iterated]
-    if not any(source._is_split() for source in sources):
+    if not any(source._is_split() for source in _sources_of(loader)):
         return original(loader, *arguments, **named)
     if named.get("split_batches"):
         raise InvalidArgumentError(
@@ -44,15 +50,17 @@ def _prepare(loader: Any, original: Callable[..., Any], *arguments: Any, **named
     prepared = original(loader, *arguments, **named)
     # It would take this rank's length for the whole, and cut the last gathered batch down to it.
     prepared._drop_last = True
-    prepared.set_epoch = functools.partial(_set_epoch, weakref.ref(prepared), sources)
     return prepared
 
 
-def _set_epoch(loader: Callable[[], Any], sources: list[Any], epoch: int) -> None:
+def _set_epoch(loader: Any, original: Callable[..., None], epoch: int) -> None:
     """A resumed `Trainer` names its epoch and skips the batches seen, so the order has to match."""
-    type(loader()).set_epoch(loader(), epoch)
-    for source in sources:
-        if epoch > source.next_epoch:
+    original(loader, epoch)
+    # A loader also calls this itself, with a count that leaves out every unfinished pass.
+    is_named = not any(caller is loader for caller in _loaders.callers())
+    for source in _sources_of(loader):
+        # Going back to before a loaded state would start from that state a second time.
+        if epoch > source.next_epoch or (is_named and not source._stored_checkpoint()):
             source.next_epoch = epoch
 
 

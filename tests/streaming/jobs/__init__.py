@@ -1,0 +1,1 @@
+"""The training jobs of test_frameworks.py."""
