@@ -19,7 +19,7 @@ import psutil
 from benchmarks._harness import report
 from safeclient import Cache
 from safeclient._cache import upkeep
-from safeclient._cache.entry import PASSING, RESIDENT, Entry, digest_of
+from safeclient._cache.entry import PROBATION, RESIDENT, Entry, digest_of
 from safeclient._cache.header import REPAIR
 from tests.cache import support
 
@@ -45,7 +45,7 @@ def fill(directory, count):
         books.header.misses = min(first + 10_000, count)
         for number in range(first, books.header.misses):
             data = support.content(str(number), SIZE)
-            state = RESIDENT if number % 25 else PASSING
+            state = RESIDENT if number % 25 else PROBATION
             entry = Entry(digest_of(str(number)), SIZE, zlib.crc32(data), 0, 0, state)
             entry = entry._replace(used=time.time(), tick=number)
             with open(entry.path(books.layout.root), "wb", buffering=0) as file:

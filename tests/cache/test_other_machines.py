@@ -18,8 +18,8 @@ from tests.cache import support
 
 cache = safeclient.Cache(sys.argv[1], "256kb")
 support.fill(cache, 40)
-assert support.prefetch(cache, "ahead")
 support.in_parallel(2, lambda _: support.get(cache, "object-39"))
+assert support.prefetch(cache, "ahead")
 with support.pin(cache, "ahead"):
     stats = cache.stats()
 assert (stats.hits, stats.misses) == (2, 41) and stats.evictions > 10, stats

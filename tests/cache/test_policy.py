@@ -3,8 +3,10 @@ import random
 import pytest
 
 from safeclient import Cache
-from safeclient._cache import room
-from tests.cache.support import KIB, fill, get, room_for
+from safeclient._cache import room, upkeep
+from safeclient._cache.repair import repair
+from tests.cache.simulation import Model, shuffled, with_validation
+from tests.cache.support import KIB, audit, blocks, fill, get, room_for
 from tests.processes import in_children
 
 SIZE = 40 * KIB
@@ -31,6 +33,97 @@ def test_shuffled_epochs_hit_near_the_optimum_and_follow_a_change_of_dataset(tmp
     cache = Cache(tmp_path, int(share * OBJECTS * SIZE))
     assert min(epochs(cache, "first", 3)[1:]) >= 0.9 * share
     assert epochs(cache, "second", 3)[2] >= 0.9 * share
+
+
+def in_steps(cache, steps, size=lambda name: 4 * KIB):
+    """The share of bytes that were hits, when each step's hits come before all of its misses."""
+    hit = total = 0
+    for step in steps:
+        missed = [name for name in step if cache._store.peek(name) is None]
+        for name in missed:
+            get(cache, name, size(name))
+        total += sum(map(size, step))
+        hit += sum(map(size, step)) - sum(map(size, missed))
+    return hit / total
+
+
+def quarter_of(sizes):
+    return 32 * KIB + sum(blocks(size) + 410 for size in sizes) // 4
+
+
+# A step is what all ranks read at once, so many pairs of ranks and batch make the same one.
+STEPS = sorted({ranks * batch for ranks in (1, 2, 3, 4, 8) for batch in (1, 8, 64, 256, 512)})
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_simulated_ranks_in_lock_step_hit_near_the_optimum_in_any_order_of_replies(step):
+    for order in "hits first", "hits among the first misses":
+        model = Model(1024, order)
+        rates = [
+            model.hit_rate(shuffled(data, 4096, step, seed)) for seed, data in enumerate("aabbb")
+        ]
+        assert min(rates[1], rates[4]) >= 0.225, (order, rates)
+
+
+@pytest.mark.parametrize("step", [1, 512])
+def test_simulated_lock_step_needs_no_ghosts(step):
+    model = Model(400, "hits first", remembers=False)
+    rates = [model.hit_rate(shuffled(data, 4000, step, seed)) for seed, data in enumerate("aaabb")]
+    assert min(rates[1], rates[2], rates[4]) >= 0.09
+
+
+@pytest.mark.parametrize("step", [1, 512])
+@pytest.mark.parametrize("datasets", ["abb", "aabaa", "aabbaa"])
+def test_simulated_short_runs_and_returns_hit_from_their_second_epoch(datasets, step):
+    model = Model(1024, "hits first")
+    rates = [model.hit_rate(shuffled(data, 4096, step, seed)) for seed, data in enumerate(datasets)]
+    assert rates[-1] >= 0.225, rates
+
+
+@pytest.mark.parametrize("objects", [400, 900, 2000])
+def test_simulated_training_between_validations_does_not_flush_the_validation_set(objects):
+    model, validation = Model(1000, "hits first"), shuffled("validation", objects, 8, 0)
+    kept = min(objects, 1000)
+    best = (kept * 10 + 1000 - kept) / (4000 + objects * 10)
+    epochs = (with_validation(shuffled("a", 4000, 8, n), validation, 10) for n in range(3))
+    rates = [model.hit_rate(steps) for steps in epochs]
+    assert min(rates[1:]) >= 0.9 * best, rates
+
+
+def test_real_steps_keep_their_hits_through_a_recount_and_changes_of_dataset(tmp_path):
+    cache = Cache(tmp_path, quarter_of([4 * KIB] * 800))
+    rates = []
+    for seed, data in enumerate("aaaabbbaa"):
+        if seed == 3:
+            upkeep.run(cache._store, repair)
+        rates.append(in_steps(cache, shuffled(data, 800, 400, seed)))
+    assert min(rates[n] for n in (1, 2, 3, 5, 6, 8)) >= 0.225, rates
+    audit(cache)
+
+
+def test_mixed_sizes_hit_near_the_optimum_in_bytes(tmp_path):
+    chance = random.Random(0)
+    sizes = {f"a/{n}": min(int(chance.lognormvariate(8.5, 2)), 400 * KIB) for n in range(1000)}
+    cache = Cache(tmp_path, quarter_of(sizes.values()))
+    rates = [in_steps(cache, shuffled("a", 1000, 64, seed), sizes.get) for seed in range(3)]
+    assert min(rates[1:]) >= 0.22, rates
+
+
+@pytest.mark.parametrize(("objects", "times"), [(40, 10), (200, 1)])
+def test_a_validation_set_hits_near_the_optimum(tmp_path, objects, times):
+    cache = Cache(tmp_path, quarter_of([4 * KIB] * 800))
+    validation = shuffled("validation", objects, 8, 0)
+    best = (objects * times + 200 - objects) / (800 + objects * times)
+    epochs = (with_validation(shuffled("a", 800, 8, n), validation, times) for n in range(3))
+    rates = [in_steps(cache, steps) for steps in epochs]
+    assert min(rates[1:]) >= 0.9 * best, rates
+
+
+def test_a_small_dataset_moves_into_a_full_cache(tmp_path):
+    cache = Cache(tmp_path, quarter_of([4 * KIB] * 800))
+    for seed in range(2):
+        in_steps(cache, shuffled("a", 800, 8, seed))
+    assert [in_steps(cache, shuffled("b", 50, 8, seed)) for seed in range(3)][2] >= 0.9
 
 
 def test_forked_workers_sample_different_entries(monkeypatch):

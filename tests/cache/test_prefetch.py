@@ -100,7 +100,8 @@ def test_abandoned_prefetches_give_the_budget_back(cache, monkeypatch):
 def test_only_a_lease_that_is_over_loses_its_budget_and_can_get_it_again(cache):
     paused, *active = use_up_budget(cache)
     cache._store.renew(paused, -1)
-    taken = use_up_budget(Cache(cache.directory, cache.limit), "other")
+    other = Cache(cache.directory, cache.limit)  # its prefetches are protected while it lives
+    taken = use_up_budget(other, "other")
     assert len(taken) == 1
     assert not prefetch(cache, paused)
     get(cache, active[0])

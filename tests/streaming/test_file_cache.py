@@ -19,9 +19,11 @@ from safeclient.streaming import StreamingFileDataset, _file_prefetch
 from tests.streaming.support import (
     content_of,
     disk_use,
+    epoch,
     file_arguments,
     ids,
     in_child,
+    loader,
     wait_until,
     write_files,
 )
@@ -80,6 +82,22 @@ def test_the_limit_outlives_a_folder_that_a_dataset_without_one_rebuilds(make, t
     shutil.rmtree(tmp_path / "files")
     assert in_child(lambda: validation.cache.stats().limit) > LIMIT  # it cannot know
     assert train.cache.stats().limit == validation.cache.stats().limit == LIMIT
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader")
+@pytest.mark.parametrize("workers", [2, 32])
+def test_prefetching_workers_hit_near_the_optimum(make, workers):
+    count = 2048
+    limit = 32 * KIB + count // 4 * (4 * KIB + 410)
+    dataset = make(
+        "data", count, extra_cache_limit=limit, shuffle=True, transform=lambda s: s["id"]
+    )
+    batches = loader(dataset, workers, persistent_workers=True)
+    for _ in range(2):
+        assert sorted(epoch(batches)) == list(range(count))
+    stats = dataset.cache.stats()
+    assert stats.hits >= 0.225 * count
+    assert stats.prefetches >= count / 2
 
 
 def test_a_paused_loader_gives_up_its_share_and_gets_it_back(make, monkeypatch):

@@ -18,7 +18,7 @@ from safeclient._errors import CacheError
 
 # States. Zero marks a free place in the table.
 RESIDENT = 1  # kept from epoch to epoch
-PASSING = 2  # in the window that other objects pass through
+PROBATION = 2  # in the window that other objects pass through
 PREFETCHED = 3  # protected until its first read
 RETIRED = 4  # replaced or cleared while pinned: counted, but never found
 

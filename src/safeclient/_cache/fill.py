@@ -109,7 +109,7 @@ class Fill:
             return shortage
         if self._demand:
             header.misses += 1
-            state, flags = room.state_for(claim.size, was_prefetched=False), 0
+            state, flags = room.state_for(self._digest, claim.size, was_prefetched=False), 0
         else:
             header.prefetches += 1
             usual = header.usual_prefetch or claim.size

@@ -12,7 +12,7 @@ from zlib_ng import zlib_ng
 
 from safeclient._cache.entry import PREFETCHED, RECORD, RESIDENT, Entry
 from safeclient._cache.layout import BLOCK
-from safeclient._cache.policy import Pace
+from safeclient._cache.policy import HitHistory
 
 SIZE = 512
 TABLE_AT = 2 * BLOCK  # the hit tallies lie between
@@ -50,7 +50,7 @@ class Header:
     tidied: float = 0.0
     boot: bytes = b""
     change_record: bytes = b""
-    pace: Pace = dataclasses.field(default_factory=Pace)
+    history: HitHistory = dataclasses.field(default_factory=HitHistory)
 
     @property
     def bookkeeping(self) -> int:
@@ -74,13 +74,13 @@ class Header:
             self.prefetched += size
 
     def pack(self) -> bytes:
-        body = _BODY.pack(_MAGIC, *_own_fields(self), *_pace_fields(self.pace))
+        body = _BODY.pack(_MAGIC, *_own_fields(self), *_history_fields(self.history))
         return body + zlib_ng.crc32(body).to_bytes(4, "little")
 
 
 _OWN = [field.name for field in dataclasses.fields(Header)][:-1]
 _own_fields = operator.attrgetter(*_OWN)
-_pace_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(Pace)))
+_history_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(HitHistory)))
 _BODY = struct.Struct(f"<8s18qd16s{RECORD.size}s4q2d")
 
 
@@ -91,5 +91,5 @@ def unpack(raw: bytes) -> Header | None:
         return None
     values = _BODY.unpack(body)[1:]
     header = Header(*values[: len(_OWN)])
-    header.pace = Pace(*values[len(_OWN) :])
+    header.history = HitHistory(*values[len(_OWN) :])
     return header

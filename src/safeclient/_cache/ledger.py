@@ -73,7 +73,8 @@ class LedgerFile:
         idle = tick - entry.tick
         try:
             self.touch(entry, tick)
-            self.tally.add_hit(idle & 0xFFFFFFFF if policy.is_telling(idle, entries) else 0)
+            counts = policy.is_uncorrelated(entry.state, idle, entries)
+            self.tally.add_hit(idle & 0xFFFFFFFF if counts else 0)
         except OSError:
             pass  # a full copy-on-write disk refuses even these; the bytes are good all the same
 

@@ -1,26 +1,36 @@
 """What to keep. Pure decisions: no I/O.
 
 Training reads each object once an epoch in a new order, so an object that was just read is the
-least likely to be needed soon, and LRU gets almost no hits. `auto` keeps its residents and passes
-other objects through a small window, until the residents stop earning hits.
+least likely to be needed soon, and LRU gets almost no hits. `auto` keeps its residents and puts
+other objects on probation, in a small window. A miss takes a resident's place only if that
+resident is stale, judged by the usual idle time and by the ghost list.
 
-Time is counted in ticks, one for each miss on the node, so a pause ages nothing.
+Ages are counted in ticks, one for each miss on the node, so a pause ages nothing. But a run of
+misses proves nothing: ranks in lock step get a step's hits at once and all its misses later. So
+the clock that says "hits have stopped" counts only cold misses, of objects that the ghost list
+has not seen in the last epochs, and is held against a whole epoch's cold misses. Which misses are
+cold does not depend on the order within a step.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from safeclient._cache.entry import Entry
+from safeclient._cache.entry import RESIDENT, Entry
 
-SAMPLE = 8
 _WINDOW = 0.04
 _PREFETCH_SHARE = 0.25
 _KEPT_FOR_THE_SHORT = 0.25  # of that share, so that a reader who comes later can get in
+_COLD_AFTER_IDLES = 2.5
 _STALE_AFTER_IDLES = 6
-_STOPPED_AFTER_GAPS = 16
-_STOPPED_AFTER_TICKS = 64
-_MEMORY = 64  # hits that the running means reach back over
+_STALE_AFTER_SPANS = 1.5
+_STOPPED_AFTER_EPOCHS = 0.6  # leaves a new dataset the rest of its first epoch to move in
+_STOPPED_AFTER_COLD_MISSES = 64
+_SURVIVED = 0.75  # of a run without hits; its own newcomers are idle for half of it at most
+_RUNS_AN_EPOCH = 6  # keeps the threshold above such a run, through an epoch's decay
+_LEAST_HISTORY = 64
+_LEAST_HITS = 1 / 16  # of the entries
 
 
 class Terms(NamedTuple):
@@ -31,55 +41,93 @@ class Terms(NamedTuple):
     may_displace: bool = True  # residents, which may have a hit coming
 
 
+class Ghost(NamedTuple):
+    """What is remembered of an evicted object, in ticks."""
+
+    idle: int
+    idle_before: float  # between its last read and the one before, if that is known
+
+
 @dataclass(slots=True)
-class Pace:
+class HitHistory:
     """How the residents earn hits. Hits that the window alone would have served are left out."""
 
     hits: int = 0
     idle: int = 0
     last_hit: int = 0
-    samples: int = 0
+    cold_misses: int = 0  # since the last hit
     mean_idle: float = 0.0
-    mean_gap: float = 0.0
+    cold_misses_per_epoch: float = 0.0  # in about an epoch, which is one hit for each entry
 
-    def observe(self, tick: int, hits: int, idle: int) -> None:
+    def observe(self, tick: int, hits: int, idle: int, entries: int) -> None:
         """Take in the node's running totals of hits, and of the ticks that they had been idle."""
         new_hits, new_idle = hits - self.hits, idle - self.idle
+        are_few = new_hits < entries * _LEAST_HITS
+        if are_few and new_hits > 0 and not self.has_stopped():
+            return  # left to add up, so that a few cannot vouch for all residents
         self.hits, self.idle = hits, idle
         if new_hits <= 0 or new_idle < 0:
             return
-        gap = min(tick - self.last_hit, 2 * self._patience())
-        if self.has_stopped(tick):
-            self.samples = 0
-        self.samples = min(self.samples + new_hits, _MEMORY)
-        weight = min(new_hits / self.samples, 1)
-        self.mean_idle += weight * (new_idle / new_hits - self.mean_idle)
-        self.mean_gap += weight * (gap / new_hits - self.mean_gap)
-        self.last_hit = tick
+        if are_few and self.mean_idle and self.cold_misses < self._threshold() + 1:
+            return  # those that were left to add up, and hits have stopped since
+        if self.has_stopped():
+            self.mean_idle = max(new_idle / new_hits, (tick - self.last_hit) / 2)
+        kept = math.exp(-new_hits / max(entries, _LEAST_HISTORY))
+        if not are_few and new_idle / new_hits >= _SURVIVED * (tick - self.last_hit):
+            # Residents were still wanted after this run, as a validation set is. Expect it again.
+            self.cold_misses_per_epoch = max(
+                self.cold_misses_per_epoch, _RUNS_AN_EPOCH * self.cold_misses
+            )
+        self.mean_idle = kept * self.mean_idle + (1 - kept) * new_idle / new_hits
+        self.cold_misses_per_epoch = kept * (self.cold_misses_per_epoch + self.cold_misses)
+        self.last_hit, self.cold_misses = tick, 0
 
-    def has_stopped(self, tick: int) -> bool:
-        return tick - self.last_hit >= self._patience()
+    def expect_cold_misses(self) -> None:
+        """The ghosts are lost, so for an epoch every miss will be one."""
+        self.cold_misses_per_epoch = max(self.cold_misses_per_epoch, 2 * self.mean_idle)
+
+    def has_stopped(self) -> bool:
+        return not self.mean_idle or self.cold_misses >= self._threshold()
+
+    def record_miss(self, tick: int, ghost: Ghost | None) -> float:
+        """Count a miss, and return how long a resident must have been idle to give way to it."""
+        self.cold_misses += ghost is None or ghost.idle > _COLD_AFTER_IDLES * self.mean_idle
+        if ghost is None:
+            if self.has_stopped():
+                return self._grace_period(tick)
+            return _STALE_AFTER_IDLES * self.mean_idle
+        if ghost.idle < tick - self.last_hit:  # read twice while no resident was read once
+            return self._grace_period(tick)
+        if self.has_stopped():  # an earlier dataset is back, and its epoch's length is known
+            return min(self._grace_period(tick), self.mean_idle)
+        # Two reads can be close by chance. Three span a whole epoch, and no resident idles for two.
+        span = ghost.idle + ghost.idle_before
+        return min(_STALE_AFTER_SPANS * span, _STALE_AFTER_IDLES * max(self.mean_idle, ghost.idle))
 
     def is_stale(self, resident: Entry, tick: int) -> bool:
-        idle = tick - resident.tick
-        if not self.samples or self.has_stopped(tick):
-            # Those from before the hits stopped all go. Their successors get ever longer trials,
-            # so that few are thrown out just as the next epoch starts to need them.
-            return idle > (tick - self.last_hit) / 2
-        return idle > _STALE_AFTER_IDLES * self.mean_idle
+        return self.has_stopped() and tick - resident.tick > self._grace_period(tick)
 
-    def _patience(self) -> float:
-        return max(_STOPPED_AFTER_TICKS, _STOPPED_AFTER_GAPS * self.mean_gap)
+    def _threshold(self) -> float:
+        return max(_STOPPED_AFTER_COLD_MISSES, _STOPPED_AFTER_EPOCHS * self.cold_misses_per_epoch)
+
+    def _grace_period(self, tick: int) -> float:
+        # Residents from before the last hit all go. Their successors get ever longer to earn one,
+        # so that few are thrown out just as the next epoch starts to need them.
+        return (tick - self.last_hit) / 2
 
 
-def is_telling(idle: int, entries: int) -> bool:
+def is_uncorrelated(state: int, idle: int, entries: int) -> bool:
     """Whether a hit says anything about residents, unlike that of a second rank on one sample."""
-    return idle > entries * _WINDOW
+    return state == RESIDENT and idle > entries * _WINDOW
 
 
 def may_reside(size: int, capacity: int, resident: int, prefetched: int, in_flight: int) -> bool:
-    """Whether residents can grow by `size`. Downloads in flight take their room from the window."""
-    return resident + size + prefetched + max(in_flight, capacity * _WINDOW) <= capacity
+    """Whether residents can grow by `size`. Downloads in flight take their room from the window.
+
+    The last one in may reach half-way into the window, or only small objects would ever fit.
+    """
+    window, taken = capacity * _WINDOW, resident + prefetched
+    return taken + max(window, size + max(in_flight, window / 2)) <= capacity
 
 
 def prefetch_budget(capacity: int, is_short: bool = False) -> float:
@@ -107,14 +155,13 @@ def oldest_first(entries: Iterable[Entry]) -> list[Entry]:
     return sorted(entries, key=lambda entry: entry.used)
 
 
-def eviction_order(
-    residents: list[Entry], passing: list[Entry], pace: Pace, tick: int
-) -> list[Entry]:
-    """Rank a sample for `auto`.
+def eviction_order(residents: list[Entry], history: HitHistory, tick: int) -> list[Entry]:
+    """Rank a sample of residents, for when the window has too little to give.
 
     Where a useful resident has to go, the newest does: it has had its read for this epoch.
     """
     residents = oldest_first(residents)
-    if residents and pace.is_stale(residents[0], tick):
-        return residents[:1] + oldest_first(passing + residents[1:])
-    return oldest_first(passing) + residents[::-1]
+    stale = [resident for resident in residents if history.is_stale(resident, tick)]
+    return stale + [
+        resident for resident in residents[::-1] if not history.is_stale(resident, tick)
+    ]

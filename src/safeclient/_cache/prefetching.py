@@ -13,7 +13,7 @@ import time
 
 from safeclient._cache import policy
 from safeclient._cache.books import Books
-from safeclient._cache.entry import PASSING, PREFETCHED, RESIDENT, UNREAD, Entry
+from safeclient._cache.entry import PREFETCHED, PROBATION, RESIDENT, UNREAD, Entry
 from safeclient._cache.fill import NoRoomError
 from safeclient._cache.layout import charge
 from safeclient._cache.ledger import Ledger
@@ -40,9 +40,9 @@ class Prefetches:
         if entry and request.is_fresh(entry):
             if entry.state == PREFETCHED:
                 self.renew(request.digest, terms.lease)
-            elif entry.state == PASSING or self._ledger.lru:
+            elif entry.state == PROBATION or self._ledger.lru:
                 file.touch(entry, tick)  # to stay until its read
-            if entry.state == PASSING and entry.flags & UNREAD:
+            if entry.state == PROBATION and entry.flags & UNREAD:
                 return self._protect_again(entry, terms, request.timeout)
             return True
         header = file.read_header()
@@ -76,7 +76,7 @@ class Prefetches:
 
         def demote(books: Books) -> None:
             if (entry := books.find(digest)) and entry.state == RESIDENT:
-                books.update(entry, entry._replace(state=PASSING))
+                books.update(entry, entry._replace(state=PROBATION))
 
         file = self._ledger.open(timeout)
         seen, header = file.glance(digest)[0], file.read_header()
@@ -108,7 +108,7 @@ class Prefetches:
     def _protect_again(self, seen: Entry, terms: Terms, timeout: float) -> bool:
         def protect(books: Books) -> bool:
             entry = books.current(seen)
-            if not (entry and entry.state == PASSING and entry.flags & UNREAD):
+            if not (entry and entry.state == PROBATION and entry.flags & UNREAD):
                 return entry is not None
             if allowed := may_prefetch(books.header, entry.charge, terms):
                 until, token = time.time() + terms.lease, books.tally.token

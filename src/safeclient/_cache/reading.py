@@ -95,7 +95,8 @@ def count_read(ledger: Ledger, seen: Entry, timeout: float) -> None:
             if missed:
                 new = new._replace(used=time.time(), tick=books.header.misses)
             if entry.state == PREFETCHED:
-                new = new._replace(state=Room(books).state_for(entry.size, was_prefetched=True))
+                state = Room(books).state_for(entry.digest, entry.size, was_prefetched=True)
+                new = new._replace(state=state)
             books.update(entry, new)
         return missed
 

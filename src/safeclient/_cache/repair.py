@@ -18,6 +18,7 @@ from safeclient._cache.table import Page
 def repair(books: Books, distrust: bool = False) -> None:
     """With `distrust`, each file has to pass its checksum before its next use."""
     header = books.header
+    header.history.expect_cold_misses()
     books.save(REPAIR)
     size = os.fstat(books.fd).st_size
     header.buckets = max((size - TABLE_AT) // BLOCK, 1)

@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from safeclient._cache import policy, syscalls
+from safeclient._cache import ghosts, policy, syscalls
 from safeclient._cache.books import Books
-from safeclient._cache.entry import PASSING, PREFETCHED, RESIDENT, RETIRED, UNREAD, Entry
+from safeclient._cache.entry import PREFETCHED, PROBATION, RESIDENT, RETIRED, UNREAD, Entry
 from safeclient._cache.header import Header
 from safeclient._cache.layout import charge
 from safeclient._cache.policy import Terms
@@ -18,7 +18,10 @@ from safeclient._cache.table import DamagedError, Page
 
 PREFETCH_LIFETIME = 300.0
 _PAGES_A_SAMPLE = 4
+_BEST_OF_A_SAMPLE = 4
+_SAMPLES_KEPT = 256
 _PAGES_A_TIDY = 32
+_PAGES_TO_FIND_THE_WINDOW = 64
 _TIDY_EVERY = 0.5
 _LARGEST_FLOOR = 1 << 30
 
@@ -53,6 +56,10 @@ def may_prefetch(header: Header, size: int, terms: Terms, already_reserved: int 
     return policy.may_prefetch(size, ahead, header.resident, header.capacity, terms)
 
 
+def _in_state(pages: list[Page], state: int) -> list[Entry]:
+    return [entry for page in pages for entry in page.in_state(state)]
+
+
 class Room:
     def __init__(self, books: Books) -> None:
         self._books = books
@@ -70,13 +77,38 @@ class Room:
                 return shortage
         return None
 
-    def state_for(self, size: int, was_prefetched: bool) -> int:
-        """Where an object goes at its first read, while its bytes still count where they were."""
-        header, size = self._header, charge(size)
+    def state_for(self, digest: bytes, size: int, was_prefetched: bool) -> int:
+        """Where an object goes at its first read, while its bytes still count where they were.
+
+        Residents that give way to it move to the window.
+        """
+        if self._lru:
+            return RESIDENT
+        books, header, size = self._books, self._header, charge(size)
         prefetched = header.prefetched - size * was_prefetched
         in_flight = header.reserved - size * (not was_prefetched)
-        fits = policy.may_reside(size, header.capacity, header.resident, prefetched, in_flight)
-        return RESIDENT if fits or self._lru else PASSING
+
+        def fits() -> bool:
+            return policy.may_reside(size, header.capacity, header.resident, prefetched, in_flight)
+
+        self._observe_hits()
+        tick = header.misses
+        longest = header.history.record_miss(
+            tick, ghosts.look_up(books.homes(digest), digest, tick)
+        )
+        if not fits() and longest < tick:
+            sample = next(self._samples())
+            stale = (e for page in sample for e in page.unused_since(RESIDENT, tick - longest))
+            for entry in policy.oldest_first(stale):
+                books.update(entry, entry._replace(state=PROBATION))
+                if fits():
+                    break
+        return RESIDENT if fits() else PROBATION
+
+    def _observe_hits(self) -> None:
+        header = self._header
+        _, hits, idle = self._books.hit_totals()
+        header.history.observe(header.misses, hits, idle, header.entries)
 
     def shrink(self) -> None:
         """Evict down to the limit, or as far as pins allow."""
@@ -113,7 +145,9 @@ class Room:
         return True
 
     def _unprotect(self, entry: Entry) -> None:
-        self._books.update(entry, entry._replace(state=PASSING, used=min(entry.used, time.time())))
+        self._books.update(
+            entry, entry._replace(state=PROBATION, used=min(entry.used, time.time()))
+        )
 
     def _shortage(self, need: int) -> Shortage | None:
         header = self._header
@@ -150,18 +184,17 @@ class Room:
             return False
         self._header.evictions += 1
         self._header.prefetches_evicted += bool(entry.flags & UNREAD)
+        if not (self._lru or entry.flags & UNREAD):
+            ghosts.add(self._books.fd, self._books.homes(entry.digest), entry, self._header.misses)
         return True
 
     def _victims(self, demand: bool) -> Iterator[Entry]:
         """Every entry that may go, once. The best of each sample come first."""
         header = self._header
         expected, seen = header.entries, 0
-        _, hits, idle = self._books.hit_totals()
-        header.pace.observe(header.misses, hits, idle)
         offered: set[int] = set()
-        pages = self._pages()
-        while sample := self._sample(pages):
-            for entry in self._best_of(sample):
+        for entry in self._by_lru() if self._lru else self._by_auto():
+            if entry.offset not in offered:
                 offered.add(entry.offset)
                 yield entry
         protected: list[Entry] = []
@@ -176,30 +209,43 @@ class Room:
             now = time.time()  # paused readers' go first, and then the newest, as needed last
             yield from sorted(protected, key=lambda e: (e.used >= now, -e.validated))
 
-    def _sample(self, pages: Iterator[Page]) -> list[Page]:
-        """A few pages; more if those hold nothing from the window, though it is not empty."""
-        header, sample = self._header, list(itertools.islice(pages, _PAGES_A_SAMPLE))
-        in_window = header.stored - header.resident - header.prefetched
-        if in_window and not any(PASSING in page.states for page in sample):
-            for page in itertools.islice(pages, 3 * _PAGES_A_SAMPLE):
-                sample.append(page)
-                if PASSING in page.states:
-                    break
-        return sample
-
-    def _best_of(self, sample: list[Page]) -> Iterator[Entry]:
-        def in_state(state: int) -> Iterator[Entry]:
-            return (entry for page in sample for entry in page.in_state(state))
-
-        yield from in_state(RETIRED)
-        passing = list(in_state(PASSING))
-        if self._lru:
-            entries = policy.oldest_first([*passing, *in_state(RESIDENT)])
+    def _by_lru(self) -> Iterator[Entry]:
+        for sample in self._samples():
+            yield from _in_state(sample, RETIRED)
+            entries = policy.oldest_first(
+                _in_state(sample, PROBATION) + _in_state(sample, RESIDENT)
+            )
             yield from entries[: len(entries) // 2 + 1]
-        else:
-            residents = sample[0].sample(RESIDENT, policy.SAMPLE, _random.random())
-            header = self._header
-            yield from policy.eviction_order(residents, passing, header.pace, header.misses)
+
+    def _by_auto(self) -> Iterator[Entry]:
+        """The window goes before any resident, as far as a bounded search finds it."""
+        header = self._header
+        unseen = header.stored - header.resident - header.prefetched
+        for sample in itertools.islice(
+            self._samples(), _PAGES_TO_FIND_THE_WINDOW // _PAGES_A_SAMPLE
+        ):
+            if unseen <= 0:
+                break
+            found = _in_state(sample, RETIRED) + policy.oldest_first(_in_state(sample, PROBATION))
+            unseen -= sum(entry.charge for entry in found)
+            yield from found
+        self._observe_hits()
+        later: list[Iterator[Entry]] = []
+        for sample in self._samples():
+            yield from _in_state(sample, RETIRED) + _in_state(sample, PROBATION)
+            order = policy.eviction_order(
+                _in_state(sample, RESIDENT), header.history, header.misses
+            )
+            yield from order[:_BEST_OF_A_SAMPLE]
+            if len(later) < _SAMPLES_KEPT:
+                later.append(iter(order[_BEST_OF_A_SAMPLE:]))
+        for entries in itertools.zip_longest(*later):  # the next best of each, and so on
+            yield from filter(None, entries)
+
+    def _samples(self) -> Iterator[list[Page]]:
+        pages = self._pages()
+        while sample := list(itertools.islice(pages, _PAGES_A_SAMPLE)):
+            yield sample
 
     def _pages(self) -> Iterator[Page]:
         buckets = self._header.buckets

@@ -18,6 +18,7 @@ LOAD = 20  # records to a bucket, on average
 _PLACES = 36
 _CROWDED = 26
 _END = _PLACES * RECORD.size
+_TICKS = struct.Struct("<" + f"{RECORD.size - 8}xQ" * _PLACES)
 _HASHES = struct.Struct("<QQ")
 
 
@@ -77,12 +78,12 @@ class Page:
         while (place := self.states.find(state, place + 1)) >= 0:
             yield self._entry(place * RECORD.size)
 
-    def sample(self, state: int, count: int, start: float) -> list[Entry]:
-        """Up to `count` entries in a state, from a share `start` of the way through them."""
-        places = [place for place, found in enumerate(self.states) if found == state]
-        first = int(start * len(places))
-        chosen = (places[first:] + places[:first])[:count]
-        return [self._entry(place * RECORD.size) for place in chosen]
+    def unused_since(self, state: int, tick: float) -> list[Entry]:
+        """The entries in a state whose last use was before `tick`."""
+        places = enumerate(zip(self.states, _TICKS.unpack_from(self.raw), strict=True))
+        return [
+            self._entry(n * RECORD.size) for n, (s, used) in places if used < tick and s == state
+        ]
 
     def with_digest(self, digest: bytes) -> Iterator[Entry]:
         at = -1
