@@ -163,24 +163,29 @@ def in_child(function, *arguments, seconds=PATIENCE):
         return child.result(seconds)
 
 
-def on_ranks(function, ranks=2, per_node=2):
-    """Call `function(rank)` in each process of a gloo job, and return the results."""
+def torchrun_variables(rank, ranks, per_node):
+    return {
+        "RANK": rank,
+        "WORLD_SIZE": ranks,
+        "LOCAL_RANK": rank % per_node,
+        "LOCAL_WORLD_SIZE": per_node,
+    }
+
+
+def on_ranks(function, ranks=2, per_node=2, variables=torchrun_variables, group=True):
+    """Call `function(rank)` in each process of a job, on gloo if `group`. Returns the results."""
     port = reserve_port()
 
     def run(rank):
-        os.environ.update(
-            RANK=str(rank),
-            WORLD_SIZE=str(ranks),
-            LOCAL_RANK=str(rank % per_node),
-            LOCAL_WORLD_SIZE=str(per_node),
-            MASTER_ADDR="127.0.0.1",
-            MASTER_PORT=str(port),
-        )
-        torch.distributed.init_process_group("gloo")
+        os.environ.update({k: str(v) for k, v in variables(rank, ranks, per_node).items()})
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        if group:
+            torch.distributed.init_process_group("gloo", rank=rank, world_size=ranks)
         result = function(rank)
-        torch.distributed.barrier()
+        everyone.wait(PATIENCE)
         return result
 
+    everyone = FORK.Barrier(ranks)
     with contextlib.ExitStack() as stack:
         children = [stack.enter_context(Child(run, rank)) for rank in range(ranks)]
         return [child.result() for child in children]

@@ -185,9 +185,9 @@ class SplitDataset(_stock.DatasetBase):
             if self._is_split():
                 shares = self._shares_in_force()
                 _accelerate.refuse_second_split(wrappers, shares, bool(loader.num_workers))
-        elif self._coordinator.ranks.description.alone and self.length < self.size:
+        elif self._coordinator.ranks.description.alone:
             with contextlib.suppress(TypeError):
-                if len(loader.dataset) == self.length:
+                if len(loader.dataset) == self.length < self.size:
                     raise InvalidArgumentError(
                         "len() of a streaming dataset is one rank's share, so the dataset around "
                         "it would miss the rest. Use its `size`, or pass split_across_ranks=False."

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,10 @@ from safeclient.streaming._download import (
     without_file_scheme,
 )
 from safeclient.streaming._folders import use_temporary
-from safeclient.streaming._staging import is_staged, staging, sweep
+from safeclient.streaming._staging import is_staged, last_write_for, staging, sweep
 
 _REMOVALS = 10  # times that a download starts over after its file is removed from outside
+_SECONDS_FOR_THE_FIRST_RANK = 2.0
 
 
 class Stream(_stock.StreamBase):
@@ -75,6 +77,8 @@ class Stream(_stock.StreamBase):
     def get_shards(self, world: Any, allow_unsafe_types: bool) -> list[_stock.Shard]:
         """Load the index, downloading it if need be."""
         self._chosen_downloader().prepare_for_workers(self.remote or "")
+        if self.remote and not world.is_local_leader and not self._index_is_coming():
+            self._download_file("index.json")
         try:
             return list(super().get_shards(world, allow_unsafe_types))
         except RuntimeError:
@@ -87,6 +91,17 @@ class Stream(_stock.StreamBase):
             if not os.path.exists(self._local_path("index.json")):
                 raise
         return list(super().get_shards(world, allow_unsafe_types))
+
+    def _index_is_coming(self) -> bool:
+        """The node's first rank downloads it, unless that rank is late or has another folder."""
+        deadline = time.monotonic() + _SECONDS_FOR_THE_FIRST_RANK
+        while time.monotonic() < deadline:
+            if last_write_for(self._local_path(), "index.json.tmp"):
+                return True
+            if os.path.exists(self._local_path("index.json")):
+                return True
+            time.sleep(0.01)
+        return False
 
     def set_up_local(self, shards: list[_stock.Shard], cache_usage_per_shard: Any) -> None:
         """Bring the local folder into a consistent state, clearing up after a killed job."""
