@@ -31,6 +31,7 @@ from tests.streaming.support import (
 )
 
 ALL = list(range(96))
+RESUMED = {"epoch": 9, "sample_in_epoch": 32, "num_canonical_nodes": 2, "shuffle_seed": 5}
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader")
 
 
@@ -182,15 +183,22 @@ def test_a_rank_that_alone_reads_from_an_iterator_of_all_is_in_step_afterwards(m
 
 
 @pytest.mark.parametrize(
-    "extra, message", [(iter, "another at sample 0 of epoch"), (lambda b: next(iter(b)), "left at")]
+    "extra, length, message",
+    [
+        (iter, None, "left at its start"),
+        (lambda batches: next(iter(batches)), None, "left at its start"),
+        (iter, 4000, "left at its start"),
+        (lambda batches: batches.dataset.load_state_dict(RESUMED), None, "but another at sample"),
+    ],
+    ids=["dropped", "peeked at", "long before the end", "resumed"],
 )
-def test_nodes_that_part_raise(make, extra, message):
+def test_nodes_that_part_raise(make, extra, length, message):
     def read(rank):
-        batches = loader(make(rank), 1)
+        batches = loader(make(rank, epoch_size=length), 1)
         if not rank:
             extra(batches)
         try:
-            epoch(batches)
+            epoch(itertools.islice(batches, 250))
         except safeclient.SafeClientError as error:
             return str(error)
         return ""
@@ -226,13 +234,12 @@ def test_core_epochs_follow_each_other_as_in_stock(make):
             # Stock goes by the seed of the node's first rank.
             dataset = make(kind.__module__, kind, shuffle_seed=7 + rank)
             reads = [ids(epoch(loader(Wrapper(dataset, passes=2))))]
-            next(iter(loader(dataset, 0)))
             dist.barrier()
             reads.append(ids(epoch(loader(dataset))))
             dist.barrier()
             dataset.next_epoch = 40
             dist.barrier()
-            return [*reads, ids(epoch(loader(dataset))), int(dataset.next_epoch)]
+            return [*reads, ids(epoch(loader(dataset, 0))), int(dataset.next_epoch)]
 
         return on_ranks(rank_reads)
 

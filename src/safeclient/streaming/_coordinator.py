@@ -10,9 +10,12 @@ from typing import Any
 from safeclient._fork import ProcessLocal
 from safeclient.streaming import _loaders
 from safeclient.streaming._epochs import Claim, Epochs, IteratorId, Progress, Stamp
-from safeclient.streaming._other_nodes import OtherNodes
+from safeclient.streaming._other_nodes import OtherNodes, Read
 from safeclient.streaming._ranks import ALONE, Layout, Ranks, digest
 from safeclient.streaming._shared_state import ByteLock, path_for
+
+_BATCHES_IN_A_PEEK = 50
+_BATCHES_THAT_COUNT_AS_READING = 200
 
 # A rank's nth dataset of one description is every other rank's nth.
 _bindings: ProcessLocal[collections.Counter[str]] = ProcessLocal(collections.Counter)
@@ -120,7 +123,7 @@ class Coordinator:
 class Reading:
     def __init__(self, claim: Claim, others: OtherNodes | None, order: Order, direct: bool) -> None:
         self._claim, self._others, self._order, self._direct = claim, others, order, direct
-        self._number = 0
+        self._read: Read | None = None
 
     def before_first(self) -> None:
         self._claim.mark("read")
@@ -128,22 +131,24 @@ class Reading:
     def after(self, samples: int) -> None:
         if not self._others:
             return
-        if not self._number and (start := self._claim.start):
-            settings, (epoch, offset) = self._order.settings, start
-            where = f"sample {offset}"
-            if settings["shuffle"]:
-                seed = "" if offset else f" with shuffle_seed {settings['shuffle_seed']}"
-                where += f" of epoch {epoch}{seed}"
+        order = self._order
+        if not self._read and (start := self._claim.start):
+            (epoch, offset), seed = start, order.settings["shuffle_seed"]
+            if not order.settings["shuffle"]:
+                epoch, seed = 0, None
             # A wrapper's batches say nothing of how far the dataset has been read.
-            is_counted = self._direct and not (offset or self._order.replicated)
-            self._number = self._others.begin(where, settings["shuffle"] and is_counted)
-        if 2 * samples > self._order.length:
-            self._others.pass_half_way(self._number)
+            is_counted = self._direct and not (offset or order.replicated or seed is None)
+            self._read = self._others.begin(epoch, offset, seed, can_be_left=is_counted)
+        batches = samples / order.settings["batch_size"]
+        if self._read and batches > _BATCHES_THAT_COUNT_AS_READING:
+            self._others.count_as_read(self._read)
+        elif self._read and (batches > _BATCHES_IN_A_PEEK or 2 * samples > order.length):
+            self._others.go_beyond_a_peek(self._read)
 
     def finish(self) -> None:
         self._claim.mark("finished")
-        if self._others and self._number:
-            self._others.finish(self._number)
+        if self._others and self._read:
+            self._others.count_as_read(self._read)
 
     def close(self) -> None:
         self._claim.close()

@@ -1,47 +1,69 @@
 """Noticing that nodes are in different epochs. It never waits for another node.
 
 Nodes agree as long as they make the same iterators. Where they do not, each would read its share
-of another shuffle, so samples would be lost without a sign.
+of another shuffle, so samples would be lost without a sign. An epoch that one node has only peeked
+at is no such sign, so each node posts its first outcome of each epoch: left at its start, or read.
 """
+
+import collections
 
 from safeclient import _launch
 from safeclient._errors import SafeClientError
 
 _RULE = "Every rank has to make the same iterators over the dataset, and load the same state."
+_MOST_SKIPS_POSTED = 4
+
+Read = tuple[int, int]
+"""An epoch, and how often the node has begun it before."""
 
 
 class OtherNodes:
-    """Used by the first rank of each node. Reads are numbered in the order in which they begin."""
+    """Used by the first rank of each node."""
 
     def __init__(self, dataset: str, ranks: int) -> None:
         self._dataset, self._ranks = dataset, ranks
-        self._reads = 0
-        self._barely_begun: int | None = None
+        self._begun: collections.Counter[int] = collections.Counter()
+        self._next_epoch = 0
+        self._barely_begun: Read | None = None
+        self._posted: set[Read] = set()
 
-    def begin(self, start: str, can_be_left: bool) -> int:
-        """Compare where this read starts. Returns its number."""
-        self._reads += 1
-        left, self._barely_begun = self._barely_begun, self._reads if can_be_left else None
-        if (theirs := self._first(f"start/{self._reads}", start)) != start:
-            raise SafeClientError(f"This node starts at {start}, but another at {theirs}. {_RULE}")
-        if left:
-            self._end(left, "left")
-        return self._reads
+    def begin(self, epoch: int, offset: int, seed: int | None, can_be_left: bool) -> Read:
+        """Compare where this read starts. Without a shuffle, pass epoch 0 and no seed."""
+        if not self._begun:
+            self._compare_start("first", f"sample {offset}")
+        read = epoch, self._begun[epoch]
+        self._begun[epoch] += 1
+        shuffle = "" if seed is None or offset else f" of epoch {epoch} with shuffle_seed {seed}"
+        self._compare_start(read, f"sample {offset}{shuffle}")
+        skipped = range(self._next_epoch, epoch)
+        self._next_epoch = max(self._next_epoch, epoch + 1)
+        left = [(each, 0) for each in (*skipped[:1], *skipped[-_MOST_SKIPS_POSTED:])]
+        left += filter(None, [self._barely_begun])
+        self._barely_begun = read if can_be_left else None
+        for each in left:
+            self._post(each, "left")
+        return read
 
-    def pass_half_way(self, read: int) -> None:
+    def go_beyond_a_peek(self, read: Read) -> None:
         if self._barely_begun == read:
             self._barely_begun = None
 
-    def finish(self, read: int) -> None:
-        self.pass_half_way(read)
-        self._end(read, "finished")
+    def count_as_read(self, read: Read) -> None:
+        self.go_beyond_a_peek(read)
+        self._post(read, "read")
 
-    def _end(self, read: int, how: str) -> None:
-        if self._first(f"end/{read}", how) != how:
-            raise SafeClientError(
-                "One node has read its whole share of an epoch that another left at its start, so "
-                f"that epoch is incomplete. {_RULE}"
-            )
+    def _compare_start(self, key: object, start: str) -> None:
+        if (theirs := self._first(f"start/{key}", start)) != start:
+            raise SafeClientError(f"This node starts at {start}, but another at {theirs}. {_RULE}")
+
+    def _post(self, read: Read, outcome: str) -> None:
+        if read not in self._posted:
+            self._posted.add(read)
+            if self._first(f"outcome/{read}", outcome) != outcome:
+                raise SafeClientError(
+                    f"One node reads its share of epoch {read[0]}, which another has left at its "
+                    f"start, so that epoch is incomplete. {_RULE}"
+                )
 
     def _first(self, key: str, value: str) -> str:
         """The value that the first node to get here gave."""
