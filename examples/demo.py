@@ -78,15 +78,11 @@ def train(folder, options):
     """Runs train.py under the probe, and watches the size of its cache from outside."""
     folder.mkdir()
     probe = [sys.executable, "-m", "safeclient", "probe", f"--json={folder}/probe.json", "--"]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    script = [Path(__file__).with_name("train.py"), *options]
+    script = [Path(__file__).with_name("train.py"), "--count-samples", *options]
     outputs = [f"--cache-dir={folder}/cache", f"--results={folder}/results.json"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment = os.environ | demo_data.ON_ONE_MACHINE
     peak = 0
-    with subprocess.Popen(
-        [*probe, *torchrun, *loopback, *script, *outputs], env=environment
-    ) as job:
+    with subprocess.Popen([*probe, *demo_data.TORCHRUN, *script, *outputs], env=environment) as job:
         while job.poll() is None:
             peak = max(peak, size_on_disk(folder / "cache/files"))
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -102,7 +98,7 @@ def show(runs, limit):
     for label, text in {
         "held-out accuracy": lambda run: f"{run['accuracy']:.1%}",
         "samples/s": lambda run: f"{run['samples_per_second']:,.0f}",
-        "epochs": lambda run: str(run["epochs"]),
+        "epochs with every sample once": lambda run: f"{run['exact_epochs']} of {run['epochs']}",
         "hit rate, cold epoch included": lambda run: f"{run['hit_rate']:.1%}",
         "peak cache / limit, KiB": lambda run: f"{run['peak'] // 1024:,} / {limit // 1024:,}",
         "leak verdict": lambda run: run["verdict"],

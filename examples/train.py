@@ -37,6 +37,7 @@ def parse_arguments():
     parser.add_argument("--image-size", type=int, default=32)
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--count-samples", action="store_true", help="check each epoch's samples")
     parser.add_argument("--results", type=Path, help="also write the results here, as JSON")
     return parser.parse_args()
 
@@ -83,16 +84,23 @@ def make_model(arguments, device):
 
 
 def train_epoch(model, optimizer, loader, device):
-    """This rank's summed loss and its number of samples."""
-    totals = torch.zeros(2, device=device)
-    for images, labels, _ in loader:
+    """This rank's summed loss and its number of samples, and the samples' paths."""
+    totals, seen = torch.zeros(2, device=device), []
+    for images, labels, paths in loader:
         loss = nn.functional.cross_entropy(model(images.to(device)), labels.to(device))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         totals[0] += loss.detach() * len(labels)
         totals[1] += len(labels)
-    return totals
+        seen += paths
+    return totals, seen
+
+
+def from_all_ranks(items):
+    by_rank = [None] * dist.get_world_size()
+    dist.all_gather_object(by_rank, items)
+    return [item for each in by_rank for item in each]
 
 
 @torch.no_grad()
@@ -101,9 +109,7 @@ def accuracy(model, loader, device):
     for images, labels, paths in loader:
         guesses = model(images.to(device)).argmax(1).cpu()
         right.update(zip(paths, (guesses == labels).tolist(), strict=True))
-    by_rank = [None] * dist.get_world_size()
-    dist.all_gather_object(by_rank, right)
-    right = {path: correct for each in by_rank for path, correct in each.items()}
+    right = dict(from_all_ranks(list(right.items())))
     return sum(right.values()) / len(right)
 
 
@@ -121,18 +127,26 @@ def main():
     optimizer = torch.optim.Adam(model.parameters(), lr=0.005)
 
     started, epoch, samples, out_of_time = time.monotonic(), 0, 0, False
+    exact_epochs = 0 if arguments.count_samples else None
     while not out_of_time:
-        totals = train_epoch(model, optimizer, loader, device)
+        totals, seen = train_epoch(model, optimizer, loader, device)
         elapsed = time.monotonic() - started
         totals = torch.cat([totals, totals.new_tensor([elapsed >= arguments.seconds])])
         dist.all_reduce(totals)  # which also makes all ranks stop together
         loss, count, out_of_time = totals.tolist()
         epoch, samples = epoch + 1, samples + count
+        line = f"epoch {epoch}: loss {loss / count:.4f} after {elapsed:.0f} s"
+        if arguments.count_samples:
+            seen, size = from_all_ranks(seen), loader.dataset.size
+            missed, repeated = size - len(set(seen)), len(seen) - len(set(seen))
+            exact_epochs += missed == repeated == 0
+            line += f"; of {size} samples, {missed} missed, {repeated} repeated"
         if dist.get_rank() == 0:
-            print(f"epoch {epoch}: loss {loss / count:.4f} after {elapsed:.0f} s", flush=True)
+            print(line, flush=True)
 
     results = {
         "epochs": epoch,
+        "exact_epochs": exact_epochs,
         "samples_per_second": samples / elapsed,
         "hit_rate": loader.dataset.cache.stats().hit_rate,
         "accuracy": accuracy(model, test_loader, device),

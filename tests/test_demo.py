@@ -42,6 +42,9 @@ def test_it_trains_with_ddp_and_fsdp_and_cleans_up(bucket, tmp_path):
         return [float(number.replace(",", "")) for number in re.findall(r"\d[\d,.]*", line)]
 
     assert [accuracy > 90 for accuracy in row("accuracy")] == [True, True]
+    ddp_exact, ddp_epochs, fsdp_exact, fsdp_epochs = row("every sample once")
+    assert (ddp_exact, fsdp_exact) == (ddp_epochs, fsdp_epochs)
+    assert output.count("of 160 samples, 0 missed, 0 repeated") == ddp_epochs + fsdp_epochs >= 2
     ddp_peak, limit, fsdp_peak, _ = row("peak cache")
     assert limit == 200 * 4 / 2
     assert 0 < ddp_peak <= limit >= fsdp_peak > 0

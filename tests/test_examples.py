@@ -1,5 +1,6 @@
 """The examples that no other test runs. The demo is in test_demo.py, to run beside them."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -10,10 +11,10 @@ import pytest
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def output_of(*command):
+def output_of(*command, seconds=150):
     scripts = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"PATH": scripts}
-    return subprocess.check_output(command, text=True, timeout=150, env=environment)
+    return subprocess.check_output(command, text=True, timeout=seconds, env=environment)
 
 
 @pytest.mark.parametrize(
@@ -27,6 +28,34 @@ def output_of(*command):
 def test_a_pytorch_example(bucket, script, expected):
     pytest.importorskip("torch")
     assert expected in output_of(sys.executable, EXAMPLES / script, bucket.url("scratch"))
+
+
+def needs(module):
+    """Without importing it, which takes seconds."""
+    return pytest.mark.skipif(not importlib.util.find_spec(module), reason=f"needs {module}")
+
+
+@needs("lightning")
+@pytest.mark.timeout(400)
+def test_lightning_trains_on_every_digit_once_an_epoch():
+    pytest.importorskip("streaming")
+    output = output_of(sys.executable, EXAMPLES / "train_lightning.py", seconds=380)
+    assert output.count("the ranks got [898, 898] of 1796 samples, 0 missed, 0 repeated") == 3
+
+
+@needs("accelerate")
+@pytest.mark.timeout(400)
+def test_trainer_trains_on_every_sample_of_a_prefix_once_an_epoch(bucket, tmp_path):
+    streaming = pytest.importorskip("streaming")
+    columns = {"id": "int", "pixels": "json", "label": "int"}
+    with streaming.MDSWriter(out=str(tmp_path / "written"), columns=columns) as writer:
+        for id in range(100):
+            writer.write({"id": id, "pixels": [[id % 10] * 8] * 8, "label": id % 10})
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    options = [bucket.put_folder(tmp_path / "written", "shards"), f"--folder={tmp_path}"]
+    output = output_of(*torchrun, EXAMPLES / "train_trainer.py", *options, seconds=380)
+    assert output.count("the ranks got [50, 50] of 100 samples, 0 missed, 0 repeated") == 3
 
 
 def test_the_command_line_example(bucket, tmp_path):
