@@ -11,6 +11,7 @@ import botocore.exceptions
 import pytest
 
 import safeclient
+from safeclient._os.wait import Deadline
 from testbed.environment import ACCESS_KEY, DEAD_ENDPOINT
 from tests.boto.test_credentials import both_paths, key_of
 from tests.processes import START_METHODS, in_child
@@ -150,6 +151,6 @@ def test_pickles_of_the_first_release_load():
     fetcher, s3, paginator, credentials = pickle.loads(pickle.dumps(pickle.loads(frozen)))
     assert (s3.meta.endpoint_url, s3.meta.region_name) == (DEAD_ENDPOINT, "eu-west-1")
     assert paginator.result_keys
-    assert credentials.access_key == fetcher._endpoint.keys(1).access_key == ACCESS_KEY
-    assert fetcher._origin(URL).name == f"{DEAD_ENDPOINT}\0bucket\0key"
+    assert credentials.access_key == fetcher._endpoint.keys(Deadline(1)).access_key == ACCESS_KEY
+    assert fetcher._requests.origin(URL).name == f"{DEAD_ENDPOINT}\0bucket\0key"
     assert fetcher._endpoint.settings.checksums

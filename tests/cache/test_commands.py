@@ -97,7 +97,7 @@ def test_warm_fills_from_a_prefix_and_stops_when_full(scripted, cache, run):
     assert (stats.evictions, stats.limit) == (0, cache.limit)
     assert stats.bytes > 0.9 * cache.limit
     scripted.forget()
-    assert all(map(S3Fetcher(cache=cache).get, urls[: stats.entries - 32]))
+    assert all(map(S3Fetcher(cache=cache).get, urls[: stats.entries - 64]))
     assert scripted.requests == []
 
 

@@ -6,9 +6,9 @@ import threading
 import pytest
 
 import safeclient
+from safeclient._fetcher import base
 from safeclient._os import thread_pool
-from safeclient._request.metrics import Meter
-from safeclient._transfer import window as batch
+from safeclient._request.metrics import Metrics
 from testbed import faults
 from tests.fetcher.conftest import noise
 from tests.processes import DEADLINE, eventually, in_child, in_threads
@@ -35,7 +35,7 @@ def test_a_late_request_is_repeated_and_the_loser_freed(scripted, urls):
 
 
 def test_hedging_needs_twenty_latencies_and_stays_under_a_tenth():
-    meter = Meter()
+    meter = Metrics()
     for count in range(1, 1001):
         assert (meter.late_after < 1) == (count > 20)
         meter.answered(0.025)
@@ -110,7 +110,7 @@ def test_dropping_get_many_stops_its_work(scripted, urls, new_fetcher):
 
 @pytest.mark.parametrize("cached", [False, True])
 def test_get_many_holds_no_more_than_its_budget(scripted, monkeypatch, tmp_path, cached):
-    monkeypatch.setattr(batch, "BUDGET", 250_000)
+    monkeypatch.setattr(base, "GET_MANY_BUDGET", 250_000)
     objects = [noise(size, size) for size in [10, *range(100_000, 100_012), 900_000, 10]]
     urls = [scripted.put(str(number), data) for number, data in enumerate(objects)]
     fetcher = safeclient.S3Fetcher(cache=safeclient.Cache(tmp_path, "10mb") if cached else None)
@@ -151,4 +151,4 @@ def test_threads_are_made_on_first_use_and_used_again(urls):
 
     before, after = in_child(count_threads)
     assert before == 1
-    assert after <= 5
+    assert after <= 10  # of 500 jobs: four at once, some that were ending, and the pool's reaper

@@ -109,7 +109,7 @@ PASSING = {
 @pytest.mark.parametrize("fault", PASSING)
 def test_a_passing_fault_is_overcome(read, scripted, fault, monkeypatch):
     scripted.then(PASSING[fault], *[PASSING[fault]] * (read.data is LARGE))
-    monkeypatch.setattr("safeclient._request.retry._FIRST_PATIENCE", 0.1)
+    monkeypatch.setattr("safeclient._transfer.range_reader._FIRST_STALL_TIMEOUT", 0.1)
     assert read() == read.expected()
     assert read.fetcher.stats().retries >= 1
 
@@ -281,7 +281,9 @@ def test_stale_connections_cost_no_back_off(scripted, new_fetcher, monkeypatch):
     assert fetcher.get(url) == SMALL
     assert fetcher.stats().retries == 0
     # This one is closed while our request is on its way.
-    monkeypatch.setattr("safeclient._request.retry.backoff", lambda *_: pytest.fail("backed off"))
+    monkeypatch.setattr(
+        "safeclient._request.retry._jitter.uniform", lambda *_: pytest.fail("backed off")
+    )
     scripted.then(faults.reset())
     assert fetcher.get(url) == SMALL
 

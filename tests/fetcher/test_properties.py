@@ -70,7 +70,7 @@ steps = st.sampled_from(
 def test_any_faults_give_one_version_or_an_error(
     scripted, new_fetcher, small_parts, monkeypatch, size, span, plan
 ):
-    monkeypatch.setattr("safeclient._request.retry.backoff", lambda *_: 0)
+    monkeypatch.setattr("safeclient._request.retry.RetryPolicy.backoff", lambda *_: 0)
     whole = span == (None, None)
     versions = [noise(size)]
     url = scripted.put("key", versions[0])

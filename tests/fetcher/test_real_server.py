@@ -7,7 +7,8 @@ import pickle
 import pytest
 
 import safeclient
-from safeclient._request.context import Call
+from safeclient._fetcher.base import requests_of
+from safeclient._transfer import download
 from testbed.scripted import checksum_of
 from tests.fetcher.conftest import noise
 from tests.processes import START_METHODS, in_child
@@ -63,8 +64,7 @@ def test_minios_stored_checksums_are_found_and_agree(bucket, new_fetcher, algori
     data = noise(9 * 2**20)
     stated = {f"Checksum{algorithm.upper()}": checksum_of(algorithm, data)}
     url, fetcher = bucket.put("key", data, **stated), new_fetcher()
-    call: Call = fetcher._call(safeclient._backends.s3.url.parse_url(url))
-    got, version = safeclient._transfer.download.read(call)
+    got, version = download.read(requests_of(fetcher).context_for(url))
     assert (got, version.checksum.algorithm) == (data, algorithm)
 
 

@@ -8,7 +8,7 @@ import time
 import pytest
 
 import safeclient
-from safeclient._os import atomic_file, leftovers, node
+from safeclient._os import atomic_file, node, partial_files
 from tests.fetcher.conftest import noise
 from tests.processes import DEADLINE, in_background, in_child
 
@@ -17,8 +17,8 @@ DATA = noise(100_000)
 
 @pytest.fixture(autouse=True)
 def sweep_every_time(monkeypatch):
-    monkeypatch.setattr(leftovers, "_SHARE_OF_TIME", 1e9)
-    leftovers._pause.get().until = 0
+    monkeypatch.setattr(partial_files, "_SHARE_OF_TIME", 1e9)
+    partial_files._pause.get().until = 0
 
 
 @pytest.fixture
@@ -116,11 +116,11 @@ def test_a_folder_that_is_slow_to_list_is_not_listed_for_each_file(tmp_path, mon
         return scandir(folder)
 
     def sweep_for_a_minute():
-        monkeypatch.setattr(leftovers, "_SHARE_OF_TIME", 0.01)
+        monkeypatch.setattr(partial_files, "_SHARE_OF_TIME", 0.01)
         monkeypatch.setattr(time, "monotonic", lambda: clock[0])
         monkeypatch.setattr(os, "scandir", slowly)
         for _ in range(60):
-            leftovers.sweep(tmp_path, "")
+            partial_files.sweep(tmp_path, "")
             clock[0] += 1
         return len(listings)
 

@@ -2,8 +2,8 @@ import botocore.exceptions
 import pytest
 
 import safeclient
-from safeclient._backends.s3.url import parse_url
 from safeclient._backends.s3.via_botocore import perform
+from safeclient._fetcher.base import requests_of
 from testbed import faults
 from tests.fetcher.conftest import noise
 
@@ -88,10 +88,10 @@ def test_a_completion_may_outlast_the_timeout_while_it_sends_spaces(scripted):
     body = b" " * 1200 + b"<Result><Key>key</Key></Result>"
     head = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(body)
     scripted.always(faults.raw(head + body, rate=1000))
-    call = safeclient.S3Fetcher(timeout=0.6)._call(parse_url("s3://bucket/key"))
-    events = call.endpoint.client("bucket", call.timeout).meta.events
+    fetcher = safeclient.S3Fetcher(timeout=0.6)
+    events = fetcher._endpoint.client("bucket", 0.6).meta.events
     # The scripted server knows only GET.
     events.register("before-send.s3", lambda request, **_: setattr(request, "method", "GET"))
-    call.deadline.renew()
-    assert perform(call, "complete_multipart_upload", Key="key", UploadId="1")["Key"] == "key"
+    target = fetcher._endpoint, requests_of(fetcher).context_for("s3://bucket/key")
+    assert perform(*target, "complete_multipart_upload", Key="key", UploadId="1")["Key"] == "key"
     assert len(scripted.requests) == 1

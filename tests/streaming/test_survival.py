@@ -21,10 +21,11 @@ import torch.distributed as dist
 
 import safeclient
 from safeclient._os import node, thread_pool
+from safeclient._os.atomic_file import staging
 from safeclient._os.fork import ProcessLocal
+from safeclient._os.partial_files import sweep_staging
 from safeclient.streaming import Stream, StreamingDataset, StreamingFileDataset, _shared_state
 from safeclient.streaming._expectations import expected_shards
-from safeclient.streaming._staging import staging, sweep
 from tests.processes import open_descriptors
 from tests.streaming.support import (
     content_of,
@@ -253,11 +254,11 @@ def test_streams_with_no_folder_take_no_descriptor_each(remote):
 
 @pytest.mark.parametrize("hook", [None, shutil.copy])
 def test_an_epoch_needs_no_threads(make, monkeypatch, hook):
-    def refuse(thread):
+    def refuse(*arguments):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(thread_pool, "_threads", ProcessLocal(thread_pool._Threads))
-    monkeypatch.setattr(threading.Thread, "start", refuse)
+    monkeypatch.setattr(thread_pool, "_pool", ProcessLocal(thread_pool._Pool))
+    monkeypatch.setattr("_thread.start_new_thread", refuse)
     download = hook and (lambda source, target, timeout: hook(source, target))
     assert ids(make(download_file=download, download_timeout=1)) == ALL
 
@@ -290,10 +291,10 @@ def test_another_nodes_download_is_left_alone_until_it_is_stale(tmp_path, monkey
             pass
     os.makedirs(stage)  # as it looks from here: its lock is free
     Path(f"{stage}.lock").touch()
-    sweep(str(tmp_path))
+    sweep_staging(str(tmp_path))
     assert os.path.isdir(stage)
     monkeypatch.setattr(node, "STALE_SECONDS", -1)
-    sweep(str(tmp_path))
+    sweep_staging(str(tmp_path))
     assert not os.path.exists(stage)
 
 

@@ -63,7 +63,9 @@ class HttpBackend(Backend):
                         return RangeResponse(Version(0, etag), 0, 0, None)
                     ranged = False  # empty, and only a plain GET tells its ETag
                 elif not etag and not any(name.startswith(self.own_headers) for name in headers):
-                    raise InvalidResponse(f"it has neither an ETag nor an {self.own_headers} header")
+                    raise InvalidResponse(
+                        f"it has neither an ETag nor an {self.own_headers} header"
+                    )
                 elif not (request.version or encoding) and _seems_unzipped(headers, ranged):
                     encoding, unsized, ranged = "gzip", None, asks_for_range
                 elif (span := _span(response, request.start, ranged or bool(unsized))) is None:

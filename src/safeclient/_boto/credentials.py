@@ -78,9 +78,9 @@ class SharedCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
             self._wait_for_newer(rejected, deadline)
         return not self.current(deadline).same_secret(rejected)
 
-    def read_again(self, rejected: Keys, timeout: float) -> bool:
+    def read_again(self, rejected: Keys, deadline: Deadline) -> bool:
         """`replace` for keys from a file, which is cheap enough to read at every refusal."""
-        refused_at, deadline = time.time(), Deadline(timeout)
+        refused_at = time.time()
         for _ in range(3):  # a lookup under way, or another process's, may be from before that
             keys = self.current(deadline)
             if not keys.same_secret(rejected) or keys.found_at >= refused_at:

@@ -11,6 +11,7 @@ from typing import Any
 from safeclient._boto.credential_chain import Keys
 from safeclient._boto.credentials import SharedCredentials, last_signed_with
 from safeclient._errors import SafeClientError
+from safeclient._os.wait import Deadline
 
 _REFUSALS = {
     "ExpiredToken",
@@ -66,9 +67,9 @@ def _renew(
         if operation.http.get("method") != "HEAD" or http.status_code not in {400, 403}:
             return False
         if not keys.are_from_file and not (http.status_code == 400 and keys.token):
-            return not credentials.current(_LOOKUP_SECONDS).same_secret(keys)
+            return not credentials.current(Deadline(_LOOKUP_SECONDS)).same_secret(keys)
     look = credentials.read_again if keys.are_from_file else credentials.replace
-    return look(keys, _LOOKUP_SECONDS)
+    return look(keys, Deadline(_LOOKUP_SECONDS))
 
 
 def _note_body(params: Any, model: Any, context: Any, **_: object) -> None:

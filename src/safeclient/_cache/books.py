@@ -26,7 +26,7 @@ from safeclient._cache.layout import Layout, charge
 from safeclient._cache.locks import unused
 from safeclient._cache.table import Page
 from safeclient._cache.tally import Tally, totals
-from safeclient._os.fork import Descriptor
+from safeclient._os.file_locks import Descriptor
 
 _DOWNLOAD = re.compile(r"[0-9a-f]{32}(-\d+)?\.part")
 SLOW_TO_FREE = 4 << 20

@@ -92,6 +92,11 @@ class Cache:
         return f"Cache({str(self._directory)!r}, {self._limit}, policy={self._policy!r})"
 
 
+def store_of(cache: Cache) -> Store:
+    """What the fetcher, the adapters and the commands may use of a cache."""
+    return cache._store
+
+
 def resolve_directory(directory: str | os.PathLike[str] | None) -> Path:
     if directory is None:
         try:

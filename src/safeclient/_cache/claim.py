@@ -17,7 +17,7 @@ from safeclient._cache.books import SLOW_TO_FREE, Books
 from safeclient._cache.layout import charge
 from safeclient._cache.ledger import Ledger
 from safeclient._cache.locks import pause, try_lock
-from safeclient._os.fork import Descriptor
+from safeclient._os.file_locks import Descriptor
 
 _PROGRESS = 64 * 1024
 _BEAT_EVERY = 0.02

@@ -28,7 +28,8 @@ from safeclient._cache.repair import repair
 from safeclient._cache.table import DamagedError
 from safeclient._cache.tally import Tally
 from safeclient._errors import CacheError, NoProgressError
-from safeclient._os.fork import Descriptor, delay_fork
+from safeclient._os.file_locks import Descriptor
+from safeclient._os.fork import delay_fork
 
 T = TypeVar("T")
 

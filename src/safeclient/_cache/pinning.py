@@ -11,7 +11,7 @@ from safeclient._cache.origin import Origin
 from safeclient._cache.reading import count_read, pin_entry
 from safeclient._cache.request import Request
 from safeclient._errors import NoSpaceError
-from safeclient._os.fork import Descriptor
+from safeclient._os.file_locks import Descriptor
 from safeclient._util.sizes import format_size
 
 _REMOVALS = 5  # times that a download starts over after its file is removed from outside

@@ -5,6 +5,7 @@ import fcntl
 import itertools
 import os
 import time
+from collections.abc import Sequence
 
 from safeclient._cache import syscalls
 from safeclient._cache.books import Books
@@ -20,31 +21,35 @@ from safeclient._cache.ledger import Ledger
 from safeclient._cache.locks import pause, try_lock
 from safeclient._cache.room import Room
 from safeclient._cache.table import DamagedError
-from safeclient._os.fork import Descriptor
+from safeclient._os.file_locks import Descriptor
 
 _LONGEST_READ = 1 << 30  # one read(2) returns less than 2 GiB
 
 
-def read_range(path: str, size: int, start: int | None, end: int | None) -> bytes | None:
+Slices = Sequence[tuple[int | None, int | None]]
+
+
+def read_slices(path: str, size: int, slices: Slices) -> list[bytes] | None:
     """None if the file is gone or short. Needs no pin: an open file outlives its eviction."""
-    first = 0
-    if start is not None or end is not None:
-        first, last, _ = slice(start, end).indices(size)
-        size = max(last - first, 0)
     try:
         fd = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
         return None
     try:
-        if size <= _LONGEST_READ:
-            data = os.pread(fd, size, first)
-        else:
-            with open(fd, "rb", closefd=False) as file:
-                file.seek(first)
-                data = file.read(size)
+        found = []
+        for start, end in slices:
+            first, last, _ = slice(start, end).indices(size)
+            if (count := max(last - first, 0)) <= _LONGEST_READ:
+                found.append(os.pread(fd, count, first))
+            else:
+                with open(fd, "rb", closefd=False) as file:
+                    file.seek(first)
+                    found.append(file.read(count))
+            if len(found[-1]) != count:
+                return None
+        return found
     finally:
         os.close(fd)
-    return data if len(data) == size else None
 
 
 def pin_entry(ledger: Ledger, entry: Entry, timeout: float) -> Descriptor | None:

@@ -10,7 +10,7 @@ from safeclient._cache.ledger import Ledger
 from safeclient._cache.origin import Origin
 from safeclient._cache.policy import Terms
 from safeclient._cache.reading import confirm
-from safeclient._os.fork import Descriptor
+from safeclient._os.file_locks import Descriptor
 
 
 class Request:

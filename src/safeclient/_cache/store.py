@@ -17,16 +17,24 @@ from safeclient._cache.origin import Origin
 from safeclient._cache.pinning import Pins
 from safeclient._cache.policy import Terms, prefetch_budget
 from safeclient._cache.prefetching import Prefetches
-from safeclient._cache.reading import count_read, pin_entry, read_range
+from safeclient._cache.reading import Slices, count_read, pin_entry, read_slices
 from safeclient._cache.request import Request
 from safeclient._cache.room import Room
-from safeclient._errors import CacheError, NoSpaceError, SafeClientError, from_os_error
+from safeclient._errors import (
+    CacheError,
+    NoSpaceError,
+    SafeClientError,
+    from_os_error,
+    raise_if_interrupt,
+)
 from safeclient._os.fork import ProcessLocal
+from safeclient._os.window import reserve
 from safeclient._util.text import printable
 
 # Waits for the ledger in calls with no timeout: those that can do without it, and those not.
 BRIEF_WAIT = 2.0
 LONG_WAIT = 60.0
+_WHOLE = [(None, None)]
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -58,8 +66,13 @@ class Store:
     def ledger(self) -> Ledger:
         return self._local.get().ledger
 
-    def peek(self, name: str, start: int | None = None, end: int | None = None) -> bytes | None:
+    def peek(self, name: str) -> bytes | None:
         """The cached bytes; or None, counting nothing, if absent or due for revalidation."""
+        found = self.peek_slices(name, _WHOLE)
+        return found[0] if found else None
+
+    def peek_slices(self, name: str, slices: Slices) -> list[bytes] | None:
+        """Like `peek`, for slices of one version."""
         ledger = self._local.get().ledger
         try:
             file = ledger.file or ledger.open(BRIEF_WAIT)
@@ -69,13 +82,15 @@ class Store:
             if self._max_age != math.inf and not 0 <= time.time() - entry.validated < self._max_age:
                 return None
             if entry.flags:
-                return self._read(entry, BRIEF_WAIT, start, end)
-            data = read_range(entry.path(self.layout.root), entry.size, start, end)
-        except OSError:
+                return self._read(entry, BRIEF_WAIT, slices)
+            reserve(entry.size)
+            found = read_slices(entry.path(self.layout.root), entry.size, slices)
+        except OSError as error:
+            raise_if_interrupt(error)
             return None
-        if data is not None:
+        if found:
             file.count_hit(entry, tick, entries)
-        return data
+        return found
 
     def get(self, name: str, origin: Origin, timeout: float) -> bytes:
         """The object's bytes, downloaded once for all who ask. Uncached if it cannot be kept."""
@@ -84,8 +99,8 @@ class Store:
             with request:
                 try:
                     entry = request.find_or_claim(give_up_if_declined=True)
-                    if entry and (data := self._read(entry, timeout)) is not None:
-                        return data
+                    if entry and (found := self._read(entry, timeout, _WHOLE)):
+                        return found[0]
                 except OSError as error:
                     self._warn(error)
                     break
@@ -188,16 +203,14 @@ class Store:
     def _request(self, name: str, timeout: float, terms: Terms | None = None) -> Request:
         return Request(self.ledger, digest_of(name), timeout, self._max_age, terms)
 
-    def _read(
-        self, entry: Entry, timeout: float, start: int | None = None, end: int | None = None
-    ) -> bytes | None:
+    def _read(self, entry: Entry, timeout: float, slices: Slices) -> list[bytes] | None:
+        reserve(entry.size)
         if not (file := pin_entry(self.ledger, entry, timeout)):
             return None
         with file:
-            data = read_range(entry.path(self.layout.root), entry.size, start, end)
-            if data is not None:
+            if found := read_slices(entry.path(self.layout.root), entry.size, slices):
                 count_read(self.ledger, entry, timeout)
-        return data
+        return found
 
     def _shrink_if_over_limit(self) -> None:
         with contextlib.suppress(OSError):

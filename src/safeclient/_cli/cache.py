@@ -2,24 +2,24 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
 import os
-import sys
-import weakref
+import threading
 from collections.abc import Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from safeclient._backends.s3.url import S3Url, parse_prefix, parse_url
+from safeclient._backends.s3.url import parse_prefix, parse_url
 from safeclient._cache import upkeep
-from safeclient._cache.cache import Cache, resolve_directory
+from safeclient._cache.cache import Cache, resolve_directory, store_of
 from safeclient._cache.header import NO_LIMIT
 from safeclient._cache.layout import Layout
 from safeclient._cache.stats import read_stats
 from safeclient._cache.store import Store
 from safeclient._cache.warming import FullError, Warming
+from safeclient._cli.batch import Batch
 from safeclient._cli.connection import add_connection_arguments, fetcher_from
 from safeclient._cli.url_file import read_urls
 from safeclient._errors import (
@@ -28,15 +28,13 @@ from safeclient._errors import (
     InvalidArgumentError,
     NoProgressError,
     NotFoundError,
-    SafeClientError,
 )
-from safeclient._fetcher.fetcher import S3Fetcher
-from safeclient._fetcher.origin import S3Origin
-from safeclient._request.context import Call
+from safeclient._fetcher.base import requests_of
+from safeclient._fetcher.s3 import S3Fetcher
+from safeclient._os.thread_pool import MOST_THREADS
 from safeclient._util.sizes import format_size
 from safeclient._util.text import printable
 
-_MOST_THREADS = 256
 _WOULD_FAIL_THE_REST = (CacheError, CredentialsError, NoProgressError)
 
 
@@ -126,31 +124,48 @@ def _clear(arguments: argparse.Namespace) -> int:
 
 
 def _warm(arguments: argparse.Namespace) -> int:
-    if not 1 <= arguments.concurrency <= _MOST_THREADS:
-        raise InvalidArgumentError(f"--concurrency must be from 1 to {_MOST_THREADS}")
+    if not 1 <= arguments.concurrency <= MOST_THREADS:
+        raise InvalidArgumentError(f"--concurrency must be from 1 to {MOST_THREADS}")
     source = arguments.source
     # Read to its end first, so that a bad line is reported before anything is downloaded.
-    listed = None if "://" in source else dict.fromkeys(map(parse_url, read_urls(source)))
+    listed = None if "://" in source else dict.fromkeys(map(str, map(parse_url, read_urls(source))))
     prefix = "" if listed else str(parse_prefix(source))
     limit = _limit_of(arguments.directory) if arguments.limit is None else arguments.limit
     fetcher = fetcher_from(arguments)
-    warming = Warming(Cache(arguments.directory, limit, "lru")._store)
+    warming, is_full = (
+        Warming(store_of(Cache(arguments.directory, limit, "lru"))),
+        threading.Event(),
+    )
+
+    def add(url: str) -> None:
+        try:
+            if not is_full.is_set():
+                origin = requests_of(fetcher).origin(url)
+                warming.add(origin.name, origin, requests_of(fetcher).timeout)
+        except FullError:
+            is_full.set()
+
     with _progress() as progress:
-        downloads = _Downloads(fetcher, warming, progress, len(listed) if listed else None)
-        downloads.run(listed or _under(prefix, fetcher), arguments.concurrency)
-    if not downloads.started:
+        bar = progress.add_task("Warming", total=len(listed) if listed else None)
+        urls = itertools.takewhile(
+            lambda _: not is_full.is_set(), listed or _under(prefix, fetcher)
+        )
+        batch = Batch(_WOULD_FAIL_THE_REST, progress.console)
+        # Not far ahead, so that it is the first objects that fill the cache.
+        for _ in batch.run(add, urls, arguments.concurrency, ahead=2 * arguments.concurrency):
+            progress.update(bar, completed=batch.succeeded + batch.failed + 1)
+    if not batch.succeeded + batch.failed:
         raise NotFoundError(f"there are no objects in {source}")
     count, size = warming.kept()
-    full = " Stopped there, since the cache is full." if downloads.full else ""
-    failed = f" {downloads.failed:,} failed." if downloads.failed else ""
+    full = " Stopped there, since the cache is full." if is_full.is_set() else ""
+    failed = f" {batch.failed:,} failed." if batch.failed else ""
     print(f"Cached {_objects(count)}, {format_size(size)}.{full}{failed}")
-    return 1 if downloads.failed else 0
+    return 1 if batch.failed else 0
 
 
-def _under(prefix: str, fetcher: S3Fetcher) -> Iterable[S3Url]:
+def _under(prefix: str, fetcher: S3Fetcher) -> Iterable[str]:
     """Leaves out the empty objects that consoles make to stand for folders."""
-    files = (one for one in fetcher.list(prefix) if one.size or not one.url.endswith("/"))
-    return (parse_url(one.url) for one in files)
+    return (one.url for one in fetcher.list(prefix) if one.size or not one.url.endswith("/"))
 
 
 def _limit_of(directory: str) -> int:
@@ -161,49 +176,3 @@ def _limit_of(directory: str) -> int:
     if not limit:
         raise InvalidArgumentError(f"{directory} has no limit yet: give one, like --limit 50gb")
     return limit
-
-
-class _Downloads:
-    """One object's failure is reported and the rest go on, unless they would all meet it too."""
-
-    def __init__(
-        self, fetcher: S3Fetcher, warming: Warming, progress: Progress, total: int | None
-    ) -> None:
-        self.started = self.failed = 0
-        self.full = False
-        self._fetcher, self._warming, self._progress = fetcher, warming, progress
-        self._task = progress.add_task("Warming", total=total)
-        self._pending: set[Future[None]] = set()
-
-    def run(self, urls: Iterable[S3Url], concurrency: int) -> None:
-        calls: weakref.WeakSet[Call] = weakref.WeakSet()
-        with ThreadPoolExecutor(concurrency) as pool:
-            try:
-                for url in urls:
-                    self._wait_for_fewer_than(concurrency)
-                    if self.full:
-                        break
-                    calls.add(call := self._fetcher._call(url))
-                    origin = S3Origin(call)
-                    future = pool.submit(self._warming.add, origin.name, origin, call.timeout)
-                    self._pending.add(future)
-                    self.started += 1
-                self._wait_for_fewer_than(1)
-            finally:
-                for call in calls:
-                    call.cancelled = True
-
-    def _wait_for_fewer_than(self, count: int) -> None:
-        while len(self._pending) >= count:
-            for future in wait(self._pending, return_when=FIRST_COMPLETED).done:
-                self._pending.remove(future)
-                try:
-                    future.result()
-                except FullError:
-                    self.full = True
-                except _WOULD_FAIL_THE_REST:
-                    raise
-                except SafeClientError as error:
-                    self.failed += 1
-                    print(f"safeclient: {printable(str(error))}", file=sys.stderr)
-                self._progress.advance(self._task)

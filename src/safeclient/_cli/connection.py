@@ -3,7 +3,7 @@
 import argparse
 
 from safeclient._cache.cache import Cache
-from safeclient._fetcher.fetcher import S3Fetcher
+from safeclient._fetcher.s3 import S3Fetcher
 
 
 def add_connection_arguments(parser: argparse.ArgumentParser, timeout: float = 60) -> None:

@@ -8,14 +8,16 @@ from pathlib import Path
 
 import botocore.utils
 
-from safeclient._backends.s3.url import S3Url, parse_prefix, without_secrets
+from safeclient._backends.s3.endpoint import Endpoint
+from safeclient._backends.s3.url import S3Url, parse_prefix
 from safeclient._cache.cache import resolve_directory
 from safeclient._cli import machine
 from safeclient._cli.connection import add_connection_arguments, fetcher_from
 from safeclient._errors import InvalidArgumentError, SafeClientError
-from safeclient._fetcher.fetcher import S3Fetcher
+from safeclient._fetcher.s3 import S3Fetcher, endpoint_of
+from safeclient._os.wait import Deadline
 from safeclient._util.sizes import format_size
-from safeclient._util.text import printable
+from safeclient._util.text import printable, without_secrets
 
 _SOURCES = {
     "env": "the AWS_ACCESS_KEY_ID variable",
@@ -110,7 +112,7 @@ def _check_machine(folder: Path | None, timeout: float) -> list[str]:
 
 def _check_url(arguments: argparse.Namespace) -> None:
     url, fetcher = parse_prefix(arguments.url), fetcher_from(arguments)
-    endpoint = fetcher._endpoint
+    endpoint = endpoint_of(fetcher)
     settings, client = endpoint.settings, endpoint.client(url.bucket)
     _show("Endpoint", client.meta.endpoint_url)
     _show("Region", client.meta.region_name + ("" if settings.region else " (none is set)"))
@@ -120,9 +122,9 @@ def _check_url(arguments: argparse.Namespace) -> None:
             "TLS",
             trusted[settings.verify] if isinstance(settings.verify, bool) else settings.verify,
         )
-    _show("GET path", _get_path(fetcher, url, client.meta.endpoint_url))
+    _show("GET path", _get_path(endpoint, url, client.meta.endpoint_url))
     try:
-        keys = endpoint.keys(arguments.timeout)
+        keys = endpoint.keys(Deadline(arguments.timeout))
         _show("Credentials", _SOURCES.get(keys.source, keys.source) if keys else "none (anonymous)")
         _try_reading(fetcher, url)
     except SafeClientError as error:
@@ -140,10 +142,10 @@ def _show(label: str, value: object) -> None:
     print(f"{label:<12} {printable(str(value))}", flush=True)
 
 
-def _get_path(fetcher: S3Fetcher, url: S3Url, endpoint_url: str) -> str:
-    if route := fetcher._endpoint.route(url.bucket):
+def _get_path(endpoint: Endpoint, url: S3Url, endpoint_url: str) -> str:
+    if route := endpoint.route(url.bucket):
         return f"direct, to {route.host_header}{route.path_prefix}"
-    if not fetcher._endpoint.settings.direct:
+    if not endpoint.settings.direct:
         return "botocore, since SAFECLIENT_DIRECT turns the direct path off"
     if proxy := botocore.utils.get_environ_proxies(endpoint_url).get(endpoint_url.split(":")[0]):
         return f"botocore, through the proxy {without_secrets(proxy)}"

@@ -1,13 +1,13 @@
 """`safeclient get`: copy an object, a prefix or a file's list of URLs."""
 
 import argparse
-import concurrent.futures
+import functools
 import itertools
 import os
 import shutil
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ import rich.console
 import rich.progress
 
 from safeclient._backends.s3.url import is_s3, parse_prefix, parse_url
+from safeclient._cli.batch import Batch
 from safeclient._cli.connection import add_connection_arguments, fetcher_from
 from safeclient._cli.url_file import read_urls
 from safeclient._errors import (
@@ -26,12 +27,13 @@ from safeclient._errors import (
     NotFoundError,
     SafeClientError,
 )
-from safeclient._fetcher.fetcher import S3Fetcher
-from safeclient._request.context import Call
+from safeclient._fetcher.base import requests_of
+from safeclient._fetcher.s3 import S3Fetcher
+from safeclient._transfer import download
 from safeclient._util.sizes import format_size
-from safeclient._util.text import printable
 
 _AT_ONCE = 16
+_AHEAD = 2000  # enough to give the bar a total, and to go on past a large object
 _WOULD_FAIL_THE_REST = (CredentialsError, NoProgressError, NoSpaceError)
 
 
@@ -71,12 +73,23 @@ def run(arguments: argparse.Namespace) -> int:
         transient=True,
         disable=not console.is_terminal,
     ) as progress:
-        copier = _Copier(fetcher, progress)
-        copier.copy_all(copies)
-    if copier.files:
-        plural = "" if copier.files == 1 else "s"
-        print(f"Copied {copier.files:,} file{plural}, {format_size(copier.bytes)}.")
-    return 1 if copier.failed else 0
+        bar, listed_bytes = progress.add_task("", total=None), 0
+
+        def add_to_total(copy: _Copy) -> _Copy:
+            nonlocal listed_bytes
+            listed_bytes += copy.size or 0
+            progress.update(bar, total=listed_bytes or None)
+            return copy
+
+        advance = functools.partial(progress.advance, bar)
+        batch = Batch(_WOULD_FAIL_THE_REST, console)
+        sizes = batch.run(
+            lambda c: _copy(fetcher, c, advance), map(add_to_total, copies), _AT_ONCE, _AHEAD
+        )
+        total = sum(sizes)
+    if files := batch.succeeded:
+        print(f"Copied {files:,} file{'s' * (files != 1)}, {format_size(total)}.")
+    return 1 if batch.failed else 0
 
 
 def _to_standard_output(fetcher: S3Fetcher, url: str) -> int:
@@ -145,59 +158,8 @@ def _path_inside(copy: _Copy) -> Path:
     raise InvalidArgumentError(f"skipped {copy.url}: {why}")
 
 
-class _Copier:
-    """One object's failure is reported and the rest go on, unless they would all meet it too."""
-
-    def __init__(self, fetcher: S3Fetcher, progress: rich.progress.Progress) -> None:
-        self.files = self.bytes = self.failed = 0
-        self._fetcher, self._progress = fetcher, progress
-        self._bar = progress.add_task("", total=None)
-        self._calls: dict[str, Call] = {}
-        self._stopping = False
-
-    def copy_all(self, copies: Iterator[_Copy]) -> None:
-        running: set[concurrent.futures.Future[int]] = set()
-        listed_bytes = 0
-        pool = concurrent.futures.ThreadPoolExecutor(_AT_ONCE)
-        try:
-            for copy in copies:
-                listed_bytes += copy.size or 0
-                self._progress.update(self._bar, total=listed_bytes or None)
-                running.add(pool.submit(self._copy, copy))
-                if len(running) >= 2000:  # far enough ahead to give the bar a total
-                    running = self._collect(running, len(running) // 2)
-            self._collect(running, len(running))
-        finally:
-            self._stopping = True
-            for call in list(self._calls.values()):
-                call.cancelled = True
-            pool.shutdown(cancel_futures=True)  # waits, so that each removes its partial file
-
-    def _collect(
-        self, running: set["concurrent.futures.Future[int]"], count: int
-    ) -> set["concurrent.futures.Future[int]"]:
-        finished = set()
-        for future in itertools.islice(concurrent.futures.as_completed(running), count):
-            finished.add(future)
-            try:
-                self.bytes += future.result()
-                self.files += 1
-            except _WOULD_FAIL_THE_REST:
-                raise
-            except SafeClientError as error:
-                self.failed += 1
-                self._progress.console.print(f"safeclient: {printable(str(error))}", emoji=False)
-        return running - finished
-
-    def _copy(self, copy: _Copy) -> int:
-        def watch(call: Call) -> None:
-            call.on_progress = lambda count: self._progress.advance(self._bar, count)
-            self._calls[copy.url] = call
-            call.cancelled = self._stopping
-
-        path = _path_inside(copy)
-        try:
-            self._fetcher._download(copy.url, path, watch=watch)
-        finally:
-            self._calls.pop(copy.url, None)
-        return path.stat().st_size
+def _copy(fetcher: S3Fetcher, copy: _Copy, on_progress: Callable[[int], object]) -> int:
+    path, context = _path_inside(copy), requests_of(fetcher).context_for(copy.url)
+    context.on_progress = on_progress
+    download.save(context, path)
+    return path.stat().st_size

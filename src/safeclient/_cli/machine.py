@@ -4,18 +4,16 @@ import errno
 import fcntl
 import mmap
 import os
-import queue
 import resource
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from safeclient._cache import layout
 from safeclient._errors import CacheError
-from safeclient._os.file_locks import is_byte_locked, try_lock_byte
-from safeclient._os.node import lock_excludes
+from safeclient._os.file_locks import is_byte_locked, lock_excludes, try_lock_byte
+from safeclient._os.thread_pool import Task
 from safeclient._shared_list.launch import in_user_namespace
 from safeclient._shared_list.shared_list import SharedList
 from safeclient._util.sizes import format_size
@@ -58,20 +56,10 @@ def check(cache: Path | None, timeout: float) -> Iterator[tuple[str, Finding]]:
 
 def _attempt(function: Callable[[], Finding], advice: str, timeout: float) -> Finding:
     """On a thread, since a call on a network file system can hang for good."""
-    outcome: queue.SimpleQueue[Finding | Exception] = queue.SimpleQueue()
-
-    def run() -> None:
-        try:
-            outcome.put(function())
-        except Exception as error:
-            outcome.put(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    try:
-        found = outcome.get(timeout=timeout)
-    except queue.Empty:
-        found = TimeoutError(f"no answer in {timeout:g} s")
-    return Finding(FAILED, f"{found}. {advice}") if isinstance(found, Exception) else found
+    task = Task(function).start()
+    if not task.wait(timeout):
+        return Finding(FAILED, f"no answer in {timeout:g} s. {advice}")
+    return Finding(FAILED, f"{task.error}. {advice}") if task.error else task.result()
 
 
 def _kernel() -> Finding:

@@ -62,7 +62,7 @@ class Requests:
 
 
 def requests_of(fetcher: "BaseFetcher") -> Requests:
-    return fetcher._requests  # noqa: SLF001
+    return fetcher._requests
 
 
 def _letting_go(method: Callable[P, T]) -> Callable[P, T]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from safeclient._backends.local import LocalBackend
 from safeclient._backends.s3.backend import S3Backend
-from safeclient._backends.s3.endpoint import shared_endpoint
+from safeclient._backends.s3.endpoint import Endpoint, shared_endpoint
 from safeclient._backends.s3.settings import Settings, complete
 from safeclient._backends.s3.url import is_s3
 from safeclient._boto.credential_chain import Keys, cleaned
@@ -90,8 +90,13 @@ class S3Fetcher(BaseFetcher):
 
         Makes parent folders, and replaces an existing file. The cache is not used.
         """
-        save = super() if is_s3(check_path("remote", remote)) else local_files
-        save.download_file(remote, local, self._requests.timeout if timeout is None else timeout)
+        source = self if is_s3(check_path("remote", remote)) else local_files
+        seconds = self._requests.timeout if timeout is None else timeout
+        BaseFetcher.download_file(source, remote, local, seconds)
+
+
+def endpoint_of(fetcher: S3Fetcher) -> Endpoint:
+    return fetcher._endpoint
 
 
 def _explicit_keys(

@@ -17,7 +17,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from safeclient._errors import InvalidArgumentError
-from safeclient._fetcher.fetcher import S3Fetcher
+from safeclient._fetcher.s3 import S3Fetcher
 
 
 class Handler:

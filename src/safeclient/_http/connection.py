@@ -178,7 +178,9 @@ class Connection:
             if len(data) > allowed:
                 self._parser.feed_data(data[:allowed])
                 if not message.has_head:
-                    raise InvalidResponse(f"its headers pass the limit of {LONGEST_HEAD // 1024} KiB")
+                    raise InvalidResponse(
+                        f"its headers pass the limit of {LONGEST_HEAD // 1024} KiB"
+                    )
                 data = data[allowed:]
         self._parser.feed_data(data)
 

@@ -103,7 +103,9 @@ class delay_fork:
             return
         for _ in polls(LONGEST_FORK, longest_pause=0.002, cancellable=False):
             process.delays[self] = me, (now := time.monotonic()) + self._seconds
-            if not any(thread != me and now < end for thread, end in process.forking.copy().items()):
+            if not any(
+                thread != me and now < end for thread, end in process.forking.copy().items()
+            ):
                 return
             process.delays.pop(self)
             if me in _delaying_threads(process):

@@ -24,6 +24,7 @@ from safeclient._os.wait import Cancelled, CancelScope, current, polls
 
 K = TypeVar("K")
 T = TypeVar("T")
+_Kinds = type[Exception] | tuple[type[Exception], ...]
 
 
 class NoRoom(Exception):
@@ -74,11 +75,12 @@ class Window(Generic[K, T]):
         fetch: Callable[[K], T],
         concurrency: int,
         budget: float = math.inf,
-        stop_at_failure: bool = False,
+        stop_at: _Kinds = (),
     ) -> None:
+        """An error of a kind in `stop_at` cancels all the other jobs."""
         self.concurrency = concurrency
         self.keys: collections.deque[K] = collections.deque()
-        self._fetch, self._limit, self._stop_at_failure = fetch, budget, stop_at_failure
+        self._fetch, self._limit, self._stop_at = fetch, budget, stop_at
         self._begin()
 
     def _begin(self) -> None:
@@ -139,7 +141,9 @@ class Window(Generic[K, T]):
         """Cancel all jobs. Without `wait` it takes no lock, so a finaliser may call it."""
         self.scope.cancelled = True
         self._waiting.clear()
-        for _ in polls(60, cancellable=False) if wait and self._process is current_process() else ():
+        for _ in (
+            polls(60, cancellable=False) if wait and self._process is current_process() else ()
+        ):
             if not self._lanes:
                 break
         self.keys.clear()
@@ -155,8 +159,8 @@ class Window(Generic[K, T]):
     def _submit(self, key: K, place: int) -> Task[T]:
         budget, lanes = self._budget, self._lanes
         share = functools.partial(budget.reserve, budget.oldest + place)
-        stop = self.scope if self._stop_at_failure else None
-        job = functools.partial(_run, self._fetch, key, share if budget.limit < math.inf else None, stop)
+        reserves = share if budget.limit < math.inf else None
+        job = functools.partial(_run, self._fetch, key, reserves, self._stop_at, self.scope)
         self._waiting.append(task := Task(job, self.scope))
         if len(lanes) < self.concurrency:
             lanes.add(lane := object())
@@ -185,15 +189,18 @@ class Window(Generic[K, T]):
 
 
 def _run(
-    fetch: Callable[[K], T], key: K, share: Callable[[int], None] | None, stop: CancelScope | None
+    fetch: Callable[[K], T],
+    key: K,
+    share: Callable[[int], None] | None,
+    stop_at: _Kinds,
+    scope: CancelScope,
 ) -> T:
     outer = _job.reserve
     try:
         _job.reserve = share
         return fetch(key)
-    except BaseException:
-        if stop:
-            stop.cancelled = True
+    except stop_at:
+        scope.cancelled = True
         raise
     finally:
         _job.reserve = outer

@@ -95,7 +95,9 @@ class Retries:
     def _as_error(self, failure: RequestFailure) -> SafeClientError:
         context = self._context
         if failure.action is not RetryAction.NONE and context.deadline.left() <= 0:
-            error = context.error(NoProgressError, f"no progress for {context.timeout:g} s: {failure}")
+            error = context.error(
+                NoProgressError, f"no progress for {context.timeout:g} s: {failure}"
+            )
         else:
             error = context.error(failure.error, failure)
             error.errno = failure.errno or error.errno

@@ -1,5 +1,6 @@
 """What went wrong with one request, sorted by what can be done about it. No I/O here."""
 
+# ruff: noqa: PIE796
 import enum
 import math
 import socket
@@ -11,6 +12,8 @@ from safeclient._request.retry import NEVER, RetryPolicy
 
 
 class RetryAction(enum.Enum):
+    """Policies that look alike are distinct, and count their tries apart."""
+
     NONE = NEVER
     BACK_OFF = RetryPolicy()
     RECONNECT = RetryPolicy(immediate=1)  # in case the connection was only stale

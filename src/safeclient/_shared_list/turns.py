@@ -12,15 +12,15 @@ import contextlib
 import errno
 import logging
 import socket
-import time
 import weakref
 from collections.abc import Iterator
 
-from safeclient._os.fork import Descriptor
+from safeclient._os.file_locks import Descriptor
+from safeclient._os.wait import polls
 from safeclient._shared_list import holders
 from safeclient._shared_list.buffer import Buffer
 
-PATIENCE = 600.0
+STALL_TIMEOUT = 600.0
 
 log = logging.getLogger("safeclient")
 
@@ -55,15 +55,10 @@ def is_announced(label: str) -> bool:
 
 
 def _wait_to_bind(name: str, label: str) -> Descriptor | None:
-    written, deadline = 0, time.monotonic() + PATIENCE
-    while not (bound := _try_to_bind(name)):
-        if time.monotonic() >= deadline:
-            before, written = written, holders.bytes_written(label)
-            if written == before:
-                return None
-            deadline = time.monotonic() + PATIENCE
-        time.sleep(0.01)
-    return bound
+    for _ in polls(STALL_TIMEOUT, lambda: holders.bytes_written(label)):
+        if bound := _try_to_bind(name):
+            return bound
+    return None
 
 
 def _try_to_bind(name: str) -> Descriptor | None:

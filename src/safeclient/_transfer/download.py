@@ -128,7 +128,7 @@ def _fill(
     as_they_come = checksum if whole and (whole.can_be_joined or not later) else None
     copy = functools.partial(_copy, sink, start, as_they_come)
     first.end = min(start + step, end)
-    parts = Window(copy, PARTS_AT_ONCE, stop_at_failure=True)
+    parts = Window(copy, PARTS_AT_ONCE, stop_at=Exception)
     try:
         parts.extend(RangeReader(context, at, min(at + step, end), version) for at in later)
         # The first part stays with this thread, and is cancelled with the others.

@@ -101,7 +101,9 @@ class ObjectReader(io.RawIOBase):
             else:
                 self._run_length = 0
             # Fetch as far ahead as the caller has asked for, or has read without a jump.
-            reach = min(max(wanted, self._run_length, _SMALLEST_BLOCK), _LARGEST_BLOCK * _MOST_AHEAD)
+            reach = min(
+                max(wanted, self._run_length, _SMALLEST_BLOCK), _LARGEST_BLOCK * _MOST_AHEAD
+            )
             step = min(max(reach // 4, _FIRST_BLOCK), _LARGEST_BLOCK, reach)
             first = coming.keys[-1].stop if coming else position
             starts = range(first, min(position + reach, size), step)

@@ -38,7 +38,7 @@ def _read(context: Context, slices: Sequence[Slice]) -> list[bytes]:
     if len(groups := _merged(spans)) == 1:
         fetch(groups[0])
         return results
-    window = Window(fetch, download.PARTS_AT_ONCE, stop_at_failure=True)
+    window = Window(fetch, download.PARTS_AT_ONCE, stop_at=Exception)
     try:
         window.extend(groups)
         _check_one_version(context, window.results())
@@ -66,7 +66,7 @@ def _merged(spans: Sequence[tuple[int, int]]) -> list[list[int]]:
 
 
 def _check_one_version(context: Context, answers: list[tuple[int, Version]]) -> None:
-    """The requests do not wait for a first one to learn the version, so it is checked afterwards."""
+    """No request waits for a first one to learn the version, so it is checked afterwards."""
     versions = [version for start, version in answers if start < version.size]
     beyond_the_end = [start for start, version in answers if start >= version.size]
     if len(versions) > 1 and not all(version.can_be_pinned for version in versions):

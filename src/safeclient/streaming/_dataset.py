@@ -10,10 +10,10 @@ import numpy as np
 import numpy.typing as npt
 
 import safeclient
-from safeclient._backends.s3.url import without_secrets
 from safeclient._errors import InvalidArgumentError
 from safeclient._os.fork import current_process
 from safeclient._util.sizes import parse_size
+from safeclient._util.text import without_secrets
 from safeclient.streaming import _shared_state, _stock
 from safeclient.streaming._download import Downloader, Hook
 from safeclient.streaming._folders import Use, announce

@@ -1,38 +1,46 @@
 """Which downloader a remote goes to, how often it is tried, and how its failures read."""
 
-import concurrent.futures
 import functools
 import os
 import re
-import time
 import urllib.parse
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
 import safeclient
-from safeclient._backends.s3.url import without_secrets
 from safeclient._errors import (
     AccessDeniedError,
+    IntegrityError,
     InvalidArgumentError,
     NoProgressError,
     NoSpaceError,
     NotFoundError,
+    ObjectChangedError,
     SafeClientError,
     TransferError,
     from_os_error,
 )
-from safeclient._fetcher.fetcher import default_fetcher
-from safeclient._os import thread_pool
-from safeclient._util.backoff import backoff
-from safeclient._util.text import printable
+from safeclient._fetcher.base import requests_of
+from safeclient._fetcher.s3 import default_fetcher
+from safeclient._os.atomic_file import staging
+from safeclient._os.partial_files import last_write
+from safeclient._os.thread_pool import Task
+from safeclient._os.wait import polls
+from safeclient._request.retry import NEVER, RetryPolicy, retry
+from safeclient._util.text import printable, without_secrets
 from safeclient.streaming import _stock
-from safeclient.streaming._staging import last_write, staging
 
 T = TypeVar("T")
 Hook = Callable[[str, str, float], object]
 
 _PERMANENT = (NotFoundError, AccessDeniedError, InvalidArgumentError, NoSpaceError)
+_REMOVED_FROM_OUTSIDE = RetryPolicy(tries=11, immediate=11)  # a local file, in mid-download
+_OURS: dict[type[OSError], type[SafeClientError]] = {
+    FileNotFoundError: NotFoundError,
+    PermissionError: AccessDeniedError,
+    TimeoutError: NoProgressError,
+}
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]*)://|(dbfs):/", re.IGNORECASE)
 S3_SCHEMES = ("s3", "s3a")
 
@@ -59,21 +67,25 @@ def without_file_scheme(remote: str) -> str:
     return urllib.parse.unquote(urllib.parse.urlsplit(remote).path)
 
 
-def patience(timeout: float) -> float:
+def stall_timeout(timeout: float) -> float:
     """How long to watch another's download stand still. Its own timeout tells more, so wait."""
     return 1.25 * timeout + 1
 
 
 def with_retries(attempt: Callable[[], T], download_retry: int) -> T:
     """Try `download_retry` times in all, as streaming counts, unless trying again cannot help."""
-    for failures in range(1, download_retry):
-        try:
-            return attempt()
-        except _PERMANENT:
-            raise
-        except SafeClientError:
-            time.sleep(backoff(failures + 3, float("inf")))
-    return attempt()
+    policy = RetryPolicy(tries=download_retry, first_pause=0.4)
+
+    def classify(error: Exception) -> RetryPolicy:
+        if isinstance(error, NotFoundError) and not error.url:
+            return _REMOVED_FROM_OUTSIDE
+        if not isinstance(error, SafeClientError) or isinstance(error, _PERMANENT):
+            return NEVER
+        # The fetcher has started such a download over already, as often as it is worth.
+        is_exhausted = error.url and isinstance(error, IntegrityError | ObjectChangedError)
+        return NEVER if is_exhausted else policy
+
+    return retry(attempt, classify)
 
 
 @dataclass(frozen=True)
@@ -99,7 +111,7 @@ class Downloader:
 
     def prepare_for_workers(self, remote: str) -> None:
         if self.hook is None and scheme_of(remote) in S3_SCHEMES:
-            (self.fetcher or default_fetcher())._prepare_for_workers(remote)
+            requests_of(self.fetcher or default_fetcher()).prepare_for_workers(remote)
 
     def fetch(
         self,
@@ -121,17 +133,19 @@ class Downloader:
         hook = _stock.download_with_streaming if self.hook is None else self.hook
         os.makedirs(os.path.dirname(staged), exist_ok=True)
         # On another thread, because foreign code may never return.
-        call = thread_pool.start_or_run(functools.partial(hook, remote, staged, timeout))
-        failure = f"Cannot download {shown(remote)}"
-        written, deadline = 0, time.monotonic() + patience(timeout)
-        while not concurrent.futures.wait([call], min(timeout / 4, 1)).done:
+        call = Task(functools.partial(hook, remote, staged, timeout)).start()
+        failure, written = f"Cannot download {shown(remote)}", 0.0
+
+        def progress() -> float:
+            nonlocal written
             if written < (written := last_write(os.path.dirname(staged))):
-                deadline = time.monotonic() + patience(timeout)
                 on_progress()
-            elif time.monotonic() > deadline:
-                raise NoProgressError(f"{failure}: nothing was written for {timeout:g} s")
-        if error := call.exception():
-            raise _restate(error, failure, remote) from error
+            return written
+
+        if not any(call.wait() for _ in polls(stall_timeout(timeout), progress)):
+            raise NoProgressError(f"{failure}: nothing was written for {timeout:g} s")
+        if call.error:
+            raise _restate(call.error, failure, remote) from call.take_error()
         if not os.path.isfile(staged):
             raise TransferError(f"{failure}: download_file returned without writing the file")
 
@@ -143,17 +157,14 @@ class Downloader:
             os.replace(os.path.join(stage, name), local)
 
 
-def _restate(error: BaseException, failure: str, remote: str) -> SafeClientError:
+def _restate(error: BaseException, failure: str, remote: str) -> Exception:
     """Name the object, in a class that a DataLoader can raise again in the training process."""
     if isinstance(error, OSError) and error.errno and not isinstance(error, SafeClientError):
         return from_os_error(error, failure)
     reason = printable(str(error).replace(remote, shown(remote)))
-    message = f"{failure}: {type(error).__name__}: {reason}"
-    for theirs, ours in [
-        (FileNotFoundError, NotFoundError),
-        (PermissionError, AccessDeniedError),
-        (TimeoutError, NoProgressError),
-    ]:
-        if isinstance(error, theirs):
-            return ours(message)
-    return TransferError(message)
+    ours = next(
+        (ours for theirs, ours in _OURS.items() if isinstance(error, theirs)), TransferError
+    )
+    restated = ours(f"{failure}: {type(error).__name__}: {reason}")
+    restated.url = shown(remote)
+    return restated

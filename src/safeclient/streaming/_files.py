@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import safeclient
+from safeclient._cache.cache import store_of
 from safeclient._cache.layout import charge
 from safeclient._cache.origin import Origin
 from safeclient._errors import InvalidArgumentError, NoProgressError, NoSpaceError, NotFoundError
-from safeclient._os import thread_pool
+from safeclient._fetcher.base import requests_of
+from safeclient._fetcher.s3 import local_files
+from safeclient._os.window import Window, fetch_in_order
 from safeclient.streaming._download import (
     S3_SCHEMES,
     Downloader,
@@ -22,7 +25,7 @@ from safeclient.streaming._download import (
     with_retries,
     without_file_scheme,
 )
-from safeclient.streaming._origins import FileOrigin
+from safeclient.streaming._origins import HookOrigin
 from safeclient.streaming._shard_facts import PINNING_BYTE, ShardFacts
 
 _READS_AT_ONCE = 16
@@ -45,7 +48,7 @@ class SampleFiles:
         self._s3 = None
         if self.downloader.hook is None and scheme_of(self.remote) in S3_SCHEMES:
             self._s3 = self.downloader.fetcher or safeclient.S3Fetcher()
-            self._s3._prepare_for_workers(self.remote)
+            requests_of(self._s3).prepare_for_workers(self.remote)
         # An estimate for pacing, so a lost update does no harm.
         self.typical_size = 0.0
 
@@ -65,23 +68,23 @@ class SampleFiles:
     def locate(self, url: str) -> tuple[str, Origin]:
         """A file's name in the cache, and where it comes from."""
         if self._s3:
-            from_s3 = self._s3._origin(url, self.timeout)
+            from_s3 = requests_of(self._s3).origin(url, self.timeout)
             return from_s3.name, from_s3
-        other = FileOrigin(url, self.downloader, self.timeout)
-        return other.name, other
+        if self.downloader.hook is None and not scheme_of(url):
+            local = requests_of(local_files).origin(url, self.timeout)
+            return local.name, local
+        return url, HookOrigin(url, self.downloader, self.timeout)
 
     def _read_all(self, urls: list[str]) -> list[bytes]:
         """Concurrently, because under random access nothing has been prefetched."""
-        contents = []
-        for start in range(0, len(urls), _READS_AT_ONCE):
-            reads = [functools.partial(self._read, u) for u in urls[start : start + _READS_AT_ONCE]]
-            others = [thread_pool.submit(read) for read in reads[1:]]
-            contents += [reads[0](), *map(thread_pool.result_or_run, others, reads[1:])]
-        return contents
+        if len(urls) == 1:
+            return [self._read(urls[0])]
+        window = Window(self._read, _READS_AT_ONCE)
+        return [task.result() for task in fetch_in_order(window, urls, len(urls))]
 
     def _read(self, url: str) -> bytes:
         name, origin = self.locate(url)
-        store = self.cache._store
+        store = store_of(self.cache)
         if (content := store.peek(name)) is None:
             get = functools.partial(store.get, name, origin, self.timeout)
             content = with_retries(get, self.download_retry)
@@ -104,7 +107,7 @@ class SampleFiles:
 
     def _pin(self, url: str, pins: contextlib.ExitStack, patience: float) -> Path:
         name, origin = self.locate(url)
-        store = self.cache._store
+        store = store_of(self.cache)
         path = with_retries(
             lambda: pins.enter_context(store.pin(name, origin, patience)), self.download_retry
         )

@@ -17,16 +17,15 @@ import secrets
 import shutil
 import tempfile
 import threading
-import time
 import weakref
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from safeclient._errors import InvalidArgumentError, NoProgressError, from_os_error
-from safeclient._os.file_locks import try_lock_byte, unlock_bytes
-from safeclient._os.fork import Descriptor, ProcessLocal
-from safeclient.streaming._locks import lock_if_abandoned, wait_for_lock
+from safeclient._errors import InvalidArgumentError, NoProgressError, from_os_error, suppress
+from safeclient._os.file_locks import Descriptor, try_lock, try_lock_byte, unlock_bytes
+from safeclient._os.fork import ProcessLocal
+from safeclient._os.wait import polls
 from safeclient.streaming._shared_state import ROOT, own_files, path_for
 
 _SECONDS_FOR_A_RIVAL_TO_EXIT = 2.0
@@ -56,20 +55,23 @@ class Use:
 
 def announce(use: Use, dataset: object) -> None:
     """Refuse a clash, or else make the use known for as long as this process has the dataset."""
-    deadline = time.monotonic() + _SECONDS_FOR_A_RIVAL_TO_EXIT
-    while rival := next(filter(use.clashes_with, _living_uses()), None):
-        if time.monotonic() > deadline:
-            raise InvalidArgumentError(
-                f"Reused local directory: {use.remote_by_folder} vs {rival.remote_by_folder}, in "
-                f"use by process {rival.pid}. Provide a different one. Running datasets can share "
-                "a folder only with the same remote and the same cache_limit."
-            )
+    for _ in polls(_SECONDS_FOR_A_RIVAL_TO_EXIT, longest_pause=0.1):
+        if not (rival := next(filter(use.clashes_with, _living_uses()), None)):
+            break
         if rival.pid == use.pid:
             gc.collect()
-        time.sleep(0.1)
+    if rival:
+        raise InvalidArgumentError(
+            f"Reused local directory: {use.remote_by_folder} vs {rival.remote_by_folder}, in "
+            f"use by process {rival.pid}. Provide a different one. Running datasets can share "
+            "a folder only with the same remote and the same cache_limit."
+        )
     path = path_for("use", secrets.token_hex())
     try:
-        lock = wait_for_lock(path)
+        for _ in polls(_SECONDS_TO_EMPTY_A_FOLDER):  # another may take it for an abandoned one
+            lock = Descriptor(path, os.O_RDWR | os.O_CREAT)
+            if try_lock(lock.fd) and os.fstat(lock.fd).st_nlink:
+                break
         multiprocessing.util.Finalize(dataset, _withdraw, (lock, path), exitpriority=0)
         os.write(lock.fd, json.dumps(asdict(use)).encode())
     except OSError as error:
@@ -83,9 +85,10 @@ def _withdraw(lock: Descriptor, path: str) -> None:
 
 def _living_uses() -> Iterator[Use]:
     for path in own_files("use"):
-        if lock := lock_if_abandoned(path):
-            _withdraw(lock, path)
-            continue
+        with suppress(OSError), Descriptor(path, os.O_RDWR) as lock:
+            if try_lock(lock.fd) and os.fstat(lock.fd).st_nlink:
+                _withdraw(lock, path)
+                continue
         # It may be starting or ending, or be of a release that describes itself otherwise.
         with contextlib.suppress(OSError, ValueError, TypeError), open(path) as file:
             yield Use(**json.load(file))
@@ -124,11 +127,9 @@ def use_temporary(folder: str, stream: object) -> None:
                     f"The temporary folder {folder} holds a dataset that safeclient did not put "
                     "there. Delete it, or name a folder with `local`."
                 )
-        deadline = time.monotonic() + _SECONDS_TO_EMPTY_A_FOLDER
-        while not try_lock_byte(file.fd, byte, shared=True):
-            if time.monotonic() > deadline:
-                raise NoProgressError(f"Another process has been emptying {folder} for too long")
-            time.sleep(0.01)
+        waits = polls(_SECONDS_TO_EMPTY_A_FOLDER)
+        if not any(try_lock_byte(file.fd, byte, shared=True) for _ in waits):
+            raise NoProgressError(f"Another process has been emptying {folder} for too long")
         os.makedirs(folder, exist_ok=True)
         mark.touch()
 

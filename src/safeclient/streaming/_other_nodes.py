@@ -7,8 +7,8 @@ at is no such sign, so each node posts its first outcome of each epoch: left at 
 
 import collections
 
-from safeclient._os import launch
 from safeclient._errors import SafeClientError
+from safeclient._os import launch
 
 _RULE = "Every rank has to make the same iterators over the dataset, and load the same state."
 _MOST_SKIPS_POSTED = 4

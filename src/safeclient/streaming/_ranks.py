@@ -10,15 +10,15 @@ import itertools
 import logging
 import os
 import secrets
-import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from safeclient._errors import InvalidArgumentError, NoProgressError
 from safeclient._os import launch
-from safeclient._os import node as _node
 from safeclient._os.fork import ProcessLocal
 from safeclient._os.launch import Group
+from safeclient._os.node import lock_scope
+from safeclient._os.wait import polls
 from safeclient.streaming import _peers
 from safeclient.streaming._peers import Board, Description, NodeBoard, Post, StoreBoard
 from safeclient.streaming._shared_state import ROOT
@@ -27,7 +27,6 @@ _log = logging.getLogger("safeclient.streaming")
 
 _SECONDS_FOR_A_LENGTH = 10.0
 _SECONDS_WITHOUT_A_GROUP = 120.0  # such tasks may have nothing to do with each other
-_POLL_SECONDS = 0.02
 _CHOOSE = (
     "Pass split_across_ranks=True if the ranks share one dataset, or split_across_ranks=False if "
     "each is to read the whole of its own."
@@ -325,7 +324,7 @@ def _node_of(group: Group) -> str:
     first_rank = None
     if found and found.size == group.size and found.local_rank is not None:
         first_rank = group.rank - found.local_rank
-    return digest(_node.lock_scope(ROOT), first_rank)
+    return digest(lock_scope(ROOT), first_rank)
 
 
 def _board_of(layout: Layout) -> NodeBoard:
@@ -346,10 +345,7 @@ def _check_numbering(layout: Layout, group: Group, dataset: int) -> None:
 
 
 def _watch(board: Board, ranks: Sequence[int], timeout: float) -> Iterator[list[Post | None]]:
-    for _ in range(int(timeout / _POLL_SECONDS)):
-        yield _peers.read(board, ranks)
-        time.sleep(_POLL_SECONDS)
-    yield _peers.read(board, ranks)
+    return (_peers.read(board, ranks) for _ in polls(timeout))
 
 
 def _nobody_came(timeout: float) -> NoProgressError:

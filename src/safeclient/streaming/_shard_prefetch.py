@@ -7,12 +7,11 @@ A prefetch that fails is dropped: the read that needs the shard tries again, and
 import collections
 import functools
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 
 import numpy as np
 import numpy.typing as npt
 
-from safeclient._os import thread_pool
+from safeclient._os.thread_pool import Task
 from safeclient.streaming._shards import Shards
 from safeclient.streaming._stock import LOCAL
 
@@ -37,7 +36,7 @@ class ShardPrefetcher:
         self._expectations = shards.new_reader()
         self._next_plan = 0
         self._queue: collections.deque[int] = collections.deque()
-        self._running: dict[int, Future[object]] = {}
+        self._running: dict[int, Task[object]] = {}
         self._failed: set[int] = set()
 
     def advance(self, position: int) -> None:
@@ -54,7 +53,8 @@ class ShardPrefetcher:
     def finish(self) -> None:
         # A shard can be read a moment before its download has tidied up, and a worker exits next.
         finishing = [f for shard_id, f in self._running.items() if self._shards.has_files(shard_id)]
-        wait(finishing, _SECONDS_TO_TIDY_UP)
+        for task in finishing:
+            task.wait(_SECONDS_TO_TIDY_UP)
 
     def _plan(self, position: int) -> None:
         self._next_plan = position + max(self._window // 4, 1)
@@ -74,8 +74,8 @@ class ShardPrefetcher:
 
     def _launch(self, position: int) -> None:
         """Claims are made here, in reading order, so that a later shard never takes the room."""
-        for shard_id in [each for each, future in self._running.items() if future.done()]:
-            if self._running.pop(shard_id).exception():
+        for shard_id in [each for each, future in self._running.items() if future.done]:
+            if self._running.pop(shard_id).error:
                 self._failed.add(shard_id)
         sizes = self._shards.peak_bytes
         while self._queue and len(self._running) < _MOST_AT_ONCE:
@@ -90,7 +90,7 @@ class ShardPrefetcher:
                 self._next_plan = min(self._next_plan, self._when_a_shard_is_done_with(position))
 
     def _start(self, shard_id: int, download: Callable[[], object]) -> None:
-        self._running[shard_id] = thread_pool.start_or_run(download)
+        self._running[shard_id] = Task(download).start()
 
     def _when_a_shard_is_done_with(self, position: int) -> int:
         coming = self._shards_of(self._sample_ids[position : position + self._window + 1])

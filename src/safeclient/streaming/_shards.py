@@ -22,13 +22,13 @@ import numpy as np
 import numpy.typing as npt
 
 from safeclient._errors import CacheError, InvalidArgumentError, NoSpaceError, SafeClientError
+from safeclient._os.partial_files import sweep_staging
 from safeclient._util.sizes import format_size
 from safeclient.streaming._expectations import Expectations, expected_shards
 from safeclient.streaming._room import Urgency, choose_victims
 from safeclient.streaming._shard_facts import FIRST_CLAIM_BYTE
 from safeclient.streaming._shard_facts import ShardFacts as ShardFacts  # old pickles name it here
 from safeclient.streaming._shared_state import ByteLock
-from safeclient.streaming._staging import sweep
 from safeclient.streaming._stock import LOCAL, PREPARING, REMOTE, DatasetBase
 from safeclient.streaming._waiting import Watch, publish_failure, stream_of, url_of
 
@@ -185,7 +185,7 @@ class Shards:
             return True
         if self._state.is_locked(FIRST_CLAIM_BYTE + int(shard_id)):
             return False
-        sweep(stream_of(self._dataset, shard_id)._local_path())
+        sweep_staging(stream_of(self._dataset, shard_id)._local_path())
         self._settle(shard_id)
         return True
 

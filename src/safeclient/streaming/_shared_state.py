@@ -19,7 +19,6 @@ import mmap
 import multiprocessing
 import multiprocessing.util
 import os
-import time
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -28,9 +27,9 @@ import numpy as np
 import numpy.typing as npt
 
 from safeclient._errors import AccessDeniedError, CacheError, NoProgressError
-from safeclient._os.file_locks import is_byte_locked, try_lock_byte, unlock_bytes
-from safeclient._os.fork import Descriptor, current_process
-from safeclient._util.backoff import backoff
+from safeclient._os.file_locks import Descriptor, is_byte_locked, try_lock_byte, unlock_bytes
+from safeclient._os.fork import current_process
+from safeclient._os.wait import polls
 
 ROOT = "/dev/shm"
 _MEMBERS, MUTEX, FIRST_FREE_BYTE = range(3)
@@ -65,7 +64,7 @@ def sweep() -> None:
 
 
 class ByteLock:
-    """A held lock. `close` never waits, so a finaliser may call it. It does nothing in a child."""
+    """A held lock. Dropping it or `close` releases it, without waiting. Not so in a child."""
 
     def __init__(self, file: Descriptor, byte: int) -> None:
         self._file, self._byte = file, byte
@@ -79,9 +78,6 @@ class ByteLock:
         if self.is_held:
             unlock_bytes(self._file.fd, self._byte)  # a child may not have closed its copy yet
             self._file.close()
-
-    def __del__(self) -> None:
-        self.close()
 
     def __enter__(self) -> "ByteLock":
         return self
@@ -124,14 +120,11 @@ class SharedState:
         return None
 
     def lock(self, byte: int = MUTEX, timeout: float = _LONGEST_WAIT) -> ByteLock:
-        """Time is counted in pauses, so that a suspended job does not use it up."""
-        lock, waited, pause = ByteLock(file := _reopen(self.fd), byte), 0.0, 0.0001
-        while not try_lock_byte(file.fd, byte):
-            if waited > timeout:
-                raise NoProgressError(f"Another process has locked {self.path} for {timeout:g} s")
-            time.sleep(pause)
-            waited, pause = waited + pause, min(2 * pause, 0.005)
-        return lock
+        file = _reopen(self.fd)
+        for _ in polls(timeout, longest_pause=0.005, cancellable=False):
+            if try_lock_byte(file.fd, byte):
+                return ByteLock(file, byte)
+        raise NoProgressError(f"Another process has locked {self.path} for {timeout:g} s")
 
     def is_locked(self, byte: int) -> bool:
         return is_byte_locked(self.fd, byte)
@@ -178,8 +171,7 @@ def _reopen(fd: int) -> Descriptor:
 
 
 def _join(path: str, size: int) -> Descriptor:
-    deadline, failures = time.monotonic() + _LONGEST_WAIT, 0
-    while time.monotonic() < deadline:
+    for _ in polls(_LONGEST_WAIT, cancellable=False):
         with contextlib.ExitStack() as cleanup:
             file = cleanup.enter_context(Descriptor(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW))
             status = os.fstat(file.fd)
@@ -203,8 +195,6 @@ def _join(path: str, size: int) -> Descriptor:
                 try_lock_byte(file.fd, _MEMBERS, shared=True)
                 cleanup.pop_all()
                 return file
-        failures += 1
-        time.sleep(backoff(min(failures, 4), math.inf) / 10)
     raise NoProgressError(f"Another process has been setting up {path} for {_LONGEST_WAIT:g} s")
 
 

@@ -1,10 +1,8 @@
 """A Stream that downloads through safeclient, and names a shard only once it is checked."""
 
 import contextlib
-import errno
 import functools
 import os
-import time
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,9 @@ from safeclient._errors import (
     NotFoundError,
     from_os_error,
 )
+from safeclient._os.atomic_file import is_staged, staging
+from safeclient._os.partial_files import last_staged_write, sweep_staging
+from safeclient._os.wait import polls
 from safeclient._util.text import printable
 from safeclient.streaming import _stock
 from safeclient.streaming._adopt import adopt
@@ -26,9 +27,7 @@ from safeclient.streaming._download import (
     without_file_scheme,
 )
 from safeclient.streaming._folders import use_temporary
-from safeclient.streaming._staging import is_staged, last_write_for, staging, sweep
 
-_REMOVALS = 10  # times that a download starts over after its file is removed from outside
 _SECONDS_FOR_THE_FIRST_RANK = 2.0
 
 
@@ -94,18 +93,15 @@ class Stream(_stock.StreamBase):
 
     def _index_is_coming(self) -> bool:
         """The node's first rank downloads it, unless that rank is late or has another folder."""
-        deadline = time.monotonic() + _SECONDS_FOR_THE_FIRST_RANK
-        while time.monotonic() < deadline:
-            if last_write_for(self._local_path(), "index.json.tmp"):
-                return True
-            if os.path.exists(self._local_path("index.json")):
-                return True
-            time.sleep(0.01)
-        return False
+        folder, index = self._local_path(), self._local_path("index.json")
+        return any(
+            last_staged_write(folder, "index.json.tmp") or os.path.exists(index)
+            for _ in polls(_SECONDS_FOR_THE_FIRST_RANK)
+        )
 
     def set_up_local(self, shards: list[_stock.Shard], cache_usage_per_shard: Any) -> None:
         """Bring the local folder into a consistent state, clearing up after a killed job."""
-        sweep(self._local_path())
+        sweep_staging(self._local_path())
         # Our datasets check each shard at its first read, and other ranks may be reading already.
         if not _stock.is_building_ours():
             for shard in shards:
@@ -120,20 +116,11 @@ class Stream(_stock.StreamBase):
         for raw, zipped in shard.file_pairs:
             if not os.path.isfile(self._local_path(raw.basename)):
                 self._check_hash_is_known(zipped or raw)
-                attempt = functools.partial(self._prepare_despite_removals, shard, raw, zipped)
+                attempt = functools.partial(self._prepare_file, shard, raw, zipped)
                 with_retries(attempt, self.download_retry)
             if zipped and not self.safe_keep_zip:
                 Path(self._local_path(zipped.basename)).unlink(missing_ok=True)
         return self._bytes_on_disk(shard) - before
-
-    def _prepare_despite_removals(self, shard: _stock.Shard, raw: Any, zipped: Any) -> None:
-        for _ in range(_REMOVALS):
-            try:
-                return self._prepare_file(shard, raw, zipped)
-            except NotFoundError as error:
-                if error.errno != errno.ENOENT:  # not a local file's absence
-                    raise
-        self._prepare_file(shard, raw, zipped)
 
     def _prepare_file(self, shard: _stock.Shard, raw: Any, zipped: Any) -> None:
         source = zipped or raw

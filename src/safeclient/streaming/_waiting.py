@@ -7,9 +7,9 @@ import numpy as np
 
 from safeclient import _errors
 from safeclient._errors import NoProgressError, SafeClientError, TransferError
-from safeclient.streaming._download import patience, shown
+from safeclient._os.partial_files import last_staged_write
+from safeclient.streaming._download import shown, stall_timeout
 from safeclient.streaming._shared_state import SharedState
-from safeclient.streaming._staging import last_write_for
 from safeclient.streaming._stock import PREPARING, DatasetBase
 from safeclient.streaming._stream import Stream
 
@@ -30,7 +30,7 @@ class Watch:
     def __init__(self, dataset: DatasetBase, state: SharedState) -> None:
         self._dataset, self._states, self._failures = dataset, state["states"], state["failures"]
         self._began_ns = time.time_ns()
-        self._seen: dict[int, int] = {}
+        self._seen: dict[int, float] = {}
         self._looked = self._moved = time.monotonic()
 
     def raise_if_failed(self, shard_id: int) -> None:
@@ -53,9 +53,11 @@ class Watch:
         seen, allowed = {}, 0.0
         for each in awaited:
             stream = stream_of(dataset, each)
-            seen[each] = last_write_for(stream._local_path(), stream._label(dataset.shards[each]))
+            seen[each] = last_staged_write(
+                stream._local_path(), stream._label(dataset.shards[each])
+            )
             attempts = max(stream.download_retry, 1)
-            allowed = max(allowed, attempts * (patience(stream.download_timeout) + 1))
+            allowed = max(allowed, attempts * (stall_timeout(stream.download_timeout) + 1))
         if seen != self._seen or not awaited:
             self._seen, self._moved = seen, now
         elif now - self._moved > allowed:

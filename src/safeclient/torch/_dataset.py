@@ -1,15 +1,17 @@
 """A map-style dataset with one S3 object for each sample."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from safeclient._backends.s3.url import is_directory_bucket, parse_prefix, parse_url
 from safeclient._errors import InvalidArgumentError, NotFoundError, SafeClientError
-from safeclient._fetcher.fetcher import S3Fetcher
+from safeclient._fetcher.base import requests_of
+from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._shared_list.shared_list import SharedList
+from safeclient._util.arguments import check_flag, check_optional, wrong_type
 
 Self = TypeVar("Self", bound="S3Dataset")
 
@@ -28,6 +30,8 @@ class S3Dataset(Dataset[Any]):
         with_url: Adds the URL as the last element of each item.
     """
 
+    __module__ = "safeclient.torch"
+
     def __init__(
         self,
         urls: Iterable[str],
@@ -39,18 +43,24 @@ class S3Dataset(Dataset[Any]):
     ) -> None:
         if isinstance(urls, str):
             raise InvalidArgumentError("urls must be many URLs; for a prefix, use from_prefix")
-        self.fetcher = fetcher or S3Fetcher()
-        self.transform = transform
+        for name, many in {"urls": urls, "labels": labels}.items():
+            is_many = isinstance(many, Iterable) or hasattr(many, "__getitem__")
+            if not (is_many or (name == "labels" and (many is None or callable(many)))):
+                raise wrong_type(name, "an iterable", many)
+        self.fetcher = _fetcher_or_default(fetcher)
+        self.transform = check_optional("transform", transform, Callable, "a function")
         if isinstance(urls, set | frozenset):
             urls = sorted(urls)  # ranks must agree on the order
-        self.urls = urls if isinstance(urls, SharedList) else SharedList(map(_checked, urls))
+        self.urls = (
+            urls if isinstance(urls, SharedList) else SharedList(_checked(self.fetcher, urls))
+        )
         self._labels = labels if labels is None or callable(labels) else _shared(labels, self.urls)
-        self._with_url = with_url
+        self._with_url = check_flag("with_url", with_url)
         self._fetched: tuple[int, bytes | SafeClientError] | None = None
         if isinstance(self._labels, SharedList) and len(self._labels) != len(self.urls):
             raise InvalidArgumentError(f"{len(self._labels)} labels for {len(self.urls)} URLs")
         if self.urls:
-            self.fetcher._prepare_for_workers(self.urls[0])
+            requests_of(self.fetcher).prepare_for_workers(self.urls[0])
 
     @classmethod
     def from_prefix(
@@ -68,7 +78,13 @@ class S3Dataset(Dataset[Any]):
 
         With a `name`, one rank of each node lists them and the others share its list.
         """
-        source = fetcher or S3Fetcher()
+        source = _fetcher_or_default(fetcher)
+        check_optional("transform", transform, Callable, "a function")  # before a long listing
+        endings = (
+            [suffix] if isinstance(suffix, str) or not isinstance(suffix, Iterable) else suffix
+        )
+        if not all(isinstance(each, str) for each in endings):
+            raise wrong_type("suffix", "a str or a tuple of them", suffix)
         # Ranks that ask for different objects must not get each other's.
         listing = name and repr((name, source, prefix, suffix))
         urls = SharedList(lambda: _listed(source, prefix, suffix), listing)
@@ -84,7 +100,7 @@ class S3Dataset(Dataset[Any]):
         url, fetched = self.urls[index], self._fetched
         data = fetched[1] if fetched and fetched[0] == index else self.fetcher.get(url)
         if isinstance(data, SafeClientError):
-            raise data
+            raise copy.copy(data)  # the error itself, kept by this frame, would make a cycle
         item = [self.transform(data) if self.transform else data]
         if self._labels is not None:
             item.append(self._labels(url) if callable(self._labels) else self._labels[index])
@@ -95,7 +111,8 @@ class S3Dataset(Dataset[Any]):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         count = len(self.urls)  # a subclass may have more items than URLs
         urls = [self.urls[index] for index in indices if index < count]
-        outcomes = _outcomes(self.fetcher, urls)
+        at_once = max(min(len(urls), _MOST_AT_ONCE), 1)
+        outcomes = self.fetcher.get_many(urls, at_once, return_exceptions=True)
         items = []
         try:
             # Through `self[index]`, so that a subclass's `__getitem__` is not passed over.
@@ -108,19 +125,8 @@ class S3Dataset(Dataset[Any]):
         return items
 
 
-def _outcomes(
-    fetcher: S3Fetcher, urls: list[str]
-) -> Generator[bytes | SafeClientError, None, None]:
-    """Each object's bytes or error. A subclass may catch the error, and want the rest."""
-    done = 0
-    while done < len(urls):
-        try:
-            for data in fetcher.get_many(urls[done:], min(len(urls), _MOST_AT_ONCE)):
-                done += 1
-                yield data
-        except SafeClientError as error:
-            done += 1
-            yield error
+def _fetcher_or_default(fetcher: S3Fetcher | None) -> S3Fetcher:
+    return check_optional("fetcher", fetcher, S3Fetcher, "an S3Fetcher") or S3Fetcher()
 
 
 def _shared(labels: Iterable[Any], urls: Sequence[str]) -> SharedList[Any]:
@@ -135,14 +141,16 @@ def _shared(labels: Iterable[Any], urls: Sequence[str]) -> SharedList[Any]:
     return SharedList(each.clone() if isinstance(each, Tensor) else each for each in labels)
 
 
-def _checked(url: str) -> str:
-    parse_url(url)
-    return url
+def _checked(fetcher: S3Fetcher, urls: Iterable[str]) -> Iterator[str]:
+    parse = requests_of(fetcher).backend.parse
+    return (url for url in urls if parse(url))
 
 
 def _listed(fetcher: S3Fetcher, prefix: str, suffix: str | tuple[str, ...]) -> Iterator[str]:
     endings = tuple(each.lower() for each in ([suffix] if isinstance(suffix, str) else suffix))
     urls = (info.url for info in fetcher.list(prefix))
     wanted = (url for url in urls if url.lower().endswith(endings) and not url.endswith("/"))
-    # Ranks must agree on the order, and only a directory bucket lists in none.
-    return iter(sorted(wanted)) if is_directory_bucket(parse_prefix(prefix).bucket) else wanted
+    # Ranks must agree on the order.
+    backend = requests_of(fetcher).backend
+    in_order = backend.lists_in_order(backend.parse(prefix, as_prefix=True))
+    return wanted if in_order else iter(sorted(wanted))

@@ -1,7 +1,8 @@
 """`s3://` shards for webdataset."""
 
-from safeclient._fetcher.fetcher import S3Fetcher
+from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._fetcher.webdataset_scheme import Handler
+from safeclient._util.arguments import check_optional
 
 
 def install_webdataset(fetcher: S3Fetcher | None = None) -> None:
@@ -11,5 +12,5 @@ def install_webdataset(fetcher: S3Fetcher | None = None) -> None:
     """
     import webdataset  # noqa: F401  # optional, even where torch is installed
 
-    chosen = fetcher or S3Fetcher()
+    chosen = check_optional("fetcher", fetcher, S3Fetcher, "an S3Fetcher") or S3Fetcher()
     Handler(lambda: chosen).install()

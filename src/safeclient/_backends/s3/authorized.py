@@ -40,14 +40,15 @@ def _remedy(
         return None
     replace = functools.partial(_replace_credentials, endpoint, context, keys)
     region, server_time = failure.region, failure.server_time
-    return {
+    remedies: dict[RetryAction, Callable[[], bool]] = {
         RetryAction.REDIRECT: lambda: endpoint.move(context.url.bucket, region, context.deadline),
         RetryAction.SET_CLOCK: lambda: _set_clock(endpoint, server_time),
         RetryAction.NEW_CREDENTIALS: replace,
         RetryAction.AWAIT_NEW_CREDENTIALS: lambda: (
             replace() or (keys is not None and keys.source not in _FIXED_SOURCES)
         ),
-    }.get(failure.action)
+    }
+    return remedies.get(failure.action)
 
 
 def _set_clock(endpoint: Endpoint, server_time: float | None) -> bool:

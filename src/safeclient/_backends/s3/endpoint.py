@@ -115,7 +115,9 @@ class Endpoint:
         connect_timeout = math.ceil(min(timeout, _LONGEST_CONNECT))
         clients = self._clients.get()
         with clients.lock:
-            return clients.built.get((region, connect_timeout), lambda: self._build(region, connect_timeout))
+            return clients.built.get(
+                (region, connect_timeout), lambda: self._build(region, connect_timeout)
+            )
 
     def _build(self, region: str | None, connect_timeout: int) -> Any:
         settings, keys = self.settings, self.settings.keys

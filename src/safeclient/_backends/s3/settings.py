@@ -9,11 +9,11 @@ import botocore.configprovider
 import botocore.exceptions
 import botocore.utils
 
-from safeclient._backends.s3.url import without_secrets
 from safeclient._boto.credential_chain import Keys
 from safeclient._boto.environment import Environment
 from safeclient._boto.session import LightSession
 from safeclient._errors import InvalidArgumentError
+from safeclient._util.text import without_secrets
 
 
 @dataclasses.dataclass(frozen=True)

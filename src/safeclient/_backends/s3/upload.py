@@ -37,7 +37,7 @@ def upload(endpoint: Endpoint, new_context: Callable[[], Context], source: Uploa
     wants_checksum = config.request_checksum_calculation == "when_supported"
     checksum = {"ChecksumAlgorithm": "CRC32"} if wants_checksum else {}
     identity = {"UploadId": send("create_multipart_upload", **checksum)["UploadId"]}
-    window = Window(send_part, _PARTS_AT_ONCE, stop_at_failure=True)
+    window = Window(send_part, _PARTS_AT_ONCE, stop_at=Exception)
     try:
         window.extend(range(0, source.size, part_size))
         send("complete_multipart_upload", MultipartUpload={"Parts": window.results()}, **identity)

@@ -1,0 +1,40 @@
+"""A command's many downloads. One's failure is reported, and the rest go on."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from rich.console import Console
+
+from safeclient._errors import SafeClientError
+from safeclient._os.wait import Cancelled
+from safeclient._os.window import Window, fetch_in_order
+from safeclient._util.text import printable
+
+K = TypeVar("K")
+T = TypeVar("T")
+
+
+class Batch:
+    def __init__(self, would_fail_the_rest: tuple[type[Exception], ...], console: Console) -> None:
+        self.succeeded = self.failed = 0
+        self._fatal, self._console = would_fail_the_rest, console
+
+    def run(
+        self, job: Callable[[K], T], keys: Iterable[K], concurrency: int, ahead: int
+    ) -> Iterator[T]:
+        window = Window(job, concurrency, stop_at=self._fatal)
+        # Closing waits, so that each download removes its partial file.
+        with contextlib.closing(fetch_in_order(window, keys, ahead, wait_at_close=True)) as tasks:
+            for task in tasks:
+                if isinstance(task.error, Cancelled):
+                    continue  # by a later one's failure, which comes in its turn
+                if isinstance(task.error, SafeClientError) and not isinstance(
+                    task.error, self._fatal
+                ):
+                    self.failed += 1
+                    message = f"safeclient: {printable(str(task.error))}"
+                    self._console.out(message, highlight=False)
+                else:
+                    yield task.result()
+                    self.succeeded += 1
