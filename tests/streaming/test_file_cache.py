@@ -175,7 +175,7 @@ def test_without_threads_files_are_read_in_the_caller_and_the_next_epoch_prefetc
     dataset = make("data", remote=tmp_path / "clips", extra_cache_limit=LIMIT)
     expected = [content_of(n) for n in range(120)]
 
-    def refuse(thread):
+    def refuse(*arguments):
         raise RuntimeError("can't start new thread")
 
     def contents(samples):
@@ -184,8 +184,8 @@ def test_without_threads_files_are_read_in_the_caller_and_the_next_epoch_prefetc
     samples = iter(dataset)
     first = next(samples)  # the shard is here now
     with monkeypatch.context() as short_of_threads:
-        short_of_threads.setattr(thread_pool, "_threads", ProcessLocal(thread_pool._Threads))
-        short_of_threads.setattr(threading.Thread, "start", refuse)
+        short_of_threads.setattr(thread_pool, "_pool", ProcessLocal(thread_pool._Pool))
+        short_of_threads.setattr("_thread.start_new_thread", refuse)
         assert contents([first, *itertools.islice(samples, 19)]) == expected[:60]
     before = dataset.cache.stats().prefetches
     assert contents(sample for sample in samples if not time.sleep(0.01)) == expected[60:]
