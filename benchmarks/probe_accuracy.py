@@ -5,7 +5,7 @@ import collections
 import sys
 
 from benchmarks import _harness
-from safeclient.probe._verdict import judge
+from safeclient.probe._results import make_report
 from tests.probe import synthetic
 
 
@@ -20,14 +20,14 @@ def main() -> int:
     healthy = collections.defaultdict(collections.Counter)
     for seed in range(arguments.seed, arguments.seed + arguments.healthy):
         name, t, mib = synthetic.healthy(seed, arguments.seconds)
-        verdict = judge(synthetic.heap_recording(t, mib)).verdict
+        verdict = make_report(synthetic.heap_recording(t, mib)).verdict
         healthy[name.split()[0]][verdict] += 1
     healthy_total = show("healthy", healthy, ("stable", "inconclusive", "leak"))
 
     leaking = collections.defaultdict(collections.Counter)
     for seed in range(arguments.seed, arguments.seed + arguments.leaking):
         name, t, mib, rate = synthetic.leaking(seed, arguments.seconds)
-        report = judge(synthetic.heap_recording(t, mib))
+        report = make_report(synthetic.heap_recording(t, mib))
         leaking[name][report.verdict] += 1
         for finding in report.findings:
             leaking[name]["rate ±20%"] += abs(finding.rate / rate - 1) <= 0.2

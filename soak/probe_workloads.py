@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from safeclient.probe._recording import read_recording
-from safeclient.probe._verdict import judge
+from safeclient.probe._results import make_report
 from soak.probe_jobs import JOBS, Job, loaders, plain  # noqa: F401
 
 RATE_TOLERANCE = 0.2
@@ -66,7 +66,7 @@ def main() -> int:
 
         wrong = 0
         for name in names:
-            job, report = JOBS[name], judge(read_recording(folder / f"{name}.jsonl"))
+            job, report = JOBS[name], make_report(read_recording(folder / f"{name}.jsonl"))
             right = is_right(job, report)
             wrong += not right
             found = [f"{f.cause} in {f.role}, {f.rate:g} {f.unit}" for f in report.findings]

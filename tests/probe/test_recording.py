@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 from safeclient import ProbeError
-from safeclient.probe._recording import MOST_SAMPLES, Recorder, Recording, header, read_recording
-from safeclient.probe._verdict import judge
+from safeclient.probe._recording import MAX_SAMPLES, Recorder, Recording, header, read_recording
+from safeclient.probe._results import make_report
 
 VERSION_1 = Path(__file__).with_name("recording-v1.jsonl")
 
 
 def blame(path):
-    report = judge(read_recording(path))
+    report = make_report(read_recording(path))
     return [(f.cause, f.role, f.rank, round(f.rate)) for f in report.findings], report.notes
 
 
@@ -24,7 +24,7 @@ def test_a_recording_cut_at_any_point_gives_a_report(tmp_path):
     whole, path = VERSION_1.read_bytes(), tmp_path / "cut"
     for end in np.linspace(whole.index(b"\n"), len(whole) - 9, 12).astype(int):
         path.write_bytes(whole[:end])
-        report = judge(read_recording(path))
+        report = make_report(read_recording(path))
         assert "The recording is cut off" in str(report)
     assert report.verdict == "leak"
 
@@ -65,7 +65,7 @@ def test_a_month_of_restarting_workers_takes_bounded_memory():
         facts = {"id": id, "pid": 1, "parent": None, "role": "worker", "rank": 0, "command": ""}
         recording.add({"process": facts})
         recording.add({"time": time, "job": {}, "processes": {id: [1]}})
-        assert max(len(recording.samples), len(recording.processes)) <= MOST_SAMPLES
+        assert max(len(recording.samples), len(recording.processes)) <= MAX_SAMPLES
     kept = [sample.time for sample in recording.samples]
     assert (kept[0], kept[-1]) == (0, time)
     assert np.diff(kept).max() < month / 200

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from safeclient.probe._recording import read_recording
-from safeclient.probe._verdict import judge
+from safeclient.probe._results import make_report
 from tests.probe.running import Probe, wait_until
 
 pytest.importorskip("torch")
@@ -58,7 +58,7 @@ def test_explain_names_each_known_waste(tmp_path):
     }
 
     def missing():
-        hints = judge(read_recording(probe.recording)).hints
+        hints = make_report(read_recording(probe.recording)).hints
         cycle = set() if any(hint.kind == "cycle" for hint in hints) else {"cycle"}
         return cycle | expected - {(hint.kind, hint.source) for hint in hints}
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from safeclient._cli import report
 from safeclient._errors import InvalidArgumentError, ProbeError
 from safeclient._util.text import printable
-from safeclient.probe._explain import Agents
+from safeclient.probe._collect.explain import AgentSpool
+from safeclient.probe._collect.watch import watch_command, watch_pid
 from safeclient.probe._recording import Recorder
-from safeclient.probe._watch import watch_command, watch_pid
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,8 +79,8 @@ def _watch(arguments: argparse.Namespace, command: list[str], path: str) -> Reco
     if not arguments.explain:
         return watch_command(command, path, os.environ)
     with tempfile.TemporaryDirectory(prefix="safeclient-", ignore_cleanup_errors=True) as folder:
-        agents = Agents(folder)
-        recorder = watch_command(command, path, agents.environment(os.environ), agents.collect)
+        spool = AgentSpool(folder)
+        recorder = watch_command(command, path, spool.environment(os.environ), spool.collect)
     if not recorder.recording.insights:
         _say("--explain saw nothing: it needs a Python that honours PYTHONPATH and runs for 2 s")
     return recorder

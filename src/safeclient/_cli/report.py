@@ -10,6 +10,7 @@ from typing import TextIO
 
 from safeclient._errors import InvalidArgumentError, ProbeError
 from safeclient.probe._recording import Recording, read_recording
+from safeclient.probe._results import make_report
 
 EXIT_STATUS = (
     "Exit status: 0 stable, 1 the job failed, 2 usage, 3 leak or copy-on-read, 4 inconclusive."
@@ -25,7 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = EXIT_STATUS
     parser.add_argument("--json", metavar="FILE", type=_path, help="write the report as JSON")
-    parser.add_argument("--html", metavar="FILE", type=_path, help="write the report as one page")
+    parser.add_argument(
+        "--html", metavar="FILE", type=_path, help="write the report as one page"
+    )
 
 
 def _path(text: str) -> Path:
@@ -60,17 +63,14 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path] = ()) -
 def publish(recordings: Sequence[Recording], arguments: argparse.Namespace, out: TextIO) -> int:
     """Judge, write every output that was asked for, and return the exit status."""
     # Imported this late so that the probe stays small, and without threads, while it watches.
-    from rich.console import Console
+    from safeclient.probe._render.terminal import print_summary
 
-    from safeclient.probe._terminal import print_summary
-    from safeclient.probe._verdict import judge
-
-    report = judge(*recordings)
+    report = make_report(*recordings)
     try:
         if arguments.json:
             arguments.json.write_text(json.dumps(report.to_dict(), indent=2) + "\n")
         if arguments.html:
             report.write_html(arguments.html)
     finally:
-        print_summary(report, Console(file=out))
+        print_summary(report, recordings, out)
     return 1 if report.job_status else _BY_VERDICT[report.verdict]

@@ -1,7 +1,8 @@
-"""The recording: one JSON object a line on disk, and a thinned copy of bounded size in memory.
+"""The recording: one JSON object a line on disk, and a downsampled copy of bounded size in memory.
 
 The first line is the header. Each later one describes a process, holds a sample, holds what
 `--explain` saw inside a process, or ends the recording. Readers skip what they do not know.
+A pickled `Report` holds these classes, so their module, names and attributes are stored data too.
 """
 
 import copy
@@ -18,15 +19,15 @@ from safeclient._errors import ProbeError
 
 FORMAT = 1
 _SIGNATURE = "safeclient probe recording"
-_LONGEST_LINE = 2**26
-MOST_SAMPLES = 1024
-_MOST_INSIGHTS = 1024
+_MAX_LINE_LENGTH = 2**26
+MAX_SAMPLES = 1024
+_MAX_INSIGHTS = 1024
 
 Role = Literal["main", "launcher", "rank", "worker", "other"]
 Event = dict[str, Any]
 
 # Sizes are bytes. These cost next to nothing to read, and are in every sample.
-QUICK_COLUMNS = (
+_STATUS_COLUMNS = (
     "anon",
     "file",
     "shared",
@@ -38,8 +39,8 @@ QUICK_COLUMNS = (
 )
 # These walk the page tables, so only some samples have them. `copied` is `pss_anon` less `anon`,
 # both from one walk: it rises only when pages shared since a fork stop being shared.
-DEEP_COLUMNS = ("pss_anon", "pss_file", "pss_shared", "uss", "copied", "shared_mapped", "written")
-COLUMNS = (*QUICK_COLUMNS, *DEEP_COLUMNS, "cuda")
+_SMAPS_COLUMNS = ("pss_anon", "pss_file", "pss_shared", "uss", "copied", "shared_mapped", "written")
+COLUMNS = (*_STATUS_COLUMNS, *_SMAPS_COLUMNS, "cuda")
 
 
 @dataclass(frozen=True)
@@ -102,41 +103,41 @@ class Recording:
             pid = event["insight"]["pid"]
             self.insights.pop(pid, None)
             self.insights[pid] = event["insight"]
-            if len(self.insights) > _MOST_INSIGHTS:
+            if len(self.insights) > _MAX_INSIGHTS:
                 del self.insights[next(iter(self.insights))]
         elif "end" in event:
             self.ending = dict(event["end"])
 
     def snapshot(self) -> "Recording":
         """A copy that later events leave alone, complete as far as it goes."""
-        twin = copy.copy(self)
-        twin.processes, twin.samples = dict(self.processes), list(self.samples)
-        twin.ending = self.ending or {"exited": False}
-        return twin
+        snapshot = copy.copy(self)
+        snapshot.processes, snapshot.samples = dict(self.processes), list(self.samples)
+        snapshot.ending = self.ending or {"exited": False}
+        return snapshot
 
     def _add_sample(self, event: Event) -> None:
-        ids, values, deep = array("q"), array("d"), False
+        ids, values, has_pss = array("q"), array("d"), False
         for key, row in event["processes"].items():
             if int(key) in self.processes:
                 named = {k: v for k, v in zip(self._columns, row, strict=False) if v is not None}
                 ids.append(int(key))
                 values.extend(named.get(column, math.nan) for column in COLUMNS)
-                deep = deep or "pss_anon" in named
+                has_pss = has_pss or "pss_anon" in named
         time = float(event["time"])
         if not math.isfinite(time) or (self.samples and time < self.samples[-1].time):
             raise ValueError("time runs backwards")
         job = {name: float(value) for name, value in event["job"].items()}
-        priority = deep + self._random.random()
+        priority = has_pss + self._random.random()
         self.samples.append(Sample(time, event.get("step"), job, ids, values, priority))
-        if len(self.samples) > MOST_SAMPLES:
-            self._thin()
+        if len(self.samples) > MAX_SAMPLES:
+            self._downsample()
 
-    def _thin(self) -> None:
-        """Keep one sample from each stretch of time, drawn by lot so that no rhythm aliases."""
+    def _downsample(self) -> None:
+        """Keep one sample from each time bucket, picked at random to avoid aliasing."""
         first, *middle, last = self.samples
-        stretch = (last.time - first.time) / (MOST_SAMPLES * 3 // 4) or 1.0
+        bucket = (last.time - first.time) / (MAX_SAMPLES * 3 // 4) or 1.0
         kept = {
-            (sample.time - first.time) // stretch: sample
+            (sample.time - first.time) // bucket: sample
             for sample in sorted(middle, key=lambda sample: sample.priority)
         }
         self.samples = [first, *(kept[key] for key in sorted(kept)), last]
@@ -154,9 +155,10 @@ class Recorder:
         self._file = None if path is None else open(path, "wb", buffering=0)  # noqa: SIM115
         self._write(first_line)
 
-    def add(self, event: Event) -> None:
-        self.recording.add(event)
-        self._write(event)
+    def add(self, *events: Event) -> None:
+        for event in events:
+            self.recording.add(event)
+            self._write(event)
 
     def close(self) -> None:
         if self._file:
@@ -176,8 +178,8 @@ def read_recording(path: str | os.PathLike[str]) -> Recording:
     """Read as much as is whole. Raises `ProbeError` if the file is not a recording."""
     try:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
-            lines = filter(str.strip, iter(lambda: file.readline(_LONGEST_LINE), ""))
-            recording = _open(next(lines, ""), path)
+            lines = filter(str.strip, iter(lambda: file.readline(_MAX_LINE_LENGTH), ""))
+            recording = _parse_header(next(lines, ""), path)
             for line in lines:
                 try:
                     recording.add(json.loads(line))
@@ -188,7 +190,7 @@ def read_recording(path: str | os.PathLike[str]) -> Recording:
     return recording
 
 
-def _open(line: str, path: str | os.PathLike[str]) -> Recording:
+def _parse_header(line: str, path: str | os.PathLike[str]) -> Recording:
     try:
         first_line = json.loads(line)
         if first_line["type"] == _SIGNATURE:

@@ -1,103 +1,58 @@
-"""What the probe concludes. The JSON has the same fields under the same names."""
+"""`Report`: an analysis together with its recordings, from which it can render itself.
+
+The analysis and the renderers load numpy, scipy, rich and matplotlib, and numpy starts threads. So
+they are imported on first use, and never while the probe only watches.
+"""
 
 import dataclasses
+import io
 import json
 import os
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from safeclient.probe._recording import Recording, Role
+from safeclient.probe._analyze.analysis import Analysis, Finding, Hint
+from safeclient.probe._recording import Recording
+
+__all__ = ["Finding", "Hint", "Report", "make_report"]  # older pickles look for the classes here
 
 _FORMAT = 1
 
-Verdict = Literal["stable", "leak", "copy-on-read", "inconclusive"]
-Cause = Literal["heap", "shared-memory", "file-descriptors", "threads", "processes", "copy-on-read"]
 
-HintKind = Literal[
-    "line",
-    "native",
-    "boto3-sessions",
-    "pinned-views",
-    "cycle",
-    "shuffle-buffers",
-    "autograd-graphs",
-    "copied-list",
-]
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One cause of growth in one place. Workers of one rank that grow alike are one finding."""
-
-    cause: Cause
-    role: Role
-    rank: int | None
-    pid: int
-    """The process that grows fastest."""
-    pids: tuple[int, ...]
-    host: str
-    rate: float
-    """The growth of all of `pids` together, in `unit`."""
-    interval: tuple[float, float]
-    """The 95% interval of `rate`."""
-    unit: str
-    """MiB, descriptors, threads or processes, then "/s" or "/step"."""
-    limit: str | None
-    """The limit that this growth meets first, in words."""
-    seconds_left: float | None
-    advice: str
-
-
-@dataclass(frozen=True)
-class Hint:
-    """Something that `--explain` saw inside a process."""
-
-    kind: HintKind
-    role: Role
-    rank: int | None
-    pid: int
-    host: str
-    source: str | None
-    """A file and line, or the name of a variable."""
-    size: int | None
-    """Bytes."""
-    message: str
-
-
-@dataclass(frozen=True)
-class Report:
+@dataclasses.dataclass(frozen=True)
+class Report(Analysis):
     """A verdict with its evidence. `str(report)` is the terminal summary."""
 
-    verdict: Verdict
-    reason: str
-    findings: tuple[Finding, ...]
-    """Worst first."""
-    hints: tuple[Hint, ...]
-    notes: tuple[str, ...]
-    seconds: float
-    smallest_leak: float | None
-    """The slowest heap leak in one process that this run could have shown, in `unit`."""
-    unit: str
-    suggested_seconds: float | None
-    """How long to run for a verdict, where this one is inconclusive."""
-    job_status: int | None
-    """The command's exit status, or minus the signal that killed it."""
-    _recordings: tuple[Recording, ...] = field(default=(), repr=False, compare=False)
+    _recordings: tuple[Recording, ...] = dataclasses.field(default=(), repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of the JSON file."""
-        fields = dataclasses.asdict(dataclasses.replace(self, _recordings=()))
-        del fields["_recordings"]
-        return {"format": _FORMAT, **json.loads(json.dumps(fields, allow_nan=False))}
+        text = json.dumps(_fields(self), allow_nan=False, default=dataclasses.asdict)
+        return {"format": _FORMAT, **json.loads(text)}
 
     def write_html(self, path: str | os.PathLike[str]) -> None:
         """Write the report as one page that needs no network."""
-        from safeclient.probe._html import render_page
+        from safeclient.probe._render.html import render_page
 
-        Path(path).write_text(render_page(self), encoding="utf-8")
+        Path(path).write_text(render_page(self, self._recordings), encoding="utf-8")
 
     def __str__(self) -> str:
-        from safeclient.probe._terminal import summary_text
+        from safeclient.probe._render.terminal import print_summary
 
-        return summary_text(self)
+        text = io.StringIO()
+        print_summary(self, self._recordings, text, plain=True)
+        return text.getvalue()
+
+
+def make_report(*recordings: Recording, analyses: Sequence[Analysis] = ()) -> Report:
+    """One report from a recording for each node or rank, and their analyses if already made."""
+    from safeclient.probe._analyze.verdict import analyze, merge
+
+    analyses = analyses or [analyze(recording) for recording in recordings]
+    merged = merge(analyses, [recording.host for recording in recordings])
+    return Report(**_fields(merged), _recordings=recordings)
+
+
+def _fields(analysis: Analysis) -> dict[str, Any]:
+    return {field.name: getattr(analysis, field.name) for field in dataclasses.fields(Analysis)}

@@ -3,9 +3,9 @@
 The job's Python may not have safeclient, so this package uses the standard library alone, and
 looks at numpy, torch and botocore only if the job has imported them.
 
-One thread a process takes a census now and then and leaves it in a folder for the probe. Its one
-lock is held during a census, so that the interpreter does not shut down in the middle of one.
-A forked child gets a new thread and a new lock.
+One thread a process takes a heap snapshot now and then and leaves it in a folder for the probe.
+Its one lock is held during a snapshot, so that the interpreter does not shut down in the middle of
+one. A forked child gets a new thread and a new lock.
 """
 
 from __future__ import annotations
@@ -22,13 +22,13 @@ import time
 import traceback
 import tracemalloc
 
-from .census import Census, table_is_full
+from .profiler import HeapProfiler, too_many_traces
 
 _FRAMES = 20  # enough to get from inside botocore back to the caller
-_SHORTEST_PAUSE = 1.0
-_REST_FOR_EACH_SECOND = 4
-_LONGEST_IMPORT = 120  # seconds
-_LONGEST_EXIT = 10.0
+_MIN_INTERVAL = 1.0
+_SLEEP_PER_CPU_SECOND = 4
+_IMPORT_TIMEOUT = 120  # seconds
+_EXIT_TIMEOUT = 10.0
 
 
 def start(folder: str) -> None:
@@ -41,7 +41,7 @@ class _Agent:
         self._path = os.path.join(folder, str(os.getpid()))
         self._pid = os.getpid()
         self._forked = forked
-        self._busy = threading.Lock()
+        self._snapshot_lock = threading.Lock()
         self._exiting = False
         self._own_faults = 0
         atexit.register(self._stop)
@@ -55,36 +55,36 @@ class _Agent:
     def _stop(self) -> None:
         if os.getpid() == self._pid:
             self._exiting = True
-            self._busy.acquire(timeout=_LONGEST_EXIT)
+            self._snapshot_lock.acquire(timeout=_EXIT_TIMEOUT)
 
     def _run(self) -> None:
         with contextlib.suppress(OSError):  # the probe has gone, and its folder with it
-            at_fork = _unshared_less_resident()
+            at_fork = _private_minus_anonymous()
             if self._forked:
                 tracemalloc.clear_traces()
             else:
                 _wait_for_imports()
             if not tracemalloc.is_tracing() and not self._exiting:
                 tracemalloc.start(_FRAMES)
-            census, started, cost = Census(), time.monotonic(), 0.0
+            profiler, started, cost = HeapProfiler(), time.monotonic(), 0.0
             while True:
                 age = time.monotonic() - started
-                _rest(max(age / 20, cost * _REST_FOR_EACH_SECOND), cost)
-                with self._busy:
+                _sleep(max(age / 20, cost * _SLEEP_PER_CPU_SECOND), cost)
+                with self._snapshot_lock:
                     if self._exiting:
                         return
-                    clock = time.thread_time()
-                    self._report(census, at_fork)
-                    cost = time.thread_time() - clock
+                    cpu_start = time.thread_time()
+                    self._report(profiler, at_fork)
+                    cost = time.thread_time() - cpu_start
 
-    def _report(self, census: Census, at_fork: int) -> None:
-        copied = _unshared_less_resident() - at_fork - self._own_faults * resource.getpagesize()
+    def _report(self, profiler: HeapProfiler, at_fork: int) -> None:
+        copied = _private_minus_anonymous() - at_fork - self._own_faults * resource.getpagesize()
         faults = _faults()
         try:
-            insight = census.take()
+            insight = profiler.snapshot()
         except Exception as error:  # the job's objects are changing under us
             insight = {"error": type(error).__name__}
-        # The first census touches every container, and so copies inherited pages itself.
+        # The first snapshot touches every container, and so copies inherited pages itself.
         self._own_faults = self._own_faults or _faults() - faults
         insight.update(pid=self._pid, parent=os.getppid(), copied=copied if self._forked else 0)
         with open(self._path, "w") as file:
@@ -92,18 +92,18 @@ class _Agent:
         os.replace(self._path, self._path + ".json")
 
 
-def _rest(longest: float, shortest: float) -> None:
-    """Cut short by a full table, or each census would cost more, and come later, than the last."""
+def _sleep(at_most: float, at_least: float) -> None:
+    """Cut short by too many traces, or each snapshot would cost more and come later."""
     started = time.monotonic()
-    time.sleep(max(shortest, _SHORTEST_PAUSE))
-    while (left := started + longest - time.monotonic()) > 0 and not table_is_full():
-        time.sleep(min(left, _SHORTEST_PAUSE))
+    time.sleep(max(at_least, _MIN_INTERVAL))
+    while (left := started + at_most - time.monotonic()) > 0 and not too_many_traces():
+        time.sleep(min(left, _MIN_INTERVAL))
 
 
 def _wait_for_imports() -> None:
     """Importing torch is many times slower under tracemalloc, and explains no leak."""
     quiet = 0
-    for _ in range(_LONGEST_IMPORT * 10):
+    for _ in range(_IMPORT_TIMEOUT * 10):
         count = len(sys.modules)
         time.sleep(0.1)
         quiet = quiet + 1 if count == len(sys.modules) and not _is_importing() else 0
@@ -115,7 +115,7 @@ def _is_importing() -> bool:
     # A stack of frames that is kept would keep the job's locals alive, so only names are taken.
     files = [
         frame.f_code.co_filename
-        for top in sys._current_frames().values()
+        for top in sys._current_frames().values()  # noqa: SLF001 (documented)
         for frame, _ in traceback.walk_stack(top)
     ]
     return any(name.startswith("<frozen importlib") for name in files)
@@ -125,7 +125,7 @@ def _faults() -> int:
     return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
 
 
-def _unshared_less_resident() -> int:
+def _private_minus_anonymous() -> int:
     """Rises by a page for each inherited page that is copied, and not for new ones."""
     with open("/proc/self/smaps_rollup") as file:
         sizes = {words[0]: words[1] for words in map(str.split, file)}

@@ -8,53 +8,53 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from .heap import loaded
+from .heap import subclasses
 
 CONTAINERS = (list, dict, collections.deque, collections.OrderedDict, collections.defaultdict)
 _MANY_ITEMS = 10_000
-FEWEST_ITEMS = 8
+MIN_ITEMS = 8
 _SAMPLE = 64
 
 
-class Contents:
-    def __init__(self, container: Any, items: list[Any], arrays: tuple[type, ...]) -> None:
+class ContainerStats:
+    def __init__(self, container: Any, sample: list[Any], arrays: tuple[type, ...]) -> None:
         self.container = container
-        self.count = len(container)
-        self.fingerprint = [id(item) for item in items]
+        self.items = len(container)
+        self.fingerprint = [id(item) for item in sample]
         self.graphs = False
         objects = used = 0
         bases: list[tuple[int, int]] = []
-        for item in items:
+        for item in sample:
             blocks = {}
             for part in _parts(item):
                 if issubclass(type(part), arrays):
-                    own, address, whole = extent(part)
+                    own, address, whole = buffer_extent(part)
                     used += own
                     blocks[address] = whole
                     self.graphs = self.graphs or getattr(part, "grad_fn", None) is not None
                 else:
                     objects += sys.getsizeof(part, 0)
             bases += blocks.items()
-        scale = self.count / len(items)
+        scale = self.items / len(sample)
         # A block met once in the sample stands for others like it; one met again is just itself.
-        met = collections.Counter(bases)
-        pinned = sum(size * (scale if times == 1 else 1) for (_, size), times in met.items())
+        counts = collections.Counter(bases)
+        pinned = sum(size * (scale if times == 1 else 1) for (_, size), times in counts.items())
         self.used, self.pinned = int(used * scale), int(pinned)
-        self.objects = int(objects * scale) if len(set(self.fingerprint)) > len(items) / 2 else 0
+        self.objects = int(objects * scale) if len(set(self.fingerprint)) > len(sample) / 2 else 0
         self.size = self.objects + self.pinned
 
 
-def survey(containers: list[Any]) -> Iterator[Contents]:
-    arrays = (*loaded("numpy", "ndarray")[:1], *loaded("torch", "Tensor")[:1], memoryview)
-    for container in itertools.compress(containers, map(FEWEST_ITEMS.__le__, map(len, containers))):
+def measure(containers: list[Any]) -> Iterator[ContainerStats]:
+    arrays = (*subclasses("numpy", "ndarray")[:1], *subclasses("torch", "Tensor")[:1], memoryview)
+    for container in itertools.compress(containers, map(MIN_ITEMS.__le__, map(len, containers))):
         try:
-            if _is_promising(container, arrays):
-                yield Contents(container, _sample(container), arrays)
+            if _may_be_large(container, arrays):
+                yield ContainerStats(container, _sample(container), arrays)
         except Exception:  # it changed meanwhile, or holds a tensor that has no storage
             continue
 
 
-def extent(array: Any) -> tuple[int, int, int]:
+def buffer_extent(array: Any) -> tuple[int, int, int]:
     """The bytes that an array shows, and the address and size of the block that it keeps alive."""
     if hasattr(array, "untyped_storage"):
         storage = array.untyped_storage()
@@ -64,13 +64,13 @@ def extent(array: Any) -> tuple[int, int, int]:
     while getattr(base, "base", None) is not None:
         base = base.base
     if hasattr(base, "untyped_storage"):
-        return (array.nbytes, *extent(base)[1:])
+        return (array.nbytes, *buffer_extent(base)[1:])
     if isinstance(base, (bytes, bytearray)):
         return array.nbytes, id(base), len(base)
     return array.nbytes, id(base), getattr(base, "nbytes", 0)  # a mapped file pins nothing
 
 
-def _is_promising(container: Any, arrays: tuple[type, ...]) -> bool:
+def _may_be_large(container: Any, arrays: tuple[type, ...]) -> bool:
     if len(container) >= _MANY_ITEMS:
         return True
     first = next(iter(container.values() if isinstance(container, dict) else container))

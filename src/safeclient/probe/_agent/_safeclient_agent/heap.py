@@ -17,7 +17,7 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _AGENT = os.path.dirname(__file__)
 
 
-class _Found(list):  # type: ignore[type-arg]
+class _InstanceList(list):  # type: ignore[type-arg]
     """Not a plain list, or it would find itself and keep everything alive in a cycle."""
 
 
@@ -32,10 +32,10 @@ def instances(classes: Iterable[type]) -> list[Any]:
     fill: Iterable[Any] = filter(None, map(objects.extend, map(gc.get_objects, [None])))
     pick = itertools.compress(objects, map(wanted.__contains__, map(id, map(type, objects))))
     empty: Iterable[Any] = filter(None, map(list.clear, [objects]))
-    return _Found(itertools.chain(fill, pick, empty))
+    return _InstanceList(itertools.chain(fill, pick, empty))
 
 
-def loaded(module: str, name: str) -> list[type]:
+def subclasses(module: str, name: str) -> list[type]:
     """A class and all its subclasses, if the job has imported it."""
     root = getattr(sys.modules.get(module), name, None)
     classes = [root] if isinstance(root, type) else []
@@ -44,19 +44,19 @@ def loaded(module: str, name: str) -> list[type]:
     return classes
 
 
-def users_classes() -> list[type]:
+def user_classes() -> list[type]:
     modules = [vars(m) for m in list(sys.modules.values()) if type(m) is types.ModuleType]
     return [
         value
         for names in modules
-        if is_users(names.get("__file__") or "<") or names.get("__name__") == "__main__"
+        if is_user_code(names.get("__file__") or "<") or names.get("__name__") == "__main__"
         for value in list(names.values())
         if issubclass(type(value), type) and value.__module__ == names.get("__name__")
     ]
 
 
 @functools.lru_cache(maxsize=None)  # noqa: UP033 (the job's Python may be 3.8)
-def is_users(filename: str) -> bool:
+def is_user_code(filename: str) -> bool:
     libraries = "site-packages" in filename or "dist-packages" in filename
     internal = filename.startswith(("<", _STANDARD_LIBRARY, _AGENT)) and filename != "<string>"
     return not libraries and not internal
@@ -69,16 +69,16 @@ def source_of(traceback: tracemalloc.Traceback | None) -> str | None:
     for frame in reversed(traceback):
         if frame.filename.startswith(_AGENT):
             return None
-        if is_users(frame.filename):
+        if is_user_code(frame.filename):
             return str(frame)
     return str(traceback[-1])
 
 
-def made_at(thing: object) -> str | None:
-    traceback = tracemalloc.get_object_traceback(thing)
+def allocation_site(obj: object) -> str | None:
+    traceback = tracemalloc.get_object_traceback(obj)
     if traceback is None and sys.version_info[:2] == (3, 11):
         # 3.11 forgets the two words that come before an object with attributes.
-        frames = _traceback_at()(0, id(thing) - 4 * ctypes.sizeof(ctypes.c_void_p))
+        frames = _traceback_at()(0, id(obj) - 4 * ctypes.sizeof(ctypes.c_void_p))
         traceback = frames and tracemalloc.Traceback(frames)
     return source_of(traceback)
 
@@ -102,4 +102,4 @@ def name_of(container: object, holders: list[Any]) -> str | None:
         for name, value in list(names.items()):
             if value is container and isinstance(name, str) and name.isidentifier():
                 return name if names is holder else f"{type(holder).__name__}.{name}"
-    return made_at(container)
+    return allocation_site(container)

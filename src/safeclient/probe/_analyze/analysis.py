@@ -1,0 +1,77 @@
+"""What the probe concludes, as plain data. The JSON has the same fields under the same names."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from safeclient.probe._recording import Role
+
+Verdict = Literal["stable", "leak", "copy-on-read", "inconclusive"]
+Cause = Literal["heap", "shared-memory", "file-descriptors", "threads", "processes", "copy-on-read"]
+
+HintKind = Literal[
+    "line",
+    "native",
+    "boto3-sessions",
+    "pinned-views",
+    "cycle",
+    "shuffle-buffers",
+    "autograd-graphs",
+    "copied-list",
+]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause of growth in one place. Workers of one rank that grow alike are one finding."""
+
+    cause: Cause
+    role: Role
+    rank: int | None
+    pid: int
+    """The process that grows fastest."""
+    pids: tuple[int, ...]
+    host: str
+    rate: float
+    """The growth of all of `pids` together, in `unit`."""
+    interval: tuple[float, float]
+    """The 95% interval of `rate`."""
+    unit: str
+    """MiB, descriptors, threads or processes, then "/s" or "/step"."""
+    limit: str | None
+    """The limit that this growth meets first, in words."""
+    seconds_left: float | None
+    advice: str
+
+
+@dataclass(frozen=True)
+class Hint:
+    """Something that `--explain` saw inside a process."""
+
+    kind: HintKind
+    role: Role
+    rank: int | None
+    pid: int
+    host: str
+    source: str | None
+    """A file and line, or the name of a variable."""
+    size: int | None
+    """Bytes."""
+    message: str
+
+
+@dataclass(frozen=True)
+class Analysis:
+    verdict: Verdict
+    reason: str
+    findings: tuple[Finding, ...]
+    """Worst first."""
+    hints: tuple[Hint, ...]
+    notes: tuple[str, ...]
+    seconds: float
+    smallest_leak: float | None
+    """The slowest heap leak in one process that this run could have shown, in `unit`."""
+    unit: str
+    suggested_seconds: float | None
+    """How long to run for a verdict, where this one is inconclusive."""
+    job_status: int | None
+    """The command's exit status, or minus the signal that killed it."""

@@ -1,0 +1,138 @@
+"""What the agent's measurements mean: the known ways to waste memory, each with its fix."""
+
+from collections.abc import Iterator
+
+from safeclient._util.sizes import format_size
+from safeclient.probe._analyze.analysis import Hint, HintKind
+from safeclient.probe._analyze.metrics import MIB, Growth
+from safeclient.probe._analyze.timeline import Timeline
+from safeclient.probe._analyze.wording import format_duration
+from safeclient.probe._recording import Event, Process
+
+_MIN_WASTE = 16 * MIB
+_LARGE_BUFFERS = 64 * MIB
+_MANY_CLIENTS = 8
+_MANY_ITEMS = 10_000
+_MANY_NODES = 100
+
+_Observation = tuple[HintKind, str | None, int | None, str]  # kind, source, size and message
+
+
+def find_hints(timeline: Timeline, growths: list[Growth]) -> list[Hint]:
+    """The same hint from many processes is given once, for the one with the most."""
+    recording = timeline.recording
+    by_pid = {process.pid: process for process in recording.processes.values()}
+    insights = {by_pid[pid]: data for pid, data in recording.insights.items() if pid in by_pid}
+    long_lived = {series.process for series in timeline.long_lived}
+    found = [
+        (process, observation)
+        for process, insight in insights.items()
+        for observation in (
+            *_patterns(insight),
+            *_copied_lists(insight, list(insights.values())),
+            *_growing_lines(insight, process, growths, process in long_lived),
+        )
+    ]
+    readings = timeline.total("heap")[0]
+    last = max(readings[readings <= timeline.end], default=0)
+    concurrent = {s.process for s in timeline.series if s.x[0] <= last <= s.x[-1]}
+    found += _buffers({p: insight for p, insight in insights.items() if p in concurrent})
+
+    hints = [Hint(o[0], p.role, p.rank, p.pid, recording.host, *o[1:]) for p, o in found]
+    unique: dict[tuple[HintKind, str | None], Hint] = {}
+    for hint in sorted(hints, key=lambda hint: (hint.kind == "line", -(hint.size or 0))):
+        unique.setdefault((hint.kind, hint.source), hint)
+    return list(unique.values())
+
+
+def _patterns(insight: Event) -> Iterator[_Observation]:
+    now, before = insight["counts"], insight["counts_before"]
+    if max(now["sessions"], now["clients"]) >= _MANY_CLIENTS:
+        message = (
+            f"boto3 objects pile up (sessions: {now['sessions']:,}, clients: {now['clients']:,}),"
+            ' and each new session loads its own service models. Make one safeclient.client("s3")'
+            " and use it everywhere: it is safe across threads and workers."
+        )
+        yield "boto3-sessions", insight["boto_source"], None, message
+    for cycle in insight["cycles"]:
+        message = (
+            f"itertools.cycle keeps every batch that it yields: {cycle['items']:,} so far, of"
+            f" {format_size(cycle['size'])}. Write `while True: yield from loader` instead."
+        )
+        yield "cycle", cycle["source"], cycle["size"], message
+    for container in insight["containers"]:
+        items, used, pinned = container["items"], container["used"], container["pinned"]
+        if pinned > max(4 * used, _MIN_WASTE):
+            message = (
+                f"{items:,} views use {format_size(used)} but pin {format_size(pinned)}, since each"
+                " keeps its whole array alive. Call .copy() or .clone() on a slice before you keep"
+                " it."
+            )
+            yield "pinned-views", container["name"], pinned - used, message
+    kept = next((container for container in insight["containers"] if container["graphs"]), None)
+    growing = now["nodes"] > 1.25 * before["nodes"] > 0
+    if now["nodes"] >= _MANY_NODES and (kept or growing):
+        holder = f" in {kept['name']}" if kept and kept["name"] else ""
+        message = (
+            f"Tensors are kept{holder} with their autograd graphs ({now['nodes']:,} nodes), and so"
+            " with what the graphs saved. Keep loss.item() or tensor.detach() instead."
+        )
+        yield "autograd-graphs", insight["graph_source"], None, message
+
+
+def _copied_lists(insight: Event, insights: list[Event]) -> Iterator[_Observation]:
+    copies = [other["copied"] for other in insights if other["parent"] == insight["pid"]]
+    for container in insight["containers"]:
+        items, size = container["items"], container["objects"]
+        if items >= _MANY_ITEMS and size >= _MIN_WASTE and max(copies, default=0) > size / 4:
+            message = (
+                f"It holds {items:,} Python objects, about {format_size(size)}. A forked"
+                f" worker copies each page that it reads, {format_size(max(copies))} in one so"
+                " far. Keep the items in safeclient.SharedList or a numpy array."
+            )
+            yield "copied-list", container["name"], size, message
+
+
+def _growing_lines(
+    insight: Event, process: Process, growths: list[Growth], long_lived: bool
+) -> Iterator[_Observation]:
+    own = [growth for growth in growths if process in growth.processes]
+    # Without a finding, only a large gain stands out from the batch in flight.
+    min_size = MIB / 4 if own else _MIN_WASTE if long_lived else 2 * _MIN_WASTE
+    for source, size in insight["lines"]:
+        if size >= max(min_size, insight["lines"][0][1] / 10):
+            message = (
+                f"What this line allocated grew by {format_size(size)} in the last"
+                f" {format_duration(insight['seconds'])}, and is still held."
+            )
+            yield "line", source, size, message
+    for growth in own:
+        expected = growth.rate / len(growth.processes) * insight["seconds"]
+        if growth.metric == "heap" and insight["grown"] < expected / 4:
+            message = (
+                f"Python sees {format_size(max(insight['grown'], 0))} of about"
+                f" {format_size(expected)} that the process gained, so the growth is native: a C"
+                " library, or fragmentation. Next, run `memray run --native --follow-fork -o"
+                " job.bin SCRIPT.py`, then `memray flamegraph --leaks` on the files it writes."
+            )
+            yield "native", None, round(expected), message
+
+
+def _buffers(insights: dict[Process, Event]) -> list[tuple[Process, _Observation]]:
+    """Containers that keep their length while their items change."""
+    buffers = [
+        (process, container)
+        for process, insight in insights.items()
+        for container in insight["containers"]
+        if container["turns_over"]
+    ]
+    total = sum(container["size"] for _, container in buffers)
+    if len(buffers) < 2 or total < _LARGE_BUFFERS:
+        return []
+    process, largest = max(buffers, key=lambda buffer: buffer[1]["size"])
+    message = (
+        f"{len(buffers)} shuffle buffers hold {format_size(total)} between them, the largest"
+        f" {largest['items']:,} items. Every worker has its own for every source: make them"
+        " smaller, shuffle once after mixing, or shuffle before decoding."
+    )
+    return [(process, ("shuffle-buffers", largest["name"], total, message))]

@@ -1,0 +1,106 @@
+"""Remarks on a run: growth that is harmless, and what became of the job and the recording."""
+
+import signal
+from collections.abc import Iterator
+
+import numpy as np
+
+from safeclient._util.sizes import format_size
+from safeclient.probe._analyze.fit import Array, fit_lines
+from safeclient.probe._analyze.growth import GrowthScan
+from safeclient.probe._analyze.metrics import MIB
+from safeclient.probe._analyze.timeline import Timeline
+from safeclient.probe._analyze.wording import format_duration
+from safeclient.probe._recording import Recording
+
+_MIN_NOTABLE = 32 * MIB
+_TOLERANCE = 0.03  # of the heap
+
+
+def recording_notes(recording: Recording) -> Iterator[str]:
+    ending = recording.ending
+    if ending is None:
+        yield (
+            "The recording is cut off: the probe was killed or is still running."
+            " This report covers what was written."
+        )
+    elif (status := ending.get("status") or 0) > 0:
+        yield f"The job failed with exit status {status}."
+    elif status:
+        yield f"The job was ended by signal {-status} ({signal.strsignal(-status)})."
+    if recording.damaged_lines:
+        yield f"Damaged lines in the recording were skipped: {recording.damaged_lines}."
+    readings = [*(sample.job for sample in recording.samples), ending or {}]
+    kills = [reading["oom_kills"] for reading in readings if "oom_kills" in reading]
+    if kills and kills[-1] > kills[0]:
+        yield "The kernel killed a process in the job's cgroup for want of memory."
+    if recording.insights:
+        yield "--explain slows the job and adds to its memory: trust a plain run's rates."
+
+
+def warm_up_end(timeline: Timeline) -> float:
+    """Where the job's memory first comes near the trend that it holds in the second half."""
+    x, y = timeline.total("heap")
+    later = (x >= (timeline.start + timeline.end) / 2) & (x <= timeline.end)
+    lines = fit_lines(x[later], y[later])
+    if not lines:
+        return timeline.end
+    trend = lines[0].slope * x + lines[0].intercept
+    near = (y >= trend - _TOLERANCE * np.median(y[later])) & (x >= timeline.start)
+    return float(x[np.argmax(near)])
+
+
+def growth_notes(timeline: Timeline, scan: GrowthScan) -> Iterator[str]:
+    if scan.fragmentation:
+        yield (
+            f"One process gained {format_size(scan.fragmentation)} by fits and starts, as malloc"
+            " does while it fragments. That levels off; a longer run would confirm it."
+        )
+    if scan.foreign_shm:
+        yield "Files piled up in /dev/shm, but the job wrote too little to own them."
+    metrics = {growth.metric for growth in scan.growths}
+    warm = warm_up_end(timeline)
+    x, heap = timeline.total("heap", timeline.long_lived)
+    if not metrics and len(x) and np.interp(warm, x, heap) - heap[0] > _MIN_NOTABLE:
+        # The trend that ends warm-up may itself still climb.
+        settled = max(warm, x[np.argmax(heap >= (1 - _TOLERANCE) * _final_level(heap))])
+        until = f"step {settled:.0f}" if timeline.by_step else format_duration(settled)
+        yield f"Memory rose until {until} and then held its level: start-up, or a buffer filling."
+
+    files = _rise(*timeline.total("file", timeline.long_lived), warm)
+    if files > _MIN_NOTABLE:
+        yield (
+            f"RSS rose by {format_size(files)} of mapped files. That is page cache, which the"
+            " kernel takes back when it needs to, and no leak."
+        )
+    shared = _rise(*timeline.total("shared", timeline.long_lived), warm)
+    if shared > _MIN_NOTABLE and not metrics & {"shared", "shm_files", "children"}:
+        yield (
+            f"RSS rose by {format_size(shared)} of shared memory without a steady rise in what is"
+            " mapped: processes are touching more of blocks whose size is fixed."
+        )
+    gains = [s.increase("heap") or 0 for s in timeline.restarted if s.process.role == "worker"]
+    if gains and np.median(gains) > _MIN_NOTABLE / 4:
+        yield (
+            f"Workers gain about {format_size(float(np.median(gains)))} each and give it back when"
+            " they are restarted. With longer epochs or persistent_workers they may gain more."
+        )
+    rss, pss = timeline.total("rss")[1], timeline.total("pss_anon")[1]
+    if len(pss) and len(timeline.long_lived) > 1 and rss.max() > 1.5 * pss.max() + _MIN_NOTABLE:
+        yield (
+            f"RSS summed over the processes peaks at {format_size(rss.max())}, but counts shared"
+            f" pages many times, and files. Their anonymous memory is {format_size(pss.max())}."
+        )
+    if scan.too_little_pss:
+        yield "PSS was read too seldom to show copy-on-read. A longer run would."
+
+
+def _rise(x: Array, y: Array, since: float) -> float:
+    y = y[x >= since]
+    if len(y) < 10:
+        return 0.0
+    return _final_level(y) - float(np.median(y[: len(y) // 10]))
+
+
+def _final_level(y: Array) -> float:
+    return float(np.median(y[-len(y) // 10 :]))

@@ -1,0 +1,195 @@
+"""A recording as arrays, and the part of it in which each process can be judged."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from safeclient.probe._analyze.fit import Array
+from safeclient.probe._recording import COLUMNS, Process, Recording
+
+_MIN_SECONDS = 15.0
+_MIN_STEPS = 29.0  # from the first of 30 to the last
+_SHUTDOWN_SHARE = 0.04  # of the run
+_FIXED_IN_SHUTDOWN = ("heap", "shared", "descriptors", "threads", "children")
+_MAX_START_UP = 120  # in a run this short, workers that come only near the end mean a slow start
+
+
+@dataclass(frozen=True)
+class ProcessSeries:
+    process: Process
+    x: Array
+    table: Array
+
+    @property
+    def length(self) -> float:
+        return float(self.x[-1] - self.x[0])
+
+    def column(self, name: str) -> Array:
+        """Besides the recorded ones, `heap` is anonymous memory with what was swapped out."""
+        if name == "heap":
+            return self.column("anon") + self.column("swap")
+        if name == "rss":
+            return self.column("anon") + self.column("file") + self.column("shared")
+        return self.table[:, COLUMNS.index(name)]
+
+    def readings(self, name: str) -> tuple[Array, Array]:
+        return _finite(self.x, self.column(name))
+
+    def increase(self, name: str, since: float = -np.inf) -> float | None:
+        """The change up to the end, from the last reading at or before `since`."""
+        x, y = self.readings(name)
+        first = max(int(np.searchsorted(x, since, "right")) - 1, 0)
+        return float(y[-1] - y[first]) if len(y) - first >= 2 else None
+
+    def overlap(self, other: "ProcessSeries") -> float:
+        return float(min(self.x[-1], other.x[-1]) - max(self.x[0], other.x[0]))
+
+    def between(self, start: float, end: float) -> "ProcessSeries | None":
+        inside = (self.x >= start) & (self.x <= end)
+        part = ProcessSeries(self.process, self.x[inside], self.table[inside])
+        return part if len(part.x) else None
+
+    def before_shutdown(self) -> "ProcessSeries":
+        """Without Python's exit, which takes long over a leaked heap and looks like a plateau.
+
+        The interpreter drops its SIGINT handler before it frees anything. A job that drops the
+        handler itself gives that away by doing so early, or by growing afterwards.
+        """
+        caught = np.flatnonzero(self.column("catches_sigint") == 1)
+        cut = int(caught[-1]) + 1 if len(caught) else len(self.x)
+        if cut == len(self.x) or self.x[-1] - self.x[cut] > self.length / 2:
+            return self
+        afterwards = (self.column(name)[cut:] for name in _FIXED_IN_SHUTDOWN)
+        if any(np.median(values) > 1.01 * values[0] for values in afterwards):
+            return self
+        return ProcessSeries(self.process, self.x[:cut], self.table[:cut])
+
+
+class Timeline:
+    """`x` counts steps if the job reported any, and seconds otherwise."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.by_step = any(sample.step for sample in recording.samples)
+        self.min_length = _MIN_STEPS if self.by_step else _MIN_SECONDS  # for a verdict
+        samples = [s for s in recording.samples if s.ids and (s.step or not self.by_step)]
+        by_x = {float(s.step or 0) if self.by_step else s.time: s for s in samples}
+        self.x: Array = np.array(sorted(by_x))
+        self._samples = [by_x[x] for x in self.x]
+        self.series = self._split_by_process() if samples else []
+        self.start, self.end = self._active_period() if samples else (0.0, 0.0)
+        active = [part for series in self.series if (part := series.between(self.start, self.end))]
+        long_lived, self.restarted = self._split_by_lifetime(active)
+        self.long_lived = [series.before_shutdown() for series in long_lived]
+
+    def is_active(self, x: Array) -> NDArray[np.bool_]:
+        return (x >= self.start) & (x <= self.end)
+
+    def seconds(self, since: float, until: float) -> float:
+        times = [sample.time for sample in self._samples]
+        return float(np.ptp(np.interp((since, until), self.x, times)))
+
+    def job_readings(self, name: str) -> tuple[Array, Array]:
+        return _finite(self.x, np.array([s.job.get(name, np.nan) for s in self._samples]))
+
+    def latest(self, name: str) -> float | None:
+        x, values = self.job_readings(name)
+        values = values[x <= self.end]
+        return float(values[-1]) if len(values) else None
+
+    def total(
+        self, name: str, group: list[ProcessSeries] | None = None, require_all: bool = False
+    ) -> tuple[Array, Array]:
+        """A column summed over processes, wherever any of them has it, or only where all do."""
+        group = self.series if group is None else group
+        sums, counts = np.zeros(len(self.x)), np.zeros(len(self.x))
+        for series in group:
+            x, values = series.readings(name)
+            at = np.searchsorted(self.x, x)
+            sums[at] += values
+            counts[at] += 1
+        known = counts >= (len(group) if require_all else 1)
+        return self.x[known], sums[known]
+
+    def _split_by_process(self) -> list[ProcessSeries]:
+        ids = np.concatenate([np.asarray(sample.ids) for sample in self._samples])
+        table = np.concatenate([np.asarray(sample.values) for sample in self._samples])
+        table = table.reshape(-1, len(COLUMNS))
+        x = np.repeat(self.x, [len(sample.ids) for sample in self._samples])
+        order = np.argsort(ids, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(ids[order])) + 1)
+        by_id = self.recording.processes
+        return [ProcessSeries(by_id[int(ids[rows[0]])], x[rows], table[rows]) for rows in groups]
+
+    def _active_period(self) -> tuple[float, float]:
+        """From the first rank or worker to the last: before is start-up, and after is shutdown."""
+        first, last = float(self.x[0]), float(self.x[-1])
+        start, end, span = first, last, last - first
+        for role in ("rank", "worker"):
+            # A subprocess looks like a forked worker in the instant before its exec.
+            if group := [s for s in self.series if s.process.role == role and len(s.x) > 1]:
+                alive = np.concatenate([series.x for series in group])
+                began, ended = float(alive.min()), float(alive.max())
+                # One that is forked now and then, to save a checkpoint, does not mark the work.
+                present = np.isin(self.x, alive)
+                mostly_present = np.diff(self.x)[present[:-1]].sum() > (last - began) / 2
+                in_time = began < last - span / 4 or span < _MAX_START_UP
+                if in_time and ended > last - span / 4 and (mostly_present or role == "rank"):
+                    start, end = max(start, began), min(end, ended)
+        if (self.recording.ending or {}).get("exited"):
+            end -= _SHUTDOWN_SHARE * min(end - start, 60.0)
+        return start, end
+
+    def _split_by_lifetime(
+        self, group: list[ProcessSeries]
+    ) -> tuple[list[ProcessSeries], list[ProcessSeries]]:
+        """Those that were there to the end, and those that are replaced again and again.
+
+        What a process gains is given back when it is replaced, so that is no leak. A rank that is
+        replaced has crashed, and is judged all the same, as is a script that others followed.
+        Their workers are judged by how much of its lifetime they shared.
+        """
+        generation = self._longest_generation(group)
+        periods: dict[int | None, tuple[float, float]] = {}
+        siblings: dict[object, list[ProcessSeries]] = {}
+        for series in group:
+            siblings.setdefault((series.process.parent, series.process.role), []).append(series)
+        long_lived, restarted = [], []
+        for series in group:  # parents first
+            role, length = series.process.role, series.length
+            start, end = periods.get(series.process.parent, (self.start, self.end))
+            if series.process.id in generation:
+                start, end = float(series.x[0]), float(series.x[-1])
+            periods[series.process.id], span = (start, end), end - start
+            if role in ("worker", "other") and (
+                (length < span / 4 and series.x[-1] < end - span / 20)
+                or _is_replaced(series, siblings[series.process.parent, role])
+            ):
+                restarted.append(series)
+            elif length >= span / 4 and (series.x[-1] >= end - span / 4 or role == "rank"):
+                long_lived.append(series)
+        return long_lived, restarted
+
+    def _longest_generation(self, group: list[ProcessSeries]) -> set[int]:
+        """The ids of the longest-lived rank or main process and of those that ran beside it."""
+        trainers = [s for s in group if s.process.role in ("rank", "main")]
+        trainers = [s for s in trainers if s.length >= self.min_length]
+        if not trainers:
+            return set()
+        longest = max(trainers, key=lambda series: series.length)
+        return {s.process.id for s in trainers if s.overlap(longest) > longest.length / 2}
+
+
+def _finite(x: Array, y: Array) -> tuple[Array, Array]:
+    return x[np.isfinite(y)], y[np.isfinite(y)]
+
+
+def _is_replaced(series: ProcessSeries, siblings: list[ProcessSeries]) -> bool:
+    """Whether one like it came after it, or lived at least half as long before it."""
+    return any(
+        other.x[0] > series.x[-1]
+        or (other.x[-1] < series.x[0] and other.length > series.length / 2)
+        for other in siblings
+        if other.process.command == series.process.command or series.process.role == "worker"
+    )

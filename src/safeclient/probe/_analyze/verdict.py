@@ -1,0 +1,114 @@
+"""The verdict: a pure function from recordings to an analysis."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from safeclient.probe._analyze.analysis import Analysis, Verdict
+from safeclient.probe._analyze.findings import sort_by_urgency, to_findings
+from safeclient.probe._analyze.growth import GrowthScan
+from safeclient.probe._analyze.hints import find_hints
+from safeclient.probe._analyze.metrics import METRICS, MIB
+from safeclient.probe._analyze.notes import growth_notes, recording_notes
+from safeclient.probe._analyze.timeline import Timeline
+from safeclient.probe._analyze.trend import MIN_SAMPLES, Uncertainty
+from safeclient.probe._analyze.wording import describe_process, format_duration
+from safeclient.probe._recording import Recording
+
+_WORST_FIRST: tuple[Verdict, ...] = ("leak", "copy-on-read", "inconclusive", "stable")
+_UNCERTAINTIES: dict[Uncertainty, str] = {
+    "recent": "began to grow too near the end to tell a leak from a buffer filling",
+    "paused": "stopped growing too near the end to be sure that it has stopped",
+    "slowing": "is still growing, but ever more slowly, as a cache does",
+    "noisy": "may be growing, but is too noisy to tell",
+}
+
+
+def analyze(recording: Recording) -> Analysis:
+    timeline = Timeline(recording)
+    seconds = recording.samples[-1].time if recording.samples else 0.0
+    notes = list(recording_notes(recording))
+    scan, missing = GrowthScan(timeline), _length_missing(timeline)
+    if not missing:
+        notes += growth_notes(timeline, scan.run())
+    findings = to_findings(timeline, scan.growths)
+
+    verdict: Verdict
+    longer = None
+    if any(finding.cause != "copy-on-read" for finding in findings):
+        verdict, reason = "leak", "The job keeps taking more, and was still doing so at the end."
+    elif findings:
+        verdict, reason = "copy-on-read", "Workers duplicate their parent's memory, up to a bound."
+    elif missing or scan.uncertainties:
+        span = float(timeline.x[-1]) if len(timeline.x) else 0.0
+        longer = span + missing if missing else 3 * span
+        length = f"{longer:.0f} steps" if timeline.by_step else format_duration(longer)
+        verdict, reason = "inconclusive", f"{_why_inconclusive(scan)} Run for {length} or more."
+        longer = float(math.ceil(longer * seconds / span if timeline.by_step else longer))
+    else:
+        verdict, reason = "stable", "Nothing keeps growing after warm-up."
+
+    detectable = scan.detectable / MIB
+    return Analysis(
+        verdict=verdict,
+        reason=reason,
+        findings=tuple(findings),
+        hints=tuple(find_hints(timeline, scan.growths)),
+        notes=tuple(notes),
+        seconds=round(seconds, 2),
+        smallest_leak=float(f"{detectable:.2g}") if 0 < detectable < math.inf else None,
+        unit="MiB/step" if timeline.by_step else "MiB/s",
+        suggested_seconds=longer,
+        job_status=(recording.ending or {}).get("status"),
+    )
+
+
+def merge(analyses: Sequence[Analysis], hosts: Sequence[str]) -> Analysis:
+    """One analysis of a job, from those of its nodes or ranks and the host of each."""
+    if len(analyses) == 1:
+        return analyses[0]
+    worst = min(analyses, key=lambda analysis: _WORST_FIRST.index(analysis.verdict))
+    notes: dict[str, list[str]] = {}
+    for analysis, host in zip(analyses, hosts, strict=True):
+        undecided = analysis.verdict == "inconclusive" and analysis is not worst
+        for note in (analysis.reason,) * undecided + analysis.notes:
+            notes.setdefault(note, []).append(host)
+    statuses = [a.job_status for a in analyses if a.job_status is not None]
+    smallest = [a.smallest_leak for a in analyses if a.smallest_leak and a.unit == worst.unit]
+    suggested = [a.suggested_seconds or 0 for a in analyses]
+    return dataclasses.replace(
+        worst,
+        findings=tuple(sort_by_urgency([finding for a in analyses for finding in a.findings])),
+        hints=tuple(hint for a in analyses for hint in a.hints),
+        notes=tuple(f"{_list_hosts(names)}: {note}" for note, names in notes.items()),
+        seconds=max(a.seconds for a in analyses),
+        smallest_leak=max(smallest, default=None),
+        suggested_seconds=max(suggested) if worst.verdict == "inconclusive" else None,
+        job_status=max(statuses, key=abs, default=None),
+    )
+
+
+def _list_hosts(hosts: list[str]) -> str:
+    names = list(dict.fromkeys(hosts))
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _length_missing(timeline: Timeline) -> float:
+    """0 if the run can be judged, or else how much more would be ample."""
+    length, min_length = timeline.end - timeline.start, timeline.min_length
+    samples = max((len(series.x) for series in timeline.long_lived), default=0)
+    if length >= min_length and samples >= 2 * MIN_SAMPLES:
+        return 0.0
+    # A big job is sampled slowly, and needs longer for the same number of samples.
+    for_samples = 4 * MIN_SAMPLES * length / samples if samples else length
+    return max(3 * min_length - length, for_samples - length, min_length)
+
+
+def _why_inconclusive(scan: GrowthScan) -> str:
+    if not scan.uncertainties:
+        return "The run was too short to tell growth from start-up."
+    uncertainty, metric, process = scan.uncertainties[0]
+    where = describe_process(process.role, process.rank)
+    name = "memory" if metric == "heap" else METRICS[metric].name
+    what = name if METRICS[metric].unit == "MiB" else f"number of {name}"
+    return f"The {what} of {where} (pid {process.pid}) {_UNCERTAINTIES[uncertainty]}."

@@ -1,0 +1,52 @@
+"""Command lines without their credentials. Masking comes before anything is stored."""
+
+import itertools
+import re
+import shlex
+from collections.abc import Sequence
+
+_MAX_LENGTH = 2000
+_MASK = "***"
+_SECRET_WORD = (
+    r"(?:secret|passw(?:or)?d|passphrase|credential|signature|authorization|cookie"
+    r"|token(?!s|iz)|(?:api|access|account|private|secret)key"
+    r"|(?<![a-z])(?:key|pass|pwd?|creds?|auth|sig)(?![a-z]))"
+)
+_SECRET_NAME = rf"{_SECRET_WORD}[\w.-]{{0,40}}"
+# A name whose value is the next word: a flag, or a setting as in `--opts S3.SECRET_KEY value`.
+_SECRET_OPTION = rf"(?:-[\w.-]{{0,80}}?{_SECRET_NAME}|[\w.]{{1,80}}[._]{_SECRET_WORD})"
+_QUOTED = r"""(?:"[^"]*"|'[^']*'|"""
+_SECRET_FLAG = re.compile(_SECRET_OPTION, re.IGNORECASE)
+_SECRET_SETTING = re.compile(rf"([\w.+-]*?{_SECRET_NAME}=).*", re.IGNORECASE | re.DOTALL)
+_PATTERNS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"(://)[^/\s@:]*(?::\S*)?(?=@)",
+        rf"""({_SECRET_NAME}["']?\s*[=:]\s*){_QUOTED}(?:(?:bearer|basic)\s+)?[^\s&,"']+)""",
+        rf"((?<!\S){_SECRET_OPTION}\s+){_QUOTED}\S+)",
+        rf"((?<!\S)(?:-u|--user)\s+[^\s:]+:){_QUOTED}\S+)",
+        r"()\b(?-i:(?:AKIA|ASIA)[A-Z0-9]{16}|(?:hf_|gh[pousr]_|sk-)[\w-]{20,})",
+    )
+]
+
+
+def redact_command(arguments: Sequence[str]) -> str:
+    command = ""
+    for previous, word in itertools.pairwise(["", *arguments]):
+        if _SECRET_FLAG.fullmatch(previous[:200]) and not word.startswith("--"):
+            word = _MASK
+        elif previous in ("-u", "--user") and ":" in word:
+            word = word.partition(":")[0] + ":" + _MASK
+        elif setting := _SECRET_SETTING.fullmatch(word[:200]):
+            word = setting[1] + _MASK
+        else:
+            word = word[: 2 * _MAX_LENGTH]
+            for pattern in _PATTERNS:
+                word = pattern.sub(rf"\1{_MASK}", word)
+        plain = word.replace(_MASK, "x")
+        command += " " * bool(command) + (
+            word if shlex.quote(plain) == plain else shlex.quote(word)
+        )
+        if len(command) > _MAX_LENGTH:
+            return command[:_MAX_LENGTH] + "..."
+    return command

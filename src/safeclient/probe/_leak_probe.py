@@ -1,0 +1,123 @@
+"""The probe inside a training loop or a test.
+
+One lock guards the sampler, which `step` and the background thread share; nothing is locked
+under it. Only the process that entered the probe samples: in a forked child it does nothing.
+"""
+
+import os
+import sys
+import threading
+import time
+
+from safeclient._errors import ProbeError
+from safeclient._os import launch
+from safeclient.probe._collect.process_tree import ProcessTree
+from safeclient.probe._collect.sampler import Sampler, check_access, open_recorder
+from safeclient.probe._recording import Recorder
+from safeclient.probe._results import Report, make_report
+
+# A short loop in a test has no time to wait for the clock, so early steps are sampled anyway.
+_EARLY_STEPS = 64
+_SAMPLES_PER_DOUBLING = 32
+
+
+class LeakProbe:
+    """Watches this process and its descendants, such as DataLoader workers.
+
+    Call `step()` once an iteration and growth is given for each step, from 30 steps on. Without
+    it, a thread samples by the clock and growth is given for each second, from 15 s on.
+    `record` names a file that is written as the probe goes, for `safeclient report`.
+    """
+
+    def __init__(self, record: str | os.PathLike[str] | None = None) -> None:
+        self._path = None if record is None else os.path.expanduser(record)
+        self._recorder: Recorder | None = None
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._stop_timer = threading.Event()
+        self._running = False
+        self._steps = 0
+        self._step_due = 0.0
+
+    def __enter__(self) -> "LeakProbe":
+        if self._recorder:
+            raise ProbeError("a LeakProbe watches one block: make a new one")
+        self._pid = os.getpid()
+        check_access(self._pid)
+        self._recorder = open_recorder(sys.argv, self._path)
+        group = launch.process_group()
+        tree = ProcessTree(self._pid, rank=group.rank if group else None)
+        self._sampler = Sampler(tree, self._recorder)
+        self._running = True
+        self._thread = threading.Thread(target=self._sample_on_timer, name="LeakProbe", daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._recorder and os.getpid() == self._pid:
+            self._stop_timer.set()
+            with self._lock:
+                self._running = False
+                self._recorder.add({"end": {"exited": False}})
+                self._recorder.close()
+            self._thread.join()
+
+    def step(self) -> None:
+        """Mark the end of one iteration. Most calls only count; some take a sample."""
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            if not self._running:
+                raise ProbeError("call step() inside `with LeakProbe() as probe:`")
+            self._steps += 1
+            if self._steps == 1:
+                self._stop_timer.set()
+            if self._steps >= self._step_due or time.monotonic() >= self._sampler.due:
+                self._sampler.sample(self._steps, _cuda_memory())
+                early = self._steps < _EARLY_STEPS
+                self._step_due = self._steps * (1 if early else 1 + 1 / _SAMPLES_PER_DOUBLING)
+
+    def report(self, gather: bool = False) -> Report:
+        """Judge what has been seen so far, inside the block or after it.
+
+        With `gather`, every rank of the default `torch.distributed` group must call this. Rank 0
+        gets one report on all ranks, and the others get their own.
+        """
+        if not self._recorder or os.getpid() != self._pid:
+            raise ProbeError(
+                "nothing was watched in this process: use `with LeakProbe() as probe:`"
+            )
+        with self._lock:
+            recording = self._recorder.recording.snapshot()
+        report = make_report(recording)
+        if not gather or not (group := launch.process_group()):
+            return report
+        ranks = [(report, recording)] * group.size if group.rank == 0 else None
+        sys.modules["torch.distributed"].gather_object((report, recording), ranks, dst=0)
+        if not ranks:
+            return report
+        reports, recordings = zip(*ranks, strict=True)
+        return make_report(*recordings, analyses=reports)
+
+    def assert_stable(self, gather: bool = False) -> None:
+        """Raise `AssertionError` with the summary unless the verdict is `stable`."""
+        __tracebackhide__ = True
+        report = self.report(gather)
+        if report.verdict != "stable":
+            raise AssertionError(f"the verdict is {report.verdict}\n{report}")
+
+    def _sample_on_timer(self) -> None:
+        while not self._stop_timer.wait(self._sampler.due - time.monotonic()):
+            with self._lock:
+                if not self._stop_timer.is_set():
+                    self._sampler.sample(cuda=_cuda_memory())
+
+
+def _cuda_memory() -> tuple[int, int] | None:
+    """The bytes in tensors on all devices, and the bytes free on the fullest. Starts no CUDA."""
+    cuda = sys.modules.get("torch.cuda")
+    if not cuda or not getattr(cuda, "is_initialized", bool)():
+        return None
+    used = {device: cuda.memory_allocated(device) for device in range(cuda.device_count())}
+    free = (cuda.get_device_properties(device).total_memory - n for device, n in used.items())
+    return sum(used.values()), min(free)

@@ -1,0 +1,1 @@
+"""From a verdict and its recordings to the terminal summary and the page."""

@@ -1,0 +1,53 @@
+"""The report as one page, with no script and nothing to fetch."""
+
+import datetime
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+
+from safeclient._util.text import printable
+from safeclient.probe._analyze import wording
+from safeclient.probe._analyze.analysis import Analysis
+from safeclient.probe._analyze.findings import root_causes
+from safeclient.probe._analyze.growth import GrowthScan
+from safeclient.probe._analyze.timeline import Timeline
+from safeclient.probe._recording import Recording
+from safeclient.probe._render import process_table
+from safeclient.probe._render.charts import Charts
+
+_MAX_CHARTED = 8
+
+
+def render_page(report: Analysis, recordings: Sequence[Recording]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("safeclient.probe._render", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    recordings = process_table.flagged_first(recordings, report.findings)
+    nodes = [
+        _node(recording, report, charted=number < _MAX_CHARTED)
+        for number, recording in enumerate(recordings)
+    ]
+    template = environment.get_template("report.html")
+    return template.render(report=report, nodes=nodes, wording=wording, table=process_table)
+
+
+def _node(recording: Recording, report: Analysis, charted: bool) -> dict[str, Any]:
+    timeline = Timeline(recording)
+    charts = None
+    if charted and len(timeline.x) > 1:
+        flagged = process_table.flagged_pids(recording, report.findings)
+        growths = GrowthScan(timeline).run().growths if flagged else []
+        charts = Charts(timeline, root_causes(growths))
+    started = datetime.datetime.fromtimestamp(recording.started, datetime.timezone.utc)
+    return {
+        "recording": recording,
+        "started": f"{started:%Y-%m-%d %H:%M} UTC",
+        "charts": charts,
+        "rows": process_table.rows(timeline, report.findings),
+        "all_rows": process_table.rows(timeline, report.findings, ungrouped=True),
+    }

@@ -1,0 +1,73 @@
+"""The HTML report, in Chromium."""
+
+import html
+import os
+import re
+import shutil
+import subprocess
+
+import matplotlib.image
+import numpy as np
+import pytest
+
+from safeclient.probe._results import make_report
+from tests.probe.synthetic import MIB, process, recording, times
+
+T = times(np.random.default_rng(0))
+HOSTILE = "</code><script>document.title='taken'</script><img src=x onerror=alert(1)>{{7*7}}"
+FLAGS = (
+    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+    " --disable-component-update --disable-sync --window-size=1100,1600"
+)
+
+
+@pytest.fixture
+def chromium(tmp_path):
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not program:
+        pytest.skip("needs chromium on PATH")  # conftest.py makes this a failure in CI
+    sandbox = ["--no-sandbox"] if os.geteuid() == 0 else []
+    command = [program, *FLAGS.split(), *sandbox, f"--user-data-dir={tmp_path / 'profile'}"]
+    return lambda *words: subprocess.check_output([*command, *words], text=True, timeout=120)
+
+
+def big_job():
+    """A launcher and 8 ranks of 24 workers, one of which leaks."""
+    processes = [process(0, "launcher", pss_anon=200 * MIB)]
+    for rank in range(8):
+        first = len(processes)
+        processes.append(process(first, "rank", rank, 0, pss_anon=200 * MIB))
+        for id in range(first + 1, first + 25):
+            anon = (200 + id % 9 + 5 * T * (id == 140)) * MIB
+            processes.append(process(id, "worker", rank, first, anon=anon, pss_anon=anon))
+    for facts, _, _ in processes:
+        facts["command"] = HOSTILE
+    job = recording(T, *processes, host=HOSTILE)
+    job.command = HOSTILE
+    return job
+
+
+def test_a_page_of_200_processes_is_short_offline_and_shows_text_as_text(chromium, tmp_path):
+    page, picture = tmp_path / "report.html", tmp_path / "report.png"
+    make_report(big_job()).write_html(page)
+    dom = chromium("--dump-dom", f"--screenshot={picture}", page.as_uri())
+
+    assert re.search(r"<body>\s*<header[^>]*>\s*<h1>Verdict: leak</h1>", dom)
+    assert "heap in a worker of rank 5 (pid 240)" in dom
+    assert f"<code>{html.escape(HOSTILE, quote=False)}</code>" in dom
+    tags = re.sub(r'title="[^"]*"', "", dom)
+    assert "<script" not in tags
+    assert set(re.findall(r'(?:src|href)="?([a-z]+:)', tags)) == {"data:"}
+    shown, folded = dom.split("<details>")
+    assert (shown.count("<tr") - 1, folded.count("<tr") - 1) == (18, 201)
+    assert page.stat().st_size < 2 * MIB
+
+    pixels = (matplotlib.image.imread(picture)[..., :3] * 255).round()
+    chart_blue = np.all(pixels == (0x48, 0x78, 0xA8), axis=-1)
+    assert chart_blue.sum() > 50_000
+
+
+@pytest.mark.parametrize("samples", [0, 1, 5])
+def test_a_run_with_next_to_nothing_still_gives_a_page(tmp_path, samples):
+    make_report(recording(T[:samples], process())).write_html(tmp_path / "report.html")
+    assert "<h1>Verdict: inconclusive</h1>" in (tmp_path / "report.html").read_text()
