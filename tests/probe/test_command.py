@@ -93,12 +93,17 @@ def test_a_signal_reaches_the_job_and_a_killed_job_gets_a_report(tmp_path):
 
 
 def test_the_job_has_the_terminal_and_gets_ctrl_c_once(tmp_path):
+    # Two SIGINTs in a row may merge into one. So the job then leaves the terminal's group, and the
+    # second Ctrl-C can reach it only through the probe, which would pass it on before SIGUSR1.
     job = """
 import os, signal
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGUSR1])
 print("ready", os.tcgetpgrp(0) == os.getpgrp(), flush=True)
-signal.sigwait([signal.SIGINT])
-raise SystemExit(9 if signal.sigtimedwait([signal.SIGINT], 1) else 7)
+assert signal.sigtimedwait([signal.SIGINT], 60)
+os.setpgid(0, 0)
+print("interrupted", flush=True)
+assert signal.sigtimedwait([signal.SIGUSR1], 60)
+raise SystemExit(9 if signal.SIGINT in signal.sigpending() else 7)
 """
     take_terminal = (
         "import os, sys; os.open(os.ttyname(0), os.O_RDWR); os.execv(sys.argv[1], sys.argv[1:])"
@@ -111,12 +116,24 @@ raise SystemExit(9 if signal.sigtimedwait([signal.SIGINT], 1) else 7)
         stdout=subprocess.PIPE,
         start_new_session=True,
     ) as probe:
-        assert probe.stdout.readline() == b"ready True\n"
-        os.write(keyboard, b"\x03")
+        for expected in (b"ready True\n", b"interrupted\n"):
+            assert probe.stdout.readline() == expected
+            os.write(keyboard, b"\x03")
+            assert os.read(keyboard, 2) == b"^C"  # echoed once the signal is sent
+        probe.send_signal(signal.SIGUSR1)
         assert probe.wait(60) == 1
     os.close(keyboard)
     os.close(terminal)
     assert json.loads((tmp_path / "json").read_text())["job_status"] == 7
+
+
+def test_the_job_blocks_and_ignores_the_signals_that_it_would_without_the_probe():
+    def masks(output):
+        # posix_spawn leaves the C library's own signals, from 32 on, ignored.
+        return [int(line.split()[1], 16) % 2**31 for line in output.splitlines()]
+
+    job = "grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"
+    assert masks(safeclient("probe", *job).stdout) == masks(subprocess.check_output(job))
 
 
 def test_a_killed_probe_leaves_a_recording_with_orphans_and_without_secrets(tmp_path):

@@ -1,23 +1,46 @@
+import contextlib
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from safeclient import ProbeError
-from safeclient.probe._recording import MAX_SAMPLES, Recorder, Recording, header, read_recording
+from safeclient.probe._recording import (
+    COLUMNS,
+    MAX_SAMPLES,
+    Recorder,
+    Recording,
+    header,
+    read_recording,
+)
 from safeclient.probe._results import make_report
 
 VERSION_1 = Path(__file__).with_name("recording-v1.jsonl")
 
 
-def blame(path):
+def findings_and_notes(path):
     report = make_report(read_recording(path))
     return [(f.cause, f.role, f.rank, round(f.rate)) for f in report.findings], report.notes
 
 
 def test_a_version_1_recording_still_opens():
-    assert blame(VERSION_1)[0] == [("heap", "worker", 1, 2)]
+    assert findings_and_notes(VERSION_1)[0] == [("heap", "worker", 1, 2)]
+    # Each number is read under the name that the file's header gives its column.
+    first_line, *events = map(json.loads, VERSION_1.read_text().splitlines())
+    rows = [row for event in events for row in event.get("processes", {}).values()]
+    values = np.concatenate([sample.values for sample in read_recording(VERSION_1).samples])
+    for row, read in zip(rows, values.reshape(-1, len(COLUMNS)), strict=True):
+        stored = {k: v for k, v in zip(first_line["columns"], row, strict=False) if v is not None}
+        stored.pop("mapped", None)  # a column that readers do not know, and skip
+        assert stored.items() <= dict(zip(COLUMNS, read, strict=True)).items()
+
+
+def test_each_event_is_on_disk_at_once_in_case_the_probe_is_killed(tmp_path):
+    with contextlib.closing(Recorder(header("a", 0, "b"), tmp_path / "file")) as recorder:
+        recorder.add({"time": 1, "job": {}, "processes": {}})
+        assert len(read_recording(tmp_path / "file").samples) == 1
 
 
 def test_a_recording_cut_at_any_point_gives_a_report(tmp_path):
@@ -34,15 +57,15 @@ def test_damage_is_skipped_and_counted(tmp_path):
     bad_process = b'{"process": {"id": 1, "pid": 5, "parent": 0, "role": "boss", "rank": "x"}}'
     lines[30:30] = [b"\0\xff\0", b'{"time": "soon"}', b"7", bad_process]
     (tmp_path / "damaged").write_bytes(b"\n".join(lines))
-    findings, notes = blame(tmp_path / "damaged")
-    assert findings == blame(VERSION_1)[0]
+    findings, notes = findings_and_notes(tmp_path / "damaged")
+    assert findings == findings_and_notes(VERSION_1)[0]
     assert "Damaged lines in the recording were skipped: 4." in notes
 
 
 def test_a_recording_that_went_through_windows_reads_the_same(tmp_path):
     text = VERSION_1.read_bytes().replace(b"\n", b"\r\n\r\n")
     (tmp_path / "saved").write_bytes(b"\xef\xbb\xbf" + text)
-    assert blame(tmp_path / "saved") == blame(VERSION_1)
+    assert findings_and_notes(tmp_path / "saved") == findings_and_notes(VERSION_1)
 
 
 @pytest.mark.parametrize(
@@ -62,10 +85,12 @@ def test_other_files_are_refused(tmp_path, text, message):
 def test_a_month_of_restarting_workers_takes_bounded_memory():
     recording, month = Recording(header("a", 0, "b")), 30 * 86400
     for id, time in enumerate(range(0, month, 120)):
-        facts = {"id": id, "pid": 1, "parent": None, "role": "worker", "rank": 0, "command": ""}
+        facts = {"id": id, "pid": id, "parent": None, "role": "worker", "rank": 0, "command": ""}
         recording.add({"process": facts})
         recording.add({"time": time, "job": {}, "processes": {id: [1]}})
-        assert max(len(recording.samples), len(recording.processes)) <= MAX_SAMPLES
+        recording.add({"insight": {"pid": id, "lines": [[f"train.py:{id}", id]]}})
+        assert len(recording.samples) <= MAX_SAMPLES
+    assert len(pickle.dumps(recording)) < 2**19  # everything that it holds
     kept = [sample.time for sample in recording.samples]
     assert (kept[0], kept[-1]) == (0, time)
     assert np.diff(kept).max() < month / 200
