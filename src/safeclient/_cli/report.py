@@ -26,9 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = EXIT_STATUS
     parser.add_argument("--json", metavar="FILE", type=_path, help="write the report as JSON")
-    parser.add_argument(
-        "--html", metavar="FILE", type=_path, help="write the report as one page"
-    )
+    parser.add_argument("--html", metavar="FILE", type=_path, help="write the report as one page")
 
 
 def _path(text: str) -> Path:

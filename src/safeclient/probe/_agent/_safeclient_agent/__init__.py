@@ -115,7 +115,7 @@ def _is_importing() -> bool:
     # A stack of frames that is kept would keep the job's locals alive, so only names are taken.
     files = [
         frame.f_code.co_filename
-        for top in sys._current_frames().values()  # noqa: SLF001 (documented)
+        for top in sys._current_frames().values()  # noqa: SLF001, RUF100
         for frame, _ in traceback.walk_stack(top)
     ]
     return any(name.startswith("<frozen importlib") for name in files)

@@ -130,7 +130,7 @@ def _bytes_by_line(tensors: list[Any]) -> collections.Counter[str]:
     lines: collections.Counter[str] = collections.Counter()
     # The public Snapshot.statistics runs Python for each trace, itself traced, and takes minutes.
     stacks: collections.Counter[Any] = collections.Counter()
-    for trace, count in collections.Counter(_tracemalloc._get_traces()).items():  # noqa: SLF001
+    for trace, count in collections.Counter(_tracemalloc._get_traces()).items():  # noqa: SLF001, RUF100
         stacks[trace[2]] += trace[1] * count
     for frames, size in stacks.most_common(1000):
         if source := heap.source_of(tracemalloc.Traceback(frames)):
