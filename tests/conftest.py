@@ -1,3 +1,4 @@
+import functools
 import gc
 import inspect
 import os
@@ -7,6 +8,7 @@ import signal
 import hypothesis
 import pytest
 
+import safeclient
 from testbed import environment
 from testbed.credential_sources import CredentialServer
 from testbed.scripted import ScriptedS3
@@ -139,3 +141,22 @@ def credential_server(no_keys, monkeypatch):
     with CredentialServer() as running:
         monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", running.url)
         yield running
+
+
+@pytest.fixture(params=[True, False], ids=["direct", "botocore"])
+def new_fetcher(request):
+    """Call it after the fixture that sets the endpoint."""
+    return functools.partial(safeclient.S3Fetcher, direct=request.param)
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    """Objects over 400,000 bytes come in parts of 100,000."""
+    monkeypatch.setattr("safeclient._transfer.download.ONE_REQUEST_SIZE", 400_000)
+    monkeypatch.setattr("safeclient._transfer.download._PART_SIZES", (100_000, 100_000))
+
+
+@pytest.fixture
+def urls(scripted):
+    """A hundred objects, each holding its number."""
+    return [scripted.put(str(number), str(number).encode()) for number in range(100)]

@@ -10,7 +10,7 @@ import pytest
 import safeclient
 from safeclient._os import atomic_file
 from testbed import faults
-from tests.fetcher.conftest import noise
+from tests.data import noise
 from tests.processes import DEADLINE, eventually, in_background, in_child
 
 DATA = noise(950_000)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import safeclient
 from testbed import faults
-from tests.fetcher.conftest import noise
+from tests.data import noise
 from tests.processes import eventually, in_child
 
 DATA = noise(5 * 2**20)

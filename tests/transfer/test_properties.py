@@ -12,7 +12,7 @@ import safeclient
 from safeclient._backends.s3.signing import Signer
 from safeclient._boto.credential_chain import Keys
 from testbed import faults
-from tests.fetcher.conftest import noise
+from tests.data import noise
 from tests.fetcher.test_faults import PASSING, ignore_range, shift_range, shorten_range
 
 secrets = st.text("ABCxyz019+/=", min_size=1, max_size=60)

@@ -8,7 +8,7 @@ import pytest
 
 import safeclient
 from testbed import faults
-from tests.fetcher.conftest import noise
+from tests.data import noise
 
 WRONG_CRC = faults.header("x-amz-checksum-crc32", "AAAAAA==")
 GCS = {"x-goog-stored-content-encoding": "gzip"}

@@ -10,7 +10,7 @@ import safeclient
 from safeclient._fetcher.base import requests_of
 from safeclient._transfer import download
 from testbed.scripted import checksum_of
-from tests.fetcher.conftest import noise
+from tests.data import noise
 from tests.processes import START_METHODS, in_child
 
 KEYS = ["a", "a#1.jpg", "a?b", "a%20b", "a b", "a+b", "é/日本", "a=&;:@$,'()*!~", "a\tb", " a "]

@@ -9,7 +9,7 @@ import pytest
 
 import safeclient
 from safeclient._os import atomic_file, node, partial_files
-from tests.fetcher.conftest import noise
+from tests.data import noise
 from tests.processes import DEADLINE, in_background, in_child
 
 DATA = noise(100_000)

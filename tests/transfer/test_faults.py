@@ -11,7 +11,7 @@ import pytest
 
 import safeclient
 from testbed import faults
-from tests.fetcher.conftest import noise
+from tests.data import noise
 from tests.processes import DEADLINE, eventually, in_threads
 
 SMALL, LARGE = noise(200_000), noise(950_000)

@@ -5,7 +5,7 @@ import safeclient
 from safeclient._backends.s3.via_botocore import perform
 from safeclient._fetcher.base import requests_of
 from testbed import faults
-from tests.fetcher.conftest import noise
+from tests.data import noise
 
 DATA = noise(33 * 2**20)
 

@@ -1,5 +1,3 @@
-"""Hedging and `get_many`."""
-
 import itertools
 import threading
 
@@ -8,59 +6,13 @@ import pytest
 import safeclient
 from safeclient._fetcher import base
 from safeclient._os import thread_pool
-from safeclient._request.metrics import Metrics
 from testbed import faults
-from tests.fetcher.conftest import noise
-from tests.processes import DEADLINE, eventually, in_child, in_threads
-
-
-@pytest.fixture
-def urls(scripted):
-    return [scripted.put(str(number), str(number).encode()) for number in range(100)]
+from tests.data import noise
+from tests.processes import DEADLINE, eventually, in_child
 
 
 def bodies(count):
     return [str(number % 100).encode() for number in range(count)]
-
-
-def test_a_late_request_is_repeated_and_the_loser_freed(scripted, urls):
-    fetcher = safeclient.S3Fetcher(timeout=600)
-    assert [fetcher.get(url) for url in urls] == bodies(100)
-    before, open_before = fetcher.stats(), set(scripted.open_connections)
-    scripted.then(faults.silence())
-    assert fetcher.get(urls[7]) == b"7"
-    assert fetcher.stats().hedges > before.hedges
-    assert fetcher.stats().retries == 0
-    eventually(lambda: open_before - scripted.open_connections)
-
-
-def test_hedging_needs_twenty_latencies_and_stays_under_a_tenth():
-    meter = Metrics()
-    for count in range(1, 1001):
-        assert (meter.late_after < 1) == (count > 20)
-        meter.answered(0.025)
-        while meter.take_hedge():
-            pass
-        assert meter.stats().hedges < count / 10
-    assert meter.stats().hedges > 50
-
-
-def test_hedging_stops_while_the_server_throttles(scripted, urls):
-    fetcher = safeclient.S3Fetcher()
-    assert [fetcher.get(url) for url in urls] == bodies(100)
-    scripted.then(faults.error(503, "SlowDown"), faults.delay(0.5))
-    before = fetcher.stats().hedges
-    assert fetcher.get(urls[7]) == b"7"
-    assert fetcher.stats().hedges == before
-
-
-def test_thirty_two_threads_need_thirty_two_connections(scripted, urls, new_fetcher, caplog):
-    fetcher, together = new_fetcher(), threading.Barrier(32)
-    # The first round only: a hedge in a later one would leave the barrier one short.
-    scripted.then(*[lambda request, reply: together.wait(DEADLINE)] * 32)
-    in_threads(32, lambda: [fetcher.get(url) for url in urls[:4]])
-    assert len({request.connection for request in scripted.requests}) <= 32 + fetcher.stats().hedges
-    assert not caplog.records
 
 
 def test_get_many_keeps_the_order_and_fetches_at_once(scripted, urls, new_fetcher):
@@ -109,7 +61,7 @@ def test_dropping_get_many_stops_its_work(scripted, urls, new_fetcher):
 
 
 @pytest.mark.parametrize("cached", [False, True])
-def test_get_many_holds_no_more_than_its_budget(scripted, monkeypatch, tmp_path, cached):
+def test_get_many_fetches_nothing_beyond_its_budget(scripted, monkeypatch, tmp_path, cached):
     monkeypatch.setattr(base, "GET_MANY_BUDGET", 250_000)
     objects = [noise(size, size) for size in [10, *range(100_000, 100_012), 900_000, 10]]
     urls = [scripted.put(str(number), data) for number, data in enumerate(objects)]
@@ -152,3 +104,27 @@ def test_threads_are_made_on_first_use_and_used_again(urls):
     before, after = in_child(count_threads)
     assert before == 1
     assert after <= 10  # of 500 jobs: four at once, some that were ending, and the pool's reaper
+
+
+def test_an_error_as_a_value_costs_one_request(scripted, urls):
+    asked = [url if number % 5 else f"{url}-absent" for number, url in enumerate(urls)]
+    got = list(safeclient.S3Fetcher().get_many([*asked, 5], return_exceptions=True))
+    assert isinstance(got.pop(), safeclient.InvalidArgumentError)
+    assert [error.url for error in got[::5]] == asked[::5]
+    assert {type(error) for error in got[::5]} == {safeclient.NotFoundError}
+    assert got[1::5] == bodies(100)[1::5]
+    assert len({request.key for request in scripted.requests}) == 100
+    assert len(scripted.requests) <= 109  # with hedges
+
+
+def test_the_iterables_own_error_is_never_a_value(urls):
+    with pytest.raises(KeyError):
+        list(safeclient.S3Fetcher().get_many(failing_after(urls), return_exceptions=True))
+
+
+def test_a_cached_object_that_must_wait_for_room_is_one_hit(scripted, monkeypatch, tmp_path):
+    monkeypatch.setattr(base, "GET_MANY_BUDGET", 250_000)
+    urls = [scripted.put(str(number), noise(100_000, number)) for number in range(16)]
+    fetcher = safeclient.S3Fetcher(cache=safeclient.Cache(tmp_path, "10mb"))
+    assert list(fetcher.get_many(urls)) == list(fetcher.get_many(urls))
+    assert fetcher.cache.stats().hits == 16

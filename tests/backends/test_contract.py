@@ -1,0 +1,130 @@
+"""What every backend has to do, tried through the code that lies above the seam."""
+
+import itertools
+import logging
+
+import pytest
+
+import safeclient
+from safeclient._backends.base import NotModified
+from safeclient._backends.local import LocalBackend
+from safeclient._fetcher.base import BaseFetcher, requests_of
+from safeclient._transfer import download
+from tests.data import noise
+from tests.processes import in_child, in_threads
+
+DATA = noise(950_000)
+
+
+class Store:
+    def __init__(self, backend, root):
+        self.backend, self.root, self.fetcher = backend, root, BaseFetcher(backend)
+
+    def put(self, name, data):
+        self.fetcher.put(self.root + name, data)
+        return self.root + name
+
+
+@pytest.fixture(params=["s3", "s3 through botocore", "local"])
+def store(request, tmp_path, small_parts):
+    if request.param == "local":
+        return Store(LocalBackend(), f"{tmp_path}/store/")
+    root = request.getfixturevalue("bucket").url()
+    return Store(requests_of(safeclient.S3Fetcher(direct=request.param == "s3")).backend, root)
+
+
+@pytest.mark.parametrize("size", [0, 1, 70_000, len(DATA)])
+def test_every_way_of_reading_gives_what_was_stored(store, tmp_path, size):
+    url, fetcher = store.put("a/b c#é", DATA[:size]), store.fetcher
+    fetcher.download_file(url, tmp_path / "copy")
+    with fetcher.open(url) as file:
+        read = [fetcher.get(url), *fetcher.get_many([url]), file.read()]
+    assert read == [(tmp_path / "copy").read_bytes()] * 3 == [DATA[:size]] * 3
+    assert fetcher.stat(url).size == size
+
+
+@pytest.mark.parametrize("size", [0, 10])
+def test_a_range_is_a_slice(store, size):
+    url, ends = store.put("key", data := DATA[:size]), [None, 0, 3, 10, 99, -4, -99]
+    pairs = list(itertools.product(ends, ends))
+    expected = [data[start:end] for start, end in pairs]
+    assert [store.fetcher.get(url, *pair) for pair in pairs] == expected
+    assert store.fetcher.get_ranges(url, pairs) == expected
+
+
+def test_distant_ranges_come_in_the_order_asked_for(store):
+    pairs = [(900_000, None), (5, 9), (2_000_000, 2_000_009), (0, 7)]
+    assert store.fetcher.get_ranges(store.put("key", DATA), pairs) == [DATA[a:b] for a, b in pairs]
+
+
+def test_a_missing_object_is_named(store, tmp_path):
+    url, fetcher = store.root + "absent", store.fetcher
+    for read in fetcher.get, fetcher.open, fetcher.stat, lambda url: fetcher.get(url, 5, 5):
+        with pytest.raises(safeclient.NotFoundError, match="absent") as raised:
+            read(url)
+        assert raised.value.url == url
+
+
+def test_the_version_changes_with_the_bytes(store):
+    context = requests_of(store.fetcher).context_for(store.put("key", b"first"))
+    _, first = download.read(context)
+    assert first.can_be_pinned
+    with pytest.raises(NotModified):
+        download.read(context, unless=first.etag)
+    store.put("key", b"other")
+    assert download.read(context, unless=first.etag)[0] == b"other"
+    with pytest.raises(safeclient.ObjectChangedError):
+        download.read_once(context, 1, 3, first)
+
+
+def test_a_listing_is_by_prefix_in_order_and_agrees_with_stat(store):
+    names = ["a-b", "a/b/c", "a/d", "ab", "b"]
+    urls = [store.put(name, name.encode()) for name in reversed(names)][::-1]
+    for prefix, expected in {"": urls, "a": urls[:4], "a/": urls[1:3], "none/": []}.items():
+        assert [info.url for info in store.fetcher.list(store.root + prefix)] == expected
+    for listed in store.fetcher.list(store.root):
+        found = store.fetcher.stat(listed.url)
+        assert (listed.size, listed.etag) == (found.size, found.etag)
+        assert abs(listed.modified - found.modified).total_seconds() <= 1
+
+
+def test_a_large_upload_arrives_whole(store, tmp_path):
+    (tmp_path / "file").write_bytes(data := DATA * 19)
+    store.fetcher.upload_file(tmp_path / "file", store.root + "key")
+    assert store.fetcher.get_ranges(store.root + "key", [(0, 9), (-(2**21), None)]) == [
+        data[:9],
+        data[-(2**21) :],
+    ]
+
+
+def test_the_cache_serves_it_and_an_upload_drops_the_copy(store, tmp_path):
+    fetcher = BaseFetcher(store.backend, cache=safeclient.Cache(tmp_path / "cache", "10mb"))
+    url, other = store.put("key", b"first"), store.put("other", b"other")
+    assert [fetcher.get(url), fetcher.get(other)] == [b"first", b"other"]
+    with fetcher.local_path(url) as path:
+        assert path.read_bytes() == b"".join(fetcher.get_ranges(url, [(0, 2), (2, None)]))
+    assert fetcher.stats().requests == 2
+    fetcher.put(url, b"second")
+    assert fetcher.get(url) == b"second"
+
+
+def test_threads_and_forks_share_it(store):
+    url = store.put("key", DATA)
+    assert in_threads(4, lambda: store.fetcher.get(url) == DATA) == [True] * 4
+    assert in_child(lambda: store.fetcher.get(url) == DATA)
+
+
+def test_each_request_is_counted_and_logged(store, caplog):
+    url = store.put("key", DATA)
+    before = store.fetcher.stats().requests
+    with caplog.at_level(logging.DEBUG, "safeclient"):
+        store.fetcher.get(url)
+    lines = [record.getMessage() for record in caplog.records if record.name == "safeclient"]
+    assert len(lines) == store.fetcher.stats().requests - before >= 10
+    assert all(url in line and "dummy" not in line for line in lines)
+
+
+@pytest.mark.parametrize("url", ["", "gs://bucket/key", None, 5])
+def test_a_foreign_url_is_refused(store, url):
+    with pytest.raises(safeclient.InvalidArgumentError):
+        store.fetcher.get(url)

@@ -1,0 +1,30 @@
+import os
+
+import pytest
+
+import safeclient
+from safeclient._fetcher.base import requests_of
+from safeclient._fetcher.s3 import local_files
+from safeclient._transfer.range_reader import RangeReader
+
+
+def test_a_file_that_is_written_to_meanwhile_is_never_mixed(tmp_path):
+    (path := tmp_path / "file").write_bytes(bytes(3 * 2**20))
+    with RangeReader(requests_of(local_files).context_for(str(path))) as reader:
+        reader.open()
+        reader.read()
+        os.truncate(path, 2**21)
+        with pytest.raises(safeclient.ObjectChangedError):
+            reader.read_all()
+
+
+def test_a_file_that_the_kernel_makes_up_is_copied(tmp_path):
+    safeclient.download_file("/proc/self/cmdline", tmp_path / "copy")
+    assert b"\0" in (tmp_path / "copy").read_bytes()
+
+
+def test_a_pipe_or_a_folder_is_refused_at_once(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for source in tmp_path / "pipe", tmp_path:
+        with pytest.raises(safeclient.SafeClientError, match=r"regular file|directory"):
+            safeclient.download_file(source, tmp_path / "copy")

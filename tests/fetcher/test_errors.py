@@ -1,0 +1,46 @@
+import errno
+import pickle
+
+import pytest
+
+import safeclient
+from testbed import faults
+from testbed.environment import DEAD_ENDPOINT
+
+
+def attributes(error):
+    copy = pickle.loads(pickle.dumps(error))
+    assert vars(copy) == vars(error)
+    return type(copy), copy.status, copy.code, copy.errno
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "kind", "number"),
+    [
+        (404, "NoSuchKey", safeclient.NotFoundError, errno.ENOENT),
+        (403, "AccessDenied", safeclient.AccessDeniedError, errno.EACCES),
+        (400, "InvalidRequest", safeclient.TransferError, None),
+        (503, "SlowDown", safeclient.NoProgressError, errno.ETIMEDOUT),
+    ],
+)
+def test_an_error_says_what_the_server_said(scripted, new_fetcher, status, code, kind, number):
+    scripted.always(faults.error(status, code))
+    fetcher, url = new_fetcher(timeout=1), "s3://bucket/key"
+    for call in fetcher.get, lambda url: fetcher.put(url, b""), lambda url: list(fetcher.list(url)):
+        with pytest.raises(safeclient.SafeClientError) as raised:
+            call(url)
+        assert (raised.value.url, raised.value.errno) == (url, number)
+        # The time can run out in the middle of a request, which then has no status.
+        if kind is not safeclient.NoProgressError or raised.value.status:
+            assert attributes(raised.value) == (kind, status, code, number)
+
+
+def test_other_errors_have_what_applies(tmp_path):
+    with pytest.raises(safeclient.NoProgressError) as raised:
+        safeclient.S3Fetcher(DEAD_ENDPOINT, timeout=0.2).get("s3://bucket/key")
+    assert attributes(raised.value)[1:] == (None, None, errno.ETIMEDOUT)
+    (tmp_path / "file").touch()
+    with pytest.raises(safeclient.TransferError) as raised:
+        safeclient.download_file(tmp_path / "file/below", tmp_path / "copy")
+    assert attributes(raised.value)[1:] == (None, None, errno.ENOTDIR)
+    assert attributes(safeclient.InvalidArgumentError("built from a string"))[1:] == (None,) * 3

@@ -1,0 +1,170 @@
+"""Memory is freed by reference counts alone, so each of these runs with the collector off."""
+
+import contextlib
+import gc
+import itertools
+import tracemalloc
+
+import pytest
+
+import safeclient
+from safeclient._fetcher import base
+from testbed import faults
+from tests.processes import eventually, in_child
+
+MIB = 2**20
+SIZE = MIB  # which comes in parts here
+
+
+@pytest.fixture
+def large(scripted, monkeypatch):
+    monkeypatch.setattr("safeclient._transfer.download.ONE_REQUEST_SIZE", SIZE // 2)
+    monkeypatch.setattr("safeclient._transfer.download._PART_SIZES", (SIZE // 4,) * 2)
+    monkeypatch.setattr(base, "GET_MANY_BUDGET", 4 * SIZE)
+    data = bytes(SIZE)
+    return [scripted.put(f"large/{number}", data) for number in range(16)]
+
+
+def measured(function):
+    """In a child, so that the server's memory is not counted."""
+
+    def run():
+        gc.disable()
+        tracemalloc.start()
+        return function()
+
+    return in_child(run)
+
+
+def big_batch(fetcher, urls):
+    assert len(list(fetcher.get_many(urls))) == 16
+
+
+def errors_raised(fetcher, urls):
+    with contextlib.suppress(safeclient.NotFoundError):
+        list(fetcher.get_many([*urls[:4], "s3://bucket/absent", *urls]))
+
+
+def errors_as_values(fetcher, urls):
+    got = list(fetcher.get_many(["s3://bucket/absent", 5, *urls[:4]], return_exceptions=True))
+    assert len(got) == 6
+
+
+def dropped_early(fetcher, urls):
+    next(fetcher.get_many(urls))
+
+
+def failing_iterable(fetcher, urls):
+    with contextlib.suppress(ZeroDivisionError):
+        list(fetcher.get_many(url for number, url in enumerate(urls) if 1 / (3 - number)))
+
+
+def failing_part(fetcher, urls):
+    with contextlib.suppress(safeclient.AccessDeniedError):
+        fetcher.get("s3://bucket/spoilt")
+
+
+def retried(fetcher, urls):
+    fetcher.get("s3://bucket/cut")
+
+
+def files_and_ranges(fetcher, urls):
+    fetcher.open(urls[0]).read(10)
+    fetcher.get_ranges(urls[0], [(0, 10), (SIZE - 10, None)])
+
+
+def refused_connection(fetcher, urls):
+    with contextlib.suppress(safeclient.NoProgressError):
+        safeclient.S3Fetcher("http://127.0.0.1:9", timeout=0.05).get(urls[0])
+
+
+def spoil(request, reply):
+    if request.key == "spoilt" and "Range" in request.headers:
+        reply.become_error(403, "AccessDenied")
+    elif request.key == "cut" and "Range" not in request.headers:
+        faults.cut(1000)(request, reply)
+
+
+@pytest.mark.parametrize("route", ["direct", "cached", "botocore"])
+@pytest.mark.parametrize(
+    "work",
+    [
+        big_batch,
+        errors_raised,
+        errors_as_values,
+        dropped_early,
+        failing_iterable,
+        failing_part,
+        retried,
+        files_and_ranges,
+        refused_connection,
+    ],
+)
+def test_memory_stays_flat(scripted, large, tmp_path, work, route):
+    scripted.put("spoilt", bytes(SIZE)), scripted.put("cut", bytes(SIZE))
+    scripted.always(spoil)
+    cache = safeclient.Cache(tmp_path, "10mb") if route == "cached" else None
+    fetcher = safeclient.S3Fetcher(cache=cache, direct=route != "botocore")
+
+    def step(fetcher):
+        callers_batch = bytearray(4 * SIZE)  # a cycle through any frame would keep this too
+        work(fetcher, large)
+        return len(callers_batch)
+
+    def steps():
+        fetcher.get(large[0])
+        gc.freeze()
+        for _ in range(6):
+            step(fetcher)
+        # Cancelled jobs take a moment to end. Receive buffers are smaller, and are kept.
+        eventually(lambda: not [t for t in tracemalloc.take_snapshot().traces if t.size >= SIZE])
+
+    measured(steps)
+
+
+def test_no_call_leaves_work_for_the_collector(scripted, large):
+    fetcher = safeclient.S3Fetcher()
+    scripted.put("spoilt", bytes(SIZE)), scripted.put("cut", bytes(SIZE))
+    scripted.always(spoil)
+    works = [big_batch, errors_raised, errors_as_values, dropped_early, failing_part, retried]
+
+    def garbage():
+        found = {}
+        for work in works * 2:
+            gc.collect()
+            work(fetcher, large)
+            found[work.__name__] = gc.collect()
+        return found
+
+    assert set(in_child(lambda: gc.disable() or garbage()).values()) == {0}
+
+
+@pytest.mark.parametrize("cached", [False, True], ids=["from the server", "from a warm cache"])
+def test_get_many_holds_no_more_than_its_budget(large, tmp_path, monkeypatch, cached):
+    monkeypatch.setattr(base, "GET_MANY_BUDGET", 2 * SIZE)
+    fetcher = safeclient.S3Fetcher(cache=safeclient.Cache(tmp_path, "50mb") if cached else None)
+    big_batch(fetcher, large)
+
+    def most_objects_held():
+        counts = []
+        for _ in itertools.islice(fetcher.get_many(large), 8):
+            fetcher.stat(large[0])  # a step, in which the others can arrive
+            counts.append(sum(t.size >= SIZE for t in tracemalloc.take_snapshot().traces))
+        return max(counts)
+
+    assert 2 <= measured(most_objects_held) <= 4  # the budget, the next one and the caller's
+
+
+def test_a_kept_error_holds_no_buffer(scripted, large):
+    scripted.put("spoilt", bytes(SIZE))
+    scripted.always(spoil)
+    fetcher = safeclient.S3Fetcher()
+
+    def keep_errors():
+        kept = list(fetcher.get_many(["s3://bucket/spoilt"] * 2, return_exceptions=True))
+        with pytest.raises(safeclient.AccessDeniedError) as raised:
+            fetcher.get("s3://bucket/spoilt")
+        eventually(lambda: not [t for t in tracemalloc.take_snapshot().traces if t.size >= SIZE])
+        return len([*kept, raised])
+
+    assert measured(keep_errors) == 3

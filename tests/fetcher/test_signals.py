@@ -1,0 +1,124 @@
+"""A signal at any step: its exception arrives, its handler may read, and time stays true."""
+
+import fcntl
+import multiprocessing
+import os
+import signal
+import threading
+import time
+
+import pytest
+
+import safeclient
+from testbed import faults
+from tests.data import noise
+from tests.interrupts import interrupt_at_each_step, press_ctrl_c, ring_alarm
+from tests.processes import DEADLINE, eventually, in_child, in_threads
+
+SMALL, LARGE = noise(1000), noise(450_000)
+
+
+@pytest.fixture
+def works(scripted, small_parts, tmp_path):
+    small, large = scripted.put("small", SMALL), scripted.put("large", LARGE)
+
+    def retried(fetcher):
+        scripted.then(faults.cut(10))
+        assert fetcher.get(small) == SMALL
+
+    def file(fetcher):
+        with fetcher.open(large) as opened:
+            assert opened.read() == LARGE
+
+    def missing(fetcher):
+        try:
+            fetcher.get(small + "-absent")
+        except safeclient.NotFoundError:
+            return
+
+    return {
+        "get": lambda fetcher: check(fetcher.get(small), SMALL),
+        "parts": lambda fetcher: check(fetcher.get(large), LARGE),
+        "get_many": lambda fetcher: check(list(fetcher.get_many([small] * 2)), [SMALL] * 2),
+        "download_file": lambda fetcher: fetcher.download_file(small, tmp_path / "file"),
+        "retried": retried,
+        "open": file,
+        "missing": missing,
+    }
+
+
+def check(got, expected):
+    assert got == expected
+
+
+NAMES = ["get", "parts", "get_many", "download_file", "retried", "open", "missing"]
+
+
+@pytest.mark.parametrize("handler", [press_ctrl_c, ring_alarm])
+@pytest.mark.parametrize("name", NAMES)
+def test_a_handlers_exception_arrives_and_leaves_no_lock(scripted, works, tmp_path, name, handler):
+    fetcher, work = safeclient.S3Fetcher(timeout=DEADLINE * 2), works[name]
+
+    def another_thread_works():
+        for path in tmp_path.iterdir():
+            with open(path) as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        scripted.forget()
+        in_threads(1, lambda: works["get"](fetcher))
+
+    work(fetcher)
+    assert interrupt_at_each_step(lambda: work(fetcher), another_thread_works, handler) > 50
+    work(fetcher)
+    assert in_child(lambda: work(fetcher)) is None  # no fork is held up either
+
+
+@pytest.mark.parametrize("name", ["get", "get_many", "download_file"])
+def test_a_handler_may_read_and_upload(scripted, works, tmp_path, name):
+    fetcher, other = safeclient.S3Fetcher(timeout=DEADLINE * 4), scripted.put("other", b"B" * 2000)
+
+    def handler(signal_number, frame):
+        assert [fetcher.get(other), *fetcher.get_many([other])] == [b"B" * 2000] * 2
+        fetcher.download_file("s3://bucket/small", tmp_path / "file")
+        fetcher.put("s3://bucket/saved", b"state")
+
+    works[name](fetcher)
+    steps = interrupt_at_each_step(lambda: works[name](fetcher), handler=handler)
+    assert sum(request.body == b"state" for request in scripted.requests) == steps > 50
+
+
+@pytest.mark.parametrize("fault", [faults.silence(), faults.stall(5)], ids=["head", "body"])
+def test_a_profilers_timer_does_not_stop_the_timeout(scripted, new_fetcher, fault):
+    def read():
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+        with pytest.raises(safeclient.NoProgressError):
+            new_fetcher(timeout=0.5).get(url)
+
+    url = scripted.put("key", SMALL)
+    scripted.always(fault)
+    in_child(read)
+
+
+@pytest.mark.parametrize("waits_for", ["the head", "the body", "another try"])
+def test_time_spent_suspended_is_no_stall(scripted, new_fetcher, waits_for):
+    url, resumed, fetcher = scripted.put("key", SMALL), threading.Event(), new_fetcher(timeout=2)
+    fetcher.get(url)
+    scripted.forget()
+    spoil = {
+        "the head": faults.silence(),
+        "the body": faults.stall(5),
+        "another try": faults.error(503, "SlowDown"),
+    }[waits_for]
+    scripted.always(lambda *both: resumed.is_set() or spoil(*both))
+    job = multiprocessing.get_context("fork").Process(target=lambda: check(fetcher.get(url), SMALL))
+    job.start()
+    try:
+        eventually(lambda: scripted.requests)
+        os.kill(job.pid, signal.SIGSTOP)
+        time.sleep(2.2)
+        resumed.set()
+        os.kill(job.pid, signal.SIGCONT)
+        job.join(DEADLINE)
+        assert job.exitcode == 0
+    finally:
+        job.kill()

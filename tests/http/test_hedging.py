@@ -1,0 +1,66 @@
+"""Late requests, and the connections that requests share."""
+
+import threading
+
+import safeclient
+from safeclient._http import pool
+from safeclient._request.metrics import Metrics
+from testbed import faults
+from tests.processes import DEADLINE, eventually, in_child, in_threads, open_descriptors
+
+
+def bodies(count):
+    return [str(number % 100).encode() for number in range(count)]
+
+
+def test_a_late_request_is_repeated_and_the_loser_freed(scripted, urls):
+    fetcher = safeclient.S3Fetcher(timeout=600)
+    assert [fetcher.get(url) for url in urls] == bodies(100)
+    before, open_before = fetcher.stats(), set(scripted.open_connections)
+    scripted.then(faults.silence())
+    assert fetcher.get(urls[7]) == b"7"
+    assert fetcher.stats().hedges > before.hedges
+    assert fetcher.stats().retries == 0
+    eventually(lambda: open_before - scripted.open_connections)
+
+
+def test_hedging_needs_twenty_latencies_and_stays_under_a_tenth():
+    meter = Metrics()
+    for count in range(1, 1001):
+        assert (meter.late_after < 1) == (count > 20)
+        meter.answered(0.025)
+        while meter.take_hedge():
+            pass
+        assert meter.stats().hedges < count / 10
+    assert meter.stats().hedges > 50
+
+
+def test_hedging_stops_while_the_server_throttles(scripted, urls):
+    fetcher = safeclient.S3Fetcher()
+    assert [fetcher.get(url) for url in urls] == bodies(100)
+    scripted.then(faults.error(503, "SlowDown"), faults.delay(0.5))
+    before = fetcher.stats().hedges
+    assert fetcher.get(urls[7]) == b"7"
+    assert fetcher.stats().hedges == before
+
+
+def test_thirty_two_threads_need_thirty_two_connections(scripted, urls, new_fetcher, caplog):
+    fetcher, together = new_fetcher(), threading.Barrier(32)
+    # The first round only: a hedge in a later one would leave the barrier one short.
+    scripted.then(*[lambda request, reply: together.wait(DEADLINE)] * 32)
+    in_threads(32, lambda: [fetcher.get(url) for url in urls[:4]])
+    assert len({request.connection for request in scripted.requests}) <= 32 + fetcher.stats().hedges
+    assert not caplog.records
+
+
+def test_idle_connections_are_closed(scripted, urls):
+    def read_and_rest():
+        pool._LONGEST_IDLE = 0.2
+        before = open_descriptors()
+        list(safeclient.S3Fetcher().get_many(urls[:8], 8))
+        eventually(lambda: open_descriptors() <= before)
+
+    safeclient.S3Fetcher().get(urls[0])
+    together = threading.Barrier(8)
+    scripted.then(*[lambda request, reply: together.wait(DEADLINE)] * 8)
+    in_child(read_and_rest)

@@ -1,0 +1,67 @@
+"""Runs a signal handler at each point of some work at which CPython could run one."""
+
+import inspect
+import itertools
+import sys
+import traceback
+
+
+def press_ctrl_c(signal_number, frame):
+    raise KeyboardInterrupt
+
+
+def ring_alarm(signal_number, frame):
+    raise TimeoutError("the handler's own")
+
+
+def interrupt_at_each_step(work, after=lambda: None, handler=press_ctrl_c, stride=1):
+    """Call `work()` again and again, with `handler` one step later each time. Main thread only.
+
+    What the handler raises must come out of `work`. `after()` then runs while the exception is
+    still held, as in a caller's `except` block. Returns the number of steps.
+    """
+    for step in itertools.count(0, stride):
+        where, raised = [], []
+        try:
+            sys.setprofile(_at_step(step, handler, where, raised))
+            try:
+                work()
+            finally:
+                sys.setprofile(None)
+        except BaseException as error:
+            if not raised or error is not raised[0]:
+                raise AssertionError(f"another error, after a signal at {where}") from error
+            raised.clear()
+            _check(after, where)
+        else:
+            assert not raised, f"the handler's exception was swallowed at {where}"
+            if not where:
+                return step
+            _check(after, where)
+
+
+def _check(after, where):
+    try:
+        after()
+    except BaseException as error:
+        raise AssertionError(f"after a signal at {where}") from error
+
+
+def _at_step(step, handler, where, raised):
+    steps = itertools.count()
+
+    def on_event(frame, event, argument):
+        # Handlers run on entering a function and after a built-in one, not on closing a generator.
+        enters = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        is_ours = frame.f_code.co_filename == __file__
+        if (enters or event == "c_return") and not is_ours and next(steps) == step:
+            stack = traceback.walk_stack(frame)
+            where.extend(f"{f.f_code.co_name}:{line}" for f, line in itertools.islice(stack, 5))
+            del stack
+            try:
+                handler(0, sys._getframe())
+            except BaseException as error:
+                raised.append(error)
+                raise
+
+    return on_event
