@@ -18,9 +18,9 @@ import psutil
 
 from benchmarks._harness import report
 from safeclient import Cache
-from safeclient._cache import upkeep
+from safeclient._cache import maintenance
 from safeclient._cache.entry import PROBATION, RESIDENT, Entry, digest_of
-from safeclient._cache.header import REPAIR
+from safeclient._cache.ledger.header import REPAIR
 from tests.cache import support
 
 COUNTS = 50_000, 500_000
@@ -37,23 +37,23 @@ def limit_for(count):
 def fill(directory, count):
     """Load the objects in bulk, several times faster than misses would, then settle with misses."""
     cache = Cache(directory, limit_for(count))
-    os.makedirs(cache._store.layout.shelf(0), exist_ok=True)
+    os.makedirs(cache._store.layout.subdirectory(0), exist_ok=True)
 
-    def load(books):
-        books.save(REPAIR)
-        first = books.header.misses
-        books.header.misses = min(first + 10_000, count)
-        for number in range(first, books.header.misses):
+    def load(txn):
+        txn.save(REPAIR)
+        first = txn.header.misses
+        txn.header.misses = min(first + 10_000, count)
+        for number in range(first, txn.header.misses):
             data = support.content(str(number), SIZE)
             state = RESIDENT if number % 25 else PROBATION
             entry = Entry(digest_of(str(number)), SIZE, zlib.crc32(data), 0, 0, state)
             entry = entry._replace(used=time.time(), tick=number)
-            with open(entry.path(books.layout.root), "wb", buffering=0) as file:
+            with open(entry.path(txn.layout.root), "wb", buffering=0) as file:
                 file.write(data)
-            books.place_during_repair(entry)
+            txn.place_during_repair(entry)
 
     while cache.stats().misses < count:
-        upkeep.run(cache._store, load)
+        maintenance.run(cache._store, load)
     support.fill(cache, READS, SIZE)
 
 

@@ -11,7 +11,7 @@ import time
 import zlib
 from pathlib import Path
 
-from safeclient._cache import upkeep
+from safeclient._cache import maintenance
 from safeclient._cache.entry import PREFETCHED, RESIDENT
 
 KIB = 1024
@@ -146,11 +146,11 @@ def audit(cache):
     """With no user left: accounts equal the folder, files are whole, and nothing is left over."""
     stats = cache.stats()
 
-    def read(books):
-        pages = map(books.page, range(books.header.buckets))
-        return books.header, [entry for page in pages for entry in page.entries()]
+    def read(txn):
+        pages = map(txn.page, range(txn.header.buckets))
+        return txn.header, [entry for page in pages for entry in page.entries()]
 
-    header, entries = upkeep.run(cache._store, read)
+    header, entries = maintenance.run(cache._store, read)
     files = object_files(cache)
     assert files == sorted(Path(entry.path(cache._store.layout.root)) for entry in entries)
     for path in files:

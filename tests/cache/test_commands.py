@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from safeclient import InvalidArgumentError, NotFoundError, S3Fetcher
-from safeclient._cache import upkeep
+from safeclient._cache import maintenance
 from safeclient._cli.main import main
 from safeclient._cli.url_file import read_urls
 from testbed import faults
@@ -53,7 +53,7 @@ def test_verify_drops_files_that_the_disk_cannot_read(cache, run, monkeypatch):
         raise OSError(errno.EIO, os.strerror(errno.EIO))
 
     fill(cache, 2)
-    monkeypatch.setattr(upkeep, "is_whole", bad_sector)
+    monkeypatch.setattr(maintenance, "matches_checksum", bad_sector)
     assert run("verify", cache.directory) == (1, "Checked 2 objects: 2 damaged and dropped.\n")
     assert support.object_files(cache) == []
 

@@ -8,7 +8,7 @@ from hypothesis import settings, stateful
 from hypothesis import strategies as st
 
 from safeclient import Cache, NoSpaceError
-from safeclient._cache import upkeep
+from safeclient._cache import maintenance
 from tests.cache import support
 from tests.cache.support import KIB, Source
 
@@ -90,12 +90,12 @@ class CacheModel(stateful.RuleBasedStateMachine):
 
     @stateful.rule()
     def clear(self):
-        upkeep.clear(self.store)
+        maintenance.clear(self.store)
         self.served.clear()
 
     @stateful.rule()
     def verify(self):
-        assert all(upkeep.verify(self.store))
+        assert all(maintenance.verify(self.store))
 
     @stateful.invariant()
     def pins_hold_and_only_pins_pass_the_limit(self):

@@ -8,7 +8,9 @@ import textwrap
 import pytest
 
 from safeclient import Cache, CacheError
-from safeclient._cache import boot, layout, ledger
+from safeclient._cache import layout
+from safeclient._cache.ledger import boot
+from safeclient._cache.ledger import file as ledger
 from tests.cache.support import DEADLINE, audit, fill, get, object_files
 
 WORKS = """

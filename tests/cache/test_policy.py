@@ -3,8 +3,8 @@ import random
 import pytest
 
 from safeclient import Cache
-from safeclient._cache import room, upkeep
-from safeclient._cache.repair import repair
+from safeclient._cache import eviction, maintenance
+from safeclient._cache.ledger.repair import repair
 from tests.cache.simulation import Model, shuffled, with_validation
 from tests.cache.support import KIB, audit, blocks, fill, get, room_for
 from tests.processes import in_children
@@ -15,7 +15,7 @@ OBJECTS = 600
 
 @pytest.fixture(autouse=True)
 def seeded_sampling(monkeypatch):
-    monkeypatch.setattr(room, "_random", random.Random(0))
+    monkeypatch.setattr(eviction, "_random", random.Random(0))
 
 
 def epochs(cache, dataset, count, repeats=1):
@@ -95,7 +95,7 @@ def test_real_steps_keep_their_hits_through_a_recount_and_changes_of_dataset(tmp
     rates = []
     for seed, data in enumerate("aaaabbbaa"):
         if seed == 3:
-            upkeep.run(cache._store, repair)
+            maintenance.run(cache._store, repair)
         rates.append(in_steps(cache, shuffled(data, 800, 400, seed)))
     assert min(rates[n] for n in (1, 2, 3, 5, 6, 8)) >= 0.225, rates
     audit(cache)
@@ -128,7 +128,7 @@ def test_a_small_dataset_moves_into_a_full_cache(tmp_path):
 
 def test_forked_workers_sample_different_entries(monkeypatch):
     monkeypatch.undo()
-    assert len(set(in_children(4, room._random.random))) == 4
+    assert len(set(in_children(4, eviction._random.random))) == 4
 
 
 def test_ranks_that_read_the_same_samples_do_not_spoil_the_policy(tmp_path):

@@ -11,8 +11,9 @@ import pytest
 
 streaming = pytest.importorskip("streaming")
 
-from safeclient._cache import ledger, upkeep
+from safeclient._cache import maintenance
 from safeclient._cache.entry import PREFETCHED, digest_of
+from safeclient._cache.ledger import file as ledger
 from safeclient._os import thread_pool
 from safeclient._os.fork import ProcessLocal
 from safeclient.streaming import StreamingFileDataset, _file_prefetch
@@ -47,12 +48,12 @@ def make(tmp_path):
 def held(dataset):
     """How many of its files are prefetched, unread and protected."""
 
-    def count(books):
-        pages = map(books.page, range(books.header.buckets))
+    def count(txn):
+        pages = map(txn.page, range(txn.header.buckets))
         return sum(e.state == PREFETCHED and e.digest in own for p in pages for e in p.entries())
 
     own = {digest_of(f"{dataset.extra_remote}/{n}.bin") for n in range(dataset.num_samples)}
-    return upkeep.run(dataset.cache._store, count)
+    return maintenance.run(dataset.cache._store, count)
 
 
 def read_slowly(samples, count):
@@ -125,7 +126,7 @@ def test_loaders_that_both_read_share_the_budget(make):
     assert first.cache.stats().prefetches_evicted == 0
 
 
-@pytest.mark.parametrize("lock", ["ledger", "tally", "prefetcher"])
+@pytest.mark.parametrize("lock", ["ledger", "hit_counters", "prefetcher"])
 @pytest.mark.parametrize("holder", ["this thread", "another thread"])
 def test_the_collector_closes_an_iterator_under_any_lock(make, monkeypatch, lock, holder):
     def run():
@@ -156,9 +157,13 @@ def test_the_collector_closes_an_iterator_under_any_lock(make, monkeypatch, lock
 
         store = dataset.cache._store
         if lock == "ledger":
-            upkeep.run(store, collect)
+            maintenance.run(store, collect)
         else:
-            with store.ledger.file.tally._lock if lock == "tally" else prefetchers[0]._changed:
+            with (
+                store.ledger.file.hit_counters._lock
+                if lock == "hit_counters"
+                else prefetchers[0]._changed
+            ):
                 collect()
         dataset.cache.stats()
         return len(waits), held(dataset)

@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import Literal
 
-from safeclient._cache import upkeep
+from safeclient._cache import maintenance
 from safeclient._cache.entry import digest_of
-from safeclient._cache.header import NO_LIMIT
 from safeclient._cache.layout import default_directory, warn_once_if_unsuitable
+from safeclient._cache.ledger.header import NO_LIMIT
 from safeclient._cache.stats import CacheStats, read_stats
 from safeclient._cache.store import Store
 from safeclient._errors import CacheError, InvalidArgumentError, NoSpaceError
@@ -67,12 +67,7 @@ class Cache:
             with self._store.translating_errors():
                 self._store.layout.create()
             warn_once_if_unsuitable(str(self._directory))  # first: locks may fail or hang there
-            self._limit = upkeep.set_limit(self._store, self._limit)
-
-    @classmethod
-    def _keeping_its_limit(cls, directory: str | os.PathLike[str]) -> "Cache":
-        """For a user who names no limit, and so must not lift another's."""
-        return cls(directory, NO_LIMIT)
+            self._limit = maintenance.set_limit(self._store, self._limit)
 
     @property
     def directory(self) -> Path:
@@ -90,6 +85,11 @@ class Cache:
 
     def __repr__(self) -> str:
         return f"Cache({str(self._directory)!r}, {self._limit}, policy={self._policy!r})"
+
+
+def open_keeping_limit(directory: str | os.PathLike[str]) -> Cache:
+    """For a user who names no limit, and so must not lift another's."""
+    return Cache(directory, NO_LIMIT)
 
 
 def store_of(cache: Cache) -> Store:

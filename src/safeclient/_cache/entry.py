@@ -1,4 +1,4 @@
-"""One cached object: its record in the ledger and its file on a shelf.
+"""One cached object: its record in the ledger and its file on a subdirectory.
 
 A file's name holds its size and checksum, and is never used again for other bytes. So a record
 that is stale, torn or damaged can lead to no file, but not to a wrong one.
@@ -42,7 +42,7 @@ class Entry(NamedTuple):
     size: int
     crc: int
     nonce: int
-    shelf: int
+    subdirectory: int
     state: int
     flags: int = 0
     prefetcher: int = 0  # the token of the process that asked for it
@@ -59,7 +59,7 @@ class Entry(NamedTuple):
 
     def path(self, root: str) -> str:
         name = f"{self.digest.hex()}-{self.size:x}-{self.crc << 32 | self.nonce:016x}"
-        return f"{root}/objects-{self.shelf}/{name}"
+        return f"{root}/objects-{self.subdirectory}/{name}"
 
     def same_file(self, other: "Entry") -> bool:
         return self[:5] == other[:5]
@@ -81,13 +81,13 @@ def is_intact(page: bytes, at: int) -> bool:
     return zlib_ng.crc32(page[at:end]).to_bytes(4, "little") == page[end : end + 4]
 
 
-def from_file_name(name: str, shelf: int) -> Entry | None:
+def from_file_name(name: str, subdirectory: int) -> Entry | None:
     """All that a file's name tells, or None if the file is not ours."""
     match = _FILE_NAME.fullmatch(name)
     if not match:
         return None
     size, crc, nonce = (int(number, 16) for number in match.groups()[1:])
-    return Entry(bytes.fromhex(match[1]), size, crc, nonce, shelf, RESIDENT, UNCHECKED)
+    return Entry(bytes.fromhex(match[1]), size, crc, nonce, subdirectory, RESIDENT, UNCHECKED)
 
 
 def digest_of(name: str) -> bytes:
@@ -115,5 +115,5 @@ def checksum(fd: int, size: int, progress: Progress = lambda size: None) -> int:
     return crc
 
 
-def is_whole(entry: Entry, fd: int) -> bool:
+def matches_checksum(entry: Entry, fd: int) -> bool:
     return os.fstat(fd).st_size == entry.size and checksum(fd, entry.size) == entry.crc

@@ -15,7 +15,7 @@ from safeclient._util.text import printable
 BLOCK = 4096
 _FORMAT = "safeclient-v1"
 _ANY_FORMAT = re.compile(r"safeclient-v\d+")
-_SHELF = re.compile(r"objects-(0|[1-9]\d{0,3})", re.ASCII)
+_SUBDIRECTORY = re.compile(r"objects-(0|[1-9]\d{0,3})", re.ASCII)
 _MOUNTS = Path("/proc/self/mountinfo")
 _IN_MEMORY = re.compile(r"tmpfs|ramfs")
 _ON_NETWORK = re.compile(
@@ -43,11 +43,15 @@ class Layout:
         self.ledger = f"{self.root}/ledger"
         self.incoming = f"{self.root}/incoming"
 
-    def shelf(self, number: int) -> str:
+    def subdirectory(self, number: int) -> str:
         return f"{self.root}/objects-{number}"
 
-    def shelves(self) -> list[int]:
-        return [int(m[1]) for name in syscalls.listdir(self.root) if (m := _SHELF.fullmatch(name))]
+    def subdirectories(self) -> list[int]:
+        return [
+            int(m[1])
+            for name in syscalls.listdir(self.root)
+            if (m := _SUBDIRECTORY.fullmatch(name))
+        ]
 
     def check_format(self) -> None:
         for name in os.listdir(self.directory):

@@ -21,7 +21,7 @@ from safeclient._cache.entry import RESIDENT, Entry
 
 _WINDOW = 0.04
 _PREFETCH_SHARE = 0.25
-_KEPT_FOR_THE_SHORT = 0.25  # of that share, so that a reader who comes later can get in
+_KEPT_FOR_THE_STARVED = 0.25  # of that share, so that a reader who comes later can get in
 _COLD_AFTER_IDLES = 2.5
 _STALE_AFTER_IDLES = 6
 _STALE_AFTER_SPANS = 1.5
@@ -33,11 +33,11 @@ _LEAST_HISTORY = 64
 _LEAST_HITS = 1 / 16  # of the entries
 
 
-class Terms(NamedTuple):
+class PrefetchOptions(NamedTuple):
     """What a reader says about itself when it asks for a prefetch."""
 
     lease: float = 60.0  # seconds of silence after which it counts as paused
-    is_short: bool = True  # it holds no more than half of what it wants
+    is_starved: bool = True  # it holds no more than half of what it wants
     may_displace: bool = True  # residents, which may have a hit coming
 
 
@@ -130,8 +130,8 @@ def may_reside(size: int, capacity: int, resident: int, prefetched: int, in_flig
     return taken + max(window, size + max(in_flight, window / 2)) <= capacity
 
 
-def prefetch_budget(capacity: int, is_short: bool = False) -> float:
-    return capacity * _PREFETCH_SHARE * (1 if is_short else 1 - _KEPT_FOR_THE_SHORT)
+def prefetch_budget(capacity: int, is_starved: bool = False) -> float:
+    return capacity * _PREFETCH_SHARE * (1 if is_starved else 1 - _KEPT_FOR_THE_STARVED)
 
 
 def displaces_residents(ahead: int, resident: int, capacity: int) -> bool:
@@ -139,12 +139,14 @@ def displaces_residents(ahead: int, resident: int, capacity: int) -> bool:
     return resident + ahead > capacity * (1 - _WINDOW / 2)
 
 
-def may_prefetch(size: int, ahead: int, resident: int, capacity: int, terms: Terms) -> bool:
+def may_prefetch(
+    size: int, ahead: int, resident: int, capacity: int, options: PrefetchOptions
+) -> bool:
     if not ahead:
         return True
-    if not terms.may_displace and displaces_residents(ahead + size, resident, capacity):
+    if not options.may_displace and displaces_residents(ahead + size, resident, capacity):
         return False
-    return ahead + size <= prefetch_budget(capacity, terms.is_short)
+    return ahead + size <= prefetch_budget(capacity, options.is_starved)
 
 
 def is_thrashing(hits: int, evictions: int, entries: int) -> bool:

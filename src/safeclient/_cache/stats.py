@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from safeclient._cache.books import Books
-from safeclient._cache.room import Room
+from safeclient._cache.eviction import Evictor
+from safeclient._cache.ledger.transaction import Transaction
+from safeclient._cache.maintenance import run
 from safeclient._cache.store import Store
-from safeclient._cache.upkeep import run
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ class CacheStats:
 
 
 def read_stats(store: Store) -> CacheStats:
-    def read(books: Books) -> CacheStats:
-        header = books.header
-        Room(books).tidy()
+    def read(txn: Transaction) -> CacheStats:
+        header = txn.header
+        Evictor(txn).clean_up()
         return CacheStats(
-            hits=books.hit_totals()[0],
+            hits=txn.hit_totals()[0],
             misses=header.misses,
             uncached=header.uncached,
             evictions=header.evictions,

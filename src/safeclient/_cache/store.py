@@ -7,19 +7,19 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from safeclient._cache.books import Books
-from safeclient._cache.claim import push_aside
+from safeclient._cache.access.claim import steal_claim
+from safeclient._cache.access.lookup import Lookup
+from safeclient._cache.access.pin import Pins
+from safeclient._cache.access.prefetch import Prefetcher
+from safeclient._cache.access.read import Slices, count_read, pin_entry, read_slices
+from safeclient._cache.access.write import NoRoomError
 from safeclient._cache.entry import Entry, digest_of
-from safeclient._cache.fill import NoRoomError
+from safeclient._cache.eviction import Evictor
 from safeclient._cache.layout import Layout, log
-from safeclient._cache.ledger import Ledger, StuckError
+from safeclient._cache.ledger.file import Ledger, LockTimeoutError
+from safeclient._cache.ledger.transaction import Transaction
 from safeclient._cache.origin import Origin
-from safeclient._cache.pinning import Pins
-from safeclient._cache.policy import Terms, prefetch_budget
-from safeclient._cache.prefetching import Prefetches
-from safeclient._cache.reading import Slices, count_read, pin_entry, read_slices
-from safeclient._cache.request import Request
-from safeclient._cache.room import Room
+from safeclient._cache.policy import PrefetchOptions, prefetch_budget
 from safeclient._errors import (
     CacheError,
     NoSpaceError,
@@ -44,7 +44,7 @@ class _Local:
     def __init__(self, directory: str, limit: int, lru: bool) -> None:
         self.ledger = Ledger(Layout(directory), limit, lru)
         self.pins = Pins()
-        self.prefetches = Prefetches(self.ledger)
+        self.prefetches = Prefetcher(self.ledger)
         self.warned = False
 
 
@@ -76,7 +76,7 @@ class Store:
         ledger = self._local.get().ledger
         try:
             file = ledger.file or ledger.open(BRIEF_WAIT)
-            entry, tick, entries = file.glance(digest_of(name))
+            entry, tick, entries = file.lockless_lookup(digest_of(name))
             if entry is None:
                 return None
             if self._max_age != math.inf and not 0 <= time.time() - entry.validated < self._max_age:
@@ -94,11 +94,11 @@ class Store:
 
     def get(self, name: str, origin: Origin, timeout: float) -> bytes:
         """The object's bytes, downloaded once for all who ask. Uncached if it cannot be kept."""
-        request = self._request(name, timeout)
+        lookup = self._lookup(name, timeout)
         while True:
-            with request:
+            with lookup:
                 try:
-                    entry = request.find_or_claim(give_up_if_declined=True)
+                    entry = lookup.find_or_claim(give_up_if_declined=True)
                     if entry and (found := self._read(entry, timeout, _WHOLE)):
                         return found[0]
                 except OSError as error:
@@ -106,17 +106,17 @@ class Store:
                     break
                 if entry:
                     continue
-                if not request.claim:
+                if not lookup.claim:
                     break
-                fetched = origin.read(request.known_version, request.claim.progress)
+                fetched = origin.read(lookup.known_version, lookup.claim.progress)
                 try:
                     if fetched:
-                        request.fill().store(*fetched)
+                        lookup.fill().store(*fetched)
                         return fetched[0]
-                    request.confirm()
+                    lookup.confirm()
                 except (NoRoomError, OSError) as error:
                     self._warn(error)
-                    request.claim.decline()
+                    lookup.claim.decline()
                     if not fetched:
                         break
                     self._count_uncached(timeout)
@@ -131,7 +131,7 @@ class Store:
         """A file with exactly the object's bytes, which stays until the block ends."""
         pins = self._local.get().pins
         with self.translating_errors():
-            entry, file = pins.acquire(self._request(name, timeout), origin)
+            entry, file = pins.acquire(self._lookup(name, timeout), origin)
         try:
             yield Path(entry.path(self.layout.root))
         finally:
@@ -139,17 +139,17 @@ class Store:
             self._shrink_if_over_limit()
 
     def prefetch(
-        self, name: str, origin: Origin, timeout: float, terms: Terms | None = None
+        self, name: str, origin: Origin, timeout: float, options: PrefetchOptions | None = None
     ) -> bool:
         """Fetch for a later read. False, without waiting, if there is no room for it now."""
-        terms = terms or Terms()
+        options = options or PrefetchOptions()
         if self.ledger.lru:  # it has no window, so all room is taken from residents
-            terms = terms._replace(may_displace=True)
-        request = self._request(name, timeout, terms)
+            options = options._replace(may_displace=True)
+        lookup = self._lookup(name, timeout, options)
         try:
             with self.translating_errors():
-                return self._local.get().prefetches.fetch(request, origin, terms)
-        except (CacheError, NoSpaceError, StuckError) as error:
+                return self._local.get().prefetches.fetch(lookup, origin, options)
+        except (CacheError, NoSpaceError, LockTimeoutError) as error:
             self._warn(error)
             return False
 
@@ -170,20 +170,20 @@ class Store:
         with contextlib.suppress(OSError):
             self._local.get().prefetches.renew(digest_of(name), None)
 
-    def give_way(self, name: str) -> bool:
+    def demote(self, name: str) -> bool:
         """Let prefetches have a resident's room, if they lack any. False if it is no resident."""
         with contextlib.suppress(OSError):
             if not self.ledger.lru:
-                return self._local.get().prefetches.give_way(digest_of(name), BRIEF_WAIT)
+                return self._local.get().prefetches.demote(digest_of(name), BRIEF_WAIT)
         return False
 
     def forget(self, name: str) -> None:
         """Stop serving an object that has been replaced, a download of it under way included."""
 
-        def retire(books: Books) -> None:
-            push_aside(books, digest_of(name))
-            if entry := books.find(digest_of(name)):
-                books.retire(entry)
+        def retire(txn: Transaction) -> None:
+            steal_claim(txn, digest_of(name))
+            if entry := txn.find(digest_of(name)):
+                txn.retire(entry)
 
         with self.translating_errors():
             self.ledger.run(retire, LONG_WAIT)
@@ -200,8 +200,8 @@ class Store:
                 raise from_os_error(error, action) from error
             raise CacheError(f"{action}: {error.strerror or error}") from error
 
-    def _request(self, name: str, timeout: float, terms: Terms | None = None) -> Request:
-        return Request(self.ledger, digest_of(name), timeout, self._max_age, terms)
+    def _lookup(self, name: str, timeout: float, options: PrefetchOptions | None = None) -> Lookup:
+        return Lookup(self.ledger, digest_of(name), timeout, self._max_age, options)
 
     def _read(self, entry: Entry, timeout: float, slices: Slices) -> list[bytes] | None:
         reserve(entry.size)
@@ -216,12 +216,12 @@ class Store:
         with contextlib.suppress(OSError):
             header = self.ledger.open(BRIEF_WAIT).read_header()
             if header and header.used > header.limit:
-                self.ledger.run(lambda books: Room(books).shrink(), BRIEF_WAIT)
+                self.ledger.run(lambda txn: Evictor(txn).shrink(), BRIEF_WAIT)
 
     def _count_uncached(self, timeout: float) -> None:
-        def count(books: Books) -> None:
-            books.header.misses += 1
-            books.header.uncached += 1
+        def count(txn: Transaction) -> None:
+            txn.header.misses += 1
+            txn.header.uncached += 1
 
         with contextlib.suppress(OSError):
             self.ledger.run(count, timeout)

@@ -12,13 +12,13 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from safeclient._backends.s3.url import parse_prefix, parse_url
-from safeclient._cache import upkeep
+from safeclient._cache import maintenance
 from safeclient._cache.cache import Cache, resolve_directory, store_of
-from safeclient._cache.header import NO_LIMIT
 from safeclient._cache.layout import Layout
+from safeclient._cache.ledger.header import NO_LIMIT
 from safeclient._cache.stats import read_stats
 from safeclient._cache.store import Store
-from safeclient._cache.warming import FullError, Warming
+from safeclient._cache.warm import FullError, Warmer
 from safeclient._cli.batch import Batch
 from safeclient._cli.connection import add_connection_arguments, fetcher_from
 from safeclient._cli.url_file import read_urls
@@ -107,7 +107,7 @@ def _verify(arguments: argparse.Namespace) -> int:
     checked = damaged = 0
     with _progress() as progress:
         task = progress.add_task("Verifying", total=read_stats(store).entries)
-        for whole in upkeep.verify(store):
+        for whole in maintenance.verify(store):
             checked += 1
             damaged += not whole
             progress.advance(task)
@@ -117,7 +117,7 @@ def _verify(arguments: argparse.Namespace) -> int:
 
 
 def _clear(arguments: argparse.Namespace) -> int:
-    deleted, pinned = upkeep.clear(_existing(arguments.directory))
+    deleted, pinned = maintenance.clear(_existing(arguments.directory))
     later = f" {pinned:,} in use will be deleted later, and not served again." if pinned else ""
     print(f"Deleted {_objects(deleted)}.{later}")
     return 0
@@ -133,7 +133,7 @@ def _warm(arguments: argparse.Namespace) -> int:
     limit = _limit_of(arguments.directory) if arguments.limit is None else arguments.limit
     fetcher = fetcher_from(arguments)
     warming, is_full = (
-        Warming(store_of(Cache(arguments.directory, limit, "lru"))),
+        Warmer(store_of(Cache(arguments.directory, limit, "lru"))),
         threading.Event(),
     )
 

@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 import safeclient
+from safeclient._cache.cache import open_keeping_limit
 from safeclient._errors import InvalidArgumentError, NotFoundError
 from safeclient._util.sizes import format_size, parse_size
 from safeclient.streaming import _stock
@@ -83,7 +84,7 @@ class StreamingFileDataset(StreamingDataset):
             self._sample_files = SampleFiles(
                 os.fspath(extra_remote),
                 dict(columns),
-                safeclient.Cache._keeping_its_limit(extra_local)
+                open_keeping_limit(extra_local)
                 if extra_cache_limit is None
                 else safeclient.Cache(extra_local, extra_cache_limit),
                 Downloader.chosen(fetcher, download_file),

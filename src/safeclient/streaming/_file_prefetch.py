@@ -19,7 +19,7 @@ from collections.abc import Callable
 import numpy as np
 import numpy.typing as npt
 
-from safeclient._cache.policy import Terms
+from safeclient._cache.policy import PrefetchOptions
 from safeclient._os import thread_pool
 from safeclient.streaming._files import SampleFiles
 
@@ -106,7 +106,7 @@ class FilePrefetcher:
         """
         urls, self._being_read = self._being_read, []
         if self._refused:
-            hits = sum(self._store.give_way(self._files.locate(url)[0]) for url in urls)
+            hits = sum(self._store.demote(self._files.locate(url)[0]) for url in urls)
             self._reads_without_hits = 0 if hits else self._reads_without_hits + 1
 
     def _renew(self) -> None:
@@ -146,11 +146,11 @@ class FilePrefetcher:
                     self._lanes -= count - started
                 return
 
-    def _terms(self) -> Terms:
+    def _terms(self) -> PrefetchOptions:
         held = len(self._unread) - len(self._queue)
-        return Terms(
+        return PrefetchOptions(
             self._lease.seconds,
-            is_short=held <= len(self._unread) / 2,
+            is_starved=held <= len(self._unread) / 2,
             may_displace=held <= _HITS_TO_SPARE * len(self._sample_ids)
             or self._reads_without_hits >= _READS_WITHOUT_HITS,
         )

@@ -7,22 +7,23 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from safeclient._cache import ghosts, policy, syscalls
-from safeclient._cache.books import Books
+from safeclient._cache import policy, syscalls
 from safeclient._cache.entry import PREFETCHED, PROBATION, RESIDENT, RETIRED, UNREAD, Entry
-from safeclient._cache.header import Header
 from safeclient._cache.layout import charge
-from safeclient._cache.policy import Terms
-from safeclient._cache.repair import measure_folders
-from safeclient._cache.table import DamagedError, Page
+from safeclient._cache.ledger import ghosts
+from safeclient._cache.ledger.header import Header
+from safeclient._cache.ledger.repair import measure_folders
+from safeclient._cache.ledger.table import CorruptLedgerError, Page
+from safeclient._cache.ledger.transaction import Transaction
+from safeclient._cache.policy import PrefetchOptions
 
 PREFETCH_LIFETIME = 300.0
-_PAGES_A_SAMPLE = 4
+_PAGES_PER_SAMPLE = 4
 _BEST_OF_A_SAMPLE = 4
 _SAMPLES_KEPT = 256
-_PAGES_A_TIDY = 32
+_PAGES_PER_CLEANUP = 32
 _PAGES_TO_FIND_THE_WINDOW = 64
-_TIDY_EVERY = 0.5
+_CLEANUP_EVERY = 0.5
 _LARGEST_FLOOR = 1 << 30
 
 # Not the shared generator: drawing from it would change a seeded job's shuffles and augmentation.
@@ -30,7 +31,7 @@ _LARGEST_FLOOR = 1 << 30
 _random = random.SystemRandom()
 
 
-class Shortage(NamedTuple):
+class SpaceShortfall(NamedTuple):
     """Why there is no room."""
 
     missing: int
@@ -39,7 +40,7 @@ class Shortage(NamedTuple):
     on_disk: bool
 
 
-def spare_disk(fd: int) -> int:
+def usable_disk_space(fd: int) -> int:
     """Free bytes above the floor, which is 1 GiB or 5% of the disk, whichever is less."""
     size, free = syscalls.disk_usage(fd)
     if not size:
@@ -47,34 +48,36 @@ def spare_disk(fd: int) -> int:
     return free - min(_LARGEST_FLOOR, size // 20)
 
 
-def is_tidy_due(header: Header) -> bool:
-    return not 0 <= time.time() - header.tidied < _TIDY_EVERY
+def is_cleanup_due(header: Header) -> bool:
+    return not 0 <= time.time() - header.cleaned_at < _CLEANUP_EVERY
 
 
-def may_prefetch(header: Header, size: int, terms: Terms, already_reserved: int = 0) -> bool:
+def may_prefetch(
+    header: Header, size: int, options: PrefetchOptions, already_reserved: int = 0
+) -> bool:
     ahead = header.prefetched + header.reserved - already_reserved
-    return policy.may_prefetch(size, ahead, header.resident, header.capacity, terms)
+    return policy.may_prefetch(size, ahead, header.resident, header.capacity, options)
 
 
 def _in_state(pages: list[Page], state: int) -> list[Entry]:
     return [entry for page in pages for entry in page.in_state(state)]
 
 
-class Room:
-    def __init__(self, books: Books) -> None:
-        self._books = books
-        self._header = books.header
-        self._lru = books.lru
+class Evictor:
+    def __init__(self, txn: Transaction) -> None:
+        self._txn = txn
+        self._header = txn.header
+        self._lru = txn.lru
 
-    def make(self, need: int, demand: bool) -> Shortage | None:
+    def make(self, need: int, demand: bool) -> SpaceShortfall | None:
         """Evict until `need` more bytes fit. If they cannot, evict nothing and say why."""
-        shortage = self._shortage(need)
-        if shortage and not self._free(shortage, demand):
+        shortfall = self._shortfall(need)
+        if shortfall and not self._free(shortfall, demand):
             # Dead writers may be holding some of it.
-            self._books.sweep_downloads()
-            shortage = self._shortage(need)
-            if shortage and not self._free(shortage, demand):
-                return shortage
+            self._txn.sweep_downloads()
+            shortfall = self._shortfall(need)
+            if shortfall and not self._free(shortfall, demand):
+                return shortfall
         return None
 
     def state_for(self, digest: bytes, size: int, was_prefetched: bool) -> int:
@@ -84,7 +87,7 @@ class Room:
         """
         if self._lru:
             return RESIDENT
-        books, header, size = self._books, self._header, charge(size)
+        txn, header, size = self._txn, self._header, charge(size)
         prefetched = header.prefetched - size * was_prefetched
         in_flight = header.reserved - size * (not was_prefetched)
 
@@ -94,20 +97,20 @@ class Room:
         self._observe_hits()
         tick = header.misses
         longest = header.history.record_miss(
-            tick, ghosts.look_up(books.homes(digest), digest, tick)
+            tick, ghosts.look_up(txn.candidate_buckets(digest), digest, tick)
         )
         if not fits() and longest < tick:
             sample = next(self._samples())
             stale = (e for page in sample for e in page.unused_since(RESIDENT, tick - longest))
             for entry in policy.oldest_first(stale):
-                books.update(entry, entry._replace(state=PROBATION))
+                txn.update(entry, entry._replace(state=PROBATION))
                 if fits():
                     break
         return RESIDENT if fits() else PROBATION
 
     def _observe_hits(self) -> None:
         header = self._header
-        _, hits, idle = self._books.hit_totals()
+        _, hits, idle = self._txn.hit_totals()
         header.history.observe(header.misses, hits, idle, header.entries)
 
     def shrink(self) -> None:
@@ -118,50 +121,48 @@ class Room:
                 if self._header.used <= self._header.limit:
                     return
 
-    def tidy(self) -> None:
+    def clean_up(self) -> None:
         """Take back a bounded amount of what dead and careless users have left."""
-        self._books.sweep_downloads()
-        measure_folders(self._books)
-        self._header.tidied = time.time()
-        is_alive = functools.cache(self._books.tally.is_alive)
-        for page in itertools.islice(self._pages(), _PAGES_A_TIDY):
+        self._txn.sweep_downloads()
+        measure_folders(self._txn)
+        self._header.cleaned_at = time.time()
+        is_alive = functools.cache(self._txn.hit_counters.is_alive)
+        for page in itertools.islice(self._pages(), _PAGES_PER_CLEANUP):
             for entry in page.in_state(RETIRED):
-                self._books.remove(entry)
+                self._txn.remove(entry)
             for entry in page.in_state(PREFETCHED):
                 expired = abs(time.time() - entry.used) > PREFETCH_LIFETIME
                 if expired or not is_alive(entry.prefetcher):
                     self._unprotect(entry)
-                    self._header.tidied = 0.0  # there are probably more
+                    self._header.cleaned_at = 0.0  # there are probably more
         self.shrink()
 
-    def reclaim(self, size: int, terms: Terms) -> bool:
+    def reclaim(self, size: int, options: PrefetchOptions) -> bool:
         """Take budget from paused readers until `size` more may be prefetched. Whether it may."""
-        now, pages = time.time(), itertools.islice(self._pages(), _PAGES_A_TIDY)
+        now, pages = time.time(), itertools.islice(self._pages(), _PAGES_PER_CLEANUP)
         lapsed = (e for page in pages for e in page.in_state(PREFETCHED) if e.used < now)
-        while not may_prefetch(self._header, size, terms):
+        while not may_prefetch(self._header, size, options):
             if not (entry := next(lapsed, None)):
                 return False
             self._unprotect(entry)
         return True
 
     def _unprotect(self, entry: Entry) -> None:
-        self._books.update(
-            entry, entry._replace(state=PROBATION, used=min(entry.used, time.time()))
-        )
+        self._txn.update(entry, entry._replace(state=PROBATION, used=min(entry.used, time.time())))
 
-    def _shortage(self, need: int) -> Shortage | None:
+    def _shortfall(self, need: int) -> SpaceShortfall | None:
         header = self._header
         over_limit = header.used + need - header.limit
         # Reservations are sparse files, which the disk has not yet paid for.
-        over_disk = header.reserved + need - spare_disk(self._books.fd)
+        over_disk = header.reserved + need - usable_disk_space(self._txn.fd)
         missing = max(over_limit, over_disk)
         if missing <= 0:
             return None
         held = header.stored + header.reserved
-        return Shortage(missing, held, header.limit, over_disk > over_limit)
+        return SpaceShortfall(missing, held, header.limit, over_disk > over_limit)
 
-    def _free(self, shortage: Shortage, demand: bool) -> bool:
-        missing = shortage.missing
+    def _free(self, shortfall: SpaceShortfall, demand: bool) -> bool:
+        missing = shortfall.missing
         if missing > self._header.stored:
             return False
         chosen: list[Entry] = []
@@ -169,7 +170,7 @@ class Room:
             if not chosen and entry.charge >= missing:
                 if self._evict(entry):
                     return True
-            elif not self._books.is_pinned(entry):
+            elif not self._txn.is_pinned(entry):
                 chosen.append(entry)
                 missing -= entry.charge
                 if missing <= 0:
@@ -180,12 +181,14 @@ class Room:
         return False
 
     def _evict(self, entry: Entry) -> bool:
-        if not self._books.remove(entry):
+        if not self._txn.remove(entry):
             return False
         self._header.evictions += 1
         self._header.prefetches_evicted += bool(entry.flags & UNREAD)
         if not (self._lru or entry.flags & UNREAD):
-            ghosts.add(self._books.fd, self._books.homes(entry.digest), entry, self._header.misses)
+            ghosts.add(
+                self._txn.fd, self._txn.candidate_buckets(entry.digest), entry, self._header.misses
+            )
         return True
 
     def _victims(self, demand: bool) -> Iterator[Entry]:
@@ -204,7 +207,7 @@ class Room:
             protected += (entry for entry in rest if entry.state == PREFETCHED)
             yield from policy.oldest_first(entry for entry in rest if entry.state != PREFETCHED)
         if seen + len(offered) != expected:
-            raise DamagedError
+            raise CorruptLedgerError
         if demand:
             now = time.time()  # paused readers' go first, and then the newest, as needed last
             yield from sorted(protected, key=lambda e: (e.used >= now, -e.validated))
@@ -222,7 +225,7 @@ class Room:
         header = self._header
         unseen = header.stored - header.resident - header.prefetched
         for sample in itertools.islice(
-            self._samples(), _PAGES_TO_FIND_THE_WINDOW // _PAGES_A_SAMPLE
+            self._samples(), _PAGES_TO_FIND_THE_WINDOW // _PAGES_PER_SAMPLE
         ):
             if unseen <= 0:
                 break
@@ -244,10 +247,10 @@ class Room:
 
     def _samples(self) -> Iterator[list[Page]]:
         pages = self._pages()
-        while sample := list(itertools.islice(pages, _PAGES_A_SAMPLE)):
+        while sample := list(itertools.islice(pages, _PAGES_PER_SAMPLE)):
             yield sample
 
     def _pages(self) -> Iterator[Page]:
         buckets = self._header.buckets
         first = _random.randrange(buckets)
-        return (self._books.page((first + step) % buckets) for step in range(buckets))
+        return (self._txn.page((first + step) % buckets) for step in range(buckets))

@@ -13,9 +13,9 @@ import os
 import time
 
 from safeclient._cache import syscalls
-from safeclient._cache.books import SLOW_TO_FREE, Books
 from safeclient._cache.layout import charge
-from safeclient._cache.ledger import Ledger
+from safeclient._cache.ledger.file import Ledger
+from safeclient._cache.ledger.transaction import SLOW_TO_FREE, Transaction
 from safeclient._cache.locks import pause, try_lock
 from safeclient._os.file_locks import Descriptor
 
@@ -24,9 +24,9 @@ _BEAT_EVERY = 0.02
 _DECLINED = 0  # as an access time: the owner found no room, so waiting in turn is pointless
 
 
-def push_aside(books: Books, digest: bytes) -> None:
+def steal_claim(txn: Transaction, digest: bytes) -> None:
     """Let others claim an object anew. The download under way stays counted, but is not kept."""
-    stem = f"{books.layout.incoming}/{digest.hex()}"
+    stem = f"{txn.layout.incoming}/{digest.hex()}"
     if status := syscalls.stat(f"{stem}.part"):
         syscalls.rename(f"{stem}.part", f"{stem}-{status.inode}.part")
 
@@ -60,8 +60,8 @@ class Claim:
             self.owned = True
         return self.owned
 
-    def wait(self, patience: float) -> tuple[bool, bool]:
-        """Wait for the owner to end, or push it aside after `patience` seconds without progress.
+    def wait(self, stall_timeout: float) -> tuple[bool, bool]:
+        """Wait for the owner to end, or steal its claim after `stall_timeout` without progress.
 
         Returns whether it made progress, and whether it found no room.
         """
@@ -71,15 +71,15 @@ class Claim:
             latest, now = os.fstat(self.file.fd).st_atime_ns, time.monotonic()
             if latest != beat:
                 beat, moved = latest, now
-            elif now - moved >= patience:
-                self._ledger.run(self._push_aside, self._timeout)
+            elif now - moved >= stall_timeout:
+                self._ledger.run(self._steal_claim, self._timeout)
                 break
             pause(began)
         return moved != began, os.fstat(self.file.fd).st_atime_ns == _DECLINED
 
-    def _push_aside(self, books: Books) -> None:
+    def _steal_claim(self, txn: Transaction) -> None:
         if self.is_current():
-            push_aside(books, self._digest)
+            steal_claim(txn, self._digest)
 
     def progress(self, size: int) -> None:
         self._unreported += size
@@ -99,19 +99,19 @@ class Claim:
                 return path
         raise FileNotFoundError(errno.ENOENT, "a download was removed from outside", self._path)
 
-    def resize(self, books: Books, size: int) -> None:
+    def resize(self, txn: Transaction, size: int) -> None:
         """Change the reservation. A kill between the steps can only leave too much counted."""
         growth = charge(size) - charge(self.size)
-        books.header.reserved += max(growth, 0)
-        books.save()
+        txn.header.reserved += max(growth, 0)
+        txn.save()
         truncate = os.ftruncate if -growth >= SLOW_TO_FREE else syscalls.ftruncate
         truncate(self.file.fd, size)
-        books.header.reserved += min(growth, 0)
+        txn.header.reserved += min(growth, 0)
         self.size = size
 
-    def _discard(self, books: Books) -> None:
+    def _discard(self, txn: Transaction) -> None:
         syscalls.unlink(self.path())
-        books.header.reserved -= charge(self.size)
+        txn.header.reserved -= charge(self.size)
 
     def is_current(self) -> bool:
         """Whether this is still the file that others would claim."""

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from safeclient import Cache, CacheError
-from safeclient._cache import ledger, syscalls, upkeep
+from safeclient._cache import maintenance, syscalls
 from safeclient._cache.entry import RECORD
-from safeclient._cache.header import TABLE_AT
+from safeclient._cache.ledger import file as ledger
+from safeclient._cache.ledger.header import TABLE_AT
 from tests.cache.support import KIB, Source, audit, content, fill, get, ledger_of, object_files, pin
 
 VERSION_1 = Path(__file__).parent / "version-1"
@@ -153,5 +154,5 @@ def test_a_version_1_folder_opens_warm(tmp_path):
     assert (stats.entries, stats.hits, stats.misses, stats.prefetches) == (3, 1, 2, 1)
     for name, size in ("first", 100), ("empty", 0), ("prefetched", 50):
         assert not get(cache, name, size)  # so its version was kept too
-    assert list(upkeep.verify(cache._store)) == [True] * 3
+    assert list(maintenance.verify(cache._store)) == [True] * 3
     audit(cache)

@@ -2,8 +2,8 @@ import itertools
 import random
 
 from safeclient import Cache
-from safeclient._cache import room
-from safeclient._cache.policy import Terms
+from safeclient._cache import eviction
+from safeclient._cache.policy import PrefetchOptions
 from tests.cache import support
 from tests.cache.support import KIB, Signal, Source, audit, child, fill, get, pin, prefetch
 
@@ -92,7 +92,7 @@ def test_a_dead_jobs_prefetches_give_the_budget_back(cache):
 def test_abandoned_prefetches_give_the_budget_back(cache, monkeypatch):
     cache._store.abandon(use_up_budget(cache)[0])
     assert len(use_up_budget(cache, "next")) == 1
-    monkeypatch.setattr(room, "PREFETCH_LIFETIME", 0)
+    monkeypatch.setattr(eviction, "PREFETCH_LIFETIME", 0)
     support.wait_until(lambda: prefetch(cache, "later"))
     audit(cache)
 
@@ -114,7 +114,9 @@ def test_only_a_lease_that_is_over_loses_its_budget_and_can_get_it_again(cache):
 
 def test_the_last_quarter_of_the_budget_is_for_readers_who_are_short(cache):
     def ask(number):
-        return cache._store.prefetch(str(number), Source(bytes(10 * KIB)), 5, Terms(is_short=False))
+        return cache._store.prefetch(
+            str(number), Source(bytes(10 * KIB)), 5, PrefetchOptions(is_starved=False)
+        )
 
     assert sum(map(ask, range(30))) == 15
     assert len(use_up_budget(cache)) == 5

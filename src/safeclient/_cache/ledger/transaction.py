@@ -1,4 +1,4 @@
-"""Changes to the ledger and the shelves, made while the ledger's lock is held.
+"""Changes to the ledger and the subdirectories, made while the ledger's lock is held.
 
 Each change is first written to the header, along with the totals that will hold after it, and then
 carried out in steps that can be repeated. Whoever takes the lock after a kill repeats them before
@@ -10,9 +10,11 @@ import os
 import re
 from collections.abc import Iterator
 
-from safeclient._cache import syscalls, table
+from safeclient._cache import syscalls
 from safeclient._cache.entry import RECORD, RETIRED, Entry, unpack
-from safeclient._cache.header import (
+from safeclient._cache.layout import Layout, charge
+from safeclient._cache.ledger import table
+from safeclient._cache.ledger.header import (
     NOTHING,
     PUBLISH,
     REMOVE,
@@ -22,10 +24,9 @@ from safeclient._cache.header import (
     WRITE,
     Header,
 )
-from safeclient._cache.layout import Layout, charge
+from safeclient._cache.ledger.hit_counters import HitCounters, totals
+from safeclient._cache.ledger.table import Page
 from safeclient._cache.locks import unused
-from safeclient._cache.table import Page
-from safeclient._cache.tally import Tally, totals
 from safeclient._os.file_locks import Descriptor
 
 _DOWNLOAD = re.compile(r"[0-9a-f]{32}(-\d+)?\.part")
@@ -33,13 +34,13 @@ SLOW_TO_FREE = 4 << 20
 _MOST_KEPT_OPEN = 16
 
 
-class Books:
+class Transaction:
     def __init__(
         self,
         layout: Layout,
         fd: int,
         header: Header,
-        tally: Tally,
+        hit_counters: HitCounters,
         lru: bool,
         deleted: list[Descriptor],
     ) -> None:
@@ -47,7 +48,7 @@ class Books:
         self.layout = layout
         self.fd = fd
         self.header = header
-        self.tally = tally
+        self.hit_counters = hit_counters
         self.lru = lru
         self._deleted = deleted
 
@@ -63,12 +64,12 @@ class Books:
     def page(self, bucket: int) -> Page:
         return Page(self.fd, bucket).checked()
 
-    def homes(self, digest: bytes) -> tuple[Page, Page]:
-        first, second = table.homes(digest, self.header.buckets)
+    def candidate_buckets(self, digest: bytes) -> tuple[Page, Page]:
+        first, second = table.candidate_buckets(digest, self.header.buckets)
         return self.page(first), self.page(second)
 
     def versions(self, digest: bytes) -> Iterator[Entry]:
-        for bucket in set(table.homes(digest, self.header.buckets)):
+        for bucket in set(table.candidate_buckets(digest, self.header.buckets)):
             yield from self.page(bucket).with_digest(digest)
 
     def find(self, digest: bytes) -> Entry | None:
@@ -89,7 +90,7 @@ class Books:
             syscalls.rename(download, entry.path(self.layout.root))
         except FileNotFoundError:
             with contextlib.suppress(FileExistsError):
-                os.mkdir(self.layout.shelf(entry.shelf), 0o700)
+                os.mkdir(self.layout.subdirectory(entry.subdirectory), 0o700)
             syscalls.rename(download, entry.path(self.layout.root))
 
     def update(self, old: Entry, new: Entry) -> None:
@@ -147,7 +148,9 @@ class Books:
         new = self.header.buckets
         old = table.next_to_split(new)
         entries = self.page(old).entries()
-        moving = [entry for entry in entries if old not in table.homes(entry.digest, new + 1)]
+        moving = [
+            entry for entry in entries if old not in table.candidate_buckets(entry.digest, new + 1)
+        ]
         table.write_page(self.fd, new, moving)
         self.header.buckets += 1
         self.save(then, old)
@@ -157,14 +160,16 @@ class Books:
         """Add a record with no journal: the header must say REPAIR, so that a kill starts over."""
         if self.header.entries >= self.header.buckets * table.LOAD:
             self.split(then=REPAIR)
-        while (offset := table.free_place(*self.homes(entry.digest))) is None:
+        while (offset := table.free_slot(*self.candidate_buckets(entry.digest))) is None:
             self.split(then=REPAIR)
         syscalls.pwrite(self.fd, entry.pack(), offset)
         self.header.count(entry, +1)
 
     def _prune(self, bucket: int) -> None:
         entries, buckets = self.page(bucket).entries(), self.header.buckets
-        staying = [entry for entry in entries if bucket in table.homes(entry.digest, buckets)]
+        staying = [
+            entry for entry in entries if bucket in table.candidate_buckets(entry.digest, buckets)
+        ]
         table.write_page(self.fd, bucket, staying)
 
     def finish_interrupted_change(self) -> None:

@@ -8,19 +8,19 @@ import time
 from collections.abc import Sequence
 
 from safeclient._cache import syscalls
-from safeclient._cache.books import Books
 from safeclient._cache.entry import (
     PREFETCHED,
     RESIDENT,
     UNCHECKED,
     UNREAD,
     Entry,
-    is_whole,
+    matches_checksum,
 )
-from safeclient._cache.ledger import Ledger
+from safeclient._cache.eviction import Evictor
+from safeclient._cache.ledger.file import Ledger
+from safeclient._cache.ledger.table import CorruptLedgerError
+from safeclient._cache.ledger.transaction import Transaction
 from safeclient._cache.locks import pause, try_lock
-from safeclient._cache.room import Room
-from safeclient._cache.table import DamagedError
 from safeclient._os.file_locks import Descriptor
 
 _LONGEST_READ = 1 << 30  # one read(2) returns less than 2 GiB
@@ -65,54 +65,54 @@ def pin_entry(ledger: Ledger, entry: Entry, timeout: float) -> Descriptor | None
         else:
             status = os.fstat(file.fd)
             sound = status.st_nlink and status.st_size == entry.size
-            if sound and (not entry.flags & UNCHECKED or is_whole(entry, file.fd)):
+            if sound and (not entry.flags & UNCHECKED or matches_checksum(entry, file.fd)):
                 cleanup.pop_all()
                 return file
 
-    def drop_unless_new(books: Books) -> None:
+    def drop_unless_new(txn: Transaction) -> None:
         # A record is written just before its file is renamed, so only the lock tells it is gone.
         if file is not None or not syscalls.stat(path):
-            drop(books, entry)
+            drop(txn, entry)
 
     ledger.run(drop_unless_new, timeout)
     return None
 
 
-def drop(books: Books, seen: Entry) -> None:
+def drop(txn: Transaction, seen: Entry) -> None:
     """Forget an entry whose file is unfit. If its neighbours' files are gone too, recount all."""
-    if entry := books.current(seen):
-        books.retire(entry)
-        for page in books.homes(entry.digest):
+    if entry := txn.current(seen):
+        txn.retire(entry)
+        for page in txn.candidate_buckets(entry.digest):
             for other in itertools.islice(page.in_state(RESIDENT), 4):
-                if not syscalls.stat(other.path(books.layout.root)):
-                    raise DamagedError
+                if not syscalls.stat(other.path(txn.layout.root)):
+                    raise CorruptLedgerError
 
 
 def count_read(ledger: Ledger, seen: Entry, timeout: float) -> None:
     """Record a read that is being served. Bookkeeping that fails does not fail the read."""
 
-    def clear_flags(books: Books) -> bool:
-        entry = books.current(seen)
+    def clear_flags(txn: Transaction) -> bool:
+        entry = txn.current(seen)
         missed = bool((entry or seen).flags & UNREAD)
-        books.header.misses += missed
+        txn.header.misses += missed
         if entry and entry.flags:
             new = entry._replace(flags=0)
             if missed:
-                new = new._replace(used=time.time(), tick=books.header.misses)
+                new = new._replace(used=time.time(), tick=txn.header.misses)
             if entry.state == PREFETCHED:
-                state = Room(books).state_for(entry.digest, entry.size, was_prefetched=True)
+                state = Evictor(txn).state_for(entry.digest, entry.size, was_prefetched=True)
                 new = new._replace(state=state)
-            books.update(entry, new)
+            txn.update(entry, new)
         return missed
 
     with contextlib.suppress(OSError):
         if not seen.flags or not ledger.run(clear_flags, timeout):
             file = ledger.open(timeout)
-            entry, tick, entries = file.glance(seen.digest)
+            entry, tick, entries = file.lockless_lookup(seen.digest)
             file.count_hit(entry or seen, tick, entries)
 
 
-def confirm(books: Books, seen: Entry, asked: float) -> None:
+def confirm(txn: Transaction, seen: Entry, asked: float) -> None:
     """Note that the origin still has this version."""
-    if entry := books.current(seen):
-        books.update(entry, entry._replace(validated=asked))
+    if entry := txn.current(seen):
+        txn.update(entry, entry._replace(validated=asked))

@@ -9,7 +9,7 @@ import signal
 import pytest
 
 from safeclient import Cache, SafeClientError
-from safeclient._cache import syscalls, upkeep
+from safeclient._cache import maintenance, syscalls
 from tests.cache import support
 from tests.cache.support import KIB, Source, audit, fill, get, pin, prefetch
 
@@ -48,7 +48,7 @@ def rebuild_of_the_ledger(cache):
 
 def clear(cache):
     miss_with_a_split(cache)
-    upkeep.clear(cache._store)
+    maintenance.clear(cache._store)
 
 
 OPERATIONS = [
@@ -90,7 +90,7 @@ def check_recovery(cache, warm):
     assert cache.stats().entries >= warm
     assert cache._store.peek("changing") in (None, b"old", b"new")
     get(cache, "new")
-    upkeep.clear(cache._store)
+    maintenance.clear(cache._store)
     with pin(cache, "as large as an empty cache holds", LIMIT - 32 * KIB, timeout=1):
         pass
 

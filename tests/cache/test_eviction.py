@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from safeclient import Cache, NoSpaceError
-from safeclient._cache import fill as filling
-from safeclient._cache import pinning, syscalls
+from safeclient._cache import syscalls
+from safeclient._cache.access import pin as pinning
+from safeclient._cache.access import write as filling
 from tests.cache import support
 from tests.cache.support import KIB, audit, content, fill, folder_size, get, pin, room_for
 
@@ -25,11 +26,11 @@ def test_tiny_objects_and_their_folders_stay_under_the_limit(cache, size):
 
 
 def test_a_cache_with_room_loses_nothing_as_it_grows(tmp_path, monkeypatch):
-    monkeypatch.setattr(filling, "_FILES_A_SHELF", 1000)
+    monkeypatch.setattr(filling, "_FILES_PER_SUBDIRECTORY", 1000)
     cache = Cache(tmp_path, "100mb")
     names = fill(cache, 3000, 100)
     assert not any(get(cache, name, 100) for name in names)
-    assert len(cache._store.layout.shelves()) == 3
+    assert len(cache._store.layout.subdirectories()) == 3
     audit(cache)
 
 
@@ -127,7 +128,7 @@ def test_only_its_own_files_are_deleted(cache):
     fill(cache, 200)
     support.ledger_of(cache).unlink()
     fill(cache, 200)
-    support.upkeep.clear(cache._store)
+    support.maintenance.clear(cache._store)
     assert [path.read_text() for path in theirs] == ["mine"] * 12
 
 

@@ -12,7 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from safeclient import Cache, NoProgressError
-from safeclient._cache import claim, ledger, locks, reading, syscalls, upkeep
+from safeclient._cache import locks, maintenance, syscalls
+from safeclient._cache.access import claim
+from safeclient._cache.access import read as reading
+from safeclient._cache.ledger import file as ledger
 from tests.cache import chaos, support
 from tests.cache.support import KIB, Signal, Source, audit, child, content, fill, get, kill, pin
 
@@ -44,7 +47,7 @@ def test_workers_share_downloads_and_counts(cache, method):
 
 
 def test_a_reader_between_record_and_rename_spares_the_entry(cache, monkeypatch):
-    get(cache, "makes the shelf")
+    get(cache, "makes the subdirectory")
     looked, late = threading.Event(), []
     rename, descriptor = syscalls.rename, reading.Descriptor
 
@@ -162,11 +165,11 @@ def test_a_waiter_outlasts_its_timeout_only_while_the_owner_makes_progress(cache
 
 
 def test_a_process_stopped_inside_the_ledger_blocks_neither_hits_nor_gets(cache):
-    def stop(books):
+    def stop(txn):
         os.kill(os.getpid(), signal.SIGSTOP)
 
     get(cache, "old")
-    with child(support.upkeep.run, cache._store, stop) as holder:
+    with child(support.maintenance.run, cache._store, stop) as holder:
         os.waitpid(holder.pid, os.WUNTRACED)
         assert not get(cache, "old", timeout=1000)
         assert get(cache, "new", timeout=0.2)
@@ -191,9 +194,11 @@ def hit_twenty(cache, builds_its_own, number):
 def test_a_worker_that_starts_beside_a_stopped_process_gets_hits(
     cache, monkeypatch, method, builds_its_own
 ):
-    monkeypatch.setattr(upkeep, "BRIEF_WAIT", 0.1)
+    monkeypatch.setattr(maintenance, "BRIEF_WAIT", 0.1)
     fill(cache, 20)
-    with child(upkeep.run, cache._store, lambda _: os.kill(os.getpid(), signal.SIGSTOP)) as holder:
+    with child(
+        maintenance.run, cache._store, lambda _: os.kill(os.getpid(), signal.SIGSTOP)
+    ) as holder:
         os.waitpid(holder.pid, os.WUNTRACED)
         work = functools.partial(hit_twenty, cache, builds_its_own)
         support.in_parallel(1, work, multiprocessing.get_context(method), deadline=20)
@@ -209,18 +214,18 @@ def test_a_finaliser_inside_the_ledger_does_not_wait_for_it(cache, monkeypatch, 
     Cache(cache.directory, "512kb")  # so that the pin's end wants to evict
     monkeypatch.setattr(ledger.Ledger, "_wait", lambda *_: pytest.fail("waited for itself"))
 
-    def finalise(books):
+    def finalise(txn):
         pinned.__exit__(None, None, None)
         assert get(other, "new")
 
-    upkeep.run(cache._store, finalise)
+    maintenance.run(cache._store, finalise)
     audit(cache)
 
 
 def test_a_finaliser_may_read_while_a_hit_is_being_counted(cache):
     def read():
         fill(cache, 1)
-        with cache._store.ledger.file.tally._lock:
+        with cache._store.ledger.file.hit_counters._lock:
             assert not get(cache, "object-0")
 
     with child(read) as reader:

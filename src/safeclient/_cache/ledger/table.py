@@ -11,22 +11,22 @@ from collections.abc import Iterator
 
 from safeclient._cache import syscalls
 from safeclient._cache.entry import RECORD, RETIRED, STATE_AT, Entry, is_intact, unpack
-from safeclient._cache.header import TABLE_AT
 from safeclient._cache.layout import BLOCK
+from safeclient._cache.ledger.header import TABLE_AT
 
 LOAD = 20  # records to a bucket, on average
-_PLACES = 36
+_SLOTS = 36
 _CROWDED = 26
-_END = _PLACES * RECORD.size
-_TICKS = struct.Struct("<" + f"{RECORD.size - 8}xQ" * _PLACES)
+_END = _SLOTS * RECORD.size
+_TICKS = struct.Struct("<" + f"{RECORD.size - 8}xQ" * _SLOTS)
 _HASHES = struct.Struct("<QQ")
 
 
-class DamagedError(Exception):
+class CorruptLedgerError(Exception):
     """The ledger disagrees with itself or with the folder, and needs a repair."""
 
 
-def homes(digest: bytes, buckets: int) -> tuple[int, int]:
+def candidate_buckets(digest: bytes, buckets: int) -> tuple[int, int]:
     first, second = _HASHES.unpack(digest)
     mask = (1 << buckets.bit_length()) - 1
     first &= mask
@@ -41,9 +41,9 @@ def next_to_split(buckets: int) -> int:
     return buckets - (1 << buckets.bit_length() - 1)
 
 
-def glance(fd: int, digest: bytes, buckets: int) -> Entry | None:
+def lockless_lookup(fd: int, digest: bytes, buckets: int) -> Entry | None:
     """Look a record up without the lock. Beside a writer, this may miss it or find it torn."""
-    for bucket in homes(digest, buckets):
+    for bucket in candidate_buckets(digest, buckets):
         offset = TABLE_AT + bucket * BLOCK
         page = os.pread(fd, _END, offset)
         at = page.find(digest)
@@ -67,11 +67,11 @@ class Page:
 
     def checked(self) -> "Page":
         if self.raw[_END:] != _stamp(self.bucket):
-            raise DamagedError
+            raise CorruptLedgerError
         return self
 
     def __len__(self) -> int:
-        return _PLACES - self.states.count(0)
+        return _SLOTS - self.states.count(0)
 
     def in_state(self, state: int) -> Iterator[Entry]:
         place = -1
@@ -103,11 +103,11 @@ class Page:
 
     def _entry(self, at: int) -> Entry:
         if not is_intact(self.raw, at):
-            raise DamagedError
+            raise CorruptLedgerError
         return unpack(self.raw, at, self.offset + at)
 
 
-def free_place(first: Page, second: Page) -> int | None:
+def free_slot(first: Page, second: Page) -> int | None:
     """Where a new record goes. The first bucket is preferred, since a hit looks there first."""
     page = first if len(first) < _CROWDED or len(first) <= len(second) else second
     place = page.states.find(0)

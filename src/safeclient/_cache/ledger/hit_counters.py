@@ -8,7 +8,8 @@ import os
 import struct
 import threading
 
-from safeclient._cache import header, syscalls
+from safeclient._cache import syscalls
+from safeclient._cache.ledger import header
 from safeclient._os.file_locks import is_byte_locked, try_lock_byte
 
 _SLOT = struct.Struct("<QQQ")  # hits; those that tell about residents; the ticks those were idle
@@ -19,7 +20,7 @@ _NEVER_USED = bytes(16 * _SLOT.size)
 _LARGEST = (1 << 63) - 1
 
 
-class Tally:
+class HitCounters:
     """This process's slot, and a token by which others can tell that it is still alive."""
 
     def __init__(self, fd: int) -> None:

@@ -24,7 +24,7 @@ NO_LIMIT = (1 << 50) - 1  # while no user has named one; some of the disk is sti
 NOTHING, WRITE, PUBLISH, REMOVE, SPLIT, REPAIR = range(6)
 
 _MAGIC = b"sfcache1"
-GLANCE = struct.Struct("<8xQQQ")  # buckets, misses, entries: all that a hit needs
+LOCKLESS_FIELDS = struct.Struct("<8xQQQ")  # buckets, misses, entries: all that a hit needs
 
 
 @dataclass(slots=True)
@@ -47,22 +47,22 @@ class Header:
     thrash_reported: int = 0
     change: int = NOTHING
     change_at: int = 0
-    tidied: float = 0.0
+    cleaned_at: float = 0.0
     boot: bytes = b""
     change_record: bytes = b""
     history: HitHistory = dataclasses.field(default_factory=HitHistory)
 
     @property
-    def bookkeeping(self) -> int:
+    def overhead(self) -> int:
         return _FIXED_CHARGE + self.buckets * BUCKET_CHARGE + self.folder_excess
 
     @property
     def used(self) -> int:
-        return self.bookkeeping + self.stored + self.reserved
+        return self.overhead + self.stored + self.reserved
 
     @property
     def capacity(self) -> int:
-        return self.limit - self.bookkeeping
+        return self.limit - self.overhead
 
     def count(self, entry: Entry, sign: int) -> None:
         size = sign * entry.charge

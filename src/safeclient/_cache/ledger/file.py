@@ -17,16 +17,24 @@ import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
-from safeclient._cache import header, policy, syscalls, table
-from safeclient._cache.books import Books
-from safeclient._cache.boot import boot_id, is_this_boot
+from safeclient._cache import policy, syscalls
 from safeclient._cache.entry import USE, USE_AT, Entry
-from safeclient._cache.header import GLANCE, NO_LIMIT, NOTHING, REPAIR, TABLE_AT, Header
 from safeclient._cache.layout import BLOCK, Layout
+from safeclient._cache.ledger import header, table
+from safeclient._cache.ledger.boot import boot_id, is_this_boot
+from safeclient._cache.ledger.header import (
+    LOCKLESS_FIELDS,
+    NO_LIMIT,
+    NOTHING,
+    REPAIR,
+    TABLE_AT,
+    Header,
+)
+from safeclient._cache.ledger.hit_counters import HitCounters
+from safeclient._cache.ledger.repair import repair
+from safeclient._cache.ledger.table import CorruptLedgerError
+from safeclient._cache.ledger.transaction import Transaction
 from safeclient._cache.locks import pause, try_lock
-from safeclient._cache.repair import repair
-from safeclient._cache.table import DamagedError
-from safeclient._cache.tally import Tally
 from safeclient._errors import CacheError, NoProgressError
 from safeclient._os.file_locks import Descriptor
 from safeclient._os.fork import delay_fork
@@ -54,15 +62,15 @@ class LedgerFile:
         weakref.finalize(self, descriptor.close).atexit = False
         self.fd = descriptor.fd
         self.inode = os.fstat(self.fd).st_ino
-        self.tally = Tally(self.fd)
+        self.hit_counters = HitCounters(self.fd)
 
-    def glance(self, digest: bytes) -> tuple[Entry | None, int, int]:
+    def lockless_lookup(self, digest: bytes) -> tuple[Entry | None, int, int]:
         """Without the lock: the entry if it can be seen, the tick, and the number of entries."""
-        raw = os.pread(self.fd, GLANCE.size, 0)
-        if len(raw) == GLANCE.size:
-            buckets, tick, entries = GLANCE.unpack(raw)
+        raw = os.pread(self.fd, LOCKLESS_FIELDS.size, 0)
+        if len(raw) == LOCKLESS_FIELDS.size:
+            buckets, tick, entries = LOCKLESS_FIELDS.unpack(raw)
             if buckets < _MOST_BUCKETS:
-                return table.glance(self.fd, digest, buckets), tick, entries
+                return table.lockless_lookup(self.fd, digest, buckets), tick, entries
         return None, 0, 0
 
     def touch(self, entry: Entry, tick: int, used: float | None = None) -> None:
@@ -75,7 +83,7 @@ class LedgerFile:
         try:
             self.touch(entry, tick)
             counts = policy.is_uncorrelated(entry.state, idle, entries)
-            self.tally.add_hit(idle & 0xFFFFFFFF if counts else 0)
+            self.hit_counters.add_hit(idle & 0xFFFFFFFF if counts else 0)
         except OSError:
             pass  # a full copy-on-write disk refuses even these; the bytes are good all the same
 
@@ -102,7 +110,7 @@ class Ledger:
             if found and is_this_boot(found.boot, boot_id()):
                 self.file = file
             else:
-                self.run(lambda books: None, timeout)
+                self.run(lambda txn: None, timeout)
         return file
 
     def _opening(self) -> LedgerFile:
@@ -112,10 +120,12 @@ class Ledger:
         self._opened.clear()
         self.file = None
 
-    def run(self, change: Callable[[Books], T], timeout: float) -> T:
+    def run(self, change: Callable[[Transaction], T], timeout: float) -> T:
         """Call `change` under the lock, and again after a repair if it meets damage."""
         if _thread.is_inside:
-            raise StuckError(f"the cache {self.layout.directory} was called from inside a cache")
+            raise LockTimeoutError(
+                f"the cache {self.layout.directory} was called from inside a cache"
+            )
         deleted: list[Descriptor] = []
         try:
             _thread.is_inside = True
@@ -125,7 +135,9 @@ class Ledger:
             for file in deleted:
                 file.close()
 
-    def _run(self, change: Callable[[Books], T], timeout: float, deleted: list[Descriptor]) -> T:
+    def _run(
+        self, change: Callable[[Transaction], T], timeout: float, deleted: list[Descriptor]
+    ) -> T:
         # The thread that holds the mutex has a deadline of its own, but it may be a later one.
         if not self._mutex.acquire(blocking=False):
             self._wait(lambda: self._mutex.acquire(timeout=0.1), self.file, timeout)
@@ -136,7 +148,7 @@ class Ledger:
                     result = self._attempt(change, timeout, damaged, deleted)
                     self._recount_if_replaced(timeout, deleted)
                     return result
-                except DamagedError:
+                except CorruptLedgerError:
                     damaged = True
                 except _ReplacedError:
                     self._forget_file()
@@ -149,50 +161,56 @@ class Ledger:
         status = syscalls.stat(self.layout.ledger)
         if self.file and status and status.inode != self.file.inode:
             self._forget_file()
-            with contextlib.suppress(OSError, DamagedError, _ReplacedError):
-                self._attempt(lambda books: None, timeout, True, deleted)
+            with contextlib.suppress(OSError, CorruptLedgerError, _ReplacedError):
+                self._attempt(lambda txn: None, timeout, True, deleted)
 
     def _attempt(
-        self, change: Callable[[Books], T], timeout: float, damaged: bool, deleted: list[Descriptor]
+        self,
+        change: Callable[[Transaction], T],
+        timeout: float,
+        damaged: bool,
+        deleted: list[Descriptor],
     ) -> T:
         file = self.file or self._opening()
         try:
             with delay_fork(_FORK_DELAY):  # the files that are tried for locks are not Descriptors
                 if not try_lock(file.fd):
                     self._wait(lambda: try_lock(file.fd), file, timeout)
-                books = self._open_books(file, damaged, deleted)
+                txn = self._begin(file, damaged, deleted)
                 self.file = file
-                result = change(books)
-                books.save()
-                self._last_limit = books.header.limit
+                result = change(txn)
+                txn.save()
+                self._last_limit = txn.header.limit
                 return result
         finally:
             syscalls.flock(file.fd, fcntl.LOCK_UN)
 
-    def _open_books(self, file: LedgerFile, damaged: bool, deleted: list[Descriptor]) -> Books:
+    def _begin(self, file: LedgerFile, damaged: bool, deleted: list[Descriptor]) -> Transaction:
         status = syscalls.stat(self.layout.ledger)
         if not status or status.inode != file.inode:
             raise _ReplacedError
         found = file.read_header()
         if not found:
             syscalls.pwrite(file.fd, bytes(TABLE_AT), 0)
-        books = Books(self.layout, file.fd, found or Header(), file.tally, self.lru, deleted)
-        books.header.limit = self._limit_in_force(books.header.limit)
+        txn = Transaction(
+            self.layout, file.fd, found or Header(), file.hit_counters, self.lru, deleted
+        )
+        txn.header.limit = self._limit_in_force(txn.header.limit)
         # Nothing is synced, so whatever was written before this boot may have been cut short.
         if not found or (file is not self.file and not is_this_boot(found.boot, boot_id())):
-            repair(books, distrust=True)
-            books.header.boot = boot_id()
+            repair(txn, distrust=True)
+            txn.header.boot = boot_id()
         elif damaged or found.change == REPAIR:
-            repair(books)
+            repair(txn)
         else:
             size = TABLE_AT + found.buckets * BLOCK
             if status.size == size + BLOCK:  # a split that was killed before it counted
                 syscalls.ftruncate(file.fd, size)
             elif status.size != size:
-                raise DamagedError
+                raise CorruptLedgerError
             if found.change != NOTHING:
-                books.finish_interrupted_change()
-        return books
+                txn.finish_interrupted_change()
+        return txn
 
     def _limit_in_force(self, found: int) -> int:
         """A ledger that was lost gets its limit back, also if a user without one has rebuilt it."""
@@ -211,7 +229,7 @@ class Ledger:
                 seen, changed = latest, now
             if now - changed >= (min(timeout, 0.05) if seen == self._stuck_at else timeout):
                 self._stuck_at = seen  # so that the next calls do not wait it out again
-                raise StuckError(
+                raise LockTimeoutError(
                     f"a stopped process holds the lock of the cache {self.layout.directory}"
                 )
             pause(began, 0.002)
@@ -222,7 +240,7 @@ class Ledger:
         return b""
 
 
-class StuckError(NoProgressError):
+class LockTimeoutError(NoProgressError):
     """The ledger's lock is held by a process that does nothing."""
 
 

@@ -7,12 +7,12 @@ byte is written, under `_lock`. No other lock is taken under that one.
 import threading
 from collections.abc import Callable
 
-from safeclient._cache import policy, upkeep
-from safeclient._cache.books import Books
+from safeclient._cache import maintenance, policy
 from safeclient._cache.entry import digest_of
+from safeclient._cache.eviction import usable_disk_space
 from safeclient._cache.layout import charge
+from safeclient._cache.ledger.transaction import Transaction
 from safeclient._cache.origin import Allocate, Origin, Progress
-from safeclient._cache.room import spare_disk
 from safeclient._cache.store import LONG_WAIT, Store
 
 
@@ -20,7 +20,7 @@ class FullError(Exception):
     """Not an OSError, so that no origin takes it for a fault of the network and tries again."""
 
 
-class Warming:
+class Warmer:
     """`store` must evict by LRU: `auto` would keep an earlier dataset and let these pass by."""
 
     def __init__(self, store: Store) -> None:
@@ -35,7 +35,7 @@ class Warming:
 
         def admit(size: int) -> None:
             nonlocal mine
-            need, room = charge(size or 1), upkeep.run(self._store, _room)
+            need, room = charge(size or 1), maintenance.run(self._store, _room)
             if need == mine or need > room:  # one that can never fit gets the store's own error
                 return
             with self._lock:
@@ -57,12 +57,12 @@ class Warming:
     def kept(self) -> tuple[int, int]:
         """How many of the objects are in the cache now, and their bytes."""
         file = self._store.ledger.open(LONG_WAIT)
-        sizes = [entry.size for digest in self._added if (entry := file.glance(digest)[0])]
+        sizes = [entry.size for digest in self._added if (entry := file.lockless_lookup(digest)[0])]
         return len(sizes), sum(sizes)
 
 
-def _room(books: Books) -> int:
-    return min(books.header.capacity, books.header.stored + spare_disk(books.fd))
+def _room(txn: Transaction) -> int:
+    return min(txn.header.capacity, txn.header.stored + usable_disk_space(txn.fd))
 
 
 class _Admitted:

@@ -8,7 +8,8 @@ import pytest
 
 import safeclient
 from safeclient import Cache, CacheError, InvalidArgumentError
-from safeclient._cache import layout, reading
+from safeclient._cache import layout
+from safeclient._cache.access import read as reading
 from tests.cache import support
 from tests.cache.support import KIB, Source, audit, content, get, pin
 

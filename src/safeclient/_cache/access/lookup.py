@@ -3,28 +3,33 @@
 import math
 import time
 
-from safeclient._cache.claim import Claim
+from safeclient._cache.access.claim import Claim
+from safeclient._cache.access.read import confirm
+from safeclient._cache.access.write import EntryWriter
 from safeclient._cache.entry import Entry
-from safeclient._cache.fill import Fill
-from safeclient._cache.ledger import Ledger
+from safeclient._cache.ledger.file import Ledger
 from safeclient._cache.origin import Origin
-from safeclient._cache.policy import Terms
-from safeclient._cache.reading import confirm
+from safeclient._cache.policy import PrefetchOptions
 from safeclient._os.file_locks import Descriptor
 
 
-class Request:
+class Lookup:
     """Each `with` block is one attempt, and lets go of the claim at its end."""
 
     def __init__(
-        self, ledger: Ledger, digest: bytes, timeout: float, max_age: float, terms: Terms | None
+        self,
+        ledger: Ledger,
+        digest: bytes,
+        timeout: float,
+        max_age: float,
+        options: PrefetchOptions | None,
     ) -> None:
         self.digest = digest
         self.timeout = timeout
         self.claim: Claim | None = None
         self.size: int | None = None  # once the origin has told it
         self.ledger = ledger
-        self._terms = terms
+        self._options = options
         self._fresh_since = time.time() - max_age
         self._stale: Entry | None = None
 
@@ -46,14 +51,14 @@ class Request:
 
     def find_or_claim(self, wait: bool = True, give_up_if_declined: bool = False) -> Entry | None:
         """Return a fresh entry, or else hold the claim. Neither, where the arguments allow it."""
-        patience, fruitless = self.timeout, 0
+        stall_timeout, fruitless = self.timeout, 0
         while True:
-            entry = self.ledger.open(self.timeout).glance(self.digest)[0]
+            entry = self.ledger.open(self.timeout).lockless_lookup(self.digest)[0]
             if entry and self.is_fresh(entry):
                 return entry
             self.claim = claim = Claim(self.ledger, self.digest, self.timeout)
             if claim.take():
-                entry = self.ledger.run(lambda books: books.find(self.digest), self.timeout)
+                entry = self.ledger.run(lambda txn: txn.find(self.digest), self.timeout)
                 if entry and self.is_fresh(entry):
                     self.__exit__()
                     return entry
@@ -63,17 +68,19 @@ class Request:
                 self.__exit__()
                 continue
             began = time.monotonic()
-            progressed, declined = claim.wait(patience) if wait else (False, False)
+            progressed, declined = claim.wait(stall_timeout) if wait else (False, False)
             self.__exit__()
             if not wait or (declined and give_up_if_declined):
                 return None
             # A second owner gets a full wait too, but a row of failing owners does not.
             fruitless = 0 if progressed else fruitless + 1
-            patience = patience - (time.monotonic() - began) if fruitless > 1 else self.timeout
+            stall_timeout = (
+                stall_timeout - (time.monotonic() - began) if fruitless > 1 else self.timeout
+            )
 
-    def fill(self) -> Fill:
+    def fill(self) -> EntryWriter:
         assert self.claim
-        return Fill(self.ledger, self.claim, self.digest, self.timeout, self._terms)
+        return EntryWriter(self.ledger, self.claim, self.digest, self.timeout, self._options)
 
     def download(self, origin: Origin, expected: int | None) -> Entry | None:
         """Write the object into the claim. None if the stale entry turned out to be current."""
@@ -98,7 +105,7 @@ class Request:
     def confirm(self) -> None:
         stale, claim = self._stale, self.claim
         assert stale and claim
-        self.ledger.run(lambda books: confirm(books, stale, claim.made), self.timeout)
+        self.ledger.run(lambda txn: confirm(txn, stale, claim.made), self.timeout)
         self._fresh_since = -math.inf
 
     def keep_pin(self) -> Descriptor:
