@@ -33,7 +33,7 @@ def test_ranges_are_slices(cache, monkeypatch, longest_read):
     get(cache, "a", 100)
     for start in None, 0, 5, 100, 200, -3, -200:
         for end in None, 0, 50, 200, -1:
-            assert cache._store.peek("a", start, end) == content("a", 100)[start:end]
+            assert cache._store.peek_slices("a", [(start, end)]) == [content("a", 100)[start:end]]
 
 
 def test_a_peek_at_nothing_counts_nothing(cache):

@@ -119,7 +119,7 @@ def test_after_a_power_cut_only_whole_files_are_served(cache, monkeypatch):
     monkeypatch.setattr(ledger, "boot_id", lambda: b"the next boot...")
     cache = Cache(cache.directory, cache.limit)
     assert [get(cache, name) for name in ("whole", "empty", "zeros")] == [False, True, True]
-    assert cache._store.peek("zeros, by range", 0, 10) is None
+    assert cache._store.peek_slices("zeros, by range", [(0, 10)]) is None
     with pin(cache, "zeros, by path") as path:
         assert path.read_bytes() == content("zeros, by path", 10 * KIB)
     audit(cache)
