@@ -17,7 +17,7 @@ from s3torchconnector._s3client import S3Client
 
 import safeclient
 from safeclient._backends.s3.signing import Signer
-from safeclient._boto.credential_chain import Keys
+from safeclient._boto.credential_chain import Credentials
 from testbed.environment import ACCESS_KEY, SECRET_KEY
 
 
@@ -106,7 +106,7 @@ class BareSocket:
         if self.url.scheme == "https":
             context = ssl.create_default_context(cafile=os.environ["AWS_CA_BUNDLE"])
             self.socket = context.wrap_socket(self.socket, server_hostname=self.url.hostname)
-        self.buffer, keys = memoryview(bytearray(2**20)), Keys(ACCESS_KEY, SECRET_KEY)
+        self.buffer, keys = memoryview(bytearray(2**20)), Credentials(ACCESS_KEY, SECRET_KEY)
         self.signer = Signer({"host": self.url.netloc}, keys, "us-east-1", int(time.time()))
         self.lines = "".join(f"{name}: {value}\r\n" for name, value in self.signer.headers.items())
 

@@ -12,15 +12,16 @@ _MOVED = {
     "_s3.meter": {"FetcherStats": ":FetcherStats"},
     "_s3.settings": {"Settings": "._backends.s3.settings:Settings"},
     "_sessions.credentials": {"shared_credentials": "._boto.credentials:shared_credentials"},
-    "_sessions.lookup": {"Keys": "._boto.credential_chain:Keys"},
+    "_sessions.lookup": {"Keys": "._boto.credential_chain:Credentials"},
     "_sessions.registry": {"get_session": ":get_session"},
     "_sessions.stand_in": {
         "client": ":client",
-        "_Client": "._boto.client_proxy:_Client",
-        "_Method": "._boto.client_proxy:_Method",
-        "_Product": "._boto.client_proxy:_Product",
+        "_Client": "._boto.client_proxy:_ClientProxy",
+        "_Method": "._boto.client_proxy:_MethodProxy",
+        "_Product": "._boto.client_proxy:_HelperProxy",
         "_unsigned": "._boto.client_proxy:_unsigned",
     },
+    "_shared_list.holders": {"_attach": "._shared_list.discovery:_attach"},
 }
 
 

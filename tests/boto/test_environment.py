@@ -151,6 +151,10 @@ def test_pickles_of_the_first_release_load():
     fetcher, s3, paginator, credentials = pickle.loads(pickle.dumps(pickle.loads(frozen)))
     assert (s3.meta.endpoint_url, s3.meta.region_name) == (DEAD_ENDPOINT, "eu-west-1")
     assert paginator.result_keys
-    assert credentials.access_key == fetcher._endpoint.keys(Deadline(1)).access_key == ACCESS_KEY
+    assert (
+        credentials.access_key
+        == fetcher._endpoint.credentials(Deadline(1)).access_key
+        == ACCESS_KEY
+    )
     assert fetcher._requests.origin(URL).name == f"{DEAD_ENDPOINT}\0bucket\0key"
     assert fetcher._endpoint.settings.checksums

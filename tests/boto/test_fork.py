@@ -1,4 +1,4 @@
-"""A fork at any moment, for the client stand-in and for both of the fetcher's paths."""
+"""A fork at any moment, for the client proxy and for both of the fetcher's paths."""
 
 import functools
 import gc

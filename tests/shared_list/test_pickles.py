@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from safeclient import NotFoundError, SharedList
-from safeclient._shared_list import holders
+from safeclient._shared_list import discovery
 from tests.cache.support import DEADLINE, FORK, Signal, child, in_parallel, kill
 from tests.processes import START_METHODS, in_child, open_descriptors
 
@@ -112,7 +112,7 @@ def test_a_handle_still_attaches_while_a_process_holds_the_list():
 
     def hold():
         shared = SharedList(range(3))
-        sent.send(pickle.dumps(holders.Gone(shared._buffer.label, shared._buffer.identity)))
+        sent.send(pickle.dumps(discovery.LostBuffer(shared._buffer.label, shared._buffer.identity)))
         Signal().then_hang()
 
     with child(hold):

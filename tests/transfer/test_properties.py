@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import safeclient
 from safeclient._backends.s3.signing import Signer
-from safeclient._boto.credential_chain import Keys
+from safeclient._boto.credential_chain import Credentials
 from testbed import faults
 from tests.data import noise
 from tests.fetcher.test_faults import PASSING, ignore_range, shift_range, shorten_range
@@ -31,7 +31,7 @@ optional_headers = st.fixed_dictionaries(
 @given(
     key=st.text(min_size=1) | st.text("/.% +?#~a", min_size=1),
     host=st.sampled_from(["bucket.localhost", "127.0.0.1:9000", "[::1]:9000"]),
-    keys=st.builds(Keys, st.just("AKID"), secrets, st.none() | secrets),
+    keys=st.builds(Credentials, st.just("AKID"), secrets, st.none() | secrets),
     region=st.sampled_from(["us-east-1", "eu-central-2", "auto"]),
     now=st.integers(10**9, 4 * 10**9),
     headers=optional_headers,

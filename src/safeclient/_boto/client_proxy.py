@@ -1,7 +1,7 @@
-"""Stand-ins for a boto3 client, its methods, paginators and waiters.
+"""Proxies for a boto3 client, its methods, paginators and waiters.
 
-Each holds only a recipe. Every use goes to the real client of the calling process and thread, so
-a stand-in can be kept anywhere, forked and pickled.
+Each holds only the arguments. Every use goes to the real client of the calling process and thread,
+so a proxy can be kept anywhere, forked and pickled.
 """
 
 import copy
@@ -19,31 +19,31 @@ from boto3.s3.transfer import TransferConfig
 
 from safeclient._boto.credentials import shared_credentials
 from safeclient._boto.environment import Environment, environment_digest
-from safeclient._boto.registry import Pins, new_session, thread_client
+from safeclient._boto.registry import ResolvedConfig, new_session, thread_client
 from safeclient._util.lru import LRUCache
 
 _log = logging.getLogger("safeclient")
 _ENDPOINT_ARGUMENT = 4  # where `endpoint_url` stands after the service's name
 _TRANSFERS = {"copy", "download_file", "download_fileobj", "upload_file", "upload_fileobj"}
 _FACTORIES = {"get_paginator", "get_waiter"}
-_pins: LRUCache[Pins] = LRUCache(256)
+_resolved: LRUCache[ResolvedConfig] = LRUCache(256)
 
 
 def client(service_name: str, *arguments: Any, profile: str | None = None, **keywords: Any) -> Any:
-    """Stand in for `boto3.client(...)`, with all its arguments and a `profile`.
+    """A proxy for `boto3.client(...)`, with all its arguments and a `profile`.
 
     The result is safe to share between threads, to keep across a fork and to pickle. A pickle
     holds the arguments, keys among them if you passed any, and nothing that was looked up.
     """
-    recipe = io.BytesIO()
-    _RecipePickler(recipe).dump((service_name, arguments, dict(sorted(keywords.items()))))
-    stand_in = _Client(profile, recipe.getvalue())
-    stand_in._real()  # so that bad arguments fail here, as they do in boto3
+    pickled = io.BytesIO()
+    _ArgumentPickler(pickled).dump((service_name, arguments, dict(sorted(keywords.items()))))
+    proxy = _ClientProxy(profile, pickled.getvalue())
+    proxy._real()  # so that bad arguments fail here, as they do in boto3
     if service_name == "s3" and os.environ.get("S3_ENDPOINT_URL"):
         given = keywords.get("endpoint_url") or any(arguments[_ENDPOINT_ARGUMENT:][:1])
-        if not given and not stand_in._pins.get("endpoint_url"):
+        if not given and not proxy._resolved.get("endpoint_url"):
             _warn_of_ignored_endpoint()
-    return stand_in
+    return proxy
 
 
 @functools.cache  # once
@@ -58,12 +58,12 @@ def _unsigned() -> Any:
     return botocore.UNSIGNED
 
 
-class _RecipePickler(pickle.Pickler):
+class _ArgumentPickler(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
         return (_unsigned, ()) if value is botocore.UNSIGNED else NotImplemented
 
 
-class _StandIn:
+class _Proxy:
     def _real(self) -> Any:
         raise NotImplementedError
 
@@ -71,45 +71,45 @@ class _StandIn:
         if name.startswith("__"):
             raise AttributeError(name)
         value = getattr(self._real(), name)
-        return _Method(self, name) if inspect.ismethod(value) else value
+        return _MethodProxy(self, name) if inspect.ismethod(value) else value
 
     def __dir__(self) -> list[str]:
         return dir(self._real())
 
 
-class _Client(_StandIn):
+class _ClientProxy(_Proxy):
     def __init__(
         self,
         profile: str | None,
-        recipe: bytes,
-        pins: Pins | None = None,
+        pickled: bytes,
+        resolved: ResolvedConfig | None = None,
         environment: Environment | None = None,
     ) -> None:
-        self._profile, self._recipe = profile, recipe
-        given = tuple((pins or {}).items())
+        self._profile, self._pickled = profile, pickled
+        given = tuple((resolved or {}).items())
         self._environment = environment or Environment.capture()
-        digests = hashlib.sha256(recipe).digest(), environment_digest()
+        digests = hashlib.sha256(pickled).digest(), environment_digest()
         self._key = profile, self._environment, digests, given
-        self._pins = _pins.get(self._key, lambda: dict(given))
-        self._credentials = shared_credentials(profile, self._environment)
+        self._resolved = _resolved.get(self._key, lambda: dict(given))
+        self._shared = shared_credentials(profile, self._environment)
 
     def _real(self) -> Any:
         return thread_client(self._key, self._build)
 
     def _build(self) -> Any:
-        service_name, arguments, keywords = pickle.loads(self._recipe)
-        session = new_session(self._profile, None, self._credentials, self._pins, self._environment)
+        service_name, arguments, keywords = pickle.loads(self._pickled)
+        session = new_session(self._profile, None, self._shared, self._resolved, self._environment)
         return session.client(service_name, *arguments, **keywords)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _Client, (self._profile, self._recipe, self._pins, self._environment)
+        return _ClientProxy, (self._profile, self._pickled, self._resolved, self._environment)
 
     def __repr__(self) -> str:
         return f"safeclient.client({pickle.loads(self._recipe)[0]!r})"
 
 
-class _Method:
-    def __init__(self, owner: _StandIn, name: str) -> None:
+class _MethodProxy:
+    def __init__(self, owner: _Proxy, name: str) -> None:
         self._owner, self.__name__ = owner, name
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -120,14 +120,14 @@ class _Method:
             return method(*call.args, **call.kwargs)
         result = method(*arguments, **keywords)
         if self.__name__ in _FACTORIES:
-            return _Product(self._owner, self.__name__, *arguments, *keywords.values())
+            return _HelperProxy(self._owner, self.__name__, *arguments, *keywords.values())
         return result
 
 
-class _Product(_StandIn):
+class _HelperProxy(_Proxy):
     """A paginator or a waiter."""
 
-    def __init__(self, owner: _StandIn, factory: str, name: str) -> None:
+    def __init__(self, owner: _Proxy, factory: str, name: str) -> None:
         self._owner, self._factory, self._name = owner, factory, name
 
     def _real(self) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import botocore.exceptions
 
-from safeclient._boto.credential_failures import LookupFailed, Outlook, SourceWatch
+from safeclient._boto.credential_failures import FailureKind, LookupFailed, ProviderObserver
 from safeclient._boto.environment import Environment
 from safeclient._boto.session import LightSession
 from safeclient._errors import CredentialsError
@@ -24,7 +24,7 @@ _SECONDS_TO_TRUST_EXPIRED = 5.0
 _is_aws_region = re.compile(r"[a-z]{2,4}(-[a-z]+)+-[1-9][0-9]?").fullmatch
 
 
-class Keys(NamedTuple):
+class Credentials(NamedTuple):
     access_key: str
     secret_key: str
     token: str | None = None
@@ -35,13 +35,13 @@ class Keys(NamedTuple):
     usable_until: float = float("inf")
 
     def __repr__(self) -> str:
-        return f"<keys from {self.source}>"
+        return f"<credentials from {self.source}>"
 
     @property
     def are_from_file(self) -> bool:
         return self.source in {"shared-credentials-file", "config-file"}
 
-    def same_secret(self, other: "Keys") -> bool:
+    def same_secret(self, other: "Credentials") -> bool:
         return self[:3] == other[:3]
 
 
@@ -61,25 +61,29 @@ def schedule(now: float, expiry: float) -> tuple[float, float]:
     return expiry - min(lifetime / 2, _LONGEST_LEAD), expiry - min(lifetime / 10, 30)
 
 
-def look_up(profile: str | None, environment: Environment, regions: Iterable[str] = ()) -> Keys:
+def look_up(
+    profile: str | None, environment: Environment, regions: Iterable[str] = ()
+) -> Credentials:
     """`regions` are those of the clients that sign with the keys. Raises `LookupFailed`."""
-    watch = None
+    observer = None
     try:
         with delay_fork(1):
             session = LightSession(profile, None, environment)
             _choose_sts_region(session, regions)
             chain = session.get_component("credential_provider")
             _apply(environment, chain, is_named=bool(profile or environment.profile))
-            watch = SourceWatch(session, chain)
+            observer = ProviderObserver(session, chain)
             if found := chain.load_credentials():
-                return _keys_of(found)
-        if watch.metadata_trouble:
+                return _credentials_of(found)
+        if observer.metadata_trouble:
             raise botocore.exceptions.CredentialRetrievalError(
-                provider="iam-role", error_msg=f"unavailable ({watch.metadata_trouble})"
+                provider="iam-role", error_msg=f"unavailable ({observer.metadata_trouble})"
             )
         raise botocore.exceptions.NoCredentialsError
     except Exception as error:
-        raise LookupFailed(error, watch.outlook(error) if watch else Outlook.LASTING) from None
+        raise LookupFailed(
+            error, observer.classify(error) if observer else FailureKind.PERMANENT
+        ) from None
 
 
 def _choose_sts_region(session: LightSession, regions: Iterable[str]) -> None:
@@ -105,11 +109,11 @@ def _apply(environment: Environment, chain: Any, is_named: bool) -> None:
             chain.providers.append(later)
 
 
-def _keys_of(found: Any) -> Keys:
+def _credentials_of(found: Any) -> Credentials:
     # The public call would fetch short-lived keys a second time.
     frozen = getattr(found, "_frozen_credentials", None) or found.get_frozen_credentials()
     now, expiry = time.time(), getattr(found, "_expiry_time", None)
-    return Keys(
+    return Credentials(
         *cleaned(frozen.access_key, frozen.secret_key, frozen.token),
         getattr(frozen, "account_id", None),
         found.method,

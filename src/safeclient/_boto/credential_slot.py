@@ -3,7 +3,7 @@
 Invariants:
 - It is anonymous memory: keys reach no file and no unrelated process.
 - The lock only saves lookups. It dies with its holder, and a process that cannot get it goes on.
-- A note that a kill or a race has torn reads as no note.
+- A record that a kill or a race has torn reads as no record.
 """
 
 import contextlib
@@ -17,14 +17,14 @@ import weakref
 import zlib
 from collections.abc import Iterator
 
-from safeclient._boto.credential_chain import Keys
+from safeclient._boto.credential_chain import Credentials
 
-_HEADER = struct.Struct("II")  # length and CRC of the note
+_HEADER = struct.Struct("II")  # length and CRC of the record
 _SIZE = 64 * 1024
 _LONGEST_WAIT = 20.0
 
 
-class Noticeboard:
+class SharedCredentialSlot:
     def __init__(self) -> None:
         self._memory = mmap.mmap(-1, _SIZE)
         # A record lock is per process even on an inherited descriptor, and a pipe needs no disk.
@@ -49,12 +49,12 @@ class Noticeboard:
             return not isinstance(error, BlockingIOError | PermissionError)
         return True
 
-    def read(self) -> Keys | None:
+    def read(self) -> Credentials | None:
         length, crc = _HEADER.unpack_from(self._memory)
-        note = self._memory[_HEADER.size : _HEADER.size + length]
-        return Keys(*json.loads(note)) if note and zlib.crc32(note) == crc else None
+        record = self._memory[_HEADER.size : _HEADER.size + length]
+        return Credentials(*json.loads(record)) if record and zlib.crc32(record) == crc else None
 
-    def write(self, keys: Keys) -> None:
-        note = json.dumps(keys).encode()
-        if (end := _HEADER.size + len(note)) <= _SIZE:
-            self._memory[:end] = _HEADER.pack(len(note), zlib.crc32(note)) + note
+    def write(self, credentials: Credentials) -> None:
+        record = json.dumps(credentials).encode()
+        if (end := _HEADER.size + len(record)) <= _SIZE:
+            self._memory[:end] = _HEADER.pack(len(record), zlib.crc32(record)) + record

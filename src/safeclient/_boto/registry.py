@@ -20,7 +20,7 @@ import botocore.exceptions
 
 from safeclient._boto.credentials import SharedCredentials, shared_credentials
 from safeclient._boto.environment import Environment, environment_digest
-from safeclient._boto.renewal import repeat_with_renewed_keys
+from safeclient._boto.renewal import resend_after_renewal
 from safeclient._boto.session import LightSession
 from safeclient._os.fork import ProcessLocal
 from safeclient._util.lru import LRUCache
@@ -29,7 +29,7 @@ _KEPT_PER_THREAD = 64
 _SPARE_THREADS = 16
 
 # The region and endpoint that the first session found configured, for later ones to use too.
-Pins = dict[str, str | None]
+ResolvedConfig = dict[str, str | None]
 
 
 class _SessionWithSharedCredentials(LightSession):
@@ -38,23 +38,23 @@ class _SessionWithSharedCredentials(LightSession):
         profile: str | None,
         region: str | None,
         shared: SharedCredentials,
-        pins: Pins | None,
+        resolved: ResolvedConfig | None,
         environment: Environment | None,
-        renew_keys: bool,
+        resend: bool,
     ) -> None:
         super().__init__(profile, region, environment)
-        self._pins, self._renew_keys = pins, renew_keys
-        self._pin(self.get_component("config_store"), "region")
+        self._resolved, self._resend = resolved, resend
+        self._keep_first(self.get_component("config_store"), "region")
         self._shared = self._credentials = shared
         self._creating_client = False
 
     def _add_configured_endpoint_provider(self, client_name: str, config_store: Any) -> None:
         super()._add_configured_endpoint_provider(client_name, config_store)
-        self._pin(config_store, "endpoint_url")
+        self._keep_first(config_store, "endpoint_url")
 
-    def _pin(self, store: Any, name: str) -> None:
-        if self._pins is not None:
-            value = self._pins.setdefault(name, store.get_config_variable(name))
+    def _keep_first(self, store: Any, name: str) -> None:
+        if self._resolved is not None:
+            value = self._resolved.setdefault(name, store.get_config_variable(name))
             store.set_config_provider(name, botocore.configprovider.ConstantProvider(value))
 
     def create_client(self, *arguments: Any, **keywords: Any) -> Any:
@@ -66,8 +66,8 @@ class _SessionWithSharedCredentials(LightSession):
         if client._request_signer._credentials is self._shared:
             shared, region = self._shared, client.meta.region_name
             client.meta.events.register("before-sign", lambda **_: shared.note_region(region))
-            if self._renew_keys:
-                repeat_with_renewed_keys(client, shared)
+            if self._resend:
+                resend_after_renewal(client, shared)
         return client
 
     def get_credentials(self) -> Any:
@@ -84,18 +84,16 @@ class _SessionWithSharedCredentials(LightSession):
 def new_session(
     profile: str | None,
     region: str | None,
-    credentials: SharedCredentials,
-    pins: Pins | None = None,
+    shared: SharedCredentials,
+    resolved: ResolvedConfig | None = None,
     environment: Environment | None = None,
-    renew_keys: bool = True,
+    resend: bool = True,
 ) -> boto3.Session:
-    session = _SessionWithSharedCredentials(
-        profile, region, credentials, pins, environment, renew_keys
-    )
+    session = _SessionWithSharedCredentials(profile, region, shared, resolved, environment, resend)
     return session.wrap()
 
 
-class _Holdings:
+class _ThreadCache:
     def __init__(self, clients: LRUCache[Any]) -> None:
         self.sessions: LRUCache[boto3.Session] = LRUCache(_KEPT_PER_THREAD)
         self.clients = clients
@@ -105,11 +103,11 @@ class _Registry:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.local = threading.local()
-        self.in_use: set[_Holdings] = set()
+        self.in_use: set[_ThreadCache] = set()
         self.spare: collections.deque[LRUCache[Any]] = collections.deque(maxlen=_SPARE_THREADS)
 
 
-class _Lease:
+class _ThreadSentinel:
     """Lives in a thread-local, to learn when its thread ends."""
 
     def __init__(self, registry: _Registry) -> None:
@@ -117,24 +115,24 @@ class _Lease:
             clients = registry.spare.pop()
         except IndexError:
             clients = LRUCache(_KEPT_PER_THREAD)
-        self.registry, self.holdings = registry, _Holdings(clients)
-        registry.in_use.add(self.holdings)
+        self.registry, self.cache = registry, _ThreadCache(clients)
+        registry.in_use.add(self.cache)
 
     def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
         if self.registry.pid == getpid():
-            self.registry.in_use.discard(self.holdings)
-            self.registry.spare.append(self.holdings.clients)
+            self.registry.in_use.discard(self.cache)
+            self.registry.spare.append(self.cache.clients)
 
 
 _registry = ProcessLocal(_Registry)
 
 
-def _holdings() -> _Holdings:
+def _thread_cache() -> _ThreadCache:
     registry = _registry.get()
-    if not hasattr(registry.local, "lease"):
-        registry.local.lease = _Lease(registry)
-    lease: _Lease = registry.local.lease
-    return lease.holdings
+    if not hasattr(registry.local, "sentinel"):
+        registry.local.sentinel = _ThreadSentinel(registry)
+    sentinel: _ThreadSentinel = registry.local.sentinel
+    return sentinel.cache
 
 
 def get_session(profile: str | None = None, region: str | None = None) -> boto3.Session:
@@ -144,11 +142,11 @@ def get_session(profile: str | None = None, region: str | None = None) -> boto3.
     sessions share their service models and credentials. Changing an `AWS_*` variable gives a new
     session.
     """
-    return _holdings().sessions.get(
+    return _thread_cache().sessions.get(
         (profile, region, environment_digest()),
         lambda: new_session(profile, region, shared_credentials(profile)),
     )
 
 
 def thread_client(key: Hashable, make: Callable[[], Any]) -> Any:
-    return _holdings().clients.get(key, make)
+    return _thread_cache().clients.get(key, make)

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 from typing import Any
 
-from safeclient._boto.credential_chain import Keys
+from safeclient._boto.credential_chain import Credentials
 from safeclient._boto.credentials import SharedCredentials, last_signed_with
 from safeclient._errors import SafeClientError
 from safeclient._os.wait import Deadline
@@ -32,19 +32,19 @@ _STATE = "safeclient"
 class _Request:
     body: Any = None
     start: int | None = 0  # of the body, or None if it cannot be read again
-    keys: Keys | None = None
+    credentials: Credentials | None = None
     repeated: bool = False
 
 
-def repeat_with_renewed_keys(client: Any, credentials: SharedCredentials) -> None:
+def resend_after_renewal(client: Any, shared: SharedCredentials) -> None:
     def needs_retry(response: Any, operation: Any, request_dict: Any, **_: object) -> int | None:
         request = request_dict["context"].get(_STATE)
-        if not response or not request or not request.keys or request.repeated:
+        if not response or not request or not request.credentials or request.repeated:
             return None
         with contextlib.suppress(SafeClientError):  # the caller gets the server's refusal
             # A body that cannot be sent again still gets the keys renewed, for the next call.
             if (
-                _renew(credentials, request.keys, operation, *response)
+                _renew(shared, request.credentials, operation, *response)
                 and request.start is not None
             ):
                 request.repeated = True
@@ -54,22 +54,22 @@ def repeat_with_renewed_keys(client: Any, credentials: SharedCredentials) -> Non
     events = client.meta.events
     events.register("before-parameter-build", _note_body)
     events.register("before-sign", _rewind)
-    events.register("response-received", _note_keys)
+    events.register("response-received", _note_credentials)
     events.register("needs-retry", needs_retry)
 
 
 def _renew(
-    credentials: SharedCredentials, keys: Keys, operation: Any, http: Any, parsed: Any
+    shared: SharedCredentials, credentials: Credentials, operation: Any, http: Any, parsed: Any
 ) -> bool:
     if parsed.get("Error", {}).get("Code") not in _REFUSALS:
         # A HEAD's refusal has no code. Expired tokens give 400, but 403 is also what a missing key
         # can give, and so is worth only a look at a file.
         if operation.http.get("method") != "HEAD" or http.status_code not in {400, 403}:
             return False
-        if not keys.are_from_file and not (http.status_code == 400 and keys.token):
-            return not credentials.current(Deadline(_LOOKUP_SECONDS)).same_secret(keys)
-    look = credentials.read_again if keys.are_from_file else credentials.replace
-    return look(keys, Deadline(_LOOKUP_SECONDS))
+        if not credentials.are_from_file and not (http.status_code == 400 and credentials.token):
+            return not shared.current(Deadline(_LOOKUP_SECONDS)).same_secret(credentials)
+    look = shared.read_again if credentials.are_from_file else shared.replace
+    return look(credentials, Deadline(_LOOKUP_SECONDS))
 
 
 def _note_body(params: Any, model: Any, context: Any, **_: object) -> None:
@@ -90,6 +90,6 @@ def _rewind(request: Any, **_: object) -> None:
         state.body.seek(state.start)
 
 
-def _note_keys(context: Any, **_: object) -> None:
+def _note_credentials(context: Any, **_: object) -> None:
     if request := context.get(_STATE):
-        request.keys = last_signed_with.get()
+        request.credentials = last_signed_with.get()

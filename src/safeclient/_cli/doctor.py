@@ -124,8 +124,13 @@ def _check_url(arguments: argparse.Namespace) -> None:
         )
     _show("GET path", _get_path(endpoint, url, client.meta.endpoint_url))
     try:
-        keys = endpoint.keys(Deadline(arguments.timeout))
-        _show("Credentials", _SOURCES.get(keys.source, keys.source) if keys else "none (anonymous)")
+        credentials = endpoint.credentials(Deadline(arguments.timeout))
+        _show(
+            "Credentials",
+            _SOURCES.get(credentials.source, credentials.source)
+            if credentials
+            else "none (anonymous)",
+        )
         _try_reading(fetcher, url)
     except SafeClientError as error:
         advice = next(text for sign, text in _ADVICE.items() if re.search(sign, str(error)))

@@ -8,7 +8,7 @@ from safeclient._backends.s3.backend import S3Backend
 from safeclient._backends.s3.endpoint import Endpoint, shared_endpoint
 from safeclient._backends.s3.settings import Settings, complete
 from safeclient._backends.s3.url import is_s3
-from safeclient._boto.credential_chain import Keys, cleaned
+from safeclient._boto.credential_chain import Credentials, cleaned
 from safeclient._boto.environment import Environment, environment_digest
 from safeclient._cache.cache import Cache
 from safeclient._errors import InvalidArgumentError
@@ -54,7 +54,7 @@ class S3Fetcher(BaseFetcher):
             check_flag("anonymous", anonymous),
             check_flag("requester_pays", requester_pays),
             verify if verify is None or isinstance(verify, bool) else check_path("verify", verify),
-            _explicit_keys(aws_access_key_id, aws_secret_access_key, aws_session_token),
+            _explicit_credentials(aws_access_key_id, aws_secret_access_key, aws_session_token),
             check_flag("direct", direct),
             cache_namespace=_namespace(cache_namespace),
         )
@@ -78,8 +78,10 @@ class S3Fetcher(BaseFetcher):
     def __setstate__(self, state: dict[str, Any] | tuple[Settings, float, Cache | None]) -> None:
         if isinstance(state, tuple):  # version 1
             return self._connect(*state)
-        keys = state["settings"]["keys"]
-        settings = Settings(**state["settings"] | {"keys": keys and Keys(*keys)})
+        credentials = state["settings"]["keys"]
+        settings = Settings(
+            **state["settings"] | {"keys": credentials and Credentials(*credentials)}
+        )
         self._connect(settings, state["timeout"], state["cache"])
 
     def __repr__(self) -> str:
@@ -99,13 +101,13 @@ def endpoint_of(fetcher: S3Fetcher) -> Endpoint:
     return fetcher._endpoint
 
 
-def _explicit_keys(
+def _explicit_credentials(
     access_key: str | None, secret_key: str | None, token: str | None
-) -> Keys | None:
+) -> Credentials | None:
     for part in access_key, secret_key, token:
         check_optional("a key or a token", part, str, "a str")
     if access_key and secret_key:
-        return Keys(*cleaned(access_key, secret_key, token))
+        return Credentials(*cleaned(access_key, secret_key, token))
     if access_key or secret_key or token:
         raise InvalidArgumentError("pass both aws_access_key_id and aws_secret_access_key")
     return None

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from safeclient._os.launch import job_variables, placement, start_environment
-from safeclient._shared_list.holders import OUT_OF_REACH
+from safeclient._shared_list.discovery import OUT_OF_REACH
 
 # With one of these, the job's variables are enough to stand in for a launcher that is hidden.
 _JOB_IDS = ("SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "TORCHELASTIC_RUN_ID")
@@ -21,7 +21,7 @@ _SET_BY_RAY = ("RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT")
 _OUT_OF_SIGHT = "its launcher is outside its namespace"
 
 
-class Scope(NamedTuple):
+class LaunchScope(NamedTuple):
     """The first two are equal in a node's ranks, and in no other job, earlier run or restart."""
 
     launcher: str
@@ -30,7 +30,7 @@ class Scope(NamedTuple):
     doubt: str | None  # why the node's other ranks may have another scope
 
 
-def current_scope() -> Scope:
+def current_scope() -> LaunchScope:
     own = _own_pid()
     pid = _multiprocessing_parent(own) or own
     # What a process was started with, not os.environ: a launcher may be a rank as well.
@@ -49,19 +49,19 @@ def current_scope() -> Scope:
     place = placement(os.environ)
     if not (place and place.local_rank):
         rank_zero = doubt = None
-    return Scope(launcher, job_variables(os.environ), rank_zero, doubt)
+    return LaunchScope(launcher, job_variables(os.environ), rank_zero, doubt)
 
 
 def _climb(pid: int, environment: Mapping[str, str]) -> tuple[str, int | None, str | None]:
-    """A rank's `Scope`, less the settings."""
+    """A rank's `LaunchScope`, less the settings."""
     launcher, rank_zero, started_with = pid, None, environment
-    stand_in = "hidden" if any(name in environment for name in _JOB_IDS) else None
+    fallback = "hidden" if any(name in environment for name in _JOB_IDS) else None
     while parent := _parent(pid):
         above = _environment(parent)
         if above is None:
             # slurmstepd, or a container's wrapper around this one task.
-            doubt = _OUT_OF_SIGHT if not stand_in and in_user_namespace() else None
-            return stand_in or _identity(parent), rank_zero, doubt
+            doubt = _OUT_OF_SIGHT if not fallback and in_user_namespace() else None
+            return fallback or _identity(parent), rank_zero, doubt
         left_torchrun = "TORCHELASTIC_RUN_ID" in environment.keys() - above.keys()
         if left_torchrun or placement(above) != placement(environment):
             launcher = parent
@@ -72,7 +72,7 @@ def _climb(pid: int, environment: Mapping[str, str]) -> tuple[str, int | None, s
         pid, environment = parent, above
     # The variables are set for the whole container, so only a change in them shows a launcher.
     doubt = _OUT_OF_SIGHT if placement(environment) == placement(started_with) else None
-    return stand_in or _identity(launcher), rank_zero, doubt
+    return fallback or _identity(launcher), rank_zero, doubt
 
 
 def in_user_namespace() -> bool:

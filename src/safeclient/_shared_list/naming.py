@@ -5,7 +5,7 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterator
 
-from safeclient._shared_list import holders, turns
+from safeclient._shared_list import build_lock, discovery
 from safeclient._shared_list.buffer import Buffer
 from safeclient._shared_list.launch import current_scope
 
@@ -18,17 +18,17 @@ def attach_or_build(name: str, build: Callable[[str], Buffer]) -> tuple[Buffer, 
     # A process's nth list of a name is every other rank's nth, so a name can be used again.
     stem = f"safeclient-list-{_digest(scope.launcher, name, next(_uses[name]))}"
     label = stem + _digest(scope.settings)
-    with turns.turn_to_build(label, label, f"SharedList {name!r}"):
+    with build_lock.held(label, label, f"SharedList {name!r}"):
         # Rank 0 may have built it before it chose the settings and started the other ranks.
-        found = next(holders.finished(stem, scope.rank_zero), None) if scope.rank_zero else None
-        found = found or next(holders.finished(label), None)
-        if found or not turns.is_announced(label):
+        found = next(discovery.finished(stem, scope.rank_zero), None) if scope.rank_zero else None
+        found = found or next(discovery.finished(label), None)
+        if found or not build_lock.is_announced(label):
             if not found and scope.doubt:
                 _warn_of_copy(name, scope.doubt)
-            buffer = holders.remember(found or build(label))
-            turns.announce(buffer)
+            buffer = discovery.remember(found or build(label))
+            build_lock.announce(buffer)
             return buffer, not found
-    # Out of turn, since each of the other ranks may have to do the same.
+    # Outside the lock, since each of the other ranks may have to do the same.
     _warn_of_copy(name, "another rank holds it, but /proc does not let this one open its files")
     return build(label), True
 
@@ -38,7 +38,7 @@ def _digest(*parts: object) -> str:
 
 
 def _warn_of_copy(name: str, reason: str) -> None:
-    turns.log.warning(
+    build_lock.log.warning(
         "This rank builds its own copy of SharedList %r: %s. To share one copy, start a node's"
         " ranks from one launcher, such as torchrun, inside one container.",
         name,

@@ -14,7 +14,7 @@ from typing import Any
 
 from zlib_ng import zlib_ng
 
-from safeclient._shared_list import holders, turns
+from safeclient._shared_list import build_lock, discovery
 from safeclient._shared_list.buffer import Buffer, rebuild
 
 _MOST_BY_FORKSERVER = 64  # it can hand a process only 251 descriptors, for all purposes
@@ -38,12 +38,12 @@ def reduce(buffer: Buffer) -> tuple[Any, ...]:
 def _inherit(passed: Any, label: str) -> Buffer:
     fd = passed.detach()
     os.set_inheritable(fd, False)
-    return holders.remember(Buffer(fd, label))
+    return discovery.remember(Buffer(fd, label))
 
 
 def _load(label: str, identity: bytes, pieces: list[bytes]) -> Buffer:
     """Stored pickles name this function, and hold a buffer's layout."""
-    # In turn, so that ranks which load one checkpoint at the same moment end with one copy.
-    with turns.turn_to_build(f"safeclient-load-{identity.hex()}", label, "a pickled SharedList"):
-        found = holders.find(label, identity)
-        return found or holders.remember(rebuild(map(zlib_ng.decompress, pieces), label))
+    # Locked, so that ranks which load one checkpoint at the same moment end with one copy.
+    with build_lock.held(f"safeclient-load-{identity.hex()}", label, "a pickled SharedList"):
+        found = discovery.find(label, identity)
+        return found or discovery.remember(rebuild(map(zlib_ng.decompress, pieces), label))

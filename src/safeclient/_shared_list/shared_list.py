@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TypeVar, overload
 
 from safeclient._errors import InvalidArgumentError
-from safeclient._shared_list import holders, naming, pickling, turns
+from safeclient._shared_list import build_lock, discovery, naming, pickling
 from safeclient._shared_list.buffer import Buffer, build, decode, encode
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class SharedList(Sequence[T]):
             buffer = _build_or_attach(items, name)
         else:
             raise InvalidArgumentError(f"a SharedList's name must be text or None, not {name!r}")
-        self._buffer = holders.remember(buffer)
+        self._buffer = discovery.remember(buffer)
 
     def __len__(self) -> int:
         return self._buffer.count
@@ -67,7 +67,7 @@ class SharedList(Sequence[T]):
         return map(decode, map(self._buffer.raw, range(self._buffer.count)))
 
     def __repr__(self) -> str:
-        if isinstance(self._buffer, holders.Gone):
+        if isinstance(self._buffer, discovery.LostBuffer):
             return f"<{type(self).__name__} whose items are gone>"
         return f"<{type(self).__name__} of {len(self):,} items>"
 
@@ -97,7 +97,7 @@ def _build_unnamed(items: object) -> Buffer:
 def _build_or_attach(items: object, name: str) -> Buffer:
     found, built = naming.attach_or_build(name, lambda label: build(_iterable(items), label))
     if not built and isinstance(items, Collection) and not _holds(found, items):
-        turns.log.warning(
+        build_lock.log.warning(
             "SharedList %r has other items in another rank, so this rank keeps its own copy.", name
         )
         return _build_unnamed(items)

@@ -8,7 +8,7 @@ from typing import TypeVar
 from safeclient._backends.base import Context
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.errors import ErrorResponse
-from safeclient._boto.credential_chain import Keys
+from safeclient._boto.credential_chain import Credentials
 from safeclient._errors import SafeClientError, raise_if_interrupt
 from safeclient._request.failures import RequestFailure, RetryAction
 
@@ -17,35 +17,37 @@ T = TypeVar("T")
 _FIXED_SOURCES = {"env", "explicit"}  # nothing outside this process can renew these
 
 
-def send_authorized(endpoint: Endpoint, context: Context, send: Callable[[Keys | None], T]) -> T:
+def send_authorized(
+    endpoint: Endpoint, context: Context, send: Callable[[Credentials | None], T]
+) -> T:
     try:
-        keys = endpoint.keys(context.deadline)
+        credentials = endpoint.credentials(context.deadline)
     except SafeClientError as error:
         raise_if_interrupt(error)
         raise context.error(type(error), error) from None
-    context.secrets = (keys.secret_key, keys.token) if keys else ()
+    context.secrets = (credentials.secret_key, credentials.token) if credentials else ()
     try:
-        return send(keys)
+        return send(credentials)
     except RequestFailure as failure:
-        failure.remedy = _remedy(endpoint, context, keys, failure)
+        failure.remedy = _remedy(endpoint, context, credentials, failure)
         raise
 
 
 def _remedy(
-    endpoint: Endpoint, context: Context, keys: Keys | None, failure: RequestFailure
+    endpoint: Endpoint, context: Context, credentials: Credentials | None, failure: RequestFailure
 ) -> Callable[[], bool] | None:
     if failure.action is RetryAction.CHECK_ADDRESS:
         return lambda: endpoint.has_answered
     if not isinstance(failure, ErrorResponse):
         return None
-    replace = functools.partial(_replace_credentials, endpoint, context, keys)
+    replace = functools.partial(_replace_credentials, endpoint, context, credentials)
     region, server_time = failure.region, failure.server_time
     remedies: dict[RetryAction, Callable[[], bool]] = {
         RetryAction.REDIRECT: lambda: endpoint.move(context.url.bucket, region, context.deadline),
         RetryAction.SET_CLOCK: lambda: _set_clock(endpoint, server_time),
         RetryAction.NEW_CREDENTIALS: replace,
         RetryAction.AWAIT_NEW_CREDENTIALS: lambda: (
-            replace() or (keys is not None and keys.source not in _FIXED_SOURCES)
+            replace() or (credentials is not None and credentials.source not in _FIXED_SOURCES)
         ),
     }
     return remedies.get(failure.action)
@@ -57,11 +59,13 @@ def _set_clock(endpoint: Endpoint, server_time: float | None) -> bool:
     return server_time is not None
 
 
-def _replace_credentials(endpoint: Endpoint, context: Context, keys: Keys | None) -> bool:
-    if keys is None or endpoint.settings.keys:
+def _replace_credentials(
+    endpoint: Endpoint, context: Context, credentials: Credentials | None
+) -> bool:
+    if credentials is None or endpoint.settings.keys:
         return False
     try:
-        return endpoint.credentials.replace(keys, context.deadline)
+        return endpoint.shared_credentials.replace(credentials, context.deadline)
     except SafeClientError as error:
         raise_if_interrupt(error)
         raise context.error(type(error), f"the keys were refused, and then: {error}") from None

@@ -40,8 +40,8 @@ class S3Backend(HttpBackend):
         return send_authorized(
             endpoint,
             context,
-            lambda keys: (
-                direct.get(endpoint, context, route, headers, keys, stall_timeout)
+            lambda credentials: (
+                direct.get(endpoint, context, route, headers, credentials, stall_timeout)
                 if route
                 else via_botocore.get(endpoint, context, headers, stall_timeout)
             ),

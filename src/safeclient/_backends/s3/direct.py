@@ -10,7 +10,7 @@ from safeclient._backends.http_ranges import EXPECTED
 from safeclient._backends.s3.endpoint import Endpoint, Route
 from safeclient._backends.s3.errors import LONGEST_ERROR_BODY, ErrorResponse, error_fields
 from safeclient._backends.s3.signing import Signer
-from safeclient._boto.credential_chain import Keys
+from safeclient._boto.credential_chain import Credentials
 from safeclient._http.hedging import HedgedRequest, HttpResponse
 from safeclient._os.wait import Deadline
 from safeclient._request.failures import RequestFailure
@@ -22,7 +22,7 @@ _needs_no_quoting = re.compile(r"[\w./~-]+", re.ASCII).fullmatch
 
 @functools.lru_cache(maxsize=32)
 def _prepare(
-    route: Route, headers: Headers, pays: bool, keys: Keys | None, second: int
+    route: Route, headers: Headers, pays: bool, credentials: Credentials | None, second: int
 ) -> tuple[str, Signer | None]:
     """The header lines and the signer, which all plain GETs of one second share."""
     sent = dict(headers, host=route.host_header)
@@ -31,7 +31,7 @@ def _prepare(
     unsigned = dict(_UNSIGNED_HEADERS)
     if "accept-encoding" in sent:  # Google's front end rewrites it, so it is never signed
         unsigned["accept-encoding"] = sent.pop("accept-encoding")
-    signer = Signer(sent, keys, route.region, second) if keys else None
+    signer = Signer(sent, credentials, route.region, second) if credentials else None
     sent = (signer.headers if signer else sent) | unsigned
     return "".join(f"{name}: {value}\r\n" for name, value in sent.items()), signer
 
@@ -41,13 +41,15 @@ def get(
     context: Context,
     route: Route,
     headers: Headers,
-    keys: Keys | None,
+    credentials: Credentials | None,
     stall_timeout: float,
 ) -> HttpResponse:
     bucket, key = context.url
     path = route.path_prefix + (key if _needs_no_quoting(key) else urllib.parse.quote(key))
     second = int(time.time() + endpoint.clock_offset)
-    lines, signer = _prepare(route, headers, endpoint.settings.pays_for(bucket), keys, second)
+    lines, signer = _prepare(
+        route, headers, endpoint.settings.pays_for(bucket), credentials, second
+    )
     if signer:
         lines += f"authorization: {signer.authorization(path)}\r\n"
     request = f"GET {path} HTTP/1.1\r\n{lines}\r\n".encode()

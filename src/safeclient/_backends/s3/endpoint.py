@@ -26,7 +26,7 @@ from safeclient._backends.s3.botocore_timeouts import ReadTimer, TimedConnection
 from safeclient._backends.s3.settings import Settings, check_ca_bundle
 from safeclient._backends.s3.url import is_directory_bucket
 from safeclient._boto.connections import use_safe_connections
-from safeclient._boto.credential_chain import Keys
+from safeclient._boto.credential_chain import Credentials
 from safeclient._boto.credentials import shared_credentials
 from safeclient._boto.environment import Environment
 from safeclient._boto.registry import new_session
@@ -64,20 +64,20 @@ class Endpoint:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._environment = settings.environment or Environment.capture()
-        self.credentials = shared_credentials(settings.profile, self._environment)
+        self.shared_credentials = shared_credentials(settings.profile, self._environment)
         self.clock_offset = 0.0
         self.has_answered = False
         self._regions: dict[str, str] = {}
         self._routes: dict[str, Route | None] = {}
         self._clients = ProcessLocal(_Clients)
 
-    def keys(self, deadline: Deadline) -> Keys | None:
+    def credentials(self, deadline: Deadline) -> Credentials | None:
         if self.settings.anonymous:
             return None
         if self.settings.keys:
             return self.settings.keys
-        self.credentials.note_region(self.settings.region)
-        return self.credentials.current(deadline)
+        self.shared_credentials.note_region(self.settings.region)
+        return self.shared_credentials.current(deadline)
 
     def route(self, bucket: str) -> Route | None:
         """Where the bucket's GETs go, or None if they must go through botocore."""
@@ -120,7 +120,7 @@ class Endpoint:
             )
 
     def _build(self, region: str | None, connect_timeout: int) -> Any:
-        settings, keys = self.settings, self.settings.keys
+        settings, credentials = self.settings, self.settings.keys
         check_ca_bundle(settings.verify, settings.endpoint_url)  # a pickle may have moved
         config = botocore.config.Config(
             retries={"total_max_attempts": 1, "mode": "standard"},  # the retries are ours
@@ -136,9 +136,9 @@ class Endpoint:
                 "s3",
                 endpoint_url=settings.endpoint_url,
                 verify=settings.verify,
-                aws_access_key_id=keys and keys.access_key,
-                aws_secret_access_key=keys and keys.secret_key,
-                aws_session_token=keys and keys.token,
+                aws_access_key_id=credentials and credentials.access_key,
+                aws_secret_access_key=credentials and credentials.secret_key,
+                aws_session_token=credentials and credentials.token,
                 config=config,
             )
         except (botocore.exceptions.BotoCoreError, ValueError) as error:
@@ -154,7 +154,7 @@ class Endpoint:
     def _new_session(self, region: str | None) -> Any:
         settings = self.settings
         make = functools.partial(
-            new_session, settings.profile, region, self.credentials, renew_keys=False
+            new_session, settings.profile, region, self.shared_credentials, resend=False
         )
         try:
             return make(environment=self._environment)
@@ -191,7 +191,7 @@ class Endpoint:
         """botocore signs by the local clock only, so sign again where that clock is wrong."""
         scope = request.headers.get("Authorization", "").split(",")[0].split("/")
         if self.clock_offset and scope[-2:] == ["s3", "aws4_request"]:
-            signer = _OffsetSigner(self.keys(Deadline(60)), "s3", scope[-3])
+            signer = _OffsetSigner(self.credentials(Deadline(60)), "s3", scope[-3])
             signer.offset = datetime.timedelta(seconds=self.clock_offset)
             signer.add_auth(request)
 

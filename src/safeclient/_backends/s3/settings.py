@@ -9,7 +9,7 @@ import botocore.configprovider
 import botocore.exceptions
 import botocore.utils
 
-from safeclient._boto.credential_chain import Keys
+from safeclient._boto.credential_chain import Credentials
 from safeclient._boto.environment import Environment
 from safeclient._boto.session import LightSession
 from safeclient._errors import InvalidArgumentError
@@ -24,7 +24,7 @@ class Settings:
     anonymous: bool
     requester_pays: bool
     verify: bool | str | None
-    keys: Keys | None = dataclasses.field(repr=False)
+    keys: Credentials | None = dataclasses.field(repr=False)
     direct: bool
     paying_buckets: frozenset[str] = frozenset()
     # Older pickles lack the fields from here on, and get these defaults.

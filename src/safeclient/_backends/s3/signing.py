@@ -5,7 +5,7 @@ import hashlib
 import hmac
 import time
 
-from safeclient._boto.credential_chain import Keys
+from safeclient._boto.credential_chain import Credentials
 
 _EMPTY_SHA256 = hashlib.sha256().hexdigest()
 
@@ -21,20 +21,22 @@ def _daily_key(secret_key: str, scope: str) -> hmac.HMAC:
 class Signer:
     """Signs any path with one set of headers in one second, so all but the path is done once."""
 
-    def __init__(self, headers: dict[str, str], keys: Keys, region: str, second: int) -> None:
+    def __init__(
+        self, headers: dict[str, str], credentials: Credentials, region: str, second: int
+    ) -> None:
         """The names in `headers` are in lower case."""
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(second))
         self.headers = headers | {"x-amz-date": stamp, "x-amz-content-sha256": _EMPTY_SHA256}
-        if keys.token:
-            self.headers["x-amz-security-token"] = keys.token
+        if credentials.token:
+            self.headers["x-amz-security-token"] = credentials.token
         names = sorted(self.headers)
         lines = "".join(f"{name}:{self.headers[name]}\n" for name in names)
         scope = f"{stamp[:8]}/{region}/s3/aws4_request"
         self._after_path = f"\n\n{lines}\n{';'.join(names)}\n{_EMPTY_SHA256}"
-        self._mac = _daily_key(keys.secret_key, scope).copy()
+        self._mac = _daily_key(credentials.secret_key, scope).copy()
         self._mac.update(f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n".encode())
         self._before_signature = (
-            f"AWS4-HMAC-SHA256 Credential={keys.access_key}/{scope}, "
+            f"AWS4-HMAC-SHA256 Credential={credentials.access_key}/{scope}, "
             f"SignedHeaders={';'.join(names)}, Signature="
         )
 

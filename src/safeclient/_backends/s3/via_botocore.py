@@ -97,7 +97,7 @@ def perform(
     retries, failed_before = Retries(context, context.timeout / 3), False
     is_long = "Body" in parameters or operation == _COMPLETE
 
-    def attempt(keys: object) -> dict[str, Any]:
+    def attempt(credentials: object) -> dict[str, Any]:
         nonlocal failed_before
         seconds = context.timeout if is_long else retries.stall_timeout
         if "Body" in parameters:

@@ -73,10 +73,10 @@ def _listed(folder: str) -> list[str]:
 
 def _attach(label: str, identity: bytes, path: str) -> Buffer:
     """Loads the first form of pickle, a handle with no items. Stored pickles name this function."""
-    return find(label, identity) or Gone(label, identity)
+    return find(label, identity) or LostBuffer(label, identity)
 
 
-class Gone(Buffer):
+class LostBuffer(Buffer):
     """Stands for a handle's lost items, so that the checkpoint around it still loads and saves."""
 
     def __init__(self, label: str, identity: bytes) -> None:

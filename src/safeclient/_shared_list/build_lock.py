@@ -5,7 +5,7 @@ between tasks that each have a /tmp, a /proc and a user namespace of their own.
 
 Invariants:
 - A name ends with the process that bound it. Forked children do not keep it.
-- No other turn is taken during a turn, unless the items themselves build or load a list.
+- No second lock is taken while one is held, unless the items themselves build or load a list.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from collections.abc import Iterator
 
 from safeclient._os.file_locks import Descriptor
 from safeclient._os.wait import polls
-from safeclient._shared_list import holders
+from safeclient._shared_list import discovery
 from safeclient._shared_list.buffer import Buffer
 
 STALL_TIMEOUT = 600.0
@@ -26,11 +26,11 @@ log = logging.getLogger("safeclient")
 
 
 @contextlib.contextmanager
-def turn_to_build(turn: str, label: str, subject: str) -> Iterator[None]:
-    """Wait until nobody else has the turn, or nothing was added under `label` for a long time."""
+def held(name: str, label: str, subject: str) -> Iterator[None]:
+    """Wait until nobody else holds the lock, or nothing was added under `label` for a long time."""
     with contextlib.ExitStack() as stack:
         try:
-            if bound := _wait_to_bind(turn, label):
+            if bound := _wait_to_bind(name, label):
                 stack.enter_context(bound)
             else:
                 log.warning("The builder of %s has stalled; building another.", subject)
@@ -40,7 +40,7 @@ def turn_to_build(turn: str, label: str, subject: str) -> Iterator[None]:
 
 
 def announce(buffer: Buffer) -> None:
-    """Let `is_announced` tell, while the buffer lives. Call both during the list's turn."""
+    """Let `is_announced` tell, while the buffer lives. Call both under the list's lock."""
     with contextlib.suppress(OSError):
         if bound := _try_to_bind(f"{buffer.label}-held"):
             weakref.finalize(buffer, bound.close).atexit = False
@@ -55,7 +55,7 @@ def is_announced(label: str) -> bool:
 
 
 def _wait_to_bind(name: str, label: str) -> Descriptor | None:
-    for _ in polls(STALL_TIMEOUT, lambda: holders.bytes_written(label)):
+    for _ in polls(STALL_TIMEOUT, lambda: discovery.bytes_written(label)):
         if bound := _try_to_bind(name):
             return bound
     return None
