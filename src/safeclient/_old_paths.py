@@ -4,6 +4,7 @@ import functools
 import pkgutil
 import sys
 import types
+from collections.abc import Callable
 
 # For each old module, its old names and what they are now.
 _MOVED = {
@@ -21,17 +22,28 @@ _MOVED = {
         "_Product": "._boto.client_proxy:_HelperProxy",
         "_unsigned": "._boto.client_proxy:_unsigned",
     },
+    "streaming._adopt": {"_blank": ".streaming._compat.reclass:_blank"},
+    "streaming._files": {"SampleFiles": ".streaming._files.reader:SampleFiles"},
+    "streaming._job": {"Job": "._old_paths:_nothing", "Segment": "._old_paths:_nothing"},
+    "streaming._shards": {"ShardFacts": ".streaming._shards.table:ShardFacts"},
+    "streaming._stock": {"WebVidDownloader": ".streaming._compat.upstream:WebVidDownloader"},
     "_shared_list.holders": {"_attach": "._shared_list.discovery:_attach"},
 }
+# Modules that are packages now. Each one's `__init__` sets `__getattr__ = old_names(__name__)`.
+_NOW_PACKAGES = ("streaming._files", "streaming._shards")
 
 
 def register() -> None:
     """`import` looks in `sys.modules` again once it has imported this package."""
-    for path, names in _MOVED.items():
+    for path in _MOVED.keys() - _NOW_PACKAGES:
         package, _, _ = path.rpartition(".")
         if package in ("_s3", "_sessions"):
             vars(_module(package))["__path__"] = []
-        vars(_module(path))["__getattr__"] = functools.partial(_find, names)
+        vars(_module(path))["__getattr__"] = old_names(f"safeclient.{path}")
+
+
+def old_names(module: str) -> Callable[[str], object]:
+    return functools.partial(_find, _MOVED[module.removeprefix("safeclient.")])
 
 
 def _module(path: str) -> types.ModuleType:
@@ -42,3 +54,7 @@ def _find(names: dict[str, str], name: str) -> object:
     if name not in names:
         raise AttributeError(name)
     return pkgutil.resolve_name(f"safeclient{names[name]}")
+
+
+def _nothing(*arguments: object) -> None:
+    """Takes the place of what is made anew after loading."""

@@ -24,8 +24,9 @@ from safeclient._os import node, thread_pool
 from safeclient._os.atomic_file import staging
 from safeclient._os.fork import ProcessLocal
 from safeclient._os.partial_files import sweep_staging
-from safeclient.streaming import Stream, StreamingDataset, StreamingFileDataset, _shared_state
-from safeclient.streaming._expectations import expected_shards
+from safeclient.streaming import Stream, StreamingDataset, StreamingFileDataset
+from safeclient.streaming._node import shared_state
+from safeclient.streaming._shards.lookahead import expected_shards
 from tests.processes import open_descriptors
 from tests.streaming.support import (
     content_of,
@@ -50,7 +51,7 @@ SHARD = "shard.00003.mds"
 def shm(monkeypatch):
     """A part of /dev/shm that is this test's alone."""
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        monkeypatch.setattr(_shared_state, "ROOT", folder)
+        monkeypatch.setattr(shared_state, "ROOT", folder)
         yield Path(folder)
 
 

@@ -17,7 +17,8 @@ streaming = pytest.importorskip("streaming")
 import torch.utils.data
 
 import safeclient
-from safeclient.streaming import Stream, StreamingDataset, StreamingFileDataset, _stock, install
+from safeclient.streaming import Stream, StreamingDataset, StreamingFileDataset, install
+from safeclient.streaming._compat import upstream
 from testbed.environment import DEAD_ENDPOINT
 from testbed.scripted import ScriptedS3
 from tests.streaming.support import (
@@ -286,7 +287,7 @@ def test_core_a_used_dataset_still_forks_and_pickles(tmp_path, scripted):
 
 def test_an_incompatible_version_is_refused():
     with pytest.raises(ImportError, match=r"0\.8\.1: it is older than 0\.9.*pip install"):
-        _stock.check_version(types.SimpleNamespace(__version__="0.8.1"))
+        upstream.check_version(types.SimpleNamespace(__version__="0.8.1"))
 
     class Moved(streaming.Stream):
         def _download_file(self, url):
@@ -294,7 +295,7 @@ def test_an_incompatible_version_is_refused():
 
     changed = types.SimpleNamespace(**vars(streaming) | {"__version__": "1.0", "Stream": Moved})
     with pytest.raises(safeclient.SafeClientError, match=r"1\.0: its Stream._download_file"):
-        _stock.check_version(changed)
+        upstream.check_version(changed)
 
 
 @pytest.mark.parametrize(

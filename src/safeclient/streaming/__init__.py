@@ -1,6 +1,6 @@
 """mosaicml-streaming datasets that neither stall nor lose samples, on a bounded disk."""
 
-from safeclient.streaming._accelerate import install_accelerate
+from safeclient.streaming._compat.accelerate import install_accelerate
 from safeclient.streaming._dataset import StreamingDataset
 from safeclient.streaming._file_dataset import StreamingFileDataset
 from safeclient.streaming._install import install

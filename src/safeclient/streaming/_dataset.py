@@ -14,12 +14,13 @@ from safeclient._errors import InvalidArgumentError
 from safeclient._os.fork import current_process
 from safeclient._util.sizes import parse_size
 from safeclient._util.text import without_secrets
-from safeclient.streaming import _shared_state, _stock
+from safeclient.streaming._compat import upstream
 from safeclient.streaming._download import Downloader, Hook
-from safeclient.streaming._folders import Use, announce
-from safeclient.streaming._shard_facts import ShardFacts, SharedColumn
-from safeclient.streaming._shard_prefetch import ShardPrefetcher
-from safeclient.streaming._shards import Shards, is_as_checked
+from safeclient.streaming._node import shared_state
+from safeclient.streaming._node.folders import Use, announce
+from safeclient.streaming._shards.cache import Shards, is_as_checked
+from safeclient.streaming._shards.prefetch import ShardPrefetcher
+from safeclient.streaming._shards.table import ShardFacts, SharedColumn
 from safeclient.streaming._split_dataset import EPOCH_TIMEOUT, SplitDataset
 from safeclient.streaming._stream import Stream
 
@@ -70,7 +71,7 @@ class StreamingDataset(SplitDataset):
         self._chooses_lookahead = arguments.get("predownload") is None
         if not streams:
             settings = {name: arguments[name] for name in _PER_STREAM if name in arguments}
-            settings = _stock.defaults_of(_stock.StockDataset, _PER_STREAM) | settings
+            settings = upstream.defaults_of(upstream.StockDataset, _PER_STREAM) | settings
             settings |= {"remote": remote, "local": local}
             streams = [_stream_class(stream_name)(**((stream_config or {}) | settings))]
         for stream in streams:
@@ -84,7 +85,7 @@ class StreamingDataset(SplitDataset):
             for stream in self.streams
         }
         announce(Use(remotes, limit), self)
-        _shared_state.sweep()
+        shared_state.sweep()
         self._shard_facts = ShardFacts(self)
         self._share_shard_table()
         self._shard_cache().trim(recount=not self._layout_in_force().local_rank)
@@ -102,11 +103,11 @@ class StreamingDataset(SplitDataset):
     @property
     def cache_usage(self) -> int:
         """The bytes of the indexes and of the shards on disk."""
-        return 0 if _stock.is_building_ours() else int(self._shard_facts.state["usage"][0])
+        return 0 if upstream.is_building_ours() else int(self._shard_facts.state["usage"][0])
 
     @cache_usage.setter
     def cache_usage(self, usage: int) -> None:
-        if not _stock.is_building_ours():
+        if not upstream.is_building_ours():
             self._shard_facts.state["usage"][0] = usage
 
     def get_item(self, sample_id: int, retry: int = 7) -> Any:
@@ -174,6 +175,6 @@ class StreamingDataset(SplitDataset):
 def _stream_class(name: str) -> Any:
     if name in ("safeclient", "stream"):
         return Stream
-    if found := _stock.registered_stream(name):
+    if found := upstream.registered_stream(name):
         return found
     raise InvalidArgumentError(f"stream_name is {name!r}, but no such stream is registered")

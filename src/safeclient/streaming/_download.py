@@ -29,7 +29,7 @@ from safeclient._os.thread_pool import Task
 from safeclient._os.wait import polls
 from safeclient._request.retry import NEVER, RetryPolicy, retry
 from safeclient._util.text import printable, without_secrets
-from safeclient.streaming import _stock
+from safeclient.streaming._compat import upstream
 
 T = TypeVar("T")
 Hook = Callable[[str, str, float], object]
@@ -130,7 +130,7 @@ class Downloader:
                     raise
                 download(remote, staged, timeout)  # a key may really begin with a slash
             return
-        hook = _stock.download_with_streaming if self.hook is None else self.hook
+        hook = upstream.download_with_streaming if self.hook is None else self.hook
         os.makedirs(os.path.dirname(staged), exist_ok=True)
         # On another thread, because foreign code may never return.
         call = Task(functools.partial(hook, remote, staged, timeout)).start()

@@ -14,11 +14,11 @@ import safeclient
 from safeclient._cache.cache import open_keeping_limit
 from safeclient._errors import InvalidArgumentError, NotFoundError
 from safeclient._util.sizes import format_size, parse_size
-from safeclient.streaming import _stock
+from safeclient.streaming._compat import upstream
 from safeclient.streaming._dataset import Prefetcher, StreamingDataset
 from safeclient.streaming._download import Downloader, Hook
-from safeclient.streaming._file_prefetch import FilePrefetcher
-from safeclient.streaming._files import SampleFiles
+from safeclient.streaming._files.prefetch import FilePrefetcher
+from safeclient.streaming._files.reader import SampleFiles
 
 _log = logging.getLogger("safeclient.streaming")
 
@@ -69,9 +69,11 @@ class StreamingFileDataset(StreamingDataset):
         if extra_cache_limit is not None:
             extra_cache_limit = parse_size(extra_cache_limit, "extra_cache_limit")
 
-        arguments = _stock.defaults_of(_stock.WEBVID_CLASSES[0], _ORDER) | arguments
+        arguments = upstream.defaults_of(upstream.WEBVID_CLASSES[0], _ORDER) | arguments
         super().__init__(fetcher=fetcher, download_file=download_file, **arguments)
-        settings = _stock.defaults_of(_stock.StockDataset, ["download_retry", "download_timeout"])
+        settings = upstream.defaults_of(
+            upstream.StockDataset, ["download_retry", "download_timeout"]
+        )
         settings |= arguments
         self.download_timeout = settings["download_timeout"]
         self.extra_remote, self.extra_local = extra_remote, extra_local

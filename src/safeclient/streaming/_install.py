@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 import safeclient
-from safeclient.streaming import _stock
-from safeclient.streaming._adopt import adopt
+from safeclient.streaming._compat import upstream
+from safeclient.streaming._compat.reclass import adopt
 from safeclient.streaming._dataset import StreamingDataset
 from safeclient.streaming._download import Downloader, with_retries
 from safeclient.streaming._stream import Stream
@@ -29,9 +29,9 @@ def install(fetcher: "safeclient.S3Fetcher | None" = None) -> None:
     first_call = not _installed
     _installed[:] = [Downloader.chosen(fetcher, None)]
     if first_call:
-        _wrap(_stock.StockStream, _build_stream)
-        _wrap(_stock.StockDataset, _build_dataset)
-        for webvid in _stock.WEBVID_CLASSES:
+        _wrap(upstream.StockStream, _build_stream)
+        _wrap(upstream.StockDataset, _build_dataset)
+        for webvid in upstream.WEBVID_CLASSES:
             _wrap(webvid, _build_webvid)
 
 
@@ -67,7 +67,7 @@ def _build_webvid(dataset: Any, original: Constructor, arguments: dict[str, Any]
     dataset.extra_remote = arguments.get("extra_remote")
     retry = dataset.streams[0].download_retry
     download = functools.partial(_download_if_absent, _installed[0], retry)
-    _stock.WebVidDownloader(download).attach_to(dataset)
+    upstream.WebVidDownloader(download).attach_to(dataset)
 
 
 def _download_if_absent(

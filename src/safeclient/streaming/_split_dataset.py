@@ -12,11 +12,12 @@ import numpy as np
 import numpy.typing as npt
 
 from safeclient._errors import InvalidArgumentError
-from safeclient.streaming import _accelerate, _loaders, _plans, _ranks, _stock
-from safeclient.streaming._coordinator import Coordinator, Order, Reading
-from safeclient.streaming._epochs import IteratorId, Stamp
-from safeclient.streaming._peers import Description
-from safeclient.streaming._ranks import ALONE, Layout, Ranks, digest
+from safeclient.streaming._compat import accelerate, dataloader, upstream
+from safeclient.streaming._node import sample_order
+from safeclient.streaming._node.coordinator import Coordinator, Order, Reading
+from safeclient.streaming._node.epoch_barrier import IteratorId, Stamp
+from safeclient.streaming._node.peers import Description
+from safeclient.streaming._node.ranks import ALONE, Layout, Ranks, by_variables, digest
 
 # A rank may be busy with a checkpoint; torch.distributed allows it half an hour by default.
 EPOCH_TIMEOUT = 2 * 3600.0
@@ -35,7 +36,7 @@ _ORDER = (
 _stamp: contextvars.ContextVar[Stamp] = contextvars.ContextVar("stamp")
 
 
-class SplitDataset(_stock.DatasetBase):
+class SplitDataset(upstream.DatasetBase):
     def __init__(self, split: bool | None, timeout: float, /, **arguments: Any) -> None:
         if split not in (None, True, False):
             raise InvalidArgumentError(f"split_across_ranks is True, False or None, not {split!r}")
@@ -43,7 +44,7 @@ class SplitDataset(_stock.DatasetBase):
             raise InvalidArgumentError(f"epoch_timeout must be seconds above 0, not {timeout!r}")
         split = None if split is None else bool(split)
         if split is not False:
-            _ranks.by_variables()  # streaming's own errors for these name no cause
+            by_variables()  # streaming's own errors for these name no cause
         super().__init__(**arguments)
         self._set_up_ranks(split, timeout)
         if declared := self._coordinator.ranks.declared:
@@ -61,12 +62,12 @@ class SplitDataset(_stock.DatasetBase):
         self._coordinator = Coordinator(Ranks(seen, description, split), timeout)
         self._worlds_as_set = self._worlds()
         self._is_overruled = False
-        _loaders.watch(self)
+        dataloader.watch(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Touches neither the disk nor the network, so that a checkpoint loads on any machine."""
         super().__setstate__(state)
-        _loaders.watch(self)
+        dataloader.watch(self)
         if "_coordinator" not in state:
             self._migrate()
 
@@ -81,11 +82,11 @@ class SplitDataset(_stock.DatasetBase):
     @property
     def next_epoch(self) -> int:
         """The epoch that the next iterator reads."""
-        return 0 if _stock.is_building_ours() else self._coordinator.epochs.next_epoch
+        return 0 if upstream.is_building_ours() else self._coordinator.epochs.next_epoch
 
     @next_epoch.setter
     def next_epoch(self, epoch: int) -> None:
-        if not _stock.is_building_ours():
+        if not upstream.is_building_ours():
             self._coordinator.epochs.set_next_epoch(epoch)
 
     def state_dict(self, num_samples: int, from_beginning: bool) -> dict[str, Any]:
@@ -141,7 +142,7 @@ class SplitDataset(_stock.DatasetBase):
 
     def _share_of(self, row: int, plan: Callable[[], npt.NDArray[np.int64]]) -> Any:
         coordinator, readers = self._coordinator, self._count_readers_on_node()
-        return _plans.share_of(
+        return sample_order.share_of(
             coordinator.epochs, _stamp.get(), row, readers, plan, coordinator.timeout
         )
 
@@ -159,7 +160,7 @@ class SplitDataset(_stock.DatasetBase):
 
     def _count_shares(self) -> int:
         """How many different shares the ranks have. It needs less of them than an epoch does."""
-        if not _stock.is_building_ours():
+        if not upstream.is_building_ours():
             self._notice_subclass()
             coordinator = self._coordinator
             self._follow(coordinator.ranks.locate(coordinator.timeout, size_only=True))
@@ -180,11 +181,11 @@ class SplitDataset(_stock.DatasetBase):
             self._worlds_as_set = self._worlds()
 
     def _check_loader(self, loader: Any, wrappers: list[object]) -> None:
-        if _loaders.is_iterated(loader):
+        if dataloader.is_iterated(loader):
             self._settle()
             if self._is_split():
                 shares = self._shares_in_force()
-                _accelerate.refuse_second_split(wrappers, shares, bool(loader.num_workers))
+                accelerate.refuse_second_split(wrappers, shares, bool(loader.num_workers))
         elif self._coordinator.ranks.description.alone:
             with contextlib.suppress(TypeError):
                 if len(loader.dataset) == self.length < self.size:

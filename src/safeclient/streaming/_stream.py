@@ -17,8 +17,8 @@ from safeclient._os.atomic_file import is_staged, staging
 from safeclient._os.partial_files import last_staged_write, sweep_staging
 from safeclient._os.wait import polls
 from safeclient._util.text import printable
-from safeclient.streaming import _stock
-from safeclient.streaming._adopt import adopt
+from safeclient.streaming._compat import upstream
+from safeclient.streaming._compat.reclass import adopt
 from safeclient.streaming._download import (
     Downloader,
     Hook,
@@ -26,12 +26,12 @@ from safeclient.streaming._download import (
     with_retries,
     without_file_scheme,
 )
-from safeclient.streaming._folders import use_temporary
+from safeclient.streaming._node.folders import use_temporary
 
 _SECONDS_FOR_THE_FIRST_RANK = 2.0
 
 
-class Stream(_stock.StreamBase):
+class Stream(upstream.StreamBase):
     """A `streaming.Stream` for any dataset, with all its arguments and a downloader of its own.
 
     `fetcher` is an `S3Fetcher`; `download_file` is any function of `(remote, local, timeout)`.
@@ -54,7 +54,7 @@ class Stream(_stock.StreamBase):
         remote = None if remote is None else os.fspath(remote)
         local = None if local is None else os.fspath(local)
         # streaming refuses a scheme that it has no downloader for, so show it a path instead.
-        self.remote = remote if _stock.knows_scheme(remote) else f"/{remote}"
+        self.remote = remote if upstream.knows_scheme(remote) else f"/{remote}"
         self.split = arguments.get("split") or ""
         if local is None:
             if not remote:
@@ -66,14 +66,14 @@ class Stream(_stock.StreamBase):
     @classmethod
     def _adopt(cls, stream: Any, downloader: Downloader) -> None:
         """Make any stream one of ours, on `downloader` unless it has its own."""
-        if not isinstance(stream, _stock.StockStream):
+        if not isinstance(stream, upstream.StockStream):
             raise InvalidArgumentError(f"streams must hold Stream objects, not {type(stream)}")
         adopt(stream, Stream)
         stream._drop_stock_downloader()
         if downloader != Downloader():
             stream._inherited_downloader = downloader
 
-    def get_shards(self, world: Any, allow_unsafe_types: bool) -> list[_stock.Shard]:
+    def get_shards(self, world: Any, allow_unsafe_types: bool) -> list[upstream.Shard]:
         """Load the index, downloading it if need be."""
         self._chosen_downloader().prepare_for_workers(self.remote or "")
         if self.remote and not world.is_local_leader and not self._index_is_coming():
@@ -99,16 +99,16 @@ class Stream(_stock.StreamBase):
             for _ in polls(_SECONDS_FOR_THE_FIRST_RANK)
         )
 
-    def set_up_local(self, shards: list[_stock.Shard], cache_usage_per_shard: Any) -> None:
+    def set_up_local(self, shards: list[upstream.Shard], cache_usage_per_shard: Any) -> None:
         """Bring the local folder into a consistent state, clearing up after a killed job."""
         sweep_staging(self._local_path())
         # Our datasets check each shard at its first read, and other ranks may be reading already.
-        if not _stock.is_building_ours():
+        if not upstream.is_building_ours():
             for shard in shards:
                 self._drop_if_damaged(shard, by_hash=False)
             super().set_up_local(shards, cache_usage_per_shard)
 
-    def prepare_shard(self, shard: _stock.Shard) -> int:
+    def prepare_shard(self, shard: upstream.Shard) -> int:
         """Download, check and decompress a shard as needed. Returns the change in bytes on disk."""
         if self._prepares_in_its_own_way():
             return int(super().prepare_shard(shard))
@@ -122,7 +122,7 @@ class Stream(_stock.StreamBase):
                 Path(self._local_path(zipped.basename)).unlink(missing_ok=True)
         return self._bytes_on_disk(shard) - before
 
-    def _prepare_file(self, shard: _stock.Shard, raw: Any, zipped: Any) -> None:
+    def _prepare_file(self, shard: upstream.Shard, raw: Any, zipped: Any) -> None:
         source = zipped or raw
         at_hand = self._local_path(source.basename)
         try:
@@ -148,7 +148,7 @@ class Stream(_stock.StreamBase):
             action = f"Cannot prepare {shown(self._remote_path(source.basename))}"
             raise from_os_error(error, action) from error.__cause__
 
-    def _unzip(self, shard: _stock.Shard, zipped: Any, zip_path: str, raw_path: str) -> None:
+    def _unzip(self, shard: upstream.Shard, zipped: Any, zip_path: str, raw_path: str) -> None:
         try:
             self._check_and_unzip(shard, zipped, zip_path, raw_path)
         except Exception as error:  # each codec has its own
@@ -160,11 +160,11 @@ class Stream(_stock.StreamBase):
         if (size := os.path.getsize(path)) < raw.bytes:
             raise self._damaged(raw, f"it has {size} bytes, and index.json says {raw.bytes}")
         if by_hash and (name := self.validate_hash):
-            digest = _stock.get_hash(name, Path(path).read_bytes())
+            digest = upstream.get_hash(name, Path(path).read_bytes())
             if digest != raw.hashes[name]:
                 raise self._damaged(raw, f"Checksum failure: its {name} differs from index.json")
 
-    def _drop_if_damaged(self, shard: _stock.Shard, by_hash: bool = True) -> None:
+    def _drop_if_damaged(self, shard: upstream.Shard, by_hash: bool = True) -> None:
         """Check what was found on disk against the index. The only copy raises instead."""
         for raw, _ in () if self._prepares_in_its_own_way() else shard.file_pairs:
             path = self._local_path(raw.basename)
@@ -219,12 +219,12 @@ class Stream(_stock.StreamBase):
         return Path(without_file_scheme(self.remote)).resolve() != Path(self.local).resolve()
 
     @staticmethod
-    def _label(shard: _stock.Shard) -> str:
+    def _label(shard: upstream.Shard) -> str:
         """The name by which a shard is staged and reported: that of its data on the remote."""
         raw, zipped = shard.file_pairs[-1]
         return str((zipped or raw).basename)
 
-    def _raw_bytes(self, shard: _stock.Shard) -> int:
+    def _raw_bytes(self, shard: upstream.Shard) -> int:
         """The true size of the files that samples are read from, or 0 if one is missing."""
         try:
             return sum(
@@ -233,7 +233,7 @@ class Stream(_stock.StreamBase):
         except FileNotFoundError:
             return 0
 
-    def _bytes_on_disk(self, shard: _stock.Shard) -> int:
+    def _bytes_on_disk(self, shard: upstream.Shard) -> int:
         files = [file for pair in shard.file_pairs for file in pair if file]
         return sum(file.bytes for file in files if os.path.isfile(self._local_path(file.basename)))
 
@@ -243,4 +243,4 @@ def _publish(staged: str, path: str) -> None:
     os.replace(staged, path)
 
 
-_stock.register_stream("safeclient", Stream)
+upstream.register_stream("safeclient", Stream)

@@ -8,9 +8,9 @@ import numpy as np
 from safeclient import _errors
 from safeclient._errors import NoProgressError, SafeClientError, TransferError
 from safeclient._os.partial_files import last_staged_write
+from safeclient.streaming._compat.upstream import PREPARING, DatasetBase
 from safeclient.streaming._download import shown, stall_timeout
-from safeclient.streaming._shared_state import SharedState
-from safeclient.streaming._stock import PREPARING, DatasetBase
+from safeclient.streaming._node.shared_state import SharedState
 from safeclient.streaming._stream import Stream
 
 _POLL_SECONDS = 0.005

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safeclient._errors import InvalidArgumentError
-from safeclient.streaming import _loaders
+from safeclient.streaming._compat import dataloader
 
 
 def install_accelerate() -> None:
@@ -26,14 +26,14 @@ def install_accelerate() -> None:
 def _wrap_accelerate() -> None:
     import accelerate  # optional, even where streaming is installed
 
-    _loaders.wrap(accelerate.accelerator, "prepare_data_loader", _prepare)
+    dataloader.wrap(accelerate.accelerator, "prepare_data_loader", _prepare)
     # On the classes, since `skip_first_batches` makes a new loader.
     for kind in accelerate.data_loader.DataLoaderShard, accelerate.data_loader.DataLoaderDispatcher:
-        _loaders.wrap(kind, "set_epoch", _set_epoch)
+        dataloader.wrap(kind, "set_epoch", _set_epoch)
 
 
 def _sources_of(loader: Any) -> list[Any]:
-    iterated = _loaders.sources_in(loader.dataset) if _loaders.is_iterated(loader) else ()
+    iterated = dataloader.sources_in(loader.dataset) if dataloader.is_iterated(loader) else ()
     return [source for source, _ in iterated]
 
 
@@ -57,7 +57,7 @@ def _set_epoch(loader: Any, original: Callable[..., None], epoch: int) -> None:
     """A resumed `Trainer` names its epoch and skips the batches seen, so the order has to match."""
     original(loader, epoch)
     # A loader also calls this itself, with a count that leaves out every unfinished pass.
-    is_named = not any(caller is loader for caller in _loaders.callers())
+    is_named = not any(caller is loader for caller in dataloader.callers())
     for source in _sources_of(loader):
         # Going back to before a loaded state would start from that state a second time.
         if epoch > source.next_epoch or (is_named and not source._stored_checkpoint()):
@@ -68,7 +68,7 @@ def refuse_second_split(wrappers: list[object], shares: int, reads_ahead: bool) 
     """`shares` is the number of different shares that the dataset's ranks have."""
     names = {
         kind.__name__
-        for each in (*wrappers, *_loaders.callers())
+        for each in (*wrappers, *dataloader.callers())
         for kind in type(each).__mro__
         if kind.__module__.startswith("accelerate.")
     }

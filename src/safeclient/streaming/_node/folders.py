@@ -26,7 +26,7 @@ from safeclient._errors import InvalidArgumentError, NoProgressError, from_os_er
 from safeclient._os.file_locks import Descriptor, try_lock, try_lock_byte, unlock_bytes
 from safeclient._os.fork import ProcessLocal
 from safeclient._os.wait import polls
-from safeclient.streaming._shared_state import ROOT, own_files, path_for
+from safeclient.streaming._node.shared_state import ROOT, own_files, path_for
 
 _SECONDS_FOR_A_RIVAL_TO_EXIT = 2.0
 _SECONDS_TO_EMPTY_A_FOLDER = 600.0

@@ -15,7 +15,7 @@ from collections.abc import Callable
 import numpy as np
 import numpy.typing as npt
 
-from safeclient.streaming._epochs import FIRST_PLAN_BYTE, PLAN_SLOTS, Epochs, Stamp
+from safeclient.streaming._node.epoch_barrier import FIRST_PLAN_BYTE, PLAN_SLOTS, Epochs, Stamp
 
 Ids = npt.NDArray[np.int64]
 

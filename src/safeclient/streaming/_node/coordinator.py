@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from safeclient._os.fork import ProcessLocal
-from safeclient.streaming import _loaders
-from safeclient.streaming._epochs import Claim, Epochs, IteratorId, Progress, Stamp
-from safeclient.streaming._other_nodes import OtherNodes, Read
-from safeclient.streaming._ranks import ALONE, Layout, Ranks, digest
-from safeclient.streaming._shared_state import ByteLock, path_for
+from safeclient.streaming._compat import dataloader
+from safeclient.streaming._node.epoch_barrier import Claim, Epochs, IteratorId, Progress, Stamp
+from safeclient.streaming._node.other_nodes import OtherNodes, Read
+from safeclient.streaming._node.ranks import ALONE, Layout, Ranks, digest
+from safeclient.streaming._node.shared_state import ByteLock, path_for
 
 _BATCHES_IN_A_PEEK = 50
 _BATCHES_THAT_COUNT_AS_READING = 200
@@ -44,16 +44,20 @@ class Coordinator:
         self._bind(ranks.declared or ALONE, "built")
         self._epochs.state.keep()  # now, so that forked children share it
 
-    def __getstate__(self) -> tuple[dict[str, Any], bool, _loaders.Workers | None]:
+    def __getstate__(self) -> tuple[dict[str, Any], bool, dataloader.Workers | None]:
         progress = self._progress or self._epochs.progress()
         travels = {"_place": None, "_progress": progress}
-        return vars(self) | travels, _loaders.is_pickled_for_a_child(), _loaders.starting_workers()
+        return (
+            vars(self) | travels,
+            dataloader.is_pickled_for_a_child(),
+            dataloader.starting_workers(),
+        )
 
-    def __setstate__(self, state: tuple[dict[str, Any], bool, _loaders.Workers | None]) -> None:
+    def __setstate__(self, state: tuple[dict[str, Any], bool, dataloader.Workers | None]) -> None:
         members, for_a_child, workers = state
         vars(self).update(members)
         if workers:
-            _loaders.become_one_of(workers)
+            dataloader.become_one_of(workers)
             return
         self.ranks.arrive(for_a_child)
         if not for_a_child and self.layout.size > 1:  # it must not be taken for one of that job's
@@ -88,13 +92,13 @@ class Coordinator:
     @property
     def is_announced(self) -> bool:
         """Whether this is a worker whose training process has taken a turn for it."""
-        iterator = _loaders.iterator_of_this_worker()
+        iterator = dataloader.iterator_of_this_worker()
         return iterator is not None and iterator.loader in self._announced
 
     @contextlib.contextmanager
     def epoch(self, workers: int, order: Order) -> Iterator[tuple[Stamp, "Reading | None"]]:
         """Wait for the node's other ranks. The reading is given where no loader follows it."""
-        iterator, later_passes = _loaders.iterator_of_this_worker(), 0
+        iterator, later_passes = dataloader.iterator_of_this_worker(), 0
         if iterator:
             later_passes = self._passes[1] + 1 if self._passes[0] == iterator else 0
             self._passes = iterator, later_passes

@@ -9,8 +9,8 @@ import time
 import numpy as np
 import numpy.typing as npt
 
-from safeclient.streaming._shard_facts import FIRST_READER_BYTE, READERS
-from safeclient.streaming._shared_state import SharedState
+from safeclient.streaming._node.shared_state import SharedState
+from safeclient.streaming._shards.table import FIRST_READER_BYTE, READERS
 
 _EXPECTED_FOR_NS = 60 * 10**9  # so that the plans of a dead or paused reader are forgotten
 

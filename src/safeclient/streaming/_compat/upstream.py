@@ -19,8 +19,8 @@ import numpy.typing as npt
 
 from safeclient._errors import InvalidArgumentError, SafeClientError
 from safeclient._os.fork import ProcessLocal
-from safeclient.streaming._loaders import wrap
-from safeclient.streaming._ranks import Layout
+from safeclient.streaming._compat.dataloader import wrap
+from safeclient.streaming._node.ranks import Layout
 
 
 class IncompatibleStreamingError(SafeClientError, ImportError):

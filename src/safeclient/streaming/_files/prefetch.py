@@ -21,7 +21,7 @@ import numpy.typing as npt
 
 from safeclient._cache.policy import PrefetchOptions
 from safeclient._os import thread_pool
-from safeclient.streaming._files import SampleFiles
+from safeclient.streaming._files.reader import SampleFiles
 
 _MOST_AT_ONCE = 32
 _MOST_BYTES_AT_ONCE = 64 * 2**20  # a large file comes in parallel parts already

@@ -95,7 +95,7 @@ def fitted_with_ddp(server, remote, tmp_path_factory):
     (folder / "jobs").write_bytes(pickle.dumps([*jobs.values(), *stopped_and_resumed(resumed)]))
     command = [sys.executable, "-m", "tests.streaming.jobs.with_lightning", folder / "jobs"]
     variables = {"AWS_ENDPOINT_URL": server.endpoint, "MASTER_PORT": str(reserve_port())}
-    options = {"env": os.environ | variables, "cwd": Path(__file__).parents[2]}
+    options = {"env": os.environ | variables, "cwd": Path(__file__).parents[3]}
     with Child(lambda: subprocess.check_call(command, **options)) as child:
         child.result(warm.DEADLINE)
     return jobs | {"resumed": resumed}

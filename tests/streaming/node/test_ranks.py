@@ -14,7 +14,8 @@ import torch.distributed as dist
 import torch.utils.data
 
 import safeclient
-from safeclient.streaming import StreamingDataset, _ranks
+from safeclient.streaming import StreamingDataset
+from safeclient.streaming._node import ranks as _ranks
 from tests.streaming.support import (
     FORK,
     PATIENCE,

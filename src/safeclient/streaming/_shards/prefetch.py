@@ -12,8 +12,8 @@ import numpy as np
 import numpy.typing as npt
 
 from safeclient._os.thread_pool import Task
-from safeclient.streaming._shards import Shards
-from safeclient.streaming._stock import LOCAL
+from safeclient.streaming._compat.upstream import LOCAL
+from safeclient.streaming._shards.cache import Shards
 
 _MOST_AT_ONCE = 8
 _MOST_BYTES_AT_ONCE = 64 * 2**20  # a large shard comes in parallel parts already

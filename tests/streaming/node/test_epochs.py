@@ -17,7 +17,9 @@ import torch.distributed as dist
 import torch.utils.data
 
 import safeclient
-from safeclient.streaming import StreamingDataset, _epochs, _stock
+from safeclient.streaming import StreamingDataset
+from safeclient.streaming._compat import upstream
+from safeclient.streaming._node import epoch_barrier
 from tests.streaming.support import (
     FORK,
     PATIENCE,
@@ -156,7 +158,7 @@ def test_workers_that_are_killed_while_they_start_count_all_the_same(make):
 
 @pytest.mark.parametrize("dropper", [0, 1])
 def test_an_iterator_that_one_rank_alone_drops_is_forgotten(make, monkeypatch, dropper):
-    monkeypatch.setattr(_epochs, "_SECONDS_BEFORE_GOING_BACK", 0.2)
+    monkeypatch.setattr(epoch_barrier, "_SECONDS_BEFORE_GOING_BACK", 0.2)
 
     def read(rank):
         batches = loader(make())
@@ -294,7 +296,7 @@ def test_spawned_workers_serve_their_own_iterator(make):
 
 
 def test_a_node_works_out_each_epoch_once_and_frees_it(make, monkeypatch):
-    plans, generate = FORK.Value("i"), _stock._base.dataset.generate_work
+    plans, generate = FORK.Value("i"), upstream._base.dataset.generate_work
 
     def counted(*arguments):
         with plans.get_lock():
@@ -308,7 +310,7 @@ def test_a_node_works_out_each_epoch_once_and_frees_it(make, monkeypatch):
         dist.barrier()
         return os.fstat(dataset._coordinator.epochs.state.fd).st_blocks * 512
 
-    monkeypatch.setattr(_stock._base.dataset, "generate_work", counted)
+    monkeypatch.setattr(upstream._base.dataset, "generate_work", counted)
     assert max(on_ranks(read)) < 8 * 200_000 / 2
     assert plans.value == 1
 
@@ -345,8 +347,8 @@ def test_a_long_wait_for_another_rank_names_it(make, monkeypatch):
         assert not rank or warned.wait(PATIENCE)
         return ids(dataset), messages
 
-    monkeypatch.setattr(_epochs, "_SECONDS_BEFORE_A_WARNING", 0)
-    monkeypatch.setattr(_epochs._log, "warning", warn)
+    monkeypatch.setattr(epoch_barrier, "_SECONDS_BEFORE_A_WARNING", 0)
+    monkeypatch.setattr(epoch_barrier._log, "warning", warn)
     (first, said), (second, _) = on_ranks(read)
     assert sorted(first + second) == ALL
     assert "waiting for local rank 1" in said[0]
@@ -369,9 +371,9 @@ def test_the_wait_for_a_rank_ends_at_epoch_timeout_and_the_next_epoch_is_whole(m
 def test_a_dataset_outlasts_its_table_of_iterators(make):
     dataset = make()
     dataset.next_epoch = 5
-    for _ in range(2 * _epochs.MOST_ITERATORS):
+    for _ in range(2 * epoch_barrier.MOST_ITERATORS):
         next(iter(dataset))
-    assert dataset.next_epoch == 5 + 2 * _epochs.MOST_ITERATORS
+    assert dataset.next_epoch == 5 + 2 * epoch_barrier.MOST_ITERATORS
 
 
 @pytest.mark.parametrize("timeout", [0, -1, "60", None, float("inf"), float("nan")])

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from safeclient._os.fork import ProcessLocal
-from safeclient.streaming._shared_state import SharedState, path_for
+from safeclient.streaming._node.shared_state import SharedState, path_for
 
 _REMEMBERED = 64
 _POST_BYTES = 8192

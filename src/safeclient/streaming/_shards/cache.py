@@ -24,13 +24,12 @@ import numpy.typing as npt
 from safeclient._errors import CacheError, InvalidArgumentError, NoSpaceError, SafeClientError
 from safeclient._os.partial_files import sweep_staging
 from safeclient._util.sizes import format_size
-from safeclient.streaming._expectations import Expectations, expected_shards
-from safeclient.streaming._room import Urgency, choose_victims
-from safeclient.streaming._shard_facts import FIRST_CLAIM_BYTE
-from safeclient.streaming._shard_facts import ShardFacts as ShardFacts  # old pickles name it here
-from safeclient.streaming._shared_state import ByteLock
-from safeclient.streaming._stock import LOCAL, PREPARING, REMOTE, DatasetBase
-from safeclient.streaming._waiting import Watch, publish_failure, stream_of, url_of
+from safeclient.streaming._compat.upstream import LOCAL, PREPARING, REMOTE, DatasetBase
+from safeclient.streaming._node.shared_state import ByteLock
+from safeclient.streaming._shards.eviction import Urgency, choose_victims
+from safeclient.streaming._shards.lookahead import Expectations, expected_shards
+from safeclient.streaming._shards.table import FIRST_CLAIM_BYTE, ShardFacts
+from safeclient.streaming._shards.wait import Watch, publish_failure, stream_of, url_of
 
 T = TypeVar("T")
 

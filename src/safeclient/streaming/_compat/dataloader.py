@@ -20,7 +20,7 @@ from typing import Any, Protocol
 from torch.utils.data import IterableDataset, dataloader, get_worker_info
 from torch.utils.data._utils import fetch
 
-from safeclient.streaming._epochs import IteratorId
+from safeclient.streaming._node.epoch_barrier import IteratorId
 
 _DEEPEST_WRAPPING = 12
 _MOST_OBJECTS_SEARCHED = 100_000

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safeclient._errors import InvalidArgumentError, NoProgressError, SafeClientError
-from safeclient.streaming._shared_state import FIRST_FREE_BYTE, ByteLock, SharedState
+from safeclient.streaming._node.shared_state import FIRST_FREE_BYTE, ByteLock, SharedState
 
 _log = logging.getLogger("safeclient.streaming")
 

@@ -12,7 +12,7 @@ pytest.importorskip("streaming")
 
 import safeclient
 from safeclient.streaming import StreamingDataset
-from safeclient.streaming._room import Urgency, choose_victims
+from safeclient.streaming._shards.eviction import Urgency, choose_victims
 from testbed.disk import PeakSize
 from tests.streaming.support import (
     FORK,

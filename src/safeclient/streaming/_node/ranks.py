@@ -19,9 +19,9 @@ from safeclient._os.fork import ProcessLocal
 from safeclient._os.launch import Group
 from safeclient._os.node import lock_scope
 from safeclient._os.wait import polls
-from safeclient.streaming import _peers
-from safeclient.streaming._peers import Board, Description, NodeBoard, Post, StoreBoard
-from safeclient.streaming._shared_state import ROOT
+from safeclient.streaming._node import peers
+from safeclient.streaming._node.peers import Board, Description, NodeBoard, Post, StoreBoard
+from safeclient.streaming._node.shared_state import ROOT
 
 _log = logging.getLogger("safeclient.streaming")
 
@@ -85,7 +85,7 @@ class Ranks:
 
     def __init__(self, seen: Layout, description: Description, split: bool | None) -> None:
         self._split, self.description = split, description
-        self._ordinal = _peers.record(description)
+        self._ordinal = peers.record(description)
         self._built_in = self._asked_in = _process_id.get()
         self._circumstances = _circumstances()
         self._layout: Layout | None = None
@@ -97,7 +97,7 @@ class Ranks:
 
     def arrive(self, in_a_child: bool) -> None:
         """Note a copy from a pickle. A child may be a rank's helper, and so keeps the answer."""
-        self._ordinal = _peers.record(self.description)
+        self._ordinal = peers.record(self.description)
         if not in_a_child:
             self._layout = self._guess = None
             self._asked_in, self._circumstances = "", ()
@@ -150,16 +150,16 @@ class Ranks:
         elif changed and seen.size == 1 and _hides_other_ranks(at_start):
             self._adopt(ALONE, on_purpose=True)
         elif (group := launch.process_group()) and group.store:
-            _peers.publish(StoreBoard(group.store), group.rank, _node_of(group))
+            peers.publish(StoreBoard(group.store), group.rank, _node_of(group))
         elif (layout := _without_a_group()).per_node > 1:
-            _peers.publish(_board_of(layout), layout.rank)
+            peers.publish(_board_of(layout), layout.rank)
 
     def _adopt(self, layout: Layout | None, on_purpose: bool) -> None:
         self._on_purpose, self.declared = on_purpose, layout
         if layout and layout.size > 1:
             self.declared = layout._replace(job=_job(launch.process_group()))
             if layout.per_node > 1:
-                _peers.publish(_board_of(self.declared), layout.rank)
+                peers.publish(_board_of(self.declared), layout.rank)
 
     def _is_true(self, declared: Layout) -> bool:
         """A program may number its ranks as it likes. What it merely inherited can be stale."""
@@ -180,7 +180,7 @@ class Ranks:
         if layout.per_node == 1 or self.is_borrowed:
             return layout
         board, first = _board_of(layout), layout.node * layout.per_node
-        _peers.publish(board, layout.rank)
+        peers.publish(board, layout.rank)
         for posts in _watch(board, range(first, first + layout.per_node), timeout):
             lacking = [post for post in posts if not (post and self._is_in(post))]
             if not lacking:
@@ -207,12 +207,12 @@ class Ranks:
                 )
             layout = Layout(group.rank, group.size, 1, _job(group))
             board: Board = StoreBoard(group.store)
-            _peers.publish(board, group.rank, _node_of(group))
+            peers.publish(board, group.rank, _node_of(group))
         else:
             layout = _without_a_group()
             if layout.per_node == 1:
                 return self._settle(layout)
-            _peers.publish(board := _board_of(layout), layout.rank)
+            peers.publish(board := _board_of(layout), layout.rank)
             timeout = min(timeout, _SECONDS_WITHOUT_A_GROUP)
         if size_only:
             # Ranks that were handed one dataset have nothing to compare.
@@ -345,7 +345,7 @@ def _check_numbering(layout: Layout, group: Group, dataset: int) -> None:
 
 
 def _watch(board: Board, ranks: Sequence[int], timeout: float) -> Iterator[list[Post | None]]:
-    return (_peers.read(board, ranks) for _ in polls(timeout))
+    return (peers.read(board, ranks) for _ in polls(timeout))
 
 
 def _nobody_came(timeout: float) -> NoProgressError:

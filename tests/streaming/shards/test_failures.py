@@ -15,7 +15,7 @@ streaming = pytest.importorskip("streaming")
 
 import safeclient
 from safeclient.streaming import Stream, StreamingDataset
-from safeclient.streaming._waiting import Watch
+from safeclient.streaming._shards.wait import Watch
 from testbed import faults
 from tests.streaming.support import (
     FORK,

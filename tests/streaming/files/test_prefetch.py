@@ -16,7 +16,8 @@ from safeclient._cache.entry import PREFETCHED, digest_of
 from safeclient._cache.ledger import file as ledger
 from safeclient._os import thread_pool
 from safeclient._os.fork import ProcessLocal
-from safeclient.streaming import StreamingFileDataset, _file_prefetch
+from safeclient.streaming import StreamingFileDataset
+from safeclient.streaming._files import prefetch
 from tests.streaming.support import (
     content_of,
     disk_use,
@@ -102,8 +103,8 @@ def test_prefetching_workers_hit_near_the_optimum(make, workers):
 
 
 def test_a_paused_loader_gives_up_its_share_and_gets_it_back(make, monkeypatch):
-    monkeypatch.setattr(_file_prefetch, "_SHORTEST_LEASE", 0.2)
-    monkeypatch.setattr(_file_prefetch, "_RENEW_EVERY", 0.05)
+    monkeypatch.setattr(prefetch, "_SHORTEST_LEASE", 0.2)
+    monkeypatch.setattr(prefetch, "_RENEW_EVERY", 0.05)
     datasets = [make(name, 500, extra_cache_limit="1mb") for name in ("validation", "train")]
     iterators = [iter(dataset) for dataset in datasets]
     for turn in 0, 1, 0:  # the budget is 45 files
@@ -131,9 +132,9 @@ def test_loaders_that_both_read_share_the_budget(make):
 def test_the_collector_closes_an_iterator_under_any_lock(make, monkeypatch, lock, holder):
     def run():
         prefetchers, waits = [], []
-        start = _file_prefetch.FilePrefetcher.__init__
+        start = prefetch.FilePrefetcher.__init__
         monkeypatch.setattr(
-            _file_prefetch.FilePrefetcher,
+            prefetch.FilePrefetcher,
             "__init__",
             lambda self, *arguments: (prefetchers.append(self), start(self, *arguments))[1],
         )

@@ -25,8 +25,8 @@ from safeclient.streaming._download import (
     with_retries,
     without_file_scheme,
 )
-from safeclient.streaming._origins import HookOrigin
-from safeclient.streaming._shard_facts import PINNING_BYTE, ShardFacts
+from safeclient.streaming._files.origin import HookOrigin
+from safeclient.streaming._shards.table import PINNING_BYTE, ShardFacts
 
 _READS_AT_ONCE = 16
 _SECONDS_TO_HOLD_AND_WAIT = 1.0

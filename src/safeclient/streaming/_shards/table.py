@@ -8,8 +8,8 @@ import numpy as np
 import numpy.typing as npt
 
 from safeclient._errors import from_os_error
-from safeclient.streaming._loaders import is_pickled_for_a_child
-from safeclient.streaming._shared_state import FIRST_FREE_BYTE, ByteLock, SharedState, path_for
+from safeclient.streaming._compat.dataloader import is_pickled_for_a_child
+from safeclient.streaming._node.shared_state import FIRST_FREE_BYTE, ByteLock, SharedState, path_for
 
 READERS = 256
 PINNING_BYTE, _LIMIT_BYTE, FIRST_READER_BYTE = range(FIRST_FREE_BYTE, FIRST_FREE_BYTE + 3)
