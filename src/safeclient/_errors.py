@@ -4,11 +4,17 @@ Every class can be built from one message and nothing else, so it pickles and a 
 raise it again in the training process.
 """
 
+import functools
 import itertools
 import threading
 import traceback
+from collections.abc import Callable
 from errno import EACCES, EDQUOT, EFBIG, ENOENT, ENOSPC, EPERM, EROFS, ETIMEDOUT
 from types import FrameType
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class SafeClientError(Exception):
@@ -146,3 +152,18 @@ def release_frames(error: BaseException) -> None:
                     _ = frame.f_locals  # before 3.13, a copy that only reading brings up to date
         seen.append(cause)
         cause = cause.__context__
+
+
+def releasing_frames(method: Callable[P, T]) -> Callable[P, T]:
+    """A caller may keep an error for long, and a notebook does."""
+
+    @functools.wraps(method)
+    def wrapper(*arguments: P.args, **named: P.kwargs) -> T:
+        try:
+            return method(*arguments, **named)
+        except BaseException as error:
+            if isinstance(error, SafeClientError) or is_interrupt(error):
+                release_frames(error)
+            raise
+
+    return wrapper

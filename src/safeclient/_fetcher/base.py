@@ -8,7 +8,7 @@ import operator
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal, ParamSpec, TypeVar, overload
+from typing import Any, Literal, overload
 
 from safeclient._backends.base import Backend, Context, ObjectInfo, UploadSource
 from safeclient._cache.cache import Cache, store_of
@@ -16,8 +16,7 @@ from safeclient._errors import (
     InvalidArgumentError,
     SafeClientError,
     from_os_error,
-    is_interrupt,
-    release_frames,
+    releasing_frames,
     suppress,
 )
 from safeclient._fetcher.origin import BackendOrigin
@@ -32,8 +31,6 @@ from safeclient._transfer.range_reader import current_version
 from safeclient._transfer.ranges import Slice, read_slices
 from safeclient._util.arguments import check_flag, check_path, check_seconds, wrong_type
 
-P = ParamSpec("P")
-T = TypeVar("T")
 AnyPath = str | os.PathLike[str]
 
 GET_MANY_BUDGET = 256 * 2**20
@@ -65,21 +62,6 @@ def requests_of(fetcher: "BaseFetcher") -> Requests:
     return fetcher._requests
 
 
-def _letting_go(method: Callable[P, T]) -> Callable[P, T]:
-    """A caller may keep an error for long, and a notebook does."""
-
-    @functools.wraps(method)
-    def wrapper(*arguments: P.args, **named: P.kwargs) -> T:
-        try:
-            return method(*arguments, **named)
-        except BaseException as error:
-            if isinstance(error, SafeClientError) or is_interrupt(error):
-                release_frames(error)
-            raise
-
-    return wrapper
-
-
 class BaseFetcher:
     """Safe to share between threads, to fork, and to call from a signal handler."""
 
@@ -91,14 +73,14 @@ class BaseFetcher:
     def cache(self) -> Cache | None:
         return self._cache
 
-    @_letting_go
+    @releasing_frames
     def get(self, url: str, start: int | None = None, end: int | None = None) -> bytes:
         """The object's bytes, or `bytes[start:end]`. A range is read from a cache, never added."""
         if start is None and end is None:
             return self._read(url)
         return self._read_slices(url, [(start, end)])[0]
 
-    @_letting_go
+    @releasing_frames
     def get_ranges(self, url: str, ranges: Iterable[Slice]) -> list[bytes]:
         """`bytes[start:end]` for each pair, all of one version of the object.
 
@@ -137,7 +119,7 @@ class BaseFetcher:
         window = Window(self._read, concurrency, GET_MANY_BUDGET)
         return _outcomes(fetch_in_order(window, urls, concurrency), as_values)
 
-    @_letting_go
+    @releasing_frames
     def download_file(self, remote: AnyPath, local: AnyPath, timeout: float | None = None) -> None:
         """Save an object as `local`: whole, or not at all.
 
@@ -156,7 +138,7 @@ class BaseFetcher:
         origin = self._requests.origin(url)
         return self._store.pin(origin.name, origin, self._requests.timeout)
 
-    @_letting_go
+    @releasing_frames
     def open(self, url: str) -> io.BufferedReader:
         """A seekable binary file that reads ahead. The cache is not used.
 
@@ -164,7 +146,7 @@ class BaseFetcher:
         """
         return io.BufferedReader(ObjectReader(self._contexts(url)), 64 * 1024)
 
-    @_letting_go
+    @releasing_frames
     def stat(self, url: str) -> ObjectInfo:
         context, modified = self._requests.context_for(url), None
         version = current_version(context)
@@ -172,7 +154,7 @@ class BaseFetcher:
             modified = email.utils.parsedate_to_datetime(version.modified)
         return ObjectInfo(str(context.url), version.size, version.etag.strip('"'), modified)
 
-    @_letting_go
+    @releasing_frames
     def put(self, url: str, data: bytes | bytearray | memoryview) -> None:
         """Store `data`, in parts where it is large. A failure leaves no parts behind."""
         try:
@@ -182,7 +164,7 @@ class BaseFetcher:
         flat = view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
         self._upload(url, UploadSource(len(flat), lambda count, at: flat[at : at + count]))
 
-    @_letting_go
+    @releasing_frames
     def upload_file(self, local: AnyPath, url: str) -> None:
         """Store a file, in parts where it is large. A failure leaves no parts behind."""
         path = check_path("local", local)

@@ -79,6 +79,7 @@ class Window(Generic[K, T]):
     ) -> None:
         """An error of a kind in `stop_at` cancels all the other jobs."""
         self.concurrency = concurrency
+        self.lacks_threads = False  # whether the latest job was refused one
         self.keys: collections.deque[K] = collections.deque()
         self._fetch, self._limit, self._stop_at = fetch, budget, stop_at
         self._begin()
@@ -115,6 +116,11 @@ class Window(Generic[K, T]):
         while isinstance(self._tasks[0].join().error, NoRoom):
             self._tasks[0] = self._submit(self.keys[0], 0)
         return self._pop()
+
+    def items(self) -> Iterator[tuple[K, Task[T]]]:
+        """Oldest first, for a consumer that waits for one job and leaves it in the window."""
+        self._restart_after_fork()
+        return zip(self.keys, self._tasks, strict=True)
 
     def take_finished(self) -> Iterator[tuple[K, Task[T]]]:
         """Without waiting, and in any order. For a window with no budget."""
@@ -162,10 +168,12 @@ class Window(Generic[K, T]):
         reserves = share if budget.limit < math.inf else None
         job = functools.partial(_run, self._fetch, key, reserves, self._stop_at, self.scope)
         self._waiting.append(task := Task(job, self.scope))
+        self.lacks_threads = False
         if len(lanes) < self.concurrency:
             lanes.add(lane := object())
             if not thread_pool.start(functools.partial(_serve, self._waiting, lanes, lane)):
                 lanes.discard(lane)
+                self.lacks_threads = True
                 while self._waiting and self._waiting[0].done and not lanes:
                     self._waiting.popleft()
         return task

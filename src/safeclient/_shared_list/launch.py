@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from safeclient._os.launch import job_variables, placement, start_environment
-from safeclient._shared_list.discovery import OUT_OF_REACH
+from safeclient._os.open_files import OUT_OF_REACH
 
 # With one of these, the job's variables are enough to stand in for a launcher that is hidden.
 _JOB_IDS = ("SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "TORCHELASTIC_RUN_ID")

@@ -29,6 +29,7 @@ import numpy.typing as npt
 from safeclient._errors import AccessDeniedError, CacheError, NoProgressError
 from safeclient._os.file_locks import Descriptor, is_byte_locked, try_lock_byte, unlock_bytes
 from safeclient._os.fork import current_process
+from safeclient._os.open_files import open_deleted
 from safeclient._os.wait import polls
 
 ROOT = "/dev/shm"
@@ -209,28 +210,12 @@ def _enter(file: Descriptor) -> bool:
 
 def _find_removed(path: str, ours: os.stat_result) -> Descriptor | None:
     """The file that had this name, if it still has members."""
-    for pid in filter(str.isdigit, _listed("/proc")):
-        for link in (f"/proc/{pid}/fd/{fd}" for fd in _listed(f"/proc/{pid}/fd")):
-            with contextlib.suppress(OSError):
-                if os.readlink(link) == f"{path} (deleted)":
-                    file = Descriptor(link, os.O_RDWR | os.O_NONBLOCK)
-                    found = os.fstat(file.fd)
-                    # The number may have been used again, or be another container's or user's.
-                    if (
-                        os.readlink(f"/proc/self/fd/{file.fd}") == f"{path} (deleted)"
-                        and (found.st_dev, found.st_uid) == (ours.st_dev, ours.st_uid)
-                        and found.st_ino != ours.st_ino
-                        and is_byte_locked(file.fd, _MEMBERS)
-                    ):
-                        return file
-                    file.close()
+    for fd, name in open_deleted(path):
+        found = os.fstat(fd)
+        is_here = name == path and found.st_dev == ours.st_dev  # and not in another container
+        if is_here and found.st_ino != ours.st_ino and is_byte_locked(fd, _MEMBERS):
+            return _reopen(fd)
     return None
-
-
-def _listed(folder: str) -> list[str]:
-    with contextlib.suppress(OSError):
-        return os.listdir(folder)
-    return []
 
 
 def _leave(member: Descriptor, path: str) -> None:
