@@ -1,5 +1,6 @@
 """Runs a signal handler at each point of some work at which CPython could run one."""
 
+import gc
 import inspect
 import itertools
 import sys
@@ -23,11 +24,13 @@ def interrupt_at_each_step(work, after=lambda: None, handler=press_ctrl_c, strid
     for step in itertools.count(0, stride):
         where, raised = [], []
         try:
+            gc.disable()  # finalisers of what earlier rounds left would swallow the exception
             sys.setprofile(_at_step(step, handler, where, raised))
             try:
                 work()
             finally:
                 sys.setprofile(None)
+                gc.enable()
         except BaseException as error:
             if not raised or error is not raised[0]:
                 raise AssertionError(f"another error, after a signal at {where}") from error

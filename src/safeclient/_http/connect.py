@@ -14,8 +14,13 @@ CONNECT_SECONDS = 1.0
 _LEAST_SECONDS_FOR_AN_ADDRESS = 0.3
 
 
+def encoded(host: str) -> bytes:
+    """The IDNA codec is Python code, which would restate a signal handler's exception."""
+    return host.encode("ascii" if host.isascii() else "idna")
+
+
 def connect(host: str, port: int, timeout: float) -> socket.socket:
-    addresses = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)
+    addresses = socket.getaddrinfo(encoded(host), port, 0, socket.SOCK_STREAM)
     deadline = time.monotonic() + timeout
     for tried, (family, kind, protocol, _, address) in enumerate(addresses):
         if (left := deadline - time.monotonic()) <= 0:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import httptools
 
-from safeclient._http.connect import CONNECT_SECONDS, connect
+from safeclient._http.connect import CONNECT_SECONDS, connect, encoded
 from safeclient._http.tls import tls_context
 from safeclient._os.fork import delay_fork
 from safeclient._request.failures import InvalidResponse
@@ -107,7 +107,9 @@ class Connection:
 
     def _shake_hands(self, context: ssl.SSLContext, deadline: float) -> None:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._tls = context.wrap_bio(self._incoming, self._outgoing, False, self.address.host)
+        self._tls = context.wrap_bio(
+            self._incoming, self._outgoing, False, encoded(self.address.host)
+        )
         while True:
             try:
                 return self._tls.do_handshake()  # its last flight leaves with the first request

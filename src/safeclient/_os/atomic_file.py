@@ -14,6 +14,7 @@ Invariants:
 import contextlib
 import errno
 import os
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -39,6 +40,13 @@ _MOST_OWN_FILES = 3
 Fill = Callable[[int], object]
 
 
+class _Thread(threading.local):
+    is_publishing = False
+
+
+_thread = _Thread()
+
+
 def publish(
     local: str | os.PathLike[str], source: str | None, timeout: float, fill: Fill, shown: str = ""
 ) -> None:
@@ -48,7 +56,9 @@ def publish(
     """
     path = Path(local)
     failure = f"cannot save {shown or 'the data'!r} as {str(local)!r}"
+    is_nested = _thread.is_publishing  # in a signal handler, which must not wait for its own thread
     try:
+        _thread.is_publishing = True
         if os.fspath(local).endswith("/") or "\0" in str(path) or path.is_dir():
             raise InvalidArgumentError(f"{failure}: not a file name")
         if _is_special(path):
@@ -56,10 +66,12 @@ def publish(
         if is_staged(path):  # which is private, and is published by its owner
             with Descriptor(path, _OPEN | os.O_CREAT, 0o666) as file:
                 return _fill(file.fd, fill)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.parent.is_dir():
+            path.parent.mkdir(parents=True, exist_ok=True)
         scope = lock_scope(path.parent)
         sweep(path.parent, scope)
-        if source and _share(partial_path(path, source, scope), path, Deadline(timeout), fill):
+        shared = source and not is_nested and partial_path(path, source, scope)
+        if shared and _share(shared, path, Deadline(timeout), fill):
             return
         for _ in range(_MOST_OWN_FILES):
             own = unique_partial_path(path.parent, "", scope)
@@ -70,6 +82,8 @@ def publish(
         raise OSError("something keeps removing the partial file")
     except OSError as error:
         raise from_os_error(error, failure) from error.__cause__
+    finally:
+        _thread.is_publishing = is_nested
 
 
 @contextlib.contextmanager

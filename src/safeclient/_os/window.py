@@ -39,7 +39,7 @@ class _Budget:
         self.limit, self.oldest, self.latest_size = limit, 0, 0
         self.reserved: dict[int, int] = {}  # by each job's number
         self.has_refused = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may read in the middle of a job
 
     def reserve(self, number: int, size: int) -> None:
         with self._lock:

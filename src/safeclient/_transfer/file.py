@@ -30,7 +30,10 @@ class ObjectReader(io.RawIOBase):
     def __init__(self, new_context: Callable[[], Context]) -> None:
         self._new_context = new_context
         self._coming: Window[range, bytes] | None = None
-        self._position = self._block_start = self._run_length = 0
+        self._block_start = self._run_length = 0
+        # A built-in `tell`, since BufferedReader swallows whatever is raised in it.
+        self._cursor = io.BytesIO()
+        self.tell = self._cursor.tell  # type: ignore[method-assign]
         context = new_context()
         self.name = str(context.url)
         download.starting_over(context, functools.partial(self._open, context))
@@ -50,31 +53,27 @@ class ObjectReader(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def tell(self) -> int:
-        return self._position
-
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        bases = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._version.size}
+        bases = {os.SEEK_SET: 0, os.SEEK_CUR: self.tell(), os.SEEK_END: self._version.size}
         if whence not in bases or bases[whence] + offset < 0:
             raise _BadSeek(f"cannot seek to {offset} from {whence} in {self.name!r}")
-        self._position = bases[whence] + offset
-        return self._position
+        return self._cursor.seek(bases[whence] + offset)
 
     def readinto(self, buffer: Any) -> int:
         # A view left to a traceback would keep the caller's buffer locked.
         with memoryview(buffer).cast("B") as target:
-            if not target or self._position >= self._version.size:
+            if not target or self.tell() >= self._version.size:
                 return 0
-            if not 0 <= self._position - self._block_start < len(self._block):
+            if not 0 <= self.tell() - self._block_start < len(self._block):
                 self._load(len(target))
-            offset = self._position - self._block_start
+            offset = self.tell() - self._block_start
             piece = memoryview(self._block)[offset : offset + len(target)]
             target[: len(piece)] = piece
-        self._position += len(piece)
+        self._cursor.seek(len(piece), os.SEEK_CUR)
         return len(piece)
 
     def readall(self) -> bytes:
-        rest = io.BytesIO(bytes(max(self._version.size - self._position, 0)))
+        rest = io.BytesIO(bytes(max(self._version.size - self.tell(), 0)))
         with rest.getbuffer() as view:
             filled = 0
             while filled < len(view):
@@ -89,7 +88,7 @@ class ObjectReader(io.RawIOBase):
         super().close()
 
     def _load(self, wanted: int) -> None:
-        position, size = self._position, self._version.size
+        position, size = self.tell(), self._version.size
         fetch = functools.partial(_fetch, self._new_context, self._version)
         # Kept only if this returns, so that an error or an interrupt leaves nothing half done.
         coming, self._coming = self._coming or Window(fetch, 2 * _MOST_AHEAD), None

@@ -49,7 +49,7 @@ def watch_command(
             if time.monotonic() >= sampler.due:
                 sampler.sample()
                 recorder.add(*poll_events())
-            received = signal.sigtimedwait(signals, max(sampler.due - time.monotonic(), 0))
+            received = _next_signal(signals, sampler.due - time.monotonic())
             if received and received.si_signo in _FORWARDED and not _job_received(received):
                 os.kill(pid, received.si_signo)
         recorder.add(*poll_events())
@@ -68,11 +68,19 @@ def watch_pid(pid: int, path: str, duration: float = math.inf) -> Recorder:
             sampler.sample()
             exited = pid not in tree.members or tree.members[pid].stat.dead
             wait = min(sampler.due, deadline) - time.monotonic()
-            stopped = exited or signal.sigtimedwait(_STOP_SIGNALS, max(wait, 0))
+            stopped = exited or _next_signal(_STOP_SIGNALS, wait)
             if stopped or time.monotonic() >= deadline:
                 break
         sampler.record_end(exited=exited)
     return recorder
+
+
+def _next_signal(signals: set[signal.Signals], seconds: float) -> signal.struct_siginfo | None:
+    """Not by `sigtimedwait`, which makes up a signal if the process is resumed after its time."""
+    signal.setitimer(signal.ITIMER_REAL, max(seconds, 1e-6))
+    received = signal.sigwaitinfo(signals | {signal.SIGALRM})
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    return None if received.si_signo == signal.SIGALRM else received
 
 
 def _job_received(received: signal.struct_siginfo) -> bool:
@@ -103,6 +111,7 @@ def _reap(job: int) -> int | None:
 
 @contextmanager
 def _blocked(signals: set[signal.Signals]) -> Iterator[set[int]]:
+    signals = signals | {signal.SIGALRM}
     before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     try:
         yield set(before)
