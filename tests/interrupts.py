@@ -15,17 +15,18 @@ def ring_alarm(signal_number, frame):
     raise TimeoutError("the handler's own")
 
 
-def interrupt_at_each_step(work, after=lambda: None, handler=press_ctrl_c, stride=1):
+def interrupt_at_each_step(work, after=lambda: None, handler=press_ctrl_c, stride=1, within=None):
     """Call `work()` again and again, with `handler` one step later each time. Main thread only.
 
     What the handler raises must come out of `work`. `after()` then runs while the exception is
-    still held, as in a caller's `except` block. Returns the number of steps.
+    still held, as in a caller's `except` block. Returns the number of steps. Only frames that
+    `within` accepts count, if it is given.
     """
     for step in itertools.count(0, stride):
         where, raised = [], []
         try:
             gc.disable()  # finalisers of what earlier rounds left would swallow the exception
-            sys.setprofile(_at_step(step, handler, where, raised))
+            sys.setprofile(_at_step(step, handler, where, raised, within))
             try:
                 work()
             finally:
@@ -50,14 +51,14 @@ def _check(after, where):
         raise AssertionError(f"after a signal at {where}") from error
 
 
-def _at_step(step, handler, where, raised):
+def _at_step(step, handler, where, raised, within):
     steps = itertools.count()
 
     def on_event(frame, event, argument):
         # Handlers run on entering a function and after a built-in one, not on closing a generator.
         enters = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
-        is_ours = frame.f_code.co_filename == __file__
-        if (enters or event == "c_return") and not is_ours and next(steps) == step:
+        is_skipped = frame.f_code.co_filename == __file__ or (within and not within(frame))
+        if (enters or event == "c_return") and not is_skipped and next(steps) == step:
             stack = traceback.walk_stack(frame)
             where.extend(f"{f.f_code.co_name}:{line}" for f, line in itertools.islice(stack, 5))
             del stack

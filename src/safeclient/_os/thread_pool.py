@@ -32,11 +32,11 @@ class _Pool:
         self._threads: set[_Mailbox] = set()
         self._idle: list[_Mailbox] = []  # the newest is used first, so that surplus ones end
 
-    def start(self, job: Callable[[], object]) -> bool:
+    def start(self, job: Callable[[], object], urgent: bool) -> bool:
         with contextlib.suppress(IndexError):
             self._idle.pop().put(job)
             return True
-        if len(self._threads) >= MOST_THREADS:
+        if len(self._threads) >= MOST_THREADS and not urgent:
             return False
         mailbox = _Mailbox()
         mailbox.put(job)
@@ -77,9 +77,12 @@ class _Pool:
 _pool = ProcessLocal(_Pool)
 
 
-def start(job: Callable[[], object]) -> bool:
-    """Run a job that raises nothing. False, with the job dropped, if there is no thread for it."""
-    return _pool.get().start(job)
+def start(job: Callable[[], object], urgent: bool = False) -> bool:
+    """Run a job that raises nothing. False, with the job dropped, if there is no thread for it.
+
+    An `urgent` job, which all the others may be waiting for, gets a thread beyond the bound.
+    """
+    return _pool.get().start(job, urgent)
 
 
 class Task(Generic[T]):
@@ -95,9 +98,9 @@ class Task(Generic[T]):
         self._unfinished = threading.Lock()
         self._unfinished.acquire()
 
-    def start(self) -> "Task[T]":
+    def start(self, urgent: bool = False) -> "Task[T]":
         """If no thread can be had, the job is done by the time that this returns."""
-        if not start(self.run):
+        if not start(self.run, urgent):
             self.run()
         return self
 
