@@ -27,7 +27,7 @@ _MOVED = {
     "streaming._job": {"Job": "._old_paths:_nothing", "Segment": "._old_paths:_nothing"},
     "streaming._shards": {"ShardFacts": ".streaming._shards.table:ShardFacts"},
     "streaming._stock": {"WebVidDownloader": ".streaming._compat.upstream:WebVidDownloader"},
-    "_shared_list.holders": {"_attach": "._shared_list.discovery:_attach"},
+    "_shared_list.holders": {"_attach": "._shared_list.pickling:_load"},
 }
 # Modules that are packages now. Each one's `__init__` sets `__getattr__ = old_names(__name__)`.
 _NOW_PACKAGES = ("streaming._files", "streaming._shards")

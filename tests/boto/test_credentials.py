@@ -210,7 +210,7 @@ def test_keys_that_were_passed_in_reach_a_spawned_worker(scripted, url, no_keys)
     fetcher = safeclient.S3Fetcher(aws_access_key_id="mine", aws_secret_access_key="my-secret")
     assert in_child(fetcher.get, url, method="spawn") == b"value"
     assert key_of(scripted.requests[0]) == "mine"
-    assert "my-secret" not in repr(fetcher) + repr(fetcher.__getstate__())
+    assert "my-secret" not in repr(fetcher) + repr(fetcher._endpoint.settings)
 
 
 def test_a_client_drops_keys_that_the_server_calls_expired(scripted, url, credential_server):
@@ -249,7 +249,7 @@ def test_a_metadata_service_that_is_late_is_asked_again(url, instance_role):
 
 
 def test_an_instance_role_that_has_worked_is_waited_for(scripted, url, instance_role, monkeypatch):
-    monkeypatch.setattr("safeclient._boto.credentials.backoff", lambda *_: 0)
+    monkeypatch.setattr("safeclient._request.retry.RetryPolicy.backoff", lambda *_: 0)
     fetcher = safeclient.S3Fetcher()
     fetcher.get(url)
     refusals = [401] * 6  # what follows a request for a token that timed out

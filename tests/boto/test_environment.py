@@ -7,6 +7,7 @@ import shutil
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
+import botocore.config
 import botocore.exceptions
 import pytest
 
@@ -14,6 +15,7 @@ import safeclient
 from safeclient._os.wait import Deadline
 from testbed.environment import ACCESS_KEY, DEAD_ENDPOINT
 from tests.boto.test_credentials import both_paths, key_of
+from tests.pickles import names_in
 from tests.processes import START_METHODS, in_child
 
 URL = "s3://bucket/key"
@@ -144,6 +146,35 @@ def test_a_checkpoint_loads_where_its_ca_file_is_missing(
     fetcher = pickle.loads(checkpoint)
     with pytest.raises(safeclient.InvalidArgumentError, match=r"CA bundle .*ca\.pem"):
         fetcher.get(URL)
+
+
+def test_a_clients_pickle_is_one_class_and_plain_data():
+    assert names_in(pickle.dumps(safeclient.client("s3"), 4)) == {
+        "safeclient._boto.client_proxy._ClientProxy",
+        "builtins.dict",
+    }
+    unsigned = botocore.config.Config(signature_version=botocore.UNSIGNED)
+    assert pickle.dumps(safeclient.client("s3", config=unsigned)).count(b"safeclient") == 1
+
+
+def test_pickles_of_the_second_form_load():
+    frozen = Path(__file__).with_name("version-2.pickle").read_bytes()
+    s3, paginator, method, credentials = pickle.loads(frozen)
+    assert (s3.meta.endpoint_url, s3.meta.region_name) == (DEAD_ENDPOINT, "eu-west-1")
+    assert paginator.result_keys
+    assert method.__name__ == "head_object"
+    assert credentials.access_key == ACCESS_KEY
+
+
+def test_the_first_releases_methods_and_unsigned_clients_load(scripted):
+    scripted.put("key", b"value")
+    head, client, get_session = pickle.loads(
+        Path(__file__).with_name("version-1-method.pickle").read_bytes()
+    )
+    assert (client, get_session) == (safeclient.client, safeclient.get_session)
+    head._owner.resolved["endpoint_url"] = scripted.endpoint
+    assert head(Bucket="bucket", Key="key")["ContentLength"] == 5
+    assert "Authorization" not in scripted.requests[0].headers
 
 
 def test_pickles_of_the_first_release_load():

@@ -4,11 +4,13 @@ import functools
 import gc
 import os
 import threading
+import weakref
 
+import boto3
+import botocore.session
 import pytest
 
 import safeclient
-from safeclient._boto import session as light_session
 from testbed import faults
 from tests.processes import (
     DEADLINE,
@@ -88,47 +90,76 @@ def test_forks_among_busy_threads_that_keep_reconnecting(s3, read):
     busy.result(DEADLINE)
 
 
-def test_a_fork_waits_for_a_session_build():
-    building, log = threading.Event(), []
-    forking = threading.Event()
-    os.register_at_fork(before=forking.set)  # runs ahead of hooks registered earlier
+BUILD_STEPS = [
+    (botocore.session.Session, "__init__"),
+    (botocore.session.Session, "create_client"),
+    (boto3.Session, "__init__"),
+]
 
-    def build():
-        with light_session._building():
-            building.set()
-            forking.wait(DEADLINE)
-            log.append("built")
 
-    under_way = in_background(build)
-    assert building.wait(DEADLINE)
-    assert in_child(lambda: (log, safeclient.client("sqs").meta.region_name)) == (
-        ["built"],
-        "us-east-1",
+def pause_once(monkeypatch, owner, name, pause):
+    """Returns an event for the start of the step, and a list that is filled at its end."""
+    real, reached, log = getattr(owner, name), threading.Event(), []
+
+    def step(*arguments, **keywords):
+        if reached.is_set():
+            return real(*arguments, **keywords)
+        reached.set()
+        pause()
+        result = real(*arguments, **keywords)
+        log.append("built")
+        return result
+
+    monkeypatch.setattr(owner, name, step)
+    return reached, log
+
+
+def build_a_client():
+    return safeclient.get_session().client("sqs").meta.region_name
+
+
+@pytest.mark.parametrize(("owner", "name"), BUILD_STEPS)
+def test_a_fork_waits_for_a_session_build(monkeypatch, owner, name):
+    build_a_client()  # and with it the credentials, whose lookup holds up a fork by itself
+    forking, forked = threading.Event(), threading.Event()
+    # `before` runs ahead of hooks registered earlier. A fork that does not wait ends the pause.
+    os.register_at_fork(before=forking.set, after_in_parent=forked.set)
+    reached, log = pause_once(
+        monkeypatch, owner, name, lambda: (forking.wait(DEADLINE), forked.wait(0.3))
     )
+    under_way = in_background(build_a_client)
+    assert reached.wait(DEADLINE)
+    assert in_child(lambda: (log, build_a_client())) == (["built"], "us-east-1")
     under_way.result(DEADLINE)
 
 
-def test_a_child_does_not_drop_a_client_whose_lock_is_held(scripted):
-    scripted.put("key", b"value")
-    s3 = safeclient.client("s3")
+@pytest.mark.parametrize(("owner", "name"), BUILD_STEPS)
+def test_sessions_are_built_one_at_a_time(monkeypatch, owner, name):
+    build_a_client()
+    overtaken = threading.Event()
+    reached, log = pause_once(monkeypatch, owner, name, lambda: overtaken.wait(0.5))
+    under_way = in_background(build_a_client)
+    assert reached.wait(DEADLINE)
+    build_a_client()
+    assert log == ["built"]
+    overtaken.set()
+    under_way.result(DEADLINE)
+
+
+def test_a_child_does_not_drop_another_threads_client():
+    """Its finalisers would take locks that the vanished thread may hold."""
+    s3, clients = safeclient.client("s3", "eu-north-1"), []
     holding, forked = threading.Event(), threading.Event()
 
-    def read():
-        return s3.get_object(Bucket="bucket", Key="key")["Body"].read()
+    def hold():
+        clients.append(weakref.ref(s3.real_object()))
+        holding.set()
+        forked.wait(DEADLINE)
 
-    def hold_the_pools_lock():
-        read()
-        pool = s3._endpoint.http_session._manager.connection_from_url(scripted.endpoint)
-        mutex = pool.pool.mutex
-        del pool
-        with mutex:
-            holding.set()
-            forked.wait(DEADLINE)
-
-    under_way = in_background(hold_the_pools_lock)
+    under_way = in_background(hold)
     assert holding.wait(DEADLINE)
     try:
-        assert in_child(lambda: (gc.collect(), read())[1]) == b"value"
+        assert in_child(lambda: (s3.meta, gc.collect(), clients[0]() is not None)[2])
     finally:
         forked.set()
     under_way.result(DEADLINE)

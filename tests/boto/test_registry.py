@@ -146,6 +146,25 @@ def test_the_client_takes_boto3s_arguments(scripted):
         safeclient.client("s3", profile="absent")
 
 
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: safeclient.client(None), "service_name must be a name"),
+        (lambda: safeclient.client("s3", 5), "region_name must be a str, not int"),
+        (lambda: safeclient.client("s3", endpoint_url=9000), "endpoint_url must be"),
+        (lambda: safeclient.client("s3", profile=["a"]), "profile must be"),
+        (lambda: safeclient.client("s3", aws_secret_access_key=b"s"), "aws_secret_access_key"),
+        (lambda: safeclient.client("s3", config={}), "config must be a botocore Config"),
+        (lambda: safeclient.client("s3", verify=lambda: 1), "must be picklable"),
+        (lambda: safeclient.get_session(5), "profile must be"),
+        (lambda: safeclient.get_session(region=["a"]), "region must be"),
+    ],
+)
+def test_a_wrong_type_is_named(call, words):
+    with pytest.raises(safeclient.InvalidArgumentError, match=words):
+        call()
+
+
 def test_managed_transfers_never_pick_the_crt_client(bucket, tmp_path, monkeypatch):
     chosen, create = [], boto3.s3.transfer.create_transfer_manager
 

@@ -7,8 +7,9 @@ import tracemalloc
 import pytest
 
 from safeclient import NotFoundError, SharedList
-from safeclient._shared_list import discovery
+from safeclient._shared_list import pickling
 from tests.cache.support import DEADLINE, FORK, Signal, child, in_parallel, kill
+from tests.pickles import names_in
 from tests.processes import START_METHODS, in_child, open_descriptors
 
 # Of SharedList(["a", 1]), in each form that a release has written. Checkpoints hold these.
@@ -26,6 +27,13 @@ WITH_ITEMS = bytes.fromhex(
     "6973742d39323561313462353462316333613632313831636333373962353931323465349443104492890bc8f337"
     "4bf672b6a920847b0b945d944329785e4b6c60f566d463800346288b0d4a33416997499ddc273e9b7b7f2bdab652"
     "a1a59a1b008edc090294618794529473622e"
+)
+PLAIN = bytes.fromhex(
+    "800495c0000000000000008c0a73616665636c69656e74948c0a5368617265644c6973749493942981947d948c07"
+    "5f627566666572948c086275696c74696e73948c057475706c659493945d94288c3073616665636c69656e742d6c"
+    "6973742d6636393331346534393466643334643562636533613666633832363230623666944310d64366a2012d47"
+    "6ac4b3012b308e4bad945d944329785e4b6c60f566d463800346288b0d4a3341e96bce698b1875ddb38e6c66d436"
+    "e8f35e0b00832007c39461658594529473622e"
 )
 
 
@@ -95,8 +103,16 @@ def test_a_queue_delivers_a_list_whose_sender_has_ended():
     assert list(queue.get()) == ["ab"]
 
 
-def test_a_stored_pickle_with_items_loads():
-    assert list(pickle.loads(WITH_ITEMS)) == ["a", 1]
+@pytest.mark.parametrize("stored", [WITH_ITEMS, PLAIN], ids=["with-items", "plain"])
+def test_a_stored_pickle_with_items_loads(stored):
+    assert list(pickle.loads(stored)) == ["a", 1]
+
+
+def test_a_pickle_names_only_the_public_class_and_holds_shared_items_once():
+    shared = SharedList([os.urandom(10_000)])
+    stored = pickle.dumps([shared, SharedList(shared)], 4)
+    assert len(stored) < 15_000
+    assert names_in(stored) == {"safeclient.SharedList", "builtins.tuple"}
 
 
 def test_a_stored_handle_loads_and_raises_only_when_read():
@@ -112,8 +128,10 @@ def test_a_handle_still_attaches_while_a_process_holds_the_list():
 
     def hold():
         shared = SharedList(range(3))
-        sent.send(pickle.dumps(discovery.LostBuffer(shared._buffer.label, shared._buffer.identity)))
+        held = shared._buffer
+        shared._buffer = pickling.LostBuffer(held.label, held.identity)
+        sent.send(pickle.dumps(shared))
         Signal().then_hang()
 
     with child(hold):
-        assert pickle.loads(sent.wait()).count == 3
+        assert list(pickle.loads(sent.wait())) == [0, 1, 2]

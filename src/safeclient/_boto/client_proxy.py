@@ -12,21 +12,26 @@ import io
 import logging
 import os
 import pickle
+import pkgutil
 from typing import Any
 
-import botocore
+import botocore.config
 from boto3.s3.transfer import TransferConfig
 
 from safeclient._boto.credentials import shared_credentials
-from safeclient._boto.environment import Environment, environment_digest
-from safeclient._boto.registry import ResolvedConfig, new_session, thread_client
+from safeclient._boto.environment import Changes, Environment, environment_digest
+from safeclient._boto.registry import ResolvedConfig, SharedSession, thread_cache
+from safeclient._errors import InvalidArgumentError
+from safeclient._util.arguments import check_optional, wrong_type
 from safeclient._util.lru import LRUCache
 
 _log = logging.getLogger("safeclient")
-_ENDPOINT_ARGUMENT = 4  # where `endpoint_url` stands after the service's name
+_KEYS = "aws_access_key_id", "aws_secret_access_key", "aws_session_token"
+_ARGUMENTS = "region_name", "api_version", "use_ssl", "verify", "endpoint_url", *_KEYS, "config"
 _TRANSFERS = {"copy", "download_file", "download_fileobj", "upload_file", "upload_fileobj"}
 _FACTORIES = {"get_paginator", "get_waiter"}
 _resolved: LRUCache[ResolvedConfig] = LRUCache(256)
+_unsigned = functools.partial(pkgutil.resolve_name, "botocore:UNSIGNED")
 
 
 def client(service_name: str, *arguments: Any, profile: str | None = None, **keywords: Any) -> Any:
@@ -35,15 +40,26 @@ def client(service_name: str, *arguments: Any, profile: str | None = None, **key
     The result is safe to share between threads, to keep across a fork and to pickle. A pickle
     holds the arguments, keys among them if you passed any, and nothing that was looked up.
     """
+    if not isinstance(service_name, str):
+        raise wrong_type("service_name", 'a name, such as "s3"', service_name)
+    given = dict(zip(_ARGUMENTS, arguments, strict=False), profile=profile) | keywords
+    for name in "profile", "region_name", "api_version", "endpoint_url", *_KEYS:
+        check_optional(name, given.get(name), str, "a str")
+    check_optional("config", given.get("config"), botocore.config.Config, "a botocore Config")
     pickled = io.BytesIO()
-    _ArgumentPickler(pickled).dump((service_name, arguments, dict(sorted(keywords.items()))))
+    try:
+        _ArgumentPickler(pickled).dump((service_name, arguments, dict(sorted(keywords.items()))))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise InvalidArgumentError(f"a client's arguments must be picklable: {error}") from None
     proxy = _ClientProxy(profile, pickled.getvalue())
-    proxy._real()  # so that bad arguments fail here, as they do in boto3
-    if service_name == "s3" and os.environ.get("S3_ENDPOINT_URL"):
-        given = keywords.get("endpoint_url") or any(arguments[_ENDPOINT_ARGUMENT:][:1])
-        if not given and not proxy._resolved.get("endpoint_url"):
-            _warn_of_ignored_endpoint()
+    proxy.real_object()  # so that bad arguments fail here, as they do in boto3
+    has_endpoint = given.get("endpoint_url") or proxy.resolved.get("endpoint_url")
+    if service_name == "s3" and os.environ.get("S3_ENDPOINT_URL") and not has_endpoint:
+        _warn_of_ignored_endpoint()
     return proxy
+
+
+client.__module__ = "safeclient"
 
 
 @functools.cache  # once
@@ -54,27 +70,23 @@ def _warn_of_ignored_endpoint() -> None:
     )
 
 
-def _unsigned() -> Any:
-    return botocore.UNSIGNED
-
-
 class _ArgumentPickler(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
         return (_unsigned, ()) if value is botocore.UNSIGNED else NotImplemented
 
 
 class _Proxy:
-    def _real(self) -> Any:
+    def real_object(self) -> Any:
         raise NotImplementedError
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        value = getattr(self._real(), name)
+        value = getattr(self.real_object(), name)
         return _MethodProxy(self, name) if inspect.ismethod(value) else value
 
     def __dir__(self) -> list[str]:
-        return dir(self._real())
+        return dir(self.real_object())
 
 
 class _ClientProxy(_Proxy):
@@ -83,29 +95,29 @@ class _ClientProxy(_Proxy):
         profile: str | None,
         pickled: bytes,
         resolved: ResolvedConfig | None = None,
-        environment: Environment | None = None,
+        environment: Environment | Changes | None = None,
     ) -> None:
         self._profile, self._pickled = profile, pickled
         given = tuple((resolved or {}).items())
-        self._environment = environment or Environment.capture()
+        self._environment = Environment.of(environment)
         digests = hashlib.sha256(pickled).digest(), environment_digest()
         self._key = profile, self._environment, digests, given
-        self._resolved = _resolved.get(self._key, lambda: dict(given))
+        self.resolved = _resolved.get(self._key, lambda: dict(given))
         self._shared = shared_credentials(profile, self._environment)
 
-    def _real(self) -> Any:
-        return thread_client(self._key, self._build)
+    def real_object(self) -> Any:
+        return thread_cache().clients.get(self._key, self._build)
 
     def _build(self) -> Any:
         service_name, arguments, keywords = pickle.loads(self._pickled)
-        session = new_session(self._profile, None, self._shared, self._resolved, self._environment)
-        return session.client(service_name, *arguments, **keywords)
+        session = SharedSession(self._profile, None, self._shared, self._environment, self.resolved)
+        return session.wrap().client(service_name, *arguments, **keywords)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _ClientProxy, (self._profile, self._pickled, self._resolved, self._environment)
+        return _ClientProxy, (self._profile, self._pickled, self.resolved, self._environment)
 
     def __repr__(self) -> str:
-        return f"safeclient.client({pickle.loads(self._recipe)[0]!r})"
+        return f"safeclient.client({pickle.loads(self._pickled)[0]!r})"
 
 
 class _MethodProxy:
@@ -113,7 +125,7 @@ class _MethodProxy:
         self._owner, self.__name__ = owner, name
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        method = getattr(self._owner._real(), self.__name__)
+        method = getattr(self._owner.real_object(), self.__name__)
         if self.__name__ in _TRANSFERS:
             call = inspect.signature(method).bind(*arguments, **keywords)
             call.arguments["Config"] = _without_silent_crt(call.arguments.get("Config"))
@@ -130,8 +142,8 @@ class _HelperProxy(_Proxy):
     def __init__(self, owner: _Proxy, factory: str, name: str) -> None:
         self._owner, self._factory, self._name = owner, factory, name
 
-    def _real(self) -> Any:
-        return getattr(self._owner._real(), self._factory)(self._name)
+    def real_object(self) -> Any:
+        return getattr(self._owner.real_object(), self._factory)(self._name)
 
 
 def _without_silent_crt(config: TransferConfig | None) -> TransferConfig:

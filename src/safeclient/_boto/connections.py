@@ -1,59 +1,71 @@
-"""botocore's connections, kept clear of forks and sharing their trusted certificates."""
+"""botocore's connections: clear of forks and signals, and sharing their trusted certificates."""
 
+import contextlib
 import functools
+import queue
 from typing import Any
 
-from botocore.awsrequest import (
-    AWSHTTPConnection,
-    AWSHTTPConnectionPool,
-    AWSHTTPSConnection,
-    AWSHTTPSConnectionPool,
-)
+from botocore.awsrequest import AWSHTTPConnectionPool, AWSHTTPSConnectionPool
 
+from safeclient._boto import compat
 from safeclient._http.connect import CONNECT_SECONDS
 from safeclient._http.tls import tls_context
 from safeclient._os.fork import delay_fork
 
+_MOST_POOLS = 10  # as in urllib3
 
-class _ForgetsEarlyReplies:
-    """Older botocores give an upload the status of an earlier one that was refused unread."""
 
+class _SafeConnection:
     def request(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        self.response_class = self._original_response_cls
+        # Older botocores give an upload the status of an earlier one that was refused unread.
+        self.response_class = type(self).response_class
         return super().request(*arguments, **keywords)  # type: ignore[misc]
 
-
-class _Plain(_ForgetsEarlyReplies, AWSHTTPConnection):  # type: ignore[misc]
-    def connect(self) -> None:
-        with delay_fork(CONNECT_SECONDS):
-            super().connect()
-
-
-class _Secure(_ForgetsEarlyReplies, AWSHTTPSConnection):  # type: ignore[misc]
-    ca_certs: str | None
-
-    def connect(self) -> None:
+    def connect(self: Any) -> None:
         # urllib3 would parse the bundle again for each connection: 50 ms and 0.7 MiB.
-        if (bundle := self.ca_certs) and not self.cert_file and not self.proxy:
-            self.ssl_context = tls_context(bundle, "botocore")
-            self.ca_certs = None
+        if (bundle := getattr(self, "ca_certs", None)) and not self.cert_file and not self.proxy:
+            self.ssl_context, self.ca_certs = tls_context(bundle, "botocore"), None
         with delay_fork(CONNECT_SECONDS):
-            super().connect()
+            super().connect()  # type: ignore[misc]
 
 
-def use_safe_connections(client: Any, mixin: type | None = None) -> None:
-    """Call before the client's first request. `mixin` is added to the connections' classes."""
-    client._endpoint.http_session._pool_classes_by_scheme.update(_pool_classes(mixin))
+class _LockFreeQueue:
+    """A pool's idle connections. A signal handler would wait for ever for urllib3's mutex."""
+
+    def __init__(self, maxsize: int) -> None:
+        self.maxsize, self.queue = maxsize, list[object]()
+        self.qsize = self.queue.__len__
+
+    def get(self, block: bool = False, timeout: object = None) -> object:
+        with contextlib.suppress(IndexError):
+            return self.queue.pop()
+        raise queue.Empty  # botocore's pools never block
+
+    def put(self, connection: object, block: bool = False) -> None:
+        if len(self.queue) >= self.maxsize:
+            raise queue.Full
+        self.queue.append(connection)
+
+
+class _LockFreePools(dict[object, object]):
+    """A client's pools, one to a host. The threads that a handler waits for need them too."""
+
+    lock = contextlib.nullcontext()
+
+    def __setitem__(self, host: object, pool: object) -> None:
+        self.setdefault(host, pool)
+        for oldest in list(self)[:-_MOST_POOLS]:
+            self.pop(oldest, None)
+
+
+def use_safe_connections(client: Any, *mixins: type) -> None:
+    """Call before the client's first request. `mixins` are added to the connections' classes."""
+    for scheme, pool in ("http", AWSHTTPConnectionPool), ("https", AWSHTTPSConnectionPool):
+        compat.POOL_CLASSES.get(client)[scheme] = _pool_class(pool, mixins)
+    compat.POOLS.set(client, _LockFreePools())
 
 
 @functools.cache
-def _pool_classes(mixin: type | None) -> dict[str, type]:
-    def pool_of(pool: type, connection: type) -> type:
-        if mixin:
-            connection = type("Connection", (mixin, connection), {})
-        return type(pool.__name__, (pool,), {"ConnectionCls": connection})
-
-    return {
-        "http": pool_of(AWSHTTPConnectionPool, _Plain),
-        "https": pool_of(AWSHTTPSConnectionPool, _Secure),
-    }
+def _pool_class(pool: Any, mixins: tuple[type, ...]) -> type:
+    connection = type("Connection", (*mixins, _SafeConnection, pool.ConnectionCls), {})
+    return type(pool.__name__, (pool,), {"ConnectionCls": connection, "QueueCls": _LockFreeQueue})

@@ -5,13 +5,17 @@ forked child must not inherit, and never notice that a file or variable was rewr
 """
 
 import re
+import sys
 import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import botocore.credentials
 import botocore.exceptions
 
-from safeclient._boto.credential_failures import FailureKind, LookupFailed, ProviderObserver
+from safeclient._boto import compat
+from safeclient._boto.causes import drop_tracebacks, raise_wrapped_interrupt
+from safeclient._boto.credential_failures import LookupFailed, ProviderObserver
 from safeclient._boto.environment import Environment
 from safeclient._boto.session import LightSession
 from safeclient._errors import CredentialsError
@@ -61,18 +65,16 @@ def schedule(now: float, expiry: float) -> tuple[float, float]:
     return expiry - min(lifetime / 2, _LONGEST_LEAD), expiry - min(lifetime / 10, 30)
 
 
-def look_up(
-    profile: str | None, environment: Environment, regions: Iterable[str] = ()
-) -> Credentials:
-    """`regions` are those of the clients that sign with the keys. Raises `LookupFailed`."""
-    observer = None
+def look_up(profile: str | None, environment: Environment, regions: Iterable[str]) -> Credentials:
+    """`regions` are those of the clients that sign with the result. Raises `LookupFailed`."""
+    session, observer, callers = None, ProviderObserver(), sys.exc_info()[1]
     try:
         with delay_fork(1):
             session = LightSession(profile, None, environment)
             _choose_sts_region(session, regions)
             chain = session.get_component("credential_provider")
-            _apply(environment, chain, is_named=bool(profile or environment.profile))
-            observer = ProviderObserver(session, chain)
+            _apply(environment, chain, profile)
+            observer.attach(session, chain)
             if found := chain.load_credentials():
                 return _credentials_of(found)
         if observer.metadata_trouble:
@@ -81,9 +83,12 @@ def look_up(
             )
         raise botocore.exceptions.NoCredentialsError
     except Exception as error:
-        raise LookupFailed(
-            error, observer.classify(error) if observer else FailureKind.PERMANENT
-        ) from None
+        raise_wrapped_interrupt(error, callers)
+        drop_tracebacks(error, callers)
+        raise LookupFailed(error, observer.classify(error)) from None
+    finally:
+        if session:
+            session.__dict__.clear()  # its parts point back at it, which would need the collector
 
 
 def _choose_sts_region(session: LightSession, regions: Iterable[str]) -> None:
@@ -93,26 +98,27 @@ def _choose_sts_region(session: LightSession, regions: Iterable[str]) -> None:
         session.set_config_variable("region", next(filter(_is_aws_region, known), known[0]))
 
 
-def _apply(environment: Environment, chain: Any, is_named: bool) -> None:
+def _apply(environment: Environment, chain: Any, profile: str | None) -> None:
     """For the providers that read `os.environ` past the session. Keys alone still come from it."""
     variables = environment.variables()
-    chain.get_provider("container-role")._environ = variables
-    instance = chain.get_provider("iam-role")._role_fetcher
-    instance._disabled |= variables.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true"
-    web = chain.get_provider("assume-role-with-web-identity")
-    if not web._disable_env_vars:
-        web._get_env_config = lambda key: variables.get(web._CONFIG_TO_ENV_VAR[key])
+    compat.CONTAINER_VARIABLES.set(chain.get_provider("container-role"), variables)
+    if variables.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
+        compat.INSTANCE_DISABLED.set(chain.get_provider("iam-role"), True)
+    if profile is None:  # otherwise botocore ignores the variables
+        web = chain.get_provider("assume-role-with-web-identity")
+        compat.WEB_IDENTITY_VARIABLE.set(web, lambda key: variables.get(f"AWS_{key.upper()}"))
     if not environment.had_keys and chain.providers[0].METHOD == "env":
         # Keys that were set later may be another account's, so they are the last resort.
         later = chain.providers.pop(0)
-        if not is_named:
+        if not environment.profile:
             chain.providers.append(later)
 
 
 def _credentials_of(found: Any) -> Credentials:
+    expires = isinstance(found, botocore.credentials.RefreshableCredentials)
     # The public call would fetch short-lived keys a second time.
-    frozen = getattr(found, "_frozen_credentials", None) or found.get_frozen_credentials()
-    now, expiry = time.time(), getattr(found, "_expiry_time", None)
+    frozen = (expires and compat.FROZEN.get(found)) or found.get_frozen_credentials()
+    now, expiry = time.time(), expires and compat.EXPIRY.get(found)
     return Credentials(
         *cleaned(frozen.access_key, frozen.secret_key, frozen.token),
         getattr(frozen, "account_id", None),

@@ -1,23 +1,23 @@
-"""Memory through which a process and all its forks share the newest keys.
+"""Memory through which a process and all its forks share the newest credentials.
 
 Invariants:
-- It is anonymous memory: keys reach no file and no unrelated process.
+- It is anonymous memory: credentials reach no file and no unrelated process.
 - The lock only saves lookups. It dies with its holder, and a process that cannot get it goes on.
 - A record that a kill or a race has torn reads as no record.
 """
 
-import contextlib
 import fcntl
 import json
 import mmap
 import os
 import struct
-import time
 import weakref
 import zlib
-from collections.abc import Iterator
 
 from safeclient._boto.credential_chain import Credentials
+from safeclient._errors import suppress
+from safeclient._os.file_locks import try_lock
+from safeclient._os.wait import polls
 
 _HEADER = struct.Struct("II")  # length and CRC of the record
 _SIZE = 64 * 1024
@@ -32,22 +32,13 @@ class SharedCredentialSlot:
         os.close(unused)
         weakref.finalize(self, os.close, self._lock).atexit = False
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        deadline = time.monotonic() + _LONGEST_WAIT
-        while not self._try(fcntl.LOCK_EX | fcntl.LOCK_NB) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        try:
-            yield
-        finally:
-            self._try(fcntl.LOCK_UN)
+    def lock(self) -> None:
+        with suppress(OSError):
+            any(try_lock(self._lock, call=fcntl.lockf) for _ in polls(_LONGEST_WAIT))
 
-    def _try(self, operation: int) -> bool:
-        try:
-            fcntl.lockf(self._lock, operation)
-        except OSError as error:
-            return not isinstance(error, BlockingIOError | PermissionError)
-        return True
+    def unlock(self) -> None:
+        with suppress(OSError):
+            fcntl.lockf(self._lock, fcntl.LOCK_UN)
 
     def read(self) -> Credentials | None:
         length, crc = _HEADER.unpack_from(self._memory)

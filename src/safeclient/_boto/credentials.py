@@ -2,48 +2,55 @@
 
 Invariants:
 - `_current` is an immutable value, replaced whole, so readers take no lock and a child can keep it.
-- A process runs one lookup at a time, on a thread of its own: requests go on with the old keys
-  meanwhile, and a source that hangs cannot outlast a caller's deadline.
+- A process runs one lookup at a time, as a task that no caller can cancel: requests go on with the
+  old credentials meanwhile, and a source that hangs cannot outlast a caller's deadline.
 - A pickle holds the profile's name and the `Environment`, and nothing that was looked up.
 """
 
-import concurrent.futures
-import contextlib
 import contextvars
+import copy
 import logging
 import os
-import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import botocore.credentials
 
 from safeclient._boto.credential_chain import Credentials, look_up
-from safeclient._boto.credential_failures import FailureKind, LookupFailed
+from safeclient._boto.credential_failures import PERMANENT, TRANSIENT, UNCLEAR, LookupFailed
 from safeclient._boto.credential_slot import SharedCredentialSlot
-from safeclient._boto.environment import Environment, environment_digest
-from safeclient._errors import CredentialsError, NoProgressError, SafeClientError
+from safeclient._boto.environment import Changes, Environment, environment_digest
+from safeclient._errors import CredentialsError, NoProgressError, suppress
 from safeclient._os.fork import ProcessLocal
-from safeclient._os.wait import Deadline, sleep
-from safeclient._request.retry import RetryPolicy
+from safeclient._os.setup_lock import SetupLock
+from safeclient._os.thread_pool import Task
+from safeclient._os.wait import SLICE, CancelScope, Deadline, check_cancelled, sleep
+from safeclient._request.retry import retry
 from safeclient._util.lru import LRUCache
 from safeclient._util.text import printable
 
 _log = logging.getLogger("safeclient")
-backoff = RetryPolicy().backoff
+CLIENT_TIMEOUT = 60.0  # a boto3 client has none of its own for a lookup
 _HUNG_LOOKUP_SECONDS = 120.0
 _SECONDS_BETWEEN_FORCED_LOOKUPS = 0.5
-# For a failure that may or may not pass. The time spares a helper that asks a person.
-_FEW_TRIES, _FEW_TRIES_SECONDS = 5, 10.0
+_UNCLEAR_SECONDS = 10.0  # spares a helper that asks a person
 
 last_signed_with = contextvars.ContextVar[Credentials | None]("last_signed_with", default=None)
 
 
-class _Running:
+class _Lookups:
+    """One process's, one at a time."""
+
     def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.lookup: concurrent.futures.Future[Credentials] | None = None
-        self.since = 0.0
+        self.lock, self.hung_at = SetupLock(), 0.0
+        self.last: Task[None] | None = None
+
+    def join_or_start(self, job: Callable[[], None]) -> Task[None]:
+        if self.last is None or self.last.done or time.monotonic() > self.hung_at:
+            self.hung_at = time.monotonic() + _HUNG_LOOKUP_SECONDS
+            self.last = Task(job, CancelScope(None)).start(urgent=True)
+        return self.last
 
 
 class SharedCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
@@ -51,11 +58,11 @@ class SharedCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
         self._profile, self._environment = profile, environment
         self._regions: tuple[str, ...] = ()
         self._slot = SharedCredentialSlot()
-        self._running = ProcessLocal(_Running)
+        self._lookups = ProcessLocal(_Lookups)
         self._current: Credentials | None = None
         if profile is None and environment.had_keys and os.environ.get("AWS_ACCESS_KEY_ID"):
-            with contextlib.suppress(Exception):  # the first use meets it again, and reports it
-                self._current = look_up(None, environment)  # now, while the keys are still these
+            with suppress(LookupFailed):  # the first use meets it again, and reports it
+                self._current = look_up(None, environment, ())  # while the variables are these
 
     def note_region(self, region: str | None) -> None:
         """Of a client that is about to sign with these keys. It helps to pick the STS endpoint."""
@@ -65,7 +72,7 @@ class SharedCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
     def current(self, deadline: Deadline | None = None) -> Credentials:
         credentials, now = self._current, time.time()
         if credentials is None or now >= credentials.usable_until:
-            return self._wait_for_newer(credentials, deadline or Deadline(60))
+            return self._wait_for_newer(credentials, deadline or Deadline(CLIENT_TIMEOUT))
         if now >= credentials.refresh_at:
             self._start_lookup(credentials)
         return credentials
@@ -73,7 +80,7 @@ class SharedCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
     def replace(self, rejected: Credentials, deadline: Deadline) -> bool:
         """Look again, since the server refused `rejected`. Says whether there are other keys."""
         if self._current is rejected:
-            time.sleep(max(0, rejected.found_at + _SECONDS_BETWEEN_FORCED_LOOKUPS - time.time()))
+            sleep(rejected.found_at + _SECONDS_BETWEEN_FORCED_LOOKUPS - time.time(), deadline)
         if self._current is rejected:
             self._wait_for_newer(rejected, deadline)
         return not self.current(deadline).same_secret(rejected)
@@ -89,66 +96,65 @@ class SharedCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
         return not self.current(deadline).same_secret(rejected)
 
     def _wait_for_newer(self, old: Credentials | None, deadline: Deadline) -> Credentials:
-        failures, cause = 0, "no answer"
-        doubts, doubt_until = 0, 0.0
-        while deadline.left() > 0:
-            lookup, asked_at = self._start_lookup(old), time.monotonic()
-            if not concurrent.futures.wait([lookup], deadline.allot(_HUNG_LOOKUP_SECONDS)).done:
-                continue
-            if (error := lookup.exception()) is None:
-                return lookup.result()
-            failures, cause = failures + 1, printable(str(error).strip())
-            kind = FailureKind.PERMANENT
-            if isinstance(error, LookupFailed):
-                kind, error = error.kind, error.error
-            # A source that has worked before gets the benefit of the doubt for a few tries. An
-            # instance's role gets it for good, since its failures all read "no credentials".
-            if kind is not FailureKind.TRANSIENT and not (old and old.source == "iam-role"):
-                doubts, doubt_until = doubts + 1, doubt_until or asked_at + _FEW_TRIES_SECONDS
-                used_up = doubts == _FEW_TRIES or (not old and time.monotonic() > doubt_until)
-                if used_up or (kind is FailureKind.PERMANENT and not old):
-                    raise CredentialsError(f"no usable credentials: {cause}") from error
+        cause, policy, unclear_from = "no answer", TRANSIENT, 0.0
+
+        def attempt() -> Credentials:
+            nonlocal cause, policy, unclear_from
+            lookup, left_at_start = self._start_lookup(old), deadline.left()
+            while not lookup.wait(deadline.allot(SLICE)):
+                check_cancelled()
+                if deadline.left() <= 0:
+                    raise CredentialsError(cause)
+                lookup = self._start_lookup(old)  # the same one, unless that has hung
+            if (failure := lookup.error) is None and self._current:
+                return self._current
+            if not isinstance(failure, LookupFailed):  # a signal cut it short, in the main thread
+                failure = LookupFailed(failure or InterruptedError(), UNCLEAR)
+            cause, policy = printable(str(failure).strip()), failure.policy
+            if old and policy is not TRANSIENT:
+                # A source that has worked before gets the benefit of the doubt for a few tries. An
+                # instance's role gets it for good, since its failures all read "no credentials".
+                policy = TRANSIENT if old.source == "iam-role" else UNCLEAR
+            elif policy is UNCLEAR:
+                unclear_from = unclear_from or left_at_start
+                policy = PERMANENT if unclear_from - deadline.left() > _UNCLEAR_SECONDS else policy
+            raise CredentialsError(f"no usable credentials: {cause}") from failure.error
+
+        def log(error: Exception, failures: int, pause: float) -> float:
             _log.info("retrying the credential lookup: %s", cause)
-            sleep(backoff(failures + 2, deadline.left()), deadline)
+            return pause
+
+        try:
+            return retry(
+                attempt,
+                lambda error: policy if isinstance(error, CredentialsError) else PERMANENT,
+                deadline,
+                log,
+            )
+        except CredentialsError:
+            if policy is PERMANENT or deadline.left() > 0:
+                raise
         raise NoProgressError(f"no credentials in time: {cause}")
 
-    def _start_lookup(self, old: Credentials | None) -> "concurrent.futures.Future[Credentials]":
-        running = self._running.get()
-        with running.lock:
-            lookup, now = running.lookup, time.monotonic()
-            if lookup and not lookup.done() and now < running.since + _HUNG_LOOKUP_SECONDS:
-                return lookup
-            lookup = running.lookup = concurrent.futures.Future()
-            running.since = now
-        try:
-            name = "safeclient-credentials"
-            threading.Thread(target=self._run, args=(lookup, old), name=name, daemon=True).start()
-        except RuntimeError:  # the interpreter is shutting down
-            self._run(lookup, old)
-        return lookup
+    def _start_lookup(self, old: Credentials | None) -> Task[None]:
+        lookups = self._lookups.get()
+        return lookups.lock.run(lambda: lookups.join_or_start(lambda: self._renew(old)))
 
-    def _run(
-        self, lookup: "concurrent.futures.Future[Credentials]", old: Credentials | None
-    ) -> None:
+    def _renew(self, old: Credentials | None) -> None:
         try:
-            with self._slot.locked():
-                credentials = self._slot.read()
-                if (
-                    credentials is None
-                    or credentials == old
-                    or time.time() >= credentials.refresh_at
-                ):
-                    credentials = self._look_up(credentials or old)
-                    self._slot.write(credentials)
-            self._current = credentials
-            lookup.set_result(credentials)
-        except Exception as error:
-            lookup.set_exception(error)
+            self._slot.lock()
+            newest = self._slot.read()
+            if newest is None or newest == old or time.time() >= newest.refresh_at:
+                newest = self._look_up(newest or old)
+                self._slot.write(newest)
+            self._current = newest
+        finally:
+            self._slot.unlock()
 
     def _look_up(self, old: Credentials | None) -> Credentials:
         try:
             return look_up(self._profile, self._environment, self._regions)
-        except Exception as error:
+        except LookupFailed as error:
             now = time.time()
             if old is None or not old.refresh_at <= now < old.usable_until:
                 raise
@@ -160,8 +166,9 @@ class SharedCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
     def get_frozen_credentials(self) -> Any:
         try:
             credentials = self.current()
-        except SafeClientError as error:
-            raise error.__cause__ or error from None  # boto3's callers catch botocore's errors
+        except CredentialsError as error:
+            # boto3's callers catch botocore's errors. All who waited share this one, hence a copy.
+            raise copy.copy(error.__cause__ or error) from None
         last_signed_with.set(credentials)
         frozen = botocore.credentials.ReadOnlyCredentials
         return frozen(*(getattr(credentials, field) for field in frozen._fields))
@@ -180,8 +187,8 @@ _shared: LRUCache[SharedCredentials] = LRUCache(32)
 
 
 def shared_credentials(
-    profile: str | None, environment: Environment | None = None
+    profile: str | None, environment: Environment | Changes | None = None
 ) -> SharedCredentials:
-    kept = environment or Environment.capture()
+    kept = Environment.of(environment)
     key = profile, kept, environment_digest()
     return _shared.get(key, lambda: SharedCredentials(profile, kept))

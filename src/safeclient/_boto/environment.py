@@ -49,7 +49,7 @@ _KEPT = _ON_ANY_MACHINE | {
 _KEYS = "keys"  # stands among the variables for AWS_ACCESS_KEY_ID, with a digest for its value
 _may_hold_secret = re.compile(r"https?://.*[@?]", re.IGNORECASE).match
 
-_Changes = dict[str, str | None]  # None unsets
+Changes = dict[str, str | None]  # what an `Environment` is pickled as. None unsets
 
 
 def environment_digest() -> bytes:
@@ -78,8 +78,15 @@ class Environment:
     values: frozenset[tuple[str, str]] = dataclasses.field(repr=False)
 
     @classmethod
-    def capture(cls) -> "Environment":
-        return cls(frozenset(_read().items()))
+    def of(cls, changes: "Environment | Changes | None" = None) -> "Environment":
+        """This process's variables, under any `changes` from a pickle."""
+        if isinstance(changes, Environment):
+            return changes
+        here = _read()
+        if changes and changes.get(_KEYS) not in {None, here.get(_KEYS)}:
+            _warn_of_other_keys()
+        merged = (here | (changes or {})).items()
+        return cls(frozenset((name, value) for name, value in merged if value is not None))
 
     @property
     def had_keys(self) -> bool:
@@ -103,21 +110,13 @@ class Environment:
             changed.discard(_KEYS)
         return self._reduce(changed | (then.keys() & _ON_ANY_MACHINE))
 
-    def _reduce_for_worker(self) -> Any:
+    def reduce_for_worker(self) -> Any:
         return self._reduce({*dict(self.values), *_read(), *_KEPT, _KEYS, "AWS_ENDPOINT_URL"})
 
     def _reduce(self, names: set[str]) -> tuple[object, ...]:
         then = dict(self.values)
         safe = (name for name in sorted(names) if not _may_hold_secret(then.get(name, "")))
-        return _restore, ({name: then.get(name) for name in safe},)
-
-
-def _restore(changes: _Changes) -> Environment:
-    here = _read()
-    if changes.get(_KEYS) not in {None, here.get(_KEYS)}:
-        _warn_of_other_keys()
-    merged = here | changes
-    return Environment(frozenset((k, value) for k, value in merged.items() if value is not None))
+        return dict, ({name: then.get(name) for name in safe},)
 
 
 @functools.cache  # once
@@ -129,4 +128,4 @@ def _warn_of_other_keys() -> None:
     )
 
 
-ForkingPickler.register(Environment, Environment._reduce_for_worker)
+ForkingPickler.register(Environment, Environment.reduce_for_worker)

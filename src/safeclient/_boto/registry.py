@@ -9,20 +9,23 @@ Invariants:
 """
 
 import collections
+import contextlib
 import os
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import boto3
 import botocore.configprovider
 import botocore.exceptions
 
+from safeclient._boto import compat
 from safeclient._boto.credentials import SharedCredentials, shared_credentials
 from safeclient._boto.environment import Environment, environment_digest
 from safeclient._boto.renewal import resend_after_renewal
 from safeclient._boto.session import LightSession
 from safeclient._os.fork import ProcessLocal
+from safeclient._util.arguments import check_optional
 from safeclient._util.lru import LRUCache
 
 _KEPT_PER_THREAD = 64
@@ -32,24 +35,26 @@ _SPARE_THREADS = 16
 ResolvedConfig = dict[str, str | None]
 
 
-class _SessionWithSharedCredentials(LightSession):
+class SharedSession(LightSession):
+    """Signs with `shared`. With `resend`, a request is repeated once credentials are renewed."""
+
     def __init__(
         self,
         profile: str | None,
         region: str | None,
         shared: SharedCredentials,
-        resolved: ResolvedConfig | None,
-        environment: Environment | None,
-        resend: bool,
+        environment: Environment | None = None,
+        resolved: ResolvedConfig | None = None,
+        resend: bool = True,
     ) -> None:
         super().__init__(profile, region, environment)
-        self._resolved, self._resend = resolved, resend
-        self._keep_first(self.get_component("config_store"), "region")
-        self._shared = self._credentials = shared
+        self._shared, self._resolved, self._resend = shared, resolved, resend
         self._creating_client = False
+        self._keep_first(self.get_component("config_store"), "region")
+        compat.CREDENTIALS.set(self, shared)
 
-    def _add_configured_endpoint_provider(self, client_name: str, config_store: Any) -> None:
-        super()._add_configured_endpoint_provider(client_name, config_store)
+    def choose_endpoint(self, client_name: str, config_store: Any) -> None:
+        super().choose_endpoint(client_name, config_store)
         self._keep_first(config_store, "endpoint_url")
 
     def _keep_first(self, store: Any, name: str) -> None:
@@ -58,12 +63,12 @@ class _SessionWithSharedCredentials(LightSession):
             store.set_config_provider(name, botocore.configprovider.ConstantProvider(value))
 
     def create_client(self, *arguments: Any, **keywords: Any) -> Any:
-        self._creating_client = True
         try:
+            self._creating_client = True
             client = super().create_client(*arguments, **keywords)
         finally:
             self._creating_client = False
-        if client._request_signer._credentials is self._shared:
+        if compat.SIGNS_WITH.get(client) is self._shared:
             shared, region = self._shared, client.meta.region_name
             client.meta.events.register("before-sign", lambda **_: shared.note_region(region))
             if self._resend:
@@ -72,67 +77,52 @@ class _SessionWithSharedCredentials(LightSession):
 
     def get_credentials(self) -> Any:
         """A client looks its keys up when it first signs. Anyone else is told now, as by boto3."""
-        if self._credentials is self._shared and not self._creating_client:
+        credentials = super().get_credentials()
+        if credentials is self._shared and not self._creating_client:
             self._shared.note_region(self.get_config_variable("region"))
             try:
                 self._shared.get_frozen_credentials()
             except botocore.exceptions.NoCredentialsError:
                 return None
-        return self._credentials
-
-
-def new_session(
-    profile: str | None,
-    region: str | None,
-    shared: SharedCredentials,
-    resolved: ResolvedConfig | None = None,
-    environment: Environment | None = None,
-    resend: bool = True,
-) -> boto3.Session:
-    session = _SessionWithSharedCredentials(profile, region, shared, resolved, environment, resend)
-    return session.wrap()
-
-
-class _ThreadCache:
-    def __init__(self, clients: LRUCache[Any]) -> None:
-        self.sessions: LRUCache[boto3.Session] = LRUCache(_KEPT_PER_THREAD)
-        self.clients = clients
+        return credentials
 
 
 class _Registry:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.local = threading.local()
-        self.in_use: set[_ThreadCache] = set()
+        self.in_use: set[LRUCache[Any]] = set()
         self.spare: collections.deque[LRUCache[Any]] = collections.deque(maxlen=_SPARE_THREADS)
 
 
-class _ThreadSentinel:
-    """Lives in a thread-local, to learn when its thread ends."""
+class _ThreadCache:
+    """Lives in a thread-local, and so is dropped when its thread ends."""
+
+    registry: _Registry | None = None  # until it is whole
 
     def __init__(self, registry: _Registry) -> None:
-        try:
-            clients = registry.spare.pop()
-        except IndexError:
-            clients = LRUCache(_KEPT_PER_THREAD)
-        self.registry, self.cache = registry, _ThreadCache(clients)
-        registry.in_use.add(self.cache)
+        self.sessions: LRUCache[boto3.Session] = LRUCache(_KEPT_PER_THREAD)
+        self.clients: LRUCache[Any] = LRUCache(_KEPT_PER_THREAD)
+        with contextlib.suppress(IndexError):
+            self.clients = registry.spare.pop()
+        self.registry = registry
+        registry.in_use |= {self.sessions, self.clients}
 
     def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
-        if self.registry.pid == getpid():
-            self.registry.in_use.discard(self.cache)
-            self.registry.spare.append(self.cache.clients)
+        if self.registry and self.registry.pid == getpid():
+            self.registry.in_use -= {self.sessions, self.clients}
+            self.registry.spare.append(self.clients)
 
 
 _registry = ProcessLocal(_Registry)
 
 
-def _thread_cache() -> _ThreadCache:
+def thread_cache() -> _ThreadCache:
     registry = _registry.get()
-    if not hasattr(registry.local, "sentinel"):
-        registry.local.sentinel = _ThreadSentinel(registry)
-    sentinel: _ThreadSentinel = registry.local.sentinel
-    return sentinel.cache
+    if not hasattr(registry.local, "cache"):
+        registry.local.cache = _ThreadCache(registry)
+    cache: _ThreadCache = registry.local.cache
+    return cache
 
 
 def get_session(profile: str | None = None, region: str | None = None) -> boto3.Session:
@@ -142,11 +132,12 @@ def get_session(profile: str | None = None, region: str | None = None) -> boto3.
     sessions share their service models and credentials. Changing an `AWS_*` variable gives a new
     session.
     """
-    return _thread_cache().sessions.get(
+    check_optional("profile", profile, str, "a name")
+    check_optional("region", region, str, "a name")
+    return thread_cache().sessions.get(
         (profile, region, environment_digest()),
-        lambda: new_session(profile, region, shared_credentials(profile)),
+        lambda: SharedSession(profile, region, shared_credentials(profile)).wrap(),
     )
 
 
-def thread_client(key: Hashable, make: Callable[[], Any]) -> Any:
-    return _thread_cache().clients.get(key, make)
+get_session.__module__ = "safeclient"

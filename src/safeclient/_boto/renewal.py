@@ -4,13 +4,12 @@ A server that refuses the keys has done nothing, so any operation can be repeate
 beneath the client's methods, and so for paginators, waiters, resources and transfers too.
 """
 
-import contextlib
 import dataclasses
 from typing import Any
 
 from safeclient._boto.credential_chain import Credentials
-from safeclient._boto.credentials import SharedCredentials, last_signed_with
-from safeclient._errors import SafeClientError
+from safeclient._boto.credentials import CLIENT_TIMEOUT, SharedCredentials, last_signed_with
+from safeclient._errors import SafeClientError, suppress
 from safeclient._os.wait import Deadline
 
 _REFUSALS = {
@@ -24,7 +23,6 @@ _REFUSALS = {
     "UnrecognizedClientException",
     "SignatureDoesNotMatch",
 }
-_LOOKUP_SECONDS = 60
 _STATE = "safeclient"
 
 
@@ -41,7 +39,7 @@ def resend_after_renewal(client: Any, shared: SharedCredentials) -> None:
         request = request_dict["context"].get(_STATE)
         if not response or not request or not request.credentials or request.repeated:
             return None
-        with contextlib.suppress(SafeClientError):  # the caller gets the server's refusal
+        with suppress(SafeClientError):  # the caller gets the server's refusal
             # A body that cannot be sent again still gets the keys renewed, for the next call.
             if (
                 _renew(shared, request.credentials, operation, *response)
@@ -67,20 +65,19 @@ def _renew(
         if operation.http.get("method") != "HEAD" or http.status_code not in {400, 403}:
             return False
         if not credentials.are_from_file and not (http.status_code == 400 and credentials.token):
-            return not shared.current(Deadline(_LOOKUP_SECONDS)).same_secret(credentials)
+            return not shared.current(Deadline(CLIENT_TIMEOUT)).same_secret(credentials)
     look = shared.read_again if credentials.are_from_file else shared.replace
-    return look(credentials, Deadline(_LOOKUP_SECONDS))
+    return look(credentials, Deadline(CLIENT_TIMEOUT))
 
 
 def _note_body(params: Any, model: Any, context: Any, **_: object) -> None:
     request = context[_STATE] = _Request()
     body = params.get(model.input_shape and model.input_shape.serialization.get("payload"))
     if hasattr(body, "read"):
-        try:
+        request.start = None
+        with suppress(AttributeError, OSError, ValueError):
             can_seek = body.seekable() if hasattr(body, "seekable") else hasattr(body, "seek")
             request.body, request.start = body, body.tell() if can_seek else None
-        except (AttributeError, OSError, ValueError):
-            request.start = None
 
 
 def _rewind(request: Any, **_: object) -> None:

@@ -64,8 +64,8 @@ class S3Fetcher(BaseFetcher):
         self._connect(complete(given, environment_digest()), timeout, cache)
 
     def _connect(self, settings: Settings, timeout: float, cache: Cache | None) -> None:
-        if settings.environment is None:  # from a pickle that is older than that field
-            settings = dataclasses.replace(settings, environment=Environment.capture())
+        # A pickle gives a dict, or None if it is older than that field.
+        settings = dataclasses.replace(settings, environment=Environment.of(settings.environment))
         self._endpoint = shared_endpoint(settings, environment_digest())
         super().__init__(S3Backend(self._endpoint), timeout, cache)
 

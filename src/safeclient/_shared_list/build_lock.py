@@ -13,8 +13,8 @@ import errno
 import logging
 import socket
 import weakref
-from collections.abc import Iterator
 
+from safeclient._errors import raise_if_interrupt, suppress
 from safeclient._os.file_locks import Descriptor
 from safeclient._os.wait import polls
 from safeclient._shared_list import discovery
@@ -25,40 +25,32 @@ STALL_TIMEOUT = 600.0
 log = logging.getLogger("safeclient")
 
 
-@contextlib.contextmanager
-def held(name: str, label: str, subject: str) -> Iterator[None]:
+def acquire(name: str, label: str, subject: str) -> contextlib.AbstractContextManager[object]:
     """Wait until nobody else holds the lock, or nothing was added under `label` for a long time."""
-    with contextlib.ExitStack() as stack:
-        try:
-            if bound := _wait_to_bind(name, label):
-                stack.enter_context(bound)
-            else:
-                log.warning("The builder of %s has stalled; building another.", subject)
-        except OSError as error:
-            log.warning("Ranks may each keep a copy of %s: no Unix socket (%s).", subject, error)
-        yield
+    try:
+        for _ in polls(STALL_TIMEOUT, lambda: discovery.bytes_written(label)):
+            if bound := _try_to_bind(name):
+                return bound
+        log.warning("The builder of %s has stalled; building another.", subject)
+    except OSError as error:
+        raise_if_interrupt(error)
+        log.warning("Ranks may each keep a copy of %s: no Unix socket (%s).", subject, error)
+    return contextlib.nullcontext()
 
 
 def announce(buffer: Buffer) -> None:
     """Let `is_announced` tell, while the buffer lives. Call both under the list's lock."""
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         if bound := _try_to_bind(f"{buffer.label}-held"):
             weakref.finalize(buffer, bound.close).atexit = False
 
 
 def is_announced(label: str) -> bool:
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         if not (bound := _try_to_bind(f"{label}-held")):
             return True
         bound.close()
     return False
-
-
-def _wait_to_bind(name: str, label: str) -> Descriptor | None:
-    for _ in polls(STALL_TIMEOUT, lambda: discovery.bytes_written(label)):
-        if bound := _try_to_bind(name):
-            return bound
-    return None
 
 
 def _try_to_bind(name: str) -> Descriptor | None:

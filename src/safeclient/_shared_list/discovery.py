@@ -3,9 +3,7 @@
 import os
 import weakref
 from collections.abc import Iterator
-from typing import Any, NoReturn
 
-from safeclient._errors import NotFoundError
 from safeclient._os.memfd import is_sealed
 from safeclient._os.open_files import open_deleted
 from safeclient._shared_list.buffer import Buffer
@@ -35,25 +33,3 @@ def finished(label: str, pid: int | None = None) -> Iterator[Buffer]:
 
 def bytes_written(label: str) -> int:
     return max((os.fstat(fd).st_size for fd, _ in open_deleted(_BEFORE_LABEL + label)), default=0)
-
-
-def _attach(label: str, identity: bytes, path: str) -> Buffer:
-    """Loads the first form of pickle, a handle with no items. Stored pickles name this function."""
-    return find(label, identity) or LostBuffer(label, identity)
-
-
-class LostBuffer(Buffer):
-    """Stands for a handle's lost items, so that the checkpoint around it still loads and saves."""
-
-    def __init__(self, label: str, identity: bytes) -> None:
-        self.label, self.identity = label, identity
-
-    @property
-    def count(self) -> NoReturn:  # type: ignore[override]
-        raise NotFoundError(
-            "this SharedList's items are gone: an earlier safeclient pickled only a handle to them,"
-            " and no process here holds the list. Build the list, or its S3Dataset, again"
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _attach, (self.label, self.identity, "")

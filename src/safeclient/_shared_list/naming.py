@@ -5,9 +5,9 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterator
 
+from safeclient._os.launch import current_scope
 from safeclient._shared_list import build_lock, discovery
 from safeclient._shared_list.buffer import Buffer
-from safeclient._shared_list.launch import current_scope
 
 _uses: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 
@@ -18,7 +18,7 @@ def attach_or_build(name: str, build: Callable[[str], Buffer]) -> tuple[Buffer, 
     # A process's nth list of a name is every other rank's nth, so a name can be used again.
     stem = f"safeclient-list-{_digest(scope.launcher, name, next(_uses[name]))}"
     label = stem + _digest(scope.settings)
-    with build_lock.held(label, label, f"SharedList {name!r}"):
+    with build_lock.acquire(label, label, f"SharedList {name!r}"):
         # Rank 0 may have built it before it chose the settings and started the other ranks.
         found = next(discovery.finished(stem, scope.rank_zero), None) if scope.rank_zero else None
         found = found or next(discovery.finished(label), None)

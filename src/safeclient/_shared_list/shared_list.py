@@ -1,18 +1,15 @@
 """A read-only list that a node holds once."""
 
-import copyreg
 import operator
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import TypeVar, overload
+from typing import Any, TypeVar, cast, overload
 
-from safeclient._errors import InvalidArgumentError
+from safeclient._errors import InvalidArgumentError, suppress
 from safeclient._shared_list import build_lock, discovery, naming, pickling
 from safeclient._shared_list.buffer import Buffer, build, decode, encode
 
 T = TypeVar("T")
-
-copyreg.pickle(Buffer, pickling.reduce)
 
 
 class SharedList(Sequence[T]):
@@ -30,12 +27,15 @@ class SharedList(Sequence[T]):
             Every rank must mean the same items by the name.
     """
 
+    __module__ = "safeclient"
+
     def __init__(
         self, items: Iterable[T] | Callable[[], Iterable[T]], name: str | None = None
     ) -> None:
         if name is None:
             if isinstance(items, SharedList):
-                self._buffer: Buffer = items._buffer
+                other: SharedList[T] = items
+                self._buffer: Buffer = other._buffer
                 return
             buffer = _build_unnamed(items)
         elif isinstance(name, str) and name:
@@ -67,9 +67,12 @@ class SharedList(Sequence[T]):
         return map(decode, map(self._buffer.raw, range(self._buffer.count)))
 
     def __repr__(self) -> str:
-        if isinstance(self._buffer, discovery.LostBuffer):
+        if isinstance(self._buffer, pickling.LostBuffer):
             return f"<{type(self).__name__} whose items are gone>"
         return f"<{type(self).__name__} of {len(self):,} items>"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _buffer=pickling.restore(state["_buffer"]))
 
     def __copy__(self) -> "SharedList[T]":
         return self
@@ -78,16 +81,16 @@ class SharedList(Sequence[T]):
         return self
 
 
-def _iterable(items: object) -> Iterator[object]:
+def _iterable(items: Any) -> Iterator[object]:
     if callable(items) and not isinstance(items, Iterable):
         items = items()
-    if isinstance(items, str | bytes) or not (
-        isinstance(items, Iterable) or hasattr(items, "__getitem__")
-    ):
-        raise InvalidArgumentError(
-            f"a SharedList needs an iterable of items, not one {type(items).__name__}"
-        )
-    return iter(items)
+    problem = f"a SharedList needs an iterable of items, not one {type(items).__name__}"
+    if isinstance(items, str | bytes):
+        raise InvalidArgumentError(problem)
+    try:
+        return cast(Iterator[object], iter(items))
+    except TypeError as error:
+        raise InvalidArgumentError(problem) from error
 
 
 def _build_unnamed(items: object) -> Buffer:
@@ -111,8 +114,7 @@ def _holds(buffer: Buffer, items: Collection[object]) -> bool:
 
 
 def _is_same(raw: bytes, item: object) -> bool:
-    try:
+    with suppress(Exception):  # arrays inside containers refuse to compare
         # Equal items can pickle differently, as sets do from one process to the next.
         return raw == encode(item) or (decode(raw) == item) is True
-    except Exception:  # arrays inside containers refuse to compare
-        return False
+    return False

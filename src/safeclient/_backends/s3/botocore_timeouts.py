@@ -1,19 +1,21 @@
 """Deadlines and size limits for botocore's replies, whose own timeout restarts with every byte."""
 
-import contextlib
 import dataclasses
 import http.client
 import io
 import socket
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from safeclient._backends.s3.errors import LONGEST_ERROR_BODY
+from safeclient._boto import compat
 from safeclient._errors import suppress
 from safeclient._http.connect import connect
 from safeclient._os.wait import SLICE, Deadline, is_cancelled
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass
@@ -32,12 +34,11 @@ class ReadTimer:
 _current = threading.local()  # every request of a client with these responses is `timed`
 
 
-@contextlib.contextmanager
-def timed(timer: ReadTimer) -> Iterator[None]:
+def timed(timer: ReadTimer, action: Callable[[], T]) -> T:
     interrupted = getattr(_current, "timer", None)  # by a signal handler that reads too
     try:
         _current.timer = timer
-        yield
+        return action()
     finally:
         _current.timer = interrupted
 
@@ -108,8 +109,11 @@ class TimedConnection:
 
     response_class = TimedResponse
 
-    def _new_conn(self: Any) -> socket.socket:
-        connection = connect(self._dns_host, self.port, self.timeout)
+    def __init_subclass__(cls) -> None:
+        compat.OPEN_SOCKET.set(cls, cls._open_socket)
+
+    def _open_socket(self: Any) -> socket.socket:
+        connection = connect(compat.DNS_HOST.get(self) or self.host, self.port, self.timeout)
         for option in self.socket_options or ():
             connection.setsockopt(*option)
         return connection

@@ -6,11 +6,11 @@ Invariants:
 - botocore decides every route, so the direct path obeys the same settings as boto3.
 """
 
+import contextlib
 import datetime
 import functools
 import math
 import re
-import threading
 import urllib.parse
 import uuid
 from typing import Any, NamedTuple
@@ -27,13 +27,14 @@ from safeclient._backends.s3.settings import Settings, check_ca_bundle
 from safeclient._backends.s3.url import is_directory_bucket
 from safeclient._boto.connections import use_safe_connections
 from safeclient._boto.credential_chain import Credentials
-from safeclient._boto.credentials import shared_credentials
+from safeclient._boto.credentials import CLIENT_TIMEOUT, shared_credentials
 from safeclient._boto.environment import Environment
-from safeclient._boto.registry import new_session
+from safeclient._boto.registry import SharedSession
 from safeclient._errors import InvalidArgumentError
 from safeclient._http.connection import Address
 from safeclient._http.pool import MOST_CONNECTIONS
 from safeclient._os.fork import ProcessLocal
+from safeclient._os.setup_lock import SetupLock
 from safeclient._os.wait import Deadline
 from safeclient._util.lru import LRUCache
 
@@ -53,23 +54,17 @@ class _Unsent(Exception):
     """Carries a prepared request's URL, signature version and signing scope out of botocore."""
 
 
-class _Clients:
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.routing = threading.RLock()  # taken before `lock`
-        self.built: LRUCache[Any] = LRUCache(16)
-
-
 class Endpoint:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._environment = settings.environment or Environment.capture()
+        self._environment = Environment.of(settings.environment)
         self.shared_credentials = shared_credentials(settings.profile, self._environment)
         self.clock_offset = 0.0
         self.has_answered = False
         self._regions: dict[str, str] = {}
         self._routes: dict[str, Route | None] = {}
-        self._clients = ProcessLocal(_Clients)
+        self._clients: ProcessLocal[LRUCache[Any]] = ProcessLocal(lambda: LRUCache(16))
+        self._lock = ProcessLocal(SetupLock)  # a batch's threads all arrive at once
 
     def credentials(self, deadline: Deadline) -> Credentials | None:
         if self.settings.anonymous:
@@ -85,11 +80,12 @@ class Endpoint:
             return self._routes[bucket]
         except KeyError:
             pass
-        with self._clients.get().routing:  # a batch's threads all arrive at once
-            try:
-                return self._routes[bucket]
-            except KeyError:
-                return self._routes.setdefault(bucket, self._find_route(bucket))
+        return self._lock.get().run(lambda: self._learn_route(bucket))
+
+    def _learn_route(self, bucket: str) -> Route | None:
+        with contextlib.suppress(KeyError):
+            return self._routes[bucket]
+        return self._routes.setdefault(bucket, self._find_route(bucket))
 
     def move(self, bucket: str, region: str | None, deadline: Deadline) -> bool:
         """Follow a redirect, if the bucket's region is given or can be asked for."""
@@ -102,8 +98,9 @@ class Endpoint:
 
     def _ask_for_region(self, bucket: str, deadline: Deadline) -> str | None:
         try:
-            with timed(ReadTimer(deadline.allot(deadline.timeout / 4), deadline)):
-                response = self.client(bucket, deadline.timeout).head_bucket(Bucket=bucket)
+            head = self.client(bucket, deadline.timeout).head_bucket
+            timer = ReadTimer(deadline.allot(deadline.timeout / 4), deadline)
+            response = timed(timer, lambda: head(Bucket=bucket))
         except botocore.exceptions.ClientError as error:
             response = error.response
         except botocore.exceptions.BotoCoreError:
@@ -112,12 +109,9 @@ class Endpoint:
 
     def client(self, bucket: str, timeout: float = _LONGEST_CONNECT) -> Any:
         region = self._regions.get(bucket, self.settings.region)
-        connect_timeout = math.ceil(min(timeout, _LONGEST_CONNECT))
-        clients = self._clients.get()
-        with clients.lock:
-            return clients.built.get(
-                (region, connect_timeout), lambda: self._build(region, connect_timeout)
-            )
+        key = region, math.ceil(min(timeout, _LONGEST_CONNECT))
+        get = functools.partial(self._clients.get().get, key)
+        return get(lambda: self._lock.get().run(lambda: get(lambda: self._build(*key))))
 
     def _build(self, region: str | None, connect_timeout: int) -> Any:
         settings, credentials = self.settings, self.settings.keys
@@ -132,14 +126,18 @@ class Endpoint:
             **({"signature_version": botocore.UNSIGNED} if settings.anonymous else {}),
         )
         try:
-            client = self._new_session(region).client(
-                "s3",
-                endpoint_url=settings.endpoint_url,
-                verify=settings.verify,
-                aws_access_key_id=credentials and credentials.access_key,
-                aws_secret_access_key=credentials and credentials.secret_key,
-                aws_session_token=credentials and credentials.token,
-                config=config,
+            client = (
+                self._new_session(region)
+                .wrap()
+                .client(
+                    "s3",
+                    endpoint_url=settings.endpoint_url,
+                    verify=settings.verify,
+                    aws_access_key_id=credentials and credentials.access_key,
+                    aws_secret_access_key=credentials and credentials.secret_key,
+                    aws_session_token=credentials and credentials.token,
+                    config=config,
+                )
             )
         except (botocore.exceptions.BotoCoreError, ValueError) as error:
             raise InvalidArgumentError(f"cannot make an S3 client: {error}") from None
@@ -154,7 +152,7 @@ class Endpoint:
     def _new_session(self, region: str | None) -> Any:
         settings = self.settings
         make = functools.partial(
-            new_session, settings.profile, region, self.shared_credentials, resend=False
+            SharedSession, settings.profile, region, self.shared_credentials, resend=False
         )
         try:
             return make(environment=self._environment)
@@ -191,7 +189,7 @@ class Endpoint:
         """botocore signs by the local clock only, so sign again where that clock is wrong."""
         scope = request.headers.get("Authorization", "").split(",")[0].split("/")
         if self.clock_offset and scope[-2:] == ["s3", "aws4_request"]:
-            signer = _OffsetSigner(self.credentials(Deadline(60)), "s3", scope[-3])
+            signer = _OffsetSigner(self.credentials(Deadline(CLIENT_TIMEOUT)), "s3", scope[-3])
             signer.offset = datetime.timedelta(seconds=self.clock_offset)
             signer.add_auth(request)
 
@@ -199,10 +197,11 @@ class Endpoint:
 class _OffsetSigner(botocore.auth.S3SigV4Auth):  # type: ignore[misc]
     offset: datetime.timedelta
 
-    def _modify_request_before_signing(self, request: Any) -> None:
+    def canonical_request(self, request: Any) -> Any:
         now = datetime.datetime.now(datetime.timezone.utc) + self.offset
         request.context["timestamp"] = now.strftime(botocore.auth.SIGV4_TIMESTAMP)
-        super()._modify_request_before_signing(request)
+        request.headers.replace_header("X-Amz-Date", request.context["timestamp"])
+        return super().canonical_request(request)
 
 
 def _leave_redirects_to_us(context: dict[str, Any], **_: object) -> None:

@@ -24,7 +24,7 @@ class Settings:
     anonymous: bool
     requester_pays: bool
     verify: bool | str | None
-    keys: Credentials | None = dataclasses.field(repr=False)
+    keys: Credentials | None = dataclasses.field(repr=False)  # stored pickles name the fields
     direct: bool
     paying_buckets: frozenset[str] = frozenset()
     # Older pickles lack the fields from here on, and get these defaults.
@@ -76,7 +76,7 @@ def complete(given: Settings, environment: bytes) -> Settings:
         direct=given.direct and not switched_off,
         paying_buckets=frozenset(bucket.strip() for bucket in paying),
         checksums=validation == "when_supported",
-        environment=Environment.capture(),
+        environment=Environment.of(),
     )
 
 

@@ -1,10 +1,13 @@
 """Requests that botocore sends, with its failures restated as ours."""
 
-import contextlib
+import copy
+import functools
 import http.client
+import itertools
+import sys
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import botocore.exceptions
 import botocore.parsers
@@ -17,12 +20,13 @@ from safeclient._backends.s3.authorized import send_authorized
 from safeclient._backends.s3.botocore_timeouts import ReadTimer, timed
 from safeclient._backends.s3.endpoint import ACCEPT_ENCODING, Endpoint
 from safeclient._backends.s3.errors import ErrorResponse, error_fields
+from safeclient._boto import compat
+from safeclient._boto.causes import causes, drop_tracebacks, raise_wrapped_interrupt
 from safeclient._errors import (
     CredentialsError,
     InvalidArgumentError,
     SafeClientError,
     from_os_error,
-    raise_if_interrupt,
 )
 from safeclient._os.wait import PROGRESS_BYTES, Deadline, check_cancelled
 from safeclient._request.context import Retries
@@ -34,6 +38,8 @@ from safeclient._request.failures import (
     stalled,
 )
 from safeclient._request.response import Headers, summary_of_get
+
+T = TypeVar("T")
 
 _PARAMETERS = {
     "range": "Range",
@@ -59,14 +65,14 @@ class BotocoreResponse:
         # Beneath botocore's own checks, which cannot span a resumed read. Its wrapper is kept
         # because dropping it closes the stream.
         self._wrapper = response.get("Body")
-        self._body = self._wrapper and self._wrapper._raw_stream
+        self._body = self._wrapper and compat.RAW_STREAM.get(self._wrapper)
 
     def read(self, stall: Deadline) -> bytes:
         if not self._body:
             return b""
         timer = ReadTimer(min(stall.left(), self._context.deadline.left()), self._context.deadline)
-        with _as_failures(self._context, timer):
-            piece: bytes = self._body.read(PROGRESS_BYTES, decode_content=False)
+        read = functools.partial(self._body.read, PROGRESS_BYTES, decode_content=False)
+        piece: bytes = _call(self._context, timer, read)
         if timer.ran_out and not piece:
             raise stalled()
         return piece
@@ -132,8 +138,7 @@ def _request(
     if operation == _COMPLETE:
         timer.patient_until = sent_at + _LONGEST_COMPLETION
     try:
-        with _as_failures(context, timer):
-            response: dict[str, Any] = method(**parameters)
+        response: dict[str, Any] = _call(context, timer, lambda: method(**parameters))
     except botocore.exceptions.ClientError as error:
         response, metadata = error.response, error.response["ResponseMetadata"]
         if not is_get or timer.status not in EXPECTED:
@@ -149,28 +154,30 @@ def _request(
     return response
 
 
-@contextlib.contextmanager
-def _as_failures(context: Context, timer: ReadTimer) -> Iterator[None]:
+def _call(context: Context, timer: ReadTimer, action: Callable[[], T]) -> T:
+    callers = sys.exc_info()[1]
     try:
-        with timed(timer):
-            yield
+        return timed(timer, action)
     except botocore.exceptions.ClientError:
         raise
     except Exception as error:
-        raise _restated(context, timer, error) from None
+        raise_wrapped_interrupt(error, callers)
+        check_cancelled()
+        is_foreign = _is_wrapper(error) or isinstance(error, OSError | ValueError)
+        if isinstance(error, SafeClientError) or not is_foreign:
+            raise
+        drop_tracebacks(error, callers)
+        raise _restated(context, timer, list(causes(error, callers))) from None
 
 
-def _restated(context: Context, timer: ReadTimer, error: BaseException) -> BaseException:
-    cause = error
-    # Unwrap the layers of botocore and urllib3, and no more: beyond lie the caller's errors.
-    while type(cause).__module__.startswith(("botocore", "urllib3")):
-        if (inner := cause.__cause__ or cause.__context__) is None:
-            break
-        cause = inner
-    raise_if_interrupt(cause)
-    check_cancelled()
+def _is_wrapper(error: BaseException) -> bool:
+    return type(error).__module__.startswith(("botocore", "urllib3"))
+
+
+def _restated(context: Context, timer: ReadTimer, chain: list[BaseException]) -> BaseException:
+    error, cause = chain[0], next(itertools.filterfalse(_is_wrapper, chain), chain[-1])
     if isinstance(cause, SafeClientError):
-        return cause
+        return copy.copy(cause)  # it is in the new error's context, which must not be a cycle
     if isinstance(error, _NETWORK_ERRORS):
         if timer.ran_out:
             return stalled()

@@ -1,0 +1,24 @@
+"""What lies under an error that botocore and urllib3 have wrapped."""
+
+from collections.abc import Iterator
+
+from safeclient._errors import raise_if_interrupt
+
+
+def causes(error: BaseException | None, callers: BaseException | None) -> Iterator[BaseException]:
+    """From the outside in. `callers` is the error that was being handled before the call began."""
+    while error is not None and error is not callers:
+        yield error
+        error = error.__context__
+
+
+def raise_wrapped_interrupt(error: BaseException | None, callers: BaseException | None) -> None:
+    """From the inside out, since urllib3 gives a wrapper the traceback of what it wraps."""
+    for cause in reversed(list(causes(error, callers))):
+        raise_if_interrupt(cause)
+
+
+def drop_tracebacks(error: BaseException, callers: BaseException | None) -> None:
+    """botocore keeps errors in variables, a cycle that would hold every frame of the call."""
+    for cause in causes(error, callers):
+        cause.__traceback__ = None
