@@ -85,7 +85,12 @@ class Descriptor:
         _open.get()  # notices a fork that ran no hooks
         fd, self.fd = self.fd, -1
         if fd >= 0:
-            _close(weakref.ref(self), fd)
+            try:
+                _close(weakref.ref(self), fd)
+            except BaseException:  # a signal handler's, perhaps: a second `close` would do nothing
+                if weakref.ref(self) in _open.get():
+                    _close(weakref.ref(self), fd)
+                raise
 
     def __enter__(self) -> "Descriptor":
         return self
