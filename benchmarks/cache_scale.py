@@ -20,7 +20,6 @@ from benchmarks._harness import report
 from safeclient import Cache
 from safeclient._cache import maintenance
 from safeclient._cache.entry import PROBATION, RESIDENT, Entry, digest_of
-from safeclient._cache.ledger.header import REPAIR
 from tests.cache import support
 
 COUNTS = 50_000, 500_000
@@ -40,7 +39,7 @@ def fill(directory, count):
     os.makedirs(cache._store.layout.subdirectory(0), exist_ok=True)
 
     def load(txn):
-        txn.save(REPAIR)
+        txn.is_repairing = True
         first = txn.header.misses
         txn.header.misses = min(first + 10_000, count)
         for number in range(first, txn.header.misses):
@@ -50,7 +49,8 @@ def fill(directory, count):
             entry = entry._replace(used=time.time(), tick=number)
             with open(entry.path(txn.layout.root), "wb", buffering=0) as file:
                 file.write(data)
-            txn.place_during_repair(entry)
+            txn.restore(entry)
+        txn.finish_repair()
 
     while cache.stats().misses < count:
         maintenance.run(cache._store, load)

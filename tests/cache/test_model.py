@@ -56,8 +56,8 @@ class CacheModel(stateful.RuleBasedStateMachine):
 
     @stateful.rule(name=NAMES, start=st.integers(-5, 5000))
     def peek(self, name, start):
-        if (data := self.store.peek(name, start)) is not None:
-            assert data == self.served[name][start:]
+        if found := self.store.peek_slices(name, [(start, None)]):
+            assert found == [self.served[name][start:]]
 
     @stateful.rule(name=NAMES)
     def prefetch(self, name):

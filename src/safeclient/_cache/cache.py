@@ -1,9 +1,9 @@
 """The public face of the cache."""
 
-import contextlib
 import os
+from numbers import Real
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from safeclient._cache import maintenance
 from safeclient._cache.entry import digest_of
@@ -11,10 +11,8 @@ from safeclient._cache.layout import default_directory, warn_once_if_unsuitable
 from safeclient._cache.ledger.header import NO_LIMIT
 from safeclient._cache.stats import CacheStats, read_stats
 from safeclient._cache.store import Store
-from safeclient._errors import CacheError, InvalidArgumentError, NoSpaceError
+from safeclient._errors import InvalidArgumentError, NoSpaceError, suppress
 from safeclient._util.sizes import format_size, parse_size
-
-__all__ = ["Cache", "CacheStats"]
 
 _SMALLEST_LIMIT = 64 * 1024
 _LARGEST_LIMIT = 1 << 60
@@ -36,6 +34,8 @@ class Cache:
             None takes objects as immutable.
     """
 
+    __module__ = "safeclient"
+
     def __init__(
         self,
         directory: str | os.PathLike[str] | None,
@@ -52,20 +52,18 @@ class Cache:
         self._policy = str(policy).strip().lower()
         if self._policy not in ("auto", "lru"):
             raise InvalidArgumentError(f"policy must be 'auto' or 'lru', not {policy!r}")
-        if revalidate_after is not None and not (
-            isinstance(revalidate_after, int | float) and revalidate_after >= 0
-        ):
+        age = revalidate_after
+        if age is not None and (isinstance(age, bool) or not (isinstance(age, Real) and age >= 0)):
             raise InvalidArgumentError(
                 f"revalidate_after must be None or seconds from 0 up, not {revalidate_after!r}"
             )
         digest_of("")  # a Python without the hash fails here, not in a worker
         self._directory = resolve_directory(directory)
         lru = self._policy == "lru"
-        self._store = Store(str(self._directory), self._limit, lru, revalidate_after)
+        self._store = Store(str(self._directory), self._limit, lru, age and float(age))
         # On a full disk, reads go uncached until there is room for the ledger.
-        with contextlib.suppress(NoSpaceError):
-            with self._store.translating_errors():
-                self._store.layout.create()
+        with suppress(NoSpaceError):
+            self._store.layout.translating_errors(self._store.layout.create)
             warn_once_if_unsuitable(str(self._directory))  # first: locks may fail or hang there
             self._limit = maintenance.set_limit(self._store, self._limit)
 
@@ -83,6 +81,14 @@ class Cache:
         """Counts for all processes that have used the folder."""
         return read_stats(self._store)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_directory": str(self._directory), "_store": self._store.arguments}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _directory=Path(state["_directory"]))
+        if isinstance(state["_store"], tuple):  # the first release's pickles hold the Store itself
+            self._store = Store(*state["_store"])
+
     def __repr__(self) -> str:
         return f"Cache({str(self._directory)!r}, {self._limit}, policy={self._policy!r})"
 
@@ -94,18 +100,13 @@ def open_keeping_limit(directory: str | os.PathLike[str]) -> Cache:
 
 def store_of(cache: Cache) -> Store:
     """What the fetcher, the adapters and the commands may use of a cache."""
-    return cache._store
+    return cache._store  # noqa: SLF001, RUF100
 
 
 def resolve_directory(directory: str | os.PathLike[str] | None) -> Path:
     if directory is None:
-        try:
-            return default_directory()
-        except CacheError:
-            raise
-        except OSError as error:
-            raise CacheError(f"cannot make the default cache folder: {error}") from error
-    text = os.fspath(directory) if isinstance(directory, str | os.PathLike) else ""
+        return default_directory()
+    text = os.fsdecode(directory) if isinstance(directory, str | os.PathLike) else ""
     if not text.strip() or "://" in text or "\0" in text:
         raise InvalidArgumentError(f"the cache needs a local folder or None, not {directory!r}")
     return Path(os.path.abspath(os.path.expanduser(text)))

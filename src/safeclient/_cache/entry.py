@@ -1,4 +1,4 @@
-"""One cached object: its record in the ledger and its file on a subdirectory.
+"""One cached object: its record in the ledger and its file.
 
 A file's name holds its size and checksum, and is never used again for other bytes. So a record
 that is stale, torn or damaged can lead to no file, but not to a wrong one.
@@ -14,9 +14,9 @@ from zlib_ng import zlib_ng
 
 from safeclient._cache.layout import BLOCK, charge
 from safeclient._cache.origin import Progress
-from safeclient._errors import CacheError
+from safeclient._errors import CacheError, raise_if_interrupt
 
-# States. Zero marks a free place in the table.
+# States. Zero marks a free slot in the table.
 RESIDENT = 1  # kept from epoch to epoch
 PROBATION = 2  # in the window that other objects pass through
 PREFETCHED = 3  # protected until its first read
@@ -95,6 +95,7 @@ def digest_of(name: str) -> bytes:
     try:
         return hashlib.blake2s(text, usedforsecurity=False).digest()[:16]
     except (AttributeError, TypeError, ValueError) as error:  # FIPS builds differ in how
+        raise_if_interrupt(error)
         raise CacheError(
             f"the cache names its files by BLAKE2s, which this Python refuses ({error}): use a"
             " Python that allows it outside of security, or work without a cache"

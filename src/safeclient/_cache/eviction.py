@@ -5,39 +5,25 @@ import itertools
 import random
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from safeclient._cache import policy, syscalls
-from safeclient._cache.entry import PREFETCHED, PROBATION, RESIDENT, RETIRED, UNREAD, Entry
+from safeclient._cache.entry import PREFETCHED, PROBATION, RESIDENT, RETIRED, Entry
 from safeclient._cache.layout import charge
-from safeclient._cache.ledger import ghosts
-from safeclient._cache.ledger.header import Header
-from safeclient._cache.ledger.repair import measure_folders
 from safeclient._cache.ledger.table import CorruptLedgerError, Page
-from safeclient._cache.ledger.transaction import Transaction
-from safeclient._cache.policy import PrefetchOptions
+from safeclient._cache.ledger.transaction import SpaceShortfall, Transaction
 
 PREFETCH_LIFETIME = 300.0
 _PAGES_PER_SAMPLE = 4
 _BEST_OF_A_SAMPLE = 4
 _SAMPLES_KEPT = 256
 _PAGES_PER_CLEANUP = 32
-_PAGES_TO_FIND_THE_WINDOW = 64
+_SAMPLES_TO_FIND_THE_WINDOW = 16
 _CLEANUP_EVERY = 0.5
 _LARGEST_FLOOR = 1 << 30
 
 # Not the shared generator: drawing from it would change a seeded job's shuffles and augmentation.
 # Nor one with a state, which would make all forked workers sample the same entries.
 _random = random.SystemRandom()
-
-
-class SpaceShortfall(NamedTuple):
-    """Why there is no room."""
-
-    missing: int
-    held: int  # by files and downloads, which may all go in time
-    limit: int
-    on_disk: bool
 
 
 def usable_disk_space(fd: int) -> int:
@@ -48,44 +34,32 @@ def usable_disk_space(fd: int) -> int:
     return free - min(_LARGEST_FLOOR, size // 20)
 
 
-def is_cleanup_due(header: Header) -> bool:
-    return not 0 <= time.time() - header.cleaned_at < _CLEANUP_EVERY
-
-
-def may_prefetch(
-    header: Header, size: int, options: PrefetchOptions, already_reserved: int = 0
-) -> bool:
-    ahead = header.prefetched + header.reserved - already_reserved
-    return policy.may_prefetch(size, ahead, header.resident, header.capacity, options)
-
-
-def _in_state(pages: list[Page], state: int) -> list[Entry]:
-    return [entry for page in pages for entry in page.in_state(state)]
+def _in_state(pages: list[Page], *states: int) -> list[Entry]:
+    return [entry for state in states for page in pages for entry in page.in_state(state)]
 
 
 class Evictor:
-    def __init__(self, txn: Transaction) -> None:
+    def __init__(self, txn: Transaction, spare_prefetched: bool = False) -> None:
         self._txn = txn
         self._header = txn.header
-        self._lru = txn.lru
+        self._spare_prefetched = spare_prefetched
 
-    def make(self, need: int, demand: bool) -> SpaceShortfall | None:
-        """Evict until `need` more bytes fit. If they cannot, evict nothing and say why."""
-        shortfall = self._shortfall(need)
-        if shortfall and not self._free(shortfall, demand):
-            # Dead writers may be holding some of it.
-            self._txn.sweep_downloads()
-            shortfall = self._shortfall(need)
-            if shortfall and not self._free(shortfall, demand):
-                return shortfall
-        return None
+    def make_room(self, need: int, already_reserved: int = 0) -> None:
+        """Evict until `need` more bytes fit. If they cannot, evict nothing and raise."""
+        if self._free(max(self._excess(need))):
+            return
+        self._txn.sweep_downloads()  # dead writers may be holding some of it
+        header, (over_limit, over_disk) = self._header, self._excess(need)
+        held = header.stored + header.reserved - already_reserved
+        if not self._free(missing := max(over_limit, over_disk)):
+            raise SpaceShortfall(missing, held, header.limit, on_disk=over_disk > over_limit)
 
-    def state_for(self, digest: bytes, size: int, was_prefetched: bool) -> int:
+    def admit(self, digest: bytes, size: int, was_prefetched: bool) -> int:
         """Where an object goes at its first read, while its bytes still count where they were.
 
         Residents that give way to it move to the window.
         """
-        if self._lru:
+        if self._txn.lru:
             return RESIDENT
         txn, header, size = self._txn, self._header, charge(size)
         prefetched = header.prefetched - size * was_prefetched
@@ -94,11 +68,7 @@ class Evictor:
         def fits() -> bool:
             return policy.may_reside(size, header.capacity, header.resident, prefetched, in_flight)
 
-        self._observe_hits()
-        tick = header.misses
-        longest = header.history.record_miss(
-            tick, ghosts.look_up(txn.candidate_buckets(digest), digest, tick)
-        )
+        tick, longest = header.misses, txn.observe_miss(digest)
         if not fits() and longest < tick:
             sample = next(self._samples())
             stale = (e for page in sample for e in page.unused_since(RESIDENT, tick - longest))
@@ -108,24 +78,23 @@ class Evictor:
                     break
         return RESIDENT if fits() else PROBATION
 
-    def _observe_hits(self) -> None:
-        header = self._header
-        _, hits, idle = self._txn.hit_totals()
-        header.history.observe(header.misses, hits, idle, header.entries)
-
     def shrink(self) -> None:
         """Evict down to the limit, or as far as pins allow."""
         if self._header.used > self._header.limit > 0:
-            for entry in self._victims(demand=True):
-                self._evict(entry)
+            for entry in self._victims():
+                self._txn.evict(entry)
                 if self._header.used <= self._header.limit:
                     return
+
+    def clean_up_if_due(self) -> None:
+        if not 0 <= time.time() - self._header.cleaned_at < _CLEANUP_EVERY:
+            self.clean_up()
 
     def clean_up(self) -> None:
         """Take back a bounded amount of what dead and careless users have left."""
         self._txn.sweep_downloads()
-        measure_folders(self._txn)
-        self._header.cleaned_at = time.time()
+        self._txn.measure_folders()
+        self._txn.set_cleaned_at(time.time())
         is_alive = functools.cache(self._txn.hit_counters.is_alive)
         for page in itertools.islice(self._pages(), _PAGES_PER_CLEANUP):
             for entry in page.in_state(RETIRED):
@@ -134,14 +103,15 @@ class Evictor:
                 expired = abs(time.time() - entry.used) > PREFETCH_LIFETIME
                 if expired or not is_alive(entry.prefetcher):
                     self._unprotect(entry)
-                    self._header.cleaned_at = 0.0  # there are probably more
+                    self._txn.set_cleaned_at(0.0)  # there are probably more
         self.shrink()
 
-    def reclaim(self, size: int, options: PrefetchOptions) -> bool:
+    def reclaim(self, size: int, options: policy.PrefetchOptions) -> bool:
         """Take budget from paused readers until `size` more may be prefetched. Whether it may."""
+        self.clean_up_if_due()
         now, pages = time.time(), itertools.islice(self._pages(), _PAGES_PER_CLEANUP)
         lapsed = (e for page in pages for e in page.in_state(PREFETCHED) if e.used < now)
-        while not may_prefetch(self._header, size, options):
+        while not self._header.may_prefetch(size, options):
             if not (entry := next(lapsed, None)):
                 return False
             self._unprotect(entry)
@@ -150,53 +120,36 @@ class Evictor:
     def _unprotect(self, entry: Entry) -> None:
         self._txn.update(entry, entry._replace(state=PROBATION, used=min(entry.used, time.time())))
 
-    def _shortfall(self, need: int) -> SpaceShortfall | None:
-        header = self._header
-        over_limit = header.used + need - header.limit
+    def _excess(self, need: int) -> tuple[int, int]:
+        """How far `need` more bytes would go beyond the limit, and beyond the disk."""
         # Reservations are sparse files, which the disk has not yet paid for.
-        over_disk = header.reserved + need - usable_disk_space(self._txn.fd)
-        missing = max(over_limit, over_disk)
-        if missing <= 0:
-            return None
-        held = header.stored + header.reserved
-        return SpaceShortfall(missing, held, header.limit, over_disk > over_limit)
+        over_disk = self._header.reserved + need - usable_disk_space(self._txn.fd)
+        return self._header.used + need - self._header.limit, over_disk
 
-    def _free(self, shortfall: SpaceShortfall, demand: bool) -> bool:
-        missing = shortfall.missing
-        if missing > self._header.stored:
-            return False
+    def _free(self, missing: int) -> bool:
+        if not 0 < missing <= self._header.stored:
+            return missing <= 0
         chosen: list[Entry] = []
-        for entry in self._victims(demand):
+        for entry in self._victims():
             if not chosen and entry.charge >= missing:
-                if self._evict(entry):
+                if self._txn.evict(entry):
                     return True
             elif not self._txn.is_pinned(entry):
                 chosen.append(entry)
                 missing -= entry.charge
                 if missing <= 0:
-                    missing += sum(one.charge for one in chosen if not self._evict(one))
+                    missing += sum(one.charge for one in chosen if not self._txn.evict(one))
                     if missing <= 0:
                         return True
                     chosen = []
         return False
 
-    def _evict(self, entry: Entry) -> bool:
-        if not self._txn.remove(entry):
-            return False
-        self._header.evictions += 1
-        self._header.prefetches_evicted += bool(entry.flags & UNREAD)
-        if not (self._lru or entry.flags & UNREAD):
-            ghosts.add(
-                self._txn.fd, self._txn.candidate_buckets(entry.digest), entry, self._header.misses
-            )
-        return True
-
-    def _victims(self, demand: bool) -> Iterator[Entry]:
+    def _victims(self) -> Iterator[Entry]:
         """Every entry that may go, once. The best of each sample come first."""
         header = self._header
         expected, seen = header.entries, 0
         offered: set[int] = set()
-        for entry in self._by_lru() if self._lru else self._by_auto():
+        for entry in self._by_lru() if self._txn.lru else self._by_auto():
             if entry.offset not in offered:
                 offered.add(entry.offset)
                 yield entry
@@ -208,37 +161,31 @@ class Evictor:
             yield from policy.oldest_first(entry for entry in rest if entry.state != PREFETCHED)
         if seen + len(offered) != expected:
             raise CorruptLedgerError
-        if demand:
+        if not self._spare_prefetched:
             now = time.time()  # paused readers' go first, and then the newest, as needed last
             yield from sorted(protected, key=lambda e: (e.used >= now, -e.validated))
 
     def _by_lru(self) -> Iterator[Entry]:
         for sample in self._samples():
             yield from _in_state(sample, RETIRED)
-            entries = policy.oldest_first(
-                _in_state(sample, PROBATION) + _in_state(sample, RESIDENT)
-            )
+            entries = policy.oldest_first(_in_state(sample, PROBATION, RESIDENT))
             yield from entries[: len(entries) // 2 + 1]
 
     def _by_auto(self) -> Iterator[Entry]:
         """The window goes before any resident, as far as a bounded search finds it."""
         header = self._header
         unseen = header.stored - header.resident - header.prefetched
-        for sample in itertools.islice(
-            self._samples(), _PAGES_TO_FIND_THE_WINDOW // _PAGES_PER_SAMPLE
-        ):
+        for sample in itertools.islice(self._samples(), _SAMPLES_TO_FIND_THE_WINDOW):
             if unseen <= 0:
                 break
             found = _in_state(sample, RETIRED) + policy.oldest_first(_in_state(sample, PROBATION))
             unseen -= sum(entry.charge for entry in found)
             yield from found
-        self._observe_hits()
+        self._txn.observe_hits()
         later: list[Iterator[Entry]] = []
         for sample in self._samples():
-            yield from _in_state(sample, RETIRED) + _in_state(sample, PROBATION)
-            order = policy.eviction_order(
-                _in_state(sample, RESIDENT), header.history, header.misses
-            )
+            yield from _in_state(sample, RETIRED, PROBATION)
+            order = header.history.eviction_order(_in_state(sample, RESIDENT), header.misses)
             yield from order[:_BEST_OF_A_SAMPLE]
             if len(later) < _SAMPLES_KEPT:
                 later.append(iter(order[_BEST_OF_A_SAMPLE:]))

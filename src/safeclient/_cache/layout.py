@@ -1,28 +1,32 @@
 """Where things lie in a cache folder, and whether that folder may be used."""
 
+import errno
 import functools
 import logging
 import os
 import re
 import stat
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from safeclient._cache import syscalls
-from safeclient._errors import CacheError
+from safeclient._errors import CacheError, SafeClientError, from_os_error, is_interrupt, suppress
 from safeclient._util.text import printable
+
+T = TypeVar("T")
 
 BLOCK = 4096
 _FORMAT = "safeclient-v1"
 _ANY_FORMAT = re.compile(r"safeclient-v\d+")
 _SUBDIRECTORY = re.compile(r"objects-(0|[1-9]\d{0,3})", re.ASCII)
+_log = logging.getLogger("safeclient")
 _MOUNTS = Path("/proc/self/mountinfo")
 _IN_MEMORY = re.compile(r"tmpfs|ramfs")
 _ON_NETWORK = re.compile(
     r"nfs4?|cifs|smb3|lustre|gpfs|beegfs|ceph|wekafs|panfs|afs|9p|fuse|fuse\.(?!fuse-overlayfs).*"
 )
-
-log = logging.getLogger("safeclient")
 
 
 def charge(size: int) -> int:
@@ -31,9 +35,13 @@ def charge(size: int) -> int:
 
 
 def default_directory() -> Path:
-    directory = Path(tempfile.gettempdir(), f"safeclient-cache-{os.geteuid()}")
-    _make_private(str(directory))
-    return directory
+    try:
+        _make_private(directory := f"{tempfile.gettempdir()}/safeclient-cache-{os.geteuid()}")
+    except OSError as error:
+        if isinstance(error, CacheError) or is_interrupt(error):
+            raise
+        raise CacheError(f"cannot make the default cache folder: {error}") from error
+    return Path(directory)
 
 
 class Layout:
@@ -46,12 +54,12 @@ class Layout:
     def subdirectory(self, number: int) -> str:
         return f"{self.root}/objects-{number}"
 
-    def subdirectories(self) -> list[int]:
-        return [
-            int(m[1])
-            for name in syscalls.listdir(self.root)
-            if (m := _SUBDIRECTORY.fullmatch(name))
-        ]
+    def subdirectories(self) -> dict[int, str]:
+        found = filter(None, map(_SUBDIRECTORY.fullmatch, syscalls.listdir(self.root)))
+        return {int(match[1]): f"{self.root}/{match[0]}" for match in found}
+
+    def download(self, digest: bytes, stolen_inode: int = 0) -> str:
+        return f"{self.incoming}/{digest.hex()}{f'-{stolen_inode}' if stolen_inode else ''}.part"
 
     def check_format(self) -> None:
         for name in os.listdir(self.directory):
@@ -62,15 +70,34 @@ class Layout:
                 )
 
     def create(self) -> None:
-        os.makedirs(self.directory, 0o700, exist_ok=True)
+        if not syscalls.stat(self.directory):  # `makedirs` would swallow an alarm's TimeoutError
+            os.makedirs(self.directory, 0o700, exist_ok=True)
         self.check_format()
         _make_private(self.root)
-        os.makedirs(self.incoming, 0o700, exist_ok=True)
+        with suppress(FileExistsError):
+            os.mkdir(self.incoming, 0o700)
+
+    def translating_errors(self, work: Callable[[], T]) -> T:
+        """Call `work`, and restate the file system's errors as ours."""
+        try:
+            return work()
+        except OSError as error:
+            is_ours = isinstance(error, SafeClientError)
+            if is_ours or not (error.filename or error.errno) or is_interrupt(error):
+                raise
+            action = f"cannot use the cache {self.directory}"
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise from_os_error(error, action) from error
+            raise CacheError(f"{action}: {error.strerror or error}") from error
+
+    def warn(self, message: str, *details: str) -> None:
+        """The message's first `%s` is the folder."""
+        _log.warning(message, *map(printable, (self.directory, *details)))
 
 
 def _make_private(path: str) -> None:
-    if not os.path.islink(path):
-        os.makedirs(path, 0o700, exist_ok=True)
+    with suppress(FileExistsError):
+        os.mkdir(path, 0o700)
     status = os.lstat(path)
     if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
         raise CacheError(f"{path} is a link or belongs to another user: choose another folder")
@@ -85,19 +112,15 @@ def warn_once_if_unsuitable(directory: str) -> None:
         problem = "where it is slow, its locks may not work, and no other node may share it"
     else:
         return
-    log.warning("The cache %s is on %s, %s. Use a local disk.", printable(directory), kind, problem)
+    Layout(directory).warn("The cache %s is on %s, %s. Use a local disk.", kind, problem)
 
 
 def _file_system(directory: str) -> str:
     """The file system's type, or "" if it cannot be told."""
     device = os.stat(directory).st_dev
     wanted = f"{os.major(device)}:{os.minor(device)}"
-    try:
-        mounts = _MOUNTS.read_text(errors="replace")
-    except OSError:
-        return ""
-    for line in mounts.splitlines():
-        fields = line.split(" ")
-        if fields[2] == wanted:
-            return fields[fields.index("-") + 1]
+    with suppress(OSError):
+        for line in _MOUNTS.read_text(errors="replace").splitlines():
+            if (fields := line.split(" "))[2] == wanted:
+                return fields[fields.index("-") + 1]
     return ""

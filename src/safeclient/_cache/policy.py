@@ -104,8 +104,15 @@ class HitHistory:
         span = ghost.idle + ghost.idle_before
         return min(_STALE_AFTER_SPANS * span, _STALE_AFTER_IDLES * max(self.mean_idle, ghost.idle))
 
-    def is_stale(self, resident: Entry, tick: int) -> bool:
-        return self.has_stopped() and tick - resident.tick > self._grace_period(tick)
+    def eviction_order(self, residents: list[Entry], tick: int) -> list[Entry]:
+        """Rank a sample of residents, for when the window has too little to give.
+
+        Where a useful resident has to go, the newest does: it has had its read for this epoch.
+        """
+        longest = self._grace_period(tick) if self.has_stopped() else math.inf
+        residents = oldest_first(residents)
+        stale = [each for each in residents if tick - each.tick > longest]
+        return stale + [each for each in residents[::-1] if tick - each.tick <= longest]
 
     def _threshold(self) -> float:
         return max(_STOPPED_AFTER_COLD_MISSES, _STOPPED_AFTER_EPOCHS * self.cold_misses_per_epoch)
@@ -139,31 +146,9 @@ def displaces_residents(ahead: int, resident: int, capacity: int) -> bool:
     return resident + ahead > capacity * (1 - _WINDOW / 2)
 
 
-def may_prefetch(
-    size: int, ahead: int, resident: int, capacity: int, options: PrefetchOptions
-) -> bool:
-    if not ahead:
-        return True
-    if not options.may_displace and displaces_residents(ahead + size, resident, capacity):
-        return False
-    return ahead + size <= prefetch_budget(capacity, options.is_starved)
-
-
 def is_thrashing(hits: int, evictions: int, entries: int) -> bool:
     return evictions >= max(50 * entries, 500) and hits < evictions / 50
 
 
 def oldest_first(entries: Iterable[Entry]) -> list[Entry]:
     return sorted(entries, key=lambda entry: entry.used)
-
-
-def eviction_order(residents: list[Entry], history: HitHistory, tick: int) -> list[Entry]:
-    """Rank a sample of residents, for when the window has too little to give.
-
-    Where a useful resident has to go, the newest does: it has had its read for this epoch.
-    """
-    residents = oldest_first(residents)
-    stale = [resident for resident in residents if history.is_stale(resident, tick)]
-    return stale + [
-        resident for resident in residents[::-1] if not history.is_stale(resident, tick)
-    ]

@@ -12,6 +12,8 @@ from safeclient._cache.store import Store
 class CacheStats:
     """What all users of a cache folder have done since it was made, and what it holds now."""
 
+    __module__ = "safeclient"
+
     hits: int
     """Reads that needed no download of their own, and no prefetch."""
     misses: int
@@ -24,7 +26,7 @@ class CacheStats:
     """Prefetched objects that were evicted before anyone read them."""
     entries: int
     bytes: int
-    """All that counts against the limit: objects, downloads in flight and bookkeeping."""
+    """All that counts against the limit: objects, downloads in flight and overhead."""
     limit: int
     """The limit in force."""
 
@@ -39,7 +41,7 @@ def read_stats(store: Store) -> CacheStats:
         header = txn.header
         Evictor(txn).clean_up()
         return CacheStats(
-            hits=txn.hit_totals()[0],
+            hits=txn.hit_counters.totals()[0],
             misses=header.misses,
             uncached=header.uncached,
             evictions=header.evictions,

@@ -7,11 +7,15 @@ Layouts are those of 64-bit Linux.
 
 import ctypes
 import errno
+import functools
+import itertools
 import os
 import struct
 from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_int64, c_void_p
 from typing import Any, NamedTuple
+
+from safeclient._errors import raise_if_interrupt, suppress
 
 _libc = ctypes.PyDLL(None, use_errno=True)
 
@@ -20,6 +24,7 @@ _STATX_INODE_AND_SIZE = 0x300
 _STATX = struct.Struct("32xQQ208x")
 _STATVFS = struct.Struct("8xQQ8xQ216x")
 _NAME_IN_DIRENT = 19
+_ERRNOS = iter(ctypes.get_errno, None)
 
 
 def _declare(name: str, result: type, *arguments: type) -> Callable[..., Any]:
@@ -30,17 +35,17 @@ def _declare(name: str, result: type, *arguments: type) -> Callable[..., Any]:
 
 _pread = _declare("pread", c_int64, c_int, c_char_p, c_int64, c_int64)
 _pwrite = _declare("pwrite", c_int64, c_int, c_char_p, c_int64, c_int64)
-_ftruncate = _declare("ftruncate", c_int, c_int, c_int64)
-_flock = _declare("flock", c_int, c_int, c_int)
 _fcntl = _declare("fcntl", c_int, c_int, c_int, c_char_p)
 _open = _declare("open", c_int, c_char_p, c_int)
-_close = _declare("close", c_int, c_int)
 _unlink = _declare("unlink", c_int, c_char_p)
 _rename = _declare("rename", c_int, c_char_p, c_char_p)
 _fstatvfs = _declare("fstatvfs", c_int, c_int, c_char_p)
 _opendir = _declare("opendir", c_void_p, c_char_p)
 _readdir = _declare("readdir", c_void_p, c_void_p)
 _closedir = _declare("closedir", c_int, c_void_p)
+# For `finally` blocks: a signal handler can run on entering a function of Python's, but not these.
+bare_flock = _declare("flock", c_int, c_int, c_int)
+bare_close = _declare("close", c_int, c_int)
 try:
     _statx = _declare("statx", c_int, c_int, c_char_p, c_int, c_int, c_char_p)
     _has_statx = True
@@ -53,20 +58,28 @@ class Status(NamedTuple):
     size: int
 
 
-def _failure(path: str | None = None) -> OSError:
-    code = ctypes.get_errno()
-    return OSError(code, os.strerror(code), path)
-
-
 def _call(function: Callable[..., int], *arguments: object, path: str | None = None) -> int:
-    while (result := function(*arguments)) < 0:
-        if ctypes.get_errno() != errno.EINTR:
-            raise _failure(path)
-    return result
+    while True:
+        # In one step, or a signal handler that uses the cache could change `errno` in between.
+        result, code = next(zip(itertools.starmap(function, [arguments]), _ERRNOS))  # noqa: B905
+        if result is not None and result >= 0:
+            return result
+        if code != errno.EINTR:
+            raise OSError(code, os.strerror(code), path)
+
+
+@functools.cache
+def _buffer_type(size: int) -> "type[ctypes.Array[ctypes.c_char]]":
+    """Kept, since a type that is dropped is a reference cycle."""
+    return ctypes.c_char * size
+
+
+flock: Callable[[int, int], Any] = functools.partial(_call, bare_flock)
+ftruncate = functools.partial(_call, _declare("ftruncate", c_int, c_int, c_int64))
 
 
 def pread(fd: int, size: int, offset: int) -> bytes:
-    buffer = (ctypes.c_char * size)()
+    buffer = _buffer_type(size)()
     count = _call(_pread, fd, buffer, size, offset)
     return buffer.raw[:count]
 
@@ -76,26 +89,14 @@ def pwrite(fd: int, data: bytes, offset: int) -> None:
         data, offset = data[count:], offset + count
 
 
-def ftruncate(fd: int, size: int) -> None:
-    _call(_ftruncate, fd, size)
-
-
-def flock(fd: int, operation: int) -> None:
-    _call(_flock, fd, operation)
-
-
 def fcntl(fd: int, command: int, argument: bytes) -> bytes:
-    buffer = ctypes.create_string_buffer(argument, len(argument))
+    buffer = _buffer_type(len(argument)).from_buffer_copy(argument)
     _call(_fcntl, fd, command, buffer)
     return buffer.raw
 
 
 def open_to_lock(path: str) -> int:
     return _call(_open, os.fsencode(path), os.O_RDONLY | os.O_CLOEXEC, path=path)
-
-
-def close(fd: int) -> None:
-    _close(fd)
 
 
 def unlink(path: str) -> None:
@@ -109,25 +110,29 @@ def rename(old: str, new: str) -> None:
 def stat(path: str) -> Status | None:
     """None if there is no such file."""
     if _has_statx:
-        buffer = (ctypes.c_char * _STATX.size)()
+        buffer = _buffer_type(_STATX.size)()
         try:
             _call(_statx, _AT_FDCWD, os.fsencode(path), 0, _STATX_INODE_AND_SIZE, buffer, path=path)
             return Status(*_STATX.unpack(buffer.raw))
-        except FileNotFoundError:
-            return None
         except OSError as error:
+            raise_if_interrupt(error)
+            if error.errno == errno.ENOENT:
+                return None
             if error.errno not in (errno.ENOSYS, errno.EPERM):  # from an old seccomp filter
                 raise
-    try:
+    with suppress(FileNotFoundError):
         status = os.stat(path)
-    except FileNotFoundError:
-        return None
-    return Status(status.st_ino, status.st_size)
+        return Status(status.st_ino, status.st_size)
+    return None
+
+
+def size_of(path: str) -> int:
+    return status.size if (status := stat(path)) else 0
 
 
 def disk_usage(fd: int) -> tuple[int, int]:
     """The size of the file system, and the bytes free to ordinary users."""
-    buffer = (ctypes.c_char * _STATVFS.size)()
+    buffer = _buffer_type(_STATVFS.size)()
     _call(_fstatvfs, fd, buffer)
     unit, blocks, free = _STATVFS.unpack(buffer.raw)
     return unit * blocks, unit * free
@@ -135,8 +140,7 @@ def disk_usage(fd: int) -> tuple[int, int]:
 
 def listdir(path: str) -> list[str]:
     """Names in a folder, "." and ".." among them."""
-    if not (folder := _opendir(os.fsencode(path))):
-        raise _failure(path)
+    folder = _call(_opendir, os.fsencode(path), path=path)
     try:
         entries = iter(lambda: _readdir(folder), None)
         return [os.fsdecode(ctypes.string_at(entry + _NAME_IN_DIRENT)) for entry in entries]

@@ -5,32 +5,30 @@ byte is written, under `_lock`. No other lock is taken under that one.
 """
 
 import threading
-from collections.abc import Callable
 
 from safeclient._cache import maintenance, policy
 from safeclient._cache.entry import digest_of
 from safeclient._cache.eviction import usable_disk_space
 from safeclient._cache.layout import charge
+from safeclient._cache.ledger.file import LONG_WAIT
 from safeclient._cache.ledger.transaction import Transaction
-from safeclient._cache.origin import Allocate, Origin, Progress
-from safeclient._cache.store import LONG_WAIT, Store
-
-
-class FullError(Exception):
-    """Not an OSError, so that no origin takes it for a fault of the network and tries again."""
+from safeclient._cache.origin import Origin
+from safeclient._cache.store import Store
+from safeclient._os.window import NoRoom
 
 
 class Warmer:
     """`store` must evict by LRU: `auto` would keep an earlier dataset and let these pass by."""
 
     def __init__(self, store: Store) -> None:
+        self.is_full = False
         self._store = store
         self._lock = threading.Lock()
         self._charged = 0
         self._added: list[bytes] = []
 
     def add(self, name: str, origin: Origin, timeout: float) -> None:
-        """Bring one object in, from any thread. Raises `FullError` if it is one too many."""
+        """Bring one object in, from any thread, unless it is one too many."""
         mine = 0
 
         def admit(size: int) -> None:
@@ -41,47 +39,27 @@ class Warmer:
             with self._lock:
                 others = self._charged - mine
                 if others and not policy.may_reside(need, room, others, 0, 0):
-                    raise FullError
+                    raise NoRoom(need)
                 self._charged, mine = others + need, need
 
         try:
-            with self._store.pin(name, _Admitted(origin, admit), timeout) as path:
+            with self._store.pin(name, origin, timeout, admit) as path:
                 if not mine:
                     admit(path.stat().st_size)
-        except BaseException:
+            self._added.append(digest_of(name))
+        except BaseException as error:
             with self._lock:
                 self._charged -= mine
-            raise
-        self._added.append(digest_of(name))
+            if not isinstance(error, NoRoom):
+                raise
+            self.is_full = True
 
     def kept(self) -> tuple[int, int]:
         """How many of the objects are in the cache now, and their bytes."""
         file = self._store.ledger.open(LONG_WAIT)
-        sizes = [entry.size for digest in self._added if (entry := file.lockless_lookup(digest)[0])]
+        sizes = [entry.size for each in self._added if (entry := file.lockless_lookup(each)[0])]
         return len(sizes), sum(sizes)
 
 
 def _room(txn: Transaction) -> int:
     return min(txn.header.capacity, txn.header.stored + usable_disk_space(txn.fd))
-
-
-class _Admitted:
-    """An origin that asks before it takes room."""
-
-    def __init__(self, origin: Origin, admit: Callable[[int], None]) -> None:
-        self._origin, self._admit = origin, admit
-
-    def __str__(self) -> str:
-        return str(self._origin)
-
-    def read(self, known_version: str | None, progress: Progress) -> tuple[bytes, str] | None:
-        return self._origin.read(known_version, progress)
-
-    def write(
-        self, known_version: str | None, allocate: Allocate, progress: Progress
-    ) -> str | None:
-        def admit_and_allocate(size: int) -> int:
-            self._admit(size)
-            return allocate(size)
-
-        return self._origin.write(known_version, admit_and_allocate, progress)

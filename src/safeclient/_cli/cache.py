@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import json
 import os
-import threading
 from collections.abc import Iterable
 
 from rich.console import Console
@@ -18,7 +17,7 @@ from safeclient._cache.layout import Layout
 from safeclient._cache.ledger.header import NO_LIMIT
 from safeclient._cache.stats import read_stats
 from safeclient._cache.store import Store
-from safeclient._cache.warm import FullError, Warmer
+from safeclient._cache.warm import Warmer
 from safeclient._cli.batch import Batch
 from safeclient._cli.connection import add_connection_arguments, fetcher_from
 from safeclient._cli.url_file import read_urls
@@ -132,32 +131,24 @@ def _warm(arguments: argparse.Namespace) -> int:
     prefix = "" if listed else str(parse_prefix(source))
     limit = _limit_of(arguments.directory) if arguments.limit is None else arguments.limit
     fetcher = fetcher_from(arguments)
-    warming, is_full = (
-        Warmer(store_of(Cache(arguments.directory, limit, "lru"))),
-        threading.Event(),
-    )
+    warmer = Warmer(store_of(Cache(arguments.directory, limit, "lru")))
 
     def add(url: str) -> None:
-        try:
-            if not is_full.is_set():
-                origin = requests_of(fetcher).origin(url)
-                warming.add(origin.name, origin, requests_of(fetcher).timeout)
-        except FullError:
-            is_full.set()
+        if not warmer.is_full:
+            origin = requests_of(fetcher).origin(url)
+            warmer.add(origin.name, origin, requests_of(fetcher).timeout)
 
     with _progress() as progress:
         bar = progress.add_task("Warming", total=len(listed) if listed else None)
-        urls = itertools.takewhile(
-            lambda _: not is_full.is_set(), listed or _under(prefix, fetcher)
-        )
+        urls = itertools.takewhile(lambda _: not warmer.is_full, listed or _under(prefix, fetcher))
         batch = Batch(_WOULD_FAIL_THE_REST, progress.console)
         # Not far ahead, so that it is the first objects that fill the cache.
         for _ in batch.run(add, urls, arguments.concurrency, ahead=2 * arguments.concurrency):
             progress.update(bar, completed=batch.succeeded + batch.failed + 1)
     if not batch.succeeded + batch.failed:
         raise NotFoundError(f"there are no objects in {source}")
-    count, size = warming.kept()
-    full = " Stopped there, since the cache is full." if is_full.is_set() else ""
+    count, size = warmer.kept()
+    full = " Stopped there, since the cache is full." if warmer.is_full else ""
     failed = f" {batch.failed:,} failed." if batch.failed else ""
     print(f"Cached {_objects(count)}, {format_size(size)}.{full}{failed}")
     return 1 if batch.failed else 0

@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from safeclient import Cache, NoProgressError
-from safeclient._cache import locks, maintenance, syscalls
-from safeclient._cache.access import claim
-from safeclient._cache.access import read as reading
+from safeclient._cache import maintenance, syscalls
+from safeclient._cache.access import claim, lookup
 from safeclient._cache.ledger import file as ledger
+from safeclient._os.file_locks import try_lock
 from tests.cache import chaos, support
 from tests.cache.support import KIB, Signal, Source, audit, child, content, fill, get, kill, pin
 
@@ -23,8 +23,10 @@ from tests.cache.support import KIB, Signal, Source, audit, child, content, fill
 @pytest.fixture
 def waiting(monkeypatch):
     """The threads that have waited for another's download."""
-    threads, pause = set(), claim.pause
-    monkeypatch.setattr(claim, "pause", lambda t: (threads.add(threading.get_ident()), pause(t)))
+    threads, wait = set(), claim.Claim.wait
+    monkeypatch.setattr(
+        claim.Claim, "wait", lambda *given: threads.add(threading.get_ident()) or wait(*given)
+    )
     return threads
 
 
@@ -49,7 +51,7 @@ def test_workers_share_downloads_and_counts(cache, method):
 def test_a_reader_between_record_and_rename_spares_the_entry(cache, monkeypatch):
     get(cache, "makes the subdirectory")
     looked, late = threading.Event(), []
-    rename, descriptor = syscalls.rename, reading.Descriptor
+    rename, descriptor = syscalls.rename, lookup.Descriptor
 
     def look(*arguments):
         try:
@@ -63,7 +65,7 @@ def test_a_reader_between_record_and_rename_spares_the_entry(cache, monkeypatch)
             assert looked.wait(60)
         rename(*paths)
 
-    monkeypatch.setattr(reading, "Descriptor", look)
+    monkeypatch.setattr(lookup, "Descriptor", look)
     monkeypatch.setattr(syscalls, "rename", rename_after_a_look)
     with ThreadPoolExecutor(1) as pool:
         get(cache, "a")
@@ -249,14 +251,14 @@ def test_a_large_file_is_freed_without_the_gil_or_the_ledgers_lock(tmp_path, mon
             status = os.fstat(fd)
             if status.st_size == 8 << 20 and not status.st_nlink:
                 with support.ledger_of(cache).open() as file:
-                    closes.append((close is real_close, locks.try_lock(file.fileno())))
+                    closes.append((close is real_close, try_lock(file.fileno())))
             close(fd)
 
         return watch
 
     real_close = os.close
     monkeypatch.setattr(os, "close", watched(os.close))
-    monkeypatch.setattr(syscalls, "close", watched(syscalls.close))
+    monkeypatch.setattr(syscalls, "bare_close", watched(syscalls.bare_close))
     Cache(tmp_path, "1mb")
     assert closes[-1] == (True, True)
 

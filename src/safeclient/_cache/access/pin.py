@@ -1,73 +1,119 @@
-"""Getting an object onto the disk and pinned, waiting for room where that can help."""
+"""A pin: a shared lock on an entry's file, which keeps it from eviction."""
 
+import functools
 import threading
-import time
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 from safeclient._cache.access.lookup import Lookup
-from safeclient._cache.access.read import count_read, pin_entry
-from safeclient._cache.access.write import NoRoomError
 from safeclient._cache.entry import Entry
 from safeclient._cache.layout import charge
-from safeclient._cache.locks import pause
+from safeclient._cache.ledger.transaction import SpaceShortfall
 from safeclient._cache.origin import Origin
-from safeclient._errors import NoSpaceError
+from safeclient._errors import NoSpaceError, is_interrupt
 from safeclient._os.file_locks import Descriptor
+from safeclient._os.wait import polls
 from safeclient._util.sizes import format_size
 
 _REMOVALS = 5  # times that a download starts over after its file is removed from outside
 
+# The thread, path and charge of each pin in this process.
+_pins: dict["weakref.ref[Descriptor]", tuple[int, str, int]] = {}
 
-class Pins:
-    """One process's pins."""
 
-    def __init__(self) -> None:
-        self._held: dict[Descriptor, tuple[int, Entry]] = {}  # with the thread that made each
+class _WeakExit:
+    """An `__exit__` whose frame does not keep the pin alive.
 
-    def acquire(self, lookup: Lookup, origin: Origin) -> tuple[Entry, Descriptor]:
-        entry, file = self._obtain(lookup, origin)
-        self._held[file] = threading.get_ident(), entry
-        return entry, file
+    A signal handler may raise as the method is entered. The pin then ends by being dropped, even
+    if the caller keeps that exception.
+    """
 
-    def release(self, file: Descriptor) -> None:
-        file.close()
-        del self._held[file]
+    def __get__(self, pin: "Pin | None", owner: type["Pin"]) -> Any:
+        if pin is None:
+            return owner.release
+        method = functools.partial(owner.release, weakref.proxy(pin))
+        vars(method)["keeps_alive"] = pin
+        return method
 
-    def _obtain(self, lookup: Lookup, origin: Origin) -> tuple[Entry, Descriptor]:
-        removals, full_since = 0, None
+
+class Pin:
+    """A context manager that brings an object onto the disk, waiting for room where that helps."""
+
+    def __init__(self, look_up: Callable[[], Lookup], origin: Origin, after: Callable[[], None]):
+        self._look_up, self._origin, self._after = look_up, origin, after
+        self._file: Descriptor | None = None
+
+    def __enter__(self) -> Path:
+        lookup = self._look_up()
+        take = functools.partial(self._take, lookup)
+        try:
+            return lookup.ledger.layout.translating_errors(lambda: lookup.run(take))
+        except BaseException:
+            self._close()
+            raise
+
+    __exit__ = _WeakExit()
+
+    def release(self, *exception: object) -> None:
+        try:
+            self._close()
+        finally:
+            self._close()  # a signal handler's exception may have cut the first short
+            self._after()
+
+    def _close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def _take(self, lookup: Lookup) -> Path:
+        layout, cause = lookup.ledger.layout, None
+        for _ in polls(lookup.timeout, longest_pause=0.01):
+            try:
+                entry = self._find_or_download(lookup)
+            except SpaceShortfall as shortfall:
+                lookup.release()  # so that a `get` of this object need not wait
+                limit = shortfall.limit
+                if cause := _why_not_wait(shortfall, lookup):
+                    break
+            else:
+                assert lookup.pin
+                self._file, lookup.pin, path = lookup.pin, None, entry.path(layout.root)
+                reference = weakref.ref(self._file, _pins.pop)
+                _pins[reference] = threading.get_ident(), path, entry.charge
+                return Path(path)
+        cause = cause or f"pins and downloads left no room for {lookup.timeout:g} s"
+        raise NoSpaceError(
+            f"{self._origin} needs {format_size(charge(lookup.size or 0))} in the cache"
+            f" {layout.directory}, whose limit is {format_size(limit)}, but {cause}"
+        )
+
+    def _find_or_download(self, lookup: Lookup) -> Entry:
+        removals = 0
         while True:
             try:
-                with lookup:
-                    if entry := lookup.find_or_claim():
-                        if file := pin_entry(lookup.ledger, entry, lookup.timeout):
-                            count_read(lookup.ledger, entry, lookup.timeout)
-                            return entry, file
-                    elif entry := lookup.download(origin, lookup.size):
-                        return entry, lookup.keep_pin()
+                if entry := lookup.find_or_claim(needs_file=True):
+                    if lookup.pin_entry(entry):
+                        lookup.count_read(entry)
+                        return entry
+                elif entry := lookup.download(self._origin, lookup.size):
+                    return entry
             except FileNotFoundError as error:
                 removals += 1
-                if not error.filename or removals > _REMOVALS:
+                if not error.filename or removals > _REMOVALS or is_interrupt(error):
                     raise
-            except NoRoomError as error:
-                # The claim is let go meanwhile, so that a `get` of this object need not wait.
-                full_since = full_since or time.monotonic()
-                if cause := self._why_not_wait(error, full_since, lookup.timeout):
-                    raise NoSpaceError(
-                        f"{origin} needs {format_size(charge(error.size))} in the cache"
-                        f" {lookup.ledger.layout.directory}, whose limit is"
-                        f" {format_size(error.shortfall.limit)}, but {cause}"
-                    ) from None
-                pause(full_since, 0.01)
 
-    def _why_not_wait(self, error: NoRoomError, since: float, timeout: float) -> str | None:
-        shortfall, me = error.shortfall, threading.get_ident()
-        entries = [entry for thread, entry in list(self._held.values()) if thread == me]
-        mine = sum({(entry.digest, entry.nonce): entry.charge for entry in entries}.values())
-        if shortfall.missing > shortfall.held:
-            if shortfall.on_disk:
-                return "the disk is too full"
-            return f"it is {format_size(shortfall.missing - shortfall.held)} too small for that"
-        if shortfall.missing > shortfall.held - mine:
-            return f"this thread itself has {format_size(mine)} pinned"
-        if time.monotonic() - since >= timeout:
-            return f"pins and downloads left no room for {timeout:g} s"
-        return None
+
+def _why_not_wait(shortfall: SpaceShortfall, lookup: Lookup) -> str | None:
+    if shortfall.missing > shortfall.held:
+        if shortfall.on_disk:
+            return "the disk is too full"
+        return f"it is {format_size(shortfall.missing - shortfall.held)} too small for that"
+    me, root = threading.get_ident(), lookup.ledger.layout.root
+    held = [pin for reference, pin in _pins.copy().items() if getattr(reference(), "fd", -1) >= 0]
+    mine = sum(size for thread, path, size in set(held) if thread == me and path.startswith(root))
+    mine += sum(charge(claim.size) for claim in lookup.callers_claims())
+    if shortfall.missing > shortfall.held - mine:
+        return f"this thread itself has {format_size(mine)} pinned"
+    return None

@@ -11,14 +11,11 @@ the budget full takes that part.
 import math
 import time
 
-from safeclient._cache import policy
 from safeclient._cache.access.lookup import Lookup
-from safeclient._cache.access.write import NoRoomError
-from safeclient._cache.entry import PREFETCHED, PROBATION, RESIDENT, UNREAD, Entry
-from safeclient._cache.eviction import Evictor, is_cleanup_due, may_prefetch
+from safeclient._cache.entry import PREFETCHED, PROBATION, UNREAD, Entry
+from safeclient._cache.eviction import Evictor
 from safeclient._cache.layout import charge
-from safeclient._cache.ledger.file import Ledger
-from safeclient._cache.ledger.transaction import Transaction
+from safeclient._cache.ledger.transaction import SpaceShortfall, Transaction
 from safeclient._cache.origin import Origin
 from safeclient._cache.policy import PrefetchOptions
 
@@ -27,33 +24,32 @@ _RECLAIM_EVERY = 0.25  # while there is nothing to reclaim
 
 
 class Prefetcher:
-    """One process's prefetches."""
+    """Holds only hints, so threads share it without a lock and a forked child may keep it."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self) -> None:
+        self.nothing_lapsed_at = -math.inf
         self._refused: dict[bytes, int] = {}
-        self._nothing_lapsed_at = -math.inf
 
     def fetch(self, lookup: Lookup, origin: Origin, options: PrefetchOptions) -> bool:
-        file = self._ledger.open(lookup.timeout)
+        file, lookup.options = lookup.ledger.open(lookup.timeout), options
         entry, tick, _ = file.lockless_lookup(lookup.digest)
         if entry and lookup.is_fresh(entry):
             if entry.state == PREFETCHED:
-                self.renew(lookup.digest, options.lease)
-            elif entry.state == PROBATION or self._ledger.lru:
-                file.touch(entry, tick)  # to stay until its read
-            if entry.state == PROBATION and entry.flags & UNREAD:
-                return self._protect_again(entry, options, lookup.timeout)
-            return True
+                file.touch(entry, entry.tick, time.time() + options.lease)
+            elif entry.state == PROBATION or lookup.ledger.lru:
+                file.touch(entry, tick, time.time())  # to stay until its read
+            if not _has_lost_protection(entry):
+                return True
+            has_budget = self._find_budget(lookup, entry.charge, options)
+            return has_budget and lookup.transact(lambda txn: _protect_again(txn, entry, options))
         header = file.read_header()
         expected = self._refused.get(lookup.digest, header.usual_prefetch if header else 0)
-        if not self._find_budget(charge(expected), options, lookup.timeout):
+        if not self._find_budget(lookup, charge(expected), options):
             return False
         try:
-            with lookup:
-                if not lookup.find_or_claim(wait=False) and lookup.claim:
-                    lookup.download(origin, expected)
-        except NoRoomError:
+            if not lookup.find_or_claim() and lookup.claim:
+                lookup.download(origin, expected)
+        except SpaceShortfall:
             if lookup.size is not None:
                 if len(self._refused) >= _SIZES_KEPT:
                     self._refused.clear()
@@ -62,59 +58,26 @@ class Prefetcher:
         self._refused.pop(lookup.digest, None)
         return True
 
-    def renew(self, digest: bytes, lease: float | None) -> None:
-        """Set a lease, or end it with None. Takes no lock, so a finaliser may call it."""
-        if file := self._ledger.file:
-            entry = file.lockless_lookup(digest)[0]
-            if entry and entry.state == PREFETCHED:
-                file.touch(entry, entry.tick, 0.0 if lease is None else time.time() + lease)
-                if lease is None:
-                    self._nothing_lapsed_at = -math.inf
-
-    def demote(self, digest: bytes, timeout: float) -> bool:
-        """Offer a resident's room to prefetches, if they lack it. False if it is no resident."""
-
-        def demote(txn: Transaction) -> None:
-            if (entry := txn.find(digest)) and entry.state == RESIDENT:
-                txn.update(entry, entry._replace(state=PROBATION))
-
-        file = self._ledger.open(timeout)
-        seen, header = file.lockless_lookup(digest)[0], file.read_header()
-        if not (seen and seen.state == RESIDENT and header):
-            return False
-        ahead = header.prefetched + header.reserved + seen.charge + charge(header.usual_prefetch)
-        if policy.displaces_residents(ahead, header.resident, header.capacity):
-            self._ledger.run(demote, timeout)
-        return True
-
-    def _find_budget(self, size: int, options: PrefetchOptions, timeout: float) -> bool:
+    def _find_budget(self, lookup: Lookup, size: int, options: PrefetchOptions) -> bool:
         """A refusal seldom takes the lock. Whoever is let through is checked again under it."""
-
-        def reclaim(txn: Transaction) -> bool:
-            evictor = Evictor(txn)
-            if is_cleanup_due(txn.header):
-                evictor.clean_up()
-            return evictor.reclaim(size, options)
-
-        header = self._ledger.open(timeout).read_header()
-        if not header or may_prefetch(header, size, options):
+        header = lookup.ledger.open(lookup.timeout).read_header()
+        if not header or header.may_prefetch(size, options):
             return True
-        if time.monotonic() - self._nothing_lapsed_at < _RECLAIM_EVERY:
+        if time.monotonic() - self.nothing_lapsed_at < _RECLAIM_EVERY:
             return False
-        if not (found := self._ledger.run(reclaim, timeout)):
-            self._nothing_lapsed_at = time.monotonic()
+        if not (found := lookup.transact(lambda txn: Evictor(txn).reclaim(size, options))):
+            self.nothing_lapsed_at = time.monotonic()
         return found
 
-    def _protect_again(self, seen: Entry, options: PrefetchOptions, timeout: float) -> bool:
-        def protect(txn: Transaction) -> bool:
-            entry = txn.current(seen)
-            if not (entry and entry.state == PROBATION and entry.flags & UNREAD):
-                return entry is not None
-            if allowed := may_prefetch(txn.header, entry.charge, options):
-                until, token = time.time() + options.lease, txn.hit_counters.token
-                txn.update(entry, entry._replace(state=PREFETCHED, prefetcher=token, used=until))
-            return allowed
 
-        return self._find_budget(seen.charge, options, timeout) and self._ledger.run(
-            protect, timeout
-        )
+def _has_lost_protection(entry: Entry) -> bool:
+    return entry.state == PROBATION and bool(entry.flags & UNREAD)
+
+
+def _protect_again(txn: Transaction, seen: Entry, options: PrefetchOptions) -> bool:
+    if not ((entry := txn.current(seen)) and _has_lost_protection(entry)):
+        return entry is not None
+    if allowed := txn.header.may_prefetch(entry.charge, options):
+        until, token = time.time() + options.lease, txn.hit_counters.token
+        txn.update(entry, entry._replace(state=PREFETCHED, prefetcher=token, used=until))
+    return allowed

@@ -5,6 +5,8 @@ import time
 import uuid
 from pathlib import Path
 
+from safeclient._errors import suppress
+
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _BY_CLOCK = struct.Struct("<8sd")
 _MARK = b"booted@ "
@@ -13,10 +15,9 @@ _SLACK = 2.0  # a restart moves the time of boot by the whole of the last uptime
 
 def boot_id() -> bytes:
     """The kernel's ID for this boot or, where /proc hides it, the time of boot."""
-    try:
+    with suppress(OSError, ValueError):
         return uuid.UUID(_BOOT_ID.read_text().strip()).bytes
-    except (OSError, ValueError):
-        return _BY_CLOCK.pack(_MARK, _time_of_boot())
+    return _BY_CLOCK.pack(_MARK, _time_of_boot())
 
 
 def is_this_boot(stamp: bytes, current: bytes) -> bool:

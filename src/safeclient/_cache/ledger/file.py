@@ -1,19 +1,19 @@
-"""A process's hold on a cache's ledger.
+"""The ledger's file, and the lock that makes a transaction.
 
 Invariants:
 - Records, totals, and the names and sizes of files change only under the ledger's lock.
 - That lock is never held across the network, and a hit does not take it.
 - Lock order: a download's claim or a pin, then this process's mutex, `delay_fork`, and the
   ledger's `flock`. Under the ledger's lock, other locks are only tried.
-- A thread never waits for a ledger while it is inside one, as a finaliser could make it.
+- A signal handler or a finaliser that interrupts a transaction never waits for a ledger.
+- Each lock is taken inside a `try` whose `finally` releases it by a C call, before any function of
+  Python's is entered. So a handler's exception leaves none held, and is like a kill to the ledger.
 """
 
-import contextlib
 import fcntl
 import os
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -22,73 +22,79 @@ from safeclient._cache.entry import USE, USE_AT, Entry
 from safeclient._cache.layout import BLOCK, Layout
 from safeclient._cache.ledger import header, table
 from safeclient._cache.ledger.boot import boot_id, is_this_boot
-from safeclient._cache.ledger.header import (
-    LOCKLESS_FIELDS,
-    NO_LIMIT,
-    NOTHING,
-    REPAIR,
-    TABLE_AT,
-    Header,
-)
+from safeclient._cache.ledger.header import LOCKLESS_FIELDS, NO_LIMIT, TABLE_AT, Change, Header
 from safeclient._cache.ledger.hit_counters import HitCounters
 from safeclient._cache.ledger.repair import repair
 from safeclient._cache.ledger.table import CorruptLedgerError
-from safeclient._cache.ledger.transaction import Transaction
-from safeclient._cache.locks import pause, try_lock
-from safeclient._errors import CacheError, NoProgressError
-from safeclient._os.file_locks import Descriptor
+from safeclient._cache.ledger.transaction import (
+    Deferred,
+    SpaceShortfall,
+    Transaction,
+    unless_locked,
+)
+from safeclient._cache.reentry import holders, run_as_holder
+from safeclient._errors import CacheError, NoProgressError, raise_if_interrupt, suppress
+from safeclient._os.file_locks import Descriptor, try_lock
 from safeclient._os.fork import delay_fork
+from safeclient._os.wait import polls
 
 T = TypeVar("T")
 
+# Waits for the lock in calls with no timeout: those that can do without it, and those that cannot.
+BRIEF_WAIT = 2.0
+LONG_WAIT = 60.0
 _ATTEMPTS = 4
 _FORK_DELAY = 1.0
 _MOST_BUCKETS = 1 << 40
 
-
-class _Thread(threading.local):
-    is_inside = False
+_awaiting_invalidation: set[bytes] = set()
 
 
-_thread = _Thread()
+class LockUnavailableError(NoProgressError):
+    """The ledger's lock is held by a process that does nothing, or by an interrupted call."""
 
 
-class LedgerFile:
-    """One opening of the ledger. It closes when the last thread lets go of it."""
+class _ReplacedError(Exception):
+    """The ledger that is open is no longer the folder's."""
+
+
+class LedgerFile(Descriptor):
+    """One opening of the ledger, and what needs no lock. It closes when the last user drops it."""
 
     def __init__(self, layout: Layout) -> None:
         layout.create()
-        descriptor = Descriptor(layout.ledger, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW)
-        weakref.finalize(self, descriptor.close).atexit = False
-        self.fd = descriptor.fd
+        super().__init__(layout.ledger, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW)
         self.inode = os.fstat(self.fd).st_ino
         self.hit_counters = HitCounters(self.fd)
 
     def lockless_lookup(self, digest: bytes) -> tuple[Entry | None, int, int]:
-        """Without the lock: the entry if it can be seen, the tick, and the number of entries."""
+        """The entry if it can be seen, the tick, and the number of entries."""
         raw = os.pread(self.fd, LOCKLESS_FIELDS.size, 0)
-        if len(raw) == LOCKLESS_FIELDS.size:
+        if len(raw) == LOCKLESS_FIELDS.size and digest not in _awaiting_invalidation:
             buckets, tick, entries = LOCKLESS_FIELDS.unpack(raw)
             if buckets < _MOST_BUCKETS:
                 return table.lockless_lookup(self.fd, digest, buckets), tick, entries
         return None, 0, 0
 
-    def touch(self, entry: Entry, tick: int, used: float | None = None) -> None:
+    def touch(self, entry: Entry, tick: int, used: float) -> None:
         # If the record has just moved, this makes another look recently used: no harm.
-        use = USE.pack(time.time() if used is None else used, tick)
-        os.pwrite(self.fd, use, entry.offset + USE_AT)
+        os.pwrite(self.fd, USE.pack(used, tick), entry.offset + USE_AT)
 
     def count_hit(self, entry: Entry, tick: int, entries: int) -> None:
         idle = tick - entry.tick
         try:
-            self.touch(entry, tick)
+            self.touch(entry, tick, time.time())
             counts = policy.is_uncorrelated(entry.state, idle, entries)
             self.hit_counters.add_hit(idle & 0xFFFFFFFF if counts else 0)
-        except OSError:
-            pass  # a full copy-on-write disk refuses even these; the bytes are good all the same
+        except OSError as error:  # a full copy-on-write disk refuses even these
+            raise_if_interrupt(error)
 
     def read_header(self) -> Header | None:
         return header.unpack(syscalls.pread(self.fd, header.SIZE, 0))
+
+
+def is_in_transaction() -> bool:
+    return bool(holders(Deferred))
 
 
 class Ledger:
@@ -99,8 +105,8 @@ class Ledger:
         self.file: LedgerFile | None = None  # set once it is fit for readers without the lock
         self._opened: dict[None, LedgerFile] = {}  # threads that race to open it get the same one
         self._last_limit = 0
-        self._mutex = threading.Lock()
-        self._stuck_at: bytes | None = None
+        self._mutex = threading.RLock()  # never re-entered, but only its owner can release it
+        self._stuck_at: Header | None = Header()
 
     def open(self, timeout: float) -> LedgerFile:
         """Needs the lock only if the ledger is new, damaged or from before a restart."""
@@ -113,94 +119,108 @@ class Ledger:
                 self.run(lambda txn: None, timeout)
         return file
 
-    def _opening(self) -> LedgerFile:
-        return self._opened.get(None) or self._opened.setdefault(None, LedgerFile(self.layout))
-
-    def _forget_file(self) -> None:
-        self._opened.clear()
-        self.file = None
-
     def run(self, change: Callable[[Transaction], T], timeout: float) -> T:
         """Call `change` under the lock, and again after a repair if it meets damage."""
-        if _thread.is_inside:
-            raise LockTimeoutError(
-                f"the cache {self.layout.directory} was called from inside a cache"
-            )
-        deleted: list[Descriptor] = []
+        self.refuse_reentry()
+        deferred = Deferred()
         try:
-            _thread.is_inside = True
-            return self._run(change, timeout, deleted)
+            return run_as_holder(deferred, lambda: self._run(change, timeout, deferred))
         finally:
-            _thread.is_inside = False
-            for file in deleted:
-                file.close()
+            for action in deferred:
+                with suppress(OSError):
+                    action()
 
-    def _run(
-        self, change: Callable[[Transaction], T], timeout: float, deleted: list[Descriptor]
-    ) -> T:
-        # The thread that holds the mutex has a deadline of its own, but it may be a later one.
-        if not self._mutex.acquire(blocking=False):
-            self._wait(lambda: self._mutex.acquire(timeout=0.1), self.file, timeout)
+    def refuse_reentry(self) -> None:
+        if is_in_transaction():
+            raise LockUnavailableError(
+                f"the cache {self.layout.directory} was called by a signal handler or a finaliser"
+                " in the middle of an update"
+            )
+
+    def invalidate(self, digest: bytes) -> None:
+        """Stop serving an object that has been replaced, a download of it under way included."""
+
+        def retire(txn: Transaction) -> None:
+            txn.steal_claim(digest)
+            if entry := txn.find(digest):
+                txn.retire(entry)
+
+        if not (interrupted := holders(Deferred)):
+            self.run(retire, LONG_WAIT)
+            return _awaiting_invalidation.discard(digest)
+        # The record has to wait for the lock. The file goes now, as the handler may never return.
+        interrupted[0].append(lambda: self.invalidate(digest))
+        seen = self._opening().lockless_lookup(digest)[0]
+        _awaiting_invalidation.add(digest)
+        if seen:
+            with suppress(FileNotFoundError):
+                unless_locked(path := seen.path(self.layout.root), lambda: os.unlink(path))
+
+    def _opening(self) -> LedgerFile:
+        file = self.file or self._opened.get(None)
+        return file or self._opened.setdefault(None, LedgerFile(self.layout))
+
+    def _run(self, change: Callable[[Transaction], T], timeout: float, deferred: Deferred) -> T:
         try:
+            # The thread that holds the mutex has a deadline of its own, but it may be a later one.
+            if not self._mutex.acquire(blocking=False):
+                self._wait(lambda: self._mutex.acquire(timeout=0.05), timeout)
             damaged = False
             for _ in range(_ATTEMPTS):
                 try:
-                    result = self._attempt(change, timeout, damaged, deleted)
-                    self._recount_if_replaced(timeout, deleted)
+                    result = self._attempt(change, timeout, damaged, deferred)
+                    # A ledger that was rebuilt meanwhile has missed this change.
+                    status = syscalls.stat(self.layout.ledger)
+                    if self.file and status and status.inode != self.file.inode:
+                        self.file, self._opened = None, {}
+                        with suppress(OSError, CorruptLedgerError, _ReplacedError):
+                            self._attempt(lambda txn: None, timeout, True, deferred)
                     return result
                 except CorruptLedgerError:
                     damaged = True
                 except _ReplacedError:
-                    self._forget_file()
+                    self.file, self._opened = None, {}
             raise CacheError(f"the cache {self.layout.directory} keeps being changed from outside")
         finally:
-            self._mutex.release()
-
-    def _recount_if_replaced(self, timeout: float, deleted: list[Descriptor]) -> None:
-        """A ledger that was rebuilt during a change under the old one has missed that change."""
-        status = syscalls.stat(self.layout.ledger)
-        if self.file and status and status.inode != self.file.inode:
-            self._forget_file()
-            with contextlib.suppress(OSError, CorruptLedgerError, _ReplacedError):
-                self._attempt(lambda txn: None, timeout, True, deleted)
+            try:
+                self._mutex.release()
+            except RuntimeError as error:  # it was never acquired
+                raise_if_interrupt(error)
 
     def _attempt(
-        self,
-        change: Callable[[Transaction], T],
-        timeout: float,
-        damaged: bool,
-        deleted: list[Descriptor],
+        self, change: Callable[[Transaction], T], timeout: float, damaged: bool, deferred: Deferred
     ) -> T:
-        file = self.file or self._opening()
-        try:
-            with delay_fork(_FORK_DELAY):  # the files that are tried for locks are not Descriptors
-                if not try_lock(file.fd):
-                    self._wait(lambda: try_lock(file.fd), file, timeout)
-                txn = self._begin(file, damaged, deleted)
+        file = self._opening()
+        with delay_fork(_FORK_DELAY):  # the files that are tried for locks are not Descriptors
+            try:
+                if not try_lock(file.fd, call=syscalls.flock):
+                    self._wait(lambda: try_lock(file.fd, call=syscalls.flock), timeout)
+                txn = self._begin(file, damaged, deferred)
                 self.file = file
-                result = change(txn)
+                try:
+                    result = change(txn)
+                except SpaceShortfall:  # a refusal, which leaves nothing half done
+                    txn.save()
+                    raise
                 txn.save()
                 self._last_limit = txn.header.limit
                 return result
-        finally:
-            syscalls.flock(file.fd, fcntl.LOCK_UN)
+            finally:
+                syscalls.bare_flock(file.fd, fcntl.LOCK_UN)
 
-    def _begin(self, file: LedgerFile, damaged: bool, deleted: list[Descriptor]) -> Transaction:
+    def _begin(self, file: LedgerFile, damaged: bool, deferred: Deferred) -> Transaction:
         status = syscalls.stat(self.layout.ledger)
         if not status or status.inode != file.inode:
             raise _ReplacedError
-        found = file.read_header()
-        if not found:
+        if not (found := file.read_header()):
             syscalls.pwrite(file.fd, bytes(TABLE_AT), 0)
-        txn = Transaction(
-            self.layout, file.fd, found or Header(), file.hit_counters, self.lru, deleted
-        )
-        txn.header.limit = self._limit_in_force(txn.header.limit)
+        counters = file.hit_counters
+        txn = Transaction(self.layout, file.fd, found or Header(), counters, self.lru, deferred)
+        txn.set_limit(self._limit_in_force(txn.header.limit))
         # Nothing is synced, so whatever was written before this boot may have been cut short.
         if not found or (file is not self.file and not is_this_boot(found.boot, boot_id())):
-            repair(txn, distrust=True)
-            txn.header.boot = boot_id()
-        elif damaged or found.change == REPAIR:
+            repair(txn, boot_id())
+        elif damaged or found.change == Change.REPAIR:
             repair(txn)
         else:
             size = TABLE_AT + found.buckets * BLOCK
@@ -208,7 +228,7 @@ class Ledger:
                 syscalls.ftruncate(file.fd, size)
             elif status.size != size:
                 raise CorruptLedgerError
-            if found.change != NOTHING:
+            if found.change != Change.NOTHING:
                 txn.finish_interrupted_change()
         return txn
 
@@ -218,31 +238,15 @@ class Ledger:
             return found or self._last_limit or NO_LIMIT
         return found if found not in (0, NO_LIMIT) else self.limit or found
 
-    def _wait(self, acquire: Callable[[], bool], file: LedgerFile | None, timeout: float) -> None:
-        """Wait for as long as the header keeps changing, which shows that its holders work."""
-        began = changed = time.monotonic()
-        seen = None
-        while not acquire():
-            now = time.monotonic()
-            latest = os.pread(file.fd, header.SIZE, 0) if file else self._header_bytes()
-            if latest != seen:
-                seen, changed = latest, now
-            if now - changed >= (min(timeout, 0.05) if seen == self._stuck_at else timeout):
-                self._stuck_at = seen  # so that the next calls do not wait it out again
-                raise LockTimeoutError(
-                    f"a stopped process holds the lock of the cache {self.layout.directory}"
-                )
-            pause(began, 0.002)
-
-    def _header_bytes(self) -> bytes:
-        with contextlib.suppress(OSError), open(self.layout.ledger, "rb") as file:
-            return file.read(header.SIZE)
-        return b""
-
-
-class LockTimeoutError(NoProgressError):
-    """The ledger's lock is held by a process that does nothing."""
-
-
-class _ReplacedError(Exception):
-    """The ledger that is open is no longer the folder's."""
+    def _wait(self, acquire: Callable[[], bool], timeout: float) -> None:
+        """Wait while the header keeps changing. Clean-up needs the lock, so nothing cancels it."""
+        progress = self._opening().read_header
+        for seconds in min(timeout, 0.05), timeout:
+            if any(acquire() for _ in polls(seconds, progress, 0.002, cancellable=False)):
+                return
+            if progress() == self._stuck_at:  # an earlier call has waited this holder out
+                break
+        self._stuck_at = progress()
+        raise LockUnavailableError(
+            f"a stopped process holds the lock of the cache {self.layout.directory}"
+        )

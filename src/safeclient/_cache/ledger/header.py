@@ -4,6 +4,7 @@ It is written by one `pwrite` within one page, which no signal can cut in two.
 """
 
 import dataclasses
+import enum
 import operator
 import struct
 from dataclasses import dataclass
@@ -12,19 +13,25 @@ from zlib_ng import zlib_ng
 
 from safeclient._cache.entry import PREFETCHED, RECORD, RESIDENT, Entry
 from safeclient._cache.layout import BLOCK
-from safeclient._cache.policy import HitHistory
+from safeclient._cache.policy import (
+    HitHistory,
+    PrefetchOptions,
+    displaces_residents,
+    prefetch_budget,
+)
 
 SIZE = 512
-TABLE_AT = 2 * BLOCK  # the hit tallies lie between
+TABLE_AT = 2 * BLOCK  # the hit counters lie between
 BUCKET_CHARGE = 2 * BLOCK  # a page of records, and a block of the folder that lists their files
 _FIXED_CHARGE = TABLE_AT + 4 * BLOCK  # with the first block of each of four folders
 NO_LIMIT = (1 << 50) - 1  # while no user has named one; some of the disk is still left free
 
-# The change under way.
-NOTHING, WRITE, PUBLISH, REMOVE, SPLIT, REPAIR = range(6)
-
 _MAGIC = b"sfcache1"
 LOCKLESS_FIELDS = struct.Struct("<8xQQQ")  # buckets, misses, entries: all that a hit needs
+
+
+class Change(enum.IntEnum):
+    NOTHING, WRITE, PUBLISH, REMOVE, SPLIT, REPAIR = range(6)
 
 
 @dataclass(slots=True)
@@ -44,8 +51,8 @@ class Header:
     prefetches_evicted: int = 0
     uncached: int = 0
     usual_prefetch: int = 0
-    thrash_reported: int = 0
-    change: int = NOTHING
+    thrash_reported: bool = False
+    change: int = Change.NOTHING
     change_at: int = 0
     cleaned_at: float = 0.0
     boot: bytes = b""
@@ -63,6 +70,12 @@ class Header:
     @property
     def capacity(self) -> int:
         return self.limit - self.overhead
+
+    def may_prefetch(self, size: int, options: PrefetchOptions, already_reserved: int = 0) -> bool:
+        ahead = self.prefetched + self.reserved - already_reserved
+        fits = ahead + size <= prefetch_budget(self.capacity, options.is_starved)
+        displaces = displaces_residents(ahead + size, self.resident, self.capacity)
+        return not ahead or (fits and (options.may_displace or not displaces))
 
     def count(self, entry: Entry, sign: int) -> None:
         size = sign * entry.charge

@@ -2,6 +2,8 @@
 
 A slot is held by a lock on its first byte, which ends with the process. The next holder counts on
 from what it finds there. Processes beyond the last slot share one, and may lose counts.
+
+Invariant: nothing is called under `_lock`, so no signal handler runs while it is held.
 """
 
 import os
@@ -12,9 +14,9 @@ from safeclient._cache import syscalls
 from safeclient._cache.ledger import header
 from safeclient._os.file_locks import is_byte_locked, try_lock_byte
 
-_SLOT = struct.Struct("<QQQ")  # hits; those that tell about residents; the ticks those were idle
-_SLOTS = (header.TABLE_AT - header.SIZE) // _SLOT.size
-_SHARED = header.SIZE + (_SLOTS - 1) * _SLOT.size
+_SLOT = struct.Struct("<QQQ")  # hits; the uncorrelated ones; the ticks that those had been idle
+_SLOTS = range(header.SIZE, header.TABLE_AT, _SLOT.size)
+_SHARED = _SLOTS[-1]
 _TOKENS_AT = 1 << 48
 _NEVER_USED = bytes(16 * _SLOT.size)
 _LARGEST = (1 << 63) - 1
@@ -31,30 +33,32 @@ class HitCounters:
         self.token = int.from_bytes(os.urandom(4), "little")
         try_lock_byte(fd, _TOKENS_AT + self.token)
 
-    def add_hit(self, telling_idle: int) -> None:
+    def add_hit(self, ticks_idle: int) -> None:
+        """Zero stands for a hit that is correlated with the one before."""
+        if not 0 < self._at < _SHARED:
+            self._take_slot()
         with self._lock:
-            if not 0 < self._at < _SHARED:
-                self._take_slot()
-            hits, telling, idle = self._counts
-            self._counts = hits + 1, telling + (telling_idle > 0), idle + telling_idle
-            os.pwrite(self._fd, _SLOT.pack(*self._counts), self._at)
+            hits, uncorrelated, idle = self._counts
+            self._counts = hits + 1, uncorrelated + (ticks_idle > 0), idle + ticks_idle
+        written = None
+        while written is not self._counts:  # or this write may have overtaken a newer one
+            os.pwrite(self._fd, _SLOT.pack(*(written := self._counts)), self._at)
 
     def _take_slot(self) -> None:
-        if not self._at:
-            slots = range(header.SIZE, _SHARED, _SLOT.size)
-            self._at = next((at for at in slots if try_lock_byte(self._fd, at)), _SHARED)
-        found = os.pread(self._fd, _SLOT.size, self._at).ljust(_SLOT.size, b"\0")
-        hits, telling, idle = (count & _LARGEST for count in _SLOT.unpack(found))
-        self._counts = hits, telling, idle
+        at = self._at or next((at for at in _SLOTS[:-1] if try_lock_byte(self._fd, at)), _SHARED)
+        found = os.pread(self._fd, _SLOT.size, at).ljust(_SLOT.size, b"\0")
+        hits, uncorrelated, idle = (count & _LARGEST for count in _SLOT.unpack(found))
+        with self._lock:
+            if not 0 < self._at < _SHARED:
+                self._at, self._counts = at, (hits, uncorrelated, idle)
+
+    def totals(self) -> list[int]:
+        """The three counts, summed over the node."""
+        slots = syscalls.pread(self._fd, header.TABLE_AT - header.SIZE, header.SIZE)
+        # Slots are taken in order, so nearly all the zeros at the end can be skipped.
+        unused = slots.find(_NEVER_USED)
+        counts = struct.unpack_from(f"<{(len(slots) if unused < 0 else unused + 7) // 8}Q", slots)
+        return [sum(counts[field::3]) & _LARGEST for field in range(3)]
 
     def is_alive(self, token: int) -> bool:
         return token == self.token or is_byte_locked(self._fd, _TOKENS_AT + token, syscalls.fcntl)
-
-
-def totals(front: bytes) -> tuple[int, int, int]:
-    """Sum the slots in the ledger's bytes before the table."""
-    slots = front[header.SIZE : header.TABLE_AT]
-    # Slots are taken in order, so nearly all the zeros at the end can be skipped.
-    unused = slots.find(_NEVER_USED)
-    counts = struct.unpack_from(f"<{(len(slots) if unused < 0 else unused + 7) // 8}Q", slots)
-    return sum(counts[::3]) & _LARGEST, sum(counts[1::3]) & _LARGEST, sum(counts[2::3]) & _LARGEST

@@ -15,10 +15,10 @@ from safeclient._cache.layout import BLOCK
 from safeclient._cache.ledger.header import TABLE_AT
 
 LOAD = 20  # records to a bucket, on average
-_SLOTS = 36
+SLOTS = 36
 _CROWDED = 26
-_END = _SLOTS * RECORD.size
-_TICKS = struct.Struct("<" + f"{RECORD.size - 8}xQ" * _SLOTS)
+_END = SLOTS * RECORD.size
+_TICKS = struct.Struct("<" + f"{RECORD.size - 8}xQ" * SLOTS)
 _HASHES = struct.Struct("<QQ")
 
 
@@ -35,6 +35,10 @@ def candidate_buckets(digest: bytes, buckets: int) -> tuple[int, int]:
         first if first < buckets else first & mask >> 1,
         second if second < buckets else second & mask >> 1,
     )
+
+
+def belongs(entry: Entry, bucket: int, buckets: int) -> bool:
+    return bucket in candidate_buckets(entry.digest, buckets)
 
 
 def next_to_split(buckets: int) -> int:
@@ -57,32 +61,28 @@ def lockless_lookup(fd: int, digest: bytes, buckets: int) -> Entry | None:
 class Page:
     """A bucket as it was when read under the lock."""
 
-    __slots__ = ("bucket", "offset", "raw", "states")
+    __slots__ = ("offset", "raw", "states")
 
-    def __init__(self, fd: int, bucket: int) -> None:
-        self.bucket = bucket
+    def __init__(self, fd: int, bucket: int, is_trusted: bool = True) -> None:
         self.offset = TABLE_AT + bucket * BLOCK
         self.raw = syscalls.pread(fd, BLOCK, self.offset)
         self.states = self.raw[STATE_AT : _END : RECORD.size]
-
-    def checked(self) -> "Page":
-        if self.raw[_END:] != _stamp(self.bucket):
+        if is_trusted and self.raw[_END:] != _stamp(bucket):
             raise CorruptLedgerError
-        return self
 
     def __len__(self) -> int:
-        return _SLOTS - self.states.count(0)
+        return SLOTS - self.states.count(0)
 
     def in_state(self, state: int) -> Iterator[Entry]:
-        place = -1
-        while (place := self.states.find(state, place + 1)) >= 0:
-            yield self._entry(place * RECORD.size)
+        slot = -1
+        while (slot := self.states.find(state, slot + 1)) >= 0:
+            yield self._entry(slot * RECORD.size)
 
     def unused_since(self, state: int, tick: float) -> list[Entry]:
         """The entries in a state whose last use was before `tick`."""
-        places = enumerate(zip(self.states, _TICKS.unpack_from(self.raw), strict=True))
+        slots = enumerate(zip(self.states, _TICKS.unpack_from(self.raw), strict=True))
         return [
-            self._entry(n * RECORD.size) for n, (s, used) in places if used < tick and s == state
+            self._entry(n * RECORD.size) for n, (s, used) in slots if used < tick and s == state
         ]
 
     def with_digest(self, digest: bytes) -> Iterator[Entry]:
@@ -99,7 +99,7 @@ class Page:
         return [unpack(self.raw, at, self.offset + at) for at in intact]
 
     def _taken(self) -> list[int]:
-        return [place * RECORD.size for place, state in enumerate(self.states) if state]
+        return [slot * RECORD.size for slot, state in enumerate(self.states) if state]
 
     def _entry(self, at: int) -> Entry:
         if not is_intact(self.raw, at):
@@ -110,8 +110,8 @@ class Page:
 def free_slot(first: Page, second: Page) -> int | None:
     """Where a new record goes. The first bucket is preferred, since a hit looks there first."""
     page = first if len(first) < _CROWDED or len(first) <= len(second) else second
-    place = page.states.find(0)
-    return None if place < 0 else page.offset + place * RECORD.size
+    slot = page.states.find(0)
+    return None if slot < 0 else page.offset + slot * RECORD.size
 
 
 def write_page(fd: int, bucket: int, entries: list[Entry]) -> None:

@@ -1,208 +1,300 @@
-"""Changes to the ledger and the subdirectories, made while the ledger's lock is held.
+"""Changes to the ledger and the files, made under the ledger's lock. Only these change the header.
 
 Each change is first written to the header, along with the totals that will hold after it, and then
 carried out in steps that can be repeated. Whoever takes the lock after a kill repeats them before
 doing anything else, so recovery takes no scan.
 """
 
-import contextlib
+import fcntl
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
-from safeclient._cache import syscalls
-from safeclient._cache.entry import RECORD, RETIRED, Entry, unpack
-from safeclient._cache.layout import Layout, charge
-from safeclient._cache.ledger import table
-from safeclient._cache.ledger.header import (
-    NOTHING,
-    PUBLISH,
-    REMOVE,
-    REPAIR,
-    SPLIT,
-    TABLE_AT,
-    WRITE,
-    Header,
-)
-from safeclient._cache.ledger.hit_counters import HitCounters, totals
+from safeclient._cache import policy, syscalls
+from safeclient._cache.entry import RECORD, RETIRED, UNREAD, Entry, unpack
+from safeclient._cache.layout import BLOCK, Layout, charge
+from safeclient._cache.ledger import ghosts, table
+from safeclient._cache.ledger.header import BUCKET_CHARGE, TABLE_AT, Change, Header
+from safeclient._cache.ledger.hit_counters import HitCounters
 from safeclient._cache.ledger.table import Page
-from safeclient._cache.locks import unused
-from safeclient._os.file_locks import Descriptor
+from safeclient._errors import suppress
+from safeclient._os.file_locks import Descriptor, try_lock
 
 _DOWNLOAD = re.compile(r"[0-9a-f]{32}(-\d+)?\.part")
-SLOW_TO_FREE = 4 << 20
+_SLOW_TO_FREE = 4 << 20
 _MOST_KEPT_OPEN = 16
 
 
-class Transaction:
-    def __init__(
-        self,
-        layout: Layout,
-        fd: int,
-        header: Header,
-        hit_counters: HitCounters,
-        lru: bool,
-        deleted: list[Descriptor],
-    ) -> None:
-        """`deleted` gets large files, for the caller to close once it has let go of the lock."""
-        self.layout = layout
-        self.fd = fd
-        self.header = header
-        self.hit_counters = hit_counters
-        self.lru = lru
-        self._deleted = deleted
+@dataclass(eq=False)
+class SpaceShortfall(Exception):
+    """There is no room. Not an OSError, so that no origin takes it for a fault and tries again."""
 
-    def save(self, change: int = NOTHING, at: int = 0, record: bytes = b"") -> None:
+    missing: int
+    held: int  # by others' files and downloads, which may all go in time
+    limit: int
+    on_disk: bool = False
+
+
+class Deferred(list[Callable[[], object]]):
+    """What to do once the lock is released."""
+
+
+@dataclass
+class Transaction:
+    layout: Layout
+    fd: int
+    header: Header
+    hit_counters: HitCounters
+    lru: bool
+    deferred: Deferred
+    is_repairing: bool = False  # nothing is journalled then: after a kill, the repair starts over
+    _deleted: list[Descriptor] = field(default_factory=list)
+
+    def save(self, change: int = Change.NOTHING, at: int = 0, record: bytes = b"") -> None:
         header = self.header
-        header.change, header.change_at, header.change_record = change, at, record
+        header.change = Change.REPAIR if self.is_repairing else change
+        header.change_at, header.change_record = at, record
         header.writes += 1
         syscalls.pwrite(self.fd, header.pack(), 0)
 
-    def hit_totals(self) -> tuple[int, int, int]:
-        return totals(syscalls.pread(self.fd, TABLE_AT, 0))
+    # Records.
 
     def page(self, bucket: int) -> Page:
-        return Page(self.fd, bucket).checked()
+        return Page(self.fd, bucket)
 
     def candidate_buckets(self, digest: bytes) -> tuple[Page, Page]:
         first, second = table.candidate_buckets(digest, self.header.buckets)
         return self.page(first), self.page(second)
 
-    def versions(self, digest: bytes) -> Iterator[Entry]:
-        for bucket in set(table.candidate_buckets(digest, self.header.buckets)):
-            yield from self.page(bucket).with_digest(digest)
-
     def find(self, digest: bytes) -> Entry | None:
-        return next((entry for entry in self.versions(digest) if entry.state != RETIRED), None)
+        return next((entry for entry in self._versions(digest) if entry.state != RETIRED), None)
 
     def current(self, seen: Entry) -> Entry | None:
         """The record of an entry that was seen before the lock was taken."""
-        return next((entry for entry in self.versions(seen.digest) if entry.same_file(seen)), None)
+        return next((entry for entry in self._versions(seen.digest) if entry.same_file(seen)), None)
 
-    def publish(self, entry: Entry, download: str, reserved: int) -> None:
-        """Turn a finished download into an entry, at the free place that `entry.offset` names."""
-        self.header.count(entry, +1)
-        self.header.reserved -= reserved
-        record = entry.pack()
-        self.save(PUBLISH, entry.offset, record)
-        syscalls.pwrite(self.fd, record, entry.offset)
-        try:
-            syscalls.rename(download, entry.path(self.layout.root))
-        except FileNotFoundError:
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(self.layout.subdirectory(entry.subdirectory), 0o700)
-            syscalls.rename(download, entry.path(self.layout.root))
+    def _versions(self, digest: bytes) -> Iterator[Entry]:
+        for bucket in set(table.candidate_buckets(digest, self.header.buckets)):
+            yield from self.page(bucket).with_digest(digest)
+
+    def free_slot(self, digest: bytes, make_room: Callable[[int], None] = lambda size: None) -> int:
+        """The offset for a new record. It may add buckets, which voids offsets read before."""
+        if self.header.entries >= self.header.buckets * table.LOAD:
+            with suppress(SpaceShortfall):
+                make_room(BUCKET_CHARGE)
+                self._split()
+        while (offset := table.free_slot(*self.candidate_buckets(digest))) is None:
+            make_room(BUCKET_CHARGE)
+            self._split()
+        return offset
 
     def update(self, old: Entry, new: Entry) -> None:
         self.header.count(old, -1)
-        self.header.count(new, +1)
-        record = new.pack()
-        self.save(WRITE, old.offset, record)
-        syscalls.pwrite(self.fd, record, old.offset)
+        self._write(Change.WRITE, new)
+
+    def _write(self, change: int, entry: Entry) -> None:
+        self.header.count(entry, +1)
+        record = entry.pack()
+        self.save(change, entry.offset, record)
+        syscalls.pwrite(self.fd, record, entry.offset)
+
+    def _split(self) -> None:
+        new = self.header.buckets
+        old = table.next_to_split(new)
+        moving = [e for e in self.page(old).entries() if not table.belongs(e, old, new + 1)]
+        table.write_page(self.fd, new, moving)
+        self.header.buckets += 1
+        self.save(Change.SPLIT, old)
+        self._prune(old)
+
+    def _prune(self, bucket: int) -> None:
+        entries, buckets = self.page(bucket).entries(), self.header.buckets
+        table.write_page(self.fd, bucket, [e for e in entries if table.belongs(e, bucket, buckets)])
+
+    # Removing entries.
 
     def is_pinned(self, entry: Entry) -> bool:
-        try:
-            with unused(entry.path(self.layout.root)) as free:
-                return not free
-        except FileNotFoundError:
-            return False
+        return not unless_locked(entry.path(self.layout.root), lambda: None)
 
     def remove(self, entry: Entry) -> bool:
         """Delete an entry, unless it is pinned."""
-        path = entry.path(self.layout.root)
-        try:
-            with unused(path) as free:
-                if free:
-                    self._erase(entry, path)
-                return free
-        except FileNotFoundError:
-            self._erase(entry, None)
-            return True
+        return unless_locked(entry.path(self.layout.root), lambda: self._erase(entry))
 
     def retire(self, entry: Entry) -> bool:
         """Delete an entry or, if it is pinned, hide it until it can be. True if it is gone."""
-        if self.remove(entry):
-            return True
-        self.update(entry, entry._replace(state=RETIRED))
-        return False
+        if not (is_gone := self.remove(entry)):
+            self.update(entry, entry._replace(state=RETIRED))
+        return is_gone
 
-    def _erase(self, entry: Entry, path: str | None) -> None:
+    def evict(self, entry: Entry) -> bool:
+        if not self.remove(entry):
+            return False
+        self.header.evictions += 1
+        if entry.flags & UNREAD:
+            self.header.prefetches_evicted += 1
+        elif not self.lru:
+            ghosts.add(self.fd, self.candidate_buckets(entry.digest), entry, self.header.misses)
+        return True
+
+    def _erase(self, entry: Entry) -> None:
         self.header.count(entry, -1)
-        self.save(REMOVE, entry.offset, entry.pack())
-        if path:
-            with contextlib.suppress(FileNotFoundError):
-                self._unlink(path, entry.size)
+        self.save(Change.REMOVE, entry.offset, entry.pack())
+        self._unlink(entry.path(self.layout.root), entry.size)
         syscalls.pwrite(self.fd, bytes(RECORD.size), entry.offset)
 
     def _unlink(self, path: str, size: int) -> None:
         """A file's last close frees its blocks, which is too slow to do with the GIL held."""
-        if size >= SLOW_TO_FREE:
+        if size >= _SLOW_TO_FREE:
             if len(self._deleted) >= _MOST_KEPT_OPEN:
                 self._deleted.pop(0).close()
-            with contextlib.suppress(OSError):  # out of descriptors
-                self._deleted.append(Descriptor(path, os.O_RDONLY))
+            with suppress(OSError):  # out of descriptors
+                self._deleted.append(file := Descriptor(path, os.O_RDONLY))
+                self.deferred.append(file.close)
+        with suppress(FileNotFoundError):
+            syscalls.unlink(path)
+
+    # Downloads. A download's size is its reservation, and changes only here.
+
+    def resize_download(self, fd: int, old: int, new: int) -> None:
+        """A kill between the steps can only leave too much counted."""
+        growth = charge(new) - charge(old)
+        self.header.reserved += max(growth, 0)
+        self.save()
+        truncate = os.ftruncate if -growth >= _SLOW_TO_FREE else syscalls.ftruncate
+        truncate(fd, new)
+        self.header.reserved += min(growth, 0)
+
+    def discard_download(self, path: str, size: int) -> None:
         syscalls.unlink(path)
+        self.header.reserved -= charge(size)
 
-    def split(self, then: int = SPLIT) -> None:
-        """Add a bucket. Offsets that were read before are void."""
-        new = self.header.buckets
-        old = table.next_to_split(new)
-        entries = self.page(old).entries()
-        moving = [
-            entry for entry in entries if old not in table.candidate_buckets(entry.digest, new + 1)
-        ]
-        table.write_page(self.fd, new, moving)
-        self.header.buckets += 1
-        self.save(then, old)
-        self._prune(old)
+    def publish(self, entry: Entry, download: str) -> None:
+        """Turn a finished download into an entry, in the free slot that `entry.offset` names."""
+        self.header.reserved -= charge(entry.size)
+        self._write(Change.PUBLISH, entry)
+        with suppress(FileNotFoundError):
+            return syscalls.rename(download, entry.path(self.layout.root))
+        with suppress(FileExistsError):
+            os.mkdir(self.layout.subdirectory(entry.subdirectory), 0o700)
+        syscalls.rename(download, entry.path(self.layout.root))
 
-    def place_during_repair(self, entry: Entry) -> None:
-        """Add a record with no journal: the header must say REPAIR, so that a kill starts over."""
-        if self.header.entries >= self.header.buckets * table.LOAD:
-            self.split(then=REPAIR)
-        while (offset := table.free_slot(*self.candidate_buckets(entry.digest))) is None:
-            self.split(then=REPAIR)
-        syscalls.pwrite(self.fd, entry.pack(), offset)
-        self.header.count(entry, +1)
+    def steal_claim(self, digest: bytes) -> None:
+        """Let others claim an object anew. The download under way stays counted, but isn't kept."""
+        if status := syscalls.stat(path := self.layout.download(digest)):
+            syscalls.rename(path, self.layout.download(digest, status.inode))
 
-    def _prune(self, bucket: int) -> None:
-        entries, buckets = self.page(bucket).entries(), self.header.buckets
-        staying = [
-            entry for entry in entries if bucket in table.candidate_buckets(entry.digest, buckets)
-        ]
-        table.write_page(self.fd, bucket, staying)
+    def sweep_downloads(self) -> None:
+        """Delete downloads whose writers are dead, and count the rest anew."""
+        if not syscalls.stat(self.layout.incoming):
+            self.layout.create()
+        names = filter(_DOWNLOAD.fullmatch, syscalls.listdir(self.layout.incoming))
+        self.header.reserved = sum(self._sweep(f"{self.layout.incoming}/{name}") for name in names)
+
+    def _sweep(self, path: str) -> int:
+        size = syscalls.size_of(path)
+        return 0 if unless_locked(path, lambda: self._unlink(path, size)) else charge(size)
+
+    # Counters and settings.
+
+    def set_limit(self, limit: int) -> None:
+        self.header.limit = limit
+
+    def set_cleaned_at(self, when: float) -> None:
+        self.header.cleaned_at = when
+
+    def count_miss(self, uncached: bool = False) -> None:
+        self.header.misses += 1
+        self.header.uncached += uncached
+
+    def count_prefetch(self, size: int) -> None:
+        usual = self.header.usual_prefetch or size
+        self.header.prefetches += 1
+        self.header.usual_prefetch = usual + (size - usual) // 4
+
+    def observe_hits(self) -> None:
+        _, hits, idle = self.hit_counters.totals()
+        self.header.history.observe(self.header.misses, hits, idle, self.header.entries)
+
+    def observe_miss(self, digest: bytes) -> float:
+        """Returns how long a resident must have been idle to give way to this object."""
+        self.observe_hits()
+        ghost = ghosts.look_up(self.candidate_buckets(digest), digest, self.header.misses)
+        return self.header.history.record_miss(self.header.misses, ghost)
+
+    def starts_thrashing(self) -> bool:
+        """True at most once in a folder's life."""
+        header = self.header
+        if header.thrash_reported or header.misses % 64:
+            return False
+        hits = self.hit_counters.totals()[0]
+        header.thrash_reported = policy.is_thrashing(hits, header.evictions, header.entries)
+        return header.thrash_reported
+
+    def measure_folders(self) -> None:
+        """Charge for folders that have outgrown their allowance; few file systems shrink one."""
+        layout = self.layout
+        objects = sum(charge(syscalls.size_of(path)) for path in layout.subdirectories().values())
+        allowance = BLOCK + self.header.buckets * (BUCKET_CHARGE - BLOCK)
+        incoming = charge(syscalls.size_of(layout.incoming))
+        self.header.folder_excess = max(objects - allowance, 0) + max(incoming - BLOCK, 0)
+
+    # Recovery.
 
     def finish_interrupted_change(self) -> None:
         header = self.header
-        if header.change == SPLIT:
+        if header.change == Change.SPLIT:
             self._prune(header.change_at)
         else:
             entry = unpack(header.change_record, 0, header.change_at)
             syscalls.pwrite(self.fd, header.change_record, entry.offset)
-            if header.change == REMOVE:
+            if header.change == Change.REMOVE:
                 header.count(entry, +1)
                 self.retire(entry)  # it may have been pinned since
-            elif header.change == PUBLISH and not syscalls.stat(entry.path(self.layout.root)):
-                self._erase(entry, None)
+            elif header.change == Change.PUBLISH and not syscalls.stat(
+                entry.path(self.layout.root)
+            ):
+                self._erase(entry)
         self.sweep_downloads()
 
-    def sweep_downloads(self) -> None:
-        """Delete downloads whose writers are dead, and count the rest anew.
+    def start_repair(self, buckets: int) -> None:
+        """Count from zero, in a table of this size."""
+        header, self.is_repairing = self.header, True
+        header.history.expect_cold_misses()
+        self.save()
+        syscalls.ftruncate(self.fd, TABLE_AT + buckets * BLOCK)
+        header.buckets = buckets
+        header.entries = header.stored = header.resident = header.prefetched = 0
 
-        A download's size is its reservation, and changes only under the ledger's lock.
-        """
-        try:
-            names = syscalls.listdir(self.layout.incoming)
-        except FileNotFoundError:
-            self.layout.create()
-            names = []
-        reserved = 0
-        for name in filter(_DOWNLOAD.fullmatch, names):
-            path = f"{self.layout.incoming}/{name}"
-            with contextlib.suppress(FileNotFoundError), unused(path) as dead:
-                size = status.size if (status := syscalls.stat(path)) else 0
-                if dead:
-                    self._unlink(path, size)
-                else:
-                    reserved += charge(size)
-        self.header.reserved = reserved
+    def restore_page(self, bucket: int, entries: list[Entry]) -> None:
+        table.write_page(self.fd, bucket, entries)
+        for entry in entries:
+            self.header.count(entry, +1)
+        self.save()  # shows waiters that the repair is making progress
+
+    def restore(self, entry: Entry) -> None:
+        """Add a record for a file that is in place."""
+        syscalls.pwrite(self.fd, entry.pack(), self.free_slot(entry.digest))
+        self.header.count(entry, +1)
+
+    def finish_repair(self, boot: bytes | None = None) -> None:
+        self.measure_folders()
+        self.header.boot, self.is_repairing = boot or self.header.boot, False
+        self.save()
+
+
+def unless_locked(path: str, action: Callable[[], object]) -> bool:
+    """Run `action` unless the file is pinned or claimed, which it cannot become meanwhile."""
+    fd = -1
+    try:
+        with suppress(FileNotFoundError):
+            fd = syscalls.open_to_lock(path)
+        if is_free := fd < 0 or try_lock(fd, call=syscalls.flock):
+            action()
+        return is_free
+    finally:
+        if fd >= 0:
+            try:
+                syscalls.bare_flock(fd, fcntl.LOCK_UN)
+            finally:
+                syscalls.bare_close(fd)
