@@ -7,7 +7,8 @@ CONDA_CREATE = micromamba create --quiet --yes -c conda-forge --prefix
 # s3fs pins an older botocore, so the peers get a venv of their own.
 BENCH_VENV ?= .venv-bench
 OLDEST_STREAMING = 0.9.0
-PYTEST = $(VENV)/bin/python -m pytest -n 2 --dist loadfile
+# COVERAGE=1 measures branch coverage, in child processes too, and takes longer.
+PYTEST = $(VENV)/bin/python $(if $(COVERAGE),-m coverage run) -m pytest -n 2 --dist loadfile
 BENCHMARKS ?= $(filter-out _%,$(basename $(notdir $(wildcard benchmarks/*.py))))
 SOAKS ?= cache_kills probe_workloads training two_nodes many_workers old_kernel slurm ray_train
 
@@ -17,7 +18,9 @@ demo: $(VENV)/.demo
 	$(VENV)/bin/python examples/demo.py $(ARGS)
 
 test: $(VENV)/.test .tools/streaming-oldest minio
+	rm -rf .tools/coverage
 	$(PYTEST) $(ARGS)
+	$(if $(COVERAGE),$(VENV)/bin/coverage combine --quiet && $(VENV)/bin/coverage report)
 
 # Without torch, for other Pythons: make test-core CONDA_PYTHON=3.10
 test-core: $(VENV)/.test-core minio

@@ -64,7 +64,7 @@ def _at_step(step, handler, where, raised, within):
             del stack
             try:
                 handler(0, sys._getframe())
-            except BaseException as error:
+            except (KeyboardInterrupt, TimeoutError) as error:
                 raised.append(error)
                 raise
 

@@ -1,15 +1,24 @@
 """Run a function in other processes or threads, with a deadline, and get its result or error."""
 
 import concurrent.futures
+import contextlib
 import ctypes
 import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 
 DEADLINE = 90
 START_METHODS = ["fork", "spawn", "forkserver"]
+
+
+def save_coverage():
+    """For a child that is about to be killed."""
+    if (module := sys.modules.get("coverage")) and (running := module.Coverage.current()):
+        with contextlib.suppress(Exception):  # a test may have taken away its disk or descriptors
+            running.save()
 
 
 def _report(pipe, function, arguments):
@@ -17,6 +26,7 @@ def _report(pipe, function, arguments):
         outcome = function(*arguments), None
     except BaseException as error:
         outcome = None, error
+    save_coverage()
     pipe.send_bytes(pickle.dumps(outcome))
 
 

@@ -102,6 +102,6 @@ def test_without_a_boot_id_the_clock_tells_a_restart(tmp_path, monkeypatch):
 
 
 def test_without_mountinfo_the_file_system_is_unknown(tmp_path, monkeypatch):
-    assert layout._file_system(str(tmp_path))
+    assert layout.file_system_of(str(tmp_path))
     monkeypatch.setattr(layout, "_MOUNTS", tmp_path / "hidden")
-    assert layout._file_system(str(tmp_path)) == ""
+    assert layout.file_system_of(str(tmp_path)) == ""

@@ -89,7 +89,7 @@ def test_a_folder_that_cannot_hold_a_cache(tmp_path, scripted, monkeypatch, caps
     for folder, words in [(tmp_path / "file/cache", "Not a directory"), (tmp_path, "upgrade")]:
         assert main(["doctor", url, "--cache", str(folder)]) == 1
         assert words in findings(capsys.readouterr().out)["Cache"]
-    monkeypatch.setattr(layout, "_file_system", lambda folder: "lustre")
+    monkeypatch.setattr(layout, "file_system_of", lambda folder: "lustre")
     assert main(["doctor", "--cache", str(tmp_path / "new")]) == 0
     assert "on lustre, and no other node" in findings(capsys.readouterr().out)["Cache"]
     assert main(["doctor", "--cache", "s3://bucket/"]) == main(["doctor", "--timeout=0"]) == 2

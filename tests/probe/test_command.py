@@ -7,6 +7,7 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -157,6 +158,12 @@ def test_a_running_job_is_watched_and_left_running(tmp_path):
             Probe(tmp_path / "b", "--pid", job.pid, "--duration", 0.5) as timed,
         ):
             wait_until(lambda: '"time"' in interrupted.recorded())
+            interrupted.process.send_signal(signal.SIGSTOP)  # for longer than its wait for a sample
+            timed.finish()
+            time.sleep(1.1)
+            samples = interrupted.recorded().count('"time"')
+            interrupted.process.send_signal(signal.SIGCONT)
+            wait_until(lambda: interrupted.recorded().count('"time"') > samples + 2, seconds=30)
             interrupted.process.send_signal(signal.SIGINT)
             assert interrupted.finish()[0] == timed.finish()[0] == 4
         assert job.poll() is None

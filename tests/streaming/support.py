@@ -17,6 +17,7 @@ import torch.utils.data
 
 from testbed.disk import size_on_disk
 from testbed.environment import reserve_port
+from tests.processes import save_coverage
 
 FORK = multiprocessing.get_context("fork")
 PATIENCE = 60
@@ -132,6 +133,7 @@ class Child:
         except BaseException:
             outcome = False, traceback.format_exc()
         atexit._run_exitfuncs()  # which free a stock dataset's shared memory
+        save_coverage()
         pipe.send(outcome)
 
     @staticmethod

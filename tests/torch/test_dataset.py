@@ -1,11 +1,13 @@
+import gc
 import io
 import tarfile
 import threading
+import tracemalloc
 
 import pytest
 
 import safeclient
-from tests.processes import DEADLINE, START_METHODS
+from tests.processes import DEADLINE, START_METHODS, in_child
 
 torch = pytest.importorskip("torch")
 from torch.utils.data import DataLoader, DistributedSampler  # noqa: E402
@@ -160,3 +162,41 @@ def test_labels_may_be_a_tensor_or_a_mapping_and_urls_a_set(scripted):
     assert (list(by_url.urls), by_url[7][1]) == (urls, 7)  # a set's order differs between ranks
     with pytest.raises(ValueError, match=f"no label for {urls[1]}"):
         S3Dataset(urls, labels={urls[0]: 0})
+
+
+class Forgiving(S3Dataset):
+    def __getitem__(self, index):
+        try:
+            return super().__getitem__(index)
+        except safeclient.NotFoundError:
+            return None
+
+
+def test_missing_objects_cost_one_request_each(scripted):
+    asked = [scripted.put(str(n), b"data") if n % 5 else f"s3://bucket/{n}" for n in range(16)]
+    items = Forgiving(asked).__getitems__(range(16))
+    assert [item is None for item in items] == [number % 5 == 0 for number in range(16)]
+    assert len(scripted.requests) == 16
+
+
+def test_batches_are_freed_with_the_collector_off(scripted, monkeypatch):
+    monkeypatch.setattr("safeclient._fetcher.base.GET_MANY_BUDGET", 3 * 2**20)
+    videos = [scripted.put(f"video-{number}", bytes(2**20)) for number in range(7)]
+    dataset = Forgiving([*videos, "s3://bucket/absent"])
+
+    def videos_held_after_six_batches():
+        gc.disable()
+        tracemalloc.start()
+        for _ in range(6):
+            dataset.__getitems__(range(8))
+        return sum(trace.size >= 2**20 for trace in tracemalloc.take_snapshot().traces)
+
+    assert in_child(videos_held_after_six_batches) == 0
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"urls": 5}, {"transform": 5}, {"fetcher": "s3"}, {"labels": 5}, {"with_url": "no"}]
+)
+def test_a_wrong_type_is_named(wrong):
+    with pytest.raises(safeclient.InvalidArgumentError, match=f"{next(iter(wrong))} must be"):
+        S3Dataset(**{"urls": ["s3://bucket/key"]} | wrong)

@@ -23,8 +23,8 @@ _ANY_FORMAT = re.compile(r"safeclient-v\d+")
 _SUBDIRECTORY = re.compile(r"objects-(0|[1-9]\d{0,3})", re.ASCII)
 _log = logging.getLogger("safeclient")
 _MOUNTS = Path("/proc/self/mountinfo")
-_IN_MEMORY = re.compile(r"tmpfs|ramfs")
-_ON_NETWORK = re.compile(
+IN_MEMORY = re.compile(r"tmpfs|ramfs")
+ON_NETWORK = re.compile(
     r"nfs4?|cifs|smb3|lustre|gpfs|beegfs|ceph|wekafs|panfs|afs|9p|fuse|fuse\.(?!fuse-overlayfs).*"
 )
 
@@ -105,17 +105,17 @@ def _make_private(path: str) -> None:
 
 @functools.lru_cache(maxsize=256)
 def warn_once_if_unsuitable(directory: str) -> None:
-    kind = _file_system(directory)
-    if _IN_MEMORY.fullmatch(kind):
+    kind = file_system_of(directory)
+    if IN_MEMORY.fullmatch(kind):
         problem = "so whatever it holds takes memory"
-    elif _ON_NETWORK.fullmatch(kind):
+    elif ON_NETWORK.fullmatch(kind):
         problem = "where it is slow, its locks may not work, and no other node may share it"
     else:
         return
     Layout(directory).warn("The cache %s is on %s, %s. Use a local disk.", kind, problem)
 
 
-def _file_system(directory: str) -> str:
+def file_system_of(directory: str) -> str:
     """The file system's type, or "" if it cannot be told."""
     device = os.stat(directory).st_dev
     wanted = f"{os.major(device)}:{os.minor(device)}"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from safeclient._cache import layout
 from safeclient._errors import CacheError
-from safeclient._os.file_locks import is_byte_locked, lock_excludes, try_lock_byte
+from safeclient._os.file_locks import is_byte_locked, lock_excludes, try_lock, try_lock_byte
 from safeclient._os.launch import in_user_namespace
 from safeclient._os.thread_pool import Task
 from safeclient._shared_list.shared_list import SharedList
@@ -127,11 +127,11 @@ def _cache(directory: Path) -> Finding:
         places.check_format()
         if os.path.lexists(places.root) and os.lstat(places.root).st_uid != os.geteuid():
             raise CacheError(f"{places.root} belongs to another user")
-    kind, (free, size) = layout._file_system(str(folder)), _space(folder)
+    kind, (free, size) = layout.file_system_of(str(folder)), _space(folder)
     text = f"{directory} is on {kind or 'an unknown file system'}"
-    if layout._IN_MEMORY.fullmatch(kind):
+    if layout.IN_MEMORY.fullmatch(kind):
         return Finding(WARNING, f"{text}, so whatever it holds takes memory. Use a local disk.")
-    if layout._ON_NETWORK.fullmatch(kind):
+    if layout.ON_NETWORK.fullmatch(kind):
         return Finding(WARNING, f"{text}, and no other node may share it. Use a local disk.")
     text += f" with {format_size(free)} free"
     if size and free < _ROOMY:
@@ -142,8 +142,7 @@ def _cache(directory: Path) -> Finding:
 def _locks(directory: Path) -> Finding:
     folder = _nearest_existing(directory)
     with tempfile.NamedTemporaryFile(dir=folder) as file, open(file.name, "r+b") as other:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if not lock_excludes(file.name):
+        if not (try_lock(file.fileno()) and lock_excludes(file.name)):
             raise OSError(f"flock in {folder} keeps nobody out")
         fcntl.flock(file, fcntl.LOCK_UN)  # on NFS it would cover the byte
         try:

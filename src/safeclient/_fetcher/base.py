@@ -59,7 +59,7 @@ class Requests:
 
 
 def requests_of(fetcher: "BaseFetcher") -> Requests:
-    return fetcher._requests
+    return fetcher._requests  # noqa: SLF001
 
 
 class BaseFetcher:

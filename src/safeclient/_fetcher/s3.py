@@ -98,7 +98,7 @@ class S3Fetcher(BaseFetcher):
 
 
 def endpoint_of(fetcher: S3Fetcher) -> Endpoint:
-    return fetcher._endpoint
+    return fetcher._endpoint  # noqa: SLF001
 
 
 def _explicit_credentials(

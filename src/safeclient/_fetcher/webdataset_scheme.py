@@ -34,7 +34,7 @@ class Handler:
 
     def install(self) -> None:
         # multiprocessing copies this dictionary to each new process, and pickles it for a spawn.
-        multiprocessing.current_process()._config["safeclient"] = self  # type: ignore[attr-defined]
+        multiprocessing.current_process()._config["safeclient"] = self  # type: ignore[attr-defined]  # noqa: SLF001
         sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, _AfterImport)]
         if webdataset := sys.modules.get("webdataset"):
             self._register(webdataset)
@@ -48,15 +48,15 @@ class Handler:
         webdataset.DataPipeline.__getstate__ = lambda pipeline: vars(pipeline) | passenger
 
     def __reduce__(self) -> Any:
-        return self._reduce(pickle.dumps)
+        return self.reduce(pickle.dumps)
 
-    def _reduce(self, dumps: Callable[[object], Any] = ForkingPickler.dumps) -> Any:
+    def reduce(self, dumps: Callable[[object], Any] = ForkingPickler.dumps) -> Any:
         if isinstance(self._get_fetcher, _Pickled):
             return _install_pickled, (self._get_fetcher.data,)
         return _install_pickled, (bytes(dumps(self._get_fetcher())),)
 
 
-ForkingPickler.register(Handler, Handler._reduce)
+ForkingPickler.register(Handler, Handler.reduce)
 
 
 class _Pickled:

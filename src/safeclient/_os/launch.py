@@ -125,7 +125,7 @@ def process_group() -> Group | None:
         return None
     distributed = sys.modules["torch.distributed"]
     inherited = any(default is group for group in _inherited_group)
-    store = None if inherited else distributed.distributed_c10d._get_default_store()
+    store = None if inherited else distributed.distributed_c10d._get_default_store()  # noqa: SLF001
     return Group(int(distributed.get_rank()), int(distributed.get_world_size()), store)
 
 

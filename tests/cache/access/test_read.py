@@ -187,7 +187,7 @@ def test_an_unusable_folder_is_refused_at_once(tmp_path):
     ("kind", "warning"), [("tmpfs", "memory"), ("nfs4", "node"), ("fuse.gcsfuse", "node")]
 )
 def test_an_unsuitable_file_system_gets_one_warning(tmp_path, monkeypatch, caplog, kind, warning):
-    monkeypatch.setattr(layout, "_file_system", lambda directory: kind)
+    monkeypatch.setattr(layout, "file_system_of", lambda directory: kind)
     Cache(tmp_path, "1mb"), Cache(tmp_path, "1mb")
     (message,) = caplog.messages
     assert kind in message
@@ -195,4 +195,4 @@ def test_an_unsuitable_file_system_gets_one_warning(tmp_path, monkeypatch, caplo
 
 
 def test_the_file_system_is_recognised():
-    assert (layout._file_system("/dev/shm"), layout._file_system("/proc")) == ("tmpfs", "proc")
+    assert (layout.file_system_of("/dev/shm"), layout.file_system_of("/proc")) == ("tmpfs", "proc")

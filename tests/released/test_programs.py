@@ -1,0 +1,86 @@
+"""What the first release offered, from frozen samples of its names and its pickles."""
+
+import dataclasses
+import datetime
+import importlib
+import inspect
+import json
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import safeclient
+
+HERE = Path(__file__).parent
+API = json.loads((HERE / "api-v1.json").read_text())
+
+
+def parameters_of(function):
+    def default(value):
+        is_plain = isinstance(value, int | float | str | None)
+        return None if value is inspect.Parameter.empty else repr(value) if is_plain else "..."
+
+    found = inspect.signature(function).parameters.values()
+    return [[each.name, each.kind.name, default(each.default)] for each in found]
+
+
+def check_names(module_name):
+    module = importlib.import_module(module_name)
+    for path, released in API[module_name].items():
+        name, _, member = path.partition(".")
+        found = getattr(module, name)
+        assert (name in module.__all__, found.__module__) == (True, module_name), path
+        if isinstance(released, dict):
+            assert set(released["bases"]) <= {base.__name__ for base in found.__mro__}, path
+            continue
+        found = getattr(found, member) if member else found
+        if released is not None:
+            now = parameters_of(found)
+            positional = [each for each in released if each[1] == "POSITIONAL_OR_KEYWORD"]
+            assert now[: len(positional)] == positional, path
+            assert [each for each in released if each not in now] == [], path
+            assert all(each[2] or "VAR" in each[1] for each in now if each not in released), path
+
+
+@pytest.mark.parametrize("module", ["safeclient", "safeclient.probe"])
+def test_every_name_and_argument_is_still_there(module):
+    check_names(module)
+
+
+@pytest.mark.parametrize("module", ["safeclient.torch", "safeclient.streaming"])
+def test_so_are_those_of_the_adapters(module):
+    pytest.importorskip("streaming")
+    check_names(module)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_pickles_still_load(version):
+    things = pickle.loads((HERE / f"objects-v{version}.pickle").read_bytes())
+    assert {type(error).__name__ for error in things["errors"]} >= {"NotFoundError", "ProbeError"}
+    assert {str(error) for error in things["errors"]} == {"message"}
+    modified = datetime.datetime(2025, 1, 1, tzinfo=datetime.timezone.utc)
+    assert things["info"] == safeclient.ObjectInfo("s3://bucket/key", 3, "etag", modified)
+    assert things["stats"] == safeclient.S3Fetcher().stats()
+    public = [safeclient.download_file, safeclient.client, safeclient.get_session]
+    assert things["functions"] == public
+    assert things["method"].__self__ is things["fetcher"]
+    keys = {"aws_access_key_id": "id", "aws_secret_access_key": "dummy-secret"}
+    alike = safeclient.S3Fetcher("http://127.0.0.1:9", None, "eu-west-1", False, True, 7, **keys)
+    settings = dataclasses.replace(alike._endpoint.settings, direct=False, verify=False)
+    assert (things["fetcher"]._endpoint.settings, things["fetcher"]._requests.timeout) == (
+        settings,
+        7,
+    )
+
+
+def test_a_pickle_may_be_what_imports_the_package():
+    code = f"import pickle; pickle.load(open({str(HERE / 'objects-v1.pickle')!r}, 'rb'))"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+
+
+def test_a_fetchers_pickle_names_no_private_path(tmp_path):
+    fetcher = safeclient.S3Fetcher(cache=safeclient.Cache(tmp_path, "1mb"))
+    assert b"safeclient." not in pickle.dumps(fetcher).replace(bytes(tmp_path), b"")

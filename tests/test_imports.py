@@ -1,0 +1,39 @@
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import safeclient
+
+ROOT = Path(__file__).parents[1]
+DISTRIBUTIONS = {"streaming": "mosaicml-streaming", "zlib_ng": "zlib-ng"}
+
+
+def loaded_by(code):
+    script = f"import sys, safeclient; {code}; print(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+
+
+def test_the_package_loads_what_is_asked_for(tmp_path):
+    heavy = {"boto3", "botocore", "numpy", "matplotlib", "scipy", "torch", "rich"}
+    assert not heavy & loaded_by("safeclient.NotFoundError")
+    assert not heavy & loaded_by(f"safeclient.Cache({str(tmp_path)!r}, '1mb')")
+    assert heavy & loaded_by("safeclient.S3Fetcher") == {"boto3", "botocore"}
+    assert all(getattr(safeclient, name) for name in safeclient.__all__)
+    assert set(safeclient.__all__) <= set(dir(safeclient))
+
+
+def test_every_package_that_we_import_is_declared():
+    imported = set()
+    for path in (ROOT / "src").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module)
+    packages = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
+    project = (ROOT / "pyproject.toml").read_text()
+    for_users = project[project.index("dependencies = [") : project.index("\ndemo = ")]
+    declared = set(re.findall(r'"([\w-]+)', for_users)) | {"safeclient", "_safeclient_agent"}
+    assert {DISTRIBUTIONS.get(name, name) for name in packages} - declared == set()
