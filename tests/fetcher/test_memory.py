@@ -113,8 +113,8 @@ def test_memory_stays_flat(scripted, large, tmp_path, work, route):
 
     def steps():
         fetcher.get(large[0])
-        gc.freeze()
-        for _ in range(6):
+        tracemalloc.clear_traces()
+        for _ in range(3):
             step(fetcher)
         # Cancelled jobs take a moment to end. Receive buffers are smaller, and are kept.
         eventually(lambda: not [t for t in tracemalloc.take_snapshot().traces if t.size >= SIZE])

@@ -14,3 +14,6 @@ def install_webdataset(fetcher: S3Fetcher | None = None) -> None:
 
     chosen = check_optional("fetcher", fetcher, S3Fetcher, "an S3Fetcher") or S3Fetcher()
     Handler(lambda: chosen).install()
+
+
+install_webdataset.__module__ = "safeclient.torch"

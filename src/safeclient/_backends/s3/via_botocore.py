@@ -162,11 +162,11 @@ def _call(context: Context, timer: ReadTimer, action: Callable[[], T]) -> T:
         raise
     except Exception as error:
         raise_wrapped_interrupt(error, callers)
-        check_cancelled()
         is_foreign = _is_wrapper(error) or isinstance(error, OSError | ValueError)
         if isinstance(error, SafeClientError) or not is_foreign:
             raise
         drop_tracebacks(error, callers)
+        check_cancelled()
         raise _restated(context, timer, list(causes(error, callers))) from None
 
 
