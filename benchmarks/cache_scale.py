@@ -30,7 +30,7 @@ TARGET = 1.5
 
 
 def limit_for(count):
-    return count * (SIZE + 410)  # with the bookkeeping
+    return count * (SIZE + 410)  # with the overhead
 
 
 def fill(directory, count):

@@ -56,7 +56,7 @@ def run(directory, kills, seed=0):
     assert peak.value <= LIMIT
     _audit_when_quiet(cache)
     stats = cache.stats()
-    whole = LIMIT - 200 * support.KIB  # all but the bookkeeping
+    whole = LIMIT - 200 * support.KIB  # all but the overhead
     with support.pin(cache, "no capacity was lost", whole, timeout=5):
         pass
     return peak.value, looks.value, stats

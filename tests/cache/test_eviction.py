@@ -113,7 +113,7 @@ def test_a_lowered_limit_binds_at_once_and_shrinks_the_folder_as_pins_end(cache)
     audit(cache)
 
 
-def test_a_limit_below_the_old_bookkeeping_shrinks_that_too(tmp_path):
+def test_a_limit_below_the_old_overhead_shrinks_that_too(tmp_path):
     fill(Cache(tmp_path, "10mb"), 1000, 1)
     cache = Cache(tmp_path, "100kb")
     assert [get(cache, "a"), get(cache, "a")] == [True, False]

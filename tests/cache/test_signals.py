@@ -3,7 +3,9 @@
 import fcntl
 import functools
 import itertools
+import os
 import pickle
+import signal
 import socket
 import threading
 import time
@@ -126,6 +128,24 @@ def test_the_fetchers_methods_can_be_interrupted(scripted, cache, monkeypatch, m
     audit(cache)
 
 
+def handle_at_each_step(work, after, handler, stride=1):
+    """For a handler that must not raise, which `interrupt_at_each_step` would take as intended."""
+    failures = []
+
+    def noting_failure(*arguments):
+        try:
+            handler(*arguments)
+        except Exception as error:
+            failures.append(error)
+
+    def check():
+        if failures:
+            raise failures[0]
+        after()
+
+    return interrupt_at_each_step(work, check, noting_failure, stride)
+
+
 def read_by(how, cache, name, source):
     store = cache._store
     if how == "pin":
@@ -159,20 +179,20 @@ def test_a_handler_may_read_the_object_that_is_being_read(cache, outer, inner):
         audit(cache)
         name[0] = new_name()
 
-    assert interrupt_at_each_step(work, after, handler, stride=2) > 200
+    assert handle_at_each_step(work, after, handler, stride=2) > 200
 
 
 def test_a_pool_thread_may_count_a_hit_while_a_handler_waits_for_it(cache):
     def handler(signal_number, frame):
         assert read_by("pool", cache, "object-1", None) == content("object-1", 10 * KIB)
 
-    steps = interrupt_at_each_step(lambda: hit(cache), handler=handler)
+    steps = handle_at_each_step(lambda: hit(cache), lambda: None, handler)
     assert cache.stats().hits == 2 * steps + 1
 
 
 @pytest.mark.parametrize("outer", ["get", "pin", "stats"])
 def test_an_upload_from_a_handler_leaves_the_cache_true(cache, outer):
-    source, other_process = Source(b""), Cache(cache.directory, cache.limit)
+    source, other_user = Source(b""), Cache(cache.directory, cache.limit)
 
     def handler(signal_number, frame):
         source.data = b"new"
@@ -195,7 +215,7 @@ def test_an_upload_from_a_handler_leaves_the_cache_true(cache, outer):
             assert read_by(outer, cache, "a", Snapshot(b"")) in (b"old", b"new")
 
     def prepare():
-        assert other_process._store.peek("a") in (None, source.data)
+        assert read_by("get", other_user, "a", source) == source.data
         audit(cache)
         source.data = b"old"
         cache._store.forget("a")
@@ -203,7 +223,7 @@ def test_an_upload_from_a_handler_leaves_the_cache_true(cache, outer):
             read_by("get", cache, "a", source)
 
     prepare()
-    assert interrupt_at_each_step(work, prepare, handler, stride=2) > 50
+    assert handle_at_each_step(work, prepare, handler, stride=2) > 50
 
 
 def test_an_upload_from_a_handler_counts_even_if_the_process_dies_there(scripted, cache):
@@ -250,3 +270,30 @@ def test_a_wait_can_be_cancelled(cache, name):
     with pin(cache, "a", 40 * KIB, midway=cancel_a_waiter):
         assert isinstance(task.error, Cancelled)
     audit(cache)
+
+
+@pytest.mark.parametrize("name", ["a", "b"], ids=["for a download", "for room"])
+def test_time_spent_suspended_does_not_use_up_a_wait(cache, monkeypatch, name):
+    waiting, downloads = support.Signal(), []
+
+    def wait_and_be_suspended():
+        def suspend_once(seconds):
+            monkeypatch.undo()
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+        waiting.wait()
+        monkeypatch.setattr(time, "sleep", suspend_once)
+        with pin(cache, name, 40 * KIB, timeout=1, midway=downloads.append):
+            assert len(downloads) == (name == "b")
+
+    def outlast_its_timeout(progress):
+        waiting.send()
+        os.waitpid(waiter.pid, os.WUNTRACED)
+        time.sleep(1.2)
+        os.kill(waiter.pid, signal.SIGCONT)
+        time.sleep(0.1)
+
+    with support.child(wait_and_be_suspended) as waiter:
+        with pin(cache, "a", 40 * KIB, midway=outlast_its_timeout):
+            pass
+        support.finish(waiter)

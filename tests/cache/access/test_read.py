@@ -141,7 +141,7 @@ def test_caches_that_come_and_go_leave_no_descriptors(cache):
     assert cache.stats().hits == 200
 
 
-def test_more_users_than_tally_slots_are_all_counted(cache):
+def test_more_users_than_hit_counter_slots_are_all_counted(cache):
     get(cache, "a")
     users = [pickle.loads(pickle.dumps(cache)) for _ in range(340)]
     assert not any(get(user, "a") for user in users * 2)

@@ -69,7 +69,7 @@ def test_a_ledger_replaced_during_a_change_does_not_miss_it(cache, monkeypatch):
     audit(cache)
 
 
-def test_damaged_tallies_spoil_no_read(cache):
+def test_damaged_hit_counters_spoil_no_read(cache):
     fill(cache, 100)
     overwrite(512, NOISE[: TABLE_AT - 512])(ledger_of(cache))
     fill(Cache(cache.directory, cache.limit), 200)
