@@ -80,11 +80,16 @@ class Descriptor:
     def _register(self, fd: int) -> None:
         self.fd = _open.get()[weakref.ref(self, _close_dropped)] = fd
 
+    @property
+    def is_open(self) -> bool:
+        """Ask this, not `fd`, in a finaliser: the collector closes one in a cycle before that."""
+        return self.fd >= 0 and weakref.ref(self) in _open.get()
+
     def close(self) -> None:
         """Release the `flock`, if any, and close. Does nothing in a child or a second time."""
-        _open.get()  # notices a fork that ran no hooks
+        is_open = self.is_open
         fd, self.fd = self.fd, -1
-        if fd >= 0:
+        if is_open:
             try:
                 _close(weakref.ref(self), fd)
             except BaseException:  # a signal handler's, perhaps: a second `close` would do nothing

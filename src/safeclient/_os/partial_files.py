@@ -10,7 +10,7 @@ import shutil
 import time
 from pathlib import Path
 
-from safeclient._errors import suppress
+from safeclient._errors import raise_if_interrupt, suppress
 from safeclient._os.file_locks import Descriptor, lock_excludes, try_lock_if_supported
 from safeclient._os.fork import ProcessLocal
 from safeclient._os.node import is_stale, lock_scope
@@ -60,9 +60,14 @@ def last_staged_write(folder: str, label: str) -> float:
     return max(map(last_write, glob.glob(stages)), default=0.0)
 
 
+def remove_tree(folder: str | Path) -> None:
+    """As much as can be. `ignore_errors` would also swallow what a signal handler raises."""
+    shutil.rmtree(folder, onerror=lambda call, path, failure: raise_if_interrupt(failure[1]))
+
+
 def remove(partial: Path) -> None:
     """With its staging folder, and the area if that is then empty."""
-    shutil.rmtree(stage_of(partial), ignore_errors=True)
+    remove_tree(stage_of(partial))
     with suppress(OSError):
         partial.unlink()
         if partial.parent.name == STAGING_AREA:
