@@ -22,10 +22,10 @@ _MOVED = {
         "_Product": "._boto.client_proxy:_HelperProxy",
         "_unsigned": "._boto.client_proxy:_unsigned",
     },
-    "streaming._adopt": {"_blank": ".streaming._compat.reclass:_blank"},
+    "streaming._adopt": {"_blank": ".streaming._compat.patch:_blank"},
     "streaming._files": {"SampleFiles": ".streaming._files.reader:SampleFiles"},
     "streaming._job": {"Job": "._old_paths:_nothing", "Segment": "._old_paths:_nothing"},
-    "streaming._shards": {"ShardFacts": ".streaming._shards.table:ShardFacts"},
+    "streaming._shards": {"ShardFacts": ".streaming._shards.table:ShardTable"},
     "streaming._stock": {"WebVidDownloader": ".streaming._compat.upstream:WebVidDownloader"},
     "_shared_list.holders": {"_attach": "._shared_list.pickling:_load"},
 }

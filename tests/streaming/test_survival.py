@@ -5,7 +5,6 @@ import copy
 import gc
 import multiprocessing
 import os
-import pickle
 import shutil
 import tempfile
 import threading
@@ -26,7 +25,7 @@ from safeclient._os.fork import ProcessLocal
 from safeclient._os.partial_files import sweep_staging
 from safeclient.streaming import Stream, StreamingDataset, StreamingFileDataset
 from safeclient.streaming._node import shared_state
-from safeclient.streaming._shards.lookahead import expected_shards
+from safeclient.streaming._shards.table import Lookahead
 from tests.processes import open_descriptors
 from tests.streaming.support import (
     content_of,
@@ -268,7 +267,7 @@ def test_closing_an_iterator_waits_for_no_lock(make):
     dataset = make()
     iterator = iter(dataset)
     next(iterator)
-    with dataset._shard_facts.state.lock(), dataset._coordinator.epochs.state.lock():
+    with dataset._shard_table.state.lock(), dataset._coordinator.barrier.state.lock():
         closer = threading.Thread(target=iterator.close)
         closer.start()
         closer.join(30)
@@ -277,12 +276,12 @@ def test_closing_an_iterator_waits_for_no_lock(make):
 
 def test_one_reader_never_clears_what_another_expects(make):
     dataset = make()
-    first, second = (dataset._shard_cache().new_reader() for _ in range(2))
+    first, second = (Lookahead(dataset._shard_table) for _ in range(2))
     first.set(np.array([1, 2]))
     second.set(np.array([2, 3]))
     first.set(np.array([0]))
     first.close()
-    assert np.flatnonzero(expected_shards(dataset._shard_facts.state)).tolist() == [2, 3]
+    assert np.flatnonzero(dataset._shard_table.expected()).tolist() == [2, 3]
 
 
 def test_another_nodes_download_is_left_alone_until_it_is_stale(tmp_path, monkeypatch):
@@ -291,7 +290,7 @@ def test_another_nodes_download_is_left_alone_until_it_is_stale(tmp_path, monkey
         with staging(str(tmp_path), "shard") as stage:
             pass
     os.makedirs(stage)  # as it looks from here: its lock is free
-    Path(f"{stage}.lock").touch()
+    Path(stage).with_suffix(".part").touch()
     sweep_staging(str(tmp_path))
     assert os.path.isdir(stage)
     monkeypatch.setattr(node, "STALE_SECONDS", -1)
@@ -333,17 +332,3 @@ def test_copies_are_split_like_the_original(make, duplicate):
         return ids(epoch(loader(duplicate(dataset)))), ids(epoch(loader(dataset)))
 
     assert [sorted(a + b) for a, b in zip(*on_ranks(read), strict=True)] == [ALL, ALL]
-
-
-def test_a_version_1_pickle_still_opens(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_files(Path("source"), 12, size=100, size_limit=200)
-    frozen = Path(__file__).with_name("datasets-v1.pickle").read_bytes()
-    # Its cache's folder is an absolute path, which is swapped for one of the same length.
-    folder = b"/tmp/safeclient-pickle-sample"
-    shards, files = pickle.loads(
-        frozen.replace(folder, b"/proc/self/cwd/".ljust(len(folder), b"a"))
-    )
-    assert sorted(ids(epoch(loader(shards)))) == list(range(12))
-    assert [sample["content"] for sample in files] == [content_of(n, 100) for n in range(12)]
-    assert ids(pickle.loads(pickle.dumps(files))) == list(range(12))

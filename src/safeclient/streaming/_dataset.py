@@ -1,39 +1,52 @@
 """streaming's dataset, with its sample order and with downloads that end."""
 
 import functools
+import json
 import os
-import time
-from collections.abc import Generator, Sequence
-from typing import Any, Protocol
-
-import numpy as np
-import numpy.typing as npt
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import safeclient
-from safeclient._errors import InvalidArgumentError
+from safeclient._errors import InvalidArgumentError, releasing_frames, suppress
 from safeclient._os.fork import current_process
+from safeclient._os.window import NoRoom
+from safeclient._util.arguments import check_flag, check_optional, check_seconds
 from safeclient._util.sizes import parse_size
 from safeclient._util.text import without_secrets
-from safeclient.streaming._compat import upstream
+from safeclient.streaming._compat import accelerate, dataloader, upstream
+from safeclient.streaming._compat.dataloader import IteratorId
+from safeclient.streaming._compat.upstream import Ids, Layout
 from safeclient.streaming._download import Downloader, Hook
-from safeclient.streaming._node import shared_state
-from safeclient.streaming._node.folders import Use, announce
-from safeclient.streaming._shards.cache import Shards, is_as_checked
+from safeclient.streaming._files.prefetch import FilePrefetcher
+from safeclient.streaming._node import folders, sample_order
+from safeclient.streaming._node.coordinator import Coordinator, Order, Reading
+from safeclient.streaming._node.epoch_barrier import EpochStart
+from safeclient.streaming._node.peers import Fingerprint
+from safeclient.streaming._node.ranks import ALONE, Ranks, by_variables
+from safeclient.streaming._node.shared_state import digest
+from safeclient.streaming._shards.cache import ShardCache
+from safeclient.streaming._shards.local import local_path, remote_path
 from safeclient.streaming._shards.prefetch import ShardPrefetcher
-from safeclient.streaming._shards.table import ShardFacts, SharedColumn
-from safeclient.streaming._split_dataset import EPOCH_TIMEOUT, SplitDataset
-from safeclient.streaming._stream import Stream
+from safeclient.streaming._shards.table import ShardTable
+from safeclient.streaming._stream import Stream, adopt_stream
 
+# A rank may be busy with a checkpoint; torch.distributed allows it half an hour by default.
+_EPOCH_TIMEOUT = 2 * 3600.0
+# As in streaming, the node's first rank decides these for the others.
+_ORDER = (
+    "batch_size",
+    "batching_method",
+    "num_canonical_nodes",
+    "partition_algo",
+    "shuffle",
+    "shuffle_algo",
+    "shuffle_block_size",
+    "shuffle_seed",
+)
 _PER_STREAM = ("split", "download_retry", "download_timeout", "validate_hash", "keep_zip")
 
 
-class Prefetcher(Protocol):
-    def advance(self, position: int) -> None: ...
-
-    def close(self) -> None: ...
-
-
-class StreamingDataset(SplitDataset):
+class StreamingDataset(upstream.DatasetBase):
     """A `streaming.StreamingDataset` with the same arguments, samples and order.
 
     `index.json` and every shard come through `fetcher`, an `S3Fetcher`, or `download_file`, any
@@ -47,6 +60,8 @@ class StreamingDataset(SplitDataset):
     node's others to start an epoch.
     """
 
+    __module__ = "safeclient.streaming"
+
     def __init__(
         self,
         *,
@@ -57,12 +72,17 @@ class StreamingDataset(SplitDataset):
         fetcher: "safeclient.S3Fetcher | None" = None,
         download_file: Hook | None = None,
         split_across_ranks: bool | None = None,
-        epoch_timeout: float = EPOCH_TIMEOUT,
+        epoch_timeout: float = _EPOCH_TIMEOUT,
         stream_name: str = "safeclient",
         stream_config: dict[str, Any] | None = None,
         **arguments: Any,
     ) -> None:
         downloader = Downloader.chosen(fetcher, download_file)
+        split = split_across_ranks
+        split = None if split is None else check_flag("split_across_ranks", split)
+        epoch_timeout = check_seconds("epoch_timeout", epoch_timeout)
+        check_optional("streams", streams, Iterable, "a list of Stream objects")
+        check_optional("stream_config", stream_config, Mapping, "a dict")
         if bool(streams) == bool(remote or local):
             raise InvalidArgumentError(
                 "You must provide either `streams` or `remote`/`local`, but not both."
@@ -75,87 +95,131 @@ class StreamingDataset(SplitDataset):
             settings |= {"remote": remote, "local": local}
             streams = [_stream_class(stream_name)(**((stream_config or {}) | settings))]
         for stream in streams:
-            Stream._adopt(stream, downloader)
-        super().__init__(
-            split_across_ranks, epoch_timeout, streams=streams, cache_limit=limit, **arguments
-        )
+            adopt_stream(stream, downloader)
+        if split is not False:
+            by_variables()  # streaming's own errors for these name no cause
+        super().__init__(streams=streams, cache_limit=limit, **arguments)
+        self._set_up_ranks(split, epoch_timeout)
+        if declared := self._coordinator.ranks.declared:
+            self._follow(declared)
         remotes = {
-            os.path.abspath(stream._local_path()): stream.remote
-            and without_secrets(stream._remote_path(""))
-            for stream in self.streams
+            os.path.abspath(local_path(each)): each.remote and without_secrets(remote_path(each))
+            for each in self.streams
         }
-        announce(Use(remotes, limit), self)
-        shared_state.sweep()
-        self._shard_facts = ShardFacts(self)
-        self._share_shard_table()
+        folders.register(folders.Registration(remotes, limit), self)
+        self._shard_table = ShardTable(self)
         self._shard_cache().trim(recount=not self._layout_in_force().local_rank)
 
-    def _share_shard_table(self) -> None:
-        self._use_shard_table(*(SharedColumn(self._shard_facts, n) for n in ("states", "times")))
+    def _set_up_ranks(self, split: bool | None, timeout: float) -> None:
+        seen, streams = self._layout_in_force(), self.streams
+        sources = [(stream.remote or stream.local, stream.split) for stream in streams]
+        fingerprint = Fingerprint(
+            data=digest(sources, self.samples_per_shard.tobytes()),
+            folders=digest([os.path.abspath(stream.local) for stream in streams]),
+            order=digest(self.shuffle and self.shuffle_seed),
+            alone=seen.size == 1,
+        )
+        self._coordinator = Coordinator(Ranks(seen, fingerprint, split), timeout)
+        self._worlds_as_set = self._worlds()
+        self._is_overruled = False
+        dataloader.patch_torch()
 
-    def _migrate(self) -> None:
-        super()._migrate()
-        for name in ("expected_until", "unfinished", "downloads"):
-            delattr(self._shard_facts, name)
-        self._shard_facts.set_folders(self.streams)
-        self._share_shard_table()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Touches neither the disk nor the network, so that a checkpoint loads on any machine."""
+        super().__setstate__(state)
+        dataloader.patch_torch()
+        if "_coordinator" not in state:  # the first form of pickle, which held no epoch
+            self._shard_table = state["_shard_facts"]
+            self._shard_table.set_folders(self.streams)
+            self._forget("_shard_facts", "_node_job", "_missing_counter")
+            replication, self.replication = self.replication, None
+            self._enforce(ALONE)
+            self.replication = replication
+            self._set_up_ranks(None, _EPOCH_TIMEOUT)
+
+    @property
+    def next_epoch(self) -> int:
+        """The epoch that the next iterator reads."""
+        return 0 if upstream.is_building_ours() else self._coordinator.barrier.next_epoch
+
+    @next_epoch.setter
+    def next_epoch(self, epoch: int) -> None:
+        if not upstream.is_building_ours():
+            self._coordinator.barrier.set_next_epoch(epoch)
 
     @property
     def cache_usage(self) -> int:
         """The bytes of the indexes and of the shards on disk."""
-        return 0 if upstream.is_building_ours() else int(self._shard_facts.state["usage"][0])
+        return 0 if upstream.is_building_ours() else int(self._shard_table.state["usage"][0])
 
     @cache_usage.setter
     def cache_usage(self, usage: int) -> None:
         if not upstream.is_building_ours():
-            self._shard_facts.state["usage"][0] = usage
+            self._shard_table.state["usage"][0] = usage
+
+    def state_dict(self, num_samples: int, from_beginning: bool) -> dict[str, Any]:
+        """The state to resume from, as streaming's."""
+        self._count_shares()
+        return dict(super().state_dict(num_samples, from_beginning))
+
+    def load_state_dict(self, obj: dict[str, Any]) -> None:
+        """Have the next iterator go on from this state."""
+        if not (isinstance(obj, dict) and {"epoch", "sample_in_epoch"} <= obj.keys()):
+            raise InvalidArgumentError("This is not what a streaming dataset's state_dict returns")
+        self._coordinator.barrier.load_checkpoint(json.dumps(obj, sort_keys=True).encode())
+
+    def __len__(self) -> int:
+        """The number of samples that this rank gets in an epoch."""
+        self._count_shares()
+        return int(self.length)
 
     def get_item(self, sample_id: int, retry: int = 7) -> Any:
         """Return a sample, waiting for its shard if need be. No eviction can make it fail."""
         shard_id, index = self.spanner[sample_id]
-        if at_hand := self._read_if_at_hand(shard_id, index):
-            self._shard_facts.state["times"][shard_id] = time.time_ns()
-            return at_hand[0]
         reader = functools.partial(self.shards[shard_id].__getitem__, index)
         return self._shard_cache().read(shard_id, reader)
 
-    def _read_if_at_hand(self, shard_id: int, index: int) -> list[Any]:
-        """The sample, or nothing if it takes a download or a check, or cannot be decoded."""
-        if not self._shard_facts.state["checked_bytes"][shard_id]:
-            return []
-        try:
-            sample = self.shards[shard_id][index]
-        except Exception:
-            return []
-        return [sample] if is_as_checked(self, self._shard_facts, shard_id) else []
+    def __iter__(self) -> Iterator[Any]:
+        if not isinstance(self.batch_size, int):
+            raise InvalidArgumentError(
+                "Please pass `batch_size` to StreamingDataset, the same as to the DataLoader."
+            )
+        if not self._coordinator.is_announced:
+            self._settle()
+        with self._coordinator.epoch(self._detect_workers(), self._order()) as (start, reading):
+            sample_ids = self._sample_ids(start)
+            if reading:
+                reading.after(0)
+            shards = ShardPrefetcher(self._shard_cache(), sample_ids, self._chooses_lookahead)
+            files, process = self._file_prefetcher(sample_ids), current_process()
+            try:
+                for position, sample_id in enumerate(sample_ids):
+                    shards.advance(position)
+                    if files:
+                        files.advance(position)
+                    sample = self[sample_id]
+                    if reading:
+                        reading.after(position + 1)
+                    yield sample
+                # A shard can be read before its download has tidied up, and a worker exits next.
+                shards.close(wait=True)
+            finally:
+                if process is current_process():  # a forked child may collect its parent's epoch
+                    shards.close()
+                    if files:
+                        files.close()
+            if reading:
+                reading.finish()
 
-    def _iterate(self, sample_ids: npt.NDArray[np.int64]) -> Generator[Any, None, None]:
-        shards = ShardPrefetcher(
-            self._shard_cache(),
-            sample_ids,
-            self.sample_offset_per_shard,
-            max(self.predownload, 1),
-            self._chooses_lookahead,
-        )
-        prefetchers: list[Prefetcher] = [shards, *self._more_prefetchers(sample_ids)]
-        process = current_process()
-        try:
-            for position, sample_id in enumerate(sample_ids):
-                for prefetcher in prefetchers:
-                    prefetcher.advance(position)
-                yield self[sample_id]
-            shards.finish()
-        finally:
-            if process is current_process():  # a forked child may collect its parent's epoch
-                for prefetcher in prefetchers:
-                    prefetcher.close()
-
+    @releasing_frames
     def prepare_shard(self, shard_id: int, blocking: bool = True) -> None:
         """Download a shard. Unless `blocking`, skip it if another has begun or there is no room."""
-        if blocking:
-            self._shard_cache().prepare(shard_id)
-        else:
-            self._shard_cache().prefetch(shard_id, lambda download: download())
+        cache = self._shard_cache()
+        with suppress(NoRoom):
+            if blocking:
+                cache.prepare(shard_id, lambda: None)
+            elif claim := cache.claim_ahead(shard_id):
+                cache.fill(claim, lambda: None)
 
     def evict_shard(self, shard_id: int) -> None:
         """Evict a shard, unless it is being downloaded or is the only copy."""
@@ -165,16 +229,77 @@ class StreamingDataset(SplitDataset):
         """Evict the shard that was read longest ago."""
         self._shard_cache().evict(None)
 
-    def _shard_cache(self) -> Shards:
-        return Shards(self, self._shard_facts)
+    def _shard_cache(self) -> ShardCache:
+        return ShardCache(self, self._shard_table)
 
-    def _more_prefetchers(self, sample_ids: npt.NDArray[np.int64]) -> list[Prefetcher]:
-        return []
+    def _file_prefetcher(self, sample_ids: Ids) -> FilePrefetcher | None:
+        return None
+
+    def _sample_ids(self, start: EpochStart) -> Ids:
+        state, timeout = self._coordinator.barrier.state, self._coordinator.timeout
+        share_of = functools.partial(sample_order.share_of, state, start, timeout)
+        own = {name: getattr(self, name) for name in start.order}
+        self.__dict__.update(start.order)
+        try:
+            return self._own_sample_ids(start.epoch, start.offset, share_of)
+        finally:
+            self.__dict__.update(own)
+
+    def _stored_checkpoint(self) -> bytes:
+        return self._coordinator.barrier.checkpoint
+
+    def _order(self) -> Order:
+        settings = {name: getattr(self, name) for name in _ORDER}
+        replicated = self._shares_in_force() < self._layout_in_force().size
+        return Order(settings, int(self.length), replicated)
+
+    def _settle(self) -> None:
+        self._notice_subclass()
+        self._follow(self._coordinator.settle())
+
+    def _count_shares(self) -> int:
+        """How many different shares the ranks have. It needs less of them than an epoch does."""
+        if not upstream.is_building_ours():
+            self._notice_subclass()
+            coordinator = self._coordinator
+            self._follow(coordinator.ranks.locate(coordinator.timeout, size_only=True))
+        return self._shares_in_force()
+
+    def _is_split(self) -> bool:
+        return self._count_shares() > 1 or self._layout_in_force().size > 1
+
+    def _notice_subclass(self) -> None:
+        if self._worlds() != self._worlds_as_set:
+            self._worlds_as_set, self._is_overruled = self._worlds(), True
+            self._coordinator.ranks.overrule(self._layout_in_force())
+
+    def _follow(self, layout: Layout) -> None:
+        is_stale = layout[:3] != self._layout_in_force()[:3] or self.replication
+        if is_stale and not self._is_overruled:
+            self._enforce(layout)
+            self._worlds_as_set = self._worlds()
+
+    def _check_loader(self, loader: Any, wrappers: list[object]) -> None:
+        if dataloader.is_iterated(loader):
+            self._settle()
+            if self._is_split():
+                shares = self._shares_in_force()
+                accelerate.refuse_second_split(wrappers, shares, bool(loader.num_workers))
+        elif self._coordinator.ranks.fingerprint.alone:
+            with suppress(TypeError):
+                if len(loader.dataset) == self.length < self.size:
+                    raise InvalidArgumentError(
+                        "len() of a streaming dataset is one rank's share, so the dataset around "
+                        "it would miss the rest. Use its `size`, or pass split_across_ranks=False."
+                    )
+
+    def _start_reading(self, iterator: IteratorId, workers: int, direct: bool) -> Reading:
+        return self._coordinator.start_reading(iterator, workers, direct, self._order())
 
 
 def _stream_class(name: str) -> Any:
     if name in ("safeclient", "stream"):
         return Stream
-    if found := upstream.registered_stream(name):
-        return found
+    if upstream.streams_registry is not None and name in upstream.streams_registry:
+        return upstream.streams_registry.get(name)
     raise InvalidArgumentError(f"stream_name is {name!r}, but no such stream is registered")

@@ -1,11 +1,15 @@
 """Which downloader a remote goes to, how often it is tried, and how its failures read."""
 
+import contextlib
 import functools
+import itertools
+import logging
 import os
 import re
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 import safeclient
@@ -20,14 +24,16 @@ from safeclient._errors import (
     SafeClientError,
     TransferError,
     from_os_error,
+    raise_if_interrupt,
 )
 from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.s3 import default_fetcher
 from safeclient._os.atomic_file import staging
 from safeclient._os.partial_files import last_write
 from safeclient._os.thread_pool import Task
-from safeclient._os.wait import polls
+from safeclient._os.wait import check_cancelled, is_cancelled, polls
 from safeclient._request.retry import NEVER, RetryPolicy, retry
+from safeclient._util.arguments import check_optional
 from safeclient._util.text import printable, without_secrets
 from safeclient.streaming._compat import upstream
 
@@ -43,6 +49,9 @@ _OURS: dict[type[OSError], type[SafeClientError]] = {
 }
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]*)://|(dbfs):/", re.IGNORECASE)
 S3_SCHEMES = ("s3", "s3a")
+
+_log = logging.getLogger("safeclient.streaming")
+_failed_prefetches = itertools.count(1)
 
 
 def scheme_of(remote: str) -> str:
@@ -88,6 +97,19 @@ def with_retries(attempt: Callable[[], T], download_retry: int) -> T:
     return retry(attempt, classify)
 
 
+@contextlib.contextmanager
+def logging_failure(url: str) -> Iterator[None]:
+    """Around a prefetch, whose error nobody raises. The 1st, 2nd, 4th and so on are warnings."""
+    try:
+        yield
+    except Exception as error:
+        raise_if_interrupt(error)
+        if not is_cancelled():
+            level = logging.WARNING if next(_failed_prefetches).bit_count() == 1 else logging.DEBUG
+            _log.log(level, "A prefetch of %s failed: %s", url, str(error))
+        raise
+
+
 @dataclass(frozen=True)
 class Downloader:
     """A user's choice of `fetcher=` or `download_file=`. With neither, the default fetcher."""
@@ -99,12 +121,8 @@ class Downloader:
     def chosen(cls, fetcher: "safeclient.S3Fetcher | None", hook: Hook | None) -> "Downloader":
         if hook is safeclient.download_file:
             hook = None
-        if fetcher is not None and not isinstance(fetcher, safeclient.S3Fetcher):
-            raise InvalidArgumentError(f"fetcher must be an S3Fetcher, not {type(fetcher)}")
-        if hook is not None and not callable(hook):
-            raise InvalidArgumentError(
-                f"download_file must be a function of (remote, local, timeout), not {type(hook)}"
-            )
+        check_optional("fetcher", fetcher, safeclient.S3Fetcher, "an S3Fetcher")
+        check_optional("download_file", hook, Callable, "a function of (remote, local, timeout)")
         if fetcher is not None and hook is not None:
             raise InvalidArgumentError("Give either fetcher or download_file, not both")
         return cls(fetcher, hook)
@@ -142,12 +160,15 @@ class Downloader:
                 on_progress()
             return written
 
-        if not any(call.wait() for _ in polls(stall_timeout(timeout), progress)):
+        # It cannot be cancelled either, and needs its staging folder until it ends.
+        if not any(call.wait() for _ in polls(stall_timeout(timeout), progress, cancellable=False)):
             raise NoProgressError(f"{failure}: nothing was written for {timeout:g} s")
         if call.error:
+            check_cancelled()
             raise _restate(call.error, failure, remote) from call.take_error()
-        if not os.path.isfile(staged):
-            raise TransferError(f"{failure}: download_file returned without writing the file")
+        if not Path(staged).is_file():
+            kind = TransferError if Path(staged).parent.is_dir() else NotFoundError  # removed
+            raise kind(f"{failure}: download_file returned without writing the file")
 
     def fetch_whole(self, remote: str, local: str, timeout: float) -> None:
         """Make one attempt, after which `local` is complete or absent."""
@@ -162,9 +183,7 @@ def _restate(error: BaseException, failure: str, remote: str) -> Exception:
     if isinstance(error, OSError) and error.errno and not isinstance(error, SafeClientError):
         return from_os_error(error, failure)
     reason = printable(str(error).replace(remote, shown(remote)))
-    ours = next(
-        (ours for theirs, ours in _OURS.items() if isinstance(error, theirs)), TransferError
-    )
-    restated = ours(f"{failure}: {type(error).__name__}: {reason}")
+    kinds = (ours for theirs, ours in _OURS.items() if isinstance(error, theirs))
+    restated = next(kinds, TransferError)(f"{failure}: {type(error).__name__}: {reason}")
     restated.url = shown(remote)
     return restated

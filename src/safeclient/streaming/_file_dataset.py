@@ -7,15 +7,13 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
-import numpy as np
-import numpy.typing as npt
-
 import safeclient
 from safeclient._cache.cache import open_keeping_limit
-from safeclient._errors import InvalidArgumentError, NotFoundError
+from safeclient._errors import InvalidArgumentError, NotFoundError, raise_if_interrupt
+from safeclient._util.arguments import check_flag, check_optional
 from safeclient._util.sizes import format_size, parse_size
 from safeclient.streaming._compat import upstream
-from safeclient.streaming._dataset import Prefetcher, StreamingDataset
+from safeclient.streaming._dataset import StreamingDataset
 from safeclient.streaming._download import Downloader, Hook
 from safeclient.streaming._files.prefetch import FilePrefetcher
 from safeclient.streaming._files.reader import SampleFiles
@@ -26,7 +24,7 @@ _log = logging.getLogger("safeclient.streaming")
 _ORDER = ("partition_algo", "shuffle_algo", "shuffle_block_size")
 _SUBSTITUTES_FROM_SHARD, _SUBSTITUTES = 8, 64
 _SMALLEST_FILE_CACHE = 64 * 1024
-_LEAST_WINDOW = 128
+_LEAST_AHEAD = 128
 
 
 class StreamingFileDataset(StreamingDataset):
@@ -40,6 +38,8 @@ class StreamingFileDataset(StreamingDataset):
     filled sample into the item. With `as_paths` it gets local paths in place of bytes, valid until
     it returns. With `on_missing="replace"`, a sample that lacks a file gives way to another.
     """
+
+    __module__ = "safeclient.streaming"
 
     def __init__(
         self,
@@ -60,6 +60,10 @@ class StreamingFileDataset(StreamingDataset):
             raise InvalidArgumentError(
                 f"file_columns must map path columns to content columns, not be {columns!r}"
             )
+        check_optional("extra_remote", extra_remote, str | os.PathLike, "a URL or a path")
+        check_optional("extra_local", extra_local, str | os.PathLike, "a path")
+        check_optional("transform", transform, Callable, "a function")
+        as_paths = check_flag("as_paths", as_paths)
         if bool(extra_remote) != bool(extra_local):
             raise InvalidArgumentError("Give extra_remote and extra_local together")
         if as_paths and transform is None:
@@ -92,14 +96,7 @@ class StreamingFileDataset(StreamingDataset):
                 Downloader.chosen(fetcher, download_file),
                 settings["download_retry"],
                 self.download_timeout,
-                self._shard_facts,
             )
-
-    def _migrate(self) -> None:
-        super()._migrate()
-        delattr(self, "_missing_counter")
-        if self._sample_files:
-            self._sample_files.shard_facts = self._shard_facts
 
     @property
     def cache(self) -> "safeclient.Cache":
@@ -111,7 +108,7 @@ class StreamingFileDataset(StreamingDataset):
     @property
     def replaced_samples(self) -> int:
         """How many reads on this node have been given another sample, for lack of a file."""
-        return self._coordinator.epochs.replaced_samples
+        return self._coordinator.barrier.replaced_samples
 
     def get_item(self, sample_id: int, retry: int = 7) -> Any:
         """Return a sample with the content of its files, through `transform` if there is one."""
@@ -120,9 +117,10 @@ class StreamingFileDataset(StreamingDataset):
             sample = super().get_item(candidate)
             with contextlib.ExitStack() as pins:
                 try:
-                    if self._sample_files:
-                        self._sample_files.fill(sample, pins if self._gives_paths else None)
+                    if files := self._sample_files:
+                        files.fill(sample, pins if self._gives_paths else None, self._shard_table)
                 except NotFoundError as error:
+                    raise_if_interrupt(error)
                     if not self._replaces_missing:
                         raise
                     first_error = first_error or str(error)
@@ -147,7 +145,7 @@ class StreamingFileDataset(StreamingDataset):
             yield int(first) + int(chance.random() * count)
 
     def _count_replacement(self, reason: str) -> None:
-        count = self._coordinator.epochs.count_replaced_sample()
+        count = self._coordinator.barrier.count_replaced_sample()
         if count.bit_count() == 1:
             _log.warning("Replaced a sample that lacks a file (%d so far): %s", count, reason)
 
@@ -156,7 +154,7 @@ class StreamingFileDataset(StreamingDataset):
         if not self.cache_limit:
             return None
         total = self.cache_limit
-        sizes, indexes = self._shard_facts.peak_bytes, self._shard_facts.index_bytes
+        sizes, indexes = self._shard_table.peak_bytes, self._shard_table.index_bytes
         wanted = max(total // 4, indexes + 4 * int(sizes.max()))
         for_shards = min(wanted, indexes + int(sizes.sum()))
         if total - for_shards < _SMALLEST_FILE_CACHE:
@@ -168,31 +166,9 @@ class StreamingFileDataset(StreamingDataset):
         self._shard_cache().trim()
         return total - for_shards
 
-    def _more_prefetchers(self, sample_ids: npt.NDArray[np.int64]) -> list[Prefetcher]:
-        prefetchers = list[Prefetcher]()
-        if self._sample_files:
-            window = max(self.predownload, _LEAST_WINDOW if self._chooses_lookahead else 0)
-            files = FilePrefetcher(
-                self._sample_files,
-                sample_ids,
-                self._urls_if_at_hand,
-                window,
-                self._count_readers_on_node(),
-                self.batch_size,
-            )
-            prefetchers.append(files)
-        return prefetchers
-
-    def _urls_if_at_hand(self, sample_id: int) -> list[str] | None:
-        assert self._sample_files
-        shard_id, index = self.spanner[sample_id]
-        try:
-            sample = self.shards[shard_id][index]
-        except FileNotFoundError:
+    def _file_prefetcher(self, sample_ids: upstream.Ids) -> FilePrefetcher | None:
+        if not self._sample_files:
             return None
-        except Exception:
-            return []  # the sample's own read will report it
-        try:
-            return self._sample_files.urls_of(sample)
-        except safeclient.SafeClientError:
-            return []
+        ahead = max(self.predownload, _LEAST_AHEAD if self._chooses_lookahead else 0)
+        readers = self._count_readers_on_node()
+        return FilePrefetcher(self._sample_files, self, sample_ids, ahead, readers)

@@ -5,16 +5,16 @@ its pickle, so a spawned worker needs no `install` of its own and cannot fall ba
 """
 
 import functools
-import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import safeclient
 from safeclient.streaming._compat import upstream
-from safeclient.streaming._compat.reclass import adopt
+from safeclient.streaming._compat.patch import adopt, wrap
 from safeclient.streaming._dataset import StreamingDataset
 from safeclient.streaming._download import Downloader, with_retries
-from safeclient.streaming._stream import Stream
+from safeclient.streaming._stream import Stream, adopt_stream
 
 Constructor = Callable[..., None]
 
@@ -29,31 +29,21 @@ def install(fetcher: "safeclient.S3Fetcher | None" = None) -> None:
     first_call = not _installed
     _installed[:] = [Downloader.chosen(fetcher, None)]
     if first_call:
-        _wrap(upstream.StockStream, _build_stream)
-        _wrap(upstream.StockDataset, _build_dataset)
+        wrap(upstream.StockStream, "__init__", _build_stream)
+        wrap(upstream.StockDataset, "__init__", _build_dataset)
         for webvid in upstream.WEBVID_CLASSES:
-            _wrap(webvid, _build_webvid)
+            wrap(webvid, "__init__", _build_webvid)
 
 
-def _wrap(stock_class: Any, build: Callable[[Any, Constructor, dict[str, Any]], None]) -> None:
-    original = stock_class.__init__
-
-    @functools.wraps(original)
-    def constructor(self: Any, **arguments: Any) -> None:
-        build(self, original, arguments)
-
-    stock_class.__init__ = constructor
-
-
-def _build_stream(stream: Any, original: Constructor, arguments: dict[str, Any]) -> None:
+def _build_stream(stream: Any, original: Constructor, /, **arguments: Any) -> None:
     if isinstance(stream, Stream):
         original(stream, **arguments)
     else:
-        Stream._adopt(stream, _installed[0])
+        adopt_stream(stream, _installed[0])
         Stream.__init__(stream, **arguments)
 
 
-def _build_dataset(dataset: Any, original: Constructor, arguments: dict[str, Any]) -> None:
+def _build_dataset(dataset: Any, original: Constructor, /, **arguments: Any) -> None:
     if isinstance(dataset, StreamingDataset):
         original(dataset, **arguments)
     else:
@@ -61,7 +51,7 @@ def _build_dataset(dataset: Any, original: Constructor, arguments: dict[str, Any
         StreamingDataset.__init__(dataset, fetcher=_installed[0].fetcher, **arguments)
 
 
-def _build_webvid(dataset: Any, original: Constructor, arguments: dict[str, Any]) -> None:
+def _build_webvid(dataset: Any, original: Constructor, /, **arguments: Any) -> None:
     # The constructor would only make a downloader for it, or refuse its scheme.
     original(dataset, **(arguments | {"extra_remote": None}))
     dataset.extra_remote = arguments.get("extra_remote")
@@ -73,5 +63,5 @@ def _build_webvid(dataset: Any, original: Constructor, arguments: dict[str, Any]
 def _download_if_absent(
     downloader: Downloader, download_retry: int, remote: str, local: str, timeout: float
 ) -> None:
-    if not os.path.exists(local):
+    if not Path(local).exists():
         with_retries(lambda: downloader.fetch_whole(remote, local, timeout), download_retry)

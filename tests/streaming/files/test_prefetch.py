@@ -58,7 +58,7 @@ def held(dataset):
 
 
 def read_slowly(samples, count):
-    """Leaves the lanes time to do what they may between reads."""
+    """Leaves the prefetches time to do what they may between reads."""
     for _ in range(count):
         next(samples)
         time.sleep(0.01)
@@ -127,24 +127,18 @@ def test_loaders_that_both_read_share_the_budget(make):
     assert first.cache.stats().prefetches_evicted == 0
 
 
-@pytest.mark.parametrize("lock", ["ledger", "hit_counters", "prefetcher"])
+@pytest.mark.parametrize("lock", ["ledger", "hit_counters"])
 @pytest.mark.parametrize("holder", ["this thread", "another thread"])
 def test_the_collector_closes_an_iterator_under_any_lock(make, monkeypatch, lock, holder):
     def run():
-        prefetchers, waits = [], []
-        start = prefetch.FilePrefetcher.__init__
-        monkeypatch.setattr(
-            prefetch.FilePrefetcher,
-            "__init__",
-            lambda self, *arguments: (prefetchers.append(self), start(self, *arguments))[1],
-        )
+        waits = []
         gc.disable()
         dataset = make("data", extra_cache_limit="1mb")
         cycle = [iter(dataset)]
         cycle.append(cycle)
         read_slowly(cycle[0], 3)
-        wait_until(lambda: not prefetchers[0]._lanes)
-        assert held(dataset) >= 40
+        wait_until(lambda: held(dataset) >= 40)
+        time.sleep(0.3)  # for the last prefetches, whose own waits would be counted
         del cycle
         monkeypatch.setattr(ledger.Ledger, "_wait", lambda *_: waits.append(1))
 
@@ -160,11 +154,7 @@ def test_the_collector_closes_an_iterator_under_any_lock(make, monkeypatch, lock
         if lock == "ledger":
             maintenance.run(store, collect)
         else:
-            with (
-                store.ledger.file.hit_counters._lock
-                if lock == "hit_counters"
-                else prefetchers[0]._changed
-            ):
+            with store.ledger.file.hit_counters._lock:
                 collect()
         dataset.cache.stats()
         return len(waits), held(dataset)

@@ -4,6 +4,7 @@
 import gc
 import itertools
 import os
+import re
 import shutil
 import threading
 import time
@@ -267,7 +268,8 @@ def test_replacement_hides_no_other_failure(source, make, scripted):
         dataset[0]
 
 
-def test_a_failed_prefetch_is_made_up_for(source, make):
+def test_a_failed_prefetch_is_logged_and_made_up_for(source, make, caplog):
+    caplog.set_level("DEBUG", "safeclient.streaming")
     failed = set()
 
     def flaky(remote, local, timeout):
@@ -278,6 +280,9 @@ def test_a_failed_prefetch_is_made_up_for(source, make):
 
     assert whole(make(source, download_file=flaky)) == list(range(120))
     assert len(failed) == 12
+    assert any(
+        re.search(r"prefetch of .*7\.bin failed.*ConnectionReset", m) for m in caplog.messages
+    )
 
 
 @pytest.mark.parametrize("path", ["../secret", "/secret", "s3://bucket/secret", "", 5])
@@ -303,6 +308,11 @@ def test_awkward_keys_are_read_as_typed(make, tmp_path, scripted):
     [
         ({"extra_local": None}, "together"),
         ({"as_paths": True}, "needs a transform"),
+        ({"as_paths": "no", "transform": print}, "as_paths must be True or False"),
+        ({"transform": 5}, "transform must be a function"),
+        ({"extra_local": 5}, "extra_local must be a path"),
+        ({"extra_remote": 5}, "extra_remote must be"),
+        ({"fetcher": "x"}, "fetcher must be an S3Fetcher"),
         ({"on_missing": "skip"}, "'raise' or 'replace'"),
         ({"file_columns": "video"}, "must map"),
         ({"file_columns": {"video": "clip"}}, r"no column 'video', only \['content_path', 'id'\]"),

@@ -308,7 +308,7 @@ def test_a_node_works_out_each_epoch_once_and_frees_it(make, monkeypatch):
         iterator = iter(loader(dataset))
         next(iterator), next(iterator)
         dist.barrier()
-        return os.fstat(dataset._coordinator.epochs.state.fd).st_blocks * 512
+        return os.fstat(dataset._coordinator.barrier.state.fd).st_blocks * 512
 
     monkeypatch.setattr(upstream._base.dataset, "generate_work", counted)
     assert max(on_ranks(read)) < 8 * 200_000 / 2

@@ -14,8 +14,8 @@ import torch.distributed as dist
 import torch.utils.data
 
 import safeclient
+from safeclient._os import launch
 from safeclient.streaming import StreamingDataset
-from safeclient.streaming._node import ranks as _ranks
 from tests.streaming.support import (
     FORK,
     PATIENCE,
@@ -218,7 +218,7 @@ def test_variables_that_would_lose_samples_are_refused(make, change, message):
 def test_stale_variables_give_way_to_the_group(make, monkeypatch):
     for name, value in torchrun_variables(0, 1, 1).items():
         monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr(_ranks.launch, "start_environment", lambda: dict(os.environ))
+    monkeypatch.setattr(launch, "start_environment", lambda: dict(os.environ))
     by_rank = on_ranks(lambda rank: ids(make()), variables=no_variables)
     assert sorted(itertools.chain(*by_rank)) == ALL
 

@@ -15,7 +15,7 @@ streaming = pytest.importorskip("streaming")
 
 import safeclient
 from safeclient.streaming import Stream, StreamingDataset
-from safeclient.streaming._shards.wait import Watch
+from safeclient.streaming._shards.cache import ShardCache
 from testbed import faults
 from tests.streaming.support import (
     FORK,
@@ -126,6 +126,59 @@ def test_a_failing_hook_is_retried_and_named(remote, local, error, expected, att
     assert os.listdir(local) == ["index.json"]
 
 
+def test_a_failed_prefetch_is_logged_and_made_up_for(remote, local, caplog):
+    failures = [FileNotFoundError("not yet")]
+
+    def hook(source, target, timeout):
+        if source.endswith(SHARD) and failures:
+            raise failures.pop()
+        shutil.copy(source, target)
+
+    caplog.set_level("DEBUG", "safeclient.streaming")
+    samples = iter(StreamingDataset(remote=remote, local=local, download_file=hook, batch_size=8))
+    first = next(samples)
+    wait_until(lambda: caplog.messages)
+    assert ids([first, *samples]) == list(range(100))
+    [message] = caplog.messages
+    assert f"prefetch of {remote}/{SHARD} failed" in message and "not yet" in message
+
+
+def test_a_dropped_iterator_frees_the_shards_that_it_was_fetching(remote, local, scripted):
+    dataset = StreamingDataset(remote=serve(scripted, remote), local=local, batch_size=8)
+    answers = threading.Event()
+    scripted.always(faults.on_key(f"data/{SHARD}", lambda *_: answers.wait(PATIENCE) and None))
+    samples = iter(dataset)
+    next(samples)
+    wait_until(lambda: requests_for(scripted, SHARD))
+    with Child(dataset.get_item, IN_SHARD) as other_reader:
+        samples.close()
+        answers.set()
+        assert other_reader.result()["id"] == IN_SHARD
+
+
+def test_time_spent_suspended_is_no_stall(remote, local):
+    stalled, go = FORK.Event(), FORK.Event()
+
+    def hook(source, target, timeout):
+        if source.endswith(SHARD):
+            stalled.set()
+            go.wait(PATIENCE)
+        shutil.copy(source, target)
+
+    dataset = StreamingDataset(
+        remote=remote, local=local, download_file=hook, download_timeout=1, download_retry=1
+    )
+    with Child(dataset.get_item, IN_SHARD) as owner:
+        stalled.wait(PATIENCE)
+        with Child(dataset.get_item, IN_SHARD) as waiter:
+            for number, seconds in (0, 0.4), (signal.SIGSTOP, 4), (signal.SIGCONT, 0.4):
+                for child in owner, waiter:
+                    os.kill(child.process.pid, number)
+                time.sleep(seconds)
+            go.set()
+            assert owner.result() == waiter.result()
+
+
 def test_a_hook_that_hangs_is_given_up_and_tried_again(remote, local):
     def read():
         dataset = StreamingDataset(
@@ -153,11 +206,11 @@ def test_a_slow_download_that_moves_is_waited_for(remote, local):
 
 def test_those_who_wait_share_one_failure(remote, local, monkeypatch):
     calls, waiting, errors = [], set(), []
-    pause = Watch.pause
+    progress = ShardCache._progress
     monkeypatch.setattr(
-        Watch,
-        "pause",
-        lambda *arguments: (waiting.add(threading.get_ident()), pause(*arguments)),
+        ShardCache,
+        "_progress",
+        lambda *arguments: waiting.add(threading.get_ident()) or progress(*arguments),
     )
 
     def hook(source, target, timeout):
@@ -234,7 +287,7 @@ def test_core_a_killed_job_restarts_without_clean_up(remote, local, own_folder):
 
     def job():
         dataset = StreamingDataset(**arguments)
-        paths.put(dataset._coordinator.epochs.state.path)
+        paths.put(dataset._coordinator.barrier.state.path)
         dataset.load_state_dict(dataset.state_dict(8, True) | {"epoch": 0})
         epoch(loader(dataset))
 

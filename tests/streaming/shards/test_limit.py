@@ -12,7 +12,7 @@ pytest.importorskip("streaming")
 
 import safeclient
 from safeclient.streaming import StreamingDataset
-from safeclient.streaming._shards.eviction import Urgency, choose_victims
+from safeclient.streaming._shards.eviction import Priority, choose_victims
 from testbed.disk import PeakSize
 from tests.streaming.support import (
     FORK,
@@ -153,17 +153,16 @@ def test_core_shards_can_be_prepared_and_evicted_by_hand(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "shortfall, urgency, victims",
+    "shortfall, priority, victims",
     [
-        (0, Urgency.PREFETCH, []),
-        (11, Urgency.PREFETCH, [3, 1]),
-        (21, Urgency.PREFETCH, None),
-        (21, Urgency.DEMAND, [3, 1, 0]),
-        (31, Urgency.DEMAND, None),
-        (40, Urgency.OVERDUE, [3, 1, 0, 2]),
-        (41, Urgency.OVERDUE, None),
+        (11, Priority.PREFETCH, [3, 1]),
+        (21, Priority.PREFETCH, None),
+        (21, Priority.DEMAND, [3, 1, 0]),
+        (31, Priority.DEMAND, None),
+        (40, Priority.OVERDUE, [3, 1, 0, 2]),
+        (41, Priority.OVERDUE, None),
     ],
 )
-def test_victims_are_unexpected_first_then_idle(shortfall, urgency, victims):
+def test_victims_are_unexpected_first_then_idle(shortfall, priority, victims):
     idle, expected = np.array([9.0, 0.0, 0.0, 5.0]), np.array([True, False, True, False])
-    assert choose_victims(shortfall, np.full(4, 10), idle, expected, urgency) == victims
+    assert choose_victims(shortfall, np.full(4, 10), idle, expected, priority) == victims

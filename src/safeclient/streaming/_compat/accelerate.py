@@ -10,6 +10,7 @@ from typing import Any
 
 from safeclient._errors import InvalidArgumentError
 from safeclient.streaming._compat import dataloader
+from safeclient.streaming._compat.patch import wrap
 
 
 def install_accelerate() -> None:
@@ -26,10 +27,10 @@ def install_accelerate() -> None:
 def _wrap_accelerate() -> None:
     import accelerate  # optional, even where streaming is installed
 
-    dataloader.wrap(accelerate.accelerator, "prepare_data_loader", _prepare)
+    wrap(accelerate.accelerator, "prepare_data_loader", _prepare)
     # On the classes, since `skip_first_batches` makes a new loader.
     for kind in accelerate.data_loader.DataLoaderShard, accelerate.data_loader.DataLoaderDispatcher:
-        dataloader.wrap(kind, "set_epoch", _set_epoch)
+        wrap(kind, "set_epoch", _set_epoch)
 
 
 def _sources_of(loader: Any) -> list[Any]:

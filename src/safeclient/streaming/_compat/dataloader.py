@@ -13,14 +13,14 @@ import multiprocessing.context
 import secrets
 import sys
 import types
-import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch.utils.data import IterableDataset, dataloader, get_worker_info
 from torch.utils.data._utils import fetch
 
-from safeclient.streaming._node.epoch_barrier import IteratorId
+from safeclient.streaming._compat.patch import wrap
+from safeclient.streaming._compat.upstream import DatasetBase
 
 _DEEPEST_WRAPPING = 12
 _MOST_OBJECTS_SEARCHED = 100_000
@@ -28,27 +28,19 @@ _LONGEST_CONTAINER_SEARCHED = 10_000
 _OPAQUE = (type, types.ModuleType, types.FrameType, types.CodeType, str, bytes, int, float)
 
 
+class IteratorId(NamedTuple):
+    loader: int
+    reset: int  # persistent workers serve one iterator after another
+
+
 class Reading(Protocol):
     """One iterator's epoch, as the training process sees it."""
-
-    def before_first(self) -> None: ...
 
     def after(self, samples: int) -> None: ...
 
     def finish(self) -> None: ...
 
     def close(self) -> None: ...
-
-
-class Source(Protocol):
-    """A dataset of ours."""
-
-    def _check_loader(self, loader: Any, wrappers: list[object]) -> None: ...
-
-    def _start_reading(self, iterator: IteratorId, workers: int, direct: bool) -> Reading: ...
-
-
-_sources: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 class Workers:
@@ -59,31 +51,17 @@ class Workers:
         self.fetchers = 0  # a worker makes one for each iterator
 
 
-_workers: contextvars.ContextVar[Workers | None] = contextvars.ContextVar("workers", default=None)
-
-
-def watch(source: Source) -> None:
-    _sources[id(source)] = source
-    _wrap_torch()
+current_workers = contextvars.ContextVar[Workers | None]("workers", default=None)
 
 
 def is_pickled_for_a_child() -> bool:
     return multiprocessing.context.get_spawning_popen() is not None
 
 
-def starting_workers() -> Workers | None:
-    return _workers.get() if is_pickled_for_a_child() else None
-
-
-def become_one_of(workers: Workers) -> None:
-    _workers.set(workers)
-    _wrap_torch()
-
-
 def iterator_of_this_worker() -> IteratorId | None:
     if not (worker := get_worker_info()):
         return None
-    if workers := _workers.get():
+    if workers := current_workers.get():
         return IteratorId(workers.loader, workers.fetchers - 1)
     return IteratorId(worker.seed - worker.id, -1)  # the dataset was made after the worker
 
@@ -98,7 +76,7 @@ def sources_in(dataset: object) -> Iterator[tuple[Any, list[object]]]:
     for _ in range(_DEEPEST_WRAPPING):
         below = []
         for found, above in level:
-            if id(found) in _sources:
+            if _is_ours(found):
                 yield found, above
             elif len(seen) < _MOST_OBJECTS_SEARCHED:
                 parts = {id(part): part for part in _parts_of(found) if id(part) not in seen}
@@ -108,10 +86,14 @@ def sources_in(dataset: object) -> Iterator[tuple[Any, list[object]]]:
         level = below
 
 
+def _is_ours(found: object) -> bool:
+    return DatasetBase in type(found).__mro__  # `isinstance` would run a proxy's `__class__`
+
+
 def _parts_of(whole: object) -> list[object]:
     if isinstance(whole, types.FunctionType):
         named = [whole.__globals__.get(name) for name in whole.__code__.co_names]
-        parts = [whole.__closure__, whole.__defaults__, *(n for n in named if id(n) in _sources)]
+        parts = [whole.__closure__, whole.__defaults__, *filter(_is_ours, named)]
     elif type(whole) in (list, tuple, dict, set) and len(whole) > _LONGEST_CONTAINER_SEARCHED:  # type: ignore[arg-type]
         parts = []
     else:
@@ -130,59 +112,46 @@ def callers() -> Iterator[object]:
         frame = frame.f_back
 
 
-class _Watched:
+class _LoaderHooks:
     """Kept on a torch iterator whose workers read datasets of ours."""
 
-    def __init__(self, sources: list[Source], dataset: object, workers: int, batch: int) -> None:
-        self._sources, self._dataset, self._count, self._batch = sources, dataset, workers, batch
+    def __init__(self, sources: list[DatasetBase], loader: Any) -> None:
+        self._sources = [(source, source is loader.dataset) for source in sources]
+        self._count, self.batch_size = loader.num_workers, loader.batch_size or 1
         self.workers, self._resets = Workers(), itertools.count()
-        self._readings: list[Reading] = []
-        self._batches = 0
+        self.readings: list[Reading] = []
+        self.start()
 
     def start(self) -> None:
         self.close()
-        iterator, self._batches = IteratorId(self.workers.loader, next(self._resets)), 0
-        for source in self._sources:
-            direct = source is self._dataset
-            self._readings.append(source._start_reading(iterator, self._count, direct))
+        iterator, self.samples = IteratorId(self.workers.loader, next(self._resets)), 0
+        for source, direct in self._sources:
+            self.readings.append(source._start_reading(iterator, self._count, direct))
 
-    def next(self, original: Callable[[], Any]) -> Any:
-        readings = self._readings
-        if not self._batches:
-            for reading in readings:
-                reading.before_first()
-        try:
-            batch = original()
-        except StopIteration:
-            for reading in readings:
-                reading.finish()
-            raise
-        self._batches += 1
-        for reading in readings:
-            reading.after(self._batches * self._batch)
-        return batch
+    def advance(self, samples: int) -> None:
+        self.samples += samples
+        for reading in self.readings:
+            reading.after(self.samples)
 
     def close(self) -> None:
-        readings, self._readings = self._readings, []
+        readings, self.readings = self.readings, []
         for reading in readings:
             reading.close()
 
 
 def _init(iterator: Any, original: Callable[..., None], loader: Any) -> None:
-    found = list(sources_in(loader.dataset)) if _sources else []
-    watched = None
+    found = list(sources_in(loader.dataset))
+    hooks = None
     try:
         for source, wrappers in found:
             source._check_loader(loader, wrappers)
         if loader.num_workers and is_iterated(loader):
-            sources = [source for source, _ in found]
-            watched = _Watched(sources, loader.dataset, loader.num_workers, loader.batch_size or 1)
-            watched.start()
+            hooks = _LoaderHooks([source for source, _ in found], loader)
     except BaseException:
         iterator._shutdown = True  # or its finaliser would look for workers that never were
         raise
-    iterator._safeclient = watched
-    _workers.set(watched.workers if watched else None)
+    iterator._safeclient = hooks
+    current_workers.set(hooks.workers if hooks else None)
     original(iterator, loader)
 
 
@@ -190,47 +159,46 @@ def _reset(
     iterator: Any, original: Callable[..., None], loader: Any, first_iter: bool = False
 ) -> None:
     if first_iter:
-        _workers.set(None)  # they have all been started
-    elif watched := vars(iterator).get("_safeclient"):
-        watched.start()
+        current_workers.set(None)  # they have all been started
+    elif hooks := vars(iterator).get("_safeclient"):
+        hooks.start()
     original(iterator, loader, first_iter)
 
 
 def _next(iterator: Any, original: Callable[..., Any]) -> Any:
-    if watched := vars(iterator).get("_safeclient"):
-        return watched.next(functools.partial(original, iterator))
-    return original(iterator)
+    if not (hooks := vars(iterator).get("_safeclient")):
+        return original(iterator)
+    if not hooks.samples:
+        hooks.advance(0)
+    readings = hooks.readings  # at the end torch shuts the workers down, which drops the list
+    try:
+        batch = original(iterator)
+    except StopIteration:
+        for reading in readings:
+            reading.finish()
+        raise
+    hooks.advance(hooks.batch_size)
+    return batch
 
 
 def _shutdown_workers(iterator: Any, original: Callable[..., None]) -> None:
-    if watched := vars(iterator).get("_safeclient"):
-        watched.close()  # first, so that workers which wait for other ranks can leave
+    if hooks := vars(iterator).get("_safeclient"):
+        hooks.close()  # first, so that workers which wait for other ranks can leave
     original(iterator)
 
 
 def _make_fetcher(
     fetcher: Any, original: Callable[..., None], *arguments: Any, **named: Any
 ) -> None:
-    worker, workers = get_worker_info(), _workers.get()
+    worker, workers = get_worker_info(), current_workers.get()
     # A wrapper may run a loader of its own inside the worker.
     if worker and workers and (arguments or [named["dataset"]])[0] is worker.dataset:
         workers.fetchers += 1
     original(fetcher, *arguments, **named)
 
 
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Have `wrapper(self, original, ...)` called in place of a method."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def method(self: Any, *arguments: Any, **named: Any) -> Any:
-        return wrapper(self, original, *arguments, **named)
-
-    setattr(owner, name, method)
-
-
 @functools.cache
-def _wrap_torch() -> None:
+def patch_torch() -> None:
     wrap(dataloader._BaseDataLoaderIter, "__init__", _init)
     wrap(dataloader._BaseDataLoaderIter, "_reset", _reset)
     wrap(dataloader._BaseDataLoaderIter, "__next__", _next)

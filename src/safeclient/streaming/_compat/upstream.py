@@ -1,9 +1,8 @@
 """Everything that depends on the insides or the version of mosaicml-streaming.
 
-No other module imports streaming or touches its private names.
+No module outside this package imports streaming or touches its private names.
 """
 
-import contextlib
 import contextvars
 import functools
 import inspect
@@ -11,16 +10,15 @@ import re
 import threading
 import types
 import urllib.parse
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
-from safeclient._errors import InvalidArgumentError, SafeClientError
+from safeclient._errors import InvalidArgumentError, SafeClientError, suppress
 from safeclient._os.fork import ProcessLocal
-from safeclient.streaming._compat.dataloader import wrap
-from safeclient.streaming._node.ranks import Layout
+from safeclient.streaming._compat.patch import wrap
 
 
 class IncompatibleStreamingError(SafeClientError, ImportError):
@@ -80,7 +78,7 @@ check_version(streaming)
 _base = streaming.base
 _webvid = streaming.multimodal.webvid
 _CloudDownloader = getattr(_base.storage, "CloudDownloader", None)  # from 0.10
-_registry = getattr(_base.stream, "streams_registry", None)  # from 0.11
+streams_registry = getattr(_base.stream, "streams_registry", None)  # from 0.11
 
 StockDataset: Any = streaming.StreamingDataset
 StockStream: Any = streaming.Stream
@@ -90,6 +88,8 @@ REMOTE, PREPARING, LOCAL = (
 )
 get_hash: Callable[[str, bytes], str] = _base.hashing.get_hash
 
+T = TypeVar("T")
+Ids = npt.NDArray[np.int64]
 Shard = Any
 """A `streaming.base.format.Reader`."""
 
@@ -99,22 +99,11 @@ def defaults_of(stock_class: Any, names: Iterable[str]) -> dict[str, Any]:
     return {name: parameters[name].default for name in names}
 
 
-def register_stream(name: str, stream_class: type) -> None:
-    if _registry is not None:
-        _registry.register(name, func=stream_class)
-
-
-def registered_stream(name: str) -> Any:
-    """The constructor under this `stream_name`, or None."""
-    return _registry.get(name) if _registry is not None and name in _registry else None
-
-
 def knows_scheme(remote: str | None) -> bool:
     """Whether the constructor of a stock Stream accepts this remote."""
-    try:
+    with suppress(ValueError, ImportError):  # the latter for a cloud whose SDK is not installed
         return _CloudDownloader is None or bool(_CloudDownloader.get(remote))
-    except (ValueError, ImportError):  # the latter for a cloud whose SDK is not installed
-        return False
+    return False
 
 
 # Not thread-locals: a forked child would finalise those of its parent's other threads.
@@ -158,11 +147,8 @@ class StreamBase(StockStream):  # type: ignore[misc]
     Calls go through those methods, so that a subclass which overrides them is still heard.
     """
 
-    def _transfer(self, name: str, local_name: str) -> str:
-        raise NotImplementedError
-
-    def _fetch_whole(self, remote: str, local: str, timeout: float | None = None) -> None:
-        raise NotImplementedError
+    _transfer: Callable[..., str]
+    _fetch_whole: Callable[..., None]
 
     @property
     def _downloader(self) -> Any:
@@ -176,88 +162,133 @@ class StreamBase(StockStream):  # type: ignore[misc]
     def _download_file(self, from_basename: str, to_basename: str | None = None) -> str:
         return self._transfer(from_basename, to_basename or from_basename)
 
-    def _request_file(self, name: str, local_name: str) -> None:
-        self._download_file(name, local_name)
+    def _request_file(self, *remote_and_local_name: str) -> None:
+        self._download_file(*remote_and_local_name)
 
     def _check_and_unzip(self, shard: Shard, zip_info: Any, zip_path: str, raw_path: str) -> None:
         """Removes `zip_path` afterwards, unless the stream keeps its zips."""
         self._decompress_shard_part(zip_info, zip_path, raw_path, shard.compression)
 
-    def _prepares_in_its_own_way(self) -> bool:
-        return type(self)._prepare_shard_part is not StockStream._prepare_shard_part
-
-    def _drop_stock_downloader(self) -> None:
-        self.__dict__.pop("_downloader", None)  # it may hold a client, which would not pickle
-
     def _default_folder(self) -> str:
         return str(self._get_temporary_directory())
 
 
+def prepares_shards_itself(stream: Any) -> bool:
+    return type(stream)._prepare_shard_part is not StockStream._prepare_shard_part
+
+
+def replace_downloader(stream: Any, ours: object) -> None:
+    vars(stream).pop("_downloader", None)  # it may hold a client, which would not pickle
+    if ours:
+        stream._inherited_downloader = ours
+
+
+class Layout(NamedTuple):
+    """Nodes are of one size, and hold consecutive ranks."""
+
+    rank: int = 0
+    size: int = 1
+    per_node: int = 1
+    job: str = ""
+
+    @property
+    def node(self) -> int:
+        return self.rank // self.per_node
+
+    @property
+    def local_rank(self) -> int:
+        return self.rank % self.per_node
+
+
 _building: contextvars.ContextVar[bool] = contextvars.ContextVar("building", default=False)
 _checkpoint: contextvars.ContextVar[bytes | None] = contextvars.ContextVar("state", default=None)
-_STOCK_SHARED_STATE = ("_locals_shm", "_next_epoch", "_cache_usage", "_resume_shm")
+_epoch: contextvars.ContextVar[tuple[int, int, Any]] = contextvars.ContextVar("epoch")
+_STOCK_SHARED_STATE = (
+    *("_locals_shm", "_next_epoch", "_cache_usage", "_resume_shm"),
+    *("_shard_states", "_shard_access_times", "_shared_barrier"),
+)
 
 
 def is_building_ours() -> bool:
     return _building.get()
 
 
-@contextlib.contextmanager
-def _setting(variable: contextvars.ContextVar[Any], value: object) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
+def _call_with(variable: contextvars.ContextVar[Any], value: object, call: Callable[[], T]) -> T:
+    """In a copy of the context, so that not even a signal can leave the variable set."""
+    context = contextvars.copy_context()
+    context.run(variable.set, value)
+    return context.run(call)
+
+
+class _NoBarrier:
+    """For a subclass that calls streaming's barrier. The ranks have met by then."""
+
+    lock = None
+
+    def __call__(self, count: int) -> None:
+        pass
+
+
+class _SharedArray(np.ndarray[Any, Any]):
+    def numpy(self) -> npt.NDArray[Any]:
+        return np.asarray(self)
+
+
+class _Column:
+    """A column of the shard table, in place of a `SharedArray` of streaming's."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, dataset: Any, owner: object = None) -> Any:
+        if dataset is None:
+            return self
+        return dataset._shard_table.state[self._name].view(_SharedArray)
 
 
 class DatasetBase(StockDataset):  # type: ignore[misc]
-    """A stock dataset that is built with no collective and no shared memory.
-
-    A subclass supplies the epoch, the checkpoint and the shards' state.
-    """
+    """A stock dataset that is built with no collective and no shared memory."""
 
     cache_limit: int
+    # What this package asks of the public subclass, whose users are to see no further names.
+    _shard_table: Any
+    _stored_checkpoint: Callable[..., bytes]
+    _count_shares: Callable[..., int]
+    _is_split: Callable[..., bool]
+    _check_loader: Callable[..., None]
+    _start_reading: Callable[..., Any]
+
+    _shard_states, _shard_access_times = _Column("states"), _Column("times")
+    _shared_barrier = _NoBarrier()
 
     def __init__(self, replication: int | None = None, **arguments: Any) -> None:
         if replication is not None and replication <= 0:
             raise InvalidArgumentError("Replication factor must be positive.")
         _patch_streaming()
-        with _setting(_building, True):
-            # It is applied once the ranks are known.
-            super().__init__(**arguments)
+        # `replication` is applied once the ranks are known.
+        _call_with(_building, True, functools.partial(super().__init__, **arguments))
         self.replication = replication
+        self._forget(*_STOCK_SHARED_STATE)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _patch_streaming()
         self.__dict__.update(state)
+        self._forget(*_STOCK_SHARED_STATE)
 
-    def _stored_checkpoint(self) -> bytes:
-        raise NotImplementedError
-
-    def _epoch_and_offset(self) -> tuple[int, int]:
-        raise NotImplementedError
-
-    def _share_of(self, row: int, plan: Callable[[], npt.NDArray[np.int64]]) -> Any:
-        raise NotImplementedError
-
-    def _count_shares(self) -> int:
-        raise NotImplementedError
-
-    def _use_shard_table(self, states: object, times: object) -> None:
-        for name in _STOCK_SHARED_STATE:
+    def _forget(self, *attributes: str) -> None:
+        for name in attributes:
             self.__dict__.pop(name, None)
-        self._shard_states, self._shard_access_times = states, times
-        self._shared_barrier = _NoBarrier()
 
     def _layout_in_force(self) -> Layout:
-        world = self._unique_rank_world
-        return Layout(world.rank, world.num_ranks, world.ranks_per_node)
+        return self._worlds()[0]
 
-    def _worlds(self) -> tuple[object, ...]:
-        """Changes if a subclass sets streaming's idea of the ranks."""
+    def _shares_in_force(self) -> int:
+        return self._worlds()[1].size
+
+    def _worlds(self) -> list[Layout]:
+        """streaming's idea of the ranks, and of their different shares. A subclass may set it."""
         worlds = self._unique_rank_world, self._parallel_rank_world
-        return tuple((world.rank, world.num_ranks, world.ranks_per_node) for world in worlds)
+        return [Layout(world.rank, world.num_ranks, world.ranks_per_node) for world in worlds]
 
     def _enforce(self, layout: Layout) -> None:
         world = _base.world.World(layout.size // layout.per_node, layout.per_node, 1, layout.rank)
@@ -272,9 +303,6 @@ class DatasetBase(StockDataset):  # type: ignore[misc]
         )
         self.length = -(-self.epoch_size // self._shares_in_force())
 
-    def _shares_in_force(self) -> int:
-        return int(self._parallel_rank_world.num_ranks)
-
     def _detect_workers(self) -> int:
         """Returns how many this rank has, or 1."""
         self._unique_worker_world = self._unique_rank_world.detect_workers()
@@ -284,49 +312,39 @@ class DatasetBase(StockDataset):  # type: ignore[misc]
     def _count_readers_on_node(self) -> int:
         return int(self._unique_worker_world.workers_per_node)
 
-    def _own_sample_ids(self) -> npt.NDArray[np.int64]:
-        """Through streaming's methods, so that a subclass which overrides them is still heard."""
-        padded: npt.NDArray[np.int64] = self._get_work(*self._resume_incr_epoch())
+    def _own_sample_ids(self, epoch: int, offset: int, share_of: Callable[..., Ids]) -> Ids:
+        """Through streaming's methods, so that a subclass which overrides them is still heard.
+
+        `share_of(worker, readers, plan)` picks a worker's row of what `plan()` returns.
+        """
+        start = epoch, offset, share_of
+        padded = _call_with(_epoch, start, lambda: self._get_work(*self._resume_incr_epoch()))
         return np.compress(padded != -1, padded)
 
     def _resume(self, world: Any, epoch: int) -> tuple[int, int]:
         _patch_streaming()  # a subclass may have unpickled itself
-        with _setting(_checkpoint, self._stored_checkpoint()):
-            resumed: tuple[int, int] = super()._resume(world, epoch)
-            return resumed
+        resume: Callable[[], tuple[int, int]] = functools.partial(super()._resume, world, epoch)
+        return _call_with(_checkpoint, self._stored_checkpoint(), resume)
 
     def _resume_incr_epoch(self) -> tuple[int, int]:
-        epoch, offset = self._epoch_and_offset()
+        epoch, offset, _ = _epoch.get()
         self._resume(self._parallel_worker_world, epoch)  # for the settings that it fills in
         return epoch, offset
 
     def _get_work(self, epoch: int, sample_in_epoch: int) -> Any:
         world = self._parallel_worker_world
 
-        def plan() -> npt.NDArray[np.int64]:
+        def plan() -> Ids:
             whole = _base.dataset.generate_work(
                 self.batching_method, self, world, epoch, sample_in_epoch
             )[world.node]
             return np.reshape(whole, (world.workers_per_node, whole[0, 0].size))
 
-        return self._share_of(world.worker_of_node, plan)
-
-    def _evict_under_lock(self, shard_id: int) -> None:
-        self._evict_shard(shard_id)
+        return _epoch.get()[2](world.worker_of_node, self._count_readers_on_node(), plan)
 
 
-class _NoBarrier:
-    """For a subclass that calls streaming's barrier. The ranks have met by then."""
-
-    lock = None
-
-    def __call__(self, count: int) -> None:
-        pass
-
-
-class _PrivateMemory:
-    def __init__(self, content: bytes | bytearray) -> None:
-        self.buf = memoryview(content)
+def evict_shard(dataset: DatasetBase, shard_id: int) -> None:
+    dataset._evict_shard(shard_id)
 
 
 class _Distributed:
@@ -353,12 +371,12 @@ def _memory(
     name: str | None = None, create: bool | None = None, size: int = 0, auto_cleanup: bool = True
 ) -> Any:
     if _building.get():
-        return _PrivateMemory(bytearray(size))
+        return types.SimpleNamespace(buf=memoryview(bytearray(size)))
     if (checkpoint := _checkpoint.get()) is None:
         return _base.shared.memory.SharedMemory(name, create, size, auto_cleanup)
     if not checkpoint:
         raise FileNotFoundError(name)
-    return _PrivateMemory(checkpoint)
+    return types.SimpleNamespace(buf=memoryview(checkpoint))
 
 
 def _loader_state(loader: Any, original: Callable[..., Any]) -> Any:

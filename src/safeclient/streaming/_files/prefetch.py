@@ -1,26 +1,26 @@
 """Downloads the files of the samples that one worker is about to read.
 
-The reading thread queues files between samples; lanes on the shared pool empty the queue in order
-and end when it is empty or the node's budget is full. A prefetch that fails is dropped: the read
-that needs the file tries again, and raises.
+The reading thread adds files to a window between samples. One that the node's budget has no room
+for is postponed. One that fails is logged: the read that needs it tries again, and raises.
 
 Invariants:
-- `_changed` guards the queue, `_fetched` and the lanes' counts, and is never held across I/O.
-- `close` takes no lock and never waits: the collector may call it in any thread, at any point.
+- Nothing here takes a lock, and `close` never waits: the collector may call it at any point.
+- A job changes only its own file's entries in `_names` and `_unstarted`, and sets `_refused`.
 - Only reading renews the lease on what was fetched, so a paused reader's share goes to others.
 """
 
 import collections
-import contextlib
-import threading
+import heapq
 import time
-from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
-import numpy.typing as npt
-
+from safeclient._cache.cache import store_of
 from safeclient._cache.policy import PrefetchOptions
-from safeclient._os import thread_pool
+from safeclient._errors import raise_if_interrupt
+from safeclient._os.wait import polls
+from safeclient._os.window import Window
+from safeclient.streaming._compat.upstream import DatasetBase, Ids
+from safeclient.streaming._download import logging_failure, shown
 from safeclient.streaming._files.reader import SampleFiles
 
 _MOST_AT_ONCE = 32
@@ -32,156 +32,149 @@ _HITS_TO_SPARE = 0.005  # the share of an epoch's samples whose hits may be trad
 _READS_WITHOUT_HITS = 48
 
 
+class _File(NamedTuple):
+    position: int
+    nth: int  # of its sample's files
+    url: str
+
+
 class FilePrefetcher:
     def __init__(
-        self,
-        files: SampleFiles,
-        sample_ids: npt.NDArray[np.int64],
-        urls_if_at_hand: Callable[[int], list[str] | None],
-        window: int,
-        readers: int,
-        batch_size: int,
+        self, files: SampleFiles, dataset: DatasetBase, sample_ids: Ids, ahead: int, readers: int
     ) -> None:
         """The node's `readers` split the budget evenly, so a fast rank leaves others theirs."""
-        self._files, self._sample_ids, self._urls_if_at_hand = files, sample_ids, urls_if_at_hand
-        self._store = files.cache._store
-        self._window, self._readers = window, readers
-        self._lease = _Lease(batch_size)
+        self._files, self._dataset, self._sample_ids = files, dataset, sample_ids
+        self._ahead, self._readers = ahead, readers
+        self._store, self._lease = store_of(files.cache), _Lease(dataset.batch_size)
         self._byte_share = self._store.prefetch_budget() / readers
         self._planned = self._position = self._reads_without_hits = 0
-        self._unread: collections.deque[tuple[int, str]] = collections.deque()
-        self._being_read: list[str] = []
-        self._changed = threading.Condition()
-        self._queue: collections.deque[tuple[int, str]] = collections.deque()
-        self._fetched: dict[int, dict[str, str]] = {}  # by position, each URL's name in the cache
-        self._running: list[int] = []
-        self._lanes = 0
+        self._unread: collections.deque[_File] = collections.deque()
+        self._being_read: list[_File] = []
+        self._postponed: list[_File] = []  # a heap
+        self._unstarted: set[_File] = set()
+        self._names: dict[_File, str] = {}  # in the cache, of what has been fetched
         self._refused = self._closed = False
+        self._window = Window(self._fetch, _MOST_AT_ONCE)
 
     def advance(self, position: int) -> None:
         """Called before the sample at `position` is read. Returns when its prefetch is over."""
-        self._give_way()
-        with self._changed:
-            self._fetched.pop(self._position, None)
-            self._position = position
+        self._finish_sample()
+        self._position = position
         self._lease.note_read(position)
         self._renew()
+        for file, _ in self._window.take_finished():
+            if file.position < position:
+                self._forget(file)
+            elif file in self._unstarted:
+                heapq.heappush(self._postponed, file)
         size = self._files.typical_size
-        most_unread = max(self._byte_share / size, 1) if size else _BEFORE_SIZES_ARE_KNOWN
-        self._plan(position, most_unread)
-        most_lanes = min(_MOST_AT_ONCE, max(int(_MOST_BYTES_AT_ONCE / (size or 1)), 1))
-        with self._changed:
-            while self._queue and self._queue[0][0] < position:
-                self._queue.popleft()
-            if self._queue and self._queue[0][0] == position:
-                self._queue.popleft()  # too late: the read itself will fetch it
-            new_lanes = min(most_lanes - self._lanes, len(self._queue))
-            if self._refused:
-                new_lanes = min(new_lanes, 1)
-            self._lanes += max(new_lanes, 0)
-        self._start_lanes(new_lanes)
-        # After the timeout the read waits instead, for as long as the download makes progress.
-        deadline = time.monotonic() + self._files.timeout
-        while (left := deadline - time.monotonic()) > 0:
-            with self._changed:
-                if self._changed.wait_for(
-                    lambda: position not in self._running, min(left, _RENEW_EVERY)
-                ):
-                    return
-            self._renew()
+        planned = self._plan(max(self._byte_share / size, 1) if size else _BEFORE_SIZES_ARE_KNOWN)
+        self._window.concurrency = min(_MOST_AT_ONCE, int(_MOST_BYTES_AT_ONCE / (size or 1)) or 1)
+        # While the budget is full, one file at a time finds out whether it still is.
+        self._start(1 if self._refused else planned + _MOST_AT_ONCE)
+        for file, task in [each for each in self._window.items() if each[0].position <= position]:
+            if self._is_too_late(file):
+                task.run()  # which ends it, if it has not begun
+            if file.position == position and file not in self._unstarted:
+                # After the timeout the read waits instead, for as long as the download moves.
+                for _ in polls(self._files.timeout):
+                    if task.wait():
+                        break
+                    self._renew()
 
     def close(self) -> None:
         self._closed = True
-        for name in self._fetched_names():
+        self._window.close()
+        del self._window  # whose function refers back to this
+        for name in self._names.copy().values():
             self._store.abandon(name)
 
-    def _fetched_names(self) -> list[str]:
-        """Goes by copies, and so needs no lock."""
-        return [name for names in self._fetched.copy().values() for name in names.copy().values()]
-
-    def _give_way(self) -> None:
+    def _finish_sample(self) -> None:
         """A file that has just been read is not needed again in this epoch, unlike other residents.
 
         So that is the one to make room for prefetches in a full cache.
         """
-        urls, self._being_read = self._being_read, []
+        files, self._being_read = self._being_read, []
+        for file in files:
+            self._forget(file)
         if self._refused:
-            hits = sum(self._store.demote(self._files.locate(url)[0]) for url in urls)
+            hits = sum(self._store.demote(self._files.locate(file.url)[0]) for file in files)
             self._reads_without_hits = 0 if hits else self._reads_without_hits + 1
 
+    def _forget(self, file: _File) -> None:
+        self._unstarted.discard(file)
+        self._names.pop(file, None)
+
     def _renew(self) -> None:
-        if not self._lease.is_due():
+        if time.monotonic() - self._lease.renewed < _RENEW_EVERY:
             return
-        lapsed = self._lease.renew()
+        lapsed, names = self._lease.renew(), self._names.copy()
         self._byte_share = self._store.prefetch_budget() / self._readers
-        for name in self._fetched_names():
+        for file, name in names.items():
             self._store.renew(name, self._lease.seconds)
-        if lapsed:  # others may have taken the room, so ask for each file again
-            with self._changed:
-                again = [(at, url) for at, names in self._fetched.items() for url in names]
-                self._queue = collections.deque(sorted({*again, *self._queue}))
+            if lapsed and file not in self._unstarted:  # others may have taken its room
+                self._postpone(file)
 
-    def _plan(self, position: int, most_unread: float) -> None:
-        while self._unread and self._unread[0][0] <= position:
-            self._being_read.append(self._unread.popleft()[1])
+    def _postpone(self, file: _File) -> None:
+        self._unstarted.add(file)
+        heapq.heappush(self._postponed, file)
+
+    def _plan(self, most_unread: float) -> int:
+        """Returns the number of new files."""
+        position, before = self._position, len(self._postponed)
+        while self._unread and self._unread[0].position <= position:
+            self._being_read.append(self._unread.popleft())
         self._planned = max(self._planned, position)
-        end = min(position + self._window + 1, len(self._sample_ids))
+        end = min(position + self._ahead + 1, len(self._sample_ids))
         while self._planned < end and len(self._unread) < most_unread:
-            urls = self._urls_if_at_hand(self._sample_ids[self._planned])
-            if urls is None:
-                return
-            files = [(self._planned, url) for url in urls]
-            if self._planned > position:
-                self._unread.extend(files)
-            else:
-                self._being_read += urls
-            with self._changed:
-                self._queue.extend(files)
+            if (urls := self._urls_if_at_hand(self._planned)) is None:
+                break
+            for file in (_File(self._planned, *each) for each in enumerate(urls)):
+                (self._unread if file.position > position else self._being_read).append(file)
+                self._postpone(file)
             self._planned += 1
+        return len(self._postponed) - before
 
-    def _start_lanes(self, count: int) -> None:
-        for started in range(count):
-            if not thread_pool.start(self._run_lane):  # the reads fetch for themselves
-                with self._changed:
-                    self._lanes -= count - started
-                return
+    def _urls_if_at_hand(self, position: int) -> list[str] | None:
+        shard_id, index = self._dataset.spanner[self._sample_ids[position]]
+        try:
+            return self._files.urls_of(self._dataset.shards[shard_id][index])
+        except Exception as error:
+            raise_if_interrupt(error)
+            # Any other failure, such as an empty path, is left to the sample's own read.
+            return None if type(error) is FileNotFoundError else []
 
-    def _terms(self) -> PrefetchOptions:
-        held = len(self._unread) - len(self._queue)
-        return PrefetchOptions(
+    def _start(self, count: int) -> None:
+        while count and self._postponed:
+            if not self._is_too_late(file := heapq.heappop(self._postponed)):
+                self._window.add(file)
+                count -= 1
+
+    def _is_too_late(self, file: _File) -> bool:
+        """A read fetches its own first file."""
+        return file[:2] <= (self._position, 0)
+
+    def _fetch(self, file: _File) -> None:
+        if self._is_too_late(file):
+            return
+        self._unstarted.discard(file)
+        held = len(self._unread) - len(self._unstarted)
+        options = PrefetchOptions(
             self._lease.seconds,
             is_starved=held <= len(self._unread) / 2,
             may_displace=held <= _HITS_TO_SPARE * len(self._sample_ids)
             or self._reads_without_hits >= _READS_WITHOUT_HITS,
         )
-
-    def _run_lane(self) -> None:
-        while True:
-            with self._changed:
-                if self._closed or not self._queue:
-                    self._lanes -= 1
-                    return
-                position, url = self._queue.popleft()
-                self._running.append(position)
-                terms = self._terms()
-            admitted, fetched = True, None
-            with contextlib.suppress(Exception):
-                name, origin = self._files.locate(url)
-                admitted = self._store.prefetch(name, origin, self._files.timeout, terms)
-                fetched = name if admitted else None
-            with self._changed:
-                self._running.remove(position)
-                self._refused = not admitted
-                self._changed.notify_all()
-                if fetched and position >= self._position:
-                    self._fetched.setdefault(position, {})[url] = fetched
-                if not admitted:
-                    place = sum(earlier <= position for earlier, _ in self._queue)
-                    self._queue.insert(place, (position, url))
-                    self._lanes -= 1
-                    return
-            if fetched and self._closed:
-                self._store.abandon(fetched)
+        with logging_failure(shown(file.url)):
+            name, origin = self._files.locate(file.url)
+            admitted = self._store.prefetch(name, origin, self._files.timeout, options)
+        self._refused = not admitted
+        if not admitted:
+            self._unstarted.add(file)
+            return
+        self._names[file] = name
+        if self._closed:
+            self._store.abandon(name)
 
 
 class _Lease:
@@ -190,7 +183,7 @@ class _Lease:
     def __init__(self, batch_size: int) -> None:
         self.seconds = _SHORTEST_LEASE
         self._batch_size = batch_size
-        self._renewed = self._batch_began = time.monotonic()
+        self.renewed = self._batch_began = time.monotonic()
         self._batches = collections.deque([0.0] * 4, maxlen=4)
 
     def note_read(self, position: int) -> None:
@@ -199,16 +192,13 @@ class _Lease:
             self._batches.append(now - self._batch_began)
             self._batch_began = now
 
-    def is_due(self) -> bool:
-        return time.monotonic() - self._renewed >= _RENEW_EVERY
-
     def renew(self) -> bool:
         """Whether it had run out."""
         now = time.monotonic()
-        lapsed = now - self._renewed > self.seconds
+        lapsed = now - self.renewed > self.seconds
         usual = sorted(self._batches)[-2]  # the longest may have been a pause
         self.seconds = min(
             _SHORTEST_LEASE + 2 * max(usual, now - self._batch_began), _LONGEST_LEASE
         )
-        self._renewed = now
+        self.renewed = now
         return lapsed

@@ -1,9 +1,9 @@
 """The files that samples point to: where each is, and reading it through the cache."""
 
-import contextlib
 import functools
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,14 @@ import safeclient
 from safeclient._cache.cache import store_of
 from safeclient._cache.layout import charge
 from safeclient._cache.origin import Origin
-from safeclient._errors import InvalidArgumentError, NoProgressError, NoSpaceError, NotFoundError
+from safeclient._errors import (
+    InvalidArgumentError,
+    NoProgressError,
+    NoSpaceError,
+    NotFoundError,
+    releasing_frames,
+    suppress,
+)
 from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.s3 import local_files
 from safeclient._os.window import Window, fetch_in_order
@@ -26,7 +33,7 @@ from safeclient.streaming._download import (
     without_file_scheme,
 )
 from safeclient.streaming._files.origin import HookOrigin
-from safeclient.streaming._shards.table import PINNING_BYTE, ShardFacts
+from safeclient.streaming._shards.table import PINNING_BYTE, ShardTable
 
 _READS_AT_ONCE = 16
 _SECONDS_TO_HOLD_AND_WAIT = 1.0
@@ -40,7 +47,6 @@ class SampleFiles:
     downloader: Downloader
     download_retry: int
     timeout: float
-    shard_facts: ShardFacts
 
     def __post_init__(self) -> None:
         if self.downloader.hook is None:
@@ -56,24 +62,22 @@ class SampleFiles:
         values = [self._value(sample, column) for column in self.columns]
         return [self._url(path) for value in values for path in _as_list(value)]
 
-    def fill(self, sample: dict[str, Any], pins: contextlib.ExitStack | None) -> None:
+    @releasing_frames
+    def fill(self, sample: dict[str, Any], pins: ExitStack | None, table: ShardTable) -> None:
         """Add the content columns: bytes, or paths that stay valid until `pins` is closed."""
         values = {target: self._value(sample, column) for column, target in self.columns.items()}
         urls = self.urls_of(sample)
-        contents = iter(self._read_all(urls) if pins is None else self._pin_all(urls, pins))
+        contents = iter(self._read_all(urls) if pins is None else self._pin_all(urls, pins, table))
         for target, value in values.items():
             several = isinstance(value, list | tuple)
             sample[target] = [next(contents) for _ in value] if several else next(contents)
 
     def locate(self, url: str) -> tuple[str, Origin]:
         """A file's name in the cache, and where it comes from."""
-        if self._s3:
-            from_s3 = requests_of(self._s3).origin(url, self.timeout)
-            return from_s3.name, from_s3
-        if self.downloader.hook is None and not scheme_of(url):
-            local = requests_of(local_files).origin(url, self.timeout)
-            return local.name, local
-        return url, HookOrigin(url, self.downloader, self.timeout)
+        if not self._s3 and (self.downloader.hook is not None or scheme_of(url)):
+            return url, HookOrigin(url, self.downloader, self.timeout)
+        origin = requests_of(self._s3 or local_files).origin(url, self.timeout)
+        return origin.name, origin
 
     def _read_all(self, urls: list[str]) -> list[bytes]:
         """Concurrently, because under random access nothing has been prefetched."""
@@ -91,25 +95,25 @@ class SampleFiles:
         self._note_size(len(content))
         return content
 
-    def _pin_all(self, urls: list[str], pins: contextlib.ExitStack) -> list[Path]:
+    def _pin_all(self, urls: list[str], pins: ExitStack, table: ShardTable) -> list[Path]:
         """Readers that held some files and waited for more room could all wait for each other.
 
         So one that finds no room lets go, and only one at a time on the node holds and waits.
         """
-        with contextlib.ExitStack() as held:
+        with ExitStack() as held:
             paths = [self._pin(url, held, self.timeout) for url in urls[:1]]
-            with contextlib.suppress(NoSpaceError, NoProgressError):
+            with suppress(NoSpaceError, NoProgressError):
                 paths += [self._pin(url, held, _SECONDS_TO_HOLD_AND_WAIT) for url in urls[1:]]
                 pins.push(held.pop_all())
                 return paths
-        with self.shard_facts.state.lock(PINNING_BYTE):
+        with table.state.lock(PINNING_BYTE):
             return [self._pin(url, pins, self.timeout) for url in urls]
 
-    def _pin(self, url: str, pins: contextlib.ExitStack, patience: float) -> Path:
+    def _pin(self, url: str, pins: ExitStack, timeout: float) -> Path:
         name, origin = self.locate(url)
         store = store_of(self.cache)
         path = with_retries(
-            lambda: pins.enter_context(store.pin(name, origin, patience)), self.download_retry
+            lambda: pins.enter_context(store.pin(name, origin, timeout)), self.download_retry
         )
         self._note_size(path.stat().st_size)
         return path

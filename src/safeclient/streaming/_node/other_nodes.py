@@ -17,7 +17,7 @@ Read = tuple[int, int]
 """An epoch, and how often the node has begun it before."""
 
 
-class OtherNodes:
+class CrossNodeCheck:
     """Used by the first rank of each node."""
 
     def __init__(self, dataset: str, ranks: int) -> None:

@@ -5,23 +5,21 @@ do we, which keeps its order. Anywhere else the question is put again whenever i
 a dataset is often built before its launcher has forked or joined a group.
 """
 
-import hashlib
 import itertools
 import logging
 import os
 import secrets
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from safeclient._errors import InvalidArgumentError, NoProgressError
+from safeclient._errors import InvalidArgumentError, NoProgressError, suppress
 from safeclient._os import launch
 from safeclient._os.fork import ProcessLocal
 from safeclient._os.launch import Group
-from safeclient._os.node import lock_scope
 from safeclient._os.wait import polls
+from safeclient.streaming._compat.upstream import Layout
 from safeclient.streaming._node import peers
-from safeclient.streaming._node.peers import Board, Description, NodeBoard, Post, StoreBoard
-from safeclient.streaming._node.shared_state import ROOT
+from safeclient.streaming._node.peers import Fingerprint, RankRecord
+from safeclient.streaming._node.shared_state import digest
 
 _log = logging.getLogger("safeclient.streaming")
 
@@ -34,29 +32,7 @@ _CHOOSE = (
 
 _process_id = ProcessLocal(lambda: secrets.token_hex(8))
 
-
-class Layout(NamedTuple):
-    """Nodes are of one size, and hold consecutive ranks."""
-
-    rank: int = 0
-    size: int = 1
-    per_node: int = 1
-    job: str = ""
-
-    @property
-    def node(self) -> int:
-        return self.rank // self.per_node
-
-    @property
-    def local_rank(self) -> int:
-        return self.rank % self.per_node
-
-
 ALONE = Layout()
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
 def by_variables() -> Layout | None:
@@ -83,9 +59,9 @@ def _uneven_nodes() -> InvalidArgumentError:
 class Ranks:
     """One dataset's answer. `seen` is what streaming made of the variables when it was built."""
 
-    def __init__(self, seen: Layout, description: Description, split: bool | None) -> None:
-        self._split, self.description = split, description
-        self._ordinal = peers.record(description)
+    def __init__(self, seen: Layout, fingerprint: Fingerprint, split: bool | None) -> None:
+        self._split, self.fingerprint = split, fingerprint
+        self._ordinal = peers.note_built(fingerprint)
         self._built_in = self._asked_in = _process_id.get()
         self._circumstances = _circumstances()
         self._layout: Layout | None = None
@@ -97,7 +73,7 @@ class Ranks:
 
     def arrive(self, in_a_child: bool) -> None:
         """Note a copy from a pickle. A child may be a rank's helper, and so keeps the answer."""
-        self._ordinal = peers.record(self.description)
+        self._ordinal = peers.note_built(self.fingerprint)
         if not in_a_child:
             self._layout = self._guess = None
             self._asked_in, self._circumstances = "", ()
@@ -138,10 +114,9 @@ class Ranks:
 
     def _declare(self, seen: Layout) -> None:
         variables = by_variables()
-        try:
+        at_start: dict[str, str] = {}
+        with suppress(OSError):
             at_start = launch.start_environment()
-        except OSError:
-            at_start = {}
         changed = any(at_start.get(name) != os.environ.get(name) for name in ("RANK", "WORLD_SIZE"))
         if variables:
             self._adopt(seen, on_purpose=changed or seen != variables)
@@ -150,16 +125,16 @@ class Ranks:
         elif changed and seen.size == 1 and _hides_other_ranks(at_start):
             self._adopt(ALONE, on_purpose=True)
         elif (group := launch.process_group()) and group.store:
-            peers.publish(StoreBoard(group.store), group.rank, _node_of(group))
+            peers.publish_in_group(group)
         elif (layout := _without_a_group()).per_node > 1:
-            peers.publish(_board_of(layout), layout.rank)
+            peers.publish_on_node(layout)
 
     def _adopt(self, layout: Layout | None, on_purpose: bool) -> None:
         self._on_purpose, self.declared = on_purpose, layout
         if layout and layout.size > 1:
             self.declared = layout._replace(job=_job(launch.process_group()))
             if layout.per_node > 1:
-                peers.publish(_board_of(self.declared), layout.rank)
+                peers.publish_on_node(self.declared)
 
     def _is_true(self, declared: Layout) -> bool:
         """A program may number its ranks as it likes. What it merely inherited can be stale."""
@@ -179,13 +154,12 @@ class Ranks:
             _check_numbering(layout, group, self._ordinal)
         if layout.per_node == 1 or self.is_borrowed:
             return layout
-        board, first = _board_of(layout), layout.node * layout.per_node
-        peers.publish(board, layout.rank)
-        for posts in _watch(board, range(first, first + layout.per_node), timeout):
-            lacking = [post for post in posts if not (post and self._is_in(post))]
+        read = peers.publish_on_node(layout)
+        for _ in polls(timeout):
+            lacking = [record for record in read() if not (record and self._is_in(record))]
             if not lacking:
                 return layout
-            if any(post and post.built >= self._ordinal for post in lacking):
+            if any(record and record.built >= self._ordinal for record in lacking):
                 raise InvalidArgumentError(
                     "The ranks of this node have different datasets. Give every rank of a node the "
                     "same `remote` and `local`, or pass split_across_ranks=False if each is to "
@@ -193,9 +167,9 @@ class Ranks:
                 )
         raise _nobody_came(timeout)
 
-    def _is_in(self, post: Post) -> bool:
-        known = [*post.latest, post.nth(self._ordinal, self.description)]
-        return any(each and each[:2] == self.description[:2] for each in known)
+    def _is_in(self, record: RankRecord) -> bool:
+        known = [*record.latest, record.nth(self._ordinal, self.fingerprint)]
+        return any(each and each[:2] == self.fingerprint[:2] for each in known)
 
     def _discover(self, timeout: float, size_only: bool) -> Layout:
         group = launch.process_group()
@@ -206,39 +180,38 @@ class Ranks:
                     "the rank, and make it an attribute of the dataset that the DataLoader gets."
                 )
             layout = Layout(group.rank, group.size, 1, _job(group))
-            board: Board = StoreBoard(group.store)
-            peers.publish(board, group.rank, _node_of(group))
+            read = peers.publish_in_group(group)
         else:
             layout = _without_a_group()
             if layout.per_node == 1:
                 return self._settle(layout)
-            peers.publish(board := _board_of(layout), layout.rank)
+            read = peers.publish_on_node(layout)
             timeout = min(timeout, _SECONDS_WITHOUT_A_GROUP)
         if size_only:
             # Ranks that were handed one dataset have nothing to compare.
             must_compare = self._split is None and self._built_in == _process_id.get()
             timeout = _SECONDS_FOR_A_LENGTH if must_compare else 0
-        for posts in _watch(board, range(layout.size), timeout):
-            if found := self._judge(layout, posts):
+        for _ in polls(timeout):
+            if found := self._judge(layout, read()):
                 return self._settle(found)
         if not size_only:
             raise _nobody_came(timeout)
         self._guess = layout
         return layout
 
-    def _judge(self, layout: Layout, posts: Sequence[Post | None]) -> Layout | None:
-        """The layout that the posts so far prove, if any. All ranks come to the same one."""
-        mine, known = self.description, []
-        for post in filter(None, posts):
-            theirs = post.nth(self._ordinal, mine)
+    def _judge(self, layout: Layout, records: Sequence[RankRecord | None]) -> Layout | None:
+        """The layout that the records so far prove, if any. All ranks come to the same one."""
+        mine, known = self.fingerprint, []
+        for record in filter(None, records):
+            theirs = record.nth(self._ordinal, mine)
             if not theirs or theirs.data != mine.data:
                 # Some rank has built a dataset that the others have not.
-                elsewhere = [each for each in post.latest if each.data == mine.data]
+                elsewhere = [each for each in record.latest if each.data == mine.data]
                 if theirs and elsewhere and self._split is None:
                     raise InvalidArgumentError(f"The ranks build different datasets. {_CHOOSE}")
                 theirs = elsewhere[-1] if elsewhere else theirs
             if theirs:
-                known.append((post.node, theirs))
+                known.append((record.node, theirs))
         folders = {(node, each.folders) for node, each in known}
         apart = len(folders) > len({node for node, _ in known})
         if self._split is None:
@@ -254,7 +227,7 @@ class Ranks:
                 return ALONE
             if other_data:
                 raise InvalidArgumentError(f"The ranks have different datasets. {_CHOOSE}")
-        if len(known) < len(posts):
+        if len(known) < len(records):
             return None
         runs = [len(list(run)) for _, run in itertools.groupby(node for node, _ in known)]
         even = len(set(runs)) == 1 and len(runs) == len(folders)
@@ -318,19 +291,6 @@ def _job(group: Group | None) -> str:
     return digest(launch.job_variables(os.environ), network)
 
 
-def _node_of(group: Group) -> str:
-    """Ranks that share memory, and that the launcher counts as one node."""
-    found = launch.placement(os.environ)
-    first_rank = None
-    if found and found.size == group.size and found.local_rank is not None:
-        first_rank = group.rank - found.local_rank
-    return digest(lock_scope(ROOT), first_rank)
-
-
-def _board_of(layout: Layout) -> NodeBoard:
-    return NodeBoard(layout.job, layout.node, layout.per_node)
-
-
 def _check_numbering(layout: Layout, group: Group, dataset: int) -> None:
     def is_first_or_same(key: str, value: int) -> bool:
         return bool(int(group.store.compare_set(f"safeclient/{key}", "", str(value))) == value)
@@ -342,10 +302,6 @@ def _check_numbering(layout: Layout, group: Group, dataset: int) -> None:
         )
     if not is_first_or_same(f"ranks-per-node/{dataset}", layout.per_node):
         raise _uneven_nodes()
-
-
-def _watch(board: Board, ranks: Sequence[int], timeout: float) -> Iterator[list[Post | None]]:
-    return (peers.read(board, ranks) for _ in polls(timeout))
 
 
 def _nobody_came(timeout: float) -> NoProgressError:

@@ -3,70 +3,65 @@
 Working it out takes several times the memory of the order itself, so workers take turns.
 
 Invariants:
-- A slot and its part of the file change only under the slot's lock, and its key is written last.
+- A buffer and its part of the file change only under its lock, and its key is written last.
 - A plan is only a saving. A worker that finds none, or another epoch's, works it out itself.
 """
 
-import contextlib
 import mmap
 import os
 from collections.abc import Callable
 
 import numpy as np
-import numpy.typing as npt
 
-from safeclient.streaming._node.epoch_barrier import FIRST_PLAN_BYTE, PLAN_SLOTS, Epochs, Stamp
+from safeclient._errors import raise_if_interrupt, releasing_frames, suppress
+from safeclient._os.atomic_file import write_at
+from safeclient.streaming._compat.upstream import Ids
+from safeclient.streaming._node.epoch_barrier import FIRST_PLAN_BYTE, PLAN_BUFFERS, EpochStart
+from safeclient.streaming._node.shared_state import SharedState
 
-Ids = npt.NDArray[np.int64]
-
-_SLOT_BYTES = 1 << 40
+_Plan = Callable[[], Ids]
+_BUFFER_BYTES = 1 << 40
 _MADV_REMOVE = 9
 _KEY, _BYTES_EACH, _TAKEN = slice(0, 4), 4, 5
 
 
+@releasing_frames
 def share_of(
-    epochs: Epochs, stamp: Stamp, worker: int, readers: int, plan: Callable[[], Ids], timeout: float
+    state: SharedState, start: EpochStart, timeout: float, worker: int, readers: int, plan: _Plan
 ) -> Ids:
     """Row `worker` of what `plan` returns. The node's `readers` each ask for a row."""
     if readers == 1:
         return np.array(plan()[worker])
-    state, number = epochs.state, stamp.epoch % PLAN_SLOTS
-    slot, start = state["plans"][number], (number + 1) * _SLOT_BYTES
-    key = [1, stamp.turn, stamp.epoch, stamp.offset]
+    number = start.epoch % PLAN_BUFFERS
+    buffer, base = state["plans"][number], (number + 1) * _BUFFER_BYTES
+    key = [1, start.turn, start.epoch, start.offset]
 
     with state.lock(FIRST_PLAN_BYTE + number, timeout):
-        if slot[_KEY].tolist() == key:
-            share = np.empty(slot[_BYTES_EACH] // 8, np.int64)
-            _transfer(os.preadv, state.fd, share, start + worker * share.nbytes)
+        if buffer[_KEY].tolist() == key:
+            size, path = int(buffer[_BYTES_EACH]), f"/proc/self/fd/{state.fd}"
+            share = np.fromfile(path, np.int64, size // 8, offset=base + worker * size)
+            if share.nbytes < size:
+                raise EOFError("An epoch's order was cut short from outside")
         else:
             rows = np.ascontiguousarray(plan(), np.int64)
             share = rows[worker].copy()
-            _discard(state.fd, slot, start)
+            _discard(state.fd, buffer, base)
             try:
-                _transfer(os.pwritev, state.fd, rows.reshape(-1), start)
-            except OSError:  # /dev/shm is full
-                _discard(state.fd, slot, start)
+                write_at(state.fd, rows.reshape(-1).view(np.uint8).data, base)
+            except OSError as error:  # /dev/shm is full
+                raise_if_interrupt(error)
+                _discard(state.fd, buffer, base)
                 return np.asarray(share)
-            slot[_BYTES_EACH], slot[_KEY] = share.nbytes, key
-        slot[_TAKEN] += 1
-        if slot[_TAKEN] >= readers:
-            _discard(state.fd, slot, start)
+            buffer[_BYTES_EACH], buffer[_KEY] = share.nbytes, key
+        buffer[_TAKEN] += 1
+        if buffer[_TAKEN] >= readers:
+            _discard(state.fd, buffer, base)
         return np.asarray(share)
 
 
-def _transfer(
-    call: Callable[[int, list[memoryview], int], int], fd: int, ids: Ids, at: int
-) -> None:
-    rest = ids.view(np.uint8).data
-    while len(rest):
-        if not (count := call(fd, [rest], at)):
-            raise EOFError("An epoch's order was cut short from outside")
-        rest, at = rest[count:], at + count
-
-
-def _discard(fd: int, slot: Ids, start: int) -> None:
-    """Give the slot's memory back."""
-    slot[:] = 0
-    if (length := min(os.fstat(fd).st_size - start, _SLOT_BYTES)) > 0:
-        with contextlib.suppress(OSError), mmap.mmap(fd, length, offset=start) as memory:
+def _discard(fd: int, buffer: Ids, start: int) -> None:
+    """Give the buffer's memory back."""
+    buffer[:] = 0
+    if (length := min(os.fstat(fd).st_size - start, _BUFFER_BYTES)) > 0:
+        with suppress(OSError), mmap.mmap(fd, length, offset=start) as memory:
             memory.madvise(_MADV_REMOVE)

@@ -9,6 +9,7 @@ Invariants:
 - A new file is all zeros, and has its full size before its creator lets others in.
 - A DataLoader's workers are no members. They end with their parent, and often without tidying up.
 - Every lock belongs to an opening of its own, so it excludes threads too, and dies with its holder.
+  Whatever takes the mutex is called through `releasing_frames`, so no kept error holds it.
 """
 
 import contextlib
@@ -26,30 +27,38 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from safeclient._errors import AccessDeniedError, CacheError, NoProgressError
+from safeclient._errors import (
+    AccessDeniedError,
+    CacheError,
+    NoProgressError,
+    raise_if_interrupt,
+    suppress,
+)
 from safeclient._os.file_locks import Descriptor, is_byte_locked, try_lock_byte, unlock_bytes
-from safeclient._os.fork import current_process
 from safeclient._os.open_files import open_deleted
 from safeclient._os.wait import polls
 
 ROOT = "/dev/shm"
 _MEMBERS, MUTEX, FIRST_FREE_BYTE = range(3)
-_KINDS = ("epochs", "ranks", "shards")
+_KINDS = ("epochs", "ranks", "shards", "folders")
 _LONGEST_WAIT = 300.0
 
 Fields = Mapping[str, tuple[Any, int | tuple[int, ...]]]
 """Each array's type and shape."""
 
 
+def digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
 def path_for(kind: str, *identity: object) -> str:
-    digest = hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
-    return f"{ROOT}/safeclient-{kind}-{os.geteuid()}-{digest}"
+    return f"{ROOT}/safeclient-{kind}-{os.geteuid()}-{digest(*identity)}"
 
 
 def own_files(kind: str) -> list[str]:
     owned = []
     for path in glob.glob(f"{ROOT}/safeclient-{kind}-{os.geteuid()}-*"):
-        with contextlib.suppress(FileNotFoundError):
+        with suppress(FileNotFoundError):
             if os.lstat(path).st_uid == os.geteuid():
                 owned.append(path)
     return owned
@@ -58,33 +67,22 @@ def own_files(kind: str) -> list[str]:
 def sweep() -> None:
     """Remove what killed jobs have left."""
     for path in [path for kind in _KINDS for path in own_files(kind)]:
-        with contextlib.suppress(OSError), Descriptor(path, os.O_RDWR | os.O_NOFOLLOW) as file:
+        with suppress(OSError), Descriptor(path, os.O_RDWR | os.O_NOFOLLOW) as file:
             # An empty one is about to be set up.
             if os.fstat(file.fd).st_size:
                 _remove_if_deserted(file, path)
 
 
-class ByteLock:
-    """A held lock. Dropping it or `close` releases it, without waiting. Not so in a child."""
+class ByteLock(Descriptor):
+    """An opening of its own. Dropping it or `close` unlocks it, without waiting. Not in a child."""
 
-    def __init__(self, file: Descriptor, byte: int) -> None:
-        self._file, self._byte = file, byte
-
-    @property
-    def is_held(self) -> bool:
-        return self._file.fd >= 0
+    def __init__(self, fd: int) -> None:
+        super().__init__(f"/proc/self/fd/{fd}", os.O_RDWR)
 
     def close(self) -> None:
-        current_process()
-        if self.is_held:
-            unlock_bytes(self._file.fd, self._byte)  # a child may not have closed its copy yet
-            self._file.close()
-
-    def __enter__(self) -> "ByteLock":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+        if self.is_open:
+            unlock_bytes(self.fd)  # a child may not have closed its copy yet
+        super().close()
 
 
 class SharedState:
@@ -108,23 +106,23 @@ class SharedState:
     def keep(self) -> None:
         """Join, or in a forked child become a member, so that it can be found by newcomers."""
         mapping = self._mapping()
-        if mapping.member.fd < 0 and not multiprocessing.current_process().daemon:
-            member = _reopen(mapping.fd)
+        if not mapping.member.is_open and not multiprocessing.current_process().daemon:
+            member = ByteLock(mapping.fd)
             try_lock_byte(member.fd, _MEMBERS, shared=True)
             mapping.admit(member, self.path)
 
     def try_lock(self, byte: int, shared: bool = False) -> ByteLock | None:
-        file = _reopen(self.fd)
+        file = ByteLock(self.fd)
         if try_lock_byte(file.fd, byte, shared):
-            return ByteLock(file, byte)
+            return file
         file.close()
         return None
 
     def lock(self, byte: int = MUTEX, timeout: float = _LONGEST_WAIT) -> ByteLock:
-        file = _reopen(self.fd)
+        file = ByteLock(self.fd)
         for _ in polls(timeout, longest_pause=0.005, cancellable=False):
             if try_lock_byte(file.fd, byte):
-                return ByteLock(file, byte)
+                return file
         raise NoProgressError(f"Another process has locked {self.path} for {timeout:g} s")
 
     def is_locked(self, byte: int) -> bool:
@@ -149,6 +147,7 @@ class _Mapping:
         except (AccessDeniedError, NoProgressError):
             raise
         except OSError as error:
+            raise_if_interrupt(error)
             raise CacheError(f"Cannot keep {size} bytes in {ROOT}: {error.strerror}") from error
         self.admit(member, path)
         self.fd = os.open(f"/proc/self/fd/{member.fd}", os.O_RDWR)
@@ -165,10 +164,6 @@ class _Mapping:
         self.member = member
         # Unlike atexit, this also runs at the end of a rank that multiprocessing has forked.
         multiprocessing.util.Finalize(self, _leave, (member, path), exitpriority=0)
-
-
-def _reopen(fd: int) -> Descriptor:
-    return Descriptor(f"/proc/self/fd/{fd}", os.O_RDWR)
 
 
 def _join(path: str, size: int) -> Descriptor:
@@ -214,20 +209,20 @@ def _find_removed(path: str, ours: os.stat_result) -> Descriptor | None:
         found = os.fstat(fd)
         is_here = name == path and found.st_dev == ours.st_dev  # and not in another container
         if is_here and found.st_ino != ours.st_ino and is_byte_locked(fd, _MEMBERS):
-            return _reopen(fd)
+            return ByteLock(fd)
     return None
 
 
 def _leave(member: Descriptor, path: str) -> None:
-    with member, contextlib.suppress(OSError):
-        if member.fd >= 0:
+    with member, suppress(OSError):
+        if member.is_open:
             unlock_bytes(member.fd, _MEMBERS)  # first, or two who leave together would both stay
             _remove_if_deserted(member, path)
 
 
 def _remove_if_deserted(file: Descriptor, path: str) -> None:
     if try_lock_byte(file.fd, _MEMBERS):
-        with contextlib.suppress(FileNotFoundError):
+        with suppress(FileNotFoundError):
             if os.path.samestat(os.lstat(path), os.fstat(file.fd)):
                 os.unlink(path)
         unlock_bytes(file.fd, _MEMBERS)

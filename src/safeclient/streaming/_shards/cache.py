@@ -12,277 +12,272 @@ Invariants:
 """
 
 import contextlib
-import functools
 import time
-import warnings
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
-import numpy.typing as npt
 
-from safeclient._errors import CacheError, InvalidArgumentError, NoSpaceError, SafeClientError
-from safeclient._os.partial_files import sweep_staging
+from safeclient._errors import (
+    CacheError,
+    InvalidArgumentError,
+    NoProgressError,
+    NoSpaceError,
+    SafeClientError,
+    raise_if_interrupt,
+    releasing_frames,
+    suppress,
+)
+from safeclient._os.partial_files import last_staged_write, sweep_staging
+from safeclient._os.wait import polls
+from safeclient._os.window import NoRoom
 from safeclient._util.sizes import format_size
-from safeclient.streaming._compat.upstream import LOCAL, PREPARING, REMOTE, DatasetBase
+from safeclient.streaming._compat.upstream import LOCAL, PREPARING, REMOTE, DatasetBase, evict_shard
+from safeclient.streaming._download import stall_timeout
 from safeclient.streaming._node.shared_state import ByteLock
-from safeclient.streaming._shards.eviction import Urgency, choose_victims
-from safeclient.streaming._shards.lookahead import Expectations, expected_shards
-from safeclient.streaming._shards.table import FIRST_CLAIM_BYTE, ShardFacts
-from safeclient.streaming._shards.wait import Watch, publish_failure, stream_of, url_of
+from safeclient.streaming._shards.eviction import Priority, choose_victims
+from safeclient.streaming._shards.local import LocalShard, local_path
+from safeclient.streaming._shards.table import FIRST_CLAIM_BYTE, ShardTable
 
 T = TypeVar("T")
 
-_OVERDUE_SECONDS = 1.0
-_DOWNLOADS_THAT_MEAN_THRASHING = 4
+_OVERDUE_NS = 10**9
 _MOST_LOSSES = 50
 
 
-class _Claim(NamedTuple):
+@dataclass
+class Claim:
+    shard_id: int
     lock: ByteLock
     found: bool  # its files are there, and only have to be checked
 
 
-def is_as_checked(dataset: DatasetBase, facts: ShardFacts, shard_id: int) -> bool:
-    checked = facts.state["checked_bytes"][shard_id]
-    return bool(checked and checked == _raw_bytes(dataset, shard_id))
-
-
-def _raw_bytes(dataset: DatasetBase, shard_id: int) -> int:
-    return stream_of(dataset, shard_id)._raw_bytes(dataset.shards[shard_id])
-
-
-class Shards:
+class ShardCache:
     """A passing view of a dataset's shards, for any thread of any of the node's processes."""
 
-    def __init__(self, dataset: DatasetBase, facts: ShardFacts) -> None:
-        self._dataset, self._facts, self._state = dataset, facts, facts.state
-        self.peak_bytes = facts.peak_bytes
-        self.states, self._times = self._state["states"], self._state["times"]
+    def __init__(self, dataset: DatasetBase, table: ShardTable) -> None:
+        self.dataset, self.table, self._state = dataset, table, table.state
+        self._states, self._times = self._state["states"], self._state["times"]
         self._checked_bytes = self._state["checked_bytes"]
-        self._downloads = self._state["downloads"]
-        self._downloads_before: npt.NDArray[np.int64] | None = None
-        self._warned = False
 
     @property
-    def _limit(self) -> int:
-        return self._dataset.cache_limit or self._facts.limit_of_others()
+    def limit(self) -> int:
+        return self.dataset.cache_limit or self.table.limit_of_others()
 
-    def new_reader(self) -> Expectations:
-        self._state.keep()
-        return Expectations(self._state)
-
-    def warn_of_thrashing(self, shard_ids: npt.NDArray[np.int64]) -> None:
-        """Warn, once, if one of these shards keeps coming back since this was first called."""
-        if self._downloads_before is None:
-            self._downloads_before = self._downloads.copy()
-        if self._warned or not self._limit:
-            return
-        repeats = self._downloads[shard_ids] - self._downloads_before[shard_ids]
-        if repeats.max() >= _DOWNLOADS_THAT_MEAN_THRASHING:
-            self._warned = True
-            url = url_of(self._dataset, shard_ids[repeats.argmax()])
-            warnings.warn(
-                f"The shard cache is thrashing: {url} was downloaded {repeats.max()} times in this "
-                "epoch. Raise cache_limit (shards have "
-                f"{format_size(self._limit)}), or lower shuffle_block_size or the "
-                "number of workers.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-
-    def prefetch(self, shard_id: int, run: Callable[[Callable[[], object]], object]) -> bool:
-        """Claim the shard if absent, and have `run` download it. False if there is no room."""
-        with self._lock():
-            if not self._is_free(shard_id) or self._is_ready(shard_id):
-                return True
-            claim = self._claim(shard_id, Urgency.PREFETCH)
-        if claim:
-            run(functools.partial(self._fill, shard_id, claim, _nothing))
-        return bool(claim)
-
-    def prepare(self, shard_id: int) -> None:
-        self.read(shard_id, _nothing)
+    def shard(self, shard_id: int) -> LocalShard:
+        dataset = self.dataset
+        stream = dataset.streams[dataset.stream_per_shard[shard_id]]
+        return LocalShard(stream, dataset.shards[shard_id])
 
     def read(self, shard_id: int, reader: Callable[[], T]) -> T:
+        """Takes no lock if the shard is at hand."""
+        if self._checked_bytes[shard_id] and (read := self._try(shard_id, reader, locked=False)):
+            self._times[shard_id] = time.time_ns()
+            return read[0]
+        return self.prepare(shard_id, reader)
+
+    @releasing_frames
+    def prepare(self, shard_id: int, reader: Callable[[], T]) -> T:
         """Wait for the shard or download it, and call `reader` before it can be evicted."""
-        began, losses = time.monotonic(), 0
-        watch = Watch(self._dataset, self._state)
-        while losses < _MOST_LOSSES:
-            overdue = time.monotonic() - began > _OVERDUE_SECONDS
-            with self._lock():
+        began, losses = time.time_ns(), 0
+        # Another reader's download is given as long as its owner would allow it.
+        timeout = max(
+            max(stream.download_retry, 1) * (stall_timeout(stream.download_timeout) + 1)
+            for stream in self.dataset.streams
+        )
+        for _ in polls(timeout, lambda: self._progress(shard_id), longest_pause=0.005):
+            overdue = time.time_ns() - began > _OVERDUE_NS
+            with self._state.lock(), self._counting():
                 claim, free = None, self._is_free(shard_id)
                 ready = free and self._is_ready(shard_id)
                 if free and not ready:
-                    watch.raise_if_failed(shard_id)
-                    claim = self._claim(shard_id, Urgency.OVERDUE if overdue else Urgency.DEMAND)
+                    self.table.raise_if_failed(shard_id, began)
+                    claim = self._claim(shard_id, Priority.OVERDUE if overdue else Priority.DEMAND)
                 # If it keeps being evicted between the mutex and the read, read under the mutex.
                 elif ready and overdue and (read := self._try(shard_id, reader, locked=True)):
                     return read[0]
-            if claim:
-                read, losses = self._fill(shard_id, claim, reader), losses + 1
-            elif ready:
-                read = self._try(shard_id, reader, locked=False)
-            else:
-                watch.pause(shard_id)
-                continue
-            if read:
+            if ready and (read := self._try(shard_id, reader, locked=False)):
                 return read[0]
-        raise CacheError(f"{url_of(self._dataset, shard_id)} keeps being removed from outside")
+            if claim and (read := self.fill(claim, reader)):
+                return read[0]
+            if (losses := losses + bool(claim)) >= _MOST_LOSSES:
+                raise CacheError(f"{self.shard(shard_id).url()} keeps being removed from outside")
+        stalled = self.shard(next(iter(self._awaited(shard_id)), shard_id))
+        raise NoProgressError(
+            f"Gave up waiting for {self.shard(shard_id).url()}: another reader's download of "
+            f"{stalled.url()} has stood still for {timeout:.0f} s"
+        )
+
+    def _awaited(self, shard_id: int) -> list[int]:
+        """The shard's own download, or else those that hold the room."""
+        preparing = [int(each) for each in np.flatnonzero(self._states == PREPARING)]
+        return [shard_id] if shard_id in preparing else preparing
+
+    def _progress(self, shard_id: int) -> object:
+        """With nothing to wait for, nothing stands still."""
+        shards = {each: self.shard(each) for each in self._awaited(shard_id)}
+        writes = {n: last_staged_write(local_path(s.stream), s.label) for n, s in shards.items()}
+        return writes or time.monotonic()
+
+    def claim_ahead(self, shard_id: int) -> Claim | None:
+        """For `fill`. None if the shard is here or on its way. Raises `NoRoom`."""
+        with self._state.lock(), self._counting():
+            if not self._is_free(shard_id) or self._is_ready(shard_id):
+                return None
+            if claim := self._claim(shard_id, Priority.PREFETCH):
+                return claim
+        raise NoRoom
+
+    def fill(self, claim: Claim, reader: Callable[[], T]) -> list[T]:
+        """Download the shard, call `reader` as `_try` does, and give up the claim."""
+        shard_id, shard = claim.shard_id, self.shard(claim.shard_id)
+        try:
+            try:
+                shard.drop_if_damaged()
+                if not claim.found:
+                    shard.stream.prepare_shard(shard.reader)
+            except SafeClientError as error:
+                self.table.publish_failure(shard_id, error)
+                raise
+            self._checked_bytes[shard_id] = shard.raw_bytes()
+            return self._try(shard_id, reader, locked=True)
+        finally:
+            with claim.lock, self._state.lock(), self._counting():
+                self._settle(shard_id)
+                claim.lock.close()
 
     def _try(self, shard_id: int, reader: Callable[[], T], locked: bool) -> list[T]:
         """What `reader` returns, or nothing if the shard was removed or cut meanwhile."""
         try:
             read = [reader()]
         except Exception as error:
+            raise_if_interrupt(error)
             may_be_evicted = isinstance(error, FileNotFoundError) and not locked
-            if may_be_evicted or not self.has_files(shard_id):
+            if may_be_evicted or not self._is_as_checked(shard_id):
                 return []
             raise
-        return read if self.has_files(shard_id) else []
+        return read if self._is_as_checked(shard_id) else []
 
+    @releasing_frames
     def evict(self, shard_id: int | None) -> None:
         """Evict a shard, or with None the coldest."""
-        with self._lock():
+        with self._state.lock(), self._counting():
             if shard_id is None:
-                if not len(local := np.flatnonzero((self.states == LOCAL) & self._facts.evictable)):
+                if not len(local := np.flatnonzero((self._states == LOCAL) & self.table.evictable)):
                     raise InvalidArgumentError("There is no local shard to evict")
                 shard_id = int(local[self._times[local].argmin()])
-            if self._facts.evictable[shard_id] and self._is_free(shard_id):
+            if self.table.evictable[shard_id] and self._is_free(shard_id):
                 self._evict(shard_id)
 
+    @releasing_frames
     def trim(self, recount: bool = False) -> None:
         """Set the limit, and evict what an earlier run left above it."""
-        with self._lock(recount):
-            if self._dataset.cache_limit:
-                self._facts.publish_limit(self._dataset.cache_limit)
-            self._make_room(0, Urgency.OVERDUE)
-
-    def has_files(self, shard_id: int) -> bool:
-        return is_as_checked(self._dataset, self._facts, shard_id)
+        with self._state.lock(), self._counting(recount):
+            if self.dataset.cache_limit:
+                self.table.publish_limit(self.dataset.cache_limit)
+            self._make_room(0, Priority.OVERDUE)
 
     @contextlib.contextmanager
-    def _lock(self, recount: bool = False) -> Iterator[None]:
-        with self._state.lock():
-            counted = self._state["counted"]
-            recount, counted[0] = recount or not counted[0], False
-            if recount:
-                self._recount()
-            try:
-                yield
-            except SafeClientError:
-                counted[0] = True
-                raise
+    def _counting(self, recount: bool = False) -> Iterator[None]:
+        counted = self._state["counted"]
+        recount, counted[0] = recount or not counted[0], False
+        if recount:
+            self._recount()
+        try:
+            yield
+        except SafeClientError:
             counted[0] = True
+            raise
+        counted[0] = True
+
+    def _is_as_checked(self, shard_id: int) -> bool:
+        checked = self._checked_bytes[shard_id]
+        return bool(checked and checked == self.shard(shard_id).raw_bytes())
 
     def _is_ready(self, shard_id: int) -> bool:
-        return bool(self.states[shard_id] == LOCAL) and self.has_files(shard_id)
+        return bool(self._states[shard_id] == LOCAL) and self._is_as_checked(shard_id)
 
     def _is_free(self, shard_id: int) -> bool:
         """Whether no living process is preparing the shard. Clears up after a dead one."""
-        if self.states[shard_id] != PREPARING:
+        if self._states[shard_id] != PREPARING:
             return True
         if self._state.is_locked(FIRST_CLAIM_BYTE + int(shard_id)):
             return False
-        sweep_staging(stream_of(self._dataset, shard_id)._local_path())
+        sweep_staging(local_path(self.shard(shard_id).stream))
         self._settle(shard_id)
         return True
 
-    def _claim(self, shard_id: int, urgency: Urgency) -> _Claim | None:
+    def _claim(self, shard_id: int, priority: Priority) -> Claim | None:
         """Reserve the shard's peak size and become its downloader, if there is room."""
-        if self.states[shard_id] == LOCAL and not self._bytes_on_disk(shard_id):
+        shard = self.shard(shard_id)
+        if self._states[shard_id] == LOCAL and not shard.bytes_on_disk():
             self._recount()  # it was removed from outside, and others probably with it
-        counted = self._bytes_on_disk(shard_id) if self.states[shard_id] == LOCAL else 0
-        found = bool(_raw_bytes(self._dataset, shard_id))
-        size = int(self.peak_bytes[shard_id]) - counted
-        if not (found and counted) and not self._make_room(size, urgency, spare=shard_id):
+        counted = shard.bytes_on_disk() if self._states[shard_id] == LOCAL else 0
+        found, size = bool(shard.raw_bytes()), int(self.table.peak_bytes[shard_id]) - counted
+        if not (found and counted) and not self._make_room(size, priority, spare=shard_id):
             return None
         lock = self._state.lock(FIRST_CLAIM_BYTE + int(shard_id))
-        self.states[shard_id], self._checked_bytes[shard_id] = PREPARING, 0
-        self._dataset.cache_usage -= counted
-        self._downloads[shard_id] += not found
-        return _Claim(lock, found)
+        self._states[shard_id], self._checked_bytes[shard_id] = PREPARING, 0
+        self.dataset.cache_usage -= counted
+        self._state["downloads"][shard_id] += not found
+        return Claim(shard_id, lock, found)
 
-    def _make_room(self, size: int, urgency: Urgency, spare: int = -1) -> bool:
-        dataset, limit = self._dataset, self._limit
+    def _make_room(self, size: int, priority: Priority, spare: int = -1) -> bool:
+        dataset, limit = self.dataset, self.limit
         if not limit:
             return True
-        preparing = np.flatnonzero(self.states == PREPARING)
-        in_flight = sum(int(self.peak_bytes[i]) for i in preparing if not self._is_free(i))
+        preparing = np.flatnonzero(self._states == PREPARING)
+        in_flight = sum(int(self.table.peak_bytes[i]) for i in preparing if not self._is_free(i))
         # Go round again if a victim was smaller than thought, being only a zip.
         while (shortfall := dataset.cache_usage + in_flight + size - limit) > 0:
-            local = np.flatnonzero((self.states == LOCAL) & self._facts.evictable)
+            local = np.flatnonzero((self._states == LOCAL) & self.table.evictable)
             local, now = local[local != spare], time.time_ns()
             victims = choose_victims(
                 shortfall,
-                self._facts.kept_bytes[local],
+                self.table.kept_bytes[local],
                 (now - self._times[local].astype(np.float64)) / 1e9,
-                expected_shards(self._state)[local],
-                urgency,
+                self.table.expected()[local],
+                priority,
             )
             if victims is None:
-                if urgency is not Urgency.OVERDUE or in_flight or not size:
-                    return False
-                self._recount_or_refuse(spare)
+                if priority is Priority.OVERDUE and size and not in_flight:
+                    self._recount_or_refuse(spare)
                 return False
             for shard_id in local[victims]:
                 self._evict(shard_id)
         return True
 
     def _evict(self, shard_id: int) -> None:
-        usage, was_counted = self._dataset.cache_usage, self.states[shard_id] == LOCAL
+        usage, was_counted = self.dataset.cache_usage, self._states[shard_id] == LOCAL
         self._checked_bytes[shard_id] = 0
         # Files can come and go from outside, and streaming raises where its count goes wrong.
-        with contextlib.suppress(FileNotFoundError, RuntimeError):
-            self._dataset._evict_under_lock(shard_id)
-        if was_counted != (self._dataset.cache_usage < usage):
+        with suppress(FileNotFoundError, RuntimeError):
+            evict_shard(self.dataset, shard_id)
+        if was_counted != (self.dataset.cache_usage < usage):
             self._recount()
 
     def _recount_or_refuse(self, shard_id: int) -> None:
         """Evicting everything would not do: the count is too high, or the limit is too low."""
-        dataset, counted = self._dataset, self._dataset.cache_usage
+        dataset, counted = self.dataset, self.dataset.cache_usage
         self._recount()
         if dataset.cache_usage >= counted:
             raise NoSpaceError(
-                f"cache_limit ({format_size(self._limit)}) leaves no room for "
-                f"{url_of(dataset, shard_id)}: the rest is taken by indexes, and by shards "
+                f"cache_limit ({format_size(self.limit)}) leaves no room for "
+                f"{self.shard(shard_id).url()}: the rest is taken by indexes, and by shards "
                 "that have no remote and so are never evicted"
             )
-
-    def _fill(self, shard_id: int, claim: _Claim, reader: Callable[[], T]) -> list[T]:
-        stream, shard = stream_of(self._dataset, shard_id), self._dataset.shards[shard_id]
-        try:
-            try:
-                stream._drop_if_damaged(shard)
-                if not claim.found:
-                    stream.prepare_shard(shard)
-            except SafeClientError as error:
-                publish_failure(self._state, shard_id, error)
-                raise
-            self._checked_bytes[shard_id] = _raw_bytes(self._dataset, shard_id)
-            return self._try(shard_id, reader, locked=True)
-        finally:
-            with claim.lock, self._lock():
-                self._settle(shard_id)
-                claim.lock.close()
 
     def _settle(self, shard_id: int) -> None:
         self._times[shard_id] = time.time_ns()
         self._count(shard_id)
 
     def _recount(self) -> None:
-        self._dataset.cache_usage = self._facts.index_bytes
-        for shard_id in np.flatnonzero(self.states != PREPARING):
+        self.dataset.cache_usage = self.table.index_bytes
+        for shard_id in np.flatnonzero(self._states != PREPARING):
             self._count(shard_id)
 
     def _count(self, shard_id: int) -> None:
-        size = self._bytes_on_disk(shard_id)
-        self._dataset.cache_usage += size
-        self.states[shard_id] = LOCAL if size else REMOTE
-
-    def _bytes_on_disk(self, shard_id: int) -> int:
-        return stream_of(self._dataset, shard_id)._bytes_on_disk(self._dataset.shards[shard_id])
-
-
-def _nothing() -> None:
-    pass
+        size = self.shard(shard_id).bytes_on_disk()
+        self.dataset.cache_usage += size
+        self._states[shard_id] = LOCAL if size else REMOTE

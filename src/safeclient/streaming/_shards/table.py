@@ -1,28 +1,39 @@
-"""What a dataset knows of its shards, and the table that all readers of its folders share."""
+"""The sizes of a dataset's shards, and their state, which all readers of its folders share.
 
+Invariant: a reader writes only the lookahead row whose byte it holds, so none can clear
+another's, and none ever waits for one.
+"""
+
+import json
 import os
+import time
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from safeclient._errors import from_os_error
+from safeclient import _errors
+from safeclient._errors import SafeClientError, TransferError, from_os_error, suppress
 from safeclient.streaming._compat.dataloader import is_pickled_for_a_child
+from safeclient.streaming._compat.upstream import Ids
 from safeclient.streaming._node.shared_state import FIRST_FREE_BYTE, ByteLock, SharedState, path_for
+from safeclient.streaming._shards.local import can_fetch_again, local_path
 
-READERS = 256
-PINNING_BYTE, _LIMIT_BYTE, FIRST_READER_BYTE = range(FIRST_FREE_BYTE, FIRST_FREE_BYTE + 3)
-FIRST_CLAIM_BYTE = FIRST_READER_BYTE + READERS
+_READERS = 256
+PINNING_BYTE, _LIMIT_BYTE, _FIRST_READER_BYTE = range(FIRST_FREE_BYTE, FIRST_FREE_BYTE + 3)
+FIRST_CLAIM_BYTE = _FIRST_READER_BYTE + _READERS
 _MOST_EXPECTED = 1024
+_EXPECTED_FOR_NS = 60 * 10**9  # so that the plans of a dead or paused reader are forgotten
+_FAILURES = 16
 
 
-class ShardFacts:
-    """The table belongs to the folders and not to a job, so it needs no ranks to be found."""
+class ShardTable:
+    """It belongs to the folders and not to a job, so it needs no ranks to be found."""
 
     def __init__(self, dataset: Any) -> None:
         keeps_zip = np.array([stream.safe_keep_zip for stream in dataset.streams])
-        refetchable = np.array([stream._can_fetch_again() for stream in dataset.streams])
+        refetchable = np.array([can_fetch_again(stream) for stream in dataset.streams])
         self.evictable = refetchable[dataset.stream_per_shard]
         self.peak_bytes = np.array([shard.get_max_size() for shard in dataset.shards], np.int64)
         raw_bytes = np.array([shard.get_raw_size() for shard in dataset.shards], np.int64)
@@ -31,8 +42,8 @@ class ShardFacts:
         self.set_folders(dataset.streams)
 
     def set_folders(self, streams: Sequence[Any]) -> None:
-        """The table is looked up at its next use, on whichever machine that is."""
-        self._folders = [(stream._local_path(), stream.remote) for stream in streams]
+        """The state is looked up at its next use, on whichever machine that is."""
+        self._folders = [(local_path(stream), stream.remote) for stream in streams]
         self._state: SharedState | None = None
         self._limit_lock: ByteLock | None = None
 
@@ -55,9 +66,9 @@ class ShardFacts:
                     "times": (np.uint64, count),
                     "checked_bytes": (np.int64, count),
                     "downloads": (np.int64, count),
-                    "expected": (np.int32, (READERS, min(count, _MOST_EXPECTED))),
-                    "expected_until": (np.int64, READERS),
-                    "failures": ("S2048", 16),
+                    "expected": (np.int32, (_READERS, min(count, _MOST_EXPECTED))),
+                    "expected_until": (np.int64, _READERS),
+                    "failures": ("S2048", _FAILURES),
                 },
             )
         return self._state
@@ -71,32 +82,53 @@ class ShardFacts:
         limit = int(self.state["limit"][0])
         return limit if limit and self.state.is_locked(_LIMIT_BYTE) else 0
 
+    def publish_failure(self, shard_id: int, error: SafeClientError) -> None:
+        """Tell those who wait, or each would sit through the same failure in turn."""
+        record = [int(shard_id), time.time_ns(), type(error).__name__, str(error)]
+        self.state["failures"][shard_id % _FAILURES] = json.dumps(record).encode()
 
-class SharedColumn:
-    """One of the table's arrays, with the interface of streaming's `SharedArray`."""
+    def raise_if_failed(self, shard_id: int, since_ns: int) -> None:
+        failed, at, kind, message = -1, 0, "", ""
+        with suppress(ValueError):  # none, torn or too long
+            failed, at, kind, message = json.loads(self.state["failures"][shard_id % _FAILURES])
+        if failed == shard_id and at >= since_ns:
+            raise getattr(_errors, kind, TransferError)(message)
 
-    def __init__(self, facts: ShardFacts, name: str) -> None:
-        self._facts, self._name = facts, name
+    def expected(self) -> npt.NDArray[np.bool_]:
+        """Which shards are in some reader's lookahead."""
+        expected = np.zeros(len(self.peak_bytes), np.bool_)
+        expected[self.state["expected"][self.state["expected_until"] > time.time_ns()]] = True
+        return expected
 
-    def numpy(self) -> npt.NDArray[Any]:
-        return self._facts.state[self._name]
 
-    def __len__(self) -> int:
-        return len(self.numpy())
+class Lookahead:
+    """The shards that one reader needs next. It only steers eviction, so some may go without."""
 
-    def __getitem__(self, index: Any) -> Any:
-        return self.numpy()[index]
+    def __init__(self, table: ShardTable) -> None:
+        self._state = state = table.state
+        state.keep()
+        free = (row for row in range(_READERS) if not state.is_locked(_FIRST_READER_BYTE + row))
+        locks = ((row, state.try_lock(_FIRST_READER_BYTE + row)) for row in free)
+        self._row, self._lock = next((each for each in locks if each[1]), (0, None))
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self.numpy()[index] = value
+    def set(self, shard_ids: Ids) -> None:
+        """The soonest first, and at least one."""
+        if self._lock and self._lock.is_open:
+            row = self._state["expected"][self._row]
+            row[:] = np.resize(shard_ids, len(row))
+            self._state["expected_until"][self._row] = time.time_ns() + _EXPECTED_FOR_NS
+
+    def close(self) -> None:
+        if self._lock and self._lock.is_open:
+            self._state["expected_until"][self._row] = 0
+            self._lock.close()
 
 
 def _identify(folder: str) -> tuple[object, ...]:
     """Containers can have one path for two folders."""
     try:
-        if not os.path.isdir(folder):
-            os.makedirs(folder, exist_ok=True)
+        os.makedirs(folder, exist_ok=True)
         status = os.stat(folder)
     except OSError as error:
-        raise from_os_error(error, f"Cannot keep shards in {folder}") from error
+        raise from_os_error(error, f"Cannot keep shards in {folder}") from error.__cause__
     return status.st_dev, status.st_ino

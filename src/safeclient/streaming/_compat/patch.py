@@ -1,7 +1,19 @@
-"""Slip a class of ours under an object that somebody else's code has made."""
+"""The two ways in which we change other libraries: a method's wrapper, and an object's class."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Have `wrapper(self, original, ...)` called in place of a method."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def method(self: Any, /, *arguments: Any, **named: Any) -> Any:
+        return wrapper(self, original, *arguments, **named)
+
+    setattr(owner, name, method)
 
 
 def adopt(instance: Any, ours: type) -> None:
