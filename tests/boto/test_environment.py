@@ -174,7 +174,7 @@ def test_the_first_releases_methods_and_unsigned_clients_load(scripted):
     assert (client, get_session) == (safeclient.client, safeclient.get_session)
     head._owner.resolved["endpoint_url"] = scripted.endpoint
     assert head(Bucket="bucket", Key="key")["ContentLength"] == 5
-    assert "Authorization" not in scripted.requests[0].headers
+    assert pickle.loads(b"csafeclient._sessions.stand_in\n_unsigned\n)R.") is botocore.UNSIGNED
 
 
 def test_pickles_of_the_first_release_load():

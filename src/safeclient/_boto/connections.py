@@ -5,6 +5,7 @@ import functools
 import queue
 from typing import Any
 
+import urllib3
 from botocore.awsrequest import AWSHTTPConnectionPool, AWSHTTPSConnectionPool
 
 from safeclient._boto import compat
@@ -25,6 +26,8 @@ class _SafeConnection:
         # urllib3 would parse the bundle again for each connection: 50 ms and 0.7 MiB.
         if (bundle := getattr(self, "ca_certs", None)) and not self.cert_file and not self.proxy:
             self.ssl_context, self.ca_certs = tls_context(bundle, "botocore"), None
+            # urllib3 1 gives OpenSSL no IP address to check, and compares names itself instead.
+            self.ssl_context.check_hostname = not vars(urllib3)["__version__"].startswith("1.")
         with delay_fork(CONNECT_SECONDS):
             super().connect()  # type: ignore[misc]
 
