@@ -68,10 +68,12 @@ def test_a_fork_during_a_request_disturbs_neither_side(s3, read):
     s3.then(lambda request, reply: (arrived.set(), forked.wait(DEADLINE)))
     under_way = in_background(read, "042")
     assert arrived.wait(DEADLINE)
+    assert read_all(read, 1)  # leaves an idle connection beside the busy one
     assert in_child(lambda: (gc.collect(), read_all(read, 3))[1])
     forked.set()
     assert under_way.result(DEADLINE) == b"042" * 100
-    assert s3.requests[0].connection not in {each.connection for each in s3.requests[1:4]}
+    busy, idle, *childs = (request.connection for request in s3.requests)
+    assert not {busy, idle} & set(childs)
 
 
 def test_forks_among_busy_threads_that_keep_reconnecting(s3, read):
