@@ -47,7 +47,11 @@ def test_a_handlers_exception_arrives_and_leaves_no_lock(read, handler, within):
     def all_threads_still_read():
         assert in_threads(1, read) == [read()] == [b"value"]
 
-    assert interrupt_at_each_step(read, all_threads_still_read, handler, within=within) > 20
+    def sweep():
+        read()
+        return interrupt_at_each_step(read, all_threads_still_read, handler, within=within)
+
+    assert in_child(sweep) > 20  # a child that hangs on a lock can be killed
 
 
 def test_a_handlers_exception_arrives_from_a_build_and_a_lookup(scripted, credential_server):
