@@ -84,6 +84,7 @@ def test_a_handler_may_read_and_upload(scripted, works, tmp_path, name):
     works[name](fetcher)
     steps = interrupt_at_each_step(lambda: works[name](fetcher), handler=handler)
     assert sum(request.body == b"state" for request in scripted.requests) == steps > 50
+    assert fetcher.stats().retries == 0  # mixed bytes would fail their checksum, and be read again
 
 
 @pytest.mark.parametrize("fault", [faults.silence(), faults.stall(5)], ids=["head", "body"])

@@ -13,7 +13,7 @@ from safeclient._backends.s3.signing import Signer
 from safeclient._boto.credential_chain import Credentials
 from testbed import faults
 from tests.data import noise
-from tests.fetcher.test_faults import PASSING, ignore_range, shift_range, shorten_range
+from tests.transfer.test_faults import PASSING, ignore_range, shift_range, shorten_range
 
 secrets = st.text("ABCxyz019+/=", min_size=1, max_size=60)
 optional_headers = st.fixed_dictionaries(

@@ -53,7 +53,7 @@ class LocalBackend(Backend):
         self, context: Context, request: RangeRequest, stall_timeout: float
     ) -> RangeResponse:
         context.metrics.requested()
-        context.log_request("OPEN", f"from byte {request.start}", time.monotonic())
+        context.log_request("OPEN", (), f"from byte {request.start}", time.monotonic())
         body = _FileBody(context, request)
         if request.unless == body.version.etag and not request.version:
             body.close()

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from safeclient._backends.s3.url import parse_prefix, parse_url
+from safeclient._backends.s3.url import parse_url
 from safeclient._cache import maintenance
 from safeclient._cache.cache import Cache, resolve_directory, store_of
 from safeclient._cache.layout import Layout
@@ -128,7 +128,7 @@ def _warm(arguments: argparse.Namespace) -> int:
     source = arguments.source
     # Read to its end first, so that a bad line is reported before anything is downloaded.
     listed = None if "://" in source else dict.fromkeys(map(str, map(parse_url, read_urls(source))))
-    prefix = "" if listed else str(parse_prefix(source))
+    prefix = "" if listed else str(parse_url(source, as_prefix=True))
     limit = _limit_of(arguments.directory) if arguments.limit is None else arguments.limit
     fetcher = fetcher_from(arguments)
     warmer = Warmer(store_of(Cache(arguments.directory, limit, "lru")))

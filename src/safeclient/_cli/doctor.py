@@ -9,7 +9,7 @@ from pathlib import Path
 import botocore.utils
 
 from safeclient._backends.s3.endpoint import Endpoint
-from safeclient._backends.s3.url import S3Url, parse_prefix
+from safeclient._backends.s3.url import S3Url, parse_url
 from safeclient._cache.cache import resolve_directory
 from safeclient._cli import machine
 from safeclient._cli.connection import add_connection_arguments, fetcher_from
@@ -111,7 +111,7 @@ def _check_machine(folder: Path | None, timeout: float) -> list[str]:
 
 
 def _check_url(arguments: argparse.Namespace) -> None:
-    url, fetcher = parse_prefix(arguments.url), fetcher_from(arguments)
+    url, fetcher = parse_url(arguments.url, as_prefix=True), fetcher_from(arguments)
     endpoint = endpoint_of(fetcher)
     settings, client = endpoint.settings, endpoint.client(url.bucket)
     _show("Endpoint", client.meta.endpoint_url)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import rich.console
 import rich.progress
 
-from safeclient._backends.s3.url import is_s3, parse_prefix, parse_url
+from safeclient._backends.s3.url import is_s3, parse_url
 from safeclient._cli.batch import Batch
 from safeclient._cli.connection import add_connection_arguments, fetcher_from
 from safeclient._cli.url_file import read_urls
@@ -114,7 +114,7 @@ def _plan(fetcher: S3Fetcher, source: str, destination: str) -> Iterator[_Copy]:
         _check_is_a_folder(target)
         urls = [parse_url(url) for url in dict.fromkeys(read_urls(source))]
         return (_Copy(str(url), target, _file_name(f"{url.bucket}/{url.key}")) for url in urls)
-    url = parse_prefix(source)
+    url = parse_url(source, as_prefix=True)
     missing: SafeClientError = NotFoundError(f"there are no objects under {url}")
     names_an_object = bool(url.key) and not url.key.endswith("/")
     if names_an_object:

@@ -204,12 +204,15 @@ class BaseFetcher:
         return cached or read_slices(self._requests.context(parsed), slices)
 
     def _upload(self, url: str, source: UploadSource) -> None:
-        name = self._backend.cache_name(self._backend.parse(url))
+        name, store = self._backend.cache_name(self._backend.parse(url)), self._store
         try:
             self._backend.upload(self._contexts(url), source)
-        finally:  # an upload whose answer was lost has replaced the object too
-            if self._store:
-                self._store.forget(name)
+            if store:
+                store.forget(name)
+        except BaseException:  # an upload whose answer was lost has replaced the object too
+            if store:
+                store.forget(name)
+            raise
 
     # Last, since it hides the built-in from the annotations below it.
     def list(self, prefix: str) -> Iterator[ObjectInfo]:

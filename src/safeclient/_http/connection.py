@@ -21,6 +21,7 @@ from safeclient._http.tls import tls_context
 from safeclient._os.fork import delay_fork
 from safeclient._request.failures import InvalidResponse
 
+WHOLE = 2  # parts of a message
 LONGEST_HEAD = 128 * 1024
 _RECEIVE_SIZE = 256 * 1024
 _TLS_RECORD = 17 * 1024
@@ -53,28 +54,20 @@ class Message:
     def __init__(self) -> None:
         self._raw_headers: dict[bytes, bytes] = {}
         self._awaited: list[None] = []
-        self._parts_ended: list[None] = []  # the head, and then the body
+        self.parts_ended: list[None] = []  # the head, and then the body
         self.body: collections.deque[bytes] = collections.deque()
         self.on_message_begin = self._awaited.pop  # which fails for a reply to no request
         self.on_header, self.on_body = self._raw_headers.__setitem__, self.body.append
-        self.on_headers_complete = functools.partial(self._parts_ended.append, None)
+        self.on_headers_complete = functools.partial(self.parts_ended.append, None)
         self.on_message_complete = self.on_headers_complete
         self.reset()
 
     def reset(self) -> None:
-        self._parts_ended.clear()
+        self.parts_ended.clear()
         self._raw_headers.clear()
         self._awaited[:] = [None]
         self.body.clear()
         self.head_bytes = 0
-
-    @property
-    def has_head(self) -> bool:
-        return bool(self._parts_ended)
-
-    @property
-    def is_complete(self) -> bool:
-        return len(self._parts_ended) == 2
 
     def headers(self) -> dict[str, str]:
         raw = self._raw_headers
@@ -152,7 +145,7 @@ class Connection:
             return False
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._spoilt = True
-            if not self.message.is_complete:
+            if len(self.message.parts_ended) < WHOLE:
                 raise InvalidResponse(f"it is not HTTP ({error})") from None
         finally:
             _spare_buffers.append(buffer)
@@ -174,12 +167,12 @@ class Connection:
 
     def _parse(self, data: memoryview) -> None:
         message = self.message
-        if not message.has_head:
+        if not message.parts_ended:
             allowed = LONGEST_HEAD - message.head_bytes
             message.head_bytes += len(data)
             if len(data) > allowed:
                 self._parser.feed_data(data[:allowed])
-                if not message.has_head:
+                if not message.parts_ended:
                     raise InvalidResponse(
                         f"its headers pass the limit of {LONGEST_HEAD // 1024} KiB"
                     )
@@ -191,7 +184,7 @@ class Connection:
         return int(self._parser.get_status_code())
 
     def can_be_reused(self) -> bool:
-        return self.message.is_complete and not self._spoilt and self.status >= 200
+        return len(self.message.parts_ended) == WHOLE and not self._spoilt
 
     def fileno(self) -> int:
         return self._socket.fileno()

@@ -10,11 +10,12 @@ import time
 from collections.abc import Mapping
 
 from safeclient._errors import SafeClientError, raise_if_interrupt
-from safeclient._http.connection import Address, Connection, wait_for_any
+from safeclient._http.connection import WHOLE, Address, Connection, wait_for_any
 from safeclient._http.pool import pool
 from safeclient._os.wait import SLICE, Deadline, check_cancelled
 from safeclient._request.context import RequestContext, Server
 from safeclient._request.failures import from_network_error, stalled
+from safeclient._request.response import Headers
 
 _MOST_COPIES = 4
 _CONNECT_SECONDS_FOR_A_COPY = 1.0  # the earlier copies go unwatched meanwhile
@@ -32,7 +33,7 @@ class HttpResponse:
         connection = self._connection
         message = connection.message
         while not message.body:
-            if message.is_complete:
+            if len(message.parts_ended) == WHOLE:
                 return b""
             check_cancelled()
             if (left := min(stall.left(), self._deadline.left())) <= 0:
@@ -45,21 +46,21 @@ class HttpResponse:
         return message.body.popleft()
 
     def close(self) -> None:
-        if self.headers.get("connection", "").lower() == "close":
+        if self.status < 200 or self.headers.get("connection", "").lower() == "close":
             self._connection.close()
         else:
             pool.get().give_back(self._connection)
 
 
 class HedgedRequest:
-    __slots__ = ("_address", "_context", "_copies", "_request", "_summary")
+    __slots__ = ("_address", "_context", "_copies", "_headers", "_request")
 
     def __init__(
-        self, context: RequestContext[Server], address: Address, request: bytes, summary: str
+        self, context: RequestContext[Server], address: Address, request: bytes, headers: Headers
     ) -> None:
-        """`summary` stands for the request in the log."""
+        """`headers` are only for the log."""
         self._context, self._address, self._request = context, address, request
-        self._summary = summary
+        self._headers = headers
         self._copies: list[Connection] = []
 
     def send(self, stall_timeout: float) -> HttpResponse:
@@ -76,9 +77,10 @@ class HedgedRequest:
         finally:
             while self._copies:
                 self._drop(self._copies[0], "dropped with no reply")
+        response = HttpResponse(context.deadline, winner)
         context.metrics.answered(time.monotonic() - winner.sent_at)
-        context.log_request(self._summary, winner.status, winner.sent_at)
-        return HttpResponse(context.deadline, winner)
+        context.log_request("GET", self._headers, response.status, winner.sent_at)
+        return response
 
     def _send(self, connect_seconds: float, reuse: bool = True) -> None:
         connections, deadline = pool.get(), self._context.deadline
@@ -95,7 +97,7 @@ class HedgedRequest:
     def _drop(self, connection: Connection, why: object) -> None:
         self._copies.remove(connection)
         connection.close()
-        self._context.log_request(self._summary, why, connection.sent_at)
+        self._context.log_request("GET", self._headers, why, connection.sent_at)
 
     def _listen(self, connection: Connection) -> bool:
         """Receive once, and say whether the headers are in."""
@@ -111,7 +113,7 @@ class HedgedRequest:
                 self._context.metrics.retried()
                 self._send(self._context.deadline.left() / 2, reuse=False)
             return False
-        return connection.message.has_head
+        return bool(connection.message.parts_ended)
 
     def _wait(self, stall_timeout: float) -> Connection:
         deadline, metrics = self._context.deadline, self._context.metrics

@@ -21,16 +21,17 @@ _LONGEST_IDLE = 15.0  # S3 hangs up after about 20 s, and a NAT may forget witho
 
 class _Pool:
     def __init__(self) -> None:
-        self._idle: dict[Connection, None] = {}  # oldest first
+        self._idle: dict[Connection, bool] = {}  # oldest first
         # Not a WeakSet, whose callback would swallow a signal handler's exception.
         self._open: set[weakref.ref[Connection]] = set()
         self._reaping_until = 0.0
 
     def take_idle(self, address: Address) -> Connection | None:
         for connection in reversed(self._idle.copy()):
-            if connection.address == address and self._take(connection):
+            if connection.address == address and self._idle.pop(connection, False):
+                is_young = time.monotonic() < connection.idle_since + _LONGEST_IDLE
                 # An idle connection has nothing to say, unless it is a goodbye.
-                if not _is_old(connection) and not connection.wait(0):
+                if is_young and not connection.wait(0):
                     return connection
                 connection.close()
         return None
@@ -45,7 +46,7 @@ class _Pool:
             return connection.close()
         connection.message.body.clear()
         now = connection.idle_since = time.monotonic()
-        self._idle[connection] = None
+        self._idle[connection] = True
         if now > self._reaping_until and len(self._idle) > 1:
             self._reaping_until = now + _LONGEST_IDLE
             thread_pool.start(self._reap)
@@ -54,21 +55,15 @@ class _Pool:
         for connection in filter(None, [reference() for reference in self._open.copy()]):
             connection.close()
 
-    def _take(self, connection: Connection) -> bool:
-        return self._idle.pop(connection, self) is None
-
     def _reap(self) -> None:
         while self._idle:
             self._reaping_until = time.monotonic() + _LONGEST_IDLE
             time.sleep(_LONGEST_IDLE / 8)
             for connection in self._idle.copy():
-                if _is_old(connection) and self._take(connection):
+                is_old = time.monotonic() > connection.idle_since + _LONGEST_IDLE
+                if is_old and self._idle.pop(connection, False):
                     connection.close()
         self._reaping_until = 0.0
-
-
-def _is_old(connection: Connection) -> bool:
-    return time.monotonic() > connection.idle_since + _LONGEST_IDLE
 
 
 pool = ProcessLocal(_Pool, _Pool.close_inherited)

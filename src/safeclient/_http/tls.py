@@ -1,20 +1,22 @@
 """TLS contexts, made once in a process: parsing a CA bundle takes 50 ms and 0.7 MiB."""
 
+import functools
 import ssl
-import threading
 
 from safeclient._errors import InvalidArgumentError, raise_if_interrupt
 from safeclient._os.fork import ProcessLocal, delay_fork
+from safeclient._os.setup_lock import SetupLock
 from safeclient._util.lru import LRUCache
 
 _contexts: ProcessLocal[LRUCache[ssl.SSLContext]] = ProcessLocal(lambda: LRUCache(16))
-_lock = ProcessLocal(threading.RLock)
+_lock = ProcessLocal(SetupLock)
 
 
 def tls_context(ca_bundle: str | None, user: str) -> ssl.SSLContext:
     """None verifies nothing. Each `user` has its own, since urllib3 changes what it is given."""
-    with delay_fork(10), _lock.get():
-        return _contexts.get().get((ca_bundle, user), lambda: _make(ca_bundle))
+    find = functools.partial(_contexts.get().get, (ca_bundle, user), lambda: _make(ca_bundle))
+    with delay_fork(10):
+        return _lock.get().run(find)
 
 
 def _make(ca_bundle: str | None) -> ssl.SSLContext:

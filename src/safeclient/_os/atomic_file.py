@@ -119,7 +119,7 @@ def staging(folder: str, label: str) -> Iterator[str]:
 
 
 def is_staged(path: str | os.PathLike[str]) -> bool:
-    return Path(path).parent.parent.name == STAGING_AREA
+    return os.fspath(path).split("/")[-3:-2] == [STAGING_AREA]
 
 
 def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:

@@ -46,7 +46,7 @@ def is_cancelled() -> bool:
 
 
 def check_cancelled() -> None:
-    if is_cancelled():
+    if current.scope and is_cancelled():
         raise Cancelled
 
 

@@ -9,6 +9,7 @@ from safeclient._errors import NoProgressError, SafeClientError
 from safeclient._os.wait import Deadline
 from safeclient._request.failures import InvalidResponse, RequestFailure, RetryAction
 from safeclient._request.metrics import Metrics
+from safeclient._request.response import Headers
 from safeclient._request.retry import NEVER, RetryPolicy, retry
 from safeclient._util.text import printable
 
@@ -49,9 +50,11 @@ class RequestContext(Generic[S]):
         error.url = str(self.url)
         return error
 
-    def log_request(self, request: str, outcome: object, sent_at: float) -> None:
+    def log_request(self, request: str, headers: Headers, outcome: object, sent_at: float) -> None:
+        """Of the headers, only the range is shown."""
         if _log.isEnabledFor(logging.DEBUG):
             milliseconds = (time.monotonic() - sent_at) * 1000
+            request = " ".join([request, *(value for name, value in headers if name == "range")])
             _log.debug("%s %s, after %.1f ms", request, self.describe(outcome), milliseconds)
 
 

@@ -8,11 +8,6 @@ from safeclient._os.wait import Deadline
 Headers = tuple[tuple[str, str], ...]  # of a request, with names in lower case
 
 
-def summary_of_get(headers: Headers) -> str:
-    """For the log, which must show no other header."""
-    return f"GET {dict(headers).get('range', 'all')} of"
-
-
 class Body(Protocol):
     def read(self, stall: Deadline) -> bytes:
         """The next piece, never decoded, or b"" at the end.

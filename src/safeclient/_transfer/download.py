@@ -4,11 +4,12 @@ There is no HEAD. The first GET is a plain one, so it brings the size, the ETag 
 If the object is large, that reply serves as the first part and is dropped at the part's end.
 """
 
+import contextlib
 import functools
 import logging
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from safeclient._backends.base import Context, Version
@@ -128,23 +129,16 @@ def _fill(
     as_they_come = checksum if whole and (whole.can_be_joined or not later) else None
     copy = functools.partial(_copy, sink, start, as_they_come)
     first.end = min(start + step, end)
-    parts = Window(copy, PARTS_AT_ONCE, stop_at=Exception)
     try:
-        parts.extend(RangeReader(context, at, min(at + step, end), version) for at in later)
-        # The first part stays with this thread, and is cancelled with the others.
-        own = Task(functools.partial(copy, first), parts.scope).join()
-        if own.error and not isinstance(own.error, Cancelled):
-            own.result()
-        rest = parts.results()
-        digests = [own.result(), *rest]
+        following = (RangeReader(context, at, min(at + step, end), version) for at in later)
+        digests = _copy_in_parallel(copy, first, following) if later else [copy(first)]
     finally:
         sink.is_closed = True  # before any call, at which a signal handler could raise
-        parts.close()
         with sink.lock:  # a write under way
             pass
     if as_they_come:
-        whole, *following = filter(None, digests)
-        whole.join(following)
+        whole, *rest = filter(None, digests)
+        whole.join(rest)
     elif whole:
         for piece in sink.read_back():
             whole.update(piece)
@@ -152,6 +146,19 @@ def _fill(
                 context.on_progress(0)
     if whole:
         verify(context, whole)
+
+
+def _copy_in_parallel(
+    copy: Callable[[RangeReader], T], first: RangeReader, following: Iterable[RangeReader]
+) -> list[T]:
+    with contextlib.closing(Window(copy, PARTS_AT_ONCE, stop_at=Exception)) as parts:
+        parts.extend(following)
+        # The first part stays with this thread, and is cancelled with the others.
+        own = Task(functools.partial(copy, first), parts.scope).join()
+        if own.error and not isinstance(own.error, Cancelled):
+            own.result()
+        rest = parts.results()
+        return [own.result(), *rest]
 
 
 def _copy(sink: Sink, start: int, checksum: Checksum | None, part: RangeReader) -> Digest | None:

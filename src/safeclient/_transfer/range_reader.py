@@ -33,9 +33,6 @@ class RangeReader:
     def __enter__(self) -> "RangeReader":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def open(self) -> Version:
         """Learn the version, and lower `end` to the object's size."""
         version = self._version or self._retries.run(self._request)
@@ -62,10 +59,12 @@ class RangeReader:
         first = self.read()
         return first if self.position == self.end else b"".join([first, *iter(self.read, b"")])
 
-    def close(self) -> None:
+    def close(self, *exception: object) -> None:
         body, self._body = self._body, None
         if body:
             body.close()
+
+    __exit__ = close
 
     def _receive(self) -> bytes:
         try:

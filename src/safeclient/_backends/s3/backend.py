@@ -1,5 +1,6 @@
 """S3, and the servers that speak its protocol."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 
 from safeclient._backends.base import Context, ObjectInfo, UploadSource
@@ -8,7 +9,7 @@ from safeclient._backends.s3 import direct, via_botocore
 from safeclient._backends.s3.authorized import send_authorized
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.upload import upload
-from safeclient._backends.s3.url import S3Url, is_directory_bucket, parse_prefix, parse_url
+from safeclient._backends.s3.url import S3Url, is_directory_bucket, parse_url
 from safeclient._errors import TransferError
 from safeclient._request.checksums import ALGORITHMS, Checksum, can_compute
 from safeclient._request.response import Headers, Response
@@ -25,8 +26,7 @@ class S3Backend(HttpBackend):
         # No endpoint has a "?" in it, so no namespace can give another endpoint's name.
         self._name_in_cache = "?".join(filter(None, [self.name, settings.cache_namespace]))
 
-    def parse(self, url: str, as_prefix: bool = False) -> S3Url:
-        return parse_prefix(url) if as_prefix else parse_url(url)
+    parse = staticmethod(parse_url)  # type: ignore[assignment]
 
     def cache_name(self, url: S3Url) -> str:
         return f"{self._name_in_cache}\0{url.bucket}\0{url.key}"
@@ -36,15 +36,11 @@ class S3Backend(HttpBackend):
         # A pinned request continues one that has brought the checksum already.
         if endpoint.settings.checksums and not (headers and headers[0][0] == "if-match"):
             headers = (("x-amz-checksum-mode", "ENABLED"), *headers)
-        route = endpoint.route(context.url.bucket)
+        if route := endpoint.route(context.url.bucket):
+            send = functools.partial(direct.get, endpoint, context, route, headers, stall_timeout)
+            return send_authorized(endpoint, context, send)
         return send_authorized(
-            endpoint,
-            context,
-            lambda credentials: (
-                direct.get(endpoint, context, route, headers, credentials, stall_timeout)
-                if route
-                else via_botocore.get(endpoint, context, headers, stall_timeout)
-            ),
+            endpoint, context, lambda _: via_botocore.get(endpoint, context, headers, stall_timeout)
         )
 
     def checksum_in(self, headers: Mapping[str, str]) -> Checksum | None:

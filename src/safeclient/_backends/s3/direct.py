@@ -14,7 +14,7 @@ from safeclient._boto.credential_chain import Credentials
 from safeclient._http.hedging import HedgedRequest, HttpResponse
 from safeclient._os.wait import Deadline
 from safeclient._request.failures import RequestFailure
-from safeclient._request.response import Headers, summary_of_get
+from safeclient._request.response import Headers
 
 _UNSIGNED_HEADERS = {"accept-encoding": "identity", "user-agent": "safeclient"}
 _needs_no_quoting = re.compile(r"[\w./~-]+", re.ASCII).fullmatch
@@ -41,8 +41,8 @@ def get(
     context: Context,
     route: Route,
     headers: Headers,
-    credentials: Credentials | None,
     stall_timeout: float,
+    credentials: Credentials | None,
 ) -> HttpResponse:
     bucket, key = context.url
     path = route.path_prefix + (key if _needs_no_quoting(key) else urllib.parse.quote(key))
@@ -53,7 +53,7 @@ def get(
     if signer:
         lines += f"authorization: {signer.authorization(path)}\r\n"
     request = f"GET {path} HTTP/1.1\r\n{lines}\r\n".encode()
-    hedged = HedgedRequest(context, route.address, request, summary_of_get(headers))
+    hedged = HedgedRequest(context, route.address, request, headers)
     response = hedged.send(stall_timeout)
     endpoint.has_answered = True
     if response.status in EXPECTED:

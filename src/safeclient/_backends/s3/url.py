@@ -30,8 +30,8 @@ def is_s3(text: str) -> bool:
     return bool(_SCHEME.match(text))
 
 
-def parse_prefix(text: str) -> S3Url:
-    """Like `parse_url`, but the key may be empty."""
+def parse_url(text: str, as_prefix: bool = False) -> S3Url:
+    """A prefix's key may be empty."""
     if not isinstance(text, str):
         raise InvalidArgumentError(f"an S3 URL must be a str, not {type(text).__name__}")
     if not (match := _URL.fullmatch(text)):
@@ -46,11 +46,6 @@ def parse_prefix(text: str) -> S3Url:
         raise InvalidArgumentError(
             f"the key of {text[:80]!r}... has {length:,} bytes, and S3 allows {_LONGEST_KEY:,}"
         )
-    return url
-
-
-def parse_url(text: str) -> S3Url:
-    url = parse_prefix(text)
-    if not url.key:
+    if not (url.key or as_prefix):
         raise InvalidArgumentError(f"{text!r} names a bucket but no key: write s3://bucket/key")
     return url

@@ -37,7 +37,7 @@ from safeclient._request.failures import (
     from_network_error,
     stalled,
 )
-from safeclient._request.response import Headers, summary_of_get
+from safeclient._request.response import Headers
 
 T = TypeVar("T")
 
@@ -89,8 +89,8 @@ def get(
     endpoint: Endpoint, context: Context, headers: Headers, stall_timeout: float
 ) -> BotocoreResponse:
     parameters = {_PARAMETERS[name]: value for name, value in headers} | {"Key": context.url.key}
-    started, summary = time.monotonic(), summary_of_get(headers)
-    response = _request(endpoint, context, "get_object", parameters, stall_timeout, summary)
+    started = time.monotonic()
+    response = _request(endpoint, context, "get_object", parameters, stall_timeout, headers)
     context.metrics.answered(time.monotonic() - started)
     return BotocoreResponse(context, response)
 
@@ -109,7 +109,7 @@ def perform(
         if "Body" in parameters:
             parameters["Body"].seek(0)
         try:
-            return _request(endpoint, context, operation, parameters, seconds, operation)
+            return _request(endpoint, context, operation, parameters, seconds)
         except RequestFailure:
             if is_long and not failed_before:
                 context.deadline.renew()  # sending or joining was progress, however long it took
@@ -125,7 +125,7 @@ def _request(
     operation: str,
     parameters: dict[str, Any],
     seconds: float,
-    summary: str,
+    logged: Headers = (),
 ) -> dict[str, Any]:
     bucket, is_get = context.url.bucket, operation == "get_object"
     parameters = parameters | {"Bucket": bucket}
@@ -149,7 +149,9 @@ def _request(
             status, headers = metadata["HTTPStatusCode"], metadata["HTTPHeaders"]
             raise ErrorResponse(status, headers, fields, is_get) from None
     finally:
-        context.log_request(summary, timer.status or "no reply", sent_at)
+        context.log_request(
+            "GET" if is_get else operation, logged, timer.status or "no reply", sent_at
+        )
     endpoint.has_answered = True
     return response
 
