@@ -129,6 +129,16 @@ def process_group() -> Group | None:
     return Group(int(distributed.get_rank()), int(distributed.get_world_size()), store)
 
 
+def is_spawned_by_a_rank() -> bool:
+    """Such a process inherits no group, but its parent's threads give one away."""
+    if not (parent := multiprocessing.parent_process()) or process_group():
+        return False
+    with contextlib.suppress(OSError):
+        names = [path.read_text() for path in Path(f"/proc/{parent.pid}/task").glob("*/comm")]
+        return any(name.startswith(("pt_gloo", "pt_nccl")) for name in names)
+    return False
+
+
 def _default_group() -> object | None:
     distributed = sys.modules.get("torch.distributed")
     with contextlib.suppress(AttributeError):  # not imported, or built without it

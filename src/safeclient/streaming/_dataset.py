@@ -22,7 +22,7 @@ from safeclient.streaming._node import folders, sample_order
 from safeclient.streaming._node.coordinator import Coordinator, Order, Reading
 from safeclient.streaming._node.epoch_barrier import EpochStart
 from safeclient.streaming._node.peers import Fingerprint
-from safeclient.streaming._node.ranks import ALONE, Ranks, by_variables
+from safeclient.streaming._node.ranks import ALONE, Ranks, by_variables, job_name
 from safeclient.streaming._node.shared_state import digest
 from safeclient.streaming._shards.cache import ShardCache
 from safeclient.streaming._shards.local import local_path, remote_path
@@ -61,6 +61,8 @@ class StreamingDataset(upstream.DatasetBase):
     """
 
     __module__ = "safeclient.streaming"
+
+    _gave_share = False
 
     def __init__(
         self,
@@ -106,7 +108,7 @@ class StreamingDataset(upstream.DatasetBase):
             os.path.abspath(local_path(each)): each.remote and without_secrets(remote_path(each))
             for each in self.streams
         }
-        folders.register(folders.Registration(remotes, limit), self)
+        folders.register(folders.Registration(remotes, limit, job_name()), self)
         self._shard_table = ShardTable(self)
         self._shard_cache().trim(recount=not self._layout_in_force().local_rank)
 
@@ -170,7 +172,11 @@ class StreamingDataset(upstream.DatasetBase):
 
     def __len__(self) -> int:
         """The number of samples that this rank gets in an epoch."""
+        asker = dataloader.asker_of_length(self)
+        if asker == "index" and self._coordinator.ranks.is_inferred:
+            return int(self.epoch_size)  # a sampler will split it
         self._count_shares()
+        self._gave_share |= asker == "other" and self.length < self.size
         return int(self.length)
 
     def get_item(self, sample_id: int, retry: int = 7) -> Any:
@@ -285,13 +291,16 @@ class StreamingDataset(upstream.DatasetBase):
             if self._is_split():
                 shares = self._shares_in_force()
                 accelerate.refuse_second_split(wrappers, shares, bool(loader.num_workers))
-        elif self._coordinator.ranks.fingerprint.alone:
-            with suppress(TypeError):
-                if len(loader.dataset) == self.length < self.size:
-                    raise InvalidArgumentError(
-                        "len() of a streaming dataset is one rank's share, so the dataset around "
-                        "it would miss the rest. Use its `size`, or pass split_across_ranks=False."
-                    )
+        elif (
+            self._gave_share
+            and self._coordinator.ranks.is_inferred
+            and dataloader.are_plain_wrappers(wrappers)
+        ):
+            raise InvalidArgumentError(
+                "len() of this streaming dataset was one rank's share, so indices made from it "
+                "miss the rest. Use its `size` for those and pass split_across_ranks=True, or pass "
+                "split_across_ranks=False."
+            )
 
     def _start_reading(self, iterator: IteratorId, workers: int, direct: bool) -> Reading:
         return self._coordinator.start_reading(iterator, workers, direct, self._order())

@@ -11,7 +11,6 @@ import pytest
 streaming = pytest.importorskip("streaming")
 
 import torch.distributed as dist
-import torch.utils.data
 
 import safeclient
 from safeclient._os import launch
@@ -87,7 +86,7 @@ def error_of(function):
     [
         (2, 2, [(no_variables, True), (lightning, True), (slurm, False), (open_mpi, False)]),
         (4, 2, [(lightning, True), (slurm, True), (open_mpi, True)]),
-        (2, 1, [(slurm, False), (torchrun_variables, False)]),
+        (2, 1, [(slurm, True), (torchrun_variables, False)]),
     ],
     ids=["core", "two nodes", "no group"],
 )
@@ -225,21 +224,6 @@ def test_stale_variables_give_way_to_the_group(make, monkeypatch):
 
 def test_ranks_of_a_node_with_different_folders_are_told(make):
     assert all("same `remote` and `local`" in s for s in on_ranks(error_of(lambda r: ids(make(r)))))
-
-
-def test_a_map_style_wrapper_that_would_get_one_share_is_refused(make):
-    class ByIndex(torch.utils.data.Dataset):
-        def __init__(self, inner):
-            self.inner = inner
-
-        def __len__(self):
-            return len(self.inner)
-
-        def __getitem__(self, index):
-            return self.inner[index]
-
-    said = on_ranks(error_of(lambda rank: epoch(loader(ByIndex(make())))), variables=no_variables)
-    assert all("Use its `size`" in each for each in said)
 
 
 def test_two_jobs_with_one_folder_and_one_address_are_kept_apart(make, tmp_path):

@@ -14,9 +14,9 @@ import secrets
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
-from torch.utils.data import IterableDataset, dataloader, get_worker_info
+from torch.utils.data import Dataset, IterableDataset, dataloader, get_worker_info
 from torch.utils.data._utils import fetch
 
 from safeclient.streaming._compat.patch import wrap
@@ -52,6 +52,7 @@ class Workers:
 
 
 current_workers = contextvars.ContextVar[Workers | None]("workers", default=None)
+_of_this_worker: list[Workers] = []  # for all its threads, and through loaders of its own
 
 
 def is_pickled_for_a_child() -> bool:
@@ -61,7 +62,7 @@ def is_pickled_for_a_child() -> bool:
 def iterator_of_this_worker() -> IteratorId | None:
     if not (worker := get_worker_info()):
         return None
-    if workers := current_workers.get():
+    for workers in _of_this_worker:
         return IteratorId(workers.loader, workers.fetchers - 1)
     return IteratorId(worker.seed - worker.id, -1)  # the dataset was made after the worker
 
@@ -110,6 +111,27 @@ def callers() -> Iterator[object]:
         if frame.f_code.co_name == "__iter__":
             yield frame.f_locals.get("self")
         frame = frame.f_back
+
+
+def asker_of_length(dataset: object) -> Literal["loader", "index", "other"]:
+    """Whether the caller of its `__len__` will iterate the dataset or index it, if that shows."""
+    frame = sys._getframe(1)
+    while (owner := next(iter(frame.f_locals.values()), None)) is dataset and frame.f_back:
+        if frame.f_code.co_name != "__len__":
+            break
+        frame = frame.f_back
+    is_method = frame.f_code.co_argcount and owner is not dataset
+    owner = owner if is_method and hasattr(type(owner), frame.f_code.co_name) else None
+    if isinstance(owner, IterableDataset | dataloader.DataLoader):
+        return "loader"
+    is_torchs = frame.f_globals.get("__name__", "").startswith("torch.utils.data")
+    is_map_style = hasattr(type(owner), "__getitem__") and not hasattr(type(owner), "__iter__")
+    return "index" if is_torchs or is_map_style else "other"
+
+
+def are_plain_wrappers(wrappers: list[object]) -> bool:
+    """As against a transform that merely leads to the dataset."""
+    return all(isinstance(each, Dataset | list | tuple | dict) for each in wrappers)
 
 
 class _LoaderHooks:
@@ -190,9 +212,10 @@ def _shutdown_workers(iterator: Any, original: Callable[..., None]) -> None:
 def _make_fetcher(
     fetcher: Any, original: Callable[..., None], *arguments: Any, **named: Any
 ) -> None:
-    worker, workers = get_worker_info(), current_workers.get()
+    worker, workers = get_worker_info(), next(iter(_of_this_worker), current_workers.get())
     # A wrapper may run a loader of its own inside the worker.
     if worker and workers and (arguments or [named["dataset"]])[0] is worker.dataset:
+        _of_this_worker[:] = [workers]
         workers.fetchers += 1
     original(fetcher, *arguments, **named)
 

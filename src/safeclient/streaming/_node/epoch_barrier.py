@@ -274,7 +274,8 @@ class EpochBarrier:
     def _next_turn(self) -> int:
         slots = self._own_slots()
         for index in np.flatnonzero(slots["used"] & slots["read"] & ~slots["assigned"]):
-            if slots[index]["withdrawn"] or not self._is_live(self._rank, index):
+            never_asked = slots[index]["finished"] and not slots[index]["arrived"]
+            if never_asked or slots[index]["withdrawn"] or not self._is_live(self._rank, index):
                 slots["used"][index] = False
         return int(slots["turn"][slots["used"]].max(initial=-1)) + 1
 

@@ -36,13 +36,15 @@ class Registration:
 
     remote_by_folder: dict[str, str | None]
     limit: int | None
+    job: str
     pid: int = field(default_factory=os.getpid)
 
     def clashes_with(self, other: "Registration") -> bool:
         """Whether one would read the other's shards as its own, or evict them under it."""
         alike = (self.remote_by_folder, self.limit) == (other.remote_by_folder, other.limit)
-        # Within a process, the new dataset is taken to replace the old.
-        two_evictors = bool(self.limit or other.limit) and self.pid != other.pid and not alike
+        # Within a job, the new dataset is taken to replace the old.
+        is_rival = self.pid != other.pid and self.job != other.job
+        two_evictors = bool(self.limit or other.limit) and is_rival and not alike
         return any(
             remote and theirs and (two_evictors or remote != theirs)
             for folder, remote in self.remote_by_folder.items()
@@ -60,8 +62,8 @@ def register(ours: Registration, dataset: object) -> None:
     if rival:
         raise InvalidArgumentError(
             f"Reused local directory: {ours.remote_by_folder} vs {rival.remote_by_folder}, in "
-            f"use by process {rival.pid}. Provide a different one. Running datasets can share "
-            "a folder only with the same remote and the same cache_limit."
+            f"use by process {rival.pid}. Provide a different one. Datasets can share a folder "
+            "only with the same remote, and two jobs only with the same streams and cache_limit."
         )
     record = json.dumps(asdict(ours)).encode()
     state = SharedState(path_for("folders", secrets.token_hex()), {"json": (f"S{len(record)}", 1)})

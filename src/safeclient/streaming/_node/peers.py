@@ -1,4 +1,4 @@
-"""What each rank has built, told to the others without a collective operation.
+"""What each rank has built and started to read, told to the others without a collective operation.
 
 A collective would hang a dataset that is built before the process group, or on some ranks only.
 So each rank overwrites one record of its own, in the group's store or else in the node's memory.
@@ -17,7 +17,7 @@ from safeclient._os.node import lock_scope
 from safeclient.streaming._compat.upstream import Layout
 from safeclient.streaming._node.shared_state import ROOT, SharedState, digest, path_for
 
-_REMEMBERED = 64
+_BUILT_REMEMBERED, _STARTED_REMEMBERED = 64, 16
 _RECORD_BYTES = 8192
 
 
@@ -32,15 +32,25 @@ class Fingerprint(NamedTuple):
 
 class RankRecord(NamedTuple):
     node: str
-    built: int
-    latest: list[Fingerprint]
+    built: list[Fingerprint]
+    started: list[Fingerprint]
+    starts: int
+    read_alone: list[str]  # the data that it has read whole, since no other rank came
 
-    def nth(self, ordinal: int, default: Fingerprint) -> Fingerprint | None:
-        """None if it is yet to be built, and `default` if it was built too long ago."""
-        back = self.built - ordinal
+    def nth_started(self, ordinal: int, default: Fingerprint) -> Fingerprint | None:
+        """None if it is yet to come, and `default` if it was too long ago."""
+        back = self.starts - ordinal
         if back < 0:
             return None
-        return self.latest[-1 - back] if back < len(self.latest) else default
+        return self.started[-1 - back] if back < len(self.started) else default
+
+    def built_like(self, ours: Fingerprint) -> Fingerprint | None:
+        """Its nearest dataset with the same data, or `ours` if that may have been forgotten."""
+        alike = [each for each in self.built if each.data == ours.data]
+        forgotten = ours if len(self.built) == _BUILT_REMEMBERED else None
+        return max(
+            alike, key=lambda each: (each[:3] == ours[:3], each[:2] == ours[:2]), default=forgotten
+        )
 
 
 ReadRecords = Callable[[], list[RankRecord | None]]
@@ -48,17 +58,30 @@ ReadRecords = Callable[[], list[RankRecord | None]]
 
 # Kept until exit, since a rank may be asked about a dataset that it has dropped.
 _node_records: ProcessLocal[dict[str, SharedState]] = ProcessLocal(dict)
-# Forked ranks inherit these, and so agree on what was built before them.
-_latest: collections.deque[Fingerprint] = collections.deque(maxlen=_REMEMBERED)
-_built = 0
 
 
-def note_built(fingerprint: Fingerprint) -> int:
-    """Returns the dataset's ordinal in this process."""
-    global _built
-    _latest.append(fingerprint)
-    _built += 1
-    return _built
+class _History:
+    """Forked ranks inherit it, and so agree on what came before them."""
+
+    def __init__(self) -> None:
+        self.built: collections.deque[Fingerprint] = collections.deque(maxlen=_BUILT_REMEMBERED)
+        self.started: collections.deque[Fingerprint] = collections.deque(maxlen=_STARTED_REMEMBERED)
+        self.read_alone: collections.deque[str] = collections.deque(maxlen=_STARTED_REMEMBERED)
+        self.starts = 0
+        self.has_split = False
+
+    def start(self, fingerprint: Fingerprint) -> int:
+        """A rank's nth dataset to be read is every other rank's nth, whatever each has built."""
+        self.started.append(fingerprint)
+        self.starts += 1
+        return self.starts
+
+    def withdraw(self) -> None:
+        self.read_alone.append(self.started.pop().data)
+        self.starts -= 1
+
+
+history = _History()
 
 
 def publish_in_group(group: launch.Group) -> ReadRecords:
@@ -93,11 +116,13 @@ def _node_of(group: launch.Group) -> str:
 
 
 def _own_record(node: str) -> bytes:
-    return json.dumps(RankRecord(node, _built, list(_latest))).encode()
+    built, started, alone = list(history.built), list(history.started), list(history.read_alone)
+    return json.dumps(RankRecord(node, built, started, history.starts, alone)).encode()
 
 
 def _parse(records: Iterable[bytes]) -> list[RankRecord | None]:
-    def parse(node: str, built: int, latest: list[Any]) -> RankRecord:
-        return RankRecord(node, built, [Fingerprint(*each) for each in latest])
+    def parse(node: str, built: list[Any], started: list[Any], *rest: Any) -> RankRecord:
+        built, started = ([Fingerprint(*each) for each in some] for some in (built, started))
+        return RankRecord(node, built, started, *rest)
 
     return [parse(*json.loads(bytes(raw))) if raw else None for raw in records]

@@ -1,0 +1,208 @@
+"""Jobs whose ranks do different things, or that wrap the dataset, keep their samples and order."""
+
+# ruff: noqa: E402
+import itertools
+import os
+import pickle
+import queue
+import sys
+import threading
+import types
+
+import pytest
+
+streaming = pytest.importorskip("streaming")
+
+import torch.distributed as dist
+from torch.utils import data
+
+from safeclient.streaming import Stream, StreamingDataset
+from safeclient.streaming._node import ranks
+from tests.streaming.node.test_ranks import error_of, no_variables, slurm
+from tests.streaming.support import (
+    FORK,
+    PATIENCE,
+    epoch,
+    ids,
+    in_child,
+    loader,
+    on_ranks,
+    torchrun_variables,
+    write_shards,
+)
+
+ALL = list(range(64))
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader")
+
+
+@pytest.fixture
+def make(tmp_path, monkeypatch):
+    for name in ("lightning.fabric", "lightning_fabric"):  # another test may have imported it
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    monkeypatch.setattr(ranks.history, "has_split", False)
+    remotes = {name: write_shards(tmp_path / name, len(ALL)) for name in ("train", "val")}
+
+    def make(name="train", folder="", **arguments):
+        settings = {"remote": remotes[name], "local": str(tmp_path / f"local-{name}{folder}")}
+        return StreamingDataset(**settings | {"batch_size": 4, "shuffle": True} | arguments)
+
+    return make
+
+
+def together(by_rank):
+    return sorted(itertools.chain(*by_rank))
+
+
+class ByIndex(data.Dataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return self.inner[index]
+
+
+def halves(dataset):
+    return data.ConcatDataset(data.random_split(dataset, [0.5, 0.5], data.dataset.Generator()))
+
+
+@pytest.mark.parametrize("wrap", [ByIndex, halves])
+def test_a_sampler_splits_a_map_style_wrapper(make, wrap):
+    def read(rank):
+        whole = wrap(make())
+        return ids(epoch(loader(whole, 0, sampler=data.DistributedSampler(whole))))
+
+    assert together(on_ranks(read, variables=no_variables)) == ALL
+
+
+def test_indices_made_from_a_share_are_refused(make):
+    def read(rank):
+        dataset = make()
+        epoch(loader(data.Subset(dataset, range(len(dataset))), 0))
+
+    assert all("Use its `size`" in s for s in on_ranks(error_of(read), variables=no_variables))
+
+
+@pytest.mark.parametrize("variables, per_node", [(no_variables, 2), (slurm, 1)])
+def test_a_rank_that_alone_validates_reads_all_and_a_latecomer_raises(
+    make, monkeypatch, variables, per_node
+):
+    def read(rank):
+        validation = make("val")
+        seen = [] if rank else sorted(ids(validation))
+        dist.barrier()
+        return seen or error_of(lambda rank: ids(validation))(rank)
+
+    monkeypatch.setattr(ranks, "_SECONDS_BEFORE_READING_ALONE", 0.2)
+    first, late = on_ranks(read, per_node=per_node, variables=variables)
+    assert first == ALL
+    assert "split_across_ranks=True" in late
+
+
+@pytest.mark.parametrize(
+    "variables, per_node", [(no_variables, 2), (slurm, 1), (torchrun_variables, 2)]
+)
+def test_what_one_rank_alone_builds_or_loads_changes_nothing(make, variables, per_node):
+    second_has_built = FORK.Event()
+
+    def read(rank):
+        if not rank:
+            extra = [make("val", split_across_ranks=False), make("val")]
+            extra.append(pickle.loads(pickle.dumps(extra[-1])))
+            assert second_has_built.wait(PATIENCE)
+        datasets = make(), make("val")
+        second_has_built.set()
+        return [ids(each) for each in datasets]
+
+    by_rank = on_ranks(read, per_node=per_node, variables=variables)
+    assert [together(each) for each in zip(*by_rank, strict=True)] == [ALL, ALL]
+
+
+def test_forked_ranks_of_an_unsplit_dataset_are_in_one_epoch(make):
+    dataset = make(split_across_ranks=False)
+    first, second = on_ranks(lambda rank: [ids(epoch(loader(dataset, 1))) for _ in range(2)])
+    assert first == second
+    assert first[0] != first[1]
+
+
+def test_tasks_that_cannot_compare_their_datasets_have_to_choose(make):
+    def job(function):
+        return on_ranks(function, per_node=1, variables=slurm, group=False)
+
+    assert all("split_across_ranks=True" in s for s in job(error_of(lambda rank: ids(make()))))
+    assert together(job(lambda rank: ids(make(split_across_ranks=True)))) == ALL
+
+
+def test_a_containers_rank_gives_way_to_lightnings(make, monkeypatch):
+    def read(rank):
+        sys.modules["lightning_fabric"] = types.ModuleType("lightning_fabric")
+        return ids(make())
+
+    def variables(rank, *_):
+        return {"RANK": 0, "WORLD_SIZE": 2, "LOCAL_RANK": rank}
+
+    at_start = {"RANK": "0", "WORLD_SIZE": "1"}
+    monkeypatch.setattr(ranks.launch, "start_environment", lambda: dict(os.environ) | at_start)
+    assert together(on_ranks(read, variables=variables)) == ALL
+
+
+def test_a_job_may_use_one_folder_under_several_limits(make, tmp_path):
+    def read(rank):
+        training = make(cache_limit=10**9 + rank)
+        dist.barrier()
+        stream = Stream(remote=training.streams[0].remote, local=training.streams[0].local)
+        return ids(StreamingDataset(streams=[stream], batch_size=4))
+
+    assert together(on_ranks(read)) == ALL
+
+
+def test_the_state_is_the_same_after_the_group_has_ended(make):
+    def read(rank):
+        batches = streaming.StreamingDataLoader(make(), batch_size=4)
+        next(iter(batches))
+        before = batches.state_dict()
+        dist.barrier()
+        dist.destroy_process_group()
+        return before["sample_in_epoch"], batches.state_dict() == before
+
+    assert on_ranks(read, variables=no_variables) == [(8, True)] * 2
+
+
+def test_a_process_that_a_rank_spawned_can_tell():
+    def child_knows():
+        ranks.launch.process_group = lambda: None  # as after a spawn
+        return ranks.launch.is_spawned_by_a_rank()
+
+    assert on_ranks(lambda rank: in_child(child_knows)) == [True, True]
+    assert not in_child(child_knows)
+
+
+class Wrapper(data.IterableDataset):
+    def __init__(self, read, *datasets):
+        self.read, self.datasets = read, datasets
+
+    def __iter__(self):
+        return self.read(self.datasets[0])
+
+
+def on_a_thread(dataset):
+    samples = queue.Queue()
+    threading.Thread(target=lambda: [*map(samples.put, dataset), samples.put(None)]).start()
+    return iter(samples.get, None)
+
+
+@pytest.mark.parametrize("read", [on_a_thread, lambda inner: iter(data.DataLoader(inner, None))])
+def test_a_wrapper_that_reads_in_its_own_way_keeps_the_epochs(make, read):
+    def two_epochs(dataset):
+        return [ids(epoch(loader(dataset, 1))) for _ in range(2)]
+
+    assert two_epochs(Wrapper(read, make())) == two_epochs(make(folder=2))
+
+
+def test_a_loader_that_only_refers_to_a_dataset_uses_none_of_its_epochs(make):
+    training = make()
+    validation = loader(Wrapper(iter, make("val"), training), 1, persistent_workers=True)
+    epoch(validation)
+    assert ids(training) == ids(make(folder=2))
