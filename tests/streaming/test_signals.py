@@ -61,7 +61,7 @@ def test_a_download_with_its_unzipping_and_eviction(tmp_path):
         )
 
     work()
-    assert interrupt_at_each_step(work, after, ring_alarm, stride=2, within=is_ours) > 300
+    assert interrupt_at_each_step(work, after, ring_alarm, within=is_ours) > 300
 
 
 def test_an_epoch_with_both_prefetchers(tmp_path):
