@@ -157,12 +157,12 @@ def test_a_dropped_iterator_frees_the_shards_that_it_was_fetching(remote, local,
 
 
 def test_time_spent_suspended_is_no_stall(remote, local):
-    stalled, go = FORK.Event(), FORK.Event()
+    stalled, go = FORK.Event(), FORK.RawValue("b")  # setting an event waits for dead sleepers
 
     def hook(source, target, timeout):
         if source.endswith(SHARD):
             stalled.set()
-            go.wait(PATIENCE)
+            wait_until(lambda: go.value)
         shutil.copy(source, target)
 
     dataset = StreamingDataset(
@@ -175,7 +175,7 @@ def test_time_spent_suspended_is_no_stall(remote, local):
                 for child in owner, waiter:
                     os.kill(child.process.pid, number)
                 time.sleep(seconds)
-            go.set()
+            go.value = 1
             assert owner.result() == waiter.result()
 
 
