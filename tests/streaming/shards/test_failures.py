@@ -340,10 +340,17 @@ def test_running_jobs_share_a_folder_only_where_it_is_safe(tmp_path, remote, loc
 @pytest.mark.parametrize("compression", [None, "zstd"])
 @pytest.mark.parametrize("stock_dataset", [False, True])
 def test_core_a_shard_that_fails_its_hash_is_fetched_again(
-    tmp_path, local, compression, stock_dataset
+    tmp_path, local, compression, stock_dataset, monkeypatch
 ):
     remote = write_shards(tmp_path / "remote", 100, hashes=["sha1"], compression=compression)
-    spoil, left_behind = [True], []
+    spoil, left_behind, renamed, replace = [True], [], [], os.replace
+
+    def note_rename(source, target, **options):
+        if Path(target) == local / SHARD:
+            renamed.append(Path(source).read_bytes())
+        replace(source, target, **options)
+
+    monkeypatch.setattr(os, "replace", note_rename)
 
     def hook(source, target, timeout):
         data = Path(source).read_bytes()
@@ -357,6 +364,7 @@ def test_core_a_shard_that_fails_its_hash_is_fetched_again(
     dataset = make(streams=[stream], batch_size=4)
     assert list(dataset) == list(streaming.LocalDataset(write_shards(tmp_path / "plain", 100)))
     assert not spoil and not left_behind
+    assert renamed == [(local / SHARD).read_bytes()]
 
 
 @pytest.mark.parametrize(
