@@ -19,6 +19,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 import safeclient
+from soak._host import install_packages
 
 ROOT = Path(__file__).resolve().parents[1]
 GUEST_TOOLS = ROOT / ".tools/linux-5.10"
@@ -45,17 +46,6 @@ poweroff -f
 
 def output_of(*command, **options):
     return subprocess.check_output(command, text=True, timeout=600, **options)
-
-
-def install_host_packages():
-    absent = [need for need in HOST_PACKAGES if not (shutil.which(need) or os.path.exists(need))]
-    install = ["apt-get", "install", "-y", "--no-install-recommends"]
-    install += [HOST_PACKAGES[need] for need in absent]
-    if absent and (os.geteuid() or not shutil.which("apt-get")):
-        sys.exit(f"First run as root, on Debian or Ubuntu: {shlex.join(install)}")
-    if absent:
-        output_of("apt-get", "update")
-        output_of(*install, env=os.environ | {"DEBIAN_FRONTEND": "noninteractive"})
 
 
 def fetch_guest_tools(mirror):
@@ -163,7 +153,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mirror", help="a Debian mirror with bullseye (default: apt's own)")
     arguments = parser.parse_args()
-    install_host_packages()
+    install_packages(HOST_PACKAGES)
     if not (GUEST_TOOLS / "vmlinuz").exists():
         fetch_guest_tools(arguments.mirror)
     with tempfile.TemporaryDirectory() as work:
