@@ -380,3 +380,11 @@ def test_a_dataset_outlasts_its_table_of_iterators(make):
 def test_a_bad_epoch_timeout_is_named(make, timeout):
     with pytest.raises(safeclient.InvalidArgumentError, match="epoch_timeout"):
         make(epoch_timeout=timeout)
+
+
+def test_a_signal_handler_can_save_the_state_while_its_thread_holds_the_mutex(make):
+    dataset = make()
+    list(dataset)
+    expected = dataset.state_dict(8, False)
+    with dataset._coordinator.barrier.state.lock():
+        assert dataset.state_dict(8, False) == expected

@@ -13,6 +13,7 @@ Invariants:
   another rank turns out to be reading it: then the dropper's next iterator takes it.
 """
 
+import contextlib
 import json
 import logging
 import mmap
@@ -25,6 +26,7 @@ from safeclient._errors import (
     NoProgressError,
     SafeClientError,
     releasing_frames,
+    suppress,
 )
 from safeclient._os.wait import Deadline, polls
 from safeclient.streaming._compat.dataloader import IteratorId
@@ -38,6 +40,7 @@ FIRST_PLAN_BYTE = FIRST_FREE_BYTE
 _FIRST_RANK_BYTE = 1 << 16
 _FIRST_SLOT_BYTE = 1 << 32
 _POLL_SECONDS, _SECONDS_BETWEEN_LOCKS = 0.003, 0.05
+_SECONDS_TO_WAIT_FOR_A_READ = 1.0
 _SECONDS_BEFORE_A_WARNING = 120.0
 # A rank that only peeks at an epoch has gone on to the next by then.
 _SECONDS_BEFORE_GOING_BACK = 5.0
@@ -98,7 +101,7 @@ class EpochBarrier:
     @property
     @releasing_frames
     def checkpoint(self) -> bytes:
-        with self.state.lock():
+        with self._lock_to_read():
             return bytes(self.state["checkpoint"][0])
 
     @releasing_frames
@@ -111,7 +114,7 @@ class EpochBarrier:
     @property
     @releasing_frames
     def next_epoch(self) -> int:
-        with self.state.lock():
+        with self._lock_to_read():
             slots = self._own_slots()
             return self._anchor(slots[slots["assigned"]])[1]
 
@@ -193,6 +196,12 @@ class EpochBarrier:
             f"Gave up waiting for local rank {late} to start the epoch, after {timeout:g} s "
             f"(epoch_timeout). {_RULE}"
         )
+
+    def _lock_to_read(self) -> contextlib.AbstractContextManager[object]:
+        """A signal handler that saves a checkpoint may have interrupted the mutex's holder."""
+        with suppress(NoProgressError):
+            return self.state.lock(timeout=_SECONDS_TO_WAIT_FOR_A_READ)
+        return contextlib.nullcontext()
 
     def _live_slot(self, iterator: IteratorId) -> Any:
         index = self._find(iterator)
