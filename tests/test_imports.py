@@ -37,3 +37,21 @@ def test_every_package_that_we_import_is_declared():
     for_users = project[project.index("dependencies = [") : project.index("\ndemo = ")]
     declared = set(re.findall(r'"([\w-]+)', for_users)) | {"safeclient", "_safeclient_agent"}
     assert {DISTRIBUTIONS.get(name, name) for name in packages} - declared == set()
+
+
+def test_a_name_may_first_be_used_at_exit_or_beside_a_fork(scripted):
+    at_exit = "import atexit; atexit.register(lambda: safeclient.S3Fetcher().put('s3://b/k', b'x'))"
+    loaded_by(at_exit)
+    assert [request.body for request in scripted.requests] == [b"x"]
+    beside_a_fork = """
+import os, signal, sys, threading, safeclient
+importing = threading.Event()
+sys.addaudithook(lambda event, args: event == "import" and args[0] == "boto3" and importing.set())
+threading.Thread(target=lambda: safeclient.S3Fetcher).start()
+importing.wait()
+if not os.fork():
+    signal.alarm(30)
+    os._exit(not safeclient.S3Fetcher)
+sys.exit(os.wait()[1])
+"""
+    subprocess.run([sys.executable, "-W", "ignore", "-c", beside_a_fork], check=True, timeout=90)

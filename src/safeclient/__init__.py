@@ -1,5 +1,6 @@
 """Safe, bounded and fast S3 for PyTorch training."""
 
+import concurrent.futures.thread  # noqa: F401  # boto3 needs it, and it cannot be imported at exit
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ from safeclient._errors import (
     SafeClientError,
     TransferError,
 )
+from safeclient._os import fork as _fork
 
 # Each is imported on first use, so that a program loads only what it asks for.
 _MODULES = {
@@ -46,7 +48,8 @@ else:
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:
             raise AttributeError(f"module 'safeclient' has no attribute {name!r}")
-        found = getattr(importlib.import_module(f"safeclient.{_MODULES[name]}"), name)
+        with _fork.delay_fork(_fork.LONGEST_FORK):  # a child would inherit the import's lock
+            found = getattr(importlib.import_module(f"safeclient.{_MODULES[name]}"), name)
         return globals().setdefault(name, found)
 
 

@@ -6,6 +6,7 @@ raise it again in the training process.
 
 import functools
 import itertools
+import signal
 import threading
 import traceback
 from collections.abc import Callable
@@ -27,6 +28,11 @@ class SafeClientError(Exception):
     code: str | None = None
     """The store's name for the failure, such as "NoSuchKey"."""
     errno: int | None = None
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*arguments)
+        if len(arguments) > 1 and isinstance(self, OSError) and isinstance(arguments[0], int):
+            self.errno = arguments[0]
 
 
 class InvalidArgumentError(SafeClientError, ValueError):
@@ -84,6 +90,7 @@ class ProbeError(SafeClientError, RuntimeError):
 for _public in [each for name, each in globals().items() if name.endswith("Error")]:
     _public.__module__ = "safeclient"
 
+_USUAL_SIGNALS = (signal.SIGALRM, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _BY_ERRNO: dict[int | None, type[SafeClientError]] = {
     ENOENT: NotFoundError,
     **dict.fromkeys([EACCES, EPERM, EROFS], AccessDeniedError),
@@ -115,7 +122,9 @@ def _handles_signal(caller: FrameType, called: FrameType) -> bool:
     for value in called.f_locals.values():
         if value is caller or (type(value) is tuple and any(each is caller for each in value[-1:])):
             return True
-    return False
+    # It may have deleted its arguments.
+    handlers = map(signal.getsignal, _USUAL_SIGNALS)
+    return any(getattr(handler, "__code__", None) is called.f_code for handler in handlers)
 
 
 def raise_if_interrupt(error: BaseException) -> None:

@@ -28,3 +28,12 @@ def test_a_pipe_or_a_folder_is_refused_at_once(tmp_path):
     for source in tmp_path / "pipe", tmp_path:
         with pytest.raises(safeclient.SafeClientError, match=r"regular file|directory"):
             safeclient.download_file(source, tmp_path / "copy")
+
+
+def test_a_log_that_grows_is_copied_as_it_was(tmp_path):
+    (path := tmp_path / "log").write_bytes(b"1" * 2**21)
+    with RangeReader(requests_of(local_files).context_for(str(path))) as reader:
+        reader.open()
+        with open(path, "ab") as log:
+            log.write(b"more")
+        assert reader.read_all() == b"1" * 2**21

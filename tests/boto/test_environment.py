@@ -187,5 +187,5 @@ def test_pickles_of_the_first_release_load():
         == fetcher._endpoint.credentials(Deadline(1)).access_key
         == ACCESS_KEY
     )
-    assert fetcher._requests.origin(URL).name == f"{DEAD_ENDPOINT}\0bucket\0key"
+    assert fetcher._request_factory.origin(URL).name == f"{DEAD_ENDPOINT}\0bucket\0key"
     assert fetcher._endpoint.settings.checksums

@@ -90,14 +90,14 @@ def test_the_commands_work_beside_a_running_job(cache, run):
 def test_warm_fills_from_a_prefix_and_stops_when_full(scripted, cache, run):
     scripted.put("data/", b"")
     urls = [scripted.put(f"data/{number:03}", bytes(10 * KIB)) for number in range(150)]
-    status, text = run("warm", cache.directory, "s3://bucket/data/")
+    status, text = run("warm", cache.directory, "s3://bucket/data/", "--concurrency=1")
     assert status == 0
     assert "the cache is full" in text
     stats = cache.stats()
     assert (stats.evictions, stats.limit) == (0, cache.limit)
     assert stats.bytes > 0.9 * cache.limit
     scripted.forget()
-    assert all(map(S3Fetcher(cache=cache).get, urls[: stats.entries - 64]))
+    assert all(map(S3Fetcher(cache=cache).get, urls[: stats.entries - 1]))
     assert scripted.requests == []
 
 

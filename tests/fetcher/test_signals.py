@@ -10,6 +10,7 @@ import time
 import pytest
 
 import safeclient
+from safeclient._os.thread_pool import Task
 from testbed import faults
 from tests.data import noise
 from tests.interrupts import interrupt_at_each_step, press_ctrl_c, ring_alarm
@@ -123,3 +124,29 @@ def test_time_spent_suspended_is_no_stall(scripted, new_fetcher, waits_for):
         assert job.exitcode == 0
     finally:
         job.kill()
+
+
+def test_a_handlers_upload_is_not_cancelled_with_the_job_below_it(scripted):
+    def job():
+        task.scope.cancelled = True
+        safeclient.S3Fetcher().put("s3://bucket/saved", b"state")
+
+    (task := Task(job)).join().result()
+    assert [request.body for request in scripted.requests] == [b"state"]
+
+
+def test_a_handler_that_deletes_its_arguments_is_known(scripted):
+    def ring(number, frame):
+        del number, frame
+        raise TimeoutError("the handler's own")
+
+    def read():
+        signal.signal(signal.SIGALRM, ring)
+        fetcher.get(url)
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        with pytest.raises(TimeoutError, match="handler's own"):
+            fetcher.get(url)
+
+    url, fetcher = scripted.put("key", SMALL), safeclient.S3Fetcher()
+    scripted.then(None, faults.silence())
+    in_child(read)

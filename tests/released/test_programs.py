@@ -70,7 +70,7 @@ def test_stored_pickles_still_load(version):
     keys = {"aws_access_key_id": "id", "aws_secret_access_key": "dummy-secret"}
     alike = safeclient.S3Fetcher("http://127.0.0.1:9", None, "eu-west-1", False, True, 7, **keys)
     settings = dataclasses.replace(alike._endpoint.settings, direct=False, verify=False)
-    assert (things["fetcher"]._endpoint.settings, things["fetcher"]._requests.timeout) == (
+    assert (things["fetcher"]._endpoint.settings, things["fetcher"]._request_factory.timeout) == (
         settings,
         7,
     )

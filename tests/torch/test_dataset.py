@@ -3,6 +3,7 @@ import io
 import tarfile
 import threading
 import tracemalloc
+from unittest import mock
 
 import pytest
 
@@ -200,3 +201,15 @@ def test_batches_are_freed_with_the_collector_off(scripted, monkeypatch):
 def test_a_wrong_type_is_named(wrong):
     with pytest.raises(safeclient.InvalidArgumentError, match=f"{next(iter(wrong))} must be"):
         S3Dataset(**{"urls": ["s3://bucket/key"]} | wrong)
+
+
+def test_a_fetcher_may_be_a_subclass_or_a_mock(scripted):
+    class Counting(safeclient.S3Fetcher):
+        def get_many(self, urls, concurrency=16):
+            self._requests = len(urls)
+            return super().get_many(urls, concurrency)
+
+    asked = ["s3://bucket/absent", scripted.put("key", b"data")]
+    assert Forgiving(asked, False, Counting()).__getitems__([0, 1]) == [None, b"data"]
+    fake = mock.Mock(spec=safeclient.S3Fetcher, **{"get_many.return_value": [b"a", b"b"]})
+    assert S3Dataset(asked, fetcher=fake).__getitems__([0, 1]) == [b"a", b"b"]

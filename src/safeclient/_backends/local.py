@@ -3,6 +3,7 @@
 import datetime
 import email.utils
 import io
+import mmap
 import os
 import re
 import stat
@@ -83,13 +84,16 @@ class _FileBody:
             if not stat.S_ISREG(status.st_mode):
                 self.close()
                 raise context.error(InvalidArgumentError, "it is not a regular file")
-            # What the kernel makes up, as in /proc, has no size until it is read.
-            self._whole = None if status.st_size else self._file.readall()
+            # What the kernel makes up, as in /proc, has no true size until it is read.
+            is_made_up = not status.st_blocks and status.st_size <= mmap.PAGESIZE
+            self._whole = self._file.readall() if is_made_up else None
         except OSError as error:
             raise self._failure(error) from None
         size = status.st_size if self._whole is None else len(self._whole)
         modified = email.utils.formatdate(status.st_mtime, usegmt=True)
         self.version = Version(size, _etag(status), modified)
+        if request.version and _is_still(request.version, status):
+            self.version, size = request.version, request.version.size
         self.end = size if request.end is None else min(request.end, size)
 
     def read(self, stall: Deadline) -> bytes:
@@ -103,7 +107,7 @@ class _FileBody:
                 now = os.fstat(self._file.fileno())
             except OSError as error:
                 raise self._failure(error) from None
-            if _etag(now) != self.version.etag:
+            if not _is_still(self.version, now):
                 raise self._context.error(ObjectChangedError, "it was written to while being read")
         self._position += len(piece)
         return piece
@@ -117,6 +121,12 @@ class _FileBody:
 
 def _etag(status: os.stat_result) -> str:
     return f"{status.st_ino:x}-{status.st_mtime_ns:x}-{status.st_size:x}"
+
+
+def _is_still(version: Version, status: os.stat_result) -> bool:
+    """A file that has grown is taken for a log, and is read up to the size first seen."""
+    has_grown = status.st_size > version.size and version.etag.startswith(f"{status.st_ino:x}-")
+    return has_grown or _etag(status) == version.etag
 
 
 def _walk(folder: str, start: str = "") -> Iterator[ObjectInfo]:

@@ -14,18 +14,18 @@ from safeclient._util.text import printable
 K = TypeVar("K")
 T = TypeVar("T")
 
+_AHEAD = 2000  # enough to give a progress bar its total, and to go on past a large object
+
 
 class Batch:
     def __init__(self, would_fail_the_rest: tuple[type[Exception], ...], console: Console) -> None:
         self.succeeded = self.failed = 0
         self._fatal, self._console = would_fail_the_rest, console
 
-    def run(
-        self, job: Callable[[K], T], keys: Iterable[K], concurrency: int, ahead: int
-    ) -> Iterator[T]:
+    def run(self, job: Callable[[K], T], keys: Iterable[K], concurrency: int) -> Iterator[T]:
         window = Window(job, concurrency, stop_at=self._fatal)
         # Closing waits, so that each download removes its partial file.
-        with contextlib.closing(fetch_in_order(window, keys, ahead, wait_at_close=True)) as tasks:
+        with contextlib.closing(fetch_in_order(window, keys, _AHEAD, wait_at_close=True)) as tasks:
             for task in tasks:
                 if isinstance(task.error, Cancelled):
                     continue  # by a later one's failure, which comes in its turn

@@ -142,8 +142,7 @@ def _warm(arguments: argparse.Namespace) -> int:
         bar = progress.add_task("Warming", total=len(listed) if listed else None)
         urls = itertools.takewhile(lambda _: not warmer.is_full, listed or _under(prefix, fetcher))
         batch = Batch(_WOULD_FAIL_THE_REST, progress.console)
-        # Not far ahead, so that it is the first objects that fill the cache.
-        for _ in batch.run(add, urls, arguments.concurrency, ahead=2 * arguments.concurrency):
+        for _ in batch.run(add, urls, arguments.concurrency):
             progress.update(bar, completed=batch.succeeded + batch.failed + 1)
     if not batch.succeeded + batch.failed:
         raise NotFoundError(f"there are no objects in {source}")

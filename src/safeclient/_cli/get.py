@@ -33,7 +33,6 @@ from safeclient._transfer import download
 from safeclient._util.sizes import format_size
 
 _AT_ONCE = 16
-_AHEAD = 2000  # enough to give the bar a total, and to go on past a large object
 _WOULD_FAIL_THE_REST = (CredentialsError, NoProgressError, NoSpaceError)
 
 
@@ -83,9 +82,7 @@ def run(arguments: argparse.Namespace) -> int:
 
         advance = functools.partial(progress.advance, bar)
         batch = Batch(_WOULD_FAIL_THE_REST, console)
-        sizes = batch.run(
-            lambda c: _copy(fetcher, c, advance), map(add_to_total, copies), _AT_ONCE, _AHEAD
-        )
+        sizes = batch.run(lambda c: _copy(fetcher, c, advance), map(add_to_total, copies), _AT_ONCE)
         total = sum(sizes)
     if files := batch.succeeded:
         print(f"Copied {files:,} file{'s' * (files != 1)}, {format_size(total)}.")

@@ -6,6 +6,7 @@ import functools
 import io
 import operator
 import os
+import stat
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -22,6 +23,7 @@ from safeclient._errors import (
 from safeclient._fetcher.origin import BackendOrigin
 from safeclient._os.fork import ProcessLocal
 from safeclient._os.thread_pool import MOST_THREADS, Task
+from safeclient._os.wait import shielded
 from safeclient._os.window import Window, fetch_in_order
 from safeclient._request.context import RequestContext
 from safeclient._request.metrics import FetcherStats, Metrics
@@ -59,21 +61,22 @@ class Requests:
 
 
 def requests_of(fetcher: "BaseFetcher") -> Requests:
-    return fetcher._requests  # noqa: SLF001
+    return fetcher._request_factory  # noqa: SLF001
 
 
 class BaseFetcher:
     """Safe to share between threads, to fork, and to call from a signal handler."""
 
     def __init__(self, backend: Backend, timeout: float = 60, cache: Cache | None = None) -> None:
-        self._requests, self._backend = Requests(backend, timeout), backend
-        self._cache, self._store = cache, store_of(cache) if cache else None
+        self._request_factory, self._backend = Requests(backend, timeout), backend
+        self._cache, self._cache_store = cache, store_of(cache) if cache else None
 
     @property
     def cache(self) -> Cache | None:
         return self._cache
 
     @releasing_frames
+    @shielded
     def get(self, url: str, start: int | None = None, end: int | None = None) -> bytes:
         """The object's bytes, or `bytes[start:end]`. A range is read from a cache, never added."""
         if start is None and end is None:
@@ -81,6 +84,7 @@ class BaseFetcher:
         return self._read_slices(url, [(start, end)])[0]
 
     @releasing_frames
+    @shielded
     def get_ranges(self, url: str, ranges: Iterable[Slice]) -> list[bytes]:
         """`bytes[start:end]` for each pair, all of one version of the object.
 
@@ -100,6 +104,7 @@ class BaseFetcher:
         self, urls: Iterable[str], concurrency: int = 16, *, return_exceptions: bool
     ) -> Generator[bytes | SafeClientError, None, None]: ...
 
+    @shielded
     def get_many(
         self, urls: Iterable[str], concurrency: int = 16, *, return_exceptions: bool = False
     ) -> Generator[bytes | SafeClientError, None, None]:
@@ -120,25 +125,27 @@ class BaseFetcher:
         return _outcomes(fetch_in_order(window, urls, concurrency), as_values)
 
     @releasing_frames
+    @shielded
     def download_file(self, remote: AnyPath, local: AnyPath, timeout: float | None = None) -> None:
         """Save an object as `local`: whole, or not at all.
 
         Makes parent folders, and replaces an existing file. The cache is not used.
         """
-        context = self._requests.context_for(check_path("remote", remote), timeout)
+        context = self._request_factory.context_for(check_path("remote", remote), timeout)
         download.save(context, check_path("local", local))
 
     def local_path(self, url: str) -> contextlib.AbstractContextManager[Path]:
         """The object as a file in the cache, which is not evicted inside the `with` block."""
-        if self._store is None:
+        if self._cache_store is None:
             raise InvalidArgumentError(
                 f"local_path needs a cache: {type(self).__name__}"
                 "(cache=safeclient.Cache(directory, limit))"
             )
-        origin = self._requests.origin(url)
-        return self._store.pin(origin.name, origin, self._requests.timeout)
+        origin = self._request_factory.origin(url)
+        return self._cache_store.pin(origin.name, origin, self._request_factory.timeout)
 
     @releasing_frames
+    @shielded
     def open(self, url: str) -> io.BufferedReader:
         """A seekable binary file that reads ahead. The cache is not used.
 
@@ -147,30 +154,34 @@ class BaseFetcher:
         return io.BufferedReader(ObjectReader(self._contexts(url)), 64 * 1024)
 
     @releasing_frames
+    @shielded
     def stat(self, url: str) -> ObjectInfo:
-        context, modified = self._requests.context_for(url), None
+        context, modified = self._request_factory.context_for(url), None
         version = current_version(context)
         with suppress(ValueError):
             modified = email.utils.parsedate_to_datetime(version.modified)
         return ObjectInfo(str(context.url), version.size, version.etag.strip('"'), modified)
 
     @releasing_frames
+    @shielded
     def put(self, url: str, data: bytes | bytearray | memoryview) -> None:
         """Store `data`, in parts where it is large. A failure leaves no parts behind."""
         try:
             view = memoryview(data)
         except TypeError:
             raise InvalidArgumentError(f"put takes bytes, not {type(data).__name__}") from None
-        flat = view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
-        self._upload(url, UploadSource(len(flat), lambda count, at: flat[at : at + count]))
+        # Released, or the caller could not close its mmap while an error is on its way.
+        with view, view.cast("B") if view.c_contiguous and view.nbytes else _copied(view) as flat:
+            self._upload(url, UploadSource(len(flat), lambda count, at: flat[at : at + count]))
 
     @releasing_frames
+    @shielded
     def upload_file(self, local: AnyPath, url: str) -> None:
         """Store a file, in parts where it is large. A failure leaves no parts behind."""
         path = check_path("local", local)
         self._backend.parse(url)
         try:
-            if os.path.exists(path) and not os.path.isfile(path):
+            if not stat.S_ISREG(os.stat(path).st_mode):
                 raise InvalidArgumentError(f"cannot upload {path!r}: it is not a regular file")
             with open(path, "rb") as file:
                 size = os.fstat(file.fileno()).st_size
@@ -180,31 +191,31 @@ class BaseFetcher:
 
     def stats(self) -> FetcherStats:
         """What this fetcher has done in this process. A worker counts from zero."""
-        return self._requests.metrics.get().stats()
+        return self._request_factory.metrics.get().stats()
 
     def _contexts(self, url: str, as_prefix: bool = False) -> Callable[[], Context]:
-        return functools.partial(self._requests.context, self._backend.parse(url, as_prefix))
+        return functools.partial(self._request_factory.context, self._backend.parse(url, as_prefix))
 
     def _read(self, url: str) -> bytes:
         parsed = self._backend.parse(url)
-        if self._store is None:
-            return download.read(self._requests.context(parsed))[0]
+        if self._cache_store is None:
+            return download.read(self._request_factory.context(parsed))[0]
         name = self._backend.cache_name(parsed)
-        if (data := self._store.peek(name)) is not None:
+        if (data := self._cache_store.peek(name)) is not None:
             return data
-        origin = BackendOrigin(self._requests.context(parsed))
-        return self._store.get(name, origin, self._requests.timeout)
+        origin = BackendOrigin(self._request_factory.context(parsed))
+        return self._cache_store.get(name, origin, self._request_factory.timeout)
 
     def _read_slices(self, url: str, ranges: Iterable[Slice]) -> list[bytes]:
         parsed, slices = self._backend.parse(url), [_checked(each) for each in ranges]
         if not slices:
             return []
         name = self._backend.cache_name(parsed)
-        cached = self._store and self._store.peek_slices(name, slices)
-        return cached or read_slices(self._requests.context(parsed), slices)
+        cached = self._cache_store and self._cache_store.peek_slices(name, slices)
+        return cached or read_slices(self._request_factory.context(parsed), slices)
 
     def _upload(self, url: str, source: UploadSource) -> None:
-        name, store = self._backend.cache_name(self._backend.parse(url)), self._store
+        name, store = self._backend.cache_name(self._backend.parse(url)), self._cache_store
         try:
             self._backend.upload(self._contexts(url), source)
             if store:
@@ -227,6 +238,10 @@ def _outcomes(
         for task in tasks:
             is_value = errors_as_values and isinstance(task.error, SafeClientError)
             yield task.take_error() if is_value else task.result()  # type: ignore[misc]
+
+
+def _copied(view: memoryview) -> memoryview:
+    return memoryview(view.tobytes())
 
 
 def _checked(pair: Any) -> Slice:

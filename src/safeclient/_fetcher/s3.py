@@ -72,7 +72,7 @@ class S3Fetcher(BaseFetcher):
     def __getstate__(self) -> dict[str, Any]:
         settings = self._endpoint.settings
         plain = vars(settings) | {"keys": settings.keys and tuple(settings.keys[:3])}
-        timeout = self._requests.timeout
+        timeout = self._request_factory.timeout
         return {"version": 2, "settings": plain, "timeout": timeout, "cache": self._cache}
 
     def __setstate__(self, state: dict[str, Any] | tuple[Settings, float, Cache | None]) -> None:
@@ -93,7 +93,7 @@ class S3Fetcher(BaseFetcher):
         Makes parent folders, and replaces an existing file. The cache is not used.
         """
         source = self if is_s3(check_path("remote", remote)) else local_files
-        seconds = self._requests.timeout if timeout is None else timeout
+        seconds = self._request_factory.timeout if timeout is None else timeout
         BaseFetcher.download_file(source, remote, local, seconds)
 
 

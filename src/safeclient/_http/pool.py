@@ -49,7 +49,7 @@ class _Pool:
         self._idle[connection] = True
         if now > self._reaping_until and len(self._idle) > 1:
             self._reaping_until = now + _LONGEST_IDLE
-            thread_pool.start(self._reap)
+            thread_pool.start(self._reap, urgent=True)
 
     def close_inherited(self) -> None:
         for connection in filter(None, [reference() for reference in self._open.copy()]):

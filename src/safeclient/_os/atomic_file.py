@@ -22,6 +22,7 @@ from safeclient._errors import InvalidArgumentError, from_os_error, raise_if_int
 from safeclient._os.file_locks import Descriptor, lock_excludes, try_lock_if_supported
 from safeclient._os.node import lock_scope
 from safeclient._os.partial_files import (
+    STAGED_FILE,
     STAGING_AREA,
     is_named,
     partial_path,
@@ -119,7 +120,7 @@ def staging(folder: str, label: str) -> Iterator[str]:
 
 
 def is_staged(path: str | os.PathLike[str]) -> bool:
-    return os.fspath(path).split("/")[-3:-2] == [STAGING_AREA]
+    return bool(STAGED_FILE.search(os.fspath(path)))
 
 
 def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:

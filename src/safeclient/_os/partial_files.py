@@ -17,6 +17,9 @@ from safeclient._os.node import is_stale, lock_scope
 
 STAGING_AREA = ".safeclient-staging"
 PARTIAL_NAME = re.compile(r"\.[0-9a-f]{24}\.([0-9a-f]{12})\.part")
+STAGED_FILE = re.compile(
+    rf"(^|/){re.escape(STAGING_AREA)}/\.[0-9a-f]{{24}}\.[0-9a-f]{{12}}\.d/[^/]+$"
+)
 # A folder can hold a million samples, so listing it gets a fixed share of the time.
 _LONGEST_SWEEP = 0.1
 _SHARE_OF_TIME = 0.01

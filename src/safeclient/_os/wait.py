@@ -7,10 +7,15 @@ Invariants:
 - Threads share a deadline without a lock. A lost update moves it by one look at most.
 """
 
+import functools
 import math
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 SLICE = 0.2
 PROGRESS_BYTES = 64 * 1024
@@ -25,10 +30,10 @@ class Cancelled(Exception):
 class CancelScope:
     """Cancelling it ends the waits of the code that runs in it, or in a scope made there."""
 
-    __slots__ = ("cancelled", "parent")
+    __slots__ = ("cancelled", "parent", "shields")
 
-    def __init__(self, parent: "CancelScope | None") -> None:
-        self.parent, self.cancelled = parent, False
+    def __init__(self, parent: "CancelScope | None", shields: bool = False) -> None:
+        self.parent, self.cancelled, self.shields = parent, False, shields
 
 
 class _Current(threading.local):
@@ -41,8 +46,24 @@ current = _Current()
 def is_cancelled() -> bool:
     scope = current.scope
     while scope and not scope.cancelled:
-        scope = scope.parent
+        scope = None if scope.shields else scope.parent
     return scope is not None
+
+
+def shielded(method: Callable[P, T]) -> Callable[P, T]:
+    """For a public call, which a signal handler may make on top of a cancelled job."""
+
+    @functools.wraps(method)
+    def wrapper(*arguments: P.args, **named: P.kwargs) -> T:
+        outer = current.scope
+        try:
+            if outer and threading.get_ident() == threading.main_thread().ident:
+                current.scope = CancelScope(outer, shields=True)
+            return method(*arguments, **named)
+        finally:
+            current.scope = outer
+
+    return wrapper
 
 
 def check_cancelled() -> None:

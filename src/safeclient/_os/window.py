@@ -113,6 +113,8 @@ class Window(Generic[K, T]):
         """Wait for the oldest job."""
         self._restart_after_fork()
         self._resume_postponed()
+        if len(self) > self.concurrency and self._lanes:
+            self._tasks[0].wait(1.0)  # running it here would be one too many at once
         while isinstance(self._tasks[0].join().error, NoRoom):
             self._tasks[0] = self._submit(self.keys[0], 0)
         return self._pop()

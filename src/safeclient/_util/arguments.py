@@ -15,15 +15,20 @@ def wrong_type(name: str, wanted: str, value: object) -> InvalidArgumentError:
     return InvalidArgumentError(f"{name} must be {wanted}, not {type(value).__name__}")
 
 
+def _is_unset(value: object) -> bool:
+    """As from `training and augment`, or from an empty variable."""
+    return value is None or value is False or (isinstance(value, str) and not value)
+
+
 def check_optional(name: str, value: T, kind: Any, wanted: str) -> T:
-    if value is None or isinstance(value, kind):
+    if isinstance(value, kind) or _is_unset(value):
         return value
     raise wrong_type(name, wanted, value)
 
 
 def check_flag(name: str, value: Any) -> bool:
     is_number = isinstance(value, numbers.Integral) or getattr(value, "shape", None) == ()
-    if value is None or (is_number and value in (True, False)):
+    if _is_unset(value) or (is_number and value in (True, False)):
         return bool(value)
     raise wrong_type(name, "True or False", value)
 

@@ -1,15 +1,15 @@
 """A map-style dataset with one S3 object for each sample."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from safeclient._errors import InvalidArgumentError, NotFoundError, SafeClientError
-from safeclient._fetcher.base import requests_of
-from safeclient._fetcher.s3 import S3Fetcher
+from safeclient._fetcher.base import Requests, requests_of
+from safeclient._fetcher.s3 import S3Fetcher, default_fetcher
 from safeclient._shared_list.shared_list import SharedList
 from safeclient._util.arguments import check_flag, check_optional, wrong_type
 
@@ -60,7 +60,7 @@ class S3Dataset(Dataset[Any]):
         if isinstance(self._labels, SharedList) and len(self._labels) != len(self.urls):
             raise InvalidArgumentError(f"{len(self._labels)} labels for {len(self.urls)} URLs")
         if self.urls:
-            requests_of(self.fetcher).prepare_for_workers(self.urls[0])
+            _requests(self.fetcher).prepare_for_workers(self.urls[0])
 
     @classmethod
     def from_prefix(
@@ -111,8 +111,7 @@ class S3Dataset(Dataset[Any]):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         count = len(self.urls)  # a subclass may have more items than URLs
         urls = [self.urls[index] for index in indices if index < count]
-        at_once = max(min(len(urls), _MOST_AT_ONCE), 1)
-        outcomes = self.fetcher.get_many(urls, at_once, return_exceptions=True)
+        outcomes = _outcomes(self.fetcher, urls)
         items = []
         try:
             # Through `self[index]`, so that a subclass's `__getitem__` is not passed over.
@@ -125,8 +124,33 @@ class S3Dataset(Dataset[Any]):
         return items
 
 
+def _outcomes(
+    fetcher: S3Fetcher, urls: list[str]
+) -> Generator[bytes | SafeClientError, None, None]:
+    """Each object's bytes or error. A subclass may catch the error, and want the rest."""
+    at_once, done = max(min(len(urls), _MOST_AT_ONCE), 1), 0
+    if getattr(fetcher.get_many, "__func__", None) is S3Fetcher.get_many:
+        yield from fetcher.get_many(urls, at_once, return_exceptions=True)
+        return
+    while done < len(urls):  # the user's own `get_many` may not take that argument
+        try:
+            for data in fetcher.get_many(urls[done:], at_once):
+                done += 1
+                yield data
+        except SafeClientError as error:
+            done += 1
+            yield copy.copy(error)
+
+
 def _fetcher_or_default(fetcher: S3Fetcher | None) -> S3Fetcher:
-    return check_optional("fetcher", fetcher, S3Fetcher, "an S3Fetcher") or S3Fetcher()
+    """A wrapper or a mock will do."""
+    if fetcher and not (hasattr(fetcher, "get_many") or hasattr(fetcher, "local_path")):
+        raise wrong_type("fetcher", "an S3Fetcher", fetcher)
+    return fetcher or S3Fetcher()
+
+
+def _requests(fetcher: S3Fetcher) -> Requests:
+    return requests_of(fetcher if issubclass(type(fetcher), S3Fetcher) else default_fetcher())
 
 
 def _shared(labels: Iterable[Any], urls: Sequence[str]) -> SharedList[Any]:
@@ -142,7 +166,7 @@ def _shared(labels: Iterable[Any], urls: Sequence[str]) -> SharedList[Any]:
 
 
 def _checked(fetcher: S3Fetcher, urls: Iterable[str]) -> Iterator[str]:
-    parse = requests_of(fetcher).backend.parse
+    parse = _requests(fetcher).backend.parse
     return (url for url in urls if parse(url))
 
 
@@ -151,6 +175,6 @@ def _listed(fetcher: S3Fetcher, prefix: str, suffix: str | tuple[str, ...]) -> I
     urls = (info.url for info in fetcher.list(prefix))
     wanted = (url for url in urls if url.lower().endswith(endings) and not url.endswith("/"))
     # Ranks must agree on the order.
-    backend = requests_of(fetcher).backend
+    backend = _requests(fetcher).backend
     in_order = backend.lists_in_order(backend.parse(prefix, as_prefix=True))
     return wanted if in_order else iter(sorted(wanted))

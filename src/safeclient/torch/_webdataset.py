@@ -2,7 +2,7 @@
 
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._fetcher.webdataset_scheme import Handler
-from safeclient._util.arguments import check_optional
+from safeclient._util.arguments import wrong_type
 
 
 def install_webdataset(fetcher: S3Fetcher | None = None) -> None:
@@ -12,7 +12,9 @@ def install_webdataset(fetcher: S3Fetcher | None = None) -> None:
     """
     import webdataset  # noqa: F401  # optional, even where torch is installed
 
-    chosen = check_optional("fetcher", fetcher, S3Fetcher, "an S3Fetcher") or S3Fetcher()
+    if fetcher and not hasattr(fetcher, "open"):
+        raise wrong_type("fetcher", "an S3Fetcher", fetcher)
+    chosen = fetcher or S3Fetcher()
     Handler(lambda: chosen).install()
 
 

@@ -87,7 +87,7 @@ def test_namespaces_keep_tenants_apart_in_one_cache(scripted, tmp_path):
         with fetcher.local_path(url) as path:
             assert path.read_bytes() == fetcher.get(url) == fetcher.get(url, 0) == name.encode() * 2
     assert not scripted.requests
-    assert tenants["none"]._requests.origin(url).name == f"{scripted.endpoint}\0bucket\0key"
+    assert tenants["none"]._request_factory.origin(url).name == f"{scripted.endpoint}\0bucket\0key"
     for bad in ["", "a\0b", 5]:
         with pytest.raises(safeclient.InvalidArgumentError, match="cache_namespace"):
             safeclient.S3Fetcher(cache_namespace=bad)

@@ -1,3 +1,6 @@
+import mmap
+import time
+
 import botocore.exceptions
 import pytest
 
@@ -95,3 +98,19 @@ def test_a_completion_may_outlast_the_timeout_while_it_sends_spaces(scripted):
     target = fetcher._endpoint, requests_of(fetcher).context_for("s3://bucket/key")
     assert perform(*target, "complete_multipart_upload", Key="key", UploadId="1")["Key"] == "key"
     assert len(scripted.requests) == 1
+
+
+def test_a_failed_put_lets_go_of_the_callers_buffer(scripted):
+    scripted.always(faults.error(403, "AccessDenied"))
+    with pytest.raises(safeclient.AccessDeniedError), mmap.mmap(-1, 1000) as memory:
+        safeclient.S3Fetcher().put("s3://bucket/key", memory)
+
+
+def test_time_spent_sending_counts_against_the_timeout(scripted):
+    scripted.always(faults.error(503, "SlowDown"))
+    fetcher = safeclient.S3Fetcher(timeout=1.5)
+    events = fetcher._endpoint.client("bucket", 1.5).meta.events
+    events.register("before-send.s3", lambda **_: time.sleep(1))
+    with pytest.raises(safeclient.NoProgressError):
+        fetcher.put("s3://bucket/key", b"data")
+    assert len(scripted.requests) <= 3

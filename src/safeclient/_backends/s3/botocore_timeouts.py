@@ -54,6 +54,8 @@ class _TimedReader(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         timer: ReadTimer = _current.timer
+        if not timer.deadline:
+            timer.call_deadline.count_gap()  # connecting and sending block for longer than a slice
         deadline = timer.deadline = timer.deadline or Deadline(timer.seconds)
         while (left := deadline.left()) > 0 and not is_cancelled():
             timer.call_deadline.left()  # so that this wait is not taken for a suspension

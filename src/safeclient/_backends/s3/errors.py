@@ -1,6 +1,5 @@
 """S3's error replies, sorted by what can be done about them. No I/O here."""
 
-import contextlib
 import email.utils
 import html
 import re
@@ -75,8 +74,8 @@ class ErrorResponse(RequestFailure):
         # A server may put anything there, an echo of the request's token included.
         self.status, self.code = status, code if re.fullmatch(r"[\w.]{1,64}", code) else None
         self.region = headers.get("x-amz-bucket-region") or fields.get("Region")
-        with contextlib.suppress(ValueError):
+        with _errors.suppress(ValueError):
             date = email.utils.parsedate_to_datetime(headers.get("date", ""))
             self.server_time = date.timestamp()
-        with contextlib.suppress(ValueError):
+        with _errors.suppress(ValueError):
             self.retry_after = int(headers.get("retry-after", "")[:6])
