@@ -6,7 +6,6 @@ import itertools
 import os
 import pickle
 import signal
-import socket
 import threading
 import time
 
@@ -100,10 +99,7 @@ def test_the_first_use_in_a_process_and_of_a_prefetched_object_can_be_interrupte
 
 @pytest.mark.parametrize("handler", [press_ctrl_c, ring_alarm])
 @pytest.mark.parametrize("method", ["get", "get_many", "local_path", "put"])
-def test_the_fetchers_methods_can_be_interrupted(scripted, cache, monkeypatch, method, handler):
-    # Python 3.11 raises a copy of an exception that comes out of the codec for host names.
-    resolve = socket.getaddrinfo
-    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *rest: resolve(host.encode(), *rest))
+def test_the_fetchers_methods_can_be_interrupted(scripted, cache, method, handler):
     fetcher, url = S3Fetcher(cache=cache, timeout=TIMEOUT), scripted.put("a", b"bytes")
 
     def local_path():
