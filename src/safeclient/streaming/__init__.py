@@ -7,3 +7,5 @@ from safeclient.streaming._install import install
 from safeclient.streaming._stream import Stream
 
 __all__ = ["Stream", "StreamingDataset", "StreamingFileDataset", "install", "install_accelerate"]
+
+install.__module__ = install_accelerate.__module__ = __name__
