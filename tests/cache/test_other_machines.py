@@ -93,8 +93,8 @@ def test_without_a_boot_id_the_clock_tells_a_restart(tmp_path, monkeypatch):
             Cache(tmp_path, "1mb")  # nor for a process that sees the ID
     (file,) = object_files(cache)
     file.write_bytes(bytes(file.stat().st_size))
-    later = boot._time_of_boot() + 60
-    monkeypatch.setattr(boot, "_time_of_boot", lambda: later)
+    later = boot.boot_time() + 60
+    monkeypatch.setattr(boot, "boot_time", lambda: later)
     monkeypatch.setattr(boot, "_BOOT_ID", tmp_path / "hidden")
     cache = Cache(tmp_path, "1mb")
     assert get(cache, "object-0")

@@ -16,6 +16,8 @@ OBJECTS = 600
 @pytest.fixture(autouse=True)
 def seeded_sampling(monkeypatch):
     monkeypatch.setattr(eviction, "_random", random.Random(0))
+    # It runs by the clock, and draws numbers too.
+    monkeypatch.setattr(eviction, "_CLEANUP_EVERY", 3600)
 
 
 def epochs(cache, dataset, count, repeats=1):
@@ -103,10 +105,10 @@ def test_real_steps_keep_their_hits_through_a_recount_and_changes_of_dataset(tmp
 
 def test_mixed_sizes_hit_near_the_optimum_in_bytes(tmp_path):
     chance = random.Random(0)
-    sizes = {f"a/{n}": min(int(chance.lognormvariate(8.5, 2)), 400 * KIB) for n in range(1000)}
+    sizes = {f"a/{n}": min(int(chance.lognormvariate(8.5, 2)), 400 * KIB) for n in range(2500)}
     cache = Cache(tmp_path, quarter_of(sizes.values()))
-    rates = [in_steps(cache, shuffled("a", 1000, 64, seed), sizes.get) for seed in range(3)]
-    assert min(rates[1:]) >= 0.22, rates
+    rates = [in_steps(cache, shuffled("a", 2500, 64, seed), sizes.get) for seed in range(3)]
+    assert min(rates[1:]) >= 0.225, rates
 
 
 @pytest.mark.parametrize(("objects", "times"), [(40, 10), (200, 1)])

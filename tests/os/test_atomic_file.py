@@ -130,9 +130,9 @@ def test_a_folder_that_is_slow_to_list_is_not_listed_for_each_file(tmp_path, mon
 def test_a_node_knows_itself_without_a_boot_id(monkeypatch, tmp_path):
     with_one = node.node_id()
     monkeypatch.setattr(node, "_BOOT_ID", str(tmp_path / "absent"))
-    monkeypatch.setattr(time, "time_ns", lambda: 10**18)
+    monkeypatch.setattr(time, "time", lambda: 10**9)
     ids = []
     for uptime in [5, 5, 6]:
-        monkeypatch.setattr(time, "clock_gettime_ns", lambda _, uptime=uptime: uptime * 10**9)
+        monkeypatch.setattr(time, "clock_gettime", lambda _, uptime=uptime: uptime)
         ids.append(node.node_id())
     assert with_one != ids[0] == ids[1] != ids[2]

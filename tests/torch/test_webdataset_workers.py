@@ -1,4 +1,3 @@
-import importlib.util
 import io
 import multiprocessing
 import subprocess
@@ -39,8 +38,7 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_a_pipeline_built_inside_a_worker_reads_through_us(scripted, tmp_path, method):
-    if not importlib.util.find_spec("webdataset"):
-        pytest.skip("needs webdataset")
+    pytest.importorskip("webdataset")
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w") as tar:
         member = tarfile.TarInfo("0.txt")

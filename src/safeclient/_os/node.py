@@ -17,6 +17,7 @@ from safeclient._errors import suppress
 # writer must cope with finding its file gone.
 STALE_SECONDS = 3600.0
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
+_CLOCK_BOOTTIME = 7  # a Python built against old headers lacks the name
 
 
 def node_id() -> str:
@@ -36,17 +37,17 @@ def is_stale(last_write: float) -> bool:
     return time.time() - last_write > STALE_SECONDS
 
 
+def boot_time() -> float:
+    """When this machine started. It moves only when the clock is set."""
+    # A pause between the two readings lowers the result, so the highest is the truest.
+    return max(time.time() - time.clock_gettime(_CLOCK_BOOTTIME) for _ in range(5))
+
+
 def _boot() -> str | int:
     with suppress(OSError), open(_BOOT_ID, encoding="ascii", errors="replace") as file:
-        return file.read().strip() or _boot_time()
-    return _boot_time()
-
-
-def _boot_time() -> int:
-    """In hundredths of a second. It moves only when the clock is set."""
-    # A pause between the two readings lowers the result, so the highest is the truest.
-    readings = (time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME) for _ in range(5))
-    return max(readings) // 10**7
+        if boot_id := file.read().strip():
+            return boot_id
+    return int(boot_time() * 100)
 
 
 def _short(*parts: object) -> str:

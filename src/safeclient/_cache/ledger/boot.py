@@ -1,11 +1,11 @@
 """Whether the machine has restarted since a ledger was last checked."""
 
 import struct
-import time
 import uuid
 from pathlib import Path
 
 from safeclient._errors import suppress
+from safeclient._os.node import boot_time
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _BY_CLOCK = struct.Struct("<8sd")
@@ -17,15 +17,11 @@ def boot_id() -> bytes:
     """The kernel's ID for this boot or, where /proc hides it, the time of boot."""
     with suppress(OSError, ValueError):
         return uuid.UUID(_BOOT_ID.read_text().strip()).bytes
-    return _BY_CLOCK.pack(_MARK, _time_of_boot())
+    return _BY_CLOCK.pack(_MARK, boot_time())
 
 
 def is_this_boot(stamp: bytes, current: bytes) -> bool:
     """A clock that was set looks like a restart, which costs only a recount."""
     if stamp.startswith(_MARK):
-        return bool(abs(_BY_CLOCK.unpack(stamp)[1] - _time_of_boot()) < _SLACK)
+        return bool(abs(_BY_CLOCK.unpack(stamp)[1] - boot_time()) < _SLACK)
     return stamp == current
-
-
-def _time_of_boot() -> float:
-    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
