@@ -58,7 +58,9 @@ def _at_step(step, handler, where, raised, within):
         # Handlers run on entering a function and after a built-in one, not on closing a generator.
         enters = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
         is_skipped = frame.f_code.co_filename == __file__ or (within and not within(frame))
-        if (enters or event == "c_return") and not is_skipped and next(steps) == step:
+        # Nor between `__enter__` and its block, except on 3.14 (CPython's issue 148874).
+        returns = event == "c_return" and argument.__name__ != "__enter__"
+        if (enters or returns) and not is_skipped and next(steps) == step:
             stack = traceback.walk_stack(frame)
             where.extend(f"{f.f_code.co_name}:{line}" for f, line in itertools.islice(stack, 5))
             del stack

@@ -13,7 +13,7 @@ from tests.processes import in_child
 
 # botocore's token cache and the standard library's parser of config files
 IN_CYCLES_OF_THEIR_OWN = {"JSONFileCache", "RawConfigParser", "SectionProxy", "ConverterMapping"}
-IN_CYCLES_OF_THEIR_OWN |= {"method", "partial", "dict"}
+IN_CYCLES_OF_THEIR_OWN |= {"_CommentSpec", "method", "partial", "dict"}
 
 
 class Batch:

@@ -14,6 +14,7 @@ Invariants:
 import contextlib
 import errno
 import os
+import stat
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -60,14 +61,14 @@ def publish(
     is_nested = _thread.is_publishing  # in a signal handler, which must not wait for its own thread
     try:
         _thread.is_publishing = True
-        if os.fspath(local).endswith("/") or "\0" in str(path) or path.is_dir():
+        if os.fspath(local).endswith("/") or "\0" in str(path) or stat.S_ISDIR(mode := _mode(path)):
             raise InvalidArgumentError(f"{failure}: not a file name")
-        if _is_special(path):
+        if _is_special(path, mode):
             raise InvalidArgumentError(f"{failure}: it is not a regular file")
         if is_staged(path):  # which is private, and is published by its owner
             with Descriptor(path, _OPEN | os.O_CREAT, 0o666) as file:
                 return _fill(file.fd, fill)
-        if not path.parent.is_dir():
+        if not stat.S_ISDIR(_mode(path.parent)):
             path.parent.mkdir(parents=True, exist_ok=True)
         scope = lock_scope(path.parent)
         sweep(path.parent, scope)
@@ -164,11 +165,18 @@ def _share(partial: Path, path: Path, deadline: Deadline, fill: Fill) -> bool:
     return False
 
 
-def _is_special(path: Path) -> bool:
+def _mode(path: Path, follow_symlinks: bool = True) -> int:
+    """0 where there is nothing. `Path.is_dir` would swallow a signal handler's error."""
+    with suppress(OSError):
+        return os.stat(path, follow_symlinks=follow_symlinks).st_mode
+    return 0
+
+
+def _is_special(path: Path, mode: int) -> bool:
     """Such as /dev/null or /dev/stdout, which root's rename would replace for the whole machine."""
-    return path.exists() and (
-        not path.is_file() or (path.is_symlink() and os.readlink(path).startswith("/proc/"))
-    )
+    if not stat.S_ISREG(mode):
+        return bool(mode)
+    return stat.S_ISLNK(_mode(path, False)) and os.readlink(path).startswith("/proc/")
 
 
 def _lock(descriptor: int, deadline: Deadline) -> bool:

@@ -9,6 +9,7 @@ It imports no torch, so the probe can ask about another process's environment.
 import contextlib
 import multiprocessing
 import os
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ _VARIABLES: dict[Launcher, tuple[str, str, str, str]] = {
     "slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""),
 }
 # With one of these, the job's variables are enough to stand in for a launcher that is hidden.
+_STARTED_BY_MULTIPROCESSING = re.compile(r"(import sys; )?from multiprocessing\.")
 _JOB_IDS = ("TORCHELASTIC_RUN_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
 _JOB_VARIABLES = (
     "MASTER_ADDR",
@@ -217,7 +219,7 @@ def _multiprocessing_parent(own: int) -> int | None:
     if parent := multiprocessing.parent_process():
         if own == os.getpid():
             return parent.pid
-    elif not any(word.startswith("from multiprocessing.") for word in sys.orig_argv):
+    elif not any(map(_STARTED_BY_MULTIPROCESSING.match, sys.orig_argv)):
         return None
     # A new process imports the main module before multiprocessing tells it of its parent.
     pid = _parent(own)

@@ -91,6 +91,7 @@ class Window(Generic[K, T]):
         self._tasks: collections.deque[Task[T]] = collections.deque()
         self._waiting: collections.deque[Task[T]] = collections.deque()
         self._lanes: set[object] = set()
+        self._serving: set[object] = set()  # a signal can leave a lane without its thread
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -152,7 +153,7 @@ class Window(Generic[K, T]):
         for _ in (
             polls(60, cancellable=False) if wait and self._process is current_process() else ()
         ):
-            if not self._lanes:
+            if not self._serving:
                 break
         self.keys.clear()
         self._tasks.clear()
@@ -173,7 +174,8 @@ class Window(Generic[K, T]):
         self.lacks_threads = False
         if len(lanes) < self.concurrency:
             lanes.add(lane := object())
-            if not thread_pool.start(functools.partial(_serve, self._waiting, lanes, lane)):
+            serve = functools.partial(_serve, self._waiting, lanes, self._serving, lane)
+            if not thread_pool.start(serve):
                 lanes.discard(lane)
                 self.lacks_threads = True
                 while self._waiting and self._waiting[0].done and not lanes:
@@ -216,14 +218,17 @@ def _run(
         _job.reserve = outer
 
 
-def _serve(waiting: "collections.deque[Task[Any]]", lanes: set[object], lane: object) -> None:
+def _serve(
+    waiting: "collections.deque[Task[Any]]", lanes: set[object], serving: set[object], lane: object
+) -> None:
+    serving.add(lane)
     while True:
         try:
             waiting.popleft().run()
         except IndexError:
             lanes.discard(lane)
             if not waiting:  # else it came just now, from a consumer that counted on this lane
-                return
+                return serving.discard(lane)
             lanes.add(lane)
 
 

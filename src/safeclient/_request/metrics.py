@@ -1,12 +1,12 @@
 """What a fetcher has done in this process, and from that, when a request is late.
 
-One lock guards everything, and is held only for arithmetic. A signal handler may take it again.
+There is no lock for a signal to leave held. Python changes threads only at a call or a loop, so no
+`+=` is lost, and a race on the hedges' budget costs one hedge at most.
 """
 
 import collections
 import dataclasses
 import math
-import threading
 import time
 
 _LATENCIES_KEPT = 512
@@ -41,7 +41,6 @@ def _percentile(ordered: list[float], share: float) -> float:
 class Metrics:
     def __init__(self) -> None:
         self.late_after = math.inf
-        self._lock = threading.RLock()
         self._requests = self._bytes = self._retries = self._throttles = self._hedges = 0
         self._answers, self._next_review = 0, _LATENCIES_BEFORE_HEDGING
         self._latencies: collections.deque[float] = collections.deque(maxlen=_LATENCIES_KEPT)
@@ -49,43 +48,36 @@ class Metrics:
         self._quiet_until = 0.0
 
     def requested(self) -> None:
-        with self._lock:
-            self._requests += 1
+        self._requests += 1
 
     def answered(self, latency: float) -> None:
-        with self._lock:
-            self._answers += 1
-            self._latencies.append(latency)
-            self._hedge_budget = min(self._hedge_budget + _HEDGES_PER_REQUEST, _HEDGE_BURST)
-            if self._answers >= self._next_review:
-                self._next_review += min(self._answers, _MOST_BETWEEN_REVIEWS)
-                usual = _percentile(sorted(self._latencies), 0.9)
-                self.late_after = usual + max(usual, _LEAST_LATENESS)
+        self._answers += 1
+        self._latencies.append(latency)
+        self._hedge_budget = min(self._hedge_budget + _HEDGES_PER_REQUEST, _HEDGE_BURST)
+        if self._answers >= self._next_review:
+            self._next_review += min(self._answers, _MOST_BETWEEN_REVIEWS)
+            usual = _percentile(sorted(self._latencies), 0.9)
+            self.late_after = usual + max(usual, _LEAST_LATENESS)
 
     def received(self, count: int) -> None:
-        with self._lock:
-            self._bytes += count
+        self._bytes += count
 
     def retried(self) -> None:
-        with self._lock:
-            self._retries += 1
+        self._retries += 1
 
     def throttled(self) -> None:
-        with self._lock:
-            self._throttles += 1
-            self._quiet_until = time.monotonic() + _QUIET_AFTER_THROTTLE
+        self._throttles += 1
+        self._quiet_until = time.monotonic() + _QUIET_AFTER_THROTTLE
 
     def take_hedge(self) -> bool:
-        with self._lock:
-            if self._hedge_budget < 1 or time.monotonic() < self._quiet_until:
-                return False
-            self._hedge_budget -= 1
-            self._hedges += 1
-            return True
+        if self._hedge_budget < 1 or time.monotonic() < self._quiet_until:
+            return False
+        self._hedge_budget -= 1
+        self._hedges += 1
+        return True
 
     def stats(self) -> FetcherStats:
-        with self._lock:
-            ordered = sorted(self._latencies)
-            counts = self._requests, self._bytes, self._retries, self._throttles, self._hedges
+        ordered = sorted(self._latencies)
+        counts = self._requests, self._bytes, self._retries, self._throttles, self._hedges
         p50, p90, p99 = (_percentile(ordered, p) if ordered else None for p in (0.5, 0.9, 0.99))
         return FetcherStats(*counts, p50, p90, p99)

@@ -26,10 +26,10 @@ _MOST_AHEAD = 8
 
 class ObjectReader(io.RawIOBase):
     mode = "rb"
+    _coming: Window[range, bytes] | None = None  # `close` runs even if `__init__` is interrupted
 
     def __init__(self, new_context: Callable[[], Context]) -> None:
         self._new_context = new_context
-        self._coming: Window[range, bytes] | None = None
         self._block_start = self._run_length = 0
         # A built-in `tell`, since BufferedReader swallows whatever is raised in it.
         self._cursor = io.BytesIO()
