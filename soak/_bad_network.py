@@ -15,7 +15,8 @@ import boto3
 from testbed import faults
 from testbed.credential_sources import CredentialServer, in_iso
 from testbed.environment import ACCESS_KEY, SECRET_KEY, isolate
-from testbed.scripted import Reply, ScriptedS3
+from testbed.messages import Reply
+from testbed.scripted import ScriptedS3
 from testbed.servers import Minio
 from testbed.tls import Certificates
 

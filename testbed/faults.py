@@ -1,5 +1,6 @@
 """Ways for `ScriptedS3` to spoil a reply."""
 
+import contextlib
 import gzip
 import time
 
@@ -10,6 +11,23 @@ def _set(**fields):
 
 def error(status, code, headers=None, **fields):
     return lambda request, reply: reply.become_error(status, code, headers, **fields)
+
+
+def done_but(fault):
+    """A write is carried out all the same."""
+
+    def spoil(request, reply):
+        if effect := reply.effect:
+            reply.effect = None
+            effect(reply)
+        fault(request, reply)
+
+    return spoil
+
+
+def unheard(fault):
+    """A write is not carried out, as if the request had been lost and not its reply."""
+    return together(_set(effect=None), fault)
 
 
 def cut(after):
@@ -82,3 +100,15 @@ def together(*faults):
 
 def on_key(key, fault):
     return lambda request, reply: request.key == key and fault(request, reply)
+
+
+def on(operation, *faults):
+    """Spoil the next requests of one operation, one fault each."""
+    left = list(faults)
+
+    def fault(request, reply):
+        with contextlib.suppress(IndexError):
+            if request.operation == operation and (next_one := left.pop(0)):
+                next_one(request, reply)
+
+    return fault

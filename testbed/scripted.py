@@ -5,15 +5,17 @@
     server.always(faults.delay(0.05))                             # every request
 
 A fault is any function of `(request, reply)` that changes the reply. It runs on the connection's
-thread, so it may also block on an event.
+thread, so it may also block on an event. A write is carried out after its faults have run, unless
+they made its reply an error. `on_head` meets an upload before its body has been read.
 """
 
-import base64
 import collections
 import contextlib
-import dataclasses
+import datetime
+import email.utils
 import hashlib
 import http.server
+import io
 import itertools
 import re
 import socket
@@ -23,56 +25,8 @@ import time
 import urllib.parse
 from xml.sax.saxutils import escape
 
-import anycrc
-
-_CRCS = {"crc32": "CRC32-ISO-HDLC", "crc32c": "CRC32-ISCSI", "crc64nvme": "CRC64-NVME"}
-_MODIFIED = "Wed, 01 Jan 2025 00:00:00 GMT"
-
-
-def checksum_of(algorithm, data):
-    if algorithm in _CRCS:
-        value = anycrc.Model(_CRCS[algorithm]).calc(data)
-        digest = value.to_bytes(8 if algorithm == "crc64nvme" else 4, "big")
-    else:
-        digest = hashlib.new(algorithm, data).digest()
-    return base64.b64encode(digest).decode()
-
-
-@dataclasses.dataclass
-class Stored:
-    data: memoryview
-    etag: str
-    checksum_headers: dict
-
-
-@dataclasses.dataclass
-class Request:
-    method: str
-    target: str
-    bucket: str
-    key: str
-    query: dict
-    headers: object  # case-insensitive
-    connection: int
-    body: bytes = b""
-
-
-@dataclasses.dataclass
-class Reply:
-    status: int
-    headers: dict
-    body: bytes = b""
-    rate: float | None = None  # bytes a second
-    send_only: int | None = None  # body bytes to send before `ending`
-    ending: str = "keep"  # "keep", "close", "reset" or "hang"
-    raw: bytes | None = None  # sent in place of everything else
-
-    def become_error(self, status, code, headers=None, **fields):
-        fields = {"Code": code, "Message": f"Scripted {code}"} | fields
-        elements = "".join(f"<{name}>{value}</{name}>" for name, value in fields.items())
-        self.status, self.body = status, f"<Error>{elements}</Error>".encode()
-        self.headers = {"Content-Length": len(self.body)} | (headers or {})
-        return self
+from testbed.messages import Reply, Request, Stored, checksum_of
+from testbed.scripted_writes import Writes
 
 
 class ScriptedS3(http.server.ThreadingHTTPServer):
@@ -84,6 +38,10 @@ class ScriptedS3(http.server.ThreadingHTTPServer):
         self.endpoint = f"{'https' if self.tls else 'http'}://127.0.0.1:{self.server_port}"
         self.objects = {}
         self.requests = []
+        self.writes = Writes(self.objects)
+        self.on_head = None  # a function of the request, which may give a `Reply` at once
+        self.upload_rate = None  # bytes a second
+        self.page_size = 1000
         self.stopping = threading.Event()
         self.open_connections = set()
         self.connection_numbers = itertools.count()
@@ -116,7 +74,7 @@ class ScriptedS3(http.server.ThreadingHTTPServer):
 
     def forget(self):
         self._queued.clear()
-        self._standing = []
+        self._standing, self.on_head = [], None
         self.requests.clear()
 
     def drop_connections(self):
@@ -129,8 +87,10 @@ class ScriptedS3(http.server.ThreadingHTTPServer):
 
     def answer(self, request):
         self.requests.append(request)
-        if request.method == "PUT":  # its body is kept with the request, and not served
-            reply = Reply(200, {"ETag": '"put"', "Content-Length": 0})
+        if request.method not in {"GET", "HEAD"} or "uploads" in request.query:
+            reply = self.writes.answer(request)
+        elif "tagging" in request.query:
+            reply = Reply.xml("Tagging", "<TagSet/>")
         else:
             reply = self._list(request) if "list-type" in request.query else self._read(request)
         faults = list(self._standing)
@@ -138,46 +98,62 @@ class ScriptedS3(http.server.ThreadingHTTPServer):
             faults.append(self._queued.popleft())
         for fault in filter(None, faults):
             fault(request, reply)
+        if reply.effect:
+            reply.effect(reply)
         return reply
 
     def _read(self, request):
         stored = self.objects.get((request.bucket, request.key))
         if stored is None:
-            return Reply(0, {}).become_error(404, "NoSuchKey")
+            return Reply.error(404, "NoSuchKey")
         if request.headers.get("If-Match", stored.etag) != stored.etag:
-            return Reply(0, {}).become_error(412, "PreconditionFailed")
-        headers = {"ETag": stored.etag, "Last-Modified": _MODIFIED, "Accept-Ranges": "bytes"}
+            return Reply.error(412, "PreconditionFailed")
+        headers = {"ETag": stored.etag, "Accept-Ranges": "bytes"} | stored.headers
+        headers["Last-Modified"] = email.utils.formatdate(stored.modified, usegmt=True)
         if request.headers.get("If-None-Match") == stored.etag:
             return Reply(304, headers)
         size = len(stored.data)
         if wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("Range", "")):
             first, last = int(wanted[1]), min(int(wanted[2] or size), size - 1)
             if first >= size:
-                return Reply(0, {}).become_error(416, "InvalidRange")
+                return Reply.error(416, "InvalidRange")
             headers["Content-Range"] = f"bytes {first}-{last}/{size}"
             headers["Content-Length"] = last + 1 - first
             return Reply(206, headers, stored.data[first : last + 1])
         if request.headers.get("x-amz-checksum-mode") == "ENABLED":
             headers |= stored.checksum_headers
-        return Reply(200, headers | {"Content-Length": size}, stored.data)
+        return Reply(
+            200,
+            headers | {"Content-Length": size},
+            stored.data[:] if request.method == "GET" else b"",
+        )
 
     def _list(self, request):
         prefix, after = request.query.get("prefix", ""), request.query.get("continuation-token", "")
-        keys = sorted(k for b, k in self.objects if b == request.bucket and k.startswith(prefix))
-        keys = [key for key in keys if key > after]
-        page = keys[: int(request.query.get("max-keys", 1000))]
-        xml = "".join(
-            f"<Contents><Key>{escape(key)}</Key><LastModified>2025-01-01T00:00:00Z</LastModified>"
-            f"<ETag>{stored.etag}</ETag><Size>{len(stored.data)}</Size></Contents>"
-            for key in page
-            for stored in [self.objects[request.bucket, key]]
-        )
+        entries = {}
+        for (bucket, key), stored in self.objects.copy().items():
+            if bucket == request.bucket and key.startswith(prefix):
+                name, slash, _ = key[len(prefix) :].partition("/")
+                is_folder = slash and request.query.get("delimiter")
+                entries |= {f"{prefix}{name}/": None} if is_folder else {key: stored}
+        keys = sorted(key for key in entries if key > after)
+        page = keys[: int(request.query.get("max-keys") or self.page_size)]
+        xml = "".join(_listed(key, entries[key]) for key in page)
         xml += f"<KeyCount>{len(page)}</KeyCount>"
         xml += f"<IsTruncated>{str(page != keys).lower()}</IsTruncated>"
         if page != keys:
             xml += f"<NextContinuationToken>{escape(page[-1])}</NextContinuationToken>"
-        body = f"<ListBucketResult>{xml}</ListBucketResult>".encode()
-        return Reply(200, {"Content-Length": len(body)}, body)
+        return Reply.xml("ListBucketResult", xml)
+
+
+def _listed(key, stored):
+    if not stored:
+        return f"<CommonPrefixes><Prefix>{escape(key)}</Prefix></CommonPrefixes>"
+    modified = datetime.datetime.fromtimestamp(stored.modified, datetime.timezone.utc)
+    return (
+        f"<Contents><Key>{escape(key)}</Key><ETag>{stored.etag}</ETag><Size>{len(stored.data)}</Size>"
+        f"<LastModified>{modified:%Y-%m-%dT%H:%M:%S.%f}Z</LastModified></Contents>"
+    )
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -202,11 +178,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if host := re.match(r"(.+)\.localhost", self.headers["Host"]):
             path = f"/{host[1]}{path}"
         bucket, _, key = urllib.parse.unquote(path[1:]).partition("/")
-        query = dict(urllib.parse.parse_qsl(query))
+        query = dict(urllib.parse.parse_qsl(query, keep_blank_values=True))
         request = Request(self.command, target, bucket, key, query, self.headers, self.number)
-        if self.command == "PUT":
-            request.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        reply = self.server.answer(request)
+        if not (reply := self.server.on_head and self.server.on_head(request)):
+            request.body = self._receive()
+            reply = self.server.answer(request)
         if reply.raw is not None:
             self._send(reply.raw, reply.rate)
         else:
@@ -217,7 +193,19 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 self._send(reply.body[: reply.send_only], reply.rate)
         self._end(reply.ending)
 
-    do_HEAD = do_PUT = do_GET
+    do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
+
+    def _receive(self):
+        file = _Throttled(self.rfile, self.server.upload_rate)
+        if self.headers.get("Transfer-Encoding") == "chunked":
+            body = _unchunked(file, self.headers)
+        else:
+            size = int(self.headers.get("Content-Length", 0))
+            if len(body := file.read(size)) < size:
+                raise ConnectionResetError
+        if "aws-chunked" in self.headers.get("Content-Encoding", ""):
+            body = _unchunked(io.BytesIO(body), self.headers)
+        return body
 
     def _send(self, data, rate=None):
         if not rate:
@@ -234,3 +222,30 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.connection.recv(1)  # returns when the client gives up or the server stops
         elif ending == "reset":
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+class _Throttled:
+    def __init__(self, file, rate):
+        self._file, self._rate, self._due = file, rate, time.monotonic()
+        self.readline = file.readline
+
+    def read(self, size):
+        if not self._rate:
+            return self._file.read(size)
+        view, filled = memoryview(bytearray(size)), 0
+        while count := self._file.readinto(view[filled : filled + int(self._rate / 100)]):
+            filled, self._due = filled + count, self._due + count / self._rate
+            time.sleep(max(0, self._due - time.monotonic()))
+        return view.obj if filled == size else b""
+
+
+def _unchunked(file, headers):
+    """Trailers join the headers."""
+    chunks = []
+    while size := int(file.readline().split(b";")[0], 16):
+        chunks.append(file.read(size))
+        file.readline()
+    while line := file.readline().strip():
+        name, _, value = line.decode().partition(":")
+        headers[name] = value.strip()
+    return b"".join(chunks)

@@ -14,6 +14,7 @@ import botocore.exceptions
 
 from testbed.environment import ACCESS_KEY, SECRET_KEY, reserve_port
 
+KMS_KEY = "test-key"
 _INSTALLED_BY_MAKE = Path(__file__).parents[1] / ".tools/minio/bin"
 
 
@@ -47,6 +48,7 @@ class Server:
             "MINIO_ROOT_PASSWORD": SECRET_KEY,
             "MINIO_BROWSER": "off",
             "MINIO_UPDATE": "off",
+            "MINIO_KMS_SECRET_KEY": f"{KMS_KEY}:{'A' * 43}=",
         }
         with log.open("ab") as output:
             self.process = subprocess.Popen(

@@ -40,6 +40,7 @@ def _serve(folder, stragglers, pipe):
             large = path.stat().st_size > 2**20
             data = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if large else file.read()
         server.put(str(path.relative_to(folder)), data)
+    server.upload_rate = BYTES_PER_SECOND
     chance = random.Random(0)
 
     def slow(request, reply):

@@ -160,3 +160,16 @@ def small_parts(monkeypatch):
 def urls(scripted):
     """A hundred objects, each holding its number."""
     return [scripted.put(str(number), str(number).encode()) for number in range(100)]
+
+
+@pytest.fixture
+def small_upload_parts(monkeypatch):
+    """Uploads of 3,000 bytes or more, and files of over 1,000, leave in parts of 1,000."""
+    monkeypatch.setattr("safeclient._transfer.upload.ONE_REQUEST_SIZE", 3000)
+    monkeypatch.setattr("safeclient._transfer.upload._USUAL_PART_SIZES", (1000, 1000))
+    monkeypatch.setattr("safeclient._transfer.stream._STAGES", [(1000, 3)])
+
+
+@pytest.fixture
+def no_pauses(monkeypatch):
+    monkeypatch.setattr("safeclient._request.retry.RetryPolicy.backoff", lambda *_: 0)

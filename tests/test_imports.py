@@ -7,7 +7,11 @@ from pathlib import Path
 import safeclient
 
 ROOT = Path(__file__).parents[1]
-DISTRIBUTIONS = {"streaming": "mosaicml-streaming", "zlib_ng": "zlib-ng"}
+DISTRIBUTIONS = {
+    "typing_extensions": "typing-extensions",
+    "streaming": "mosaicml-streaming",
+    "zlib_ng": "zlib-ng",
+}
 
 
 def loaded_by(code):

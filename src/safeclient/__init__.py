@@ -1,12 +1,12 @@
 """Safe, bounded and fast S3 for PyTorch training."""
 
 import concurrent.futures.thread  # noqa: F401  # boto3 needs it, and it cannot be imported at exit
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from safeclient import _old_paths
 from safeclient._errors import (
     AccessDeniedError,
+    AlreadyExistsError,
     CacheError,
     CredentialsError,
     IntegrityError,
@@ -19,9 +19,9 @@ from safeclient._errors import (
     SafeClientError,
     TransferError,
 )
-from safeclient._os import fork as _fork
+from safeclient._os import at_exit as _at_exit  # noqa: F401
+from safeclient._os.lazy_import import lazy_names as _lazy_names
 
-# Each is imported on first use, so that a program loads only what it asks for.
 _MODULES = {
     "Cache": "_cache.cache",
     "CacheStats": "_cache.stats",
@@ -44,13 +44,7 @@ if TYPE_CHECKING:
     from safeclient._request.metrics import FetcherStats
     from safeclient._shared_list.shared_list import SharedList
 else:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _MODULES:
-            raise AttributeError(f"module 'safeclient' has no attribute {name!r}")
-        with _fork.delay_fork(_fork.LONGEST_FORK):  # a child would inherit the import's lock
-            found = getattr(importlib.import_module(f"safeclient.{_MODULES[name]}"), name)
-        return globals().setdefault(name, found)
+    __getattr__ = _lazy_names(globals(), _MODULES)
 
 
 def __dir__() -> list[str]:
@@ -59,6 +53,7 @@ def __dir__() -> list[str]:
 
 __all__ = [
     "AccessDeniedError",
+    "AlreadyExistsError",
     "Cache",
     "CacheError",
     "CacheStats",

@@ -9,8 +9,8 @@ import itertools
 import signal
 import threading
 import traceback
-from collections.abc import Callable
-from errno import EACCES, EDQUOT, EFBIG, ENOENT, ENOSPC, EPERM, EROFS, ETIMEDOUT
+from collections.abc import Callable, Mapping
+from errno import EACCES, EDQUOT, EEXIST, EFBIG, ENOENT, ENOSPC, EPERM, EROFS, ETIMEDOUT
 from types import FrameType
 from typing import ParamSpec, TypeVar
 
@@ -28,6 +28,8 @@ class SafeClientError(Exception):
     code: str | None = None
     """The store's name for the failure, such as "NoSuchKey"."""
     errno: int | None = None
+    failures: "Mapping[str, SafeClientError] | None" = None
+    """Of a `delete`: each URL that it could not remove, and why."""
 
     def __init__(self, *arguments: object) -> None:
         super().__init__(*arguments)
@@ -43,6 +45,12 @@ class NotFoundError(SafeClientError, FileNotFoundError):
     """The object, bucket or local file does not exist."""
 
     errno: int | None = ENOENT
+
+
+class AlreadyExistsError(SafeClientError, FileExistsError):
+    """A write with `overwrite=False` found the object there."""
+
+    errno: int | None = EEXIST
 
 
 class AccessDeniedError(SafeClientError, PermissionError):

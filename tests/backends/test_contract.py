@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 
 import pytest
 
@@ -95,6 +96,88 @@ def test_a_large_upload_arrives_whole(store, tmp_path):
         data[:9],
         data[-(2**21) :],
     ]
+
+
+@pytest.mark.parametrize("size", [0, 10, 5 * 2**20, 10 * 2**20 + 1])
+def test_a_file_is_stored_at_its_close_and_not_before(store, size):
+    url, data = store.put("key", b"old"), (DATA * 12)[:size]
+    with store.fetcher.open(url, "wb") as file:
+        assert [file.write(data[:7]), file.write(data[7:])] == [min(size, 7), max(size - 7, 0)]
+        assert store.fetcher.get(url) == b"old"
+        assert [info.url for info in store.fetcher.list(store.root)] == [url]
+    assert store.fetcher.get_ranges(url, [(0, None)]) == [data]
+
+
+def test_a_file_that_ends_in_an_exception_stores_nothing(store, tmp_path):
+    url = store.put("key", b"old")
+    with pytest.raises(KeyError), store.fetcher.open(url, "wb") as file:
+        file.write(DATA * 12)
+        raise KeyError
+    assert store.fetcher.get(url) == b"old"
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] in ([], ["key"])
+
+
+@pytest.mark.minio
+@pytest.mark.parametrize("size", [0, 5 * 2**20 + 1])
+def test_one_of_those_who_race_to_create_wins(store, size):
+    def create():
+        try:
+            with store.fetcher.open(store.root + "key", "wb", overwrite=False) as file:
+                file.write(data := os.urandom(size))
+        except safeclient.AlreadyExistsError:
+            return None
+        return [data]
+
+    assert list(filter(None, in_threads(4, create))) == [[store.fetcher.get(store.root + "key")]]
+
+
+def test_one_level_has_its_folders_in_order(store):
+    for name in ["a-b", "a/b/c", "a/d", "ab"]:
+        store.put(name, b"x")
+    for prefix, names in {"": ["a-b", "a/", "ab"], "a/": ["a/b/", "a/d"], "a/b": ["a/b/"]}.items():
+        listed = store.fetcher.list(store.root + prefix, recursive=False)
+        assert [(info.url, info.size) for info in listed] == [
+            (store.root + name, int(not name.endswith("/"))) for name in names
+        ]
+
+
+@pytest.mark.minio
+@pytest.mark.parametrize("overwrite", [True, False])
+@pytest.mark.parametrize("data", [b"", DATA], ids=["empty", "full"])
+def test_a_copy(store, data, overwrite):
+    url, fetcher, copy = store.put("a b+é?", data), store.fetcher, store.root + "to/copy"
+    fetcher.copy(url, copy, overwrite=overwrite)
+    with pytest.raises(safeclient.AlreadyExistsError):
+        fetcher.copy(store.put("other", data + b"x"), copy, overwrite=False)
+    with pytest.raises(safeclient.NotFoundError, match="absent"):
+        fetcher.copy(store.root + "absent", copy)
+    assert fetcher.get(url) == fetcher.get(copy) == data
+
+
+def test_delete_takes_one_or_many_and_exists_agrees(store):
+    names = ["a", "b & <c>", "d\r\n", " e ", "é", "stays"]
+    fetcher, urls = store.fetcher, [store.put(name, b"") for name in names]
+    assert all(map(fetcher.exists, urls))
+    fetcher.delete(urls[0])
+    fetcher.delete(iter([*urls[:-1], store.root + "absent"]))
+    fetcher.delete([])
+    assert list(map(fetcher.exists, urls)) == [False] * 5 + [True]
+
+
+def test_every_change_keeps_the_cache_true(store, tmp_path):
+    fetcher = BaseFetcher(store.backend, cache=safeclient.Cache(tmp_path / "cache", "10mb"))
+    url, other = store.put("key", b"first"), store.put("other", b"copied")
+    with fetcher.open(url, "wb") as file:
+        file.write(b"written")
+        assert fetcher.get(url) == b"first"
+    assert fetcher.get(url) == b"written"
+    fetcher.copy(other, url)
+    assert fetcher.get(url) == fetcher.get(other) == b"copied"
+    fetcher.delete([url])
+    store.fetcher.delete(other)  # as from another node
+    assert not fetcher.exists(other)
+    errors = fetcher.get_many([url, other], return_exceptions=True)
+    assert list(map(type, errors)) == [safeclient.NotFoundError] * 2
 
 
 def test_the_cache_serves_it_and_an_upload_drops_the_copy(store, tmp_path):

@@ -10,6 +10,7 @@ import time
 import pytest
 
 import safeclient
+from safeclient._os import at_exit
 from safeclient._os.thread_pool import Task
 from testbed import faults
 from tests.data import noise
@@ -150,3 +151,32 @@ def test_a_handler_that_deletes_its_arguments_is_known(scripted):
     url, fetcher = scripted.put("key", SMALL), safeclient.S3Fetcher()
     scripted.then(None, faults.silence())
     in_child(read)
+
+
+@pytest.mark.parametrize("handler", [press_ctrl_c, ring_alarm])
+@pytest.mark.parametrize("name", ["put", "parts", "file"])
+def test_an_interrupted_write_stores_all_or_nothing(
+    scripted, small_upload_parts, monkeypatch, name, handler
+):
+    monkeypatch.setattr("safeclient._backends.parts.BRIEF_TIMEOUT", 0.5)
+    fetcher, data = safeclient.S3Fetcher(timeout=DEADLINE * 2), noise(3000 - 2000 * (name == "put"))
+
+    def write():
+        url = f"s3://bucket/{len(scripted.requests)}"
+        if name == "file":
+            with fetcher.open(url, "wb") as file:
+                file.write(data)
+        else:
+            fetcher.put(url, data)
+
+    def all_are_whole():
+        assert {bytes(stored.data) for stored in scripted.objects.copy().values()} == {data}
+        in_threads(1, write)
+
+    def is_no_finaliser(frame):
+        return frame.f_code.co_name != "__del__"
+
+    write()
+    assert interrupt_at_each_step(write, all_are_whole, handler, 3, is_no_finaliser) > 50
+    at_exit._clean_up()  # for an interrupt in the abort itself
+    assert not any(upload.parts for upload in scripted.writes.unfinished.values())

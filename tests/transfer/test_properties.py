@@ -12,6 +12,7 @@ import safeclient
 from safeclient._backends.s3.signing import Signer
 from safeclient._boto.credential_chain import Credentials
 from testbed import faults
+from testbed.messages import Reply
 from tests.data import noise
 from tests.transfer.test_faults import PASSING, ignore_range, shift_range, shorten_range
 
@@ -68,9 +69,8 @@ steps = st.sampled_from(
     plan=st.lists(steps, max_size=8),
 )
 def test_any_faults_give_one_version_or_an_error(
-    scripted, new_fetcher, small_parts, monkeypatch, size, span, plan
+    scripted, new_fetcher, small_parts, no_pauses, size, span, plan
 ):
-    monkeypatch.setattr("safeclient._request.retry.RetryPolicy.backoff", lambda *_: 0)
     whole = span == (None, None)
     versions = [noise(size)]
     url = scripted.put("key", versions[0])
@@ -95,3 +95,65 @@ def test_any_faults_give_one_version_or_an_error(
         assert sum(step in {"replace", "flip", "shift", "login-page"} for step in plan) >= 3
     else:
         assert got in [version[slice(*span)] for version in versions]
+
+
+def lose_the_request(request, reply):
+    faults.unheard(faults.reset())(request, reply)
+
+
+def fail_inside_a_200(request, reply):
+    if request.operation == "complete":
+        vars(reply).update(vars(Reply.xml("Error", "<Code>InternalError</Code>")))
+
+
+WRITE_FAULTS = {
+    "pass": None,
+    "lost reply": faults.reset(),
+    "lost request": lose_the_request,
+    "cut reply": faults.together(faults.header("Connection", "close"), faults.cut(5)),
+    "503": faults.error(503, "SlowDown"),
+    "500 after all": faults.done_but(faults.error(500, "InternalError")),
+    "error in a 200": fail_inside_a_200,
+    "damaged": faults.error(400, "BadDigest"),
+    "login-page": faults.unheard(PASSING["login-page"]),
+    "refused": faults.error(403, "AccessDenied"),
+}
+
+
+@settings(max_examples=120, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    size=st.sampled_from([0, 1000, 1001, 3000]) | st.integers(0, 6000),
+    streamed=st.booleans(),
+    old=st.sampled_from([None, b"old", "the same"]),
+    overwrite=st.booleans(),
+    plan=st.lists(st.sampled_from(list(WRITE_FAULTS)), max_size=10),
+)
+def test_any_faults_store_the_whole_object_or_leave_the_old_one(
+    scripted, new_fetcher, small_upload_parts, no_pauses, size, streamed, old, overwrite, plan
+):
+    data, fetcher, url = noise(size), new_fetcher(), "s3://bucket/key"
+    old = data if old == "the same" else old
+    scripted.objects.clear()
+    scripted.writes.unfinished.clear()
+    if old is not None:
+        scripted.put("key", old)
+    scripted.forget()
+    scripted.then(*map(WRITE_FAULTS.get, plan))
+    is_taken = old is not None and not overwrite
+    may_fail = "refused" in plan or plan.count("damaged") + plan.count("login-page") >= 3
+    try:
+        if streamed:
+            with fetcher.open(url, "wb", overwrite=overwrite) as file:
+                file.write(data)
+        else:
+            fetcher.put(url, data, overwrite=overwrite)
+    except safeclient.SafeClientError as error:
+        assert may_fail or (is_taken and isinstance(error, safeclient.AlreadyExistsError))
+        allowed = [old] if is_taken else [old, data]
+    else:
+        assert not is_taken
+        allowed = [data]
+    scripted.forget()
+    assert (fetcher.get(url) if fetcher.exists(url) else None) in allowed
+    if not may_fail:  # one whose creation's reply was lost has no parts
+        assert not any(upload.parts for upload in scripted.writes.unfinished.values())

@@ -7,12 +7,20 @@ contract that each one has to pass.
 import abc
 import dataclasses
 import datetime
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from safeclient._request.checksums import Checksum
+from safeclient._errors import SafeClientError
+from safeclient._os.wait import check_cancelled
+from safeclient._request.checksums import Checksum, Crc32
 from safeclient._request.context import RequestContext
 from safeclient._request.response import Body
+
+DELETES_AT_ONCE = 1000
+MOST_PARTS = 10_000
+PART_SIZES = 5 * 2**20, 5 * 2**30  # but for the last
+_PIECE = 2 * 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +31,10 @@ class ObjectInfo:
     size: int
     etag: str  # without its quotes
     modified: datetime.datetime | None
+
+
+def folder_info(url: str) -> ObjectInfo:
+    return ObjectInfo(url, 0, "", None)
 
 
 class Version(NamedTuple):
@@ -58,8 +70,54 @@ class NotModified(Exception):
 
 
 class UploadSource(NamedTuple):
+    """Bytes that any thread can read, as often as it takes."""
+
     size: int
-    read_at: Callable[[int, int], bytes | memoryview]  # (count, offset), from any thread
+    read_at: Callable[[int, int], bytes | memoryview]  # (count, offset)
+    start: int = 0
+
+    @classmethod
+    def of(cls, view: memoryview) -> "UploadSource":
+        return cls(len(view), lambda count, offset: view[offset : offset + count])
+
+    def part(self, start: int, size: int) -> "UploadSource":
+        return UploadSource(min(size, self.size - start), self.read_at, self.start + start)
+
+    def pieces(self) -> Iterator[bytes | memoryview]:
+        for offset in range(0, self.size, _PIECE):
+            check_cancelled()
+            yield self.read_at(min(_PIECE, self.size - offset), self.start + offset)
+
+    def crc32(self) -> Crc32:
+        return functools.reduce(Crc32.extended, self.pieces(), Crc32())
+
+
+class WriteOptions(NamedTuple):
+    overwrite: bool = True
+    content_type: str | None = None
+    storage_class: str | None = None
+    encryption: str | None = None
+    kms_key_id: str | None = None
+    tags: dict[str, str] | None = None
+    metadata: dict[str, str] | None = None
+
+
+class Upload(abc.ABC):
+    """An object that is sent in parts, and appears only at `commit`. Making one does no I/O."""
+
+    @abc.abstractmethod
+    def begin(self) -> None: ...
+
+    @abc.abstractmethod
+    def send_part(self, number: int, offset: int, source: UploadSource) -> None:
+        """Parts count from 1, and are sent from several threads at once."""
+
+    @abc.abstractmethod
+    def commit(self) -> None: ...
+
+    @abc.abstractmethod
+    def abort(self) -> None:
+        """At any stage, once no part is on its way."""
 
 
 class Backend(abc.ABC):
@@ -83,12 +141,31 @@ class Backend(abc.ABC):
         """Make one attempt. Raises `RequestFailure`, `NotModified` or the caller's error."""
 
     @abc.abstractmethod
-    def list(self, new_context: Callable[[], "Context"]) -> Iterator[ObjectInfo]:
-        """Every object whose URL starts with the context's."""
+    def list(
+        self, new_context: Callable[[], "Context"], recursive: bool = True
+    ) -> Iterator[ObjectInfo]:
+        """Every object whose URL starts with the context's, or else one level with its folders."""
 
     @abc.abstractmethod
-    def upload(self, new_context: Callable[[], "Context"], source: UploadSource) -> None:
-        """Store the object whole, or leave what was there."""
+    def put(self, context: "Context", source: UploadSource, options: WriteOptions) -> None:
+        """Store a small object whole, or leave what was there."""
+
+    @abc.abstractmethod
+    def new_upload(self, new_context: Callable[[], "Context"], options: WriteOptions) -> Upload: ...
+
+    @abc.abstractmethod
+    def abort_uploads(self, new_context: Callable[[], "Context"]) -> None:
+        """Remove what dead writers of this object have left."""
+
+    @abc.abstractmethod
+    def copy(
+        self, source: "Context", new_context: Callable[[], "Context"], options: WriteOptions
+    ) -> None:
+        """One version of the source, whole or not at all."""
+
+    @abc.abstractmethod
+    def delete(self, contexts: Sequence["Context"]) -> Iterable[SafeClientError]:
+        """Up to `DELETES_AT_ONCE` objects, missing or not. Gives an error for each that stays."""
 
     def lists_in_order(self, prefix: Any) -> bool:
         return True

@@ -1,7 +1,9 @@
 """Local paths and `file://` URLs."""
 
+import contextlib
 import datetime
 import email.utils
+import functools
 import io
 import mmap
 import os
@@ -9,7 +11,8 @@ import re
 import stat
 import time
 import urllib.parse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 from safeclient._backends.base import (
     Backend,
@@ -18,12 +21,24 @@ from safeclient._backends.base import (
     ObjectInfo,
     RangeRequest,
     RangeResponse,
+    Upload,
     UploadSource,
     Version,
+    WriteOptions,
+    folder_info,
 )
-from safeclient._errors import InvalidArgumentError, ObjectChangedError, from_os_error, suppress
+from safeclient._backends.file_source import file_etag, file_source, is_still, restating_errors
+from safeclient._errors import (
+    AlreadyExistsError,
+    InvalidArgumentError,
+    ObjectChangedError,
+    SafeClientError,
+    from_os_error,
+    raise_if_interrupt,
+    suppress,
+)
 from safeclient._os import atomic_file
-from safeclient._os.partial_files import PARTIAL_NAME
+from safeclient._os.partial_files import PARTIAL_NAME, STAGING_AREA, sweep_staging
 from safeclient._os.wait import Deadline, check_cancelled
 from safeclient._util.arguments import check_path
 from safeclient._util.text import without_secrets
@@ -61,17 +76,80 @@ class LocalBackend(Backend):
             raise NotModified
         return RangeResponse(body.version, request.start, body.end, body)
 
-    def list(self, new_context: Callable[[], Context]) -> Iterator[ObjectInfo]:
+    def list(
+        self, new_context: Callable[[], Context], recursive: bool = True
+    ) -> Iterator[ObjectInfo]:
         folder, start = os.path.split(new_context().url)
-        return _walk(folder, start)
+        return _walk(folder, start, recursive)
 
-    def upload(self, new_context: Callable[[], Context], source: UploadSource) -> None:
-        def fill(descriptor: int) -> None:
-            for offset in range(0, source.size, _PIECE):
-                atomic_file.write_at(descriptor, source.read_at(_PIECE, offset), offset)
+    def put(self, context: Context, source: UploadSource, options: WriteOptions) -> None:
+        _store(_StagedFile(context, options), source)
 
-        context = new_context()
-        atomic_file.publish(context.url, None, context.timeout, fill)
+    def new_upload(self, new_context: Callable[[], Context], options: WriteOptions) -> Upload:
+        return _StagedFile(new_context(), options)
+
+    def abort_uploads(self, new_context: Callable[[], Context]) -> None:
+        sweep_staging(os.path.dirname(new_context().url) or ".")
+
+    def copy(
+        self, source: Context, new_context: Callable[[], Context], options: WriteOptions
+    ) -> None:
+        with file_source(source.url) as opened:
+            self.put(new_context(), opened, options)
+
+    def delete(self, contexts: Sequence[Context]) -> Iterator[SafeClientError]:
+        for context in contexts:
+            try:
+                with suppress(FileNotFoundError):
+                    os.unlink(context.url)
+            except OSError as error:
+                raise_if_interrupt(error)
+                failure = from_os_error(error, f"cannot delete {context.url!r}", context.url)
+                yield cast(SafeClientError, failure)
+
+
+class _StagedFile(Upload):
+    """Options other than `overwrite` mean nothing to a file."""
+
+    def __init__(self, context: Context, options: WriteOptions) -> None:
+        self._context, self._overwrite = context, options.overwrite
+        self._restated = functools.partial(
+            restating_errors, f"cannot write {context.url!r}", context.url
+        )
+        self._cleanup = contextlib.ExitStack()
+
+    def begin(self) -> None:
+        folder, name = os.path.split(self._context.url)
+        with self._restated():
+            stage = self._cleanup.enter_context(atomic_file.staging(folder or ".", name))
+            self._file = self._cleanup.enter_context(io.FileIO(f"{stage}/file", "x"))
+
+    def send_part(self, number: int, offset: int, source: UploadSource) -> None:
+        for piece in source.pieces():
+            with self._restated():
+                atomic_file.write_at(self._file.fileno(), piece, offset)
+            offset += len(piece)
+
+    def commit(self) -> None:
+        with self._restated(), self._cleanup:
+            self._file.close()
+            try:
+                (os.replace if self._overwrite else os.link)(self._file.name, self._context.url)
+            except FileExistsError:
+                raise self._context.error(AlreadyExistsError, "it exists already") from None
+
+    def abort(self) -> None:
+        self._cleanup.close()
+
+
+def _store(upload: Upload, source: UploadSource) -> None:
+    try:
+        upload.begin()
+        upload.send_part(1, 0, source)
+        upload.commit()
+    except BaseException:
+        upload.abort()
+        raise
 
 
 class _FileBody:
@@ -91,8 +169,8 @@ class _FileBody:
             raise self._failure(error) from None
         size = status.st_size if self._whole is None else len(self._whole)
         modified = email.utils.formatdate(status.st_mtime, usegmt=True)
-        self.version = Version(size, _etag(status), modified)
-        if request.version and _is_still(request.version, status):
+        self.version = Version(size, file_etag(status), modified)
+        if request.version and is_still(request.version, status):
             self.version, size = request.version, request.version.size
         self.end = size if request.end is None else min(request.end, size)
 
@@ -107,7 +185,7 @@ class _FileBody:
                 now = os.fstat(self._file.fileno())
             except OSError as error:
                 raise self._failure(error) from None
-            if not _is_still(self.version, now):
+            if not is_still(self.version, now):
                 raise self._context.error(ObjectChangedError, "it was written to while being read")
         self._position += len(piece)
         return piece
@@ -119,17 +197,7 @@ class _FileBody:
         return from_os_error(error, f"cannot read {self._context.url!r}", self._context.url)
 
 
-def _etag(status: os.stat_result) -> str:
-    return f"{status.st_ino:x}-{status.st_mtime_ns:x}-{status.st_size:x}"
-
-
-def _is_still(version: Version, status: os.stat_result) -> bool:
-    """A file that has grown is taken for a log, and is read up to the size first seen."""
-    has_grown = status.st_size > version.size and version.etag.startswith(f"{status.st_ino:x}-")
-    return has_grown or _etag(status) == version.etag
-
-
-def _walk(folder: str, start: str = "") -> Iterator[ObjectInfo]:
+def _walk(folder: str, start: str, recursive: bool) -> Iterator[ObjectInfo]:
     """In the order of the whole paths. Links to folders are not followed."""
     try:
         with os.scandir(folder or ".") as entries:
@@ -140,9 +208,10 @@ def _walk(folder: str, start: str = "") -> Iterator[ObjectInfo]:
         raise from_os_error(error, f"cannot list {folder!r}", folder) from None
     for path in sorted(os.path.join(folder, name) for name in names if name.startswith(start)):
         if path.endswith("/"):
-            yield from _walk(path)
+            if os.path.basename(path[:-1]) != STAGING_AREA:
+                yield from _walk(path, "", True) if recursive else [folder_info(path)]
             continue
         with suppress(FileNotFoundError):
             if stat.S_ISREG((status := os.stat(path)).st_mode) and not PARTIAL_NAME.search(path):
                 modified = datetime.datetime.fromtimestamp(status.st_mtime, datetime.timezone.utc)
-                yield ObjectInfo(path, status.st_size, _etag(status), modified)
+                yield ObjectInfo(path, status.st_size, file_etag(status), modified)

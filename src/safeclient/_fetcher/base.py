@@ -2,74 +2,75 @@
 
 import contextlib
 import email.utils
-import functools
 import io
 import operator
 import os
-import stat
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
-from safeclient._backends.base import Backend, Context, ObjectInfo, UploadSource
+from safeclient._backends.base import Backend, ObjectInfo, UploadSource, WriteOptions
+from safeclient._backends.file_source import file_source
 from safeclient._cache.cache import Cache, store_of
 from safeclient._errors import (
+    AccessDeniedError,
     InvalidArgumentError,
+    NotFoundError,
     SafeClientError,
-    from_os_error,
+    raise_if_interrupt,
     releasing_frames,
     suppress,
 )
+from safeclient._fetcher.options import ObjectOptions, combined
 from safeclient._fetcher.origin import BackendOrigin
-from safeclient._os.fork import ProcessLocal
+from safeclient._fetcher.requests import Requests
+from safeclient._fetcher.writes import Writes
 from safeclient._os.thread_pool import MOST_THREADS, Task
 from safeclient._os.wait import shielded
 from safeclient._os.window import Window, fetch_in_order
-from safeclient._request.context import RequestContext
-from safeclient._request.metrics import FetcherStats, Metrics
+from safeclient._request.metrics import FetcherStats
 from safeclient._transfer import download
 from safeclient._transfer.file import ObjectReader
 from safeclient._transfer.range_reader import current_version
 from safeclient._transfer.ranges import Slice, read_slices
-from safeclient._util.arguments import check_flag, check_path, check_seconds, wrong_type
+from safeclient._transfer.writer import ObjectWriter
+from safeclient._util.arguments import (
+    check_bytes,
+    check_flag,
+    check_path,
+    wrong_type,
+)
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 AnyPath = str | os.PathLike[str]
 
 GET_MANY_BUDGET = 256 * 2**20
 
 
-class Requests:
-    """A fetcher's backend, timeout and counts: what the adapters and commands may use of it."""
-
-    def __init__(self, backend: Backend, timeout: float) -> None:
-        self.backend, self.timeout = backend, check_seconds("timeout", timeout)
-        self.metrics = ProcessLocal(Metrics)
-
-    def context(self, parsed: Any, timeout: float | None = None) -> Context:
-        seconds = self.timeout if timeout is None else check_seconds("timeout", timeout)
-        return RequestContext(self.backend, parsed, self.metrics.get(), seconds)
-
-    def context_for(self, url: str, timeout: float | None = None) -> Context:
-        return self.context(self.backend.parse(url), timeout)
-
-    def origin(self, url: str, timeout: float | None = None) -> BackendOrigin:
-        return BackendOrigin(self.context_for(url, timeout))
-
-    def prepare_for_workers(self, prefix: str) -> None:
-        with suppress(InvalidArgumentError):  # the first read meets it again
-            self.backend.prepare_for_workers(self.backend.parse(prefix, as_prefix=True))
-
-
 def requests_of(fetcher: "BaseFetcher") -> Requests:
     return fetcher._request_factory  # noqa: SLF001
+
+
+def writes_of(fetcher: "BaseFetcher") -> Writes:
+    return fetcher._writes  # noqa: SLF001
 
 
 class BaseFetcher:
     """Safe to share between threads, to fork, and to call from a signal handler."""
 
-    def __init__(self, backend: Backend, timeout: float = 60, cache: Cache | None = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        timeout: float = 60,
+        cache: Cache | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
         self._request_factory, self._backend = Requests(backend, timeout), backend
         self._cache, self._cache_store = cache, store_of(cache) if cache else None
+        defaults = combined(WriteOptions(), options or {})
+        self._writes = Writes(self._request_factory, self._cache_store, defaults)
 
     @property
     def cache(self) -> Cache | None:
@@ -144,14 +145,46 @@ class BaseFetcher:
         origin = self._request_factory.origin(url)
         return self._cache_store.pin(origin.name, origin, self._request_factory.timeout)
 
+    @overload
+    def open(self, url: str, mode: Literal["rb"] = ...) -> io.BufferedReader: ...
+
+    @overload
+    def open(
+        self,
+        url: str,
+        mode: Literal["wb", "xb"],
+        *,
+        overwrite: bool = ...,
+        part_size: int | str | None = ...,
+        **options: "Unpack[ObjectOptions]",
+    ) -> ObjectWriter: ...
+
     @releasing_frames
     @shielded
-    def open(self, url: str) -> io.BufferedReader:
-        """A seekable binary file that reads ahead. The cache is not used.
+    def open(
+        self,
+        url: str,
+        mode: str = "rb",
+        *,
+        overwrite: bool = True,
+        part_size: int | str | None = None,
+        **options: "Unpack[ObjectOptions]",
+    ) -> io.BufferedReader | ObjectWriter:
+        """A binary file. The cache is not used.
 
-        If the object is replaced, later reads raise `ObjectChangedError`.
+        With "rb" it is seekable and reads ahead. If the object is replaced, later reads raise
+        `ObjectChangedError`. With "wb" the object is stored on a clean close, and only then.
         """
-        return io.BufferedReader(ObjectReader(self._contexts(url)), 64 * 1024)
+        if mode in ("wb", "xb"):
+            chosen = self._writes.options(options, mode == "wb" and overwrite)
+            return self._writes.open(url, chosen, part_size)
+        if mode != "rb":
+            raise InvalidArgumentError(
+                f"mode must be 'rb', 'wb' or 'xb', not {mode!r}; for text, use io.TextIOWrapper"
+            )
+        if options or part_size or not overwrite:
+            raise InvalidArgumentError("these arguments are for writing: pass the mode 'wb'")
+        return io.BufferedReader(ObjectReader(self._request_factory.contexts(url)), 64 * 1024)
 
     @releasing_frames
     @shielded
@@ -164,37 +197,78 @@ class BaseFetcher:
 
     @releasing_frames
     @shielded
-    def put(self, url: str, data: bytes | bytearray | memoryview) -> None:
-        """Store `data`, in parts where it is large. A failure leaves no parts behind."""
+    def exists(self, url: str) -> bool:
+        """Asks the server. A refusal or an outage is raised, and never taken for False."""
         try:
-            view = memoryview(data)
-        except TypeError:
-            raise InvalidArgumentError(f"put takes bytes, not {type(data).__name__}") from None
-        # Released, or the caller could not close its mmap while an error is on its way.
-        with view, view.cast("B") if view.c_contiguous and view.nbytes else _copied(view) as flat:
-            self._upload(url, UploadSource(len(flat), lambda count, at: flat[at : at + count]))
+            current_version(self._request_factory.context_for(url))
+        except NotFoundError as error:
+            raise_if_interrupt(error)
+            self._writes.forget(url)
+            return False
+        except AccessDeniedError as error:
+            if error.code != "InvalidObjectState":  # archived
+                raise
+        return True
 
     @releasing_frames
     @shielded
-    def upload_file(self, local: AnyPath, url: str) -> None:
-        """Store a file, in parts where it is large. A failure leaves no parts behind."""
-        path = check_path("local", local)
+    def put(
+        self,
+        url: str,
+        data: bytes | bytearray | memoryview,
+        *,
+        overwrite: bool = True,
+        **options: "Unpack[ObjectOptions]",
+    ) -> None:
+        """Store `data`, whole or not at all. It is not copied, so leave it as it is meanwhile."""
+        # Released, or the caller could not close its mmap while an error is on its way.
+        with check_bytes("put", data) as view:
+            self._writes.upload(
+                url, UploadSource.of(view), self._writes.options(options, overwrite)
+            )
+
+    @releasing_frames
+    @shielded
+    def upload_file(
+        self,
+        local: AnyPath,
+        url: str,
+        *,
+        overwrite: bool = True,
+        **options: "Unpack[ObjectOptions]",
+    ) -> None:
+        """Store a file, whole or not at all."""
+        path, chosen = check_path("local", local), self._writes.options(options, overwrite)
         self._backend.parse(url)
-        try:
-            if not stat.S_ISREG(os.stat(path).st_mode):
-                raise InvalidArgumentError(f"cannot upload {path!r}: it is not a regular file")
-            with open(path, "rb") as file:
-                size = os.fstat(file.fileno()).st_size
-                self._upload(url, UploadSource(size, lambda n, at: os.pread(file.fileno(), n, at)))
-        except OSError as error:
-            raise from_os_error(error, f"cannot upload {path!r}") from None
+        with file_source(path) as source:
+            self._writes.upload(url, source, chosen)
+
+    @releasing_frames
+    @shielded
+    def copy(
+        self,
+        source: str,
+        destination: str,
+        *,
+        overwrite: bool = True,
+        **options: "Unpack[ObjectOptions]",
+    ) -> None:
+        """Have the server copy an object, with its content type, metadata and tags."""
+        self._writes.copy(source, destination, self._writes.options(options, overwrite))
+
+    @releasing_frames
+    @shielded
+    def delete(self, url_or_urls: str | Iterable[str]) -> None:
+        """Remove one object or many. A missing one is no error.
+
+        One failure does not stop the rest. The error that is raised at the end has `failures`.
+        """
+        is_many = isinstance(url_or_urls, Iterable) and not isinstance(url_or_urls, str | bytes)
+        self._writes.delete(url_or_urls if is_many else [url_or_urls])  # type: ignore[list-item]
 
     def stats(self) -> FetcherStats:
         """What this fetcher has done in this process. A worker counts from zero."""
         return self._request_factory.metrics.get().stats()
-
-    def _contexts(self, url: str, as_prefix: bool = False) -> Callable[[], Context]:
-        return functools.partial(self._request_factory.context, self._backend.parse(url, as_prefix))
 
     def _read(self, url: str) -> bytes:
         parsed = self._backend.parse(url)
@@ -214,21 +288,14 @@ class BaseFetcher:
         cached = self._cache_store and self._cache_store.peek_slices(name, slices)
         return cached or read_slices(self._request_factory.context(parsed), slices)
 
-    def _upload(self, url: str, source: UploadSource) -> None:
-        name, store = self._backend.cache_name(self._backend.parse(url)), self._cache_store
-        try:
-            self._backend.upload(self._contexts(url), source)
-            if store:
-                store.forget(name)
-        except BaseException:  # an upload whose answer was lost has replaced the object too
-            if store:
-                store.forget(name)
-            raise
-
     # Last, since it hides the built-in from the annotations below it.
-    def list(self, prefix: str) -> Iterator[ObjectInfo]:
-        """Every object whose URL starts with `prefix`, fetched a page at a time."""
-        return self._backend.list(self._contexts(prefix, as_prefix=True))
+    def list(self, prefix: str, recursive: bool = True) -> Iterator[ObjectInfo]:
+        """Every object whose URL starts with `prefix`, fetched a page at a time.
+
+        Without `recursive` it stops at the next "/", and a folder comes as one URL that ends in it.
+        """
+        new_context = self._request_factory.contexts(prefix, as_prefix=True)
+        return self._backend.list(new_context, check_flag("recursive", recursive))
 
 
 def _outcomes(
@@ -238,10 +305,6 @@ def _outcomes(
         for task in tasks:
             is_value = errors_as_values and isinstance(task.error, SafeClientError)
             yield task.take_error() if is_value else task.result()  # type: ignore[misc]
-
-
-def _copied(view: memoryview) -> memoryview:
-    return memoryview(view.tobytes())
 
 
 def _checked(pair: Any) -> Slice:

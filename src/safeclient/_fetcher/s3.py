@@ -1,6 +1,7 @@
 """`S3Fetcher`, and the `download_file` hook on a default one."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from safeclient._backends.local import LocalBackend
@@ -13,6 +14,7 @@ from safeclient._boto.environment import Environment, environment_digest
 from safeclient._cache.cache import Cache
 from safeclient._errors import InvalidArgumentError
 from safeclient._fetcher.base import AnyPath, BaseFetcher
+from safeclient._fetcher.options import ObjectOptions
 from safeclient._util.arguments import check_flag, check_optional, check_path
 from safeclient._util.lru import LRUCache
 
@@ -26,6 +28,7 @@ class S3Fetcher(BaseFetcher):
     when the fetcher is made. A call fails once `timeout` seconds, retries included, have brought
     less than 64 KiB. A pickle holds keys that you passed in, and none that were looked up.
     Fetchers with different `cache_namespace`s share a cache's room, and none of its objects.
+    The arguments from `content_type` on apply to every object that it writes.
     """
 
     __module__ = "safeclient"
@@ -46,6 +49,12 @@ class S3Fetcher(BaseFetcher):
         aws_secret_access_key: str | None = None,
         aws_session_token: str | None = None,
         cache_namespace: str | None = None,
+        content_type: str | None = None,
+        storage_class: str | None = None,
+        encryption: str | None = None,
+        kms_key_id: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        metadata: Mapping[str, str] | None = None,
     ) -> None:
         given = Settings(
             check_optional("endpoint_url", endpoint_url, str, "a URL"),
@@ -61,19 +70,42 @@ class S3Fetcher(BaseFetcher):
         if given.keys and given.anonymous:
             raise InvalidArgumentError("pass keys or anonymous=True, not both")
         check_optional("cache", cache, Cache, "a safeclient.Cache(directory, limit)")
-        self._connect(complete(given, environment_digest()), timeout, cache)
+        options = ObjectOptions(
+            content_type=content_type,
+            storage_class=storage_class,
+            encryption=encryption,
+            kms_key_id=kms_key_id,
+            tags=tags,
+            metadata=metadata,
+        )
+        self._connect(complete(given, environment_digest()), timeout, cache, options)
 
-    def _connect(self, settings: Settings, timeout: float, cache: Cache | None) -> None:
+    def _connect(
+        self,
+        settings: Settings,
+        timeout: float,
+        cache: Cache | None,
+        options: ObjectOptions | None = None,
+    ) -> None:
         # A pickle gives a dict, or None if it is older than that field.
         settings = dataclasses.replace(settings, environment=Environment.of(settings.environment))
         self._endpoint = shared_endpoint(settings, environment_digest())
-        super().__init__(S3Backend(self._endpoint), timeout, cache)
+        super().__init__(S3Backend(self._endpoint), timeout, cache, options)
 
     def __getstate__(self) -> dict[str, Any]:
         settings = self._endpoint.settings
         plain = vars(settings) | {"keys": settings.keys and tuple(settings.keys[:3])}
         timeout = self._request_factory.timeout
-        return {"version": 2, "settings": plain, "timeout": timeout, "cache": self._cache}
+        options = {
+            name: getattr(self._writes.defaults, name) for name in ObjectOptions.__annotations__
+        }
+        return {
+            "version": 3,
+            "settings": plain,
+            "timeout": timeout,
+            "cache": self._cache,
+            "options": options,
+        }
 
     def __setstate__(self, state: dict[str, Any] | tuple[Settings, float, Cache | None]) -> None:
         if isinstance(state, tuple):  # version 1
@@ -82,7 +114,7 @@ class S3Fetcher(BaseFetcher):
         settings = Settings(
             **state["settings"] | {"keys": credentials and Credentials(*credentials)}
         )
-        self._connect(settings, state["timeout"], state["cache"])
+        self._connect(settings, state["timeout"], state["cache"], state.get("options"))
 
     def __repr__(self) -> str:
         return f"<S3Fetcher for {self._backend.name}>"

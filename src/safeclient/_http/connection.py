@@ -5,17 +5,20 @@ a forked child can close an inherited connection and leave the parent's intact.
 """
 
 import collections
+import fcntl
 import functools
 import select
 import socket
 import ssl
 import struct
+import termios
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import httptools
 
+from safeclient._errors import suppress
 from safeclient._http.connect import CONNECT_SECONDS, connect, encoded
 from safeclient._http.tls import tls_context
 from safeclient._os.fork import delay_fork
@@ -117,12 +120,42 @@ class Connection:
             self._incoming.write(data)
 
     def send(self, request: bytes) -> None:
+        self.expect_reply()
+        self._socket.sendall(self.framed(request) if self._tls else request, socket.MSG_NOSIGNAL)
+
+    def expect_reply(self) -> None:
         self.message.reset()
-        if self._tls:
-            self._tls.write(request)
-            request = self._outgoing.read()
         self.sent_at = time.monotonic()
-        self._socket.sendall(request, socket.MSG_NOSIGNAL)
+
+    def framed(self, data: bytes | memoryview) -> bytes | memoryview:
+        """As it has to be sent, in the order of these calls."""
+        if not self._tls:
+            return data
+        self._tls.write(data)
+        return self._outgoing.read()
+
+    def send_some(self, framed: memoryview, more_follows: bool) -> int:
+        """As many bytes as fit, without waiting."""
+        flags = socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT | socket.MSG_MORE * more_follows
+        try:
+            return self._socket.send(framed, flags)
+        except BlockingIOError:
+            return 0
+
+    def wait_for_room(self, seconds: float) -> bool:
+        """For at most `seconds`. Says whether there is something to receive instead."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN | select.POLLOUT)
+        return any(events & ~select.POLLOUT for _, events in poll.poll(seconds * 1000))
+
+    def unacknowledged(self) -> int:
+        """The bytes that we have sent, and that may still be on this machine."""
+        with suppress(OSError):  # a sandbox may not tell
+            return int(struct.unpack("i", fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4)))[0])
+        return 0
+
+    def spoil(self) -> None:
+        self._spoilt = True
 
     def wait(self, seconds: float) -> bool:
         """Whether there is something to receive, after at most `seconds`."""

@@ -5,7 +5,6 @@ copy to bring its headers wins, and the others are closed before any body is pas
 """
 
 import math
-import socket
 import time
 from collections.abc import Mapping
 
@@ -85,11 +84,7 @@ class HedgedRequest:
     def _send(self, connect_seconds: float, reuse: bool = True) -> None:
         connections, deadline = pool.get(), self._context.deadline
         if not (connection := connections.take_idle(self._address) if reuse else None):
-            try:
-                connection = connections.connect(self._address, deadline.allot(connect_seconds))
-            except socket.gaierror:
-                deadline.count_gap()  # the resolver keeps to no timeout of ours
-                raise
+            connection = connections.connect(self._address, deadline, connect_seconds)
         self._copies.append(connection)
         self._context.metrics.requested()
         connection.send(self._request)

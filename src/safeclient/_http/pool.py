@@ -8,12 +8,14 @@ Invariants:
 - A forked child closes every connection it inherits, idle or not.
 """
 
+import socket
 import time
 import weakref
 
 from safeclient._http.connection import Address, Connection
 from safeclient._os import thread_pool
 from safeclient._os.fork import ProcessLocal
+from safeclient._os.wait import Deadline
 
 MOST_CONNECTIONS = 256
 _LONGEST_IDLE = 15.0  # S3 hangs up after about 20 s, and a NAT may forget without telling
@@ -36,8 +38,12 @@ class _Pool:
                 connection.close()
         return None
 
-    def connect(self, address: Address, timeout: float) -> Connection:
-        connection = Connection(address, timeout)
+    def connect(self, address: Address, deadline: Deadline, most_seconds: float) -> Connection:
+        try:
+            connection = Connection(address, deadline.allot(most_seconds))
+        except socket.gaierror:
+            deadline.count_gap()  # the resolver keeps to no timeout of ours
+            raise
         self._open.add(weakref.ref(connection, self._open.discard))
         return connection
 

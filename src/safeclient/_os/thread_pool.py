@@ -142,6 +142,14 @@ class Task(Generic[T]):
         return self
 
     @property
+    def has_started(self) -> bool:
+        return not self._job
+
+    @property
+    def succeeded(self) -> bool:
+        return bool(self._result)
+
+    @property
     def error(self) -> BaseException | None:
         return self._error[0] if self._error else None
 

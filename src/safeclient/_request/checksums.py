@@ -1,4 +1,4 @@
-"""Checks the bytes of a whole object against the checksum that was stored with it."""
+"""The checksum that an upload stores, and the check of a whole object against a stored one."""
 
 import binascii
 import functools
@@ -20,6 +20,26 @@ _CRCS = {
     "crc32c": (anycrc.Model("CRC32-ISCSI"), 4),
 }
 ALGORITHMS = (*_CRCS, "sha256", "sha1", "sha512", "md5")  # the fastest first
+
+
+class Crc32(NamedTuple):
+    """What our uploads carry: that of a whole follows from those of its parts."""
+
+    value: int = 0
+    length: int = 0
+
+    @classmethod
+    def parse(cls, text: str, length: int) -> "Crc32":
+        return cls(int.from_bytes(binascii.a2b_base64(text), "big"), length)
+
+    def extended(self, data: bytes | memoryview) -> "Crc32":
+        return Crc32(zlib_ng.crc32(data, self.value), self.length + len(data))
+
+    def followed_by(self, other: "Crc32") -> "Crc32":
+        return Crc32(_CRC32.combine(self.value, *other), self.length + other.length)
+
+    def __str__(self) -> str:
+        return _base64(self.value.to_bytes(4, "big"))
 
 
 class Checksum(NamedTuple):
@@ -65,6 +85,10 @@ class Digest:
     def mismatch(self) -> str | None:
         digest = self._hash.digest() if self._hash else self.crc.to_bytes(self._width, "big")
         algorithm, expected = self._expected
-        if (actual := binascii.b2a_base64(digest, newline=False).decode()) == expected:
+        if (actual := _base64(digest)) == expected:
             return None
         return f"the bytes have the {algorithm.upper()} checksum {actual}, not {expected}"
+
+
+def _base64(digest: bytes) -> str:
+    return binascii.b2a_base64(digest, newline=False).decode()

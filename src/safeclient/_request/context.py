@@ -16,6 +16,7 @@ from safeclient._util.text import printable
 T = TypeVar("T")
 
 _log = logging.getLogger("safeclient")
+BRIEF_TIMEOUT = 10.0
 _WARN_AT_FAILURE = 6
 
 
@@ -34,6 +35,13 @@ class RequestContext(Generic[S]):
         self.deadline = Deadline(timeout)
         self.on_progress: Callable[[int], object] | None = None
         self.secrets: tuple[str | None, ...] = ()  # those last sent
+        self.lost_a_reply = False  # so a write that failed may have been carried out
+
+    def brief(self) -> "RequestContext[S]":
+        """For a last request after a failure, which should not double the caller's wait."""
+        return RequestContext(
+            self.backend, self.url, self.metrics, min(self.timeout, BRIEF_TIMEOUT)
+        )
 
     def describe(self, what: object) -> str:
         """Names the object and the server. `what` may be a server's words, so it is cleaned."""

@@ -35,7 +35,7 @@ def _read(context: Context, slices: Sequence[Slice]) -> list[bytes]:
             results[each] = data[spans[each][0] - start : spans[each][1] - start]
         return start, version
 
-    if len(groups := _merged(spans)) == 1:
+    if len(groups := merged(spans, _LARGEST_GAP, download.ONE_REQUEST_SIZE)) == 1:
         fetch(groups[0])
         return results
     window = Window(fetch, download.PARTS_AT_ONCE, stop_at=Exception)
@@ -47,7 +47,9 @@ def _read(context: Context, slices: Sequence[Slice]) -> list[bytes]:
     return results
 
 
-def _merged(spans: Sequence[tuple[int, int]]) -> list[list[int]]:
+def merged(
+    spans: Sequence[tuple[int, int]], largest_gap: int, largest_request: int
+) -> list[list[int]]:
     """The numbers of the spans that each request serves."""
     groups: list[list[int]] = []
     first = reach = 0
@@ -55,7 +57,7 @@ def _merged(spans: Sequence[tuple[int, int]]) -> list[list[int]]:
         start, end = spans[number]
         if start >= end:
             continue
-        is_near = start - reach <= _LARGEST_GAP and end - first <= download.ONE_REQUEST_SIZE
+        is_near = start - reach <= largest_gap and end - first <= largest_request
         if groups and (start < reach or is_near):
             groups[-1].append(number)
             reach = max(reach, end)

@@ -43,3 +43,13 @@ def check_path(name: str, value: Any) -> str:
     if isinstance(value, str | bytes | os.PathLike):
         return os.fsdecode(value)
     raise wrong_type(name, "a path", value)
+
+
+def check_bytes(taker: str, data: Any) -> memoryview:
+    """A flat view, which the caller releases. Only data that has gaps is copied."""
+    try:
+        view = memoryview(data)
+    except (TypeError, ValueError):
+        raise InvalidArgumentError(f"{taker} takes bytes, not {type(data).__name__}") from None
+    with view:
+        return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())

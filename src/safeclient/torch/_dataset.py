@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from safeclient._errors import InvalidArgumentError, NotFoundError, SafeClientError
-from safeclient._fetcher.base import Requests, requests_of
+from safeclient._fetcher.base import requests_of
+from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.s3 import S3Fetcher, default_fetcher
 from safeclient._shared_list.shared_list import SharedList
 from safeclient._util.arguments import check_flag, check_optional, wrong_type

@@ -9,7 +9,7 @@ import pytest
 import safeclient
 from safeclient._fetcher.base import requests_of
 from safeclient._transfer import download
-from testbed.scripted import checksum_of
+from testbed.messages import checksum_of
 from tests.data import noise
 from tests.processes import START_METHODS, in_child
 
@@ -135,4 +135,4 @@ def test_uploads_arrive_whole(any_bucket, tmp_path, size):
     fetcher.upload_file(tmp_path / "file", any_bucket.url("file"))
     for key in ["put", "file"]:
         assert fetcher.get(any_bucket.url(key)) == data
-        assert fetcher.stat(any_bucket.url(key)).etag.endswith("-3") == (size > 5)
+        assert fetcher.stat(any_bucket.url(key)).etag.count("-") == (size > 5)

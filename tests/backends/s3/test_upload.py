@@ -1,116 +1,307 @@
 import mmap
-import time
+import subprocess
+import sys
+import threading
+import tracemalloc
 
-import botocore.exceptions
 import pytest
 
 import safeclient
-from safeclient._backends.s3.via_botocore import perform
-from safeclient._fetcher.base import requests_of
 from testbed import faults
+from testbed.messages import Reply, checksum_of
+from testbed.servers import KMS_KEY
 from tests.data import noise
+from tests.processes import DEADLINE
 
-DATA = noise(33 * 2**20)
-
-
-@pytest.fixture
-def spoil_parts(bucket, monkeypatch):
-    """Runs `fault(request)` before each part leaves."""
-    monkeypatch.setenv("AWS_SDK_UA_APP_ID", bucket.name)  # a client that no other test shares
-    fetcher = safeclient.S3Fetcher()
-
-    def install(fault):
-        events = fetcher._endpoint.client(bucket.name).meta.events
-        events.register("before-send.s3.UploadPart", lambda request, **_: fault(request))
-        return fetcher
-
-    return install
+URL, SMALL = "s3://bucket/key", noise(4500)
+LARGE = noise(2**20) * 16 + b"end"
+OPTIONS = {
+    "content_type": "text/plain;  charset=utf-8",
+    "storage_class": "reduced_redundancy",
+    "kms_key_id": KMS_KEY,
+    "tags": {"the team": "a+b/c"},
+    "metadata": {"Step": "12"},
+}
 
 
-def test_a_part_that_fails_midway_is_sent_again(bucket, spoil_parts):
-    failed = []
+def head(bucket, key):
+    return bucket.server.client.head_object(Bucket=bucket.name, Key=key, ChecksumMode="ENABLED")
 
-    def fail_once(request):
-        if not failed:
-            failed.append(request.body.read(1000))
-            raise botocore.exceptions.ConnectionClosedError(endpoint_url=request.url)
 
-    fetcher = spoil_parts(fail_once)
-    fetcher.put(bucket.url("key"), DATA)
-    assert fetcher.stats().retries == 1
-    assert fetcher.get(bucket.url("key")) == DATA
+def tags(bucket, key):
+    found = bucket.server.client.get_object_tagging(Bucket=bucket.name, Key=key)["TagSet"]
+    return {tag["Key"]: tag["Value"] for tag in found}
+
+
+def operations(scripted):
+    return [request.operation for request in scripted.requests]
 
 
 @pytest.mark.minio
-def test_a_failed_upload_leaves_no_parts_and_keeps_the_old_object(bucket, spoil_parts):
-    def spoil_the_last(request):
-        if "partNumber=3" in request.url:
-            request.headers["Authorization"] += b"0"
+@pytest.mark.parametrize("data", [SMALL, LARGE], ids=["small", "large"])
+def test_an_upload_has_its_options_and_a_checksum_of_the_whole(tls_bucket, new_fetcher, data):
+    fetcher = new_fetcher(tags={"run": "7"}, metadata={"step": "0", "job": "x"}, content_type="a/b")
+    fetcher.put(tls_bucket.url("a b+é"), data, **OPTIONS)
+    found = head(tls_bucket, "a b+é")
+    assert found["ChecksumCRC32"] == checksum_of("crc32", data)
+    assert found["ContentType"] == OPTIONS["content_type"]
+    assert found["StorageClass"] == "REDUCED_REDUNDANCY"
+    assert (found["ServerSideEncryption"], found["SSEKMSKeyId"][-8:]) == ("aws:kms", KMS_KEY)
+    assert found["Metadata"] == {"step": "12", "job": "x"}
+    assert tags(tls_bucket, "a b+é") == {"the team": "a+b/c", "run": "7"}
+    assert fetcher.get(tls_bucket.url("a b+é")) == data
 
-    url, fetcher = bucket.put("key", b"earlier"), spoil_parts(spoil_the_last)
-    with pytest.raises(PermissionError, match=url):
-        fetcher.put(url, DATA)
-    uploads = bucket.server.client.list_multipart_uploads(Bucket=bucket.name, Prefix="key")
-    assert not uploads.get("Uploads")
-    assert fetcher.get(url) == b"earlier"
+
+def test_our_reads_verify_an_upload_in_parts(scripted, small_upload_parts, new_fetcher):
+    new_fetcher().put(URL, SMALL)
+    assert operations(scripted) == ["create", *["part"] * 5, "complete"]
+    scripted.always(faults.flip_byte(2000))
+    with pytest.raises(safeclient.IntegrityError):
+        new_fetcher().get(URL)
 
 
-def test_bad_sources_are_named(bucket, tmp_path):
+@pytest.mark.minio
+@pytest.mark.parametrize("part_size", [5 * 2**20, 2**30], ids=["in parts", "at once"])
+def test_the_server_makes_a_copy_with_the_sources_properties(
+    bucket, new_fetcher, monkeypatch, part_size
+):
+    monkeypatch.setattr("safeclient._backends.s3.copy._PART_SIZE", part_size)
+    properties = {"Metadata": {"a": "1"}, "Tagging": "b=2", "ContentEncoding": "br"}
+    url, fetcher = bucket.put("key", LARGE, ContentType="a/b", **properties), new_fetcher()
+    fetcher.copy(url, bucket.url("copy"), encryption="aes256", metadata={"c": "3"})
+    assert fetcher.stats().bytes == 0
+    found = head(bucket, "copy")
+    assert (found["ContentType"], found["ContentEncoding"]) == ("a/b", "br")
+    assert (found["Metadata"], tags(bucket, "copy")) == ({"a": "1", "c": "3"}, {"b": "2"})
+    assert found["ServerSideEncryption"] == "AES256"
+    assert ("-4" in found["ETag"]) == (part_size < len(LARGE))
+    assert fetcher.get(bucket.url("copy")) == LARGE
+    assert "Uploads" not in bucket.server.client.list_multipart_uploads(Bucket=bucket.name)
+
+
+def test_a_source_that_is_replaced_is_copied_anew(scripted):
+    source = scripted.put("source", b"first")
+    scripted.then(lambda request, reply: scripted.put("source", b"second"))
+    safeclient.S3Fetcher().copy(source, URL)
+    assert operations(scripted) == ["head", "copy"] * 2
+    assert safeclient.S3Fetcher().get(URL) == b"second"
+
+
+@pytest.mark.parametrize("failing", ["part", "complete"])
+def test_a_failed_upload_leaves_no_parts_and_keeps_the_old_object(
+    scripted, small_upload_parts, new_fetcher, failing
+):
+    scripted.put("key", b"earlier")
+    scripted.always(faults.on(failing, faults.error(403, "AccessDenied")))
+    with pytest.raises(safeclient.AccessDeniedError, match=URL):
+        new_fetcher().put(URL, SMALL)
+    assert not scripted.writes.unfinished
+    assert new_fetcher().get(URL) == b"earlier"
+
+
+@pytest.mark.parametrize("overwrite", [True, False])
+@pytest.mark.parametrize("last", ["put", "complete"])
+def test_a_lost_reply_is_no_failure(scripted, small_upload_parts, new_fetcher, last, overwrite):
+    scripted.always(faults.on(last, faults.reset()))
+    new_fetcher().put(URL, data := SMALL[: 10 if last == "put" else None], overwrite=overwrite)
+    assert operations(scripted).count(last) == 2
+    assert new_fetcher().get(URL) == data
+
+
+@pytest.mark.parametrize("overwrite", [True, False])
+def test_anothers_object_is_not_taken_for_ours(scripted, small_upload_parts, overwrite):
+    def intrude(request, reply):
+        scripted.put("key", SMALL[::-1] if overwrite else SMALL)
+        scripted.writes.unfinished.clear()
+
+    scripted.always(faults.on("complete", faults.together(intrude, faults.unheard(faults.reset()))))
+    with pytest.raises(safeclient.NotFoundError if overwrite else safeclient.AlreadyExistsError):
+        safeclient.S3Fetcher().put(URL, SMALL, overwrite=overwrite)
+
+
+def test_a_large_create_only_upload_fails_before_its_first_part(scripted, small_upload_parts):
+    scripted.put("key", b"")
+    with pytest.raises(FileExistsError) as raised:
+        safeclient.S3Fetcher().put(URL, SMALL, overwrite=False)
+    assert (raised.value.url, operations(scripted)) == (URL, ["head"])
+
+
+@pytest.mark.parametrize("refuses", [True, False], ids=["refuses", "ignores"])
+def test_a_server_without_whole_checksums_still_takes_uploads(
+    scripted, small_upload_parts, new_fetcher, caplog, refuses
+):
+    scripted.writes.keeps_full_checksums = False
+    scripted.always(
+        faults.on("create", refuses and faults.error(501, "NotImplemented")),
+        faults.on("complete", faults.reset()),
+    )
+    new_fetcher().put(URL, SMALL)
+    assert new_fetcher().get(URL) == SMALL
+    assert "reads of such objects go unverified" in caplog.text
+
+
+def test_checksums_can_be_turned_off(scripted, small_upload_parts, monkeypatch):
+    monkeypatch.setenv("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required")
+    for data in SMALL, b"short":
+        safeclient.S3Fetcher().put(URL, data)
+    assert len(scripted.requests) == 8
+    for request in scripted.requests:
+        assert not any("checksum" in name.lower() for name in request.headers)
+        assert request.headers["x-amz-content-sha256"] != "UNSIGNED-PAYLOAD"
+
+
+def test_a_server_that_got_other_bytes_is_sent_them_again(scripted, new_fetcher, no_pauses):
+    scripted.always(faults.header("x-amz-checksum-crc32", "AAAAAA=="))
+    with pytest.raises(safeclient.IntegrityError, match="AAAAAA=="):
+        new_fetcher().put(URL, SMALL)
+    assert operations(scripted) == ["put"] * 3
+
+
+@pytest.mark.parametrize("ending", ["hang", "close", "reset"])
+def test_a_refusal_before_the_body_is_read_is_heard(tls_scripted, ending):
+    def refuse(request):
+        reply = Reply.error(403, "AccessDenied")
+        reply.ending = ending
+        return reply
+
+    tls_scripted.on_head = refuse
+    with pytest.raises(safeclient.AccessDeniedError):
+        safeclient.S3Fetcher(timeout=DEADLINE).put(URL, LARGE[: 15 * 2**20])
+
+
+def test_a_server_that_stops_reading_is_tried_again_and_then_given_up(scripted):
+    heads, released = [], threading.Event()
+
+    def stop_reading(request):
+        heads.append(request)
+        return None if len(heads) == 2 else released.wait(DEADLINE) and Reply.error(500, "Late")
+
+    scripted.on_head, fetcher = stop_reading, safeclient.S3Fetcher(timeout=1.2)
+    fetcher.put(URL, LARGE[: 15 * 2**20])
+    assert len(heads) == 2
+    with pytest.raises(safeclient.NoProgressError):
+        fetcher.put(URL, LARGE[: 15 * 2**20])
+    released.set()
+
+
+def test_a_slow_upload_may_outlast_the_timeout(scripted):
+    scripted.upload_rate, fetcher = 2**20, safeclient.S3Fetcher(timeout=1.5)
+    fetcher.put(URL, LARGE[: 2 * 2**20])
+    assert fetcher.stats().retries == 0
+
+
+def test_sending_the_same_bytes_again_is_no_progress(scripted, new_fetcher):
+    scripted.always(faults.error(503, "SlowDown"))
+    with pytest.raises(safeclient.NoProgressError, match="SlowDown"):
+        new_fetcher(timeout=0.5).put(URL, LARGE[: 8 * 2**20])
+
+
+def test_a_completion_may_outlast_the_timeout_while_it_sends_spaces(
+    scripted, small_upload_parts, new_fetcher
+):
+    """As AWS does while it joins the parts."""
+    body = b" " * 1200 + b"<Result><ETag>etag</ETag></Result>"
+    reply = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+    scripted.always(faults.on("complete", faults.raw(reply, rate=700)))
+    new_fetcher(timeout=1).put(URL, SMALL)
+    assert operations(scripted).count("complete") == 1
+
+
+def test_put_copies_nothing(bucket):
     fetcher = safeclient.S3Fetcher()
+    fetcher.put(bucket.url("key"), b"")
+    tracemalloc.start()
+    try:
+        fetcher.put(bucket.url("key"), LARGE)
+        assert tracemalloc.get_traced_memory()[1] < 2 * 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_failed_put_lets_go_of_the_callers_buffer(scripted, small_upload_parts):
+    scripted.always(
+        *(faults.on(each, faults.error(403, "AccessDenied")) for each in ["put", "part"])
+    )
+    for size in 1000, 9000:
+        with pytest.raises(safeclient.AccessDeniedError), mmap.mmap(-1, size) as memory:
+            safeclient.S3Fetcher().put(URL, memory)
+
+
+def test_a_file_that_changes_while_it_is_sent_is_not_stored(scripted, small_upload_parts, tmp_path):
+    (path := tmp_path / "file").write_bytes(SMALL)
+    scripted.then(lambda request, reply: path.write_bytes(SMALL[:4000]))
+    with pytest.raises(safeclient.ObjectChangedError, match="written to"):
+        safeclient.S3Fetcher().upload_file(path, URL)
+    assert not scripted.objects and not scripted.writes.unfinished
+
+
+def test_bad_sources_and_destinations_are_named(bucket, tmp_path):
+    fetcher, url = safeclient.S3Fetcher(), bucket.put("key", b"x")
     with pytest.raises(safeclient.NotFoundError, match="absent"):
-        fetcher.upload_file(tmp_path / "absent", bucket.url("key"))
+        fetcher.upload_file(tmp_path / "absent", url)
     with pytest.raises(ValueError, match="not a regular file"):
-        fetcher.upload_file(tmp_path, bucket.url("key"))
+        fetcher.upload_file(tmp_path, url)
     with pytest.raises(ValueError, match="put takes bytes, not str"):
-        fetcher.put(bucket.url("key"), "text")
+        fetcher.put(url, "text")
     with pytest.raises(FileNotFoundError, match="NoSuchBucket"):
         fetcher.put("s3://absent/key", b"")
+    for write in [
+        lambda to: fetcher.upload_file(__file__, to),
+        lambda to: fetcher.copy(url, to),
+        lambda to: fetcher.open(to, "wb").write(b"x"),
+    ]:
+        with pytest.raises(safeclient.InvalidArgumentError, match="names a folder"):
+            write(bucket.url("run/"))
+    fetcher.put(bucket.url("run/"), b"")
 
 
-def test_a_refused_upload_does_not_spoil_the_next(bucket):
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"contenttype": "a"}, "no option 'contenttype'; there are content_type"),
+        ({"content_type": "a\r\nx-amz-acl: public-read"}, "one line of ASCII"),
+        ({"metadata": {"a: b": "c"}}, "a name in metadata"),
+        ({"metadata": {"a": "é"}}, "one line of ASCII"),
+        ({"metadata": {"step": 5}}, "must be a str, not int"),
+        ({"tags": "a=b"}, "a dict of strings"),
+        ({"encryption": "kms"}, "one of AES256"),
+        ({"encryption": "AES256", "kms_key_id": "key"}, "needs encryption='aws:kms'"),
+        ({"overwrite": "no"}, "True or False"),
+    ],
+)
+def test_a_bad_option_is_named_before_any_request(scripted, options, message):
+    with pytest.raises(safeclient.InvalidArgumentError, match=message):
+        safeclient.S3Fetcher().put(URL, b"", **options)
+    assert not scripted.requests
+
+
+AT_THE_END = """
+import atexit, os, signal, sys, threading
+import safeclient
+
+def save(*_):
     fetcher = safeclient.S3Fetcher()
-    with pytest.raises(safeclient.NotFoundError):
-        fetcher.put("s3://no-such-bucket/key", b"")  # no body, so the connection is kept
-    fetcher.put(bucket.url("key"), b"value")
-    assert fetcher.get(bucket.url("key")) == b"value"
+    fetcher.put(sys.argv[1] + "put", bytes(17 * 2**20))
+    with fetcher.open(sys.argv[1] + "file", "wb") as file:
+        file.write(bytes(17 * 2**20))
+
+if sys.argv[2] == "atexit":
+    atexit.register(save)
+elif sys.argv[2] == "thread":
+    threading.Thread(target=lambda: save(threading.main_thread().join())).start()
+else:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(save()))
+    with safeclient.S3Fetcher().open(sys.argv[1] + "interrupted", "wb") as file:
+        file.write(bytes(11 * 2**20))
+        signal.raise_signal(signal.SIGTERM)
+"""
 
 
-def test_an_upload_drops_the_cached_copy(bucket, tmp_path):
-    fetcher = safeclient.S3Fetcher(cache=safeclient.Cache(tmp_path / "cache", "10mb"))
-    url = bucket.put("key", b"first")
-    assert fetcher.get(url) == b"first"
-    fetcher.put(url, b"second")
-    assert fetcher.get(url) == b"second"
-    (tmp_path / "file").write_bytes(b"third")
-    fetcher.upload_file(tmp_path / "file", url)
-    assert fetcher.get(url) == b"third"
-
-
-def test_a_completion_may_outlast_the_timeout_while_it_sends_spaces(scripted):
-    """As AWS does while it joins the parts."""
-    body = b" " * 1200 + b"<Result><Key>key</Key></Result>"
-    head = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(body)
-    scripted.always(faults.raw(head + body, rate=1000))
-    fetcher = safeclient.S3Fetcher(timeout=0.6)
-    events = fetcher._endpoint.client("bucket", 0.6).meta.events
-    # The scripted server knows only GET.
-    events.register("before-send.s3", lambda request, **_: setattr(request, "method", "GET"))
-    target = fetcher._endpoint, requests_of(fetcher).context_for("s3://bucket/key")
-    assert perform(*target, "complete_multipart_upload", Key="key", UploadId="1")["Key"] == "key"
-    assert len(scripted.requests) == 1
-
-
-def test_a_failed_put_lets_go_of_the_callers_buffer(scripted):
-    scripted.always(faults.error(403, "AccessDenied"))
-    with pytest.raises(safeclient.AccessDeniedError), mmap.mmap(-1, 1000) as memory:
-        safeclient.S3Fetcher().put("s3://bucket/key", memory)
-
-
-def test_time_spent_sending_counts_against_the_timeout(scripted):
-    scripted.always(faults.error(503, "SlowDown"))
-    fetcher = safeclient.S3Fetcher(timeout=1.5)
-    events = fetcher._endpoint.client("bucket", 1.5).meta.events
-    events.register("before-send.s3", lambda **_: time.sleep(1))
-    with pytest.raises(safeclient.NoProgressError):
-        fetcher.put("s3://bucket/key", b"data")
-    assert len(scripted.requests) <= 3
+@pytest.mark.parametrize("when", ["atexit", "thread", "SIGTERM"])
+def test_a_last_save_is_stored(scripted, when):
+    command = [sys.executable, "-c", AT_THE_END, "s3://bucket/", when]
+    job = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE)
+    assert (job.returncode, job.stderr) == (0, "")
+    sizes = {key: len(stored.data) for (_, key), stored in scripted.objects.items()}
+    assert sizes == {"put": 17 * 2**20, "file": 17 * 2**20}
+    assert not scripted.writes.unfinished

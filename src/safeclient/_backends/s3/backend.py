@@ -1,16 +1,27 @@
 """S3, and the servers that speak its protocol."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import heapq
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
-from safeclient._backends.base import Context, ObjectInfo, UploadSource
+from safeclient._backends.base import (
+    Context,
+    ObjectInfo,
+    Upload,
+    UploadSource,
+    WriteOptions,
+    folder_info,
+)
 from safeclient._backends.http_ranges import HttpBackend
-from safeclient._backends.s3 import direct, via_botocore
+from safeclient._backends.s3 import direct, upload, via_botocore
 from safeclient._backends.s3.authorized import send_authorized
+from safeclient._backends.s3.copy import copy
+from safeclient._backends.s3.delete import delete
 from safeclient._backends.s3.endpoint import Endpoint
-from safeclient._backends.s3.upload import upload
+from safeclient._backends.s3.operations import perform
 from safeclient._backends.s3.url import S3Url, is_directory_bucket, parse_url
-from safeclient._errors import TransferError
+from safeclient._errors import SafeClientError, TransferError
 from safeclient._request.checksums import ALGORITHMS, Checksum, can_compute
 from safeclient._request.response import Headers, Response
 
@@ -54,27 +65,44 @@ class S3Backend(HttpBackend):
                     return Checksum(algorithm, value.strip())
         return None
 
-    def list(self, new_context: Callable[[], Context]) -> Iterator[ObjectInfo]:
+    def list(
+        self, new_context: Callable[[], Context], recursive: bool = True
+    ) -> Iterator[ObjectInfo]:
         following: dict[str, str] = {}
+        level = {} if recursive else {"Delimiter": "/"}
         while True:
             context = new_context()
-            page = via_botocore.perform(
-                self.endpoint, context, "list_objects_v2", Prefix=context.url.key, **following
+            bucket, prefix = context.url
+            page = perform(
+                self.endpoint, context, "list_objects_v2", Prefix=prefix, **level, **following
             )
             token = page.get("NextContinuationToken")
             stuck = page.get("IsTruncated") and token in {None, following.get("ContinuationToken")}
             if stuck or "IsTruncated" not in page:
                 raise context.error(TransferError, "the listing is not one that S3 would give")
-            for entry in page.get("Contents", ()):
-                url = str(S3Url(context.url.bucket, entry["Key"]))
-                etag = entry.get("ETag", "").strip('"')
-                yield ObjectInfo(url, entry["Size"], etag, entry.get("LastModified"))
+            objects = (_listed(bucket, entry) for entry in page.get("Contents", ()))
+            names = (str(S3Url(bucket, each["Prefix"])) for each in page.get("CommonPrefixes", ()))
+            yield from heapq.merge(objects, map(folder_info, names), key=lambda info: info.url)
             if not page["IsTruncated"]:
                 return
             following = {"ContinuationToken": str(token)}
 
-    def upload(self, new_context: Callable[[], Context], source: UploadSource) -> None:
-        upload(self.endpoint, new_context, source)
+    def put(self, context: Context, source: UploadSource, options: WriteOptions) -> None:
+        upload.put(self.endpoint, context, source, options)
+
+    def new_upload(self, new_context: Callable[[], Context], options: WriteOptions) -> Upload:
+        return upload.MultipartUpload(self.endpoint, new_context, options)
+
+    def abort_uploads(self, new_context: Callable[[], Context]) -> None:
+        upload.abort_all(self.endpoint, new_context)
+
+    def copy(
+        self, source: Context, new_context: Callable[[], Context], options: WriteOptions
+    ) -> None:
+        copy(self.endpoint, source, new_context, options)
+
+    def delete(self, contexts: Sequence[Context]) -> Iterator[SafeClientError]:
+        return delete(self.endpoint, contexts)
 
     def lists_in_order(self, prefix: S3Url) -> bool:
         return not is_directory_bucket(prefix.bucket)
@@ -82,3 +110,8 @@ class S3Backend(HttpBackend):
     def prepare_for_workers(self, prefix: S3Url) -> None:
         """Work out the bucket's route, so that forked workers need no boto3 client."""
         self.endpoint.route(prefix.bucket)
+
+
+def _listed(bucket: str, entry: dict[str, Any]) -> ObjectInfo:
+    url, etag = str(S3Url(bucket, entry["Key"])), entry.get("ETag", "").strip('"')
+    return ObjectInfo(url, entry["Size"], etag, entry.get("LastModified"))

@@ -16,7 +16,7 @@ from safeclient._os.wait import Deadline
 from safeclient._request.failures import RequestFailure
 from safeclient._request.response import Headers
 
-_UNSIGNED_HEADERS = {"accept-encoding": "identity", "user-agent": "safeclient"}
+UNSIGNED_HEADERS = {"accept-encoding": "identity", "user-agent": "safeclient"}
 _needs_no_quoting = re.compile(r"[\w./~-]+", re.ASCII).fullmatch
 
 
@@ -28,12 +28,16 @@ def _prepare(
     sent = dict(headers, host=route.host_header)
     if pays:
         sent["x-amz-request-payer"] = "requester"
-    unsigned = dict(_UNSIGNED_HEADERS)
+    unsigned = dict(UNSIGNED_HEADERS)
     if "accept-encoding" in sent:  # Google's front end rewrites it, so it is never signed
         unsigned["accept-encoding"] = sent.pop("accept-encoding")
     signer = Signer(sent, credentials, route.region, second) if credentials else None
     sent = (signer.headers if signer else sent) | unsigned
     return "".join(f"{name}: {value}\r\n" for name, value in sent.items()), signer
+
+
+def quoted_path(route: Route, key: str) -> str:
+    return route.path_prefix + (key if _needs_no_quoting(key) else urllib.parse.quote(key))
 
 
 def get(
@@ -45,7 +49,7 @@ def get(
     credentials: Credentials | None,
 ) -> HttpResponse:
     bucket, key = context.url
-    path = route.path_prefix + (key if _needs_no_quoting(key) else urllib.parse.quote(key))
+    path = quoted_path(route, key)
     second = int(time.time() + endpoint.clock_offset)
     lines, signer = _prepare(
         route, headers, endpoint.settings.pays_for(bucket), credentials, second
@@ -58,14 +62,11 @@ def get(
     endpoint.has_answered = True
     if response.status in EXPECTED:
         return response
-    try:
-        body = _error_body(response, Deadline(stall_timeout))
-    finally:
-        response.close()
-    raise ErrorResponse(response.status, response.headers, error_fields(body), to_a_get=True)
+    raise error_in(response, Deadline(stall_timeout), to_a_get=True)
 
 
-def _error_body(response: HttpResponse, deadline: Deadline) -> bytes:
+def error_in(response: HttpResponse, deadline: Deadline, to_a_get: bool) -> ErrorResponse:
+    """Reads the reply, and closes it."""
     body = b""
     try:
         while len(body) < LONGEST_ERROR_BODY and (piece := response.read(deadline)):
@@ -73,4 +74,7 @@ def _error_body(response: HttpResponse, deadline: Deadline) -> bytes:
     except RequestFailure:
         if not body and response.status in {400, 403} and "content-length" in response.headers:
             raise  # only the body tells expired keys from a refusal
-    return body[:LONGEST_ERROR_BODY]
+    finally:
+        response.close()
+    fields = error_fields(body[:LONGEST_ERROR_BODY])
+    return ErrorResponse(response.status, response.headers, fields, to_a_get)

@@ -6,9 +6,11 @@ Invariants:
 - botocore decides every route, so the direct path obeys the same settings as boto3.
 """
 
+import base64
 import contextlib
 import datetime
 import functools
+import hashlib
 import math
 import re
 import urllib.parse
@@ -30,7 +32,7 @@ from safeclient._boto.credential_chain import Credentials
 from safeclient._boto.credentials import CLIENT_TIMEOUT, shared_credentials
 from safeclient._boto.environment import Environment
 from safeclient._boto.registry import SharedSession
-from safeclient._errors import InvalidArgumentError
+from safeclient._errors import InvalidArgumentError, suppress
 from safeclient._http.connection import Address
 from safeclient._http.pool import MOST_CONNECTIONS
 from safeclient._os.fork import ProcessLocal
@@ -50,6 +52,11 @@ class Route(NamedTuple):
     region: str
 
 
+class UploadConfig(NamedTuple):
+    checksums: bool
+    signs_payload: bool
+
+
 class _Unsent(Exception):
     """Carries a prepared request's URL, signature version and signing scope out of botocore."""
 
@@ -61,6 +68,7 @@ class Endpoint:
         self.shared_credentials = shared_credentials(settings.profile, self._environment)
         self.clock_offset = 0.0
         self.has_answered = False
+        self._upload_config: UploadConfig | None = None
         self._regions: dict[str, str] = {}
         self._routes: dict[str, Route | None] = {}
         self._clients: ProcessLocal[LRUCache[Any]] = ProcessLocal(lambda: LRUCache(16))
@@ -75,12 +83,21 @@ class Endpoint:
         return self.shared_credentials.current(deadline)
 
     def route(self, bucket: str) -> Route | None:
-        """Where the bucket's GETs go, or None if they must go through botocore."""
+        """Where the bucket's requests go, or None if they must go through botocore."""
         try:
             return self._routes[bucket]
         except KeyError:
             pass
         return self._lock.get().run(lambda: self._learn_route(bucket))
+
+    def upload_config(self, bucket: str) -> UploadConfig:
+        if not self._upload_config:
+            config = self.client(bucket).meta.config
+            self._upload_config = UploadConfig(
+                config.request_checksum_calculation == "when_supported",
+                bool((config.s3 or {}).get("payload_signing_enabled")),
+            )
+        return self._upload_config
 
     def _learn_route(self, bucket: str) -> Route | None:
         with contextlib.suppress(KeyError):
@@ -147,6 +164,7 @@ class Endpoint:
         client.meta.events.register_last("request-created.s3", self._sign_at_server_time)
         client.meta.events.register("provide-client-params.s3.GetObject", _take_accept_encoding)
         client.meta.events.register_last("request-created.s3", _send_accept_encoding)
+        client.meta.events.register("before-call.s3.DeleteObjects", _add_md5)
         return client
 
     def _new_session(self, region: str | None) -> Any:
@@ -217,6 +235,13 @@ def _send_accept_encoding(request: Any, **_: object) -> None:
     """After signing, since Google's front end rewrites this header."""
     if encoding := request.context.get(ACCEPT_ENCODING):
         request.headers["Accept-Encoding"] = encoding
+
+
+def _add_md5(params: dict[str, Any], **_: object) -> None:
+    """Many servers insist on it, and botocore now sends only a CRC."""
+    with suppress(ValueError):  # a FIPS Python
+        digest = hashlib.md5(params["body"], usedforsecurity=False).digest()
+        params["headers"]["Content-MD5"] = base64.b64encode(digest).decode()
 
 
 def _stop_route_probe(

@@ -9,6 +9,9 @@ from safeclient import _errors
 from safeclient._request.failures import RequestFailure, RetryAction
 
 LONGEST_ERROR_BODY = 64 * 1024
+# These answer 200 at once, send spaces for minutes while they work, and may end in an error.
+SLOW_OPERATIONS = {"complete_multipart_upload", "copy_object", "upload_part_copy"}
+LONGEST_OPERATION = 15 * 60
 
 _BY_CODE = {
     code: action
@@ -18,7 +21,7 @@ _BY_CODE = {
         "KMS.ThrottlingException ThrottledException RequestThrottledException "
         "TooManyRequestsException LimitExceededException",
         RetryAction.BACK_OFF: "RequestTimeout InternalError IncompleteBody OperationAborted "
-        "RequestTimeoutException PriorRequestNotComplete",
+        "RequestTimeoutException PriorRequestNotComplete ConditionalRequestConflict",
         RetryAction.A_FEW_TRIES: "BadDigest XAmzContentChecksumMismatch XAmzContentSHA256Mismatch",
         RetryAction.NEW_CREDENTIALS: "InvalidAccessKeyId InvalidToken InvalidTokenId "
         "InvalidClientTokenId InvalidSecurity SignatureDoesNotMatch Unauthorized",
@@ -66,6 +69,8 @@ class ErrorResponse(RequestFailure):
             description += f" ({fields['Message']})"
         if action in {RetryAction.NEW_CREDENTIALS, RetryAction.AWAIT_NEW_CREDENTIALS}:
             error = _errors.CredentialsError
+        elif action is RetryAction.A_FEW_TRIES:
+            error = _errors.IntegrityError
         elif status == 403 and to_a_get and code in {"", "AccessDenied"}:
             description += "; without s3:ListBucket, a missing key gives this too"
         elif status == 404 and not code and "x-amz-request-id" not in headers:

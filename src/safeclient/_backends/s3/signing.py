@@ -1,4 +1,4 @@
-"""Signature Version 4, for GETs with no query and no body."""
+"""Signature Version 4."""
 
 import functools
 import hashlib
@@ -7,6 +7,7 @@ import time
 
 from safeclient._boto.credential_chain import Credentials
 
+UNSIGNED_PAYLOAD = "UNSIGNED-PAYLOAD"
 _EMPTY_SHA256 = hashlib.sha256().hexdigest()
 
 
@@ -22,17 +23,22 @@ class Signer:
     """Signs any path with one set of headers in one second, so all but the path is done once."""
 
     def __init__(
-        self, headers: dict[str, str], credentials: Credentials, region: str, second: int
+        self,
+        headers: dict[str, str],
+        credentials: Credentials,
+        region: str,
+        second: int,
+        payload: str = _EMPTY_SHA256,
     ) -> None:
-        """The names in `headers` are in lower case."""
+        """The names in `headers` are in lower case. `payload` is the body's SHA-256."""
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(second))
-        self.headers = headers | {"x-amz-date": stamp, "x-amz-content-sha256": _EMPTY_SHA256}
+        self.headers = headers | {"x-amz-date": stamp, "x-amz-content-sha256": payload}
         if credentials.token:
             self.headers["x-amz-security-token"] = credentials.token
         names = sorted(self.headers)
-        lines = "".join(f"{name}:{self.headers[name]}\n" for name in names)
+        lines = "".join(f"{name}:{' '.join(self.headers[name].split())}\n" for name in names)
         scope = f"{stamp[:8]}/{region}/s3/aws4_request"
-        self._after_path = f"\n\n{lines}\n{';'.join(names)}\n{_EMPTY_SHA256}"
+        self._after_query = f"\n{lines}\n{';'.join(names)}\n{payload}"
         self._mac = _daily_key(credentials.secret_key, scope).copy()
         self._mac.update(f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n".encode())
         self._before_signature = (
@@ -40,8 +46,9 @@ class Signer:
             f"SignedHeaders={';'.join(names)}, Signature="
         )
 
-    def authorization(self, quoted_path: str) -> str:
-        request = hashlib.sha256(f"GET\n{quoted_path}{self._after_path}".encode())
+    def authorization(self, quoted_path: str, method: str = "GET", query: str = "") -> str:
+        """`query` is quoted and sorted."""
+        request = hashlib.sha256(f"{method}\n{quoted_path}\n{query}{self._after_query}".encode())
         mac = self._mac.copy()
         mac.update(request.hexdigest().encode())
         return self._before_signature + mac.hexdigest()

@@ -1,78 +1,230 @@
-"""Uploads through botocore, in parts where they are large."""
+"""S3's two ways to store an object, each with a CRC of the whole.
 
-import io
-import os
+After a lost reply, the next try can meet the first one's work and be refused. So the object is
+looked at before such a failure is raised. Equal bytes do not show who won a create-only write,
+which therefore leaves an ID in the object's metadata.
+"""
+
+import functools
+import hashlib
+import logging
+import secrets
+import urllib.parse
 from collections.abc import Callable
 from typing import Any
 
-from safeclient._backends.base import Context, UploadSource
+from safeclient._backends.base import Context, Upload, UploadSource, WriteOptions
 from safeclient._backends.s3.endpoint import Endpoint
-from safeclient._backends.s3.via_botocore import perform
-from safeclient._errors import SafeClientError, TransferError, suppress
-from safeclient._os.wait import check_cancelled
-from safeclient._os.window import Window
+from safeclient._backends.s3.operations import perform
+from safeclient._errors import (
+    AccessDeniedError,
+    AlreadyExistsError,
+    NoProgressError,
+    NotFoundError,
+    SafeClientError,
+    TransferError,
+    raise_if_interrupt,
+    suppress,
+)
+from safeclient._request.checksums import Crc32
 
-_PART_SIZE = 16 * 2**20
-_MOST_PARTS = 10_000
-_PARTS_AT_ONCE = 10
+WRITE_ID = "safeclient-write-id"
+_log = logging.getLogger("safeclient")
+
+Reply = dict[str, Any]
 
 
-def upload(endpoint: Endpoint, new_context: Callable[[], Context], source: UploadSource) -> None:
-    def send(operation: str, **parameters: Any) -> dict[str, Any]:
-        context = new_context()
-        return perform(endpoint, context, operation, Key=context.url.key, **parameters)
+def object_parameters(options: WriteOptions) -> dict[str, Any]:
+    metadata = options.metadata
+    if not options.overwrite:
+        metadata = (metadata or {}) | {WRITE_ID: secrets.token_hex(16)}
+    parameters = {
+        "ContentType": options.content_type,
+        "StorageClass": options.storage_class,
+        "ServerSideEncryption": options.encryption,
+        "SSEKMSKeyId": options.kms_key_id,
+        "Tagging": options.tags
+        and urllib.parse.urlencode(options.tags, quote_via=urllib.parse.quote),
+        "Metadata": metadata,
+    }
+    return {name: value for name, value in parameters.items() if value}
 
-    def send_part(start: int) -> dict[str, Any]:
-        body = _Part(source, start, min(start + part_size, source.size))
-        number = {"PartNumber": start // part_size + 1}
-        sent = send("upload_part", Body=body, **number, **identity, **checksum)
-        kept = ("ETag", "ChecksumCRC32") if checksum else ("ETag",)
-        return number | {name: sent[name] for name in kept if name in sent}
 
-    if source.size < _PART_SIZE:
-        send("put_object", Body=_Part(source, 0, source.size))
-        return
-    part_size = max(_PART_SIZE, -(-source.size // _MOST_PARTS))
-    config = endpoint.client(new_context().url.bucket).meta.config
-    wants_checksum = config.request_checksum_calculation == "when_supported"
-    checksum = {"ChecksumAlgorithm": "CRC32"} if wants_checksum else {}
-    identity = {"UploadId": send("create_multipart_upload", **checksum)["UploadId"]}
-    window = Window(send_part, _PARTS_AT_ONCE, stop_at=Exception)
+def head(endpoint: Endpoint, context: Context) -> Reply:
+    mode = {"ChecksumMode": "ENABLED"} if endpoint.settings.checksums else {}
+    return perform(endpoint, context, "head_object", Key=context.url.key, **mode)
+
+
+def put(endpoint: Endpoint, context: Context, source: UploadSource, options: WriteOptions) -> None:
+    parameters = object_parameters(options)
+    if endpoint.upload_config(context.url.bucket).checksums:
+        parameters["ChecksumCRC32"] = str(source.crc32())
+    expected = {"ContentLength": source.size, "ChecksumCRC32": parameters.get("ChecksumCRC32", "")}
+    write_id = None if options.overwrite else parameters["Metadata"][WRITE_ID]
+    _publish(endpoint, context, "put_object", parameters | {"Body": source}, write_id, expected)
+
+
+class MultipartUpload(Upload):
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        new_context: Callable[[], Context],
+        options: WriteOptions,
+        inherited: dict[str, Any] | None = None,
+        checksums: bool = True,
+    ) -> None:
+        """`inherited` are the parameters that a copy takes from its source."""
+        self._endpoint, self._new_context = endpoint, new_context
+        self._parameters = (inherited or {}) | object_parameters(options)
+        self._write_id = None if options.overwrite else self._parameters["Metadata"][WRITE_ID]
+        self._id: str | None = None
+        self._parts: dict[int, tuple[str, Crc32 | None, int]] = {}  # ETag, CRC and size
+        self._checksums = checksums
+
+    def begin(self) -> None:
+        context = self._new_context()
+        if self._write_id:  # only to fail early
+            with suppress(NotFoundError, AccessDeniedError):
+                head(self._endpoint, context)
+                raise _exists(context)
+        self._checksums &= self._endpoint.upload_config(context.url.bucket).checksums
+        reply = self._create() if self._checksums else self._create_with()
+        self._id, self._is_full_object = (
+            reply["UploadId"],
+            reply.get("ChecksumType") == "FULL_OBJECT",
+        )
+        if self._checksums and not self._is_full_object:
+            _warn_once(context.backend.name)
+
+    def _create(self) -> Reply:
+        try:
+            return self._create_with(ChecksumAlgorithm="CRC32", ChecksumType="FULL_OBJECT")
+        except TransferError as error:
+            if error.status not in {400, 501}:
+                raise
+        return self._create_with(ChecksumAlgorithm="CRC32")
+
+    def _create_with(self, **checksum: str) -> Reply:
+        return self._send("create_multipart_upload", **self._parameters, **checksum)
+
+    def send_part(self, number: int, offset: int, source: UploadSource) -> None:
+        crc = source.crc32() if self._checksums else None
+        checksum = {"ChecksumCRC32": str(crc)} if crc else {}
+        reply = self._send(
+            "upload_part", UploadId=self._id, PartNumber=number, Body=source, **checksum
+        )
+        self._parts[number] = reply["ETag"], crc, source.size
+
+    def copy_part(self, number: int, part: range, source: dict[str, Any]) -> None:
+        span = f"bytes={part.start}-{part.stop - 1}"
+        result = self._send(
+            "upload_part_copy", UploadId=self._id, PartNumber=number, CopySourceRange=span, **source
+        )["CopyPartResult"]
+        value = self._checksums and result.get("ChecksumCRC32")
+        self._parts[number] = (
+            result["ETag"],
+            Crc32.parse(value, len(part)) if value else None,
+            len(part),
+        )
+
+    def commit(self) -> None:
+        numbers = sorted(self._parts)
+        etags, crcs, sizes = zip(*map(self._parts.get, numbers), strict=True)
+        listed = [
+            {"PartNumber": number, "ETag": etag} | ({"ChecksumCRC32": str(crc)} if crc else {})
+            for number, etag, crc in zip(numbers, etags, crcs, strict=True)
+        ]
+        parameters: dict[str, Any] = {"UploadId": self._id, "MultipartUpload": {"Parts": listed}}
+        expected: Reply = {"ContentLength": sum(sizes)}
+        if self._is_full_object and all(crcs):
+            expected["ChecksumCRC32"] = whole = str(functools.reduce(Crc32.followed_by, crcs))
+            parameters |= {
+                "ChecksumCRC32": whole,
+                "ChecksumType": "FULL_OBJECT",
+                "MpuObjectSize": sum(sizes),
+            }
+        else:
+            expected["ETag"] = _multipart_etag(etags)
+        operation, context = "complete_multipart_upload", self._new_context()
+        _publish(self._endpoint, context, operation, parameters, self._write_id, expected)
+        self._id = None
+
+    def abort(self) -> None:
+        if self._id:
+            _abort(self._endpoint, self._new_context().brief(), self._id)
+
+    def _send(self, operation: str, **parameters: Any) -> Reply:
+        context = self._new_context()
+        return perform(self._endpoint, context, operation, Key=context.url.key, **parameters)
+
+
+def abort_all(endpoint: Endpoint, new_context: Callable[[], Context]) -> None:
+    key = (context := new_context()).url.key
+    found = perform(endpoint, context, "list_multipart_uploads", Prefix=key)
+    for upload in found.get("Uploads", ()):
+        if upload["Key"] == key:
+            _abort(endpoint, new_context(), upload["UploadId"])
+
+
+def _abort(endpoint: Endpoint, context: Context, upload_id: str) -> None:
+    with suppress(NotFoundError):
+        perform(
+            endpoint, context, "abort_multipart_upload", Key=context.url.key, UploadId=upload_id
+        )
+
+
+def _publish(
+    endpoint: Endpoint,
+    context: Context,
+    operation: str,
+    parameters: dict[str, Any],
+    write_id: str | None,
+    expected: Reply,
+) -> None:
+    """Send the request that makes the object appear. A HEAD of ours would give `expected`."""
+    condition = {"IfNoneMatch": "*"} if write_id else {}
     try:
-        window.extend(range(0, source.size, part_size))
-        send("complete_multipart_upload", MultipartUpload={"Parts": window.results()}, **identity)
-    except BaseException:
-        window.close(wait=True)  # a part that arrived after the abort would stay, and be billed
-        with suppress(SafeClientError):
-            send("abort_multipart_upload", **identity)
+        perform(endpoint, context, operation, Key=context.url.key, **parameters, **condition)
+    except SafeClientError as error:
+        raise_if_interrupt(error)
+        is_taken = bool(write_id) and (error.status == 412 or error.code == "PreconditionFailed")
+        is_gone = error.code == "NoSuchUpload"
+        may_be_ours = is_taken or is_gone or isinstance(error, NoProgressError)
+        # Where two create-only uploads end at once, AWS drops the loser's.
+        if (may_be_ours and context.lost_a_reply) or (is_gone and write_id):
+            with suppress(SafeClientError):
+                found = head(endpoint, context.brief())
+                if _is_ours(found, write_id, expected):
+                    return
+                is_taken = bool(write_id)
+        if is_taken:
+            refusal = _exists(context)
+            refusal.status, refusal.code = error.status, error.code
+            raise refusal from None
         raise
 
 
-class _Part(io.RawIOBase):
-    """A stretch of the source as a file, so that it is read as it is sent."""
+def _is_ours(found: Reply, write_id: str | None, expected: Reply) -> bool:
+    if write_id:
+        return write_id in found.get("Metadata", {}).values()
+    return all(found.get(name) == value for name, value in expected.items())
 
-    def __init__(self, source: UploadSource, start: int, end: int) -> None:
-        self._source, self._start, self._size, self._position = source, start, end - start, 0
 
-    def __len__(self) -> int:
-        return self._size
+def _multipart_etag(etags: tuple[str, ...]) -> str:
+    with suppress(ValueError):  # they are no MD5s, or this is a FIPS Python
+        digests = b"".join(bytes.fromhex(etag.strip('"')) for etag in etags)
+        return f'"{hashlib.md5(digests, usedforsecurity=False).hexdigest()}-{len(etags)}"'
+    return ""
 
-    def readable(self) -> bool:
-        return True
 
-    def seekable(self) -> bool:
-        return True
+def _exists(context: Context) -> SafeClientError:
+    return context.error(AlreadyExistsError, "it exists already, and overwrite is False")
 
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
 
-    def read(self, size: int = -1) -> bytes:
-        check_cancelled()
-        left = max(self._size - self._position, 0)
-        count = left if size < 0 else min(size, left)
-        data = bytes(self._source.read_at(count, self._start + self._position))
-        if count and not data:
-            raise TransferError("the file shrank while it was being uploaded")
-        self._position += len(data)
-        return data
+@functools.cache
+def _warn_once(server: str) -> None:
+    _log.warning(
+        "%s keeps no checksum of a whole object that is sent in parts. It can check each part, "
+        "but reads of such objects go unverified.",
+        server,
+    )

@@ -3,7 +3,9 @@
 import copy
 import functools
 import http.client
+import io
 import itertools
+import os
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -14,12 +16,16 @@ import botocore.parsers
 import urllib3.exceptions
 import urllib3.util.ssl_match_hostname
 
-from safeclient._backends.base import Context
+from safeclient._backends.base import Context, UploadSource
 from safeclient._backends.http_ranges import EXPECTED
-from safeclient._backends.s3.authorized import send_authorized
 from safeclient._backends.s3.botocore_timeouts import ReadTimer, timed
 from safeclient._backends.s3.endpoint import ACCEPT_ENCODING, Endpoint
-from safeclient._backends.s3.errors import ErrorResponse, error_fields
+from safeclient._backends.s3.errors import (
+    LONGEST_OPERATION,
+    SLOW_OPERATIONS,
+    ErrorResponse,
+    error_fields,
+)
 from safeclient._boto import compat
 from safeclient._boto.causes import causes, drop_tracebacks, raise_wrapped_interrupt
 from safeclient._errors import (
@@ -29,7 +35,6 @@ from safeclient._errors import (
     from_os_error,
 )
 from safeclient._os.wait import PROGRESS_BYTES, Deadline, check_cancelled
-from safeclient._request.context import Retries
 from safeclient._request.failures import (
     InvalidResponse,
     RequestFailure,
@@ -48,8 +53,6 @@ _PARAMETERS = {
     "x-amz-checksum-mode": "ChecksumMode",
     "accept-encoding": ACCEPT_ENCODING,
 }
-_COMPLETE = "complete_multipart_upload"
-_LONGEST_COMPLETION = 15 * 60  # AWS can take minutes to join parts, and sends spaces meanwhile
 _NETWORK_ERRORS = (
     botocore.exceptions.ConnectionError,
     botocore.exceptions.HTTPClientError,
@@ -95,28 +98,44 @@ def get(
     return BotocoreResponse(context, response)
 
 
-def perform(
-    endpoint: Endpoint, context: Context, operation: str, **parameters: Any
+def send(
+    endpoint: Endpoint,
+    context: Context,
+    operation: str,
+    parameters: dict[str, Any],
+    seconds: float,
 ) -> dict[str, Any]:
-    """Any operation on the context's bucket, under the same retry rules as a GET."""
-    # A page of a listing can be slow to make, so the timeout is split between only two silences.
-    retries, failed_before = Retries(context, context.timeout / 3), False
-    is_long = "Body" in parameters or operation == _COMPLETE
+    """One attempt at any other operation."""
+    if "Body" in parameters:
+        parameters = parameters | {"Body": _SourceFile(parameters["Body"])}
+    # Only some versions of botocore take it as a number. The CRC covers the size too.
+    parameters = {name: value for name, value in parameters.items() if name != "MpuObjectSize"}
+    return _request(endpoint, context, operation, parameters, seconds)
 
-    def attempt(credentials: object) -> dict[str, Any]:
-        nonlocal failed_before
-        seconds = context.timeout if is_long else retries.stall_timeout
-        if "Body" in parameters:
-            parameters["Body"].seek(0)
-        try:
-            return _request(endpoint, context, operation, parameters, seconds)
-        except RequestFailure:
-            if is_long and not failed_before:
-                context.deadline.renew()  # sending or joining was progress, however long it took
-            failed_before = True
-            raise
 
-    return retries.run(lambda: send_authorized(endpoint, context, attempt))
+class _SourceFile(io.RawIOBase):
+    """So that the source is read as it is sent."""
+
+    def __init__(self, source: UploadSource) -> None:
+        self._source, self._position = source, 0
+
+    def __len__(self) -> int:
+        return self._source.size
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, len(self))[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        data = b"".join(self._source.part(self._position, len(self) if size < 0 else size).pieces())
+        self._position += len(data)
+        return data
 
 
 def _request(
@@ -135,8 +154,8 @@ def _request(
     context.metrics.requested()
     sent_at = time.monotonic()
     timer = ReadTimer(max(min(seconds, context.deadline.left()), 0.01), context.deadline)
-    if operation == _COMPLETE:
-        timer.patient_until = sent_at + _LONGEST_COMPLETION
+    if operation in SLOW_OPERATIONS:
+        timer.patient_until = sent_at + LONGEST_OPERATION
     try:
         response: dict[str, Any] = _call(context, timer, lambda: method(**parameters))
     except botocore.exceptions.ClientError as error:

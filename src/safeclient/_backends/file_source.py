@@ -1,0 +1,49 @@
+"""One version of a local file, as what any backend uploads."""
+
+import contextlib
+import io
+import os
+import stat
+from collections.abc import Iterator
+
+from safeclient._backends.base import UploadSource, Version
+from safeclient._errors import InvalidArgumentError, ObjectChangedError, from_os_error
+
+
+@contextlib.contextmanager
+def file_source(path: str) -> Iterator[UploadSource]:
+    """A file to upload. One that grows is taken up to the size first seen."""
+
+    def read_at(count: int, offset: int) -> bytes:
+        with restating_errors(f"cannot read {path!r}", path):
+            piece, now = os.pread(file.fileno(), count, offset), os.fstat(file.fileno())
+        if len(piece) < count or not is_still(version, now):
+            raise ObjectChangedError(f"{path!r} was written to while it was being uploaded")
+        return piece
+
+    with restating_errors(f"cannot upload {path!r}", path):
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise InvalidArgumentError(f"cannot upload {path!r}: it is not a regular file")
+        file = io.FileIO(path)
+    with file:
+        status = os.fstat(file.fileno())
+        version = Version(status.st_size, file_etag(status))
+        yield UploadSource(version.size, read_at)
+
+
+@contextlib.contextmanager
+def restating_errors(action: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise from_os_error(error, action, path) from None
+
+
+def file_etag(status: os.stat_result) -> str:
+    return f"{status.st_ino:x}-{status.st_mtime_ns:x}-{status.st_size:x}"
+
+
+def is_still(version: Version, status: os.stat_result) -> bool:
+    """A file that has grown is taken for a log, and is read up to the size first seen."""
+    has_grown = status.st_size > version.size and version.etag.startswith(f"{status.st_ino:x}-")
+    return has_grown or file_etag(status) == version.etag

@@ -1,0 +1,80 @@
+"""A copy that the server makes, of one version of the source, in parts where it is large."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from safeclient._backends.base import MOST_PARTS, Context, UploadSource, WriteOptions
+from safeclient._backends.parts import PartsInFlight
+from safeclient._backends.s3 import upload
+from safeclient._backends.s3.endpoint import Endpoint
+from safeclient._backends.s3.operations import perform
+from safeclient._errors import AccessDeniedError, TransferError, suppress
+
+_PART_SIZE = 128 * 2**20
+_AT_ONCE = 16
+_INHERITED = [
+    "CacheControl",
+    "ContentDisposition",
+    "ContentEncoding",
+    "ContentLanguage",
+    "ContentType",
+]
+
+
+def copy(
+    endpoint: Endpoint, source: Context, new_context: Callable[[], Context], options: WriteOptions
+) -> None:
+    found, context = upload.head(endpoint, source), new_context()
+    size, inherited = found["ContentLength"], {k: found[k] for k in _INHERITED if found.get(k)}
+    origin = {
+        "CopySource": {"Bucket": source.url.bucket, "Key": source.url.key},
+        "CopySourceIfMatch": found["ETag"],
+    }
+    metadata = {name.lower(): value for name, value in found.get("Metadata", {}).items()}
+    metadata.pop(upload.WRITE_ID, None)
+    options = options._replace(metadata=metadata | (options.metadata or {}))
+    # Some servers ignore a condition on a copy, and none that on a PUT or a completion.
+    in_one_request = options.overwrite and size <= _PART_SIZE
+    if options.tags or not in_one_request:
+        options = options._replace(tags=_tags(endpoint, source) | (options.tags or {}))
+    if in_one_request:
+        parameters = inherited | upload.object_parameters(options) | origin
+        if options.tags:
+            parameters["TaggingDirective"] = "REPLACE"
+        if endpoint.upload_config(context.url.bucket).checksums:
+            parameters["ChecksumAlgorithm"] = "CRC32"
+        key = context.url.key
+        perform(
+            endpoint, context, "copy_object", Key=key, MetadataDirective="REPLACE", **parameters
+        )
+    elif size:
+        new_upload = functools.partial(
+            upload.MultipartUpload, endpoint, new_context, options, inherited
+        )
+        try:
+            return _copy_in_parts(new_upload(), size, origin)
+        except TransferError as error:
+            if error.status not in {400, 501}:
+                raise
+        _copy_in_parts(new_upload(checksums=False), size, origin)  # MinIO computes none for a copy
+    else:
+        options = options._replace(content_type=options.content_type or found.get("ContentType"))
+        upload.put(endpoint, context, UploadSource.of(memoryview(b"")), options)
+
+
+def _copy_in_parts(target: upload.MultipartUpload, size: int, origin: dict[str, Any]) -> None:
+    step = max(_PART_SIZE, -(-size // MOST_PARTS))
+    with PartsInFlight(target, _AT_ONCE) as parts:
+        for number, start in enumerate(range(0, size, step), 1):
+            span = range(start, min(start + step, size))
+            parts.add(functools.partial(target.copy_part, number, span, origin))
+
+
+def _tags(endpoint: Endpoint, source: Context) -> dict[str, str]:
+    """Reading them needs a right of its own, and a server that has tags."""
+    source.deadline.renew()
+    with suppress(AccessDeniedError, TransferError):
+        reply = perform(endpoint, source, "get_object_tagging", Key=source.url.key)
+        return {tag["Key"]: tag["Value"] for tag in reply.get("TagSet", ())}
+    return {}

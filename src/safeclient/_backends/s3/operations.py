@@ -1,0 +1,79 @@
+"""Any operation but a GET, by the way that applies, under the same retry rules as a GET."""
+
+from typing import Any
+
+from safeclient._backends.base import Context
+from safeclient._backends.s3 import direct_upload, via_botocore
+from safeclient._backends.s3.authorized import send_authorized
+from safeclient._backends.s3.endpoint import Endpoint, Route
+from safeclient._backends.s3.errors import SLOW_OPERATIONS
+from safeclient._boto.credential_chain import Credentials
+from safeclient._errors import IntegrityError
+from safeclient._http.sending import Sender
+from safeclient._request.context import Retries
+from safeclient._request.failures import InvalidResponse, RequestFailure, RetryAction
+
+_NEEDED_IN_THE_REPLY = {
+    "create_multipart_upload": "UploadId",
+    "upload_part": "ETag",
+    "complete_multipart_upload": "ETag",
+    "copy_object": "CopyObjectResult",
+    "upload_part_copy": "CopyPartResult",
+}
+
+
+def perform(
+    endpoint: Endpoint, context: Context, operation: str, **parameters: Any
+) -> dict[str, Any]:
+    """Names and parameters are botocore's, except that a `Body` is an `UploadSource`."""
+    # A page of a listing can be slow to make, so the timeout is split between only two silences.
+    retries, sender = Retries(context, context.timeout / 3), Sender(context, operation)
+    failed_before = False
+
+    def attempt(credentials: Credentials | None) -> dict[str, Any]:
+        nonlocal failed_before
+        route = _direct_route(endpoint, context.url.bucket, operation)
+        # Neither the server's work nor botocore's sending shows how far it has come.
+        is_opaque = operation in SLOW_OPERATIONS or ("Body" in parameters and not route)
+        seconds = context.timeout if is_opaque else retries.stall_timeout
+        try:
+            if route:
+                seconds = min(seconds, max(context.deadline.left(), context.timeout / 4))
+                reply = direct_upload.send(
+                    endpoint, context, route, sender, operation, parameters, seconds, credentials
+                )
+            else:
+                reply = via_botocore.send(endpoint, context, operation, parameters, seconds)
+            _check(operation, parameters, reply)
+        except RequestFailure as failure:
+            if is_opaque and not failed_before:
+                context.deadline.renew()
+            failed_before = True
+            context.lost_a_reply |= failure.status is None or failure.status >= 500
+            raise
+        return reply
+
+    return retries.run(lambda: send_authorized(endpoint, context, attempt))
+
+
+def _direct_route(endpoint: Endpoint, bucket: str, operation: str) -> Route | None:
+    if operation not in direct_upload.METHODS:
+        return None
+    config = endpoint.upload_config(bucket)
+    return endpoint.route(bucket) if config.checksums and not config.signs_payload else None
+
+
+def _check(operation: str, parameters: dict[str, Any], reply: dict[str, Any]) -> None:
+    if (needed := _NEEDED_IN_THE_REPLY.get(operation)) and not reply.get(needed):
+        raise InvalidResponse(f"it has no {needed}")
+    if operation in {"put_object", "delete_object", "delete_objects"}:
+        metadata = reply["ResponseMetadata"]
+        is_own = any(
+            name == "etag" or name.startswith("x-amz-") for name in metadata["HTTPHeaders"]
+        )
+        if not is_own and metadata.get("HTTPStatusCode") != 204 and not reply.get("Deleted"):
+            raise InvalidResponse("it has neither an ETag nor an x-amz- header")
+    sent, stored = parameters.get("ChecksumCRC32"), reply.get("ChecksumCRC32")
+    if "Body" in parameters and sent and stored and sent != stored:
+        why = f"the server got bytes with the CRC32 checksum {stored}, not {sent}"
+        raise RequestFailure(RetryAction.A_FEW_TRIES, why, IntegrityError)

@@ -1,0 +1,39 @@
+"""What the requests of one fetcher share."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from safeclient._backends.base import Backend, Context
+from safeclient._errors import InvalidArgumentError, suppress
+from safeclient._fetcher.origin import BackendOrigin
+from safeclient._os.fork import ProcessLocal
+from safeclient._request.context import RequestContext
+from safeclient._request.metrics import Metrics
+from safeclient._util.arguments import check_seconds
+
+
+class Requests:
+    """A fetcher's backend, timeout and counts: what the adapters and commands may use of it."""
+
+    def __init__(self, backend: Backend, timeout: float) -> None:
+        self.backend, self.timeout = backend, check_seconds("timeout", timeout)
+        self.metrics = ProcessLocal(Metrics)
+
+    def context(self, parsed: Any, timeout: float | None = None) -> Context:
+        seconds = self.timeout if timeout is None else check_seconds("timeout", timeout)
+        return RequestContext(self.backend, parsed, self.metrics.get(), seconds)
+
+    def context_for(self, url: str, timeout: float | None = None) -> Context:
+        return self.context(self.backend.parse(url), timeout)
+
+    def contexts(self, url: str, as_prefix: bool = False) -> Callable[[], Context]:
+        """For a call of many requests, each with a deadline of its own."""
+        return functools.partial(self.context, self.backend.parse(url, as_prefix))
+
+    def origin(self, url: str, timeout: float | None = None) -> BackendOrigin:
+        return BackendOrigin(self.context_for(url, timeout))
+
+    def prepare_for_workers(self, prefix: str) -> None:
+        with suppress(InvalidArgumentError):  # the first read meets it again
+            self.backend.prepare_for_workers(self.backend.parse(prefix, as_prefix=True))

@@ -1,0 +1,124 @@
+"""All that changes objects. Each change drops the cached copy, whatever its outcome."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from safeclient._backends.base import DELETES_AT_ONCE, PART_SIZES, UploadSource, WriteOptions
+from safeclient._cache.store import Store
+from safeclient._errors import (
+    InvalidArgumentError,
+    SafeClientError,
+    TransferError,
+    raise_if_interrupt,
+)
+from safeclient._fetcher.options import combined
+from safeclient._fetcher.requests import Requests
+from safeclient._os.window import Window, fetch_in_order
+from safeclient._transfer import download
+from safeclient._transfer.stream import UploadStream
+from safeclient._transfer.upload import refuse_a_folder, upload
+from safeclient._transfer.writer import ObjectWriter
+from safeclient._util.sizes import format_size, parse_size
+
+_BULK_DELETES_AT_ONCE = 4
+_FAILURES_SHOWN = 20
+
+
+class Writes:
+    def __init__(self, requests: Requests, cache: Store | None, defaults: WriteOptions) -> None:
+        self._requests, self._backend, self._cache = requests, requests.backend, cache
+        self.defaults = defaults
+
+    def options(self, given: Mapping[str, Any], overwrite: bool = True) -> WriteOptions:
+        return combined(self.defaults, given, overwrite)
+
+    def upload(
+        self,
+        url: str,
+        source: UploadSource,
+        options: WriteOptions,
+        on_progress: Callable[[int], object] = lambda count: None,
+    ) -> None:
+        new_context = self._requests.contexts(url)
+        self._changing([url], functools.partial(upload, new_context, source, options, on_progress))
+
+    def open(self, url: str, options: WriteOptions, part_size: int | str | None) -> ObjectWriter:
+        size = None if part_size is None else parse_size(part_size, "part_size")
+        if size is not None and not PART_SIZES[0] <= size <= PART_SIZES[1]:
+            least, most = map(format_size, PART_SIZES)
+            raise InvalidArgumentError(f"part_size must be from {least} to {most}: {part_size!r}")
+        stream = UploadStream(self._requests.contexts(url), options, size)
+        committing = functools.partial(self._changing, [url])
+        return ObjectWriter(str(self._backend.parse(url)), stream, committing)
+
+    def copy(self, source: str, destination: str, options: WriteOptions) -> None:
+        origin, new_context = (
+            self._requests.context_for(source),
+            self._requests.contexts(destination),
+        )
+        if not source.endswith("/"):
+            refuse_a_folder(new_context())
+        attempt = functools.partial(self._backend.copy, origin, new_context, options)
+        self._changing([destination], lambda: download.starting_over(origin, attempt))
+
+    def delete(self, urls: Iterable[str]) -> None:
+        # All are checked first, so that a typo does not leave the work half done.
+        left = dict.fromkeys(str(self._backend.parse(url)) for url in urls)
+        total, pending = len(left), iter(list(left))
+        failures: dict[str, SafeClientError] = {}
+        batches = iter(lambda: list(itertools.islice(pending, DELETES_AT_ONCE)), [])
+        window = Window(self._delete_batch, _BULK_DELETES_AT_ONCE)
+        tasks = fetch_in_order(window, batches, _BULK_DELETES_AT_ONCE, wait_at_close=True)
+        try:
+            with contextlib.closing(tasks):
+                for task in tasks:
+                    batch, errors = task.result()
+                    failures.update((str(error.url), error) for error in errors)
+                    for url in batch:
+                        del left[url]
+        except SafeClientError as error:
+            raise_if_interrupt(error)
+            failures.update(dict.fromkeys(left, error.with_traceback(None)))
+        if failures:
+            raise _summary(failures, total)
+
+    def forget(self, url: str) -> None:
+        if self._cache:
+            self._cache.forget(self._backend.cache_name(self._backend.parse(url)))
+
+    def _delete_batch(self, urls: list[str]) -> tuple[list[str], list[SafeClientError]]:
+        contexts, errors = (
+            [self._requests.context_for(url) for url in urls],
+            list[SafeClientError](),
+        )
+        self._changing(urls, lambda: errors.extend(self._backend.delete(contexts)))
+        return urls, errors
+
+    def _changing(self, urls: list[str], change: Callable[[], object]) -> None:
+        try:
+            change()
+            for url in urls:
+                self.forget(url)
+        except BaseException:  # a request whose answer was lost may have been carried out
+            for url in urls:
+                self.forget(url)
+            raise
+
+
+def _summary(failures: dict[str, SafeClientError], total: int) -> SafeClientError:
+    """Of the failures' class, if they have one in common."""
+    distinct = list(dict.fromkeys(failures.values()))
+    kinds, first = set(map(type, distinct)), distinct[0]
+    lines = [str(error) for error in distinct[:_FAILURES_SHOWN]]
+    if len(distinct) > _FAILURES_SHOWN:
+        lines.append("The error's `failures` has them all.")
+    if total > 1:
+        lines.insert(0, f"{len(failures):,} of {total:,} objects may not have been deleted:")
+    error: SafeClientError = (kinds.pop() if len(kinds) == 1 else TransferError)("\n".join(lines))
+    if len(distinct) == 1:
+        vars(error).update(vars(first))
+    error.failures = failures
+    return error

@@ -1,0 +1,115 @@
+"""A request with a body, sent once, for as long as the server takes bytes.
+
+The server may answer before it has read the body, and then often hangs up. That answer is kept.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+
+from safeclient._errors import SafeClientError, suppress
+from safeclient._http.connection import Address, Connection
+from safeclient._http.hedging import HttpResponse
+from safeclient._http.pool import pool
+from safeclient._os.wait import SLICE, Deadline, check_cancelled
+from safeclient._request.context import RequestContext, Server
+from safeclient._request.failures import InvalidResponse, from_network_error, stalled
+
+_LONGEST_CONNECT = 10.0
+_TLS_PIECE = 128 * 1024  # so that the encrypted copy stays in the CPU's cache
+
+
+class Sender:
+    """For all attempts at one request. Only bytes that get further than before are progress."""
+
+    def __init__(self, context: RequestContext[Server], label: str) -> None:
+        self._context, self._label = context, label
+        self._furthest = 0
+
+    def send(
+        self,
+        address: Address,
+        head: bytes,
+        body: Iterable[bytes | memoryview],
+        size: int,
+        stall_timeout: float,
+    ) -> HttpResponse:
+        """Returns once the reply's headers are in. Raises `RequestFailure`."""
+        context, connections, connection = self._context, pool.get(), None
+        outcome: object = "dropped with no reply"
+        try:
+            connection = connections.take_idle(address) or connections.connect(
+                address, context.deadline, min(stall_timeout, _LONGEST_CONNECT)
+            )
+            context.metrics.requested()
+            connection.expect_reply()
+            self._stall, self._sent, self._delivered = Deadline(stall_timeout), 0, 0
+            is_sent = self._send(connection, head, body, size)
+            while not connection.message.parts_ended:
+                if connection.wait(self._time_to_wait()):
+                    connection.receive()
+                else:
+                    self._note_progress(connection)
+            if not is_sent and connection.status < 300:
+                raise InvalidResponse("it accepts an upload that it has not read")
+            outcome = connection.status
+            return HttpResponse(Deadline(math.inf), connection)
+        except BaseException as error:
+            if connection:
+                connection.close()
+            if isinstance(error, OSError) and not isinstance(error, SafeClientError):
+                raise from_network_error(error) from None
+            raise
+        finally:
+            if connection:
+                context.log_request(self._label, (), outcome, connection.sent_at)
+
+    def _send(
+        self, connection: Connection, head: bytes, body: Iterable[bytes | memoryview], size: int
+    ) -> bool:
+        """False if the reply came first."""
+        left = len(head) + size
+        try:
+            for piece in _pieces(head, body, connection.address.secure):
+                left -= len(piece)
+                unsent = memoryview(connection.framed(piece))
+                while (count := connection.send_some(unsent, left > 0)) < len(unsent):
+                    self._sent, unsent = self._sent + count, unsent[count:]
+                    self._note_progress(connection)
+                    if connection.wait_for_room(self._time_to_wait()):
+                        connection.receive()
+                        if connection.message.parts_ended:
+                            connection.spoil()
+                            return False
+                self._sent += count
+        except (BrokenPipeError, ConnectionResetError):
+            connection.spoil()
+            with suppress(ConnectionError):
+                while connection.receive():
+                    pass
+            if not connection.message.parts_ended:
+                raise
+            return False
+        return True
+
+    def _note_progress(self, connection: Connection) -> None:
+        delivered = max(self._sent - connection.unacknowledged(), self._delivered)
+        self._stall.advance(delivered - self._delivered)
+        self._context.deadline.advance(max(delivered - self._furthest, 0))
+        self._delivered, self._furthest = delivered, max(delivered, self._furthest)
+
+    def _time_to_wait(self) -> float:
+        check_cancelled()
+        self._context.deadline.left()  # so that this wait is not taken for a suspension
+        if (left := self._stall.left()) <= 0:
+            raise stalled()
+        return min(left, SLICE)
+
+
+def _pieces(
+    head: bytes, body: Iterable[bytes | memoryview], secure: bool
+) -> Iterator[bytes | memoryview]:
+    yield head
+    for piece in body:
+        step = _TLS_PIECE if secure else len(piece)
+        for start in range(0, len(piece), step):
+            yield memoryview(piece)[start : start + step]

@@ -1,0 +1,49 @@
+"""An upload of known size: in one request, or in parts that are read as they are sent."""
+
+import functools
+from collections.abc import Callable
+
+from safeclient._backends.base import MOST_PARTS, PART_SIZES, Context, UploadSource, WriteOptions
+from safeclient._backends.parts import PartsInFlight
+from safeclient._errors import InvalidArgumentError
+
+ONE_REQUEST_SIZE = 16 * 2**20
+PARTS_AT_ONCE = 16
+_USUAL_PART_SIZES = PART_SIZES[0], 64 * 2**20
+
+
+def upload(
+    new_context: Callable[[], Context],
+    source: UploadSource,
+    options: WriteOptions,
+    on_progress: Callable[[int], object] = lambda count: None,
+) -> None:
+    context = new_context()
+    if source.size:
+        refuse_a_folder(context)
+    if source.size < ONE_REQUEST_SIZE:
+        context.backend.put(context, source, options)
+        on_progress(source.size)
+        return
+    smallest, largest = _USUAL_PART_SIZES
+    step = min(max(-(-source.size // PARTS_AT_ONCE), smallest), largest)
+    if (step := max(step, -(-source.size // MOST_PARTS))) > PART_SIZES[1]:
+        raise too_large(context, PART_SIZES[1] * MOST_PARTS)
+    target = context.backend.new_upload(new_context, options)
+
+    def send(number: int, start: int) -> None:
+        target.send_part(number, start, part := source.part(start, step))
+        on_progress(part.size)
+
+    with PartsInFlight(target, PARTS_AT_ONCE) as parts:
+        for number, start in enumerate(range(0, source.size, step), 1):
+            parts.add(functools.partial(send, number, start))
+
+
+def refuse_a_folder(context: Context) -> None:
+    if str(context.url).endswith("/"):
+        raise context.error(InvalidArgumentError, "this names a folder: add the object's name")
+
+
+def too_large(context: Context, most: int, advice: str = "") -> Exception:
+    return context.error(InvalidArgumentError, f"it would pass the limit of {most:,} bytes{advice}")
