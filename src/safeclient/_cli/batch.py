@@ -1,4 +1,4 @@
-"""A command's many downloads. One's failure is reported, and the rest go on."""
+"""A command's many transfers. One's failure is reported, and the rest go on."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -24,7 +24,7 @@ class Batch:
 
     def run(self, job: Callable[[K], T], keys: Iterable[K], concurrency: int) -> Iterator[T]:
         window = Window(job, concurrency, stop_at=self._fatal)
-        # Closing waits, so that each download removes its partial file.
+        # Closing waits, so that each transfer removes its partial file or its parts.
         with contextlib.closing(fetch_in_order(window, keys, _AHEAD, wait_at_close=True)) as tasks:
             for task in tasks:
                 if isinstance(task.error, Cancelled):

@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
     return int(arguments.action(arguments))
 
 
-def _existing(directory: str) -> Store:
+def existing_cache(directory: str) -> Store:
     layout = Layout(directory)
     if os.path.isdir(directory):
         layout.check_format()
@@ -82,7 +82,7 @@ def _objects(count: int) -> str:
 
 
 def _info(arguments: argparse.Namespace) -> int:
-    stats = read_stats(_existing(arguments.directory))
+    stats = read_stats(existing_cache(arguments.directory))
     if arguments.json:
         print(json.dumps(dataclasses.asdict(stats)))
         return 0
@@ -102,7 +102,7 @@ def _info(arguments: argparse.Namespace) -> int:
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    store = _existing(arguments.directory)
+    store = existing_cache(arguments.directory)
     checked = damaged = 0
     with _progress() as progress:
         task = progress.add_task("Verifying", total=read_stats(store).entries)
@@ -116,7 +116,7 @@ def _verify(arguments: argparse.Namespace) -> int:
 
 
 def _clear(arguments: argparse.Namespace) -> int:
-    deleted, pinned = maintenance.clear(_existing(arguments.directory))
+    deleted, pinned = maintenance.clear(existing_cache(arguments.directory))
     later = f" {pinned:,} in use will be deleted later, and not served again." if pinned else ""
     print(f"Deleted {_objects(deleted)}.{later}")
     return 0
@@ -160,7 +160,7 @@ def _under(prefix: str, fetcher: S3Fetcher) -> Iterable[str]:
 
 def _limit_of(directory: str) -> int:
     try:
-        limit = read_stats(_existing(directory)).limit
+        limit = read_stats(existing_cache(directory)).limit
     except NotFoundError:
         limit = 0
     if not limit:

@@ -5,35 +5,24 @@ import functools
 import itertools
 import os
 import shutil
-import signal
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import rich.console
-import rich.progress
-
 from safeclient._backends.s3.url import is_s3, parse_url
-from safeclient._cli.batch import Batch
 from safeclient._cli.connection import add_connection_arguments, fetcher_from
+from safeclient._cli.copying import copy_all
 from safeclient._cli.url_file import read_urls
 from safeclient._errors import (
     AccessDeniedError,
-    CredentialsError,
     InvalidArgumentError,
-    NoProgressError,
-    NoSpaceError,
     NotFoundError,
     SafeClientError,
 )
 from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._transfer import download
-from safeclient._util.sizes import format_size
-
-_AT_ONCE = 16
-_WOULD_FAIL_THE_REST = (CredentialsError, NoProgressError, NoSpaceError)
 
 
 class _Copy(NamedTuple):
@@ -62,41 +51,12 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.destination == "-":
         return _to_standard_output(fetcher, arguments.source)
     copies = _plan(fetcher, arguments.source, arguments.destination)
-    console = rich.console.Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    with rich.progress.Progress(
-        rich.progress.BarColumn(),
-        rich.progress.DownloadColumn(binary_units=True),
-        rich.progress.TransferSpeedColumn(),
-        rich.progress.TimeRemainingColumn(),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    ) as progress:
-        bar, listed_bytes = progress.add_task("", total=None), 0
-
-        def add_to_total(copy: _Copy) -> _Copy:
-            nonlocal listed_bytes
-            listed_bytes += copy.size or 0
-            progress.update(bar, total=listed_bytes or None)
-            return copy
-
-        advance = functools.partial(progress.advance, bar)
-        batch = Batch(_WOULD_FAIL_THE_REST, console)
-        sizes = batch.run(lambda c: _copy(fetcher, c, advance), map(add_to_total, copies), _AT_ONCE)
-        total = sum(sizes)
-    if files := batch.succeeded:
-        print(f"Copied {files:,} file{'s' * (files != 1)}, {format_size(total)}.")
-    return 1 if batch.failed else 0
+    return copy_all(functools.partial(_copy, fetcher), copies)
 
 
 def _to_standard_output(fetcher: S3Fetcher, url: str) -> int:
     with fetcher.open(url) as file:
-        try:
-            shutil.copyfileobj(file, sys.stdout.buffer)
-            sys.stdout.buffer.flush()
-        except BrokenPipeError:  # as after `| head`, which is nothing to report
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
-            return 128 + signal.SIGPIPE
+        shutil.copyfileobj(file, sys.stdout.buffer)
     return 0
 
 

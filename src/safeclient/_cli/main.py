@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ _COMMANDS = {
     "report": "render probe recordings, merging those of several nodes",
     "cache": "inspect, fill, check or empty a cache folder",
     "get": "copy an object or a prefix from S3",
+    "put": "copy a file or a folder to S3",
+    "ls": "list the objects and folders under a prefix",
     "doctor": "check this machine, try a read of a URL, and explain each failure",
 }
 
@@ -36,7 +39,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             subparser.set_defaults(run=command.run)
     arguments = parser.parse_args(words)
     try:
-        return int(arguments.run(arguments))
+        status = int(arguments.run(arguments))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as after `| head`, which is nothing to report
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        return 128 + signal.SIGPIPE
     except (SafeClientError, OSError) as error:
         print(f"safeclient: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InvalidArgumentError) else 1

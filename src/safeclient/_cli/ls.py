@@ -1,0 +1,41 @@
+"""`safeclient ls`: the objects and folders under a prefix."""
+
+import argparse
+import json
+
+from safeclient._backends.base import ObjectInfo
+from safeclient._backends.s3.url import parse_url
+from safeclient._cli.connection import add_connection_arguments, fetcher_from
+from safeclient._errors import NotFoundError
+from safeclient._util.sizes import format_size
+from safeclient._util.text import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("url", metavar="URL", help="a bucket, a folder, or the start of keys")
+    parser.add_argument("-r", "--recursive", action="store_true", help="the objects at all levels")
+    parser.add_argument("--json", action="store_true", help="one JSON object to a line")
+    add_connection_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    fetcher, url = fetcher_from(arguments), parse_url(arguments.url, as_prefix=True)
+    show = _as_json if arguments.json else _as_text
+    for prefix in dict.fromkeys([str(url).removesuffix("/") + "/", str(url)]):
+        info = None
+        for info in fetcher.list(prefix, arguments.recursive):
+            print(show(info))
+        if info or not url.key:
+            return 0
+    raise NotFoundError(f"there are no objects under {url}")
+
+
+def _as_text(info: ObjectInfo) -> str:
+    if not info.modified:
+        return f"{'folder':>30}  {printable(info.url)}"
+    time = f"{info.modified.astimezone():%Y-%m-%d %H:%M:%S}"
+    return f"{time} {format_size(info.size):>10}  {printable(info.url)}"
+
+
+def _as_json(info: ObjectInfo) -> str:
+    return json.dumps(vars(info) | {"modified": info.modified and info.modified.isoformat()})

@@ -1,0 +1,123 @@
+"""`safeclient put`: copy a file, a folder or standard input."""
+
+import argparse
+import functools
+import itertools
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from safeclient._backends.base import WriteOptions
+from safeclient._backends.file_source import file_source
+from safeclient._backends.s3.url import is_s3, parse_url
+from safeclient._cache.cache import open_keeping_limit, resolve_directory
+from safeclient._cli.cache import existing_cache
+from safeclient._cli.connection import add_connection_arguments, fetcher_from
+from safeclient._cli.copying import Progress, copy_all
+from safeclient._errors import InvalidArgumentError, NotFoundError, from_os_error, suppress
+from safeclient._fetcher.base import writes_of
+from safeclient._fetcher.options import ObjectOptions
+from safeclient._fetcher.writes import Writes
+
+
+class _Copy(NamedTuple):
+    path: str
+    url: str
+    size: int | None = None
+    error: Exception | None = None  # to be reported in its turn
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source", metavar="SOURCE", help="a file, a folder, or - for standard input"
+    )
+    parser.add_argument(
+        "url", metavar="URL", help="the object, or a prefix: one for a file has to end in /"
+    )
+    parser.add_argument("--no-overwrite", action="store_true", help="fail where an object exists")
+    parser.add_argument("--cache-dir", metavar="DIR", help="a cache to drop the old copies from")
+    group = parser.add_argument_group("for each object")
+    group.add_argument("--content-type", metavar="TYPE")
+    group.add_argument("--storage-class", metavar="CLASS", help="such as STANDARD_IA")
+    group.add_argument("--encryption", metavar="KIND", help="AES256, aws:kms or aws:kms:dsse")
+    group.add_argument("--kms-key-id", metavar="KEY")
+    for flag, name in {"--tag": "tags", "--metadata": "metadata"}.items():
+        group.add_argument(
+            flag, dest=name, type=_pair, action="append", default=[], metavar="NAME=VALUE"
+        )
+    add_connection_arguments(parser)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name.strip() and equals):
+        raise argparse.ArgumentTypeError(f"write NAME=VALUE, not {text!r}")
+    return name.strip(), value.strip()
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if is_s3(arguments.source):
+        raise InvalidArgumentError("put takes the local file or folder first, and then the URL")
+    cache = None
+    if arguments.cache_dir:
+        existing_cache(str(resolve_directory(arguments.cache_dir)))
+        cache = open_keeping_limit(arguments.cache_dir)
+    fetcher, overwrite = fetcher_from(arguments, cache), not arguments.no_overwrite
+    given = {name: getattr(arguments, name) for name in ObjectOptions.__annotations__}
+    given |= {"tags": dict(arguments.tags), "metadata": dict(arguments.metadata)}
+    options = (writes := writes_of(fetcher)).options(given, overwrite)
+    if arguments.source == "-":
+        with writes.open(arguments.url, options, None) as file:
+            shutil.copyfileobj(sys.stdin.buffer, file)
+        return 0
+    return copy_all(
+        functools.partial(_copy, writes, options), _plan(arguments.source, arguments.url)
+    )
+
+
+def _plan(source: str, destination: str) -> Iterator[_Copy]:
+    url = str(parse_url(destination, as_prefix=True))
+    if not os.path.isdir(source):
+        return iter([_file(source, url + _key(Path(source).name) * url.endswith("/"))])
+    copies = _walk(source, url.removesuffix("/") + "/", frozenset())
+    if (first := next(copies, None)) is None:
+        raise NotFoundError(f"there are no files under {source}")
+    return itertools.chain([first], copies)
+
+
+def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[_Copy]:
+    """Links are followed, except back to a folder that they lie in."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError as error:
+        yield _Copy(folder, prefix, error=from_os_error(error, f"cannot list {folder!r}"))
+        return
+    for name in names:
+        if os.path.isdir(path := os.path.join(folder, name)):
+            yield from _walk(path, f"{prefix}{_key(name)}/", above | {real})
+        else:
+            yield _file(path, prefix + _key(name))
+
+
+def _file(path: str, url: str) -> _Copy:
+    with suppress(OSError):
+        return _Copy(path, url, os.path.getsize(path))
+    return _Copy(path, url)
+
+
+def _key(name: str) -> str:
+    """The name's own bytes as UTF-8, whatever the locale."""
+    return os.fsencode(name).decode(errors="surrogateescape")
+
+
+def _copy(writes: Writes, options: WriteOptions, copy: _Copy, on_progress: Progress) -> int:
+    if copy.error:
+        raise copy.error
+    with file_source(copy.path) as source:
+        writes.upload(copy.url, source, options, on_progress)
+    return source.size
