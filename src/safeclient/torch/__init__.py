@@ -1,6 +1,36 @@
-"""S3 in a plain PyTorch DataLoader."""
+"""S3 in plain PyTorch: a dataset, webdataset's shards and distributed checkpoints."""
 
+from typing import TYPE_CHECKING
+
+from safeclient._os.lazy_import import lazy_names as _lazy_names
 from safeclient.torch._dataset import S3Dataset
 from safeclient.torch._webdataset import install_webdataset
 
-__all__ = ["S3Dataset", "install_webdataset"]
+# torch's checkpoint package takes a second to import, which no DataLoader worker should pay.
+_MODULES = {
+    "CheckpointReader": "_checkpoint.reader",
+    "CheckpointWriter": "_checkpoint.writer",
+    "latest_checkpoint": "_checkpoint.catalog",
+    "prune_checkpoints": "_checkpoint.catalog",
+}
+
+if TYPE_CHECKING:
+    from safeclient.torch._checkpoint.catalog import latest_checkpoint, prune_checkpoints
+    from safeclient.torch._checkpoint.reader import CheckpointReader
+    from safeclient.torch._checkpoint.writer import CheckpointWriter
+else:
+    __getattr__ = _lazy_names(globals(), _MODULES)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+__all__ = [
+    "CheckpointReader",
+    "CheckpointWriter",
+    "S3Dataset",
+    "install_webdataset",
+    "latest_checkpoint",
+    "prune_checkpoints",
+]

@@ -1,0 +1,167 @@
+"""The end of a save: its side file, the one write that commits it, and the clean-up after that.
+
+Until that write, readers see the earlier checkpoint, whose files no save touches. A save whose
+commit may have been stored never removes its own files.
+"""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator
+
+from safeclient._errors import (
+    AccessDeniedError,
+    AlreadyExistsError,
+    SafeClientError,
+    TransferError,
+    raise_if_interrupt,
+    suppress,
+)
+from safeclient._os.thread_pool import Task
+from safeclient.torch._checkpoint import leftovers
+from safeclient.torch._checkpoint.compat import Ranks
+from safeclient.torch._checkpoint.folder import (
+    INDEX,
+    METADATA,
+    RANK_METADATA,
+    SIDE_FILE,
+    STOCK_DATA,
+    Folder,
+    Listing,
+    own_name,
+    rank_metadata,
+    save_id_of,
+    written_at,
+)
+from safeclient.torch._checkpoint.lease import Lease, server_time
+from safeclient.torch._checkpoint.side_file import SideFile
+
+_log = logging.getLogger("safeclient")
+
+
+def commit(lease: Lease, metadata: bytes, side: SideFile, overwrite: bool) -> None:
+    """On the coordinator, for all ranks."""
+    folder = lease.folder
+    with undoing(lease):
+        looking = Task(functools.partial(_checked_listing, folder, set(side.items))).start()
+        folder.write(own_name(SIDE_FILE, lease.save_id), side.encode())
+        listing = looking.join().result()
+    with _ending(lease):
+        folder.write(METADATA, metadata, overwrite)
+    _clean_up(lease, listing, ranks_with_metadata=0)
+
+
+def commit_each_ranks_own(
+    ranks: Ranks,
+    lease: Lease | None,
+    folder: Folder,
+    save_id: str,
+    metadata: bytes,
+    side: SideFile,
+    overwrite: bool,
+) -> None:
+    """On every rank, of which the coordinator has the lease.
+
+    Each stores its metadata twice. Our reader takes rank 0's for the commit, and then the copy
+    that has that save's ID, so a kill between two ranks' writes cannot mix two steps.
+    """
+    rank, size = ranks.get_rank(), ranks.get_world_size()
+
+    def prepare() -> list[str]:
+        folder.write(side_name := own_name(SIDE_FILE, save_id, rank), side.encode())
+        folder.write(index_name := own_name(INDEX, save_id, rank), metadata)
+        return [*side.items, side_name, index_name]
+
+    def publish(is_its_turn: bool) -> None:
+        if is_its_turn:
+            folder.write(rank_metadata(rank), metadata, overwrite)
+
+    with undoing(lease):
+        names = {name for each in ranks.all_gather("write", prepare) for name in each}
+        listing: Listing = {}
+        ranks.broadcast("check", lambda: listing.update(_checked_listing(folder, names)))
+    with _ending(lease):
+        ranks.all_gather("commit", lambda: publish(rank == 0))
+        ranks.all_gather("commit", lambda: publish(rank != 0))
+        # It would be read first, so over a save with collectives, this is the commit.
+        ranks.broadcast(
+            "commit", lambda: folder.delete(listing.keys() & {METADATA} if listing else [METADATA])
+        )
+    if lease:
+        _clean_up(lease, listing, ranks_with_metadata=size)
+
+
+@contextlib.contextmanager
+def undoing(lease: Lease | None) -> Iterator[None]:
+    """Removes the save's files if the block fails."""
+    try:
+        yield
+    except BaseException:
+        if lease:
+            _undo(lease)
+        raise
+
+
+def _undo(lease: Lease) -> None:
+    lease.end()
+    with _only_warning(lease.folder):
+        leftovers.remove(lease.folder, lease.folder.list(), {lease.save_id: lease.ranks})
+
+
+@contextlib.contextmanager
+def _ending(lease: Lease | None) -> Iterator[None]:
+    try:
+        yield
+    except AlreadyExistsError:
+        if lease:
+            _undo(lease)
+        raise
+    finally:
+        if lease:
+            lease.end()
+
+
+def _checked_listing(folder: Folder, needed: set[str]) -> Listing:
+    """Empty for those who may write, and not list."""
+    with suppress(AccessDeniedError):
+        listing = folder.list()
+        if missing := sorted(needed - listing.keys()):
+            raise TransferError(
+                f"{folder.url} is not saved: {missing[0]} was written, and is not there. Either "
+                "the ranks have different URLs, or the job was suspended and taken for dead."
+            )
+        return listing
+    return {}
+
+
+def _clean_up(lease: Lease, listing: Listing, ranks_with_metadata: int) -> None:
+    """`listing` is from before the commit."""
+    folder = lease.folder
+    with _only_warning(folder):
+        others = leftovers.saves_in(listing) - {lease.save_id}
+        dead = leftovers.dead_saves(folder, others, server_time(listing))
+        if len(dead) == len(others):
+            folder.delete(_replaced(listing, ranks_with_metadata))
+        own = {name: info for name, info in listing.items() if save_id_of(name) != lease.save_id}
+        leftovers.remove_unneeded(folder, own, dead)
+        folder.delete([lease.name])
+
+
+def _replaced(listing: Listing, ranks_with_metadata: int) -> Iterator[str]:
+    """Files without a save's ID. Data that is newer than any commit may be a live stock save's."""
+    commits = [name for name in listing if name == METADATA or RANK_METADATA.fullmatch(name)]
+    committed_at = max((written_at(listing[name]) for name in commits), default=0)
+    for name, info in listing.items():
+        match = RANK_METADATA.fullmatch(name)
+        is_a_surplus_ranks = match and int(match[1]) >= ranks_with_metadata
+        if is_a_surplus_ranks or (STOCK_DATA.fullmatch(name) and written_at(info) <= committed_at):
+            yield name
+
+
+@contextlib.contextmanager
+def _only_warning(folder: Folder) -> Iterator[None]:
+    try:
+        yield
+    except SafeClientError as error:
+        raise_if_interrupt(error)
+        _log.warning("%r keeps leftovers until a later save or prune: %s", folder.url, str(error))

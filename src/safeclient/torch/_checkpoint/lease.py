@@ -1,0 +1,106 @@
+"""How others tell a live save from a dead one's leftovers.
+
+Invariants:
+- A save's lease is stored before its other files, and removed only after its commit or its failure.
+  So a save that has files and no live lease can never commit.
+- A pool thread stores it again every minute, until it is ended or dropped.
+- On the saver's own machine its process is looked for. Elsewhere only the lease's age counts, and
+  every doubt falls on the side of "live".
+"""
+
+import json
+import os
+import secrets
+import time
+import weakref
+
+import psutil
+
+from safeclient._errors import SafeClientError, suppress
+from safeclient._os import thread_pool, wait
+from safeclient._os.fork import ProcessLocal
+from safeclient._os.node import node_id
+from safeclient.torch._checkpoint.folder import LEASE, Folder, Listing, own_name, written_at
+
+RENEW_SECONDS = 60.0
+EXPIRY_SECONDS = 15 * 60.0
+_LARGEST_CLOCK_ERROR = 24 * 3600.0
+
+_held: ProcessLocal[dict[str, "weakref.ref[Lease]"]] = ProcessLocal(dict)
+
+
+class Lease:
+    def __init__(self, folder: Folder, ranks: int) -> None:
+        self.folder, self.ranks, self.save_id = folder, ranks, secrets.token_hex(16)
+        self.name = own_name(LEASE, self.save_id)
+        _held.get()[self.save_id] = weakref.ref(self)
+        try:
+            self.renew()
+        except BaseException:
+            self.end()
+            raise
+        save_id = self.save_id
+        thread_pool.start(lambda: _keep_alive(save_id), urgent=True)
+
+    def renew(self) -> None:
+        holder = {"machine": _machine(), "pid": os.getpid(), "ranks": self.ranks}
+        self.folder.write(self.name, json.dumps(holder).encode())
+        self.renewed_at = time.monotonic()
+
+    def end(self) -> None:
+        """Stop renewing it. Whoever cleans up removes its file."""
+        _held.get().pop(self.save_id, None)
+
+
+def _own(save_id: str) -> Lease | None:
+    reference = _held.get().get(save_id)
+    return reference() if reference else None
+
+
+def _keep_alive(save_id: str) -> None:
+    while lease := _own(save_id):
+        if time.monotonic() > lease.renewed_at + RENEW_SECONDS:
+            with suppress(SafeClientError):
+                lease.renew()
+        del lease
+        time.sleep(wait.SLICE)
+    _held.get().pop(save_id, None)
+
+
+def _machine() -> str | None:
+    """Equal where process IDs mean the same."""
+    with suppress(OSError):
+        return f"{node_id()}-{os.stat('/proc/self/ns/pid').st_ino}"
+    return None
+
+
+def server_time(*listings: Listing) -> float:
+    """A time that the server's clock has surely reached, whatever this machine's says."""
+    seen = (written_at(info) for listing in listings for info in listing.values())
+    return max(time.time() - _LARGEST_CLOCK_ERROR, max(seen, default=0))
+
+
+def ranks_if_dead(folder: Folder, save_id: str, now: float) -> int | None:
+    """None while the save is live. Else how many ranks it had, or 0 if it has left no lease."""
+    if _own(save_id):
+        return None
+    if (data := folder.read(name := own_name(LEASE, save_id))) is None:
+        return 0
+    ranks = 0
+    with suppress(ValueError, KeyError, TypeError):
+        holder = json.loads(data)
+        ranks = int(holder["ranks"])
+        if holder["machine"] and holder["machine"] == _machine() and _has_ended(holder["pid"]):
+            return ranks
+    with suppress(FileNotFoundError):
+        if now - written_at(folder.fetcher.stat(folder / name)) < EXPIRY_SECONDS:
+            return None
+    return ranks
+
+
+def _has_ended(pid: int) -> bool:
+    if pid == os.getpid() or not psutil.pid_exists(pid):  # a live save of ours is in `_held`
+        return True
+    with suppress(psutil.Error):
+        return bool(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    return False

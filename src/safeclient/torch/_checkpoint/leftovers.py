@@ -1,0 +1,61 @@
+"""Removing what dead saves have left: earlier ones that were replaced, and those that failed.
+
+The order is what makes it safe beside other saves. First a save is found dead, so that it can no
+longer commit. Only then is the commit read, to learn whether the checkpoint needs its files.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterable
+
+from safeclient._errors import AccessDeniedError, TransferError, suppress
+from safeclient._os.window import Window
+from safeclient.torch._checkpoint.folder import (
+    DATA,
+    LEASE,
+    Folder,
+    Listing,
+    own_name,
+    save_id_of,
+    save_ids_in,
+)
+from safeclient.torch._checkpoint.lease import ranks_if_dead
+
+_AT_ONCE = 16
+
+
+def saves_in(listing: Listing) -> set[str]:
+    return set(filter(None, map(save_id_of, listing)))
+
+
+def dead_saves(folder: Folder, save_ids: Iterable[str], now: float) -> dict[str, int]:
+    """With the number of ranks that may have left an unfinished upload."""
+    found = {save_id: ranks_if_dead(folder, save_id, now) for save_id in save_ids}
+    return {save_id: ranks for save_id, ranks in found.items() if ranks is not None}
+
+
+def remove_unneeded(folder: Folder, listing: Listing, dead: dict[str, int]) -> None:
+    commit = folder.current_commit() if dead else None
+    needed = save_ids_in(commit.data) if commit else set()
+    if commit and not needed and b".distcp" not in commit.data:
+        return  # nobody can say what it needs
+    remove(folder, listing, {each: dead[each] for each in dead.keys() - needed})
+    folder.delete(listing.keys() & {own_name(LEASE, each) for each in needed & dead.keys()})
+
+
+def remove(folder: Folder, listing: Listing, dead: dict[str, int]) -> None:
+    """The leases go last, so that whoever comes after a kill finds the uploads too."""
+    data = (own_name(DATA, each, rank) for each, ranks in dead.items() for rank in range(ranks))
+    with contextlib.closing(
+        Window(functools.partial(_abort, folder), _AT_ONCE, stop_at=Exception)
+    ) as window:
+        window.extend(name for name in data if name not in listing)
+        window.results()
+    names = [name for name in listing if save_id_of(name) in dead]
+    folder.delete(name for name in names if not name.endswith(LEASE))
+    folder.delete(name for name in names if name.endswith(LEASE))
+
+
+def _abort(folder: Folder, name: str) -> None:
+    with suppress(AccessDeniedError, TransferError):  # listing uploads needs a right of its own
+        folder.requests.backend.abort_uploads(folder.requests.contexts(folder / name))

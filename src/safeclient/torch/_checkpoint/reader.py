@@ -1,0 +1,184 @@
+"""`CheckpointReader`: the items that a rank needs, by sorted, merged and parallel ranges.
+
+Pool threads fetch and verify. Only the caller's thread touches the planner and the tensors.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import io
+import uuid
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
+from torch.distributed.checkpoint.storage import StorageReader
+from torch.futures import Future
+
+from safeclient._errors import (
+    IntegrityError,
+    ObjectChangedError,
+    SafeClientError,
+    raise_if_interrupt,
+)
+from safeclient._os.wait import shielded
+from safeclient._os.window import Window, fetch_in_order
+from safeclient._transfer import download
+from safeclient._transfer.ranges import merged
+from safeclient.torch._checkpoint import compat
+from safeclient.torch._checkpoint.folder import Folder
+from safeclient.torch._checkpoint.index import Index, read_index
+from safeclient.torch._checkpoint.side_file import crc_of, damaged
+from safeclient.torch._checkpoint.storage import Storage
+
+_AT_ONCE = 16
+_AHEAD = 32
+_BUDGET = 256 * 2**20
+_LARGEST_REQUEST = 4 * 2**20  # of several items
+_LARGEST_GAP = 4096
+
+
+class _Item(NamedTuple):
+    offset: int
+    length: int
+    crc: int | None
+    transforms: tuple[str, ...]
+    reads: list[ReadItem]  # several, where it is split between this rank's tensors
+
+
+class CheckpointReader(Storage, StorageReader):
+    """The `storage_reader` for `torch.distributed.checkpoint.load`.
+
+    It loads any checkpoint in torch's format, and verifies each item of those that
+    `CheckpointWriter` saved. The metadata is a pickle, so the bucket has to be trusted.
+    """
+
+    __module__ = "safeclient.torch"
+    _call: Index | SafeClientError | None = None
+
+    @shielded
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        ranks, rank = compat.calling_ranks(), kwargs.get("rank")
+        place = (
+            (ranks.get_rank(), ranks.get_world_size())
+            if ranks
+            else (rank or 0, 1 if rank is None else None)
+        )
+        try:
+            self._call = index = read_index(self._folder, *place)
+        except SafeClientError as error:
+            raise_if_interrupt(error)
+            if not ranks:
+                raise
+            self._call = error.with_traceback(None)  # here, torch would make it "metadata is None"
+            return Metadata({})
+        meta = getattr(index.metadata, "storage_meta", None) or StorageMeta()
+        index.metadata.storage_meta = dataclasses.replace(meta, load_id=str(uuid.uuid4()))
+        return index.metadata
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        if isinstance(self._call, SafeClientError):
+            raise vars(self).pop("_call")
+        if self._call is None:  # the caller has read it elsewhere
+            self.read_metadata(**kwargs)
+        self._call = self._index._replace(metadata=metadata)
+
+    @property
+    def _index(self) -> Index:
+        if not isinstance(self._call, Index):
+            raise vars(self).pop("_call", RuntimeError("set_up_storage_reader comes first"))
+        return self._call
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return dataclasses.replace(plan, storage_data=self._index.commit)
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        if len({plan.storage_data for plan in plans}) > 1:
+            raise ObjectChangedError(
+                f"the ranks have found different checkpoints, this one {self.checkpoint_id}: it "
+                "was replaced just now, or they were given different URLs"
+            )
+        return plans
+
+    @shielded
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        fetch = functools.partial(_fetch, self._folder, {})
+        window = Window(fetch, _AT_ONCE, _BUDGET)
+        with contextlib.closing(
+            fetch_in_order(window, _requests(self._index, plan), _AHEAD)
+        ) as tasks:
+            for task in tasks:
+                for item, data in task.result():
+                    _load(item, data, planner)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+
+def _requests(index: Index, plan: LoadPlan) -> Iterator[tuple[str, list[_Item]]]:
+    files: dict[str, dict[int, _Item]] = {}
+    for read in plan.items:
+        place = index.metadata.storage_data[read.storage_index]
+        crc = index.checksums.get(place.relative_path, {}).get(str(place.offset))
+        transforms = tuple(getattr(place, "transform_descriptors", None) or ())
+        new = _Item(place.offset, place.length, crc, transforms, [])
+        files.setdefault(place.relative_path, {}).setdefault(place.offset, new).reads.append(read)
+    for name, by_offset in files.items():
+        items = list(by_offset.values())
+        spans = [(item.offset, item.offset + item.length) for item in items]
+        for group in merged(spans, _LARGEST_GAP, _LARGEST_REQUEST):
+            yield name, [items[number] for number in group]
+
+
+def _fetch(
+    folder: Folder, etags: dict[str, str], request: tuple[str, list[_Item]]
+) -> list[tuple[_Item, bytes | memoryview]]:
+    name, items = request
+    context, start = folder.requests.context_for(folder / name), items[0].offset
+
+    def attempt() -> tuple[list[tuple[_Item, bytes | memoryview]], str]:
+        data, version = download.read_once(context, start, items[-1].offset + items[-1].length)
+        pieces: list[tuple[_Item, bytes | memoryview]] = []
+        for item in items:
+            at = item.offset - start
+            piece = data if len(items) == 1 else memoryview(data)[at : at + item.length]
+            if len(piece) < item.length:
+                raise _damaged(folder / name, item, "is cut short")
+            if item.crc not in {None, crc_of(piece)}:
+                raise _damaged(folder / name, item, "does not match its checksum")
+            pieces.append((item, piece))
+        return pieces, version.etag
+
+    pieces, etag = download.starting_over(context, attempt)
+    if etags.setdefault(name, etag) != etag:  # torch's own writer saves over its files
+        raise context.error(ObjectChangedError, "it was replaced while it was being loaded")
+    return pieces
+
+
+def _damaged(url: str, item: _Item, why: str) -> IntegrityError:
+    return damaged(url, f"{item.reads[0].storage_index.fqn!r}, at byte {item.offset:,}, {why}")
+
+
+def _load(item: _Item, data: bytes | memoryview, planner: LoadPlanner) -> None:
+    if item.transforms:
+        data = compat.untransformed(io.BytesIO(data), item.transforms)
+    if item.reads[0].type == LoadItemType.BYTE_IO:
+        for read in item.reads:
+            planner.load_bytes(read, io.BytesIO(data))
+        return
+    saved = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    for read in item.reads:
+        spans = zip(read.storage_offsets, read.lengths, strict=True)
+        part = saved[tuple(slice(start, start + length) for start, length in spans)]
+        target = planner.resolve_tensor(read).detach()
+        if target.shape != part.shape:
+            name = read.storage_index.fqn
+            raise ValueError(
+                f"{name!r} was saved as {tuple(part.shape)}, not {tuple(target.shape)}"
+            )
+        target.copy_(part)
+        planner.commit_tensor(read, target)

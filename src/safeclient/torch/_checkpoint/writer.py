@@ -1,0 +1,190 @@
+"""`CheckpointWriter`: torch's steps of a save, on top of the lease, the data files and the commit.
+
+A rank's failure travels to the coordinator as its result. torch would skip `finish` after an
+exception, and then nobody could end the lease and remove the other ranks' files.
+"""
+
+import dataclasses
+import logging
+import pickle
+import threading
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, StorageMeta
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
+from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
+from torch.futures import Future
+
+from safeclient._errors import (
+    AlreadyExistsError,
+    InvalidArgumentError,
+    SafeClientError,
+    TransferError,
+    raise_if_interrupt,
+)
+from safeclient._fetcher.base import BaseFetcher
+from safeclient._os.wait import shielded
+from safeclient._util.arguments import check_flag
+from safeclient.torch._checkpoint import compat
+from safeclient.torch._checkpoint.commit import commit, commit_each_ranks_own, undoing
+from safeclient.torch._checkpoint.data_file import Place, write_items
+from safeclient.torch._checkpoint.folder import (
+    DATA,
+    METADATA,
+    SIDE_FILE,
+    Folder,
+    own_name,
+    rank_metadata,
+    save_id_of,
+)
+from safeclient.torch._checkpoint.lease import Lease
+from safeclient.torch._checkpoint.side_file import SideFile, crc_of
+from safeclient.torch._checkpoint.storage import Storage
+
+_log = logging.getLogger("safeclient")
+_FORMAT_VERSION = "1.0.0"  # torch's
+
+
+class _Assignment(NamedTuple):
+    save_id: str
+    rank: int
+
+
+class _Save(threading.local):
+    """Each `async_save` has a thread of its own, so saves that overlap can share a writer."""
+
+    folder: Folder
+    save_id: str
+    lease: Lease | None = None
+    ranks_on_their_own: compat.Ranks | None = None  # with use_collectives=False
+
+
+class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
+    """The `storage_writer` for `torch.distributed.checkpoint.save` and `async_save`.
+
+    It writes torch's own format. A save replaces the checkpoint at `url` whole or not at all, and
+    with `overwrite=False` it refuses to replace one.
+    """
+
+    __module__ = "safeclient.torch"
+
+    def __init__(
+        self, url: str, fetcher: BaseFetcher | None = None, *, overwrite: bool = True
+    ) -> None:
+        Storage.__init__(self, url, fetcher)
+        # As torch's own writer stages. Its default stager cannot copy FSDP1's sharded tensors.
+        BlockingAsyncStager.__init__(self)
+        self.overwrite = check_flag("overwrite", overwrite)
+
+    @property
+    def _save(self) -> _Save:
+        return vars(self).setdefault("_call", _Save())  # type: ignore[no-any-return]
+
+    def storage_meta(self) -> StorageMeta:
+        return StorageMeta(checkpoint_id=self.checkpoint_id)
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        save, alone = self._save, not kwargs.get("use_collectives", True)
+        save.folder, save.lease = self._folder, None
+        save.ranks_on_their_own = compat.calling_ranks() if alone else None
+        if alone and not save.ranks_on_their_own:
+            raise InvalidArgumentError(
+                f"use_collectives=False cannot be atomic here, with torch {torch.__version__}: "
+                "leave it out"
+            )
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    @shielded
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        save, ranks = self._save, self._save.ranks_on_their_own
+        if ranks:
+            save.save_id = ranks.broadcast("plan", lambda: self._begin(ranks.get_world_size()))
+        else:
+            save.save_id = self._begin(len(plans))
+        return [
+            dataclasses.replace(plan, storage_data=_Assignment(save.save_id, rank))
+            for rank, plan in enumerate(plans, ranks.get_rank() if ranks else 0)
+        ]
+
+    def _begin(self, ranks: int) -> str:
+        folder = self._save.folder
+        for name in () if self.overwrite else (METADATA, rank_metadata(0)):
+            if folder.fetcher.exists(folder / name):
+                raise AlreadyExistsError(f"{folder.url} has a checkpoint, and overwrite is False")
+        self._save.lease = lease = Lease(folder, ranks)
+        return lease.save_id
+
+    @shielded
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        sent = getattr(compat.central_plan(), "storage_data", None)
+        name = own_name(DATA, *(sent if isinstance(sent, _Assignment) else plan.storage_data))
+        results: list[WriteResult] = []
+        try:
+            if plan.items or self._save.ranks_on_their_own:
+                results = write_items(self._save.folder, name, plan.items, planner)
+        except BaseException as error:
+            if not isinstance(error, Exception) and self._save.lease:
+                self._save.lease.end()
+            raise_if_interrupt(error)
+            if not isinstance(error, SafeClientError):
+                _log.exception("writing %s failed", name)
+            # Its frames lead to the future, and no collector sees through torch's futures.
+            error.__traceback__ = error.__context__ = error.__cause__ = None
+            results = [WriteResult(MetadataIndex(name), 0, error)]
+        done: Future[list[WriteResult]] = Future()
+        done.set_result(results)
+        return done
+
+    @shielded
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        save, ranks = self._save, self._save.ranks_on_their_own
+        lease, save.lease, save.ranks_on_their_own = save.lease, None, None
+        encoded: list[tuple[bytes, SideFile]] = []
+
+        def encode() -> None:
+            size = ranks.get_world_size() if ranks else len(results)
+            encoded.append(_encode(save, metadata, _places(save, metadata, results), size))
+
+        with undoing(lease):
+            ranks.all_gather("write", encode) if ranks else encode()
+        if ranks:
+            commit_each_ranks_own(
+                ranks, lease, save.folder, save.save_id, *encoded[0], self.overwrite
+            )
+        else:
+            assert lease
+            commit(lease, *encoded[0], self.overwrite)
+
+
+def _places(
+    save: _Save, metadata: Metadata, results: list[list[WriteResult]]
+) -> dict[MetadataIndex, Place]:
+    """Raises a rank's failure, or that something planned was not written by this save."""
+    places = {result.index: result.storage_data for each in results for result in each}
+    for place in places.values():
+        if isinstance(place, BaseException):
+            raise place
+    for name, entry in metadata.state_dict_metadata.items():
+        chunks = getattr(entry, "chunks", None)
+        for offsets in [None] if chunks is None else (chunk.offsets for chunk in chunks):
+            place = places.get(MetadataIndex(name, offsets))
+            if not place or save_id_of(place.file) != save.save_id:
+                raise TransferError(f"{save.folder.url} is not saved: no rank wrote {name!r}")
+    return places
+
+
+def _encode(
+    save: _Save, metadata: Metadata, places: dict[MetadataIndex, Place], ranks: int
+) -> tuple[bytes, SideFile]:
+    metadata.storage_data = {index: compat.StorageInfo(*at[:3]) for index, at in places.items()}
+    metadata.storage_meta = StorageMeta(save.folder.url, own_name(SIDE_FILE, save.save_id))
+    metadata.version = _FORMAT_VERSION
+    items: dict[str, dict[str, int]] = {}
+    for place in places.values():
+        items.setdefault(place.file, {})[str(place.offset)] = place.crc
+    pickled = pickle.dumps(metadata, protocol=4)
+    return pickled, SideFile(ranks, crc_of(pickled), items)

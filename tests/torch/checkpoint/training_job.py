@@ -1,0 +1,86 @@
+"""Saves real models and optimizers in every way, and loads each on another number of ranks."""
+
+import functools
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import state_dict
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+from safeclient.torch import CheckpointReader, CheckpointWriter
+from tests.torch.checkpoint.support import on_ranks
+
+WRAPPERS = {
+    "ddp": torch.nn.parallel.DistributedDataParallel,
+    "fsdp1": functools.partial(FullyShardedDataParallel, device_id=torch.device("cpu")),
+    "fsdp2": lambda model: fully_shard(
+        model, mesh=init_device_mesh("cpu", (dist.get_world_size(),))
+    ),
+}
+WAYS = ["sync", "thread", "process"]
+
+
+def build(strategy, seed):
+    torch.manual_seed(seed)
+    model = WRAPPERS[strategy](torch.nn.Sequential(torch.nn.Linear(8, 11), torch.nn.Linear(11, 6)))
+    return model, torch.optim.Adam(model.parameters(), lr=0.1)
+
+
+def train(model, optimizer):
+    losses = []
+    for _ in range(3):
+        optimizer.zero_grad()
+        (loss := model(torch.eye(8)).square().sum()).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def state_of(model, optimizer):
+    return dict(
+        zip(["model", "optimizer"], state_dict.get_state_dict(model, optimizer), strict=True)
+    )
+
+
+def save_all(prefix):
+    group, losses = dist.new_group(backend="gloo"), {}
+    for strategy in WRAPPERS:
+        train(*(trained := build(strategy, 0)))
+        for way in WAYS:
+            writer = CheckpointWriter(f"{prefix}/{strategy}-{way}")
+            if way == "sync":
+                dcp.save(state_of(*trained), storage_writer=writer)
+                saving = None
+            else:
+                kind = {"async_checkpointer_type": AsyncCheckpointerType(way)}
+                saving = dcp.async_save(
+                    state_of(*trained), storage_writer=writer, process_group=group, **kind
+                )
+            losses[strategy, way] = train(*trained)  # while it is being saved
+            if saving:
+                saving.result()
+    return losses
+
+
+def resume_all(prefix):
+    losses = {}
+    for strategy in WRAPPERS:
+        for way in WAYS:
+            loaded = state_of(*(fresh := build(strategy, 1)))
+            dcp.load(loaded, storage_reader=CheckpointReader(f"{prefix}/{strategy}-{way}"))
+            state_dict.set_state_dict(
+                *fresh, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
+            )
+            losses[strategy, way] = train(*fresh)
+    return losses
+
+
+if __name__ == "__main__":
+    expected = on_ranks(2, lambda: save_all(sys.argv[1]))[0]
+    resumed = on_ranks(3, lambda: resume_all(sys.argv[1]))[0]
+    torch.testing.assert_close(resumed, expected, rtol=1e-3, atol=1e-5)
+    print(len(resumed), "resumed")
