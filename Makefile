@@ -32,7 +32,7 @@ lint: $(VENV)/.test
 	$(VENV)/bin/mypy --strict
 	$(VENV)/bin/lint-imports
 
-bench: $(BENCH_VENV)/.bench minio
+bench: $(BENCH_VENV)/.bench .tools/multi-storage-client minio
 	@missed=; for name in $(BENCHMARKS); do \
 		$(BENCH_VENV)/bin/python -m benchmarks.$$name || missed="$$missed $$name"; \
 	done; $(BENCH_VENV)/bin/python -m benchmarks._plot; \
@@ -49,6 +49,9 @@ $(VENV)/.demo $(VENV)/.test $(VENV)/.test-core $(VENV)/.soak $(BENCH_VENV)/.benc
 .tools/streaming-oldest: | $(VENV)/.test
 	$(VENV)/bin/python -m pip install --quiet --no-deps --target $@ \
 		mosaicml-streaming==$(OLDEST_STREAMING)
+
+.tools/multi-storage-client: | $(BENCH_VENV)/.bench
+	$(BENCH_VENV)/bin/python -m pip install --quiet --target $@ "multi-storage-client[boto3]"
 
 minio:
 	@if command -v minio >/dev/null || test -x .tools/minio/bin/minio; then :; \

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import re
 import statistics
 import traceback
 from pathlib import Path
@@ -40,6 +41,18 @@ def medians_in_turns(contestants, rounds=5):
         for name, function in contestants.items():
             results[name].append(in_fresh_process(function))
     return {name: statistics.median(values) for name, values in results.items()}
+
+
+def extra_mebibytes(action):
+    """How far this process's resident memory rises while it runs."""
+
+    def status(field):
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before = status("VmRSS")
+    action()
+    return status("VmHWM") - before
 
 
 def show(title, figures, panel=None):

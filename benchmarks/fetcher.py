@@ -8,7 +8,6 @@ import functools
 import itertools
 import os
 import random
-import re
 import subprocess
 import sys
 import tempfile
@@ -17,7 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks import _peers
-from benchmarks._harness import in_fresh_process, medians_in_turns, report, show
+from benchmarks._harness import extra_mebibytes, in_fresh_process, medians_in_turns, report, show
 from testbed.environment import isolate
 from testbed.servers import Minio
 from testbed.slow_link import slow_link
@@ -144,16 +143,10 @@ def batches(folder):
 
 
 def memory(folder):
-    def status(field):
-        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-    def extra_mebibytes(name):
+    def extra_of(name):
         client = _peers.Safeclient()
         client.get("small/0")
-        Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-        before = status("VmRSS")
-        client.save(name, folder / "copy")
-        extra = status("VmHWM") - before
+        extra = extra_mebibytes(lambda: client.save(name, folder / "copy"))
         assert subprocess.run(["cmp", folder / name, folder / "copy"]).returncode == 0
         return extra
 
@@ -164,7 +157,7 @@ def memory(folder):
             file.writelines(os.urandom(MIB) for _ in range(mebibytes))
     with slow_link(folder) as endpoint:
         isolate(endpoint)
-        extra = {name: in_fresh_process(functools.partial(extra_mebibytes, name)) for name in sizes}
+        extra = {name: in_fresh_process(functools.partial(extra_of, name)) for name in sizes}
     print("\nPeak extra memory of download_file, MiB")
     met = [report(name, value, at_most=32) for name, value in extra.items()]
     return all(met)

@@ -25,6 +25,7 @@ import time
 import urllib.parse
 from xml.sax.saxutils import escape
 
+from safeclient._os.buffers import new_buffer
 from testbed.messages import Reply, Request, Stored, checksum_of
 from testbed.scripted_writes import Writes
 
@@ -232,11 +233,12 @@ class _Throttled:
     def read(self, size):
         if not self._rate:
             return self._file.read(size)
-        view, filled = memoryview(bytearray(size)), 0
+        # Page faults in the server would take the CPU from the client that is being timed.
+        view, filled = new_buffer(size) if size > 2**21 else memoryview(bytearray(size)), 0
         while count := self._file.readinto(view[filled : filled + int(self._rate / 100)]):
             filled, self._due = filled + count, self._due + count / self._rate
             time.sleep(max(0, self._due - time.monotonic()))
-        return view.obj if filled == size else b""
+        return b"" if filled < size else view if size > 2**21 else view.obj
 
 
 def _unchunked(file, headers):

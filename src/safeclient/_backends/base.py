@@ -7,20 +7,18 @@ contract that each one has to pass.
 import abc
 import dataclasses
 import datetime
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from safeclient._errors import SafeClientError
-from safeclient._os.wait import check_cancelled
-from safeclient._request.checksums import Checksum, Crc32
+from safeclient._request.checksums import Checksum
 from safeclient._request.context import RequestContext
 from safeclient._request.response import Body
+from safeclient._request.source import UploadSource
 
 DELETES_AT_ONCE = 1000
 MOST_PARTS = 10_000
 PART_SIZES = 5 * 2**20, 5 * 2**30  # but for the last
-_PIECE = 2 * 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,29 +65,6 @@ class RangeResponse(NamedTuple):
 
 class NotModified(Exception):
     """The object still has the ETag given as `unless`."""
-
-
-class UploadSource(NamedTuple):
-    """Bytes that any thread can read, as often as it takes."""
-
-    size: int
-    read_at: Callable[[int, int], bytes | memoryview]  # (count, offset)
-    start: int = 0
-
-    @classmethod
-    def of(cls, view: memoryview) -> "UploadSource":
-        return cls(len(view), lambda count, offset: view[offset : offset + count])
-
-    def part(self, start: int, size: int) -> "UploadSource":
-        return UploadSource(min(size, self.size - start), self.read_at, self.start + start)
-
-    def pieces(self) -> Iterator[bytes | memoryview]:
-        for offset in range(0, self.size, _PIECE):
-            check_cancelled()
-            yield self.read_at(min(_PIECE, self.size - offset), self.start + offset)
-
-    def crc32(self) -> Crc32:
-        return functools.reduce(Crc32.extended, self.pieces(), Crc32())
 
 
 class WriteOptions(NamedTuple):

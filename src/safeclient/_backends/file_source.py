@@ -6,8 +6,9 @@ import os
 import stat
 from collections.abc import Iterator
 
-from safeclient._backends.base import UploadSource, Version
+from safeclient._backends.base import Version
 from safeclient._errors import InvalidArgumentError, ObjectChangedError, from_os_error
+from safeclient._request.source import UploadSource
 
 
 @contextlib.contextmanager

@@ -22,7 +22,6 @@ from safeclient._backends.base import (
     RangeRequest,
     RangeResponse,
     Upload,
-    UploadSource,
     Version,
     WriteOptions,
     folder_info,
@@ -40,6 +39,7 @@ from safeclient._errors import (
 from safeclient._os import atomic_file
 from safeclient._os.partial_files import PARTIAL_NAME, STAGING_AREA, sweep_staging
 from safeclient._os.wait import Deadline, check_cancelled
+from safeclient._request.source import UploadSource
 from safeclient._util.arguments import check_path
 from safeclient._util.text import without_secrets
 

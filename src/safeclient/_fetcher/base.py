@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from safeclient._backends.base import Backend, ObjectInfo, UploadSource, WriteOptions
+from safeclient._backends.base import Backend, ObjectInfo, WriteOptions
 from safeclient._backends.file_source import file_source
 from safeclient._cache.cache import Cache, store_of
 from safeclient._errors import (
@@ -29,6 +29,7 @@ from safeclient._os.thread_pool import MOST_THREADS, Task
 from safeclient._os.wait import shielded
 from safeclient._os.window import Window, fetch_in_order
 from safeclient._request.metrics import FetcherStats
+from safeclient._request.source import UploadSource
 from safeclient._transfer import download
 from safeclient._transfer.file import ObjectReader
 from safeclient._transfer.range_reader import current_version

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from safeclient._backends.base import DELETES_AT_ONCE, PART_SIZES, UploadSource, WriteOptions
+from safeclient._backends.base import DELETES_AT_ONCE, PART_SIZES, WriteOptions
 from safeclient._cache.store import Store
 from safeclient._errors import (
     InvalidArgumentError,
@@ -17,6 +17,7 @@ from safeclient._errors import (
 from safeclient._fetcher.options import combined
 from safeclient._fetcher.requests import Requests
 from safeclient._os.window import Window, fetch_in_order
+from safeclient._request.source import UploadSource
 from safeclient._transfer import download
 from safeclient._transfer.stream import UploadStream
 from safeclient._transfer.upload import refuse_a_folder, upload

@@ -28,6 +28,8 @@ WHOLE = 2  # parts of a message
 LONGEST_HEAD = 128 * 1024
 _RECEIVE_SIZE = 256 * 1024
 _TLS_RECORD = 17 * 1024
+_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
+_AT_ONCE = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 _SEND_TIMEOUT = struct.pack("ll", 1, 0)
 
 
@@ -121,24 +123,23 @@ class Connection:
 
     def send(self, request: bytes) -> None:
         self.expect_reply()
-        self._socket.sendall(self.framed(request) if self._tls else request, socket.MSG_NOSIGNAL)
+        self._socket.sendall(self.encrypted([request]) if self._tls else request, _NO_SIGNAL)
 
     def expect_reply(self) -> None:
         self.message.reset()
         self.sent_at = time.monotonic()
 
-    def framed(self, data: bytes | memoryview) -> bytes | memoryview:
-        """As it has to be sent, in the order of these calls."""
-        if not self._tls:
-            return data
-        self._tls.write(data)
+    def encrypted(self, pieces: list[bytes | memoryview]) -> bytes:
+        """To be sent in the order of these calls."""
+        assert self._tls
+        for piece in pieces:
+            self._tls.write(piece)
         return self._outgoing.read()
 
-    def send_some(self, framed: memoryview, more_follows: bool) -> int:
+    def send_some(self, framed: list[bytes | memoryview]) -> int:
         """As many bytes as fit, without waiting."""
-        flags = socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT | socket.MSG_MORE * more_follows
         try:
-            return self._socket.send(framed, flags)
+            return self._socket.sendmsg(framed, (), _AT_ONCE)
         except BlockingIOError:
             return 0
 

@@ -3,9 +3,6 @@
 The server may answer before it has read the body, and then often hangs up. That answer is kept.
 """
 
-import math
-from collections.abc import Iterable, Iterator
-
 from safeclient._errors import SafeClientError, suppress
 from safeclient._http.connection import Address, Connection
 from safeclient._http.hedging import HttpResponse
@@ -13,6 +10,7 @@ from safeclient._http.pool import pool
 from safeclient._os.wait import SLICE, Deadline, check_cancelled
 from safeclient._request.context import RequestContext, Server
 from safeclient._request.failures import InvalidResponse, from_network_error, stalled
+from safeclient._request.source import PIECE, UploadSource
 
 _LONGEST_CONNECT = 10.0
 _TLS_PIECE = 128 * 1024  # so that the encrypted copy stays in the CPU's cache
@@ -29,11 +27,11 @@ class Sender:
         self,
         address: Address,
         head: bytes,
-        body: Iterable[bytes | memoryview],
-        size: int,
+        body: UploadSource,
         stall_timeout: float,
     ) -> HttpResponse:
         """Returns once the reply's headers are in. Raises `RequestFailure`."""
+        check_cancelled()
         context, connections, connection = self._context, pool.get(), None
         outcome: object = "dropped with no reply"
         try:
@@ -42,8 +40,10 @@ class Sender:
             )
             context.metrics.requested()
             connection.expect_reply()
-            self._stall, self._sent, self._delivered = Deadline(stall_timeout), 0, 0
-            is_sent = self._send(connection, head, body, size)
+            self.stall, self._sent, self._delivered = Deadline(stall_timeout), 0, 0
+            is_sent = self._send(connection, head, body)
+            if is_sent and connection.wait(min(stall_timeout, SLICE)):
+                connection.receive()
             while not connection.message.parts_ended:
                 if connection.wait(self._time_to_wait()):
                     connection.receive()
@@ -52,7 +52,7 @@ class Sender:
             if not is_sent and connection.status < 300:
                 raise InvalidResponse("it accepts an upload that it has not read")
             outcome = connection.status
-            return HttpResponse(Deadline(math.inf), connection)
+            return HttpResponse(self.stall, connection)
         except BaseException as error:
             if connection:
                 connection.close()
@@ -63,24 +63,28 @@ class Sender:
             if connection:
                 context.log_request(self._label, (), outcome, connection.sent_at)
 
-    def _send(
-        self, connection: Connection, head: bytes, body: Iterable[bytes | memoryview], size: int
-    ) -> bool:
+    def _send(self, connection: Connection, head: bytes, body: UploadSource) -> bool:
         """False if the reply came first."""
-        left = len(head) + size
+        is_secure, (size, read_at, start) = connection.address.secure, body
+        step, unsent = _TLS_PIECE if is_secure else PIECE, list[bytes | memoryview]([head])
         try:
-            for piece in _pieces(head, body, connection.address.secure):
-                left -= len(piece)
-                unsent = memoryview(connection.framed(piece))
-                while (count := connection.send_some(unsent, left > 0)) < len(unsent):
-                    self._sent, unsent = self._sent + count, unsent[count:]
+            for offset in range(0, size or 1, step):
+                unsent.append(read_at(min(step, size - offset), start + offset))
+                if is_secure:
+                    unsent = [connection.encrypted(unsent)]
+                while True:
+                    self._sent += (count := connection.send_some(unsent))
+                    while unsent and count >= len(unsent[0]):
+                        count -= len(unsent.pop(0))
+                    if not unsent:
+                        break
+                    unsent[0] = memoryview(unsent[0])[count:]
                     self._note_progress(connection)
                     if connection.wait_for_room(self._time_to_wait()):
                         connection.receive()
                         if connection.message.parts_ended:
                             connection.spoil()
                             return False
-                self._sent += count
         except (BrokenPipeError, ConnectionResetError):
             connection.spoil()
             with suppress(ConnectionError):
@@ -93,23 +97,13 @@ class Sender:
 
     def _note_progress(self, connection: Connection) -> None:
         delivered = max(self._sent - connection.unacknowledged(), self._delivered)
-        self._stall.advance(delivered - self._delivered)
+        self.stall.advance(delivered - self._delivered)
         self._context.deadline.advance(max(delivered - self._furthest, 0))
         self._delivered, self._furthest = delivered, max(delivered, self._furthest)
 
     def _time_to_wait(self) -> float:
         check_cancelled()
         self._context.deadline.left()  # so that this wait is not taken for a suspension
-        if (left := self._stall.left()) <= 0:
+        if (left := self.stall.left()) <= 0:
             raise stalled()
         return min(left, SLICE)
-
-
-def _pieces(
-    head: bytes, body: Iterable[bytes | memoryview], secure: bool
-) -> Iterator[bytes | memoryview]:
-    yield head
-    for piece in body:
-        step = _TLS_PIECE if secure else len(piece)
-        for start in range(0, len(piece), step):
-            yield memoryview(piece)[start : start + step]

@@ -29,6 +29,10 @@ class Crc32(NamedTuple):
     length: int = 0
 
     @classmethod
+    def of(cls, data: bytes | memoryview) -> "Crc32":
+        return cls(zlib_ng.crc32(data), len(data))
+
+    @classmethod
     def parse(cls, text: str, length: int) -> "Crc32":
         return cls(int.from_bytes(binascii.a2b_base64(text), "big"), length)
 

@@ -15,13 +15,14 @@ from typing import TypeVar
 from safeclient._backends.base import Context, Version
 from safeclient._errors import IntegrityError, ObjectChangedError, TransferError
 from safeclient._os import atomic_file
+from safeclient._os.buffers import new_buffer
 from safeclient._os.thread_pool import Task
 from safeclient._os.wait import Cancelled
 from safeclient._os.window import Window, reserve
 from safeclient._request.checksums import Checksum, Digest
 from safeclient._request.retry import NEVER, RetryPolicy, retry
 from safeclient._transfer.range_reader import RangeReader
-from safeclient._transfer.sinks import FileSink, MemorySink, Sink
+from safeclient._transfer.sinks import BufferSink, FileSink, MemorySink, Sink
 
 T = TypeVar("T")
 
@@ -58,6 +59,15 @@ def read_once(
         digest.update(data)
         verify(context, digest)
     return data, found
+
+
+def read_writable(context: Context, start: int, end: int) -> tuple[memoryview, Version]:
+    """`read_once`, with one copy fewer, for a caller that does not need `bytes`."""
+    reserve(end - start)
+    with RangeReader(context, start, end) as reader:
+        found, size, checksum = _open(reader)
+        _fill(context, reader, found, checksum, BufferSink(buffer := new_buffer(size)))
+    return buffer, found
 
 
 def write(context: Context, allocate: Callable[[int], int], unless: str | None = None) -> Version:

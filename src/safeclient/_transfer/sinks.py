@@ -57,6 +57,18 @@ class MemorySink(Sink):
         return self._buffer.read(count)
 
 
+class BufferSink(Sink):
+    def __init__(self, buffer: memoryview) -> None:
+        super().__init__(len(buffer))
+        self._buffer = buffer
+
+    def _write(self, offset: int, data: bytes) -> None:
+        self._buffer[offset : offset + len(data)] = data
+
+    def _read(self, offset: int, count: int) -> bytes:
+        return bytes(self._buffer[offset : offset + count])
+
+
 class FileSink(Sink):
     def __init__(self, size: int, descriptor: int, failure: str) -> None:
         super().__init__(size)

@@ -5,13 +5,14 @@ One thread at a time may call it. A buffer is either being filled, with a job, o
 
 import contextlib
 import functools
-import mmap
 import queue
 from collections.abc import Callable
 
-from safeclient._backends.base import MOST_PARTS, Context, Upload, UploadSource, WriteOptions
+from safeclient._backends.base import MOST_PARTS, Context, Upload, WriteOptions
 from safeclient._backends.parts import PartsInFlight
+from safeclient._os.buffers import new_buffer
 from safeclient._os.wait import SLICE
+from safeclient._request.source import UploadSource
 from safeclient._transfer.upload import PARTS_AT_ONCE, refuse_a_folder, too_large
 
 _MIB = 2**20
@@ -68,8 +69,7 @@ class UploadStream:
         self._buffer, self._filled = memoryview(b""), 0
         while len(self._buffer) != size:
             if self._free.empty() and self._buffers < most:
-                # A mapping costs only the pages that are used, and goes back to the system whole.
-                self._buffer = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+                self._buffer = new_buffer(size, will_be_filled=bool(self._parts_sent))
                 self._buffers += 1
                 return
             self._parts.raise_if_failed()

@@ -9,7 +9,6 @@ from safeclient._backends.base import (
     Context,
     ObjectInfo,
     Upload,
-    UploadSource,
     WriteOptions,
     folder_info,
 )
@@ -24,6 +23,7 @@ from safeclient._backends.s3.url import S3Url, is_directory_bucket, parse_url
 from safeclient._errors import SafeClientError, TransferError
 from safeclient._request.checksums import ALGORITHMS, Checksum, can_compute
 from safeclient._request.response import Headers, Response
+from safeclient._request.source import UploadSource
 
 _CHECKSUM_HEADERS = {name: f"x-amz-checksum-{name}" for name in ALGORITHMS}
 

@@ -4,12 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from safeclient._backends.base import MOST_PARTS, Context, UploadSource, WriteOptions
+from safeclient._backends.base import MOST_PARTS, Context, WriteOptions
 from safeclient._backends.parts import PartsInFlight
 from safeclient._backends.s3 import upload
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.operations import perform
 from safeclient._errors import AccessDeniedError, TransferError, suppress
+from safeclient._request.source import UploadSource
 
 _PART_SIZE = 128 * 2**20
 _AT_ONCE = 16

@@ -9,29 +9,34 @@ from safeclient._backends.base import Context
 from safeclient._backends.http_ranges import EXPECTED
 from safeclient._backends.s3.endpoint import Endpoint, Route
 from safeclient._backends.s3.errors import LONGEST_ERROR_BODY, ErrorResponse, error_fields
-from safeclient._backends.s3.signing import Signer
+from safeclient._backends.s3.signing import EMPTY_SHA256, Signer
 from safeclient._boto.credential_chain import Credentials
 from safeclient._http.hedging import HedgedRequest, HttpResponse
 from safeclient._os.wait import Deadline
 from safeclient._request.failures import RequestFailure
 from safeclient._request.response import Headers
 
-UNSIGNED_HEADERS = {"accept-encoding": "identity", "user-agent": "safeclient"}
+_UNSIGNED_HEADERS = {"accept-encoding": "identity", "user-agent": "safeclient"}
 _needs_no_quoting = re.compile(r"[\w./~-]+", re.ASCII).fullmatch
 
 
 @functools.lru_cache(maxsize=32)
-def _prepare(
-    route: Route, headers: Headers, pays: bool, credentials: Credentials | None, second: int
+def prepare(
+    route: Route,
+    headers: Headers,
+    pays: bool,
+    credentials: Credentials | None,
+    second: int,
+    payload: str = EMPTY_SHA256,
 ) -> tuple[str, Signer | None]:
-    """The header lines and the signer, which all plain GETs of one second share."""
+    """The header lines and the signer, which all like requests of one second share."""
     sent = dict(headers, host=route.host_header)
     if pays:
         sent["x-amz-request-payer"] = "requester"
-    unsigned = dict(UNSIGNED_HEADERS)
+    unsigned = dict(_UNSIGNED_HEADERS)
     if "accept-encoding" in sent:  # Google's front end rewrites it, so it is never signed
         unsigned["accept-encoding"] = sent.pop("accept-encoding")
-    signer = Signer(sent, credentials, route.region, second) if credentials else None
+    signer = Signer(sent, credentials, route.region, second, payload) if credentials else None
     sent = (signer.headers if signer else sent) | unsigned
     return "".join(f"{name}: {value}\r\n" for name, value in sent.items()), signer
 
@@ -51,9 +56,7 @@ def get(
     bucket, key = context.url
     path = quoted_path(route, key)
     second = int(time.time() + endpoint.clock_offset)
-    lines, signer = _prepare(
-        route, headers, endpoint.settings.pays_for(bucket), credentials, second
-    )
+    lines, signer = prepare(route, headers, endpoint.settings.pays_for(bucket), credentials, second)
     if signer:
         lines += f"authorization: {signer.authorization(path)}\r\n"
     request = f"GET {path} HTTP/1.1\r\n{lines}\r\n".encode()

@@ -10,8 +10,8 @@ import urllib.parse
 from typing import Any
 from xml.etree import ElementTree
 
-from safeclient._backends.base import Context, UploadSource
-from safeclient._backends.s3.direct import UNSIGNED_HEADERS, error_in, quoted_path
+from safeclient._backends.base import Context
+from safeclient._backends.s3.direct import error_in, prepare, quoted_path
 from safeclient._backends.s3.endpoint import Endpoint, Route
 from safeclient._backends.s3.errors import (
     LONGEST_ERROR_BODY,
@@ -19,12 +19,14 @@ from safeclient._backends.s3.errors import (
     ErrorResponse,
     error_fields,
 )
-from safeclient._backends.s3.signing import UNSIGNED_PAYLOAD, Signer
+from safeclient._backends.s3.signing import BLANK, UNSIGNED_PAYLOAD
 from safeclient._boto.credential_chain import Credentials
 from safeclient._http.hedging import HttpResponse
 from safeclient._http.sending import Sender
 from safeclient._os.wait import Deadline
 from safeclient._request.failures import InvalidResponse
+from safeclient._request.response import Headers
+from safeclient._request.source import UploadSource
 
 METHODS = {
     "put_object": "PUT",
@@ -36,7 +38,6 @@ METHODS = {
 _HEADERS = {
     "CacheControl": "cache-control",
     "ChecksumAlgorithm": "x-amz-checksum-algorithm",
-    "ChecksumCRC32": "x-amz-checksum-crc32",
     "ChecksumType": "x-amz-checksum-type",
     "ContentDisposition": "content-disposition",
     "ContentEncoding": "content-encoding",
@@ -64,43 +65,38 @@ def send(
     credentials: Credentials | None,
 ) -> dict[str, Any]:
     method, path = METHODS[operation], quoted_path(route, parameters["Key"])
-    query, body = _query(operation, parameters), _body(parameters)
-    headers = {_HEADERS[name]: str(value) for name, value in parameters.items() if name in _HEADERS}
-    for name, value in parameters.get("Metadata", {}).items():
-        headers[f"x-amz-meta-{name}"] = value
-    headers["host"] = route.host_header
-    if endpoint.settings.pays_for(context.url.bucket):
-        headers["x-amz-request-payer"] = "requester"
-    if credentials:
-        second = int(time.time() + endpoint.clock_offset)
-        signer = Signer(headers, credentials, route.region, second, UNSIGNED_PAYLOAD)
-        headers = signer.headers | {"authorization": signer.authorization(path, method, query)}
-    lines = "".join(
-        [f"{name}: {value}\r\n" for name, value in (headers | UNSIGNED_HEADERS).items()]
-    )
+    query = "" if operation == "put_object" else _query(parameters)
+    body, crc = parameters.get("Body") or _xml_body(parameters), parameters.get("ChecksumCRC32", "")
+    headers: Headers = (("x-amz-checksum-crc32", BLANK),) if crc else ()
+    for name in parameters.keys() & _HEADERS.keys():
+        headers += ((_HEADERS[name], str(parameters[name])),)
+    if "Metadata" in parameters:
+        headers += tuple((f"x-amz-meta-{k}", v) for k, v in parameters["Metadata"].items())
+    pays, now = endpoint.settings.pays_for(context.url.bucket), time.time() + endpoint.clock_offset
+    lines, signer = prepare(route, headers, pays, credentials, int(now), UNSIGNED_PAYLOAD)
+    lines = lines.replace(BLANK, crc)
+    if signer:
+        lines += f"authorization: {signer.authorization(path, method, query, crc)}\r\n"
     target = f"{path}?{query}" if query else path
     head = f"{method} {target} HTTP/1.1\r\n{lines}content-length: {body.size}\r\n\r\n".encode()
-    response = sender.send(route.address, head, body.pieces(), body.size, stall_timeout)
+    response = sender.send(route.address, head, body, stall_timeout)
     endpoint.has_answered = True
     if not 200 <= response.status < 300:
-        raise error_in(response, Deadline(stall_timeout), to_a_get=False)
+        raise error_in(response, sender.stall, to_a_get=False)
     try:
-        return _result(response, _read(response, stall_timeout))
+        return _result(response, _read(response, sender.stall))
     finally:
         response.close()
 
 
-def _query(operation: str, parameters: dict[str, Any]) -> str:
+def _query(parameters: dict[str, Any]) -> str:
     if "UploadId" not in parameters:
-        return "uploads=" if operation == "create_multipart_upload" else ""
+        return "uploads="
     number = f"partNumber={parameters['PartNumber']}&" if "PartNumber" in parameters else ""
     return f"{number}uploadId={urllib.parse.quote(parameters['UploadId'], safe='')}"
 
 
-def _body(parameters: dict[str, Any]) -> UploadSource:
-    source: UploadSource | None = parameters.get("Body")
-    if source:
-        return source
+def _xml_body(parameters: dict[str, Any]) -> UploadSource:
     if "MultipartUpload" not in parameters:
         return UploadSource.of(memoryview(b""))
     root = ElementTree.Element("CompleteMultipartUpload", xmlns=_NAMESPACE)
@@ -111,9 +107,8 @@ def _body(parameters: dict[str, Any]) -> UploadSource:
     return UploadSource.of(memoryview(ElementTree.tostring(root)))
 
 
-def _read(response: HttpResponse, stall_timeout: float) -> bytes:
-    body, stall = b"", Deadline(stall_timeout)
-    patient_until = time.monotonic() + LONGEST_OPERATION
+def _read(response: HttpResponse, stall: Deadline) -> bytes:
+    body, patient_until = b"", time.monotonic() + LONGEST_OPERATION
     while piece := response.read(stall):
         if len(body := body + piece) > LONGEST_ERROR_BODY:
             raise InvalidResponse("it is too long for the answer to an upload")
@@ -130,6 +125,8 @@ def _result(response: HttpResponse, body: bytes) -> dict[str, Any]:
         "ChecksumType": headers.get("x-amz-checksum-type"),
         "ResponseMetadata": {"HTTPHeaders": headers},
     }
+    if not body:
+        return result
     if b"<Error" in body:
         raise ErrorResponse(500, headers, error_fields(body), to_a_get=False)  # as botocore has it
     for name, value in _RESULTS.findall(body.decode(errors="replace")):

@@ -38,7 +38,8 @@ def perform(
         seconds = context.timeout if is_opaque else retries.stall_timeout
         try:
             if route:
-                seconds = min(seconds, max(context.deadline.left(), context.timeout / 4))
+                if failed_before:
+                    seconds = min(seconds, max(context.deadline.left(), context.timeout / 4))
                 reply = direct_upload.send(
                     endpoint, context, route, sender, operation, parameters, seconds, credentials
                 )
@@ -66,11 +67,9 @@ def _direct_route(endpoint: Endpoint, bucket: str, operation: str) -> Route | No
 def _check(operation: str, parameters: dict[str, Any], reply: dict[str, Any]) -> None:
     if (needed := _NEEDED_IN_THE_REPLY.get(operation)) and not reply.get(needed):
         raise InvalidResponse(f"it has no {needed}")
-    if operation in {"put_object", "delete_object", "delete_objects"}:
+    if operation in {"put_object", "delete_object", "delete_objects"} and not reply.get("ETag"):
         metadata = reply["ResponseMetadata"]
-        is_own = any(
-            name == "etag" or name.startswith("x-amz-") for name in metadata["HTTPHeaders"]
-        )
+        is_own = any(name.startswith("x-amz-") for name in metadata["HTTPHeaders"])
         if not is_own and metadata.get("HTTPStatusCode") != 204 and not reply.get("Deleted"):
             raise InvalidResponse("it has neither an ETag nor an x-amz- header")
     sent, stored = parameters.get("ChecksumCRC32"), reply.get("ChecksumCRC32")

@@ -7,8 +7,9 @@ import time
 
 from safeclient._boto.credential_chain import Credentials
 
+BLANK = "\0"  # a header's value that differs between a signer's requests
 UNSIGNED_PAYLOAD = "UNSIGNED-PAYLOAD"
-_EMPTY_SHA256 = hashlib.sha256().hexdigest()
+EMPTY_SHA256 = hashlib.sha256().hexdigest()
 
 
 @functools.lru_cache(maxsize=16)
@@ -28,7 +29,7 @@ class Signer:
         credentials: Credentials,
         region: str,
         second: int,
-        payload: str = _EMPTY_SHA256,
+        payload: str = EMPTY_SHA256,
     ) -> None:
         """The names in `headers` are in lower case. `payload` is the body's SHA-256."""
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(second))
@@ -46,9 +47,12 @@ class Signer:
             f"SignedHeaders={';'.join(names)}, Signature="
         )
 
-    def authorization(self, quoted_path: str, method: str = "GET", query: str = "") -> str:
+    def authorization(
+        self, quoted_path: str, method: str = "GET", query: str = "", blank: str = ""
+    ) -> str:
         """`query` is quoted and sorted."""
-        request = hashlib.sha256(f"{method}\n{quoted_path}\n{query}{self._after_query}".encode())
+        rest = self._after_query.replace(BLANK, blank) if blank else self._after_query
+        request = hashlib.sha256(f"{method}\n{quoted_path}\n{query}{rest}".encode())
         mac = self._mac.copy()
         mac.update(request.hexdigest().encode())
         return self._before_signature + mac.hexdigest()

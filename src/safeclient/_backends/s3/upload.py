@@ -13,7 +13,7 @@ import urllib.parse
 from collections.abc import Callable
 from typing import Any
 
-from safeclient._backends.base import Context, Upload, UploadSource, WriteOptions
+from safeclient._backends.base import Context, Upload, WriteOptions
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.operations import perform
 from safeclient._errors import (
@@ -27,14 +27,18 @@ from safeclient._errors import (
     suppress,
 )
 from safeclient._request.checksums import Crc32
+from safeclient._request.source import UploadSource
 
 WRITE_ID = "safeclient-write-id"
+_PLAIN = WriteOptions()
 _log = logging.getLogger("safeclient")
 
 Reply = dict[str, Any]
 
 
 def object_parameters(options: WriteOptions) -> dict[str, Any]:
+    if options == _PLAIN:
+        return {}
     metadata = options.metadata
     if not options.overwrite:
         metadata = (metadata or {}) | {WRITE_ID: secrets.token_hex(16)}

@@ -16,7 +16,7 @@ import botocore.parsers
 import urllib3.exceptions
 import urllib3.util.ssl_match_hostname
 
-from safeclient._backends.base import Context, UploadSource
+from safeclient._backends.base import Context
 from safeclient._backends.http_ranges import EXPECTED
 from safeclient._backends.s3.botocore_timeouts import ReadTimer, timed
 from safeclient._backends.s3.endpoint import ACCEPT_ENCODING, Endpoint
@@ -43,6 +43,7 @@ from safeclient._request.failures import (
     stalled,
 )
 from safeclient._request.response import Headers
+from safeclient._request.source import UploadSource
 
 T = TypeVar("T")
 

@@ -8,10 +8,11 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from safeclient._backends.base import ObjectInfo, UploadSource
+from safeclient._backends.base import ObjectInfo
 from safeclient._errors import NotFoundError, raise_if_interrupt
 from safeclient._fetcher.base import BaseFetcher, requests_of, writes_of
 from safeclient._fetcher.s3 import default_fetcher
+from safeclient._request.source import UploadSource
 from safeclient._transfer import download
 from safeclient._util.arguments import check_optional, check_path
 

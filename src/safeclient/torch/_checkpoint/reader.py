@@ -11,7 +11,6 @@ import uuid
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.storage import StorageReader
@@ -32,6 +31,7 @@ from safeclient.torch._checkpoint.folder import Folder
 from safeclient.torch._checkpoint.index import Index, read_index
 from safeclient.torch._checkpoint.side_file import crc_of, damaged
 from safeclient.torch._checkpoint.storage import Storage
+from safeclient.torch._checkpoint.tensors import TensorReader
 
 _AT_ONCE = 16
 _AHEAD = 32
@@ -107,13 +107,13 @@ class CheckpointReader(Storage, StorageReader):
     @shielded
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         fetch = functools.partial(_fetch, self._folder, {})
-        window = Window(fetch, _AT_ONCE, _BUDGET)
+        window, tensors = Window(fetch, _AT_ONCE, _BUDGET), TensorReader()
         with contextlib.closing(
             fetch_in_order(window, _requests(self._index, plan), _AHEAD)
         ) as tasks:
             for task in tasks:
                 for item, data in task.result():
-                    _load(item, data, planner)
+                    _load(item, data, tensors, planner)
         done: Future[None] = Future()
         done.set_result(None)
         return done
@@ -136,16 +136,16 @@ def _requests(index: Index, plan: LoadPlan) -> Iterator[tuple[str, list[_Item]]]
 
 def _fetch(
     folder: Folder, etags: dict[str, str], request: tuple[str, list[_Item]]
-) -> list[tuple[_Item, bytes | memoryview]]:
+) -> list[tuple[_Item, memoryview]]:
     name, items = request
     context, start = folder.requests.context_for(folder / name), items[0].offset
 
-    def attempt() -> tuple[list[tuple[_Item, bytes | memoryview]], str]:
-        data, version = download.read_once(context, start, items[-1].offset + items[-1].length)
-        pieces: list[tuple[_Item, bytes | memoryview]] = []
+    def attempt() -> tuple[list[tuple[_Item, memoryview]], str]:
+        data, version = download.read_writable(context, start, items[-1].offset + items[-1].length)
+        pieces: list[tuple[_Item, memoryview]] = []
         for item in items:
             at = item.offset - start
-            piece = data if len(items) == 1 else memoryview(data)[at : at + item.length]
+            piece = data[at : at + item.length]
             if len(piece) < item.length:
                 raise _damaged(folder / name, item, "is cut short")
             if item.crc not in {None, crc_of(piece)}:
@@ -163,14 +163,14 @@ def _damaged(url: str, item: _Item, why: str) -> IntegrityError:
     return damaged(url, f"{item.reads[0].storage_index.fqn!r}, at byte {item.offset:,}, {why}")
 
 
-def _load(item: _Item, data: bytes | memoryview, planner: LoadPlanner) -> None:
+def _load(item: _Item, data: memoryview, tensors: TensorReader, planner: LoadPlanner) -> None:
     if item.transforms:
-        data = compat.untransformed(io.BytesIO(data), item.transforms)
+        data = memoryview(bytearray(compat.untransformed(io.BytesIO(data), item.transforms)))
     if item.reads[0].type == LoadItemType.BYTE_IO:
         for read in item.reads:
             planner.load_bytes(read, io.BytesIO(data))
         return
-    saved = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    saved = tensors.read(data)
     for read in item.reads:
         spans = zip(read.storage_offsets, read.lengths, strict=True)
         part = saved[tuple(slice(start, start + length) for start, length in spans)]

@@ -15,7 +15,7 @@ VERSION = 1
 
 
 def crc_of(data: bytes | memoryview) -> int:
-    return Crc32().extended(data).value
+    return Crc32.of(data).value
 
 
 class SideFile(NamedTuple):

@@ -1,0 +1,145 @@
+"""Uploads and checkpoints against the peers, with every byte checked.
+
+python -m benchmarks.writes [cpu] [checkpoint] [memory]
+"""
+
+import concurrent.futures
+import functools
+import gc
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import safeclient
+from benchmarks import _writers
+from benchmarks._harness import extra_mebibytes, in_fresh_process, report, show
+from testbed.environment import isolate
+from testbed.servers import Minio
+from testbed.slow_link import slow_link
+
+MIB = 2**20
+# It brings awscrt, which would change boto3 for the other contestants.
+MULTI_STORAGE = Path(__file__).parents[1] / ".tools/multi-storage-client"
+
+warnings.simplefilter("ignore")
+
+
+def race(measure, peers, rounds=5):
+    """Medians of each of the figures that `measure(peer)` gives, taken in turns."""
+    spawn, results = multiprocessing.get_context("spawn"), {name: [] for name in peers}
+    with concurrent.futures.ProcessPoolExecutor(1, spawn) as apart:
+        with mock.patch.object(sys, "path", [*sys.path, str(MULTI_STORAGE)]):
+            apart.submit(int).result()
+        for _ in range(rounds):
+            for name, peer in peers.items():
+                turn = functools.partial(in_fresh_process, functools.partial(measure, peer))
+                is_apart = issubclass(peer, _writers.MultiStorage)
+                results[name].append(apart.submit(turn).result() if is_apart else turn())
+    medians = [map(statistics.median, zip(*each, strict=True)) for each in results.values()]
+    return [dict(zip(peers, figures, strict=True)) for figures in zip(*medians, strict=True)]
+
+
+def cpu_of_puts(peer):
+    client, small, large = peer(), os.urandom(100 * 1024), os.urandom(MIB) * 256
+    spent = []
+    for data, count in (small, 20), (small, 200), (large, 1):
+        started = time.process_time()
+        for number in range(count):
+            client.put(f"{len(data)}/{number}", data)
+        spent.append((time.process_time() - started) / count)
+    fetcher = safeclient.S3Fetcher()
+    assert [fetcher.get(f"s3://bucket/{len(each)}/0") == each for each in (small, large)] == [
+        True
+    ] * 2
+    return spent[1] * 1e6, spent[2] * 1e3
+
+
+def cpu(folder):
+    with Minio(folder) as server:
+        server.new_bucket("bucket")
+        isolate(server.endpoint)
+        small, large = race(cpu_of_puts, _writers.PUTTERS)
+    show("Client CPU for a 100 KiB PUT, µs", small, panel="put")
+    show("Client CPU for a 256 MiB PUT, ms", large)
+    return [
+        report("100 KiB: boto3 / ours", small["boto3"] / small["safeclient"], at_least=4),
+        report("100 KiB: obstore / ours", small["obstore"] / small["safeclient"], at_least=1),
+        report(
+            "256 MiB: s3torchconnector / ours",
+            large["s3torchconnector"] / large["safeclient"],
+            at_least=1,
+        ),
+    ]
+
+
+def model(layers=20, fill=torch.rand):
+    """13 tensors and 12 MiB a layer, as in a transformer: a few large ones and many small."""
+    sizes = [3 * MIB, MIB, 4 * MIB, 4 * MIB - 9 * 4096] + [4096] * 9
+    return {f"{n}.{at}": fill(size // 4) for n in range(layers) for at, size in enumerate(sizes)}
+
+
+def seconds_to_save_and_load(peer):
+    client, saved, loaded, took = peer(), model(), model(fill=torch.zeros), []
+    client.save({"warm": torch.ones(1)}, "warm")
+    client.load({"warm": torch.ones(1)}, "warm")
+    gc.freeze()  # or a full collection, a quarter of a second, would fall on some turns
+    for action, state in (client.save, saved), (client.load, loaded):
+        started = time.perf_counter()
+        action(state, "step")
+        took.append((time.perf_counter() - started) * 1000)
+    assert all(torch.equal(saved[name], loaded[name]) for name in saved)
+    fetcher = safeclient.S3Fetcher()
+    fetcher.delete(info.url for info in fetcher.list("s3://bucket"))
+    return took
+
+
+def checkpoint(folder):
+    with slow_link(folder) as endpoint:
+        isolate(endpoint)
+        figures = race(seconds_to_save_and_load, _writers.SAVERS, 3)
+    met = []
+    for verb, took in zip(["Saving", "Loading"], figures, strict=True):
+        show(f"{verb} 240 MiB in 260 tensors on the slow link, ms", took, panel=verb.lower())
+        ours = took.pop("safeclient")
+        met.append(report("best peer / ours", min(took.values()) / ours, at_least=1.2))
+    return met
+
+
+def memory(folder):
+    def beyond_the_largest_tensor(layers):
+        client, state = _writers.Safeclient(), model(layers, torch.ones)
+        client.save({"warm": torch.ones(1)}, "warm")
+        return extra_mebibytes(lambda: client.save(state, "step")) - 4
+
+    print("\nPeak extra memory of a save beyond its largest tensor, MiB")
+    with slow_link(folder) as endpoint:
+        isolate(endpoint)
+        return [
+            report(
+                name,
+                in_fresh_process(functools.partial(beyond_the_largest_tensor, layers)),
+                at_most=160,
+            )
+            for name, layers in {"240 MiB": 20, "4 GiB": 342}.items()
+        ]
+
+
+def main():
+    parts, met = {part.__name__: part for part in [cpu, checkpoint, memory]}, []
+    for name in sys.argv[1:] or parts:
+        isolate()
+        with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):
+            met += parts[name](Path(folder))
+    sys.exit(not all(met))
+
+
+if __name__ == "__main__":
+    main()
