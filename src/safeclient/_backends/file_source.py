@@ -15,7 +15,8 @@ from safeclient._request.source import UploadSource
 def file_source(path: str) -> Iterator[UploadSource]:
     """A file to upload. One that grows is taken up to the size first seen."""
 
-    def read_at(count: int, offset: int) -> bytes:
+    def read_at(span: slice) -> bytes:
+        count, offset = span.stop - span.start, span.start
         with restating_errors(f"cannot read {path!r}", path):
             piece, now = os.pread(file.fileno(), count, offset), os.fstat(file.fileno())
         if len(piece) < count or not is_still(version, now):

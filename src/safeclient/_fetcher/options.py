@@ -25,8 +25,6 @@ def combined(
     defaults: WriteOptions, given: Mapping[str, Any], overwrite: Any = True
 ) -> WriteOptions:
     """What is given wins. Tags and metadata are added to the defaults."""
-    if overwrite is True and not given:
-        return defaults
     if unknown := sorted(given.keys() - ObjectOptions.__optional_keys__):
         known = ", ".join(ObjectOptions.__annotations__)
         raise InvalidArgumentError(f"there is no option {unknown[0]!r}; there are {known}")

@@ -18,9 +18,9 @@ from safeclient._fetcher.options import combined
 from safeclient._fetcher.requests import Requests
 from safeclient._os.window import Window, fetch_in_order
 from safeclient._request.source import UploadSource
-from safeclient._transfer import download
+from safeclient._transfer import download, upload
 from safeclient._transfer.stream import UploadStream
-from safeclient._transfer.upload import refuse_a_folder, upload
+from safeclient._transfer.upload import refuse_a_folder
 from safeclient._transfer.writer import ObjectWriter
 from safeclient._util.sizes import format_size, parse_size
 
@@ -34,6 +34,8 @@ class Writes:
         self.defaults = defaults
 
     def options(self, given: Mapping[str, Any], overwrite: bool = True) -> WriteOptions:
+        if overwrite is True and not given:
+            return self.defaults
         return combined(self.defaults, given, overwrite)
 
     def upload(
@@ -41,10 +43,19 @@ class Writes:
         url: str,
         source: UploadSource,
         options: WriteOptions,
-        on_progress: Callable[[int], object] = lambda count: None,
+        on_progress: Callable[[int], object] | None = None,
     ) -> None:
-        new_context = self._requests.contexts(url)
-        self._changing([url], functools.partial(upload, new_context, source, options, on_progress))
+        context = self._requests.context(self._backend.parse(url))
+        if source.size and url.endswith("/"):
+            refuse_a_folder(context)
+        if source.size >= upload.ONE_REQUEST_SIZE:
+            new_context = self._requests.contexts(url)
+            return self._changing(
+                [url], upload.upload_in_parts, new_context, source, options, on_progress
+            )
+        self._changing([url], self._backend.put, context, source, options)
+        if on_progress:
+            on_progress(source.size)
 
     def open(self, url: str, options: WriteOptions, part_size: int | str | None) -> ObjectWriter:
         size = None if part_size is None else parse_size(part_size, "part_size")
@@ -63,7 +74,7 @@ class Writes:
         if not source.endswith("/"):
             refuse_a_folder(new_context())
         attempt = functools.partial(self._backend.copy, origin, new_context, options)
-        self._changing([destination], lambda: download.starting_over(origin, attempt))
+        self._changing([destination], download.starting_over, origin, attempt)
 
     def delete(self, urls: Iterable[str]) -> None:
         # All are checked first, so that a typo does not leave the work half done.
@@ -98,13 +109,14 @@ class Writes:
         self._changing(urls, lambda: errors.extend(self._backend.delete(contexts)))
         return urls, errors
 
-    def _changing(self, urls: list[str], change: Callable[[], object]) -> None:
+    def _changing(self, urls: list[str], change: Callable[..., object], *arguments: object) -> None:
+        stale = urls if self._cache else ()
         try:
-            change()
-            for url in urls:
+            change(*arguments)
+            for url in stale:
                 self.forget(url)
         except BaseException:  # a request whose answer was lost may have been carried out
-            for url in urls:
+            for url in stale:
                 self.forget(url)
             raise
 

@@ -49,10 +49,11 @@ class Sender:
                     connection.receive()
                 else:
                     self._note_progress(connection)
-            if not is_sent and connection.status < 300:
+            response = HttpResponse(self.stall, connection)
+            if not is_sent and response.status < 300:
                 raise InvalidResponse("it accepts an upload that it has not read")
-            outcome = connection.status
-            return HttpResponse(self.stall, connection)
+            outcome = response.status
+            return response
         except BaseException as error:
             if connection:
                 connection.close()
@@ -65,11 +66,12 @@ class Sender:
 
     def _send(self, connection: Connection, head: bytes, body: UploadSource) -> bool:
         """False if the reply came first."""
-        is_secure, (size, read_at, start) = connection.address.secure, body
-        step, unsent = _TLS_PIECE if is_secure else PIECE, list[bytes | memoryview]([head])
+        is_secure, end = connection.address.secure, body.start + body.size
+        step = _TLS_PIECE if is_secure else PIECE
+        unsent: list[bytes | memoryview] = [head]
         try:
-            for offset in range(0, size or 1, step):
-                unsent.append(read_at(min(step, size - offset), start + offset))
+            for offset in range(body.start, max(end, body.start + 1), step):
+                unsent.append(body.read_at(slice(offset, min(offset + step, end))))
                 if is_secure:
                     unsent = [connection.encrypted(unsent)]
                 while True:

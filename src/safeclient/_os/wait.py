@@ -77,8 +77,8 @@ class Deadline:
     __slots__ = ("_at", "_bytes", "_counted_until", "timeout")
 
     def __init__(self, timeout: float) -> None:
-        self.timeout = timeout
-        self.renew()
+        self.timeout, now = timeout, time.monotonic()
+        self._at, self._counted_until, self._bytes = now + timeout, now + _LONGEST_GAP, 0
 
     def renew(self) -> None:
         now = time.monotonic()

@@ -43,7 +43,7 @@ class Crc32(NamedTuple):
         return Crc32(_CRC32.combine(self.value, *other), self.length + other.length)
 
     def __str__(self) -> str:
-        return _base64(self.value.to_bytes(4, "big"))
+        return binascii.b2a_base64(self.value.to_bytes(4, "big"), newline=False).decode()
 
 
 class Checksum(NamedTuple):
@@ -89,10 +89,6 @@ class Digest:
     def mismatch(self) -> str | None:
         digest = self._hash.digest() if self._hash else self.crc.to_bytes(self._width, "big")
         algorithm, expected = self._expected
-        if (actual := _base64(digest)) == expected:
+        if (actual := binascii.b2a_base64(digest, newline=False).decode()) == expected:
             return None
         return f"the bytes have the {algorithm.upper()} checksum {actual}, not {expected}"
-
-
-def _base64(digest: bytes) -> str:
-    return binascii.b2a_base64(digest, newline=False).decode()

@@ -1,4 +1,4 @@
-"""An upload of known size: in one request, or in parts that are read as they are sent."""
+"""A large upload of known size, in parts that are read as they are sent."""
 
 import functools
 from collections.abc import Callable
@@ -13,19 +13,13 @@ PARTS_AT_ONCE = 16
 _USUAL_PART_SIZES = PART_SIZES[0], 64 * 2**20
 
 
-def upload(
+def upload_in_parts(
     new_context: Callable[[], Context],
     source: UploadSource,
     options: WriteOptions,
-    on_progress: Callable[[int], object] = lambda count: None,
+    on_progress: Callable[[int], object] | None,
 ) -> None:
     context = new_context()
-    if source.size:
-        refuse_a_folder(context)
-    if source.size < ONE_REQUEST_SIZE:
-        context.backend.put(context, source, options)
-        on_progress(source.size)
-        return
     smallest, largest = _USUAL_PART_SIZES
     step = min(max(-(-source.size // PARTS_AT_ONCE), smallest), largest)
     if (step := max(step, -(-source.size // MOST_PARTS))) > PART_SIZES[1]:
@@ -34,7 +28,8 @@ def upload(
 
     def send(number: int, start: int) -> None:
         target.send_part(number, start, part := source.part(start, step))
-        on_progress(part.size)
+        if on_progress:
+            on_progress(part.size)
 
     with PartsInFlight(target, PARTS_AT_ONCE) as parts:
         for number, start in enumerate(range(0, source.size, step), 1):

@@ -43,7 +43,7 @@ def copy(
         parameters = inherited | upload.object_parameters(options) | origin
         if options.tags:
             parameters["TaggingDirective"] = "REPLACE"
-        if endpoint.upload_config(context.url.bucket).checksums:
+        if endpoint.upload_style(context.url.bucket).checksums:
             parameters["ChecksumAlgorithm"] = "CRC32"
         key = context.url.key
         perform(

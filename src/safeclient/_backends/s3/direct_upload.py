@@ -68,8 +68,9 @@ def send(
     query = "" if operation == "put_object" else _query(parameters)
     body, crc = parameters.get("Body") or _xml_body(parameters), parameters.get("ChecksumCRC32", "")
     headers: Headers = (("x-amz-checksum-crc32", BLANK),) if crc else ()
-    for name in parameters.keys() & _HEADERS.keys():
-        headers += ((_HEADERS[name], str(parameters[name])),)
+    for name in parameters:
+        if name in _HEADERS:
+            headers += ((_HEADERS[name], str(parameters[name])),)
     if "Metadata" in parameters:
         headers += tuple((f"x-amz-meta-{k}", v) for k, v in parameters["Metadata"].items())
     pays, now = endpoint.settings.pays_for(context.url.bucket), time.time() + endpoint.clock_offset
@@ -84,7 +85,8 @@ def send(
     if not 200 <= response.status < 300:
         raise error_in(response, sender.stall, to_a_get=False)
     try:
-        return _result(response, _read(response, sender.stall))
+        is_empty = response.headers.get("content-length") == "0"
+        return _result(response, b"" if is_empty else _read(response, sender.stall))
     finally:
         response.close()
 

@@ -52,9 +52,9 @@ class Route(NamedTuple):
     region: str
 
 
-class UploadConfig(NamedTuple):
+class UploadStyle(NamedTuple):
     checksums: bool
-    signs_payload: bool
+    may_be_direct: bool
 
 
 class _Unsent(Exception):
@@ -68,7 +68,7 @@ class Endpoint:
         self.shared_credentials = shared_credentials(settings.profile, self._environment)
         self.clock_offset = 0.0
         self.has_answered = False
-        self._upload_config: UploadConfig | None = None
+        self._upload_styles: dict[str, UploadStyle] = {}
         self._regions: dict[str, str] = {}
         self._routes: dict[str, Route | None] = {}
         self._clients: ProcessLocal[LRUCache[Any]] = ProcessLocal(lambda: LRUCache(16))
@@ -90,14 +90,14 @@ class Endpoint:
             pass
         return self._lock.get().run(lambda: self._learn_route(bucket))
 
-    def upload_config(self, bucket: str) -> UploadConfig:
-        if not self._upload_config:
+    def upload_style(self, bucket: str) -> UploadStyle:
+        if not (style := self._upload_styles.get(bucket)):
             config = self.client(bucket).meta.config
-            self._upload_config = UploadConfig(
-                config.request_checksum_calculation == "when_supported",
-                bool((config.s3 or {}).get("payload_signing_enabled")),
-            )
-        return self._upload_config
+            checksums = config.request_checksum_calculation == "when_supported"
+            # The direct path leaves it to the CRC to protect the body.
+            is_direct = checksums and not (config.s3 or {}).get("payload_signing_enabled")
+            style = self._upload_styles[bucket] = UploadStyle(checksums, is_direct)
+        return style
 
     def _learn_route(self, bucket: str) -> Route | None:
         with contextlib.suppress(KeyError):

@@ -5,7 +5,7 @@ from typing import Any
 from safeclient._backends.base import Context
 from safeclient._backends.s3 import direct_upload, via_botocore
 from safeclient._backends.s3.authorized import send_authorized
-from safeclient._backends.s3.endpoint import Endpoint, Route
+from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.errors import SLOW_OPERATIONS
 from safeclient._boto.credential_chain import Credentials
 from safeclient._errors import IntegrityError
@@ -28,11 +28,14 @@ def perform(
     """Names and parameters are botocore's, except that a `Body` is an `UploadSource`."""
     # A page of a listing can be slow to make, so the timeout is split between only two silences.
     retries, sender = Retries(context, context.timeout / 3), Sender(context, operation)
-    failed_before = False
+    bucket, failed_before = context.url.bucket, False
+    may_be_direct = (
+        operation in direct_upload.METHODS and endpoint.upload_style(bucket).may_be_direct
+    )
 
     def attempt(credentials: Credentials | None) -> dict[str, Any]:
         nonlocal failed_before
-        route = _direct_route(endpoint, context.url.bucket, operation)
+        route = endpoint.route(bucket) if may_be_direct else None
         # Neither the server's work nor botocore's sending shows how far it has come.
         is_opaque = operation in SLOW_OPERATIONS or ("Body" in parameters and not route)
         seconds = context.timeout if is_opaque else retries.stall_timeout
@@ -55,13 +58,6 @@ def perform(
         return reply
 
     return retries.run(lambda: send_authorized(endpoint, context, attempt))
-
-
-def _direct_route(endpoint: Endpoint, bucket: str, operation: str) -> Route | None:
-    if operation not in direct_upload.METHODS:
-        return None
-    config = endpoint.upload_config(bucket)
-    return endpoint.route(bucket) if config.checksums and not config.signs_payload else None
 
 
 def _check(operation: str, parameters: dict[str, Any], reply: dict[str, Any]) -> None:

@@ -13,11 +13,13 @@ EMPTY_SHA256 = hashlib.sha256().hexdigest()
 
 
 @functools.lru_cache(maxsize=16)
-def _daily_key(secret_key: str, scope: str) -> hmac.HMAC:
+def _daily_key(secret_key: str, scope: str) -> tuple[bytes, bytes]:
+    """As HMAC's inner and outer block. Copying an `hmac.HMAC` costs as much as the signature."""
     key = f"AWS4{secret_key}".encode()
     for part in scope.split("/"):
         key = hmac.digest(key, part.encode(), "sha256")
-    return hmac.new(key, digestmod="sha256")
+    block = key.ljust(64, b"\0")
+    return bytes(each ^ 0x36 for each in block), bytes(each ^ 0x5C for each in block)
 
 
 class Signer:
@@ -40,8 +42,8 @@ class Signer:
         lines = "".join(f"{name}:{' '.join(self.headers[name].split())}\n" for name in names)
         scope = f"{stamp[:8]}/{region}/s3/aws4_request"
         self._after_query = f"\n{lines}\n{';'.join(names)}\n{payload}"
-        self._mac = _daily_key(credentials.secret_key, scope).copy()
-        self._mac.update(f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n".encode())
+        inner, self._outer = _daily_key(credentials.secret_key, scope)
+        self._inner = inner + f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n".encode()
         self._before_signature = (
             f"AWS4-HMAC-SHA256 Credential={credentials.access_key}/{scope}, "
             f"SignedHeaders={';'.join(names)}, Signature="
@@ -53,6 +55,5 @@ class Signer:
         """`query` is quoted and sorted."""
         rest = self._after_query.replace(BLANK, blank) if blank else self._after_query
         request = hashlib.sha256(f"{method}\n{quoted_path}\n{query}{rest}".encode())
-        mac = self._mac.copy()
-        mac.update(request.hexdigest().encode())
-        return self._before_signature + mac.hexdigest()
+        inner = hashlib.sha256(self._inner + request.hexdigest().encode()).digest()
+        return self._before_signature + hashlib.sha256(self._outer + inner).hexdigest()

@@ -37,8 +37,6 @@ Reply = dict[str, Any]
 
 
 def object_parameters(options: WriteOptions) -> dict[str, Any]:
-    if options == _PLAIN:
-        return {}
     metadata = options.metadata
     if not options.overwrite:
         metadata = (metadata or {}) | {WRITE_ID: secrets.token_hex(16)}
@@ -60,12 +58,13 @@ def head(endpoint: Endpoint, context: Context) -> Reply:
 
 
 def put(endpoint: Endpoint, context: Context, source: UploadSource, options: WriteOptions) -> None:
-    parameters = object_parameters(options)
-    if endpoint.upload_config(context.url.bucket).checksums:
-        parameters["ChecksumCRC32"] = str(source.crc32())
-    expected = {"ContentLength": source.size, "ChecksumCRC32": parameters.get("ChecksumCRC32", "")}
+    parameters = {} if options == _PLAIN else object_parameters(options)
+    parameters["Body"], crc = source, ""
+    if endpoint.upload_style(context.url.bucket).checksums:
+        parameters["ChecksumCRC32"] = crc = str(source.crc32())
     write_id = None if options.overwrite else parameters["Metadata"][WRITE_ID]
-    _publish(endpoint, context, "put_object", parameters | {"Body": source}, write_id, expected)
+    expected = {"ContentLength": source.size, "ChecksumCRC32": crc}
+    _publish(endpoint, context, "put_object", parameters, write_id, expected)
 
 
 class MultipartUpload(Upload):
@@ -91,7 +90,7 @@ class MultipartUpload(Upload):
             with suppress(NotFoundError, AccessDeniedError):
                 head(self._endpoint, context)
                 raise _exists(context)
-        self._checksums &= self._endpoint.upload_config(context.url.bucket).checksums
+        self._checksums &= self._endpoint.upload_style(context.url.bucket).checksums
         reply = self._create() if self._checksums else self._create_with()
         self._id, self._is_full_object = (
             reply["UploadId"],
@@ -186,9 +185,10 @@ def _publish(
     expected: Reply,
 ) -> None:
     """Send the request that makes the object appear. A HEAD of ours would give `expected`."""
-    condition = {"IfNoneMatch": "*"} if write_id else {}
+    if write_id:
+        parameters["IfNoneMatch"] = "*"
     try:
-        perform(endpoint, context, operation, Key=context.url.key, **parameters, **condition)
+        perform(endpoint, context, operation, Key=context.url.key, **parameters)
     except SafeClientError as error:
         raise_if_interrupt(error)
         is_taken = bool(write_id) and (error.status == 412 or error.code == "PreconditionFailed")
