@@ -1,10 +1,11 @@
-"""Save a checkpoint to S3, find it again and load it without a local copy.
+"""Stream a file of `torch.save` to S3, find it again and load it, with no local copy.
 
 python checkpoint.py s3://bucket/scratch
+
+train.py shows distributed checkpoints.
 """
 
 import sys
-import tempfile
 
 import torch
 
@@ -13,9 +14,8 @@ import safeclient
 prefix, fetcher = f"{sys.argv[1]}/checkpoints/", safeclient.S3Fetcher()
 model = torch.nn.Linear(2500, 2500)
 
-with tempfile.NamedTemporaryFile() as file:
-    torch.save(model.state_dict(), file.name)
-    fetcher.upload_file(file.name, f"{prefix}step-1000.pt")
+with fetcher.open(f"{prefix}step-1000.pt", "wb") as file:
+    torch.save(model.state_dict(), file)
 
 newest = max(fetcher.list(prefix), key=lambda info: info.modified)
 with fetcher.open(newest.url) as file:

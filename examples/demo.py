@@ -1,21 +1,29 @@
-"""Upload images to S3, train on them with DDP and with FSDP under the leak probe, and report."""
+"""Upload images to S3, train on them with DDP and with FSDP under the leak probe, and report.
+
+Then the FSDP job runs again, is killed, and resumes from its checkpoint in S3.
+"""
 
 import argparse
 import contextlib
 import json
+import math
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+import time
 import uuid
 from pathlib import Path
 
 import demo_data
+import psutil
 import rich
 import rich.table
 from local_s3 import local_bucket
 
 import safeclient
+from safeclient.torch import latest_checkpoint
 
 BLOCK = 4096
 SMALLEST_CACHE = 256 * 1024
@@ -68,21 +76,22 @@ def scratch_prefix(arguments):
     try:
         yield prefix
     finally:
-        s3 = safeclient.client("s3", endpoint_url=os.environ.get("S3_ENDPOINT_URL"))
-        for info in list(fetcher.list(f"{prefix}/")):
-            name, key = info.url.removeprefix("s3://").split("/", 1)
-            s3.delete_object(Bucket=name, Key=key)
+        fetcher.delete(info.url for info in fetcher.list(f"{prefix}/"))
+
+
+def start(folder, options, under=()):
+    script = [Path(__file__).with_name("train.py"), "--count-samples", *options]
+    outputs = [f"--cache-dir={folder}/cache", f"--results={folder}/results.json"]
+    command = [*under, *demo_data.TORCHRUN, *script, *outputs]
+    return subprocess.Popen(command, env=os.environ | demo_data.ON_ONE_MACHINE)
 
 
 def train(folder, options):
     """Runs train.py under the probe, and watches the size of its cache from outside."""
     folder.mkdir()
     probe = [sys.executable, "-m", "safeclient", "probe", f"--json={folder}/probe.json", "--"]
-    script = [Path(__file__).with_name("train.py"), "--count-samples", *options]
-    outputs = [f"--cache-dir={folder}/cache", f"--results={folder}/results.json"]
-    environment = os.environ | demo_data.ON_ONE_MACHINE
     peak = 0
-    with subprocess.Popen([*probe, *demo_data.TORCHRUN, *script, *outputs], env=environment) as job:
+    with start(folder, options, probe) as job:
         while job.poll() is None:
             peak = max(peak, size_on_disk(folder / "cache/files"))
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -91,6 +100,43 @@ def train(folder, options):
         raise SystemExit("Training failed; its own error is above.")
     verdict = json.loads((folder / "probe.json").read_text())["verdict"]
     return json.loads((folder / "results.json").read_text()) | {"peak": peak, "verdict": verdict}
+
+
+def kill_and_resume(folder, options, checkpoints):
+    """Starts the job, sends SIGKILL to all of it once it has a checkpoint, and starts it again."""
+    folder.mkdir()
+    options = [*options, f"--checkpoints={checkpoints}"]
+    with start(folder, [*options, "--seconds=3600"]) as job:
+        try:
+            while job.poll() is None and not latest_checkpoint(checkpoints):
+                time.sleep(0.05)
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for process in [*psutil.Process(job.pid).children(recursive=True), job]:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        process.kill()
+    if job.returncode != -signal.SIGKILL:
+        raise SystemExit("Training failed; its own error is above.")
+    print("killed", flush=True)
+    with start(folder, [*options, "--seconds=0", f"--step-log={folder}/steps"]) as job:
+        if job.wait():
+            raise SystemExit("Resuming failed; its own error is above.")
+    return json.loads((folder / "results.json").read_text())["resumed_at_sample"]
+
+
+def compare_steps(unbroken, resumed):
+    """Of the steps that both runs made: in how many each rank had the same samples and loss."""
+    alike = {}
+    for path in resumed.glob("steps.*"):
+        lines = (unbroken / path.name).read_text().splitlines()
+        expected = {step: rest for step, *rest in map(json.loads, lines)}
+        for step, loss, samples in map(json.loads, path.read_text().splitlines()):
+            if step in expected:
+                is_same = samples == expected[step][1] and math.isclose(
+                    loss, expected[step][0], rel_tol=1e-6
+                )
+                alike[step] = is_same and alike.get(step, True)
+    return sum(alike.values()), len(alike)
 
 
 def show(runs, limit):
@@ -124,11 +170,22 @@ def main():
                 f"--seconds={arguments.seconds}",
                 f"--image-size={32 if arguments.images else 8}",
             ]
-            runs = {}
-            for strategy in ["ddp", "fsdp"]:
+            fsdp, runs = [*options, "--strategy=fsdp", "--epochs=4"], {}
+            saving = [f"--checkpoints={prefix}/unbroken", f"--step-log={scratch}/fsdp/steps"]
+            for strategy, chosen in {"ddp": options, "fsdp": fsdp + saving}.items():
                 print(f"\nTraining with {strategy.upper()}: 2 ranks, 2 workers each", flush=True)
-                runs[strategy] = train(scratch / strategy, [*options, f"--strategy={strategy}"])
+                runs[strategy] = train(scratch / strategy, chosen)
+            print("\nFSDP again, to be killed after a checkpoint in mid-epoch", flush=True)
+            interval = (
+                f"--save-every={runs['fsdp']['steps'] // runs['fsdp']['epochs'] * 3 // 2 + 1}"
+            )
+            sample = kill_and_resume(scratch / "resumed", [*fsdp, interval], f"{prefix}/killed")
+        alike, steps = compare_steps(scratch / "fsdp", scratch / "resumed")
     show(runs, limit)
+    print(
+        f"Resumed {sample:,} samples into an epoch: {alike} of {steps} steps had the samples and "
+        "the losses of the unbroken run."
+    )
 
 
 if __name__ == "__main__":

@@ -3,7 +3,8 @@
     torchrun --standalone --nproc-per-node=2 train.py s3://bucket/prefix --classes 10
 
 Under the prefix, `files/` has one object for each image, and `train/` and `test/` are MDS
-datasets with the columns `content_path` and `label`. demo_data.py writes that layout.
+datasets with the columns `content_path` and `label`. demo_data.py writes that layout. With
+`--checkpoints`, it saves in the background, and the same command resumes after a kill.
 """
 
 import argparse
@@ -16,14 +17,22 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from PIL import Image
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 from torchvision.transforms.functional import to_tensor
 
 from safeclient.streaming import StreamingFileDataset
+from safeclient.torch import (
+    CheckpointReader,
+    CheckpointWriter,
+    latest_checkpoint,
+    prune_checkpoints,
+)
 
 
 def parse_arguments():
@@ -34,11 +43,15 @@ def parse_arguments():
     parser.add_argument("--cache-dir", default="cache", help="a folder on this node's disk")
     parser.add_argument("--cache-limit", default="10gb", help="for the images, node-wide")
     parser.add_argument("--seconds", type=float, default=60, help="train for about this long")
+    parser.add_argument("--epochs", type=int, default=1, help="and for at least this many")
+    parser.add_argument("--checkpoints", help="an S3 prefix to save under and to resume from")
+    parser.add_argument("--save-every", type=int, default=200, help="steps")
     parser.add_argument("--image-size", type=int, default=32)
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--count-samples", action="store_true", help="check each epoch's samples")
     parser.add_argument("--results", type=Path, help="also write the results here, as JSON")
+    parser.add_argument("--step-log", help="add each step's loss and samples to STEP_LOG.RANK")
     return parser.parse_args()
 
 
@@ -83,10 +96,54 @@ def make_model(arguments, device):
     return fully_shard(model, mesh=init_device_mesh(device.type, (dist.get_world_size(),)))
 
 
-def train_epoch(model, optimizer, loader, device):
+class Checkpoints:
+    """The model, the optimizer and the place in the data, saved while training goes on."""
+
+    def __init__(self, arguments, model, optimizer, dataset):
+        self.arguments, self.trained, self.dataset = arguments, (model, optimizer), dataset
+        self.group = dist.new_group(backend="gloo")  # training uses the default one meanwhile
+        self.saving, self.saved_step = None, 0
+
+    def state(self, progress, position):
+        model, optimizer = get_state_dict(*self.trained)
+        return {"model": model, "optimizer": optimizer, "place": json.dumps([progress, position])}
+
+    def resume(self, progress):
+        if url := latest_checkpoint(self.arguments.checkpoints):
+            dcp.load(state := self.state(None, None), storage_reader=CheckpointReader(url))
+            set_state_dict(
+                *self.trained, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+            )
+            saved, position = json.loads(state["place"])
+            progress.update(saved, resumed_at_sample=position["sample_in_epoch"])
+            self.dataset.load_state_dict(position)
+            self.saved_step = progress["step"]
+            if dist.get_rank() == 0:
+                print(f"resumed from {url}", flush=True)
+
+    def save_if_due(self, progress, batches_read):
+        if progress["step"] - self.saved_step < self.arguments.save_every:
+            return
+        self.wait()
+        samples = batches_read * self.arguments.batch_size * dist.get_world_size()
+        state = self.state(progress, self.dataset.state_dict(samples, from_beginning=False))
+        self.saved_step = progress["step"]
+        writer = CheckpointWriter(f"{self.arguments.checkpoints}/step-{self.saved_step}")
+        self.saving = dcp.async_save(state, storage_writer=writer, process_group=self.group)
+
+    def wait(self):
+        if self.saving:
+            self.saving.result()  # a failed save raises here
+            if dist.get_rank() == 0:
+                prune_checkpoints(self.arguments.checkpoints, keep=2)
+
+
+def train_epoch(model, optimizer, loader, device, progress, checkpoints, step_log):
     """This rank's summed loss and its number of samples, and the samples' paths."""
     totals, seen = torch.zeros(2, device=device), []
-    for images, labels, paths in loader:
+    for batches_read, (images, labels, paths) in enumerate(loader):
+        if checkpoints:
+            checkpoints.save_if_due(progress, batches_read)
         loss = nn.functional.cross_entropy(model(images.to(device)), labels.to(device))
         optimizer.zero_grad()
         loss.backward()
@@ -94,6 +151,11 @@ def train_epoch(model, optimizer, loader, device):
         totals[0] += loss.detach() * len(labels)
         totals[1] += len(labels)
         seen += paths
+        progress["step"] += 1
+        if step_log:
+            with open(f"{step_log}.{dist.get_rank()}", "a") as file:
+                print(json.dumps([progress["step"], loss.item(), paths]), file=file)
+    progress["epoch"] += 1
     return totals, seen
 
 
@@ -126,26 +188,39 @@ def main():
     model = make_model(arguments, device)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.005)
 
-    started, epoch, samples, out_of_time = time.monotonic(), 0, 0, False
+    progress, checkpoints = {"epoch": 0, "step": 0}, None
+    if arguments.checkpoints:
+        checkpoints = Checkpoints(arguments, model, optimizer, loader.dataset)
+        checkpoints.resume(progress)
+    resumed_at = skipped = progress.pop("resumed_at_sample", 0)
+
+    started, samples, out_of_time = time.monotonic(), 0, False
     exact_epochs = 0 if arguments.count_samples else None
-    while not out_of_time:
-        totals, seen = train_epoch(model, optimizer, loader, device)
+    while not out_of_time or progress["epoch"] < arguments.epochs:
+        totals, seen = train_epoch(
+            model, optimizer, loader, device, progress, checkpoints, arguments.step_log
+        )
         elapsed = time.monotonic() - started
         totals = torch.cat([totals, totals.new_tensor([elapsed >= arguments.seconds])])
         dist.all_reduce(totals)  # which also makes all ranks stop together
         loss, count, out_of_time = totals.tolist()
-        epoch, samples = epoch + 1, samples + count
-        line = f"epoch {epoch}: loss {loss / count:.4f} after {elapsed:.0f} s"
+        samples += count
+        line = f"epoch {progress['epoch']}: loss {loss / count:.4f} after {elapsed:.0f} s"
         if arguments.count_samples:
-            seen, size = from_all_ranks(seen), loader.dataset.size
+            seen, size = from_all_ranks(seen), loader.dataset.size - skipped
             missed, repeated = size - len(set(seen)), len(seen) - len(set(seen))
             exact_epochs += missed == repeated == 0
             line += f"; of {size} samples, {missed} missed, {repeated} repeated"
         if dist.get_rank() == 0:
             print(line, flush=True)
+        skipped = 0
+    if checkpoints:
+        checkpoints.wait()
 
     results = {
-        "epochs": epoch,
+        "epochs": progress["epoch"],
+        "steps": progress["step"],
+        "resumed_at_sample": resumed_at,
         "exact_epochs": exact_epochs,
         "samples_per_second": samples / elapsed,
         "hit_rate": loader.dataset.cache.stats().hit_rate,

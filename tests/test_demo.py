@@ -26,7 +26,7 @@ def write_images(folder):
 
 
 @pytest.mark.timeout(400)
-def test_it_trains_with_ddp_and_fsdp_and_cleans_up(bucket, tmp_path):
+def test_it_trains_with_ddp_and_fsdp_resumes_and_cleans_up(bucket, tmp_path):
     write_images(tmp_path)
     bucket.put("mine", b"")
     options = [
@@ -44,11 +44,15 @@ def test_it_trains_with_ddp_and_fsdp_and_cleans_up(bucket, tmp_path):
     assert [accuracy > 90 for accuracy in row("accuracy")] == [True, True]
     ddp_exact, ddp_epochs, fsdp_exact, fsdp_epochs = row("every sample once")
     assert (ddp_exact, fsdp_exact) == (ddp_epochs, fsdp_epochs)
-    assert output.count("of 160 samples, 0 missed, 0 repeated") == ddp_epochs + fsdp_epochs >= 2
+    unbroken = output[: output.index("FSDP again")]
+    assert unbroken.count("of 160 samples, 0 missed, 0 repeated") == ddp_epochs + fsdp_epochs >= 2
     ddp_peak, limit, fsdp_peak, _ = row("peak cache")
     assert limit == 200 * 4 / 2
     assert 0 < ddp_peak <= limit >= fsdp_peak > 0
     assert re.search(r"leak verdict\W+(stable|inconclusive)\W+(stable|inconclusive)", table)
+    sample, alike, steps = row("Resumed")
+    assert 0 < sample < 160
+    assert alike == steps > 0
     left = bucket.server.client.list_objects_v2(Bucket=bucket.name)["Contents"]
     assert [entry["Key"] for entry in left] == ["mine"]
 
