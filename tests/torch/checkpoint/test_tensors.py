@@ -1,0 +1,76 @@
+"""Like tensors share the frame that torch made for the first."""
+
+import io
+import zipfile
+import zlib
+from unittest import mock
+
+import pytest
+import torch
+
+from safeclient.torch._checkpoint.tensors import TensorReader, TensorWriter
+
+
+def marked(tensor):
+    tensor.note = str(tensor[0])
+    return tensor
+
+
+def write(tensors):
+    writer, blobs = TensorWriter(lambda data: blobs[-1].extend(data)), []
+    for tensor in tensors:
+        blobs.append(bytearray())
+        assert writer.write(tensor) == (zlib.crc32(blobs[-1]), len(blobs[-1]))
+    return blobs
+
+
+PLAIN = {
+    "large": lambda: torch.rand(100, 300),
+    "turned": lambda: torch.rand(3, 5).T,
+    "scalar": lambda: torch.rand(()),
+    "bfloat16": lambda: torch.rand(7).bfloat16(),
+    "float8": lambda: torch.rand(70).to(torch.float8_e4m3fn),
+    "bool": lambda: torch.rand(99) > 0.5,
+    "complex": lambda: torch.rand(5, dtype=torch.complex64),
+    "channels last": lambda: torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last),
+}
+OTHERS = {
+    "empty": lambda: torch.rand(0, 2),
+    "conjugate": lambda: torch.rand(5, dtype=torch.complex64).conj(),
+    "with an attribute": lambda: marked(torch.rand(4)),
+}
+
+
+@pytest.mark.parametrize("name", PLAIN | OTHERS)
+def test_every_blob_is_a_sound_zip_that_torch_loads(name):
+    torch.manual_seed(0)
+    tensors, reader = [(PLAIN | OTHERS)[name]() for _ in range(3)], TensorReader()
+    with mock.patch("torch.save", wraps=torch.save) as saves:
+        blobs = write(tensors)
+    with mock.patch("torch.load", wraps=torch.load) as loads:
+        ours = [reader.read(memoryview(blob)) for blob in blobs]
+    assert saves.call_count == loads.call_count == (1 if name in PLAIN else 3)
+    for tensor, blob, read in zip(tensors, blobs, ours, strict=True):
+        assert zipfile.ZipFile(io.BytesIO(blob)).testzip() is None
+        for loaded in read, torch.load(io.BytesIO(blob)):
+            torch.testing.assert_close(loaded, tensor, rtol=0, atol=0, check_stride=True)
+            assert vars(loaded) == vars(tensor)
+
+
+def test_tensors_of_one_size_keep_their_own_types_and_shapes():
+    first = torch.arange(12.0)
+    tensors = [
+        first,
+        first.int(),
+        first.reshape(3, 4),
+        first.reshape(4, 3),
+        first.reshape(4, 3).T,
+    ] * 2
+    reader = TensorReader()
+    loaded = [reader.read(memoryview(blob)) for blob in write(tensors)]
+    torch.testing.assert_close(loaded, tensors, check_stride=True)
+
+
+def test_a_failed_write_keeps_its_error():
+    with pytest.raises(PermissionError):
+        TensorWriter(mock.Mock(side_effect=PermissionError)).write(torch.ones(1))
