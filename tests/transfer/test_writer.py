@@ -82,6 +82,22 @@ def test_a_save_because_of_an_exception_is_stored(scripted, fetcher):
     assert (fetcher.get(URL), fetcher.get(f"{URL}.log")) == (DATA, b"")
 
 
+def test_only_the_exception_that_came_after_the_open_counts(scripted, fetcher):
+    try:
+        raise KeyError
+    except KeyError:
+        file = fetcher.open(URL, "wb")
+    with pytest.raises(KeyError), io.TextIOWrapper(file) as text:
+        text.write("half")
+        raise KeyError
+    assert is_untouched(scripted)
+    with pytest.raises(KeyError), contextlib.ExitStack() as stack:
+        file = fetcher.open(URL, "wb")
+        stack.callback(file.__exit__, None, None, None)  # its own block ends cleanly
+        raise KeyError
+    assert fetcher.exists(URL)
+
+
 @pytest.mark.parametrize("wrap", [lambda file: file, io.TextIOWrapper, io.BufferedWriter])
 def test_a_dropped_file_stores_nothing_and_says_so(scripted, fetcher, caplog, wrap):
     gc.disable()

@@ -10,16 +10,26 @@ from safeclient._backends.base import Version
 from safeclient._errors import InvalidArgumentError, ObjectChangedError, from_os_error
 from safeclient._request.source import UploadSource
 
+_SAMPLE = 4096
+
 
 @contextlib.contextmanager
 def file_source(path: str) -> Iterator[UploadSource]:
     """A file to upload. One that grows is taken up to the size first seen."""
 
+    def ends() -> list[bytes]:
+        """They tell a file that has grown from one that was written anew."""
+        count = min(version.size, _SAMPLE)
+        return [os.pread(file.fileno(), count, at) for at in (0, version.size - count)]
+
     def read_at(span: slice) -> bytes:
         count, offset = span.stop - span.start, span.start
         with restating_errors(f"cannot read {path!r}", path):
             piece, now = os.pread(file.fileno(), count, offset), os.fstat(file.fileno())
-        if len(piece) < count or not is_still(version, now):
+            is_same = file_etag(now) == version.etag or (
+                is_still(version, now) and ends() == first_ends
+            )
+        if len(piece) < count or not is_same:
             raise ObjectChangedError(f"{path!r} was written to while it was being uploaded")
         return piece
 
@@ -30,6 +40,8 @@ def file_source(path: str) -> Iterator[UploadSource]:
     with file:
         status = os.fstat(file.fileno())
         version = Version(status.st_size, file_etag(status))
+        with restating_errors(f"cannot read {path!r}", path):
+            first_ends = ends()
         yield UploadSource(version.size, read_at)
 
 

@@ -44,7 +44,7 @@ class ObjectWriter(io.BufferedIOBase):
         self._process, self._lock = current_process(), threading.RLock()
         self._is_closed = self._is_busy = self._wrapper_was_dropped = False
         self._failure: SafeClientError | None = None
-        self._size, self._handled_at_open = 0, id(sys.exc_info()[1])
+        self._size, self._handled_at_open = 0, sys.exc_info()[1]
         self._stream = stream
 
     @property
@@ -77,16 +77,18 @@ class ObjectWriter(io.BufferedIOBase):
         """Store the object, and return once the server has it."""
         if self._wrapper_was_dropped:
             self._wrapper_was_dropped = False
-        elif self._is_closed:
-            return
-        elif self._is_closed_by_a_failing_block():
+        elif not self._is_closed and self._is_closed_by_a_failing_block():
             _log.warning("%r is not stored: it was closed because of an exception", self.name)
             self.abort()
         else:
-            try:
+            self._store()
+
+    def _store(self) -> None:
+        try:
+            if not self._is_closed:
                 self._in_turn(self._commit)
-            finally:
-                self._is_closed = self._stream is None
+        finally:
+            self._is_closed, self._handled_at_open = self._stream is None, None
 
     def _commit(self, stream: UploadStream) -> None:
         self._committing(stream.commit)
@@ -97,14 +99,16 @@ class ObjectWriter(io.BufferedIOBase):
         """Close the file and store nothing. An object that was there before stays."""
         if self._stream and self._process is current_process():
             self._in_turn(self._abort)
-        self._is_closed = True
+        self._is_closed, self._handled_at_open = True, None
 
     def _abort(self, stream: UploadStream) -> None:
         self._stream = None
         stream.abort()
 
+    @releasing_frames
+    @shielded
     def __exit__(self, kind: object, error: object, trace: object) -> None:
-        self.abort() if kind else self.close()
+        self.abort() if kind else self._store()
 
     def __del__(self) -> None:
         if self._stream and self._process is current_process() and not sys.is_finalizing():
@@ -118,7 +122,7 @@ class ObjectWriter(io.BufferedIOBase):
     def _is_closed_by_a_failing_block(self) -> bool:
         """A wrapper's `with` block closes us alike, whether or not it ends in an exception."""
         error = sys.exc_info()[1]
-        if error is None or id(error) == self._handled_at_open:
+        if error is None or error is self._handled_at_open:
             return False
         frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
         return any(each.f_code.co_code[each.f_lasti] == _LEAVES_A_WITH_BLOCK for each in frames)

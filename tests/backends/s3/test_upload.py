@@ -227,12 +227,22 @@ def test_a_failed_put_lets_go_of_the_callers_buffer(scripted, small_upload_parts
             safeclient.S3Fetcher().put(URL, memory)
 
 
-def test_a_file_that_changes_while_it_is_sent_is_not_stored(scripted, small_upload_parts, tmp_path):
+@pytest.mark.parametrize("new", [SMALL[:4000], SMALL[::-1] * 2], ids=["shorter", "longer"])
+def test_a_file_that_is_rewritten_while_it_is_sent_is_not_stored(
+    scripted, small_upload_parts, tmp_path, new
+):
     (path := tmp_path / "file").write_bytes(SMALL)
-    scripted.then(lambda request, reply: path.write_bytes(SMALL[:4000]))
+    scripted.then(lambda request, reply: path.write_bytes(new))
     with pytest.raises(safeclient.ObjectChangedError, match="written to"):
         safeclient.S3Fetcher().upload_file(path, URL)
     assert not scripted.objects and not scripted.writes.unfinished
+
+
+def test_a_log_that_grows_is_stored_up_to_its_first_size(scripted, small_upload_parts, tmp_path):
+    (path := tmp_path / "file").write_bytes(SMALL)
+    scripted.then(lambda request, reply: path.write_bytes(SMALL * 2))
+    safeclient.S3Fetcher().upload_file(path, URL)
+    assert safeclient.S3Fetcher().get(URL) == SMALL
 
 
 def test_bad_sources_and_destinations_are_named(bucket, tmp_path):

@@ -1,5 +1,6 @@
 """Failures and kills at every request of a save, and saves that overlap."""
 
+import functools
 import itertools
 import os
 import signal
@@ -262,3 +263,52 @@ def test_one_who_may_only_write_can_save(scripted):
     save(1)
     scripted.always()
     assert load() == 1
+
+
+@pytest.mark.parametrize("can_look", [True, False])
+def test_a_commit_whose_reply_is_lost_keeps_its_files(scripted, can_look):
+    def spoil(request, reply):
+        if request.key.endswith(".metadata") and request.method == "PUT" and not lost:
+            lost.append(faults.reset()(request, reply))
+        elif request.method == "HEAD" and not can_look:
+            REFUSE(request, reply)
+
+    lost = []
+    scripted.always(spoil)
+    error = failure_of(dcp.save, state(1), storage_writer=CheckpointWriter(URL, overwrite=False))
+    assert error is None if can_look else "unknown whether" in str(error)
+    assert load() == 1
+
+
+def test_a_save_whose_files_go_as_it_commits_raises(scripted):
+    def remove_data(request, reply):
+        if request.key.endswith(".metadata") and request.method == "PUT":
+            for key in [key for key in scripted.objects if key[1].endswith("distcp")]:
+                del scripted.objects[key]
+
+    scripted.always(remove_data)
+    assert "removed as it was committed" in str(failure_of(save, 1))
+
+
+def test_a_save_that_torch_gives_up_is_dead_though_its_writer_lives(scripted):
+    class Failing(dcp.DefaultSavePlanner):
+        def finish_plan(self, plan):
+            raise ZeroDivisionError
+
+    writer = CheckpointWriter(URL)
+    error = failure_of(dcp.save, state(1), storage_writer=writer, planner=Failing())
+    assert (type(error), kinds(scripted)) == (ZeroDivisionError, ["lease"])
+    save(2)
+    assert kinds(scripted) == ["checksums", "distcp", "metadata"]
+
+
+def test_saves_that_overlap_may_share_a_writer(scripted):
+    class Slow(dcp.DefaultSavePlanner):
+        def set_up_planner(self, state_dict, storage_meta=None, is_coordinator=False):
+            second = functools.partial(dcp.save, storage_writer=writer, checkpoint_id=f"{URL}2")
+            in_background(second, state(2)).result(DEADLINE)
+            super().set_up_planner(state_dict, storage_meta, is_coordinator)
+
+    writer = CheckpointWriter(URL)
+    dcp.save(state(1), storage_writer=writer, checkpoint_id=f"{URL}1", planner=Slow())
+    assert [load(f"{URL}1"), load(f"{URL}2")] == [1, 2]

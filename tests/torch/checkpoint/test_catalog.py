@@ -55,6 +55,10 @@ def test_a_checkpoint_that_lacks_a_file_is_passed_over_and_not_counted(scripted,
     before = dict(scripted.objects)
     for name in files(scripted, broken):
         scripted.objects.update(before)
+        if name == "__1.metadata":  # only stock readers need it
+            del scripted.objects["bucket", f"run/step-2/{name}"]
+            assert (latest_checkpoint(RUN), load(broken)) == (broken, 2)
+            continue
         if collectives and name.endswith("checksums"):
             scripted.put(f"run/step-2/{name}", b"damaged")
         else:
@@ -103,6 +107,17 @@ def test_a_prune_that_fails_at_any_request_leaves_only_whole_checkpoints(scripte
         assert ".metadata" not in files(scripted, urls[0]) or load(urls[0]) == 1
         prune_checkpoints(RUN, 1)
         assert (files(scripted, urls[0]), load(urls[1])) == ([], 2)
+
+
+def test_a_checkpoint_that_is_being_copied_in_is_spared(scripted):
+    urls = save_steps(1, 2)
+    del scripted.objects["bucket", "run/step-1/.metadata"]
+    prune_checkpoints(RUN, 1)
+    assert len(files(scripted, urls[0])) == 2
+    for name in files(scripted, urls[0]):
+        scripted.objects["bucket", f"run/step-1/{name}"].modified -= 3600
+    prune_checkpoints(RUN, 1)
+    assert not files(scripted, urls[0])
 
 
 def test_every_rank_may_prune_at_once(scripted):

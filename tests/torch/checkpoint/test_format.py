@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._extension import ExtensionRegistry, StreamTransformExtension
+from torch.distributed.tensor import Shard
 
 import safeclient
 from safeclient._cli.main import main
@@ -220,3 +221,20 @@ def test_without_collectives_each_rank_gets_its_own_back_also_from_the_stock_rea
         == 0
     )
     on_ranks(2, load_own)
+
+
+def test_shards_that_no_rank_gives_are_an_error(scripted, tmp_path):
+    def save_both():
+        save(1, use_collectives=False)
+        dcp.save(state(1), checkpoint_id=tmp_path, use_collectives=False)
+
+    def load_both():
+        turned = state(0)
+        turned["sharded"] = turned["sharded"].redistribute(placements=[Shard(1)])
+        errors = [failure_of(dcp.load, turned, storage_reader=CheckpointReader(URL))]
+        return [str(each) for each in [*errors, failure_of(load, "s3://bucket/stock")]]
+
+    on_ranks(2, save_both)
+    for path in tmp_path.glob("__0*"):
+        scripted.put(f"stock/{path.name}", path.read_bytes())
+    assert all("lacks part of" in error for errors in on_ranks(2, load_both) for error in errors)

@@ -74,3 +74,20 @@ def test_tensors_of_one_size_keep_their_own_types_and_shapes():
 def test_a_failed_write_keeps_its_error():
     with pytest.raises(PermissionError):
         TensorWriter(mock.Mock(side_effect=PermissionError)).write(torch.ones(1))
+
+
+@pytest.mark.parametrize("shift", [1, 8])
+def test_a_blob_may_lie_at_any_address(shift):
+    tensors, reader = [torch.rand(50, dtype=torch.complex128) for _ in range(3)], TensorReader()
+    for tensor, blob in zip(tensors, write(tensors), strict=True):
+        read = reader.read(memoryview(bytearray(shift) + blob)[shift:])
+        assert read.data_ptr() % 16 == 0
+        assert torch.equal(read, tensor)
+
+
+def test_the_callers_tensors_and_default_device_do_not_matter():
+    tensors, reader = [torch.rand(5), torch.rand(5)], TensorReader()
+    with torch.device("meta"):
+        loaded = [reader.read(memoryview(blob)) for blob in write(tensors)]
+    torch.testing.assert_close(loaded, tensors)
+    assert [len(tensor.resize_(99)) for tensor in tensors] == [99, 99]

@@ -196,11 +196,17 @@ def _publish(
         may_be_ours = is_taken or is_gone or isinstance(error, NoProgressError)
         # Where two create-only uploads end at once, AWS drops the loser's.
         if (may_be_ours and context.lost_a_reply) or (is_gone and write_id):
+            found = None
             with suppress(SafeClientError):
                 found = head(endpoint, context.brief())
-                if _is_ours(found, write_id, expected):
-                    return
-                is_taken = bool(write_id)
+            if found and _is_ours(found, write_id, expected):
+                return
+            if not found and is_taken:
+                why = (
+                    "it exists, and a reply was lost, so it is unknown whether this call stored it"
+                )
+                raise context.error(TransferError, why) from None
+            is_taken = bool(write_id and found)
         if is_taken:
             refusal = _exists(context)
             refusal.status, refusal.code = error.status, error.code

@@ -17,6 +17,7 @@ from safeclient.torch._checkpoint import leftovers
 from safeclient.torch._checkpoint.folder import (
     DATA,
     INDEX,
+    LEASE,
     METADATA,
     RANK_METADATA,
     SIDE_FILE,
@@ -28,7 +29,7 @@ from safeclient.torch._checkpoint.folder import (
     save_ids_in,
     written_at,
 )
-from safeclient.torch._checkpoint.lease import server_time
+from safeclient.torch._checkpoint.lease import EXPIRY_SECONDS, mark_as_ended, server_time
 from safeclient.torch._checkpoint.side_file import SideFile, crc_of
 
 _log = logging.getLogger("safeclient")
@@ -71,27 +72,31 @@ def prune_checkpoints(prefix: str, keep: int, fetcher: BaseFetcher | None = None
     for found in everything:
         folder, listing = found
         dead = leftovers.dead_saves(folder, saves := leftovers.saves_in(listing), now)
-        if folder in old and len(dead) == len(saves) and _remove(found, old[folder]):
+        if folder in old and len(dead) == len(saves) and _remove(found, old[folder], dead):
             removed.append(folder.url)
-        if folder.url in removed[-1:] or _may_have_leftovers(found, saves):
+        elif not found.commit:
+            # Recent files with no lease may be a checkpoint that is being copied here.
+            is_recent = any(now - written_at(info) < EXPIRY_SECONDS for info in listing.values())
+            known = {
+                k: v for k, v in dead.items() if own_name(LEASE, k) in listing or not is_recent
+            }
+            leftovers.remove_unneeded(folder, listing, known)
+        elif len(saves) > 1 or any(name.endswith(LEASE) for name in listing):
             leftovers.remove_unneeded(folder, listing, dead)
     return removed
 
 
-def _may_have_leftovers(found: _Found, saves: set[str]) -> bool:
-    """Spares reading the metadata of each checkpoint that is kept."""
-    is_alone = found.commit and len(saves) == 1
-    return not is_alone or any(name.endswith(".lease") for name in found.listing)
-
-
-def _remove(found: _Found, files: set[str]) -> bool:
+def _remove(found: _Found, files: set[str], dead: dict[str, int]) -> bool:
     """The commit goes first, so that no reader finds a checkpoint with files missing."""
     folder, listing = found
     if folder.list() != listing:  # a save has begun meanwhile
         return False
+    for save_id in dead:
+        mark_as_ended(folder, save_id)
     folder.delete(name for name in listing if RANK_METADATA.fullmatch(name))
     folder.delete(listing.keys() & {METADATA})
     folder.delete(files)
+    leftovers.remove(folder, listing, dead)
     return True
 
 
@@ -143,7 +148,7 @@ def _files_if_complete(found: _Found) -> set[str] | None:
             return None
         for rank in range(ranks):
             own = (own_name(kind, save_id, rank) for kind in (DATA, SIDE_FILE, INDEX))
-            needed = dict.fromkeys([rank_metadata(rank), *own], 0) | needed
+            needed = dict.fromkeys(own, 0) | needed
     is_whole = all(name in listing and listing[name].size >= size for name, size in needed.items())
     return set(sizes) if is_whole else None
 

@@ -30,7 +30,7 @@ from safeclient.torch._checkpoint.folder import (
     Listing,
     own_name,
     rank_metadata,
-    save_id_of,
+    save_ids_in,
     written_at,
 )
 from safeclient.torch._checkpoint.lease import Lease, server_time
@@ -48,7 +48,7 @@ def commit(lease: Lease, metadata: bytes, side: SideFile, overwrite: bool) -> No
         listing = looking.join().result()
     with _ending(lease):
         folder.write(METADATA, metadata, overwrite)
-    _clean_up(lease, listing, ranks_with_metadata=0)
+    _clean_up(lease, listing, set(side.items), ranks_with_metadata=0)
 
 
 def commit_each_ranks_own(
@@ -87,8 +87,7 @@ def commit_each_ranks_own(
         ranks.broadcast(
             "commit", lambda: folder.delete(listing.keys() & {METADATA} if listing else [METADATA])
         )
-    if lease:
-        _clean_up(lease, listing, ranks_with_metadata=size)
+    ranks.broadcast("commit", lambda: _clean_up(lease, listing, names, size) if lease else None)
 
 
 @contextlib.contextmanager
@@ -134,17 +133,27 @@ def _checked_listing(folder: Folder, needed: set[str]) -> Listing:
     return {}
 
 
-def _clean_up(lease: Lease, listing: Listing, ranks_with_metadata: int) -> None:
+def _clean_up(lease: Lease, listing: Listing, needed: set[str], ranks_with_metadata: int) -> None:
     """`listing` is from before the commit."""
-    folder = lease.folder
+    folder, missing = lease.folder, False
+    looking = Task(folder.list).start() if listing else None
     with _only_warning(folder):
-        others = leftovers.saves_in(listing) - {lease.save_id}
-        dead = leftovers.dead_saves(folder, others, server_time(listing))
-        if len(dead) == len(others):
-            folder.delete(_replaced(listing, ranks_with_metadata))
-        own = {name: info for name, info in listing.items() if save_id_of(name) != lease.save_id}
-        leftovers.remove_unneeded(folder, own, dead)
         folder.delete([lease.name])
+    with _only_warning(folder):
+        # A job can be suspended, and taken for dead, between its check and its commit.
+        if looking and needed - looking.join().result().keys():
+            commit = folder.current_commit()
+            missing = bool(commit and lease.save_id in save_ids_in(commit.data))
+        else:
+            others = leftovers.saves_in(listing) - {lease.save_id}
+            dead = leftovers.dead_saves(folder, others, server_time(listing))
+            if len(dead) == len(others):
+                folder.delete(_replaced(listing, ranks_with_metadata))
+            leftovers.remove_unneeded(folder, listing, dead)
+    if missing:
+        raise TransferError(
+            f"{folder.url} is not saved: its files were removed as it was committed"
+        )
 
 
 def _replaced(listing: Listing, ranks_with_metadata: int) -> Iterator[str]:

@@ -5,24 +5,55 @@ variables of the function that calls it.
 """
 
 import sys
+import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import IO, Any
 
 from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
 from torch.distributed.checkpoint.utils import _DistWrapper as Ranks
 
-__all__ = ["Ranks", "StorageInfo", "calling_ranks", "central_plan", "untransformed"]
+__all__ = [
+    "Ranks",
+    "StorageInfo",
+    "calling_ranks",
+    "central_plan",
+    "local_size",
+    "untransformed",
+    "watch_the_call",
+]
 
 _CALLERS = {"_save_state_dict", "_load_state_dict"}
 
 
-def _variable_of_the_caller(name: str) -> Any:
-    for frame, _ in traceback.walk_stack(sys._getframe()):
+def _calling_frame() -> FrameType | None:
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
         is_torchs = frame.f_globals.get("__name__", "").startswith("torch.distributed.checkpoint.")
         if is_torchs and frame.f_code.co_name in _CALLERS:
-            return frame.f_locals.get(name)
+            return frame
     return None
+
+
+def _variable_of_the_caller(name: str) -> Any:
+    frame = _calling_frame()
+    return frame and frame.f_locals.get(name)
+
+
+def watch_the_call() -> Callable[[], bool]:
+    """Tells any thread whether this save goes on. One that fails calls the writer no more."""
+    call, thread = _calling_frame(), threading.get_ident()
+
+    def is_running() -> bool:
+        top = sys._current_frames().pop(thread, None)
+        try:
+            return not call or bool(
+                top and any(each is call for each, _ in traceback.walk_stack(top))
+            )
+        finally:
+            del top  # it may be this frame
+
+    return is_running
 
 
 def calling_ranks() -> Ranks | None:
@@ -34,6 +65,13 @@ def calling_ranks() -> Ranks | None:
 def central_plan() -> Any:
     """As the coordinator sent it, before the planner put an earlier one in its place."""
     return _variable_of_the_caller("central_plan")
+
+
+def local_size(value: Any) -> int:
+    """How many elements of a tensor this rank holds."""
+    if hasattr(value, "local_shards"):
+        return sum(shard.tensor.numel() for shard in value.local_shards())
+    return int((value.to_local() if hasattr(value, "to_local") else value).numel())
 
 
 def untransformed(stream: IO[bytes], descriptors: Sequence[str]) -> bytes:

@@ -3,7 +3,7 @@
 Invariants:
 - A save's lease is stored before its other files, and removed only after its commit or its failure.
   So a save that has files and no live lease can never commit.
-- A pool thread stores it again every minute, until it is ended or dropped.
+- A pool thread stores it again every minute, for as long as the save runs.
 - On the saver's own machine its process is looked for. Elsewhere only the lease's age counts, and
   every doubt falls on the side of "live".
 """
@@ -13,10 +13,11 @@ import os
 import secrets
 import time
 import weakref
+from collections.abc import Callable
 
 import psutil
 
-from safeclient._errors import SafeClientError, suppress
+from safeclient._errors import AccessDeniedError, SafeClientError, suppress
 from safeclient._os import thread_pool, wait
 from safeclient._os.fork import ProcessLocal
 from safeclient._os.node import node_id
@@ -24,13 +25,15 @@ from safeclient.torch._checkpoint.folder import LEASE, Folder, Listing, own_name
 
 RENEW_SECONDS = 60.0
 EXPIRY_SECONDS = 15 * 60.0
+_ENDED = b'{"ended": true}'
 _LARGEST_CLOCK_ERROR = 24 * 3600.0
 
 _held: ProcessLocal[dict[str, "weakref.ref[Lease]"]] = ProcessLocal(dict)
 
 
 class Lease:
-    def __init__(self, folder: Folder, ranks: int) -> None:
+    def __init__(self, folder: Folder, ranks: int, is_running: Callable[[], bool]) -> None:
+        self.is_running = is_running
         self.folder, self.ranks, self.save_id = folder, ranks, secrets.token_hex(16)
         self.name = own_name(LEASE, self.save_id)
         _held.get()[self.save_id] = weakref.ref(self)
@@ -50,11 +53,21 @@ class Lease:
     def end(self) -> None:
         """Stop renewing it. Whoever cleans up removes its file."""
         _held.get().pop(self.save_id, None)
+        self.is_running = bool  # which lets go of the save's frame
+
+
+def mark_as_ended(folder: Folder, save_id: str) -> None:
+    """Before a checkpoint is removed, so that what a kill leaves of it is known for leftovers."""
+    with suppress(AccessDeniedError):
+        folder.write(own_name(LEASE, save_id), _ENDED)
 
 
 def _own(save_id: str) -> Lease | None:
     reference = _held.get().get(save_id)
-    return reference() if reference else None
+    if (lease := reference() if reference else None) and not lease.is_running():
+        lease.end()
+        return None
+    return lease
 
 
 def _keep_alive(save_id: str) -> None:
@@ -84,11 +97,11 @@ def ranks_if_dead(folder: Folder, save_id: str, now: float) -> int | None:
     """None while the save is live. Else how many ranks it had, or 0 if it has left no lease."""
     if _own(save_id):
         return None
-    if (data := folder.read(name := own_name(LEASE, save_id))) is None:
+    if (data := folder.read(name := own_name(LEASE, save_id))) in {None, _ENDED}:
         return 0
     ranks = 0
     with suppress(ValueError, KeyError, TypeError):
-        holder = json.loads(data)
+        holder = json.loads(data or b"")
         ranks = int(holder["ranks"])
         if holder["machine"] and holder["machine"] == _machine() and _has_ended(holder["pid"]):
             return ranks

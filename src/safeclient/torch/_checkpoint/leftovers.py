@@ -53,7 +53,7 @@ def remove(folder: Folder, listing: Listing, dead: dict[str, int]) -> None:
         window.results()
     names = [name for name in listing if save_id_of(name) in dead]
     folder.delete(name for name in names if not name.endswith(LEASE))
-    folder.delete(name for name in names if name.endswith(LEASE))
+    folder.delete(own_name(LEASE, each) for each in dead)
 
 
 def _abort(folder: Folder, name: str) -> None:

@@ -3,14 +3,17 @@
 Pool threads fetch and verify. Only the caller's thread touches the planner and the tensors.
 """
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import io
+import math
 import uuid
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.storage import StorageReader
@@ -20,6 +23,7 @@ from safeclient._errors import (
     IntegrityError,
     ObjectChangedError,
     SafeClientError,
+    TransferError,
     raise_if_interrupt,
 )
 from safeclient._os.wait import shielded
@@ -106,6 +110,8 @@ class CheckpointReader(Storage, StorageReader):
 
     @shielded
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        if self._index.is_by_rank:
+            _check_all_is_read(self._folder, self._index.metadata, plan, planner)
         fetch = functools.partial(_fetch, self._folder, {})
         window, tensors = Window(fetch, _AT_ONCE, _BUDGET), TensorReader()
         with contextlib.closing(
@@ -117,6 +123,26 @@ class CheckpointReader(Storage, StorageReader):
         done: Future[None] = Future()
         done.set_result(None)
         return done
+
+
+def _check_all_is_read(
+    folder: Folder, metadata: Metadata, plan: LoadPlan, planner: LoadPlanner
+) -> None:
+    """torch passes over any part of a tensor for which it finds no shard."""
+    planned: collections.Counter[str] = collections.Counter()
+    for read in plan.items:
+        planned[read.dest_index.fqn] += math.prod(read.lengths)
+    for name, value in getattr(planner, "state_dict", {}).items():
+        is_saved = hasattr(metadata.state_dict_metadata.get(name), "chunks")
+        if (
+            is_saved
+            and isinstance(value, torch.Tensor)
+            and planned[name] < compat.local_size(value)
+        ):
+            raise TransferError(
+                f"{folder.url} lacks part of this rank's {name!r}. It was saved with "
+                "use_collectives=False: a rank's files are missing, or it was sharded otherwise."
+            )
 
 
 def _requests(index: Index, plan: LoadPlan) -> Iterator[tuple[str, list[_Item]]]:

@@ -5,6 +5,7 @@ a tail that has that memory's CRC twice. torch writes or reads the first tensor 
 its head and tail serve for the rest. Whatever does not look like this is left to torch.
 """
 
+import ctypes
 import io
 import struct
 import sys
@@ -41,7 +42,9 @@ def _kind_of(tensor: Any) -> _Kind | None:
 
 
 def _memory_of(tensor: torch.Tensor) -> memoryview:
-    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy().data
+    """Valid while the tensor lives. `numpy()` would forbid resizing it ever after."""
+    storage = tensor.untyped_storage()
+    return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())).cast("B")
 
 
 class TensorWriter:
@@ -110,11 +113,19 @@ class TensorReader:
         self._kinds: dict[tuple[bytes, int], _Kind] = {}
 
     def read(self, blob: memoryview) -> torch.Tensor:
-        """It may share the blob's memory."""
+        """It may take over the blob's memory."""
         first = bytes(blob[:_LONGEST_FRAME])
         head = first[: _start_of_data(first)]
         if kind := self._kinds.get((head, len(blob))):
-            flat = torch.frombuffer(blob[len(head) :][: kind.storage_size], dtype=kind.dtype)
+            start, size = len(head), kind.storage_size
+            if (
+                shift := ctypes.addressof(ctypes.c_char.from_buffer(blob, start))
+                % kind.dtype.itemsize
+            ):
+                blob[start - shift : start - shift + size] = blob[
+                    start : start + size
+                ]  # to align it
+            flat = torch.frombuffer(blob[start - shift :][:size], dtype=kind.dtype)
             return flat.as_strided(kind.shape, kind.stride, kind.offset)
         tensor: torch.Tensor = torch.load(io.BytesIO(blob), map_location="cpu", weights_only=True)
         if sys.byteorder.encode() in head and (kind := _kind_of(tensor)):

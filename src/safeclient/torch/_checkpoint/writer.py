@@ -41,7 +41,7 @@ from safeclient.torch._checkpoint.folder import (
 )
 from safeclient.torch._checkpoint.lease import Lease
 from safeclient.torch._checkpoint.side_file import SideFile, crc_of
-from safeclient.torch._checkpoint.storage import Storage
+from safeclient.torch._checkpoint.storage import CheckpointId, Storage
 
 _log = logging.getLogger("safeclient")
 _FORMAT_VERSION = "1.0.0"  # torch's
@@ -56,6 +56,7 @@ class _Save(threading.local):
     """Each `async_save` has a thread of its own, so saves that overlap can share a writer."""
 
     folder: Folder
+    named: Folder | None = None  # by this save's `checkpoint_id`
     save_id: str
     lease: Lease | None = None
     ranks_on_their_own: compat.Ranks | None = None  # with use_collectives=False
@@ -82,12 +83,16 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
     def _save(self) -> _Save:
         return vars(self).setdefault("_call", _Save())  # type: ignore[no-any-return]
 
+    def reset(self, checkpoint_id: CheckpointId | None = None) -> None:
+        if checkpoint_id:
+            self._folder = self._save.named = Folder(checkpoint_id, self._folder.fetcher)
+
     def storage_meta(self) -> StorageMeta:
         return StorageMeta(checkpoint_id=self.checkpoint_id)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         save, alone = self._save, not kwargs.get("use_collectives", True)
-        save.folder, save.lease = self._folder, None
+        save.folder, save.named, save.lease = save.named or self._folder, None, None
         save.ranks_on_their_own = compat.calling_ranks() if alone else None
         if alone and not save.ranks_on_their_own:
             raise InvalidArgumentError(
@@ -115,7 +120,7 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
         for name in () if self.overwrite else (METADATA, rank_metadata(0)):
             if folder.fetcher.exists(folder / name):
                 raise AlreadyExistsError(f"{folder.url} has a checkpoint, and overwrite is False")
-        self._save.lease = lease = Lease(folder, ranks)
+        self._save.lease = lease = Lease(folder, ranks, compat.watch_the_call())
         return lease.save_id
 
     @shielded
@@ -126,9 +131,7 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
         try:
             if plan.items or self._save.ranks_on_their_own:
                 results = write_items(self._save.folder, name, plan.items, planner)
-        except BaseException as error:
-            if not isinstance(error, Exception) and self._save.lease:
-                self._save.lease.end()
+        except Exception as error:
             raise_if_interrupt(error)
             if not isinstance(error, SafeClientError):
                 _log.exception("writing %s failed", name)
