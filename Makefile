@@ -12,19 +12,25 @@ PYTEST = $(VENV)/bin/python $(if $(COVERAGE),-m coverage run) -m pytest -n 2 --d
 BENCHMARKS ?= $(filter-out _%,$(basename $(notdir $(wildcard benchmarks/*.py))))
 SOAKS ?= cache_kills probe_workloads training two_nodes many_workers old_kernel slurm ray_train
 
-.PHONY: demo test test-core lint bench soak minio
+# The tests start hundreds of processes, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-long test-core lint bench soak minio
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/python examples/demo.py $(ARGS)
 
-test: $(VENV)/.test .tools/streaming-oldest minio
+test: $(VENV)/.test minio
 	rm -rf .tools/coverage
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m "not long" $(ARGS)
 	$(if $(COVERAGE),$(VENV)/bin/coverage combine --quiet && $(VENV)/bin/coverage report)
+
+test-long: $(VENV)/.test .tools/streaming-oldest minio
+	$(PYTEST) -m long $(ARGS)
 
 # Without torch, for other Pythons: make test-core CONDA_PYTHON=3.10
 test-core: $(VENV)/.test-core minio
-	$(PYTEST) --core $(ARGS)
+	$(PYTEST) --core -m "not long" $(ARGS)
 
 lint: $(VENV)/.test
 	$(VENV)/bin/ruff check

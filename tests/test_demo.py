@@ -26,6 +26,7 @@ def write_images(folder):
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.long
 def test_it_trains_with_ddp_and_fsdp_resumes_and_cleans_up(bucket, tmp_path):
     write_images(tmp_path)
     bucket.put("mine", b"")

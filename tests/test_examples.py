@@ -37,6 +37,7 @@ def needs(module):
 
 @needs("lightning")
 @pytest.mark.timeout(400)
+@pytest.mark.long
 def test_lightning_trains_on_every_digit_once_an_epoch():
     pytest.importorskip("streaming")
     output = output_of(sys.executable, EXAMPLES / "train_lightning.py", seconds=380)
@@ -45,6 +46,7 @@ def test_lightning_trains_on_every_digit_once_an_epoch():
 
 @needs("accelerate")
 @pytest.mark.timeout(400)
+@pytest.mark.long
 def test_trainer_trains_on_every_sample_of_a_prefix_once_an_epoch(bucket, tmp_path):
     streaming = pytest.importorskip("streaming")
     columns = {"id": "int", "pixels": "json", "label": "int"}
@@ -65,6 +67,7 @@ def test_the_command_line_example(bucket, tmp_path):
     assert (tmp_path / "a/b").read_bytes() == b"value"
 
 
+@pytest.mark.long
 def test_the_probe_tells_the_planted_leak_from_safeclient():
     assert output_of(sys.executable, EXAMPLES / "leak_probe.py").splitlines()[-2:] == [
         "A new boto3 session for each download: leak",

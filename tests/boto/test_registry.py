@@ -75,7 +75,8 @@ def test_fifty_threads_can_make_their_first_call_at_once(bucket):
     assert in_threads(50, lambda: read(s3, bucket.name)) == [b"value"] * 50
 
 
-def test_short_lived_threads_leave_nothing_behind(scripted):
+def test_short_lived_threads_leave_nothing_behind(scripted, monkeypatch):
+    monkeypatch.setattr(threading, "_trace_hook", None)  # coverage keeps a tracer for each thread
     scripted.put("key", b"value")
 
     def run_threads(count):

@@ -103,6 +103,7 @@ def test_real_steps_keep_their_hits_through_a_recount_and_changes_of_dataset(tmp
     audit(cache)
 
 
+@pytest.mark.long
 def test_mixed_sizes_hit_near_the_optimum_in_bytes(tmp_path):
     chance = random.Random(0)
     sizes = {f"a/{n}": min(int(chance.lognormvariate(8.5, 2)), 400 * KIB) for n in range(2500)}

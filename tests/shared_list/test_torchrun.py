@@ -62,6 +62,7 @@ trainer.fit(Model(), torch.utils.data.DataLoader(early))
 """
 
 
+@pytest.mark.long
 def test_lightnings_ranks_share_lists_built_before_and_during_fit(tmp_path):
     (tmp_path / "job.py").write_text(UNDER_LIGHTNING)
     subprocess.run([sys.executable, "job.py"], cwd=tmp_path, check=True, timeout=150)

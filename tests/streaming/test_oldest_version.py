@@ -17,9 +17,10 @@ sys.exit(pytest.main(sys.argv[1:]))
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.long
 def test_the_oldest_version_passes(tmp_path):
     if not (OLDEST / "streaming").is_dir():
-        pytest.skip("needs mosaicml-streaming 0.9 in .tools/streaming-oldest: run `make test`")
+        pytest.skip("needs mosaicml-streaming 0.9 in .tools/streaming-oldest: run `make test-long`")
     arguments = [
         "tests/streaming",
         "-q",

@@ -124,6 +124,7 @@ def test_lightning_ddp_fork_resumes_in_mid_epoch(launch, remote, tmp_path):
     assert_once_an_epoch(job)
 
 
+@pytest.mark.long
 def test_lightning_ddp_spawn_sees_every_sample_once_an_epoch(launch, remote, tmp_path):
     job = Job(remote, tmp_path, built="train first", peek=True, workers=2, persistent=True)
     launch("with_lightning.run", job, "ddp_spawn")
@@ -191,6 +192,7 @@ def test_accelerate_may_split_a_dataset_that_does_not_split_itself(
     [(2, {"workers": 2}), (2, {"peek": True}), (1, {})],
     ids=["workers", "peeked at", "one rank"],
 )
+@pytest.mark.long
 def test_accelerate_resumes_in_a_later_epoch(launch, remote, tmp_path, framework, ranks, case):
     job = Job(remote, tmp_path, built="ranks", **case)
     for part in stopped_and_resumed(job, 2 * STEPS + 3):

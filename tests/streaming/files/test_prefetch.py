@@ -88,6 +88,7 @@ def test_the_limit_outlives_a_folder_that_a_dataset_without_one_rebuilds(make, t
 
 @pytest.mark.filterwarnings("ignore:This DataLoader")
 @pytest.mark.parametrize("workers", [2, 32])
+@pytest.mark.long
 def test_prefetching_workers_hit_near_the_optimum(make, workers):
     count = 2048
     limit = 32 * KIB + count // 4 * (4 * KIB + 410)

@@ -324,6 +324,7 @@ def test_bad_arguments_are_named(source, make, arguments, message):
         list(make(source, **arguments))
 
 
+@pytest.mark.long
 def test_fifty_epochs_leave_nothing_behind(tmp_path, make):
     source = write_files(tmp_path / "source", 48, size_limit=256)
 

@@ -278,6 +278,7 @@ def test_replicas_may_leave_the_reading_to_one_rank(make):
     assert on_ranks(read)[0] == [ALL, ALL]
 
 
+@pytest.mark.long
 def test_spawned_workers_serve_their_own_iterator(make):
     def read():
         multiprocessing.set_forkserver_preload(["safeclient.streaming"])

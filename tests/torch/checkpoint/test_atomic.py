@@ -37,7 +37,15 @@ from tests.torch.checkpoint.support import (
 pytestmark = pytest.mark.usefixtures("small_upload_parts")
 REFUSE = faults.error(400, "Refused")
 # Whether the earlier save used collectives, and whether the new one does.
-MODES = pytest.mark.parametrize("modes", list(itertools.product([True, False], repeat=2)), ids=str)
+MODES = pytest.mark.parametrize(
+    "modes",
+    [
+        (True, True),
+        (False, False),
+        *(pytest.param((each, not each), marks=pytest.mark.long) for each in (True, False)),
+    ],
+    ids=str,
+)
 
 
 def tidy(collectives):
@@ -89,7 +97,7 @@ def test_any_failed_request_leaves_one_whole_step_and_raises_on_every_rank(scrip
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-@pytest.mark.parametrize("collectives", [True, False])
+@pytest.mark.parametrize("collectives", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_a_rank_that_is_killed_at_any_request_leaves_one_whole_step(scripted, collectives, victim):
     def kill(request, reply):
         started.wait(DEADLINE)

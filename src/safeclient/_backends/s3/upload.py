@@ -77,7 +77,7 @@ class MultipartUpload(Upload):
         checksums: bool = True,
     ) -> None:
         """`inherited` are the parameters that a copy takes from its source."""
-        self._endpoint, self._new_context = endpoint, new_context
+        self._s3, self._new_context = endpoint, new_context
         self._parameters = (inherited or {}) | object_parameters(options)
         self._write_id = None if options.overwrite else self._parameters["Metadata"][WRITE_ID]
         self._id: str | None = None
@@ -88,9 +88,9 @@ class MultipartUpload(Upload):
         context = self._new_context()
         if self._write_id:  # only to fail early
             with suppress(NotFoundError, AccessDeniedError):
-                head(self._endpoint, context)
+                head(self._s3, context)
                 raise _exists(context)
-        self._checksums &= self._endpoint.upload_style(context.url.bucket).checksums
+        self._checksums &= self._s3.upload_style(context.url.bucket).checksums
         reply = self._create() if self._checksums else self._create_with()
         self._id, self._is_full_object = (
             reply["UploadId"],
@@ -149,16 +149,16 @@ class MultipartUpload(Upload):
         else:
             expected["ETag"] = _multipart_etag(etags)
         operation, context = "complete_multipart_upload", self._new_context()
-        _publish(self._endpoint, context, operation, parameters, self._write_id, expected)
+        _publish(self._s3, context, operation, parameters, self._write_id, expected)
         self._id = None
 
     def abort(self) -> None:
         if self._id:
-            _abort(self._endpoint, self._new_context().brief(), self._id)
+            _abort(self._s3, self._new_context().brief(), self._id)
 
     def _send(self, operation: str, **parameters: Any) -> Reply:
         context = self._new_context()
-        return perform(self._endpoint, context, operation, Key=context.url.key, **parameters)
+        return perform(self._s3, context, operation, Key=context.url.key, **parameters)
 
 
 def abort_all(endpoint: Endpoint, new_context: Callable[[], Context]) -> None:

@@ -140,16 +140,18 @@ def _clean_up(lease: Lease, listing: Listing, needed: set[str], ranks_with_metad
     with _only_warning(folder):
         folder.delete([lease.name])
     with _only_warning(folder):
+        now = looking.join().result() if looking else {}
         # A job can be suspended, and taken for dead, between its check and its commit.
-        if looking and needed - looking.join().result().keys():
+        if looking and needed - now.keys():
             commit = folder.current_commit()
             missing = bool(commit and lease.save_id in save_ids_in(commit.data))
         else:
-            others = leftovers.saves_in(listing) - {lease.save_id}
-            dead = leftovers.dead_saves(folder, others, server_time(listing))
-            if len(dead) == len(others):
+            others = leftovers.saves_in(now) - {lease.save_id}
+            dead = leftovers.dead_saves(folder, others, server_time(now))
+            # What a save has committed since ours is not among what ours replaced.
+            if len(dead) == len(others) and others <= leftovers.saves_in(listing):
                 folder.delete(_replaced(listing, ranks_with_metadata))
-            leftovers.remove_unneeded(folder, listing, dead)
+            leftovers.remove_unneeded(folder, now, dead)
     if missing:
         raise TransferError(
             f"{folder.url} is not saved: its files were removed as it was committed"
