@@ -1,10 +1,12 @@
 import itertools
+import math
 import threading
 
 import pytest
 
 import safeclient
 from safeclient._fetcher import base
+from safeclient._http.pool import pool
 from safeclient._os import thread_pool
 from testbed import faults
 from tests.data import noise
@@ -86,12 +88,11 @@ def test_a_full_thread_pool_stops_nothing(scripted, small_parts):
 
     def read_with_one_thread():
         thread_pool.MOST_THREADS = 1
+        pool.get()._reaping_until = math.inf  # the reaper of connections may pass the bound
         results = list(safeclient.S3Fetcher().get_many([url] * 4))
         return results == [data] * 4, sum(t.name == "safeclient" for t in threading.enumerate())
 
-    is_right, threads = in_child(read_with_one_thread)
-    assert is_right
-    assert 1 <= threads <= 2  # the reaper of idle connections may pass the bound
+    assert in_child(read_with_one_thread) == (True, 1)
 
 
 def test_threads_are_made_on_first_use_and_used_again(urls):
