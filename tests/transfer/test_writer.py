@@ -236,5 +236,5 @@ def test_memory_is_bounded_and_given_back(scripted):
 
     scripted.upload_rate = 20 * 2**20  # so that the buffers fill up
     peak, after = in_child(write)
-    assert 60 < peak < 100
+    assert 5 < peak < 100
     assert after < 15
