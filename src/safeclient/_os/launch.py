@@ -36,8 +36,8 @@ _VARIABLES: dict[Launcher, tuple[str, str, str, str]] = {
     # The step's count: a batch script, and a shell in an allocation, have SLURM_NTASKS as well.
     "slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""),
 }
-# With one of these, the job's variables are enough to stand in for a launcher that is hidden.
 _STARTED_BY_MULTIPROCESSING = re.compile(r"(import sys; )?from multiprocessing\.")
+# With one of these, the job's variables are enough to stand in for a launcher that is hidden.
 _JOB_IDS = ("TORCHELASTIC_RUN_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
 _JOB_VARIABLES = (
     "MASTER_ADDR",

@@ -10,6 +10,7 @@ Invariants:
 """
 
 import collections
+import contextlib
 import functools
 import math
 import threading
@@ -230,6 +231,15 @@ def _serve(
             if not waiting:  # else it came just now, from a consumer that counted on this lane
                 return serving.discard(lane)
             lanes.add(lane)
+
+
+def fetch_all(
+    fetch: Callable[[K], T], keys: Iterable[K], concurrency: int, stop_at: _Kinds = Exception
+) -> list[T]:
+    """Each key's result, in order, or else the first failure. It cancels what is left."""
+    with contextlib.closing(Window(fetch, concurrency, stop_at=stop_at)) as window:
+        window.extend(keys)
+        return window.results()
 
 
 def fetch_in_order(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from safeclient._backends.base import Context, Version
 from safeclient._errors import ObjectChangedError
-from safeclient._os.window import Window
+from safeclient._os.window import fetch_all
 from safeclient._transfer import download
 from safeclient._transfer.range_reader import current_version
 
@@ -38,12 +38,7 @@ def _read(context: Context, slices: Sequence[Slice]) -> list[bytes]:
     if len(groups := merged(spans, _LARGEST_GAP, download.ONE_REQUEST_SIZE)) == 1:
         fetch(groups[0])
         return results
-    window = Window(fetch, download.PARTS_AT_ONCE, stop_at=Exception)
-    try:
-        window.extend(groups)
-        _check_one_version(context, window.results())
-    finally:
-        window.close()
+    _check_one_version(context, fetch_all(fetch, groups, download.PARTS_AT_ONCE))
     return results
 
 

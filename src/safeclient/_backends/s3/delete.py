@@ -1,6 +1,5 @@
 """Deleting objects: together where the server can, and one at a time where it cannot."""
 
-import contextlib
 import functools
 import itertools
 import re
@@ -18,7 +17,7 @@ from safeclient._errors import (
     TransferError,
     raise_if_interrupt,
 )
-from safeclient._os.window import Window
+from safeclient._os.window import fetch_all
 
 _AT_ONCE = 16
 # XML cannot hold these, or a parser may change them into another key.
@@ -34,9 +33,7 @@ def delete(endpoint: Endpoint, contexts: Sequence[Context]) -> Iterator[SafeClie
         alone += left
         yield from refused
     job, fatal = functools.partial(_delete_one, endpoint), (CredentialsError, NoProgressError)
-    with contextlib.closing(Window(job, _AT_ONCE, stop_at=fatal)) as window:
-        window.extend(alone)
-        yield from filter(None, window.results())
+    yield from filter(None, fetch_all(job, alone, _AT_ONCE, stop_at=fatal))
 
 
 def _delete_together(

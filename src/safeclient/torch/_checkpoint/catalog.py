@@ -1,6 +1,5 @@
 """Finding the complete checkpoints under a prefix, and removing the old ones."""
 
-import contextlib
 import io
 import logging
 import numbers
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 from safeclient._errors import IntegrityError, InvalidArgumentError, raise_if_interrupt, suppress
 from safeclient._fetcher.base import BaseFetcher
 from safeclient._os.wait import shielded
-from safeclient._os.window import Window
+from safeclient._os.window import fetch_all
 from safeclient.torch._checkpoint import leftovers
 from safeclient.torch._checkpoint.folder import (
     DATA,
@@ -105,9 +104,7 @@ def _under(root: _Found) -> list[_Found]:
         folder = Folder(root.folder / name, root.folder.fetcher)
         return _Found(folder, folder.list())
 
-    with contextlib.closing(Window(look, _AT_ONCE, stop_at=Exception)) as window:
-        window.extend(name for name in root.listing if name.endswith("/"))
-        return window.results()
+    return fetch_all(look, (name for name in root.listing if name.endswith("/")), _AT_ONCE)
 
 
 def _complete(everything: list[_Found]) -> Iterator[tuple[_Found, set[str]]]:

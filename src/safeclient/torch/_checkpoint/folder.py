@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 from safeclient._backends.base import ObjectInfo
 from safeclient._errors import NotFoundError, raise_if_interrupt
-from safeclient._fetcher.base import BaseFetcher, requests_of, writes_of
+from safeclient._fetcher.base import BaseFetcher, requests_of
 from safeclient._fetcher.s3 import default_fetcher
-from safeclient._request.source import UploadSource
 from safeclient._transfer import download
 from safeclient._util.arguments import check_optional, check_path
 
@@ -87,9 +86,7 @@ class Folder:
         return None
 
     def write(self, name: str, data: bytes, overwrite: bool = True) -> None:
-        writes = writes_of(self.fetcher)
-        source = UploadSource.of(memoryview(data))
-        writes.upload(self / name, source, writes.options({}, overwrite))
+        self.fetcher.put(self / name, data, overwrite=overwrite)
 
     def delete(self, names: Iterable[str]) -> None:
         self.fetcher.delete([self / name for name in names])

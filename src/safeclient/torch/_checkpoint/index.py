@@ -1,6 +1,5 @@
 """A checkpoint's metadata and checksums, verified before the pickle is run."""
 
-import contextlib
 import functools
 import logging
 import pickle
@@ -9,7 +8,7 @@ from typing import NamedTuple
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from safeclient._errors import NotFoundError, raise_if_interrupt
-from safeclient._os.window import Window
+from safeclient._os.window import fetch_all
 from safeclient.torch._checkpoint.folder import (
     INDEX,
     METADATA,
@@ -51,9 +50,7 @@ def read_index(folder: Folder, rank: int, ranks: int | None) -> Index:
         else sorted(range(saved_by), key=lambda each: each != rank)
     )
     read = functools.partial(_of_one_rank, folder, save_id)
-    with contextlib.closing(Window(read, _AT_ONCE, stop_at=Exception)) as window:
-        window.extend(wanted)
-        (metadata, checksums), *others = window.results()
+    (metadata, checksums), *others = fetch_all(read, wanted, _AT_ONCE)
     for more, more_checksums in others:
         _merge(metadata, more)
         checksums |= more_checksums

@@ -4,12 +4,11 @@ The order is what makes it safe beside other saves. First a save is found dead, 
 longer commit. Only then is the commit read, to learn whether the checkpoint needs its files.
 """
 
-import contextlib
 import functools
 from collections.abc import Iterable
 
 from safeclient._errors import AccessDeniedError, TransferError, suppress
-from safeclient._os.window import Window
+from safeclient._os.window import fetch_all
 from safeclient.torch._checkpoint.folder import (
     DATA,
     LEASE,
@@ -46,11 +45,8 @@ def remove_unneeded(folder: Folder, listing: Listing, dead: dict[str, int]) -> N
 def remove(folder: Folder, listing: Listing, dead: dict[str, int]) -> None:
     """The leases go last, so that whoever comes after a kill finds the uploads too."""
     data = (own_name(DATA, each, rank) for each, ranks in dead.items() for rank in range(ranks))
-    with contextlib.closing(
-        Window(functools.partial(_abort, folder), _AT_ONCE, stop_at=Exception)
-    ) as window:
-        window.extend(name for name in data if name not in listing)
-        window.results()
+    unfinished = (name for name in data if name not in listing)
+    fetch_all(functools.partial(_abort, folder), unfinished, _AT_ONCE)
     names = [name for name in listing if save_id_of(name) in dead]
     folder.delete(name for name in names if not name.endswith(LEASE))
     folder.delete(own_name(LEASE, each) for each in dead)

@@ -85,14 +85,13 @@ class CheckpointReader(Storage, StorageReader):
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
-        if isinstance(self._call, SafeClientError):
-            raise vars(self).pop("_call")
         if self._call is None:  # the caller has read it elsewhere
             self.read_metadata(**kwargs)
         self._call = self._index._replace(metadata=metadata)
 
     @property
     def _index(self) -> Index:
+        """Raises the failure that `read_metadata` has kept back."""
         if not isinstance(self._call, Index):
             raise vars(self).pop("_call", RuntimeError("set_up_storage_reader comes first"))
         return self._call
