@@ -16,8 +16,8 @@ from s3torchconnector import S3ClientConfig
 from s3torchconnector._s3client import S3Client
 
 import safeclient
+from safeclient._auth.credentials import Credentials
 from safeclient._backends.s3.signing import Signer
-from safeclient._boto.credential_chain import Credentials
 from testbed.environment import ACCESS_KEY, SECRET_KEY
 
 

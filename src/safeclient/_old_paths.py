@@ -13,7 +13,7 @@ _MOVED = {
     "_s3.meter": {"FetcherStats": ":FetcherStats"},
     "_s3.settings": {"Settings": "._backends.s3.settings:Settings"},
     "_sessions.credentials": {"shared_credentials": "._boto.credentials:shared_credentials"},
-    "_sessions.lookup": {"Keys": "._boto.credential_chain:Credentials"},
+    "_sessions.lookup": {"Keys": "._auth.credentials:Credentials"},
     "_sessions.registry": {"get_session": ":get_session"},
     "_sessions.stand_in": {
         "client": ":client",

@@ -8,7 +8,7 @@ import time
 import pytest
 
 import safeclient
-from safeclient._boto.credential_chain import schedule
+from safeclient._auth.credentials import schedule
 from testbed import faults
 from testbed.credential_sources import write_process_profile
 from testbed.environment import ACCESS_KEY, SECRET_KEY

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import safeclient
+from safeclient._auth.credentials import Credentials
 from safeclient._backends.s3.signing import Signer
-from safeclient._boto.credential_chain import Credentials
 from testbed import faults
 from testbed.messages import Reply
 from tests.data import noise

@@ -8,61 +8,21 @@ import re
 import sys
 import time
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import botocore.credentials
 import botocore.exceptions
 
+from safeclient._auth.credentials import Credentials, LookupFailed, cleaned, schedule
 from safeclient._boto import compat
 from safeclient._boto.causes import drop_tracebacks, raise_wrapped_interrupt
-from safeclient._boto.credential_failures import LookupFailed, ProviderObserver
+from safeclient._boto.credential_failures import ProviderObserver
 from safeclient._boto.environment import Environment
 from safeclient._boto.session import LightSession
-from safeclient._errors import CredentialsError
 from safeclient._os.fork import delay_fork
 
-_LONGEST_LEAD = 15 * 60
-# Keys that look expired on arrival may be good: our clock can be the one that is wrong.
-_SECONDS_TO_TRUST_EXPIRED = 5.0
 # Not R2's "auto", Backblaze's "us-west-004" or a private server's own name, where there is no STS.
 _is_aws_region = re.compile(r"[a-z]{2,4}(-[a-z]+)+-[1-9][0-9]?").fullmatch
-
-
-class Credentials(NamedTuple):
-    access_key: str
-    secret_key: str
-    token: str | None = None
-    account_id: str | None = None
-    source: str = "explicit"
-    found_at: float = 0.0
-    refresh_at: float = float("inf")
-    usable_until: float = float("inf")
-
-    def __repr__(self) -> str:
-        return f"<credentials from {self.source}>"
-
-    @property
-    def are_from_file(self) -> bool:
-        return self.source in {"shared-credentials-file", "config-file"}
-
-    def same_secret(self, other: "Credentials") -> bool:
-        return self[:3] == other[:3]
-
-
-def cleaned(access_key: str, secret_key: str, token: str | None) -> tuple[str, str, str | None]:
-    """Without the spaces and line ends that pasting adds. Any left inside would split a header."""
-    parts = access_key.strip(), secret_key.strip(), token.strip() if token else None
-    if not all(part.isprintable() for part in parts if part):
-        raise CredentialsError("a key or session token has a line break inside it")
-    return parts
-
-
-def schedule(now: float, expiry: float) -> tuple[float, float]:
-    """When to start refreshing keys, and when to stop using them."""
-    lifetime = expiry - now
-    if lifetime <= 0:
-        return now + _SECONDS_TO_TRUST_EXPIRED, now + _SECONDS_TO_TRUST_EXPIRED
-    return expiry - min(lifetime / 2, _LONGEST_LEAD), expiry - min(lifetime / 10, 30)
 
 
 def look_up(profile: str | None, environment: Environment, regions: Iterable[str]) -> Credentials:

@@ -14,13 +14,10 @@ from typing import Any
 
 import botocore.exceptions
 
+from safeclient._auth.credentials import PERMANENT, TRANSIENT, UNCLEAR
 from safeclient._boto import compat
 from safeclient._boto.causes import causes
 from safeclient._request.retry import RetryPolicy
-
-PERMANENT = RetryPolicy(tries=1)
-UNCLEAR = RetryPolicy(tries=5, first_pause=0.2)
-TRANSIENT = RetryPolicy(first_pause=0.2)
 
 _BY_CODE = {
     code: policy
@@ -42,12 +39,6 @@ _BY_EXIT_STATUS = {
 }
 _SHORTAGES = {errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ESTALE, errno.ETIMEDOUT}
 _NETWORK_ERRORS = botocore.exceptions.ConnectionError, botocore.exceptions.HTTPClientError
-
-
-class LookupFailed(Exception):
-    def __init__(self, error: BaseException, policy: RetryPolicy) -> None:
-        super().__init__(str(error))
-        self.error, self.policy = error, policy
 
 
 def _of_status(status: int) -> RetryPolicy:

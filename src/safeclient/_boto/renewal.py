@@ -7,8 +7,9 @@ beneath the client's methods, and so for paginators, waiters, resources and tran
 import dataclasses
 from typing import Any
 
-from safeclient._boto.credential_chain import Credentials
-from safeclient._boto.credentials import CLIENT_TIMEOUT, SharedCredentials, last_signed_with
+from safeclient._auth.credentials import Credentials
+from safeclient._auth.shared import CLIENT_TIMEOUT
+from safeclient._boto.credentials import SharedCredentials, last_signed_with
 from safeclient._errors import SafeClientError, suppress
 from safeclient._os.wait import Deadline
 

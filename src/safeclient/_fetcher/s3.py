@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from safeclient._auth.credentials import Credentials, cleaned
 from safeclient._backends.local import LocalBackend
 from safeclient._backends.s3.backend import S3Backend
 from safeclient._backends.s3.endpoint import Endpoint, shared_endpoint
 from safeclient._backends.s3.settings import Settings, complete
 from safeclient._backends.s3.url import is_s3
-from safeclient._boto.credential_chain import Credentials, cleaned
 from safeclient._boto.environment import Environment, environment_digest
 from safeclient._cache.cache import Cache
 from safeclient._errors import InvalidArgumentError

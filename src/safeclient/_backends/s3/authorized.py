@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from safeclient._auth.credentials import Credentials
 from safeclient._backends.base import Context
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.errors import ErrorResponse
-from safeclient._boto.credential_chain import Credentials
 from safeclient._errors import SafeClientError, raise_if_interrupt
 from safeclient._request.failures import RequestFailure, RetryAction
 

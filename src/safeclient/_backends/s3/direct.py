@@ -5,12 +5,12 @@ import re
 import time
 import urllib.parse
 
+from safeclient._auth.credentials import Credentials
 from safeclient._backends.base import Context
 from safeclient._backends.http_ranges import EXPECTED
 from safeclient._backends.s3.endpoint import Endpoint, Route
 from safeclient._backends.s3.errors import LONGEST_ERROR_BODY, ErrorResponse, error_fields
 from safeclient._backends.s3.signing import EMPTY_SHA256, Signer
-from safeclient._boto.credential_chain import Credentials
 from safeclient._http.hedging import HedgedRequest, HttpResponse
 from safeclient._os.wait import Deadline
 from safeclient._request.failures import RequestFailure

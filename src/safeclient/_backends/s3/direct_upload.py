@@ -10,6 +10,7 @@ import urllib.parse
 from typing import Any
 from xml.etree import ElementTree
 
+from safeclient._auth.credentials import Credentials
 from safeclient._backends.base import Context
 from safeclient._backends.s3.direct import error_in, prepare, quoted_path
 from safeclient._backends.s3.endpoint import Endpoint, Route
@@ -20,7 +21,6 @@ from safeclient._backends.s3.errors import (
     error_fields,
 )
 from safeclient._backends.s3.signing import BLANK, UNSIGNED_PAYLOAD
-from safeclient._boto.credential_chain import Credentials
 from safeclient._http.hedging import HttpResponse
 from safeclient._http.sending import Sender
 from safeclient._os.wait import Deadline

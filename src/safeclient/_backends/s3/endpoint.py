@@ -24,12 +24,13 @@ import botocore.exceptions
 import botocore.utils
 from botocore.httpsession import get_cert_path
 
+from safeclient._auth.credentials import Credentials
+from safeclient._auth.shared import CLIENT_TIMEOUT
 from safeclient._backends.s3.botocore_timeouts import ReadTimer, TimedConnection, timed
 from safeclient._backends.s3.settings import Settings, check_ca_bundle
 from safeclient._backends.s3.url import is_directory_bucket
 from safeclient._boto.connections import use_safe_connections
-from safeclient._boto.credential_chain import Credentials
-from safeclient._boto.credentials import CLIENT_TIMEOUT, shared_credentials
+from safeclient._boto.credentials import shared_credentials
 from safeclient._boto.environment import Environment
 from safeclient._boto.registry import SharedSession
 from safeclient._errors import InvalidArgumentError, suppress

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from safeclient._auth.credentials import Credentials
 from safeclient._backends.base import Context
 from safeclient._backends.s3 import direct_upload, via_botocore
 from safeclient._backends.s3.authorized import send_authorized
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.errors import SLOW_OPERATIONS
-from safeclient._boto.credential_chain import Credentials
 from safeclient._errors import IntegrityError
 from safeclient._http.sending import Sender
 from safeclient._request.context import Retries

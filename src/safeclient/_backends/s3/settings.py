@@ -9,7 +9,7 @@ import botocore.configprovider
 import botocore.exceptions
 import botocore.utils
 
-from safeclient._boto.credential_chain import Credentials
+from safeclient._auth.credentials import Credentials
 from safeclient._boto.environment import Environment
 from safeclient._boto.session import LightSession
 from safeclient._errors import InvalidArgumentError

@@ -5,7 +5,7 @@ import hashlib
 import hmac
 import time
 
-from safeclient._boto.credential_chain import Credentials
+from safeclient._auth.credentials import Credentials
 
 BLANK = "\0"  # a header's value that differs between a signer's requests
 UNSIGNED_PAYLOAD = "UNSIGNED-PAYLOAD"

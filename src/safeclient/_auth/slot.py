@@ -14,7 +14,7 @@ import struct
 import weakref
 import zlib
 
-from safeclient._boto.credential_chain import Credentials
+from safeclient._auth.credentials import Credentials
 from safeclient._errors import suppress
 from safeclient._os.file_locks import try_lock
 from safeclient._os.wait import polls

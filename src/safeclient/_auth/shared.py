@@ -1,0 +1,135 @@
+"""Credentials that one lookup provides to all threads and forked children.
+
+Invariants:
+- `_current` is an immutable value, replaced whole, so readers take no lock and a child can keep it.
+- A process runs one lookup at a time, as a task that no caller can cancel: requests go on with the
+  old credentials meanwhile, and a source that hangs cannot outlast a caller's deadline.
+"""
+
+import abc
+import logging
+import time
+from collections.abc import Callable
+
+from safeclient._auth.credentials import PERMANENT, TRANSIENT, UNCLEAR, Credentials, LookupFailed
+from safeclient._auth.slot import SharedCredentialSlot
+from safeclient._errors import CredentialsError, NoProgressError
+from safeclient._os.fork import ProcessLocal
+from safeclient._os.setup_lock import SetupLock
+from safeclient._os.thread_pool import Task
+from safeclient._os.wait import SLICE, CancelScope, Deadline, check_cancelled, sleep
+from safeclient._request.retry import retry
+from safeclient._util.text import printable
+
+_log = logging.getLogger("safeclient")
+CLIENT_TIMEOUT = 60.0  # a boto3 client has none of its own for a lookup
+_HUNG_LOOKUP_SECONDS = 120.0
+_SECONDS_BETWEEN_FORCED_LOOKUPS = 0.5
+_UNCLEAR_SECONDS = 10.0  # spares a helper that asks a person
+
+
+class _Lookups:
+    """One process's, one at a time."""
+
+    def __init__(self) -> None:
+        self.lock, self.hung_at = SetupLock(), 0.0
+        self.last: Task[None] | None = None
+
+    def join_or_start(self, job: Callable[[], None]) -> Task[None]:
+        if self.last is None or self.last.done or time.monotonic() > self.hung_at:
+            self.hung_at = time.monotonic() + _HUNG_LOOKUP_SECONDS
+            self.last = Task(job, CancelScope(None)).start(urgent=True)
+        return self.last
+
+
+class SharedLookup(abc.ABC):
+    def __init__(self) -> None:
+        self._slot = SharedCredentialSlot()
+        self._lookups = ProcessLocal(_Lookups)
+        self._current: Credentials | None = None
+
+    @abc.abstractmethod
+    def _ask_the_source(self) -> Credentials:
+        """Keeps nothing for the next time, which may be in a fork. Raises `LookupFailed`."""
+
+    def current(self, deadline: Deadline | None = None) -> Credentials:
+        credentials, now = self._current, time.time()
+        if credentials is None or now >= credentials.usable_until:
+            return self._wait_for_newer(credentials, deadline or Deadline(CLIENT_TIMEOUT))
+        if now >= credentials.refresh_at:
+            self._start_lookup(credentials)
+        return credentials
+
+    def replace(self, rejected: Credentials, deadline: Deadline) -> bool:
+        """Look again, since the server refused `rejected`. Says whether there are other keys."""
+        if self._current is rejected:
+            sleep(rejected.found_at + _SECONDS_BETWEEN_FORCED_LOOKUPS - time.time(), deadline)
+        if self._current is rejected:
+            self._wait_for_newer(rejected, deadline)
+        return not self.current(deadline).same_secret(rejected)
+
+    def _wait_for_newer(self, old: Credentials | None, deadline: Deadline) -> Credentials:
+        cause, policy, unclear_from = "no answer", TRANSIENT, 0.0
+
+        def attempt() -> Credentials:
+            nonlocal cause, policy, unclear_from
+            lookup, left_at_start = self._start_lookup(old), deadline.left()
+            while not lookup.wait(deadline.allot(SLICE)):
+                check_cancelled()
+                if deadline.left() <= 0:
+                    raise CredentialsError(cause)
+                lookup = self._start_lookup(old)  # the same one, unless that has hung
+            if (failure := lookup.error) is None and self._current:
+                return self._current
+            if not isinstance(failure, LookupFailed):  # a signal cut it short, in the main thread
+                failure = LookupFailed(failure or InterruptedError(), UNCLEAR)
+            cause, policy = printable(str(failure).strip()), failure.policy
+            if old and policy is not TRANSIENT:
+                # A source that has worked before gets the benefit of the doubt for a few tries. An
+                # instance's role gets it for good, since its failures all read "no credentials".
+                policy = TRANSIENT if old.source == "iam-role" else UNCLEAR
+            elif policy is UNCLEAR:
+                unclear_from = unclear_from or left_at_start
+                policy = PERMANENT if unclear_from - deadline.left() > _UNCLEAR_SECONDS else policy
+            raise CredentialsError(f"no usable credentials: {cause}") from failure.error
+
+        def log(error: Exception, failures: int, pause: float) -> float:
+            _log.info("retrying the credential lookup: %s", cause)
+            return pause
+
+        try:
+            return retry(
+                attempt,
+                lambda error: policy if isinstance(error, CredentialsError) else PERMANENT,
+                deadline,
+                log,
+            )
+        except CredentialsError:
+            if policy is PERMANENT or deadline.left() > 0:
+                raise
+        raise NoProgressError(f"no credentials in time: {cause}")
+
+    def _start_lookup(self, old: Credentials | None) -> Task[None]:
+        lookups = self._lookups.get()
+        return lookups.lock.run(lambda: lookups.join_or_start(lambda: self._renew(old)))
+
+    def _renew(self, old: Credentials | None) -> None:
+        try:
+            self._slot.lock()
+            newest = self._slot.read()
+            if newest is None or newest == old or time.time() >= newest.refresh_at:
+                newest = self._look_up(newest or old)
+                self._slot.write(newest)
+            self._current = newest
+        finally:
+            self._slot.unlock()
+
+    def _look_up(self, old: Credentials | None) -> Credentials:
+        try:
+            return self._ask_the_source()
+        except LookupFailed as error:
+            now = time.time()
+            if old is None or not old.refresh_at <= now < old.usable_until:
+                raise
+            _log.warning("keeping credentials that failed to refresh: %s", printable(str(error)))
+            return old._replace(refresh_at=now + min((old.usable_until - now) / 2, 30))
