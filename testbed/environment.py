@@ -7,12 +7,21 @@ import socket
 ACCESS_KEY = "dummy-access-key"
 SECRET_KEY = "dummy-secret-key"
 DEAD_ENDPOINT = "http://127.0.0.1:9"
+AZURE_ACCOUNT, AZURE_KEY = "testaccount", "ZHVtbXktYXp1cmUta2V5"
+_PREFIXES = (
+    *("AWS_", "S3_", "SAFECLIENT_", "GOOGLE_", "GCE_", "CLOUDSDK_", "API_ENDPOINT_"),
+    *("AZURE_", "IDENTITY_", "MSI_", "HF_", "HUGGING_FACE_"),
+)
+
+
+def azure_connection_string(endpoint, secret=f"AccountKey={AZURE_KEY}"):
+    return f"AccountName={AZURE_ACCOUNT};{secret};BlobEndpoint={endpoint}/{AZURE_ACCOUNT}"
 
 
 def isolate(endpoint=DEAD_ENDPOINT, certificates=None):
-    """Swap this process's AWS and proxy settings for dummy ones that point at `endpoint`."""
+    """Swap this process's cloud and proxy settings for dummy ones. S3's point at `endpoint`."""
     for name in list(os.environ):
-        if name.startswith(("AWS_", "S3_", "SAFECLIENT_")) or name.lower().endswith("_proxy"):
+        if name.startswith(_PREFIXES) or name.lower().endswith("_proxy"):
             del os.environ[name]
     os.environ.update(
         AWS_ACCESS_KEY_ID=ACCESS_KEY,
@@ -23,6 +32,18 @@ def isolate(endpoint=DEAD_ENDPOINT, certificates=None):
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
         BOTO_CONFIG=os.devnull,
+        STORAGE_EMULATOR_HOST=DEAD_ENDPOINT,
+        NO_GCE_CHECK="true",
+        GCE_METADATA_HOST=DEAD_ENDPOINT.removeprefix("http://"),
+        GCE_METADATA_IP=DEAD_ENDPOINT.removeprefix("http://"),
+        CLOUDSDK_CONFIG=os.devnull,
+        AZURE_STORAGE_CONNECTION_STRING=azure_connection_string(DEAD_ENDPOINT),
+        AZURE_TOKEN_CREDENTIALS="EnvironmentCredential",  # of the chain, only this is tried
+        HF_ENDPOINT=DEAD_ENDPOINT,
+        HF_TOKEN_PATH=os.devnull,
+        HF_HUB_OFFLINE="1",
+        HF_HUB_DISABLE_TELEMETRY="1",
+        HF_UPDATE_DOWNLOAD_COUNTS="0",
         GLOO_SOCKET_IFNAME="lo",
     )
     if certificates:

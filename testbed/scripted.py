@@ -86,14 +86,16 @@ class ScriptedS3(http.server.ThreadingHTTPServer):
     def handle_error(self, request, client_address):
         pass  # clients hang up in mid-reply on purpose
 
+    def reply_to(self, request):
+        if request.method not in {"GET", "HEAD"} or "uploads" in request.query:
+            return self.writes.answer(request)
+        if "tagging" in request.query:
+            return Reply.xml("Tagging", "<TagSet/>")
+        return self._list(request) if "list-type" in request.query else self._read(request)
+
     def answer(self, request):
         self.requests.append(request)
-        if request.method not in {"GET", "HEAD"} or "uploads" in request.query:
-            reply = self.writes.answer(request)
-        elif "tagging" in request.query:
-            reply = Reply.xml("Tagging", "<TagSet/>")
-        else:
-            reply = self._list(request) if "list-type" in request.query else self._read(request)
+        reply = self.reply_to(request)
         faults = list(self._standing)
         with contextlib.suppress(IndexError):
             faults.append(self._queued.popleft())
@@ -114,8 +116,10 @@ class ScriptedS3(http.server.ThreadingHTTPServer):
         if request.headers.get("If-None-Match") == stored.etag:
             return Reply(304, headers)
         size = len(stored.data)
-        if wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("Range", "")):
-            first, last = int(wanted[1]), min(int(wanted[2] or size), size - 1)
+        if wanted := re.fullmatch(r"bytes=(\d*)-(\d*)", request.headers.get("Range", "")):
+            first, last = max(size - int(wanted[2] or 0), 0), size - 1
+            if wanted[1]:
+                first, last = int(wanted[1]), min(int(wanted[2] or size), size - 1)
             if first >= size:
                 return Reply.error(416, "InvalidRange")
             headers["Content-Range"] = f"bytes {first}-{last}/{size}"

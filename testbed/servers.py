@@ -2,9 +2,11 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
+import typing
 import uuid
 from pathlib import Path
 
@@ -22,8 +24,10 @@ def find_minio():
     return shutil.which("minio") or shutil.which("minio", path=_INSTALLED_BY_MAKE)
 
 
-class Server:
-    """A server process that keeps its data in `folder`. `client` is a plain boto3 client of it."""
+class Process:
+    """A server process that keeps its data in `folder`."""
+
+    variables: typing.ClassVar = {}
 
     def __init__(self, folder, certificates=None):
         self.folder = Path(folder)
@@ -31,36 +35,25 @@ class Server:
         self.certificates = certificates
         self.port = reserve_port()
         self.endpoint = f"{'https' if certificates else 'http'}://127.0.0.1:{self.port}"
-        self.client = boto3.Session(ACCESS_KEY, SECRET_KEY, region_name="us-east-1").client(
-            "s3",
-            endpoint_url=self.endpoint,
-            verify=certificates.ca if certificates else None,
-            config=botocore.config.Config(retries={"total_max_attempts": 1}, proxies={}),
-        )
 
     def command(self):
         raise NotImplementedError
 
+    def is_ready(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
     def start(self):
-        log = self.folder / "server.log"
-        environment = os.environ | {
-            "MINIO_ROOT_USER": ACCESS_KEY,
-            "MINIO_ROOT_PASSWORD": SECRET_KEY,
-            "MINIO_BROWSER": "off",
-            "MINIO_UPDATE": "off",
-            "MINIO_KMS_SECRET_KEY": f"{KMS_KEY}:{'A' * 43}=",
-        }
+        log, environment = self.folder / "server.log", os.environ | self.variables
         with log.open("ab") as output:
             self.process = subprocess.Popen(
                 self.command(), stdout=output, stderr=output, env=environment
             )
         deadline = time.monotonic() + 90
         while self.process.poll() is None and time.monotonic() < deadline:
-            try:
-                self.client.list_buckets()
+            if self.is_ready():
                 return self
-            except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
-                time.sleep(0.1)
+            time.sleep(0.1)
         self.stop()
         raise RuntimeError(f"{type(self).__name__} did not start:\n{log.read_text()[-2000:]}")
 
@@ -73,6 +66,33 @@ class Server:
 
     def __exit__(self, *exception):
         self.stop()
+
+
+class Server(Process):
+    """Of S3. `client` is a plain boto3 client of it."""
+
+    variables: typing.ClassVar = {
+        "MINIO_ROOT_USER": ACCESS_KEY,
+        "MINIO_ROOT_PASSWORD": SECRET_KEY,
+        "MINIO_BROWSER": "off",
+        "MINIO_UPDATE": "off",
+        "MINIO_KMS_SECRET_KEY": f"{KMS_KEY}:{'A' * 43}=",
+    }
+
+    def __init__(self, folder, certificates=None):
+        super().__init__(folder, certificates)
+        self.client = boto3.Session(ACCESS_KEY, SECRET_KEY, region_name="us-east-1").client(
+            "s3",
+            endpoint_url=self.endpoint,
+            verify=certificates.ca if certificates else None,
+            config=botocore.config.Config(retries={"total_max_attempts": 1}, proxies={}),
+        )
+
+    def is_ready(self):
+        try:
+            return bool(self.client.list_buckets())
+        except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
+            return False
 
     def new_bucket(self, name=None):
         name = name or f"b-{uuid.uuid4().hex[:12]}"

@@ -11,6 +11,8 @@ import pytest
 import safeclient
 from testbed import environment
 from testbed.credential_sources import CredentialServer
+from testbed.emulators import Azurite, FakeGcs, Nginx
+from testbed.hub import ScriptedHub
 from testbed.scripted import ScriptedS3
 from testbed.servers import Minio, Moto, find_minio
 from testbed.tls import Certificates
@@ -95,6 +97,74 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tls_server(tmp_path_factory, certificates):
     with RealServer(tmp_path_factory.mktemp("s3-tls"), certificates) as running:
+        yield running
+
+
+def emulated(kind, folders, certificates=None):
+    if not kind.program():
+        pytest.skip(f"needs {kind.__name__}: put {kind.needs} on PATH, and run `make emulators`")
+    with kind(folders.mktemp(kind.__name__), certificates) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def azurite(tmp_path_factory):
+    yield from emulated(Azurite, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def tls_azurite(tmp_path_factory, certificates):
+    yield from emulated(Azurite, tmp_path_factory, certificates)
+
+
+@pytest.fixture(scope="session")
+def fake_gcs(tmp_path_factory):
+    yield from emulated(FakeGcs, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def nginx(tmp_path_factory):
+    yield from emulated(Nginx, tmp_path_factory)
+
+
+@pytest.fixture
+def set_variables(monkeypatch):
+    return lambda variables: [monkeypatch.setenv(*pair) for pair in variables.items()]
+
+
+@pytest.fixture
+def az_root(azurite, set_variables):
+    """The URL of a new container, whose account becomes the default one."""
+    set_variables(azurite.settings())
+    return azurite.new_root()
+
+
+@pytest.fixture
+def gs_root(fake_gcs, set_variables):
+    set_variables(fake_gcs.settings())
+    return fake_gcs.new_root()
+
+
+@pytest.fixture
+def s3_root(bucket):
+    return bucket.url()
+
+
+@pytest.fixture
+def local_root(tmp_path):
+    return f"{tmp_path}/store/"
+
+
+@pytest.fixture(params=["s3", "gs", "az", "local"])
+def root(request):
+    """An empty place in each store that can be written to."""
+    return request.getfixturevalue(f"{request.param}_root")
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with ScriptedS3() as storage, ScriptedHub(storage) as running:
+        monkeypatch.setenv("HF_ENDPOINT", running.endpoint)
         yield running
 
 

@@ -9,6 +9,8 @@ import safeclient
 ROOT = Path(__file__).parents[1]
 DISTRIBUTIONS = {
     "typing_extensions": "typing-extensions",
+    "azure": "azure-identity",
+    "google": "google-auth",
     "streaming": "mosaicml-streaming",
     "zlib_ng": "zlib-ng",
 }

@@ -1,4 +1,4 @@
-"""Safe, bounded and fast S3 for PyTorch training."""
+"""Safe, bounded and fast cloud storage for PyTorch training."""
 
 import concurrent.futures.thread  # noqa: F401  # boto3 needs it, and it cannot be imported at exit
 from typing import TYPE_CHECKING
@@ -25,6 +25,7 @@ from safeclient._os.lazy_import import lazy_names as _lazy_names
 _MODULES = {
     "Cache": "_cache.cache",
     "CacheStats": "_cache.stats",
+    "Fetcher": "_fetcher.any_store",
     "FetcherStats": "_request.metrics",
     "ObjectInfo": "_backends.base",
     "S3Fetcher": "_fetcher.s3",
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from safeclient._boto.registry import get_session
     from safeclient._cache.cache import Cache
     from safeclient._cache.stats import CacheStats
+    from safeclient._fetcher.any_store import Fetcher
     from safeclient._fetcher.s3 import S3Fetcher, download_file
     from safeclient._request.metrics import FetcherStats
     from safeclient._shared_list.shared_list import SharedList
@@ -58,6 +60,7 @@ __all__ = [
     "CacheError",
     "CacheStats",
     "CredentialsError",
+    "Fetcher",
     "FetcherStats",
     "IntegrityError",
     "InvalidArgumentError",

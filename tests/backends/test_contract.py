@@ -1,42 +1,37 @@
 """What every backend has to do, tried through the code that lies above the seam."""
 
+import functools
 import itertools
 import logging
 import os
+import pickle
 
 import pytest
 
 import safeclient
 from safeclient._backends.base import NotModified
-from safeclient._backends.local import LocalBackend
-from safeclient._fetcher.base import BaseFetcher, requests_of
+from safeclient._fetcher.base import requests_of
 from safeclient._transfer import download
+from tests.backends.stores import READABLE, WRITABLE, make_store
 from tests.data import noise
-from tests.processes import in_child, in_threads
+from tests.processes import in_child, in_children, in_threads
 
 DATA = noise(950_000)
 
 
-class Store:
-    def __init__(self, backend, root):
-        self.backend, self.root, self.fetcher = backend, root, BaseFetcher(backend)
-
-    def put(self, name, data):
-        self.fetcher.put(self.root + name, data)
-        return self.root + name
+@pytest.fixture(params=WRITABLE)
+def store(request, small_parts):
+    return make_store(request, request.param)
 
 
-@pytest.fixture(params=["s3", "s3 through botocore", "local"])
-def store(request, tmp_path, small_parts):
-    if request.param == "local":
-        return Store(LocalBackend(), f"{tmp_path}/store/")
-    root = request.getfixturevalue("bucket").url()
-    return Store(requests_of(safeclient.S3Fetcher(direct=request.param == "s3")).backend, root)
+@pytest.fixture(params=READABLE)
+def source(request, small_parts):
+    return make_store(request, request.param)
 
 
 @pytest.mark.parametrize("size", [0, 1, 70_000, len(DATA)])
-def test_every_way_of_reading_gives_what_was_stored(store, tmp_path, size):
-    url, fetcher = store.put("a/b c#é", DATA[:size]), store.fetcher
+def test_every_way_of_reading_gives_what_was_stored(source, tmp_path, size):
+    url, fetcher = source.put("a/b c#é", DATA[:size]), source.fetcher
     fetcher.download_file(url, tmp_path / "copy")
     with fetcher.open(url) as file:
         read = [fetcher.get(url), *fetcher.get_many([url]), file.read()]
@@ -45,34 +40,36 @@ def test_every_way_of_reading_gives_what_was_stored(store, tmp_path, size):
 
 
 @pytest.mark.parametrize("size", [0, 10])
-def test_a_range_is_a_slice(store, size):
-    url, ends = store.put("key", data := DATA[:size]), [None, 0, 3, 10, 99, -4, -99]
+def test_a_range_is_a_slice(source, size):
+    url, ends = source.put("key", data := DATA[:size]), [None, 0, 3, 10, 99, -4, -99]
     pairs = list(itertools.product(ends, ends))
     expected = [data[start:end] for start, end in pairs]
-    assert [store.fetcher.get(url, *pair) for pair in pairs] == expected
-    assert store.fetcher.get_ranges(url, pairs) == expected
+    assert [source.fetcher.get(url, *pair) for pair in pairs] == expected
+    assert source.fetcher.get_ranges(url, pairs) == expected
 
 
-def test_distant_ranges_come_in_the_order_asked_for(store):
+def test_distant_ranges_come_in_the_order_asked_for(source):
     pairs = [(900_000, None), (5, 9), (2_000_000, 2_000_009), (0, 7)]
-    assert store.fetcher.get_ranges(store.put("key", DATA), pairs) == [DATA[a:b] for a, b in pairs]
+    assert source.fetcher.get_ranges(source.put("key", DATA), pairs) == [
+        DATA[a:b] for a, b in pairs
+    ]
 
 
-def test_a_missing_object_is_named(store, tmp_path):
-    url, fetcher = store.root + "absent", store.fetcher
+def test_a_missing_object_is_named(source, tmp_path):
+    url, fetcher = source.root + "absent", source.fetcher
     for read in fetcher.get, fetcher.open, fetcher.stat, lambda url: fetcher.get(url, 5, 5):
         with pytest.raises(safeclient.NotFoundError, match="absent") as raised:
             read(url)
         assert raised.value.url == url
 
 
-def test_the_version_changes_with_the_bytes(store):
-    context = requests_of(store.fetcher).context_for(store.put("key", b"first"))
+def test_the_version_changes_with_the_bytes(source):
+    context = requests_of(source.fetcher).context_for(source.put("key", b"first"))
     _, first = download.read(context)
     assert first.can_be_pinned
     with pytest.raises(NotModified):
         download.read(context, unless=first.etag)
-    store.put("key", b"other")
+    source.put("key", b"other")
     assert download.read(context, unless=first.etag)[0] == b"other"
     with pytest.raises(safeclient.ObjectChangedError):
         download.read_once(context, 1, 3, first)
@@ -119,7 +116,11 @@ def test_a_file_that_ends_in_an_exception_stores_nothing(store, tmp_path):
 
 @pytest.mark.minio
 @pytest.mark.parametrize("size", [0, 5 * 2**20 + 1])
-def test_one_of_those_who_race_to_create_wins(store, size):
+@pytest.mark.parametrize("kind", WRITABLE)
+def test_one_of_those_who_race_to_create_wins(request, kind, size):
+    # fake-gcs-server forgets the condition of a resumable upload.
+    store = make_store(request, kind, relayed=kind == "gs")
+
     def create():
         try:
             with store.fetcher.open(store.root + "key", "wb", overwrite=False) as file:
@@ -165,7 +166,7 @@ def test_delete_takes_one_or_many_and_exists_agrees(store):
 
 
 def test_every_change_keeps_the_cache_true(store, tmp_path):
-    fetcher = BaseFetcher(store.backend, cache=safeclient.Cache(tmp_path / "cache", "10mb"))
+    fetcher = store.new_fetcher(cache=safeclient.Cache(tmp_path / "cache", "10mb"))
     url, other = store.put("key", b"first"), store.put("other", b"copied")
     with fetcher.open(url, "wb") as file:
         file.write(b"written")
@@ -181,7 +182,7 @@ def test_every_change_keeps_the_cache_true(store, tmp_path):
 
 
 def test_the_cache_serves_it_and_an_upload_drops_the_copy(store, tmp_path):
-    fetcher = BaseFetcher(store.backend, cache=safeclient.Cache(tmp_path / "cache", "10mb"))
+    fetcher = store.new_fetcher(cache=safeclient.Cache(tmp_path / "cache", "10mb"))
     url, other = store.put("key", b"first"), store.put("other", b"other")
     assert [fetcher.get(url), fetcher.get(other)] == [b"first", b"other"]
     with fetcher.local_path(url) as path:
@@ -191,23 +192,62 @@ def test_the_cache_serves_it_and_an_upload_drops_the_copy(store, tmp_path):
     assert fetcher.get(url) == b"second"
 
 
-def test_threads_and_forks_share_it(store):
-    url = store.put("key", DATA)
-    assert in_threads(4, lambda: store.fetcher.get(url) == DATA) == [True] * 4
-    assert in_child(lambda: store.fetcher.get(url) == DATA)
+def test_threads_and_forks_share_it(source):
+    url = source.put("key", DATA)
+    assert in_threads(4, lambda: source.fetcher.get(url) == DATA) == [True] * 4
+    assert in_children(3, lambda: in_child(source.fetcher.get, url) == DATA) == [True] * 3
+    assert pickle.loads(pickle.dumps(source.fetcher)).get(url) == source.fetcher.get(url) == DATA
 
 
-def test_each_request_is_counted_and_logged(store, caplog):
-    url = store.put("key", DATA)
-    before = store.fetcher.stats().requests
+@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.long)])
+def test_a_spawned_child_reads_from_the_same_place(source, method, monkeypatch):
+    read = functools.partial(source.fetcher.get, source.put("key", DATA))
+    for name in "AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST", "HF_ENDPOINT":
+        monkeypatch.setenv(name, "http://127.0.0.1:9")
+    assert in_child(read, method=method) == DATA
+
+
+@pytest.mark.parametrize("name", ["table.parquet", "unknown"])
+def test_a_files_last_bytes_cost_one_small_request(source, name):
+    url, fetcher = source.put(name, DATA), source.new_fetcher()
+    with fetcher.open(url) as file:
+        for count in 8, 60_000:
+            file.seek(-count, os.SEEK_END)
+            assert file.read() == DATA[-count:]
+    more = {"az": 1, "hf": 1}.get(source.kind, 0)  # no suffix ranges, and a redirect
+    assert fetcher.stats().requests <= 1 + more * (1 + (source.kind == "az"))
+    assert fetcher.stats().bytes <= (1 + more) * 2**16 + 8
+
+
+def test_blocks_that_were_read_come_from_the_cache(source, tmp_path):
+    url, data = source.put("key", DATA * 6), DATA * 6
+
+    def epoch():
+        fetcher = source.new_fetcher(cache=safeclient.Cache(tmp_path / "cache", "20mb"))
+        with fetcher.open(url, cache_blocks=True) as file:
+            for start, count in [(len(data) - 8, 8), (3_000_000, 1_200_000), (0, 10)]:
+                file.seek(start)
+                assert file.read(count) == data[start : start + count]
+        return fetcher.stats()
+
+    assert 2**20 < epoch().bytes < len(data)
+    again = in_child(epoch)
+    assert (again.bytes, again.requests) == (0, 1 + (source.kind == "hf"))
+    source.put("key", data := data[::-1])
+    assert epoch().bytes > 2**20
+
+
+def test_each_request_is_counted_and_logged(source, caplog):
+    url = source.put("key", DATA)
+    before = source.fetcher.stats().requests
     with caplog.at_level(logging.DEBUG, "safeclient"):
-        store.fetcher.get(url)
+        source.fetcher.get(url)
     lines = [record.getMessage() for record in caplog.records if record.name == "safeclient"]
-    assert len(lines) == store.fetcher.stats().requests - before >= 10
+    assert len(lines) == source.fetcher.stats().requests - before >= 10
     assert all(url in line and "dummy" not in line for line in lines)
 
 
-@pytest.mark.parametrize("url", ["", "gs://bucket/key", None, 5])
+@pytest.mark.parametrize("url", ["", "ftp://host/key", "gs:/bucket/key", None, 5])
 def test_a_foreign_url_is_refused(store, url):
     with pytest.raises(safeclient.InvalidArgumentError):
         store.fetcher.get(url)

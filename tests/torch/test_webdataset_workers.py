@@ -51,7 +51,7 @@ def test_a_pipeline_built_inside_a_worker_reads_through_us(scripted, tmp_path, m
 
 
 def look_around():
-    handler = multiprocessing.current_process()._config["safeclient"]
+    handler = multiprocessing.current_process()._config["safeclient webdataset"]
     return {"torch", "webdataset"} & set(sys.modules), handler("s3://bucket/key").read()
 
 

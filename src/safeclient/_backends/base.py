@@ -7,10 +7,10 @@ contract that each one has to pass.
 import abc
 import dataclasses
 import datetime
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, Protocol
 
-from safeclient._errors import SafeClientError
+from safeclient._errors import AlreadyExistsError, InvalidArgumentError, SafeClientError
 from safeclient._request.checksums import Checksum
 from safeclient._request.context import RequestContext
 from safeclient._request.response import Body
@@ -41,14 +41,20 @@ class Version(NamedTuple):
     modified: str = ""  # as in HTTP
     checksum: Checksum | None = None  # of the whole object
     encoding: str | None = None  # to be accepted, for the server to send the stored bytes
+    has_ranges: bool = True
+    headers: Mapping[str, str] | None = None  # of the reply that told all this
 
     @property
     def can_be_pinned(self) -> bool:
         return bool(self.etag) and not self.etag.startswith("W/")
 
+    @property
+    def can_be_split(self) -> bool:
+        return self.has_ranges and self.can_be_pinned
+
 
 class RangeRequest(NamedTuple):
-    start: int = 0
+    start: int = 0  # from the end if negative. The reply may then start at 0 instead
     end: int | None = None
     version: Version | None = None  # the only one that is wanted
     unless: str | None = None  # an ETag that is not wanted
@@ -100,6 +106,17 @@ class Backend(abc.ABC):
     """What messages call this kind of store."""
     name: str
     """What messages call this server."""
+    credentials_source = "none"
+    """For `safeclient doctor`."""
+    is_read_only = False
+    can_copy = True
+    """Whether the store copies an object by itself, whole or not at all."""
+    always_has_ranges = has_suffix_ranges = True
+    ranges_bring_checksums = True
+    """Or else only a request for the whole object does."""
+
+    def backend_for(self, url: Any) -> "Backend":
+        return self
 
     @abc.abstractmethod
     def parse(self, url: str, as_prefix: bool = False) -> Any:
@@ -117,7 +134,10 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def list(
-        self, new_context: Callable[[], "Context"], recursive: bool = True
+        self,
+        new_context: Callable[[], "Context"],
+        recursive: bool = True,
+        page_size: int | None = None,
     ) -> Iterator[ObjectInfo]:
         """Every object whose URL starts with the context's, or else one level with its folders."""
 
@@ -128,15 +148,21 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def new_upload(self, new_context: Callable[[], "Context"], options: WriteOptions) -> Upload: ...
 
-    @abc.abstractmethod
-    def abort_uploads(self, new_context: Callable[[], "Context"]) -> None:
-        """Remove what dead writers of this object have left."""
+    def abort_uploads(self, new_context: Callable[[], "Context"]) -> None:  # noqa: B027
+        """Remove what dead writers of this object have left, unless the store does."""
 
-    @abc.abstractmethod
     def copy(
         self, source: "Context", new_context: Callable[[], "Context"], options: WriteOptions
     ) -> None:
-        """One version of the source, whole or not at all."""
+        """One version of the source, whole or not at all. Only where it `can_copy`."""
+        raise NotImplementedError
+
+    def metadata_in(self, headers: Mapping[str, str]) -> dict[str, str]:
+        """What a copy through the client keeps."""
+        return {}
+
+    def remove_folder(self, prefix: Any) -> None:  # noqa: B027
+        """If it is empty, and the store has folders of their own."""
 
     @abc.abstractmethod
     def delete(self, contexts: Sequence["Context"]) -> Iterable[SafeClientError]:
@@ -149,4 +175,20 @@ class Backend(abc.ABC):
         """Do once, with no request, what each forked worker would do again."""
 
 
+class Router(Protocol):
+    def backend_for(self, url: Any) -> Backend:
+        """The one whose `parse` takes the URL, or says what is wrong with it."""
+
+
 Context = RequestContext[Backend]
+
+
+def refuse_to_write(context: Context) -> NoReturn:
+    raise context.error(InvalidArgumentError, f"{context.backend.kind} is only read from")
+
+
+def already_exists(context: Context, refusal: SafeClientError | None = None) -> SafeClientError:
+    error = context.error(AlreadyExistsError, "it exists already, and overwrite is False")
+    if refusal:
+        error.status, error.code = refusal.status, refusal.code
+    return error

@@ -40,7 +40,10 @@ class HttpBackend(Backend):
 
     @abc.abstractmethod
     def checksum_in(self, headers: Mapping[str, str]) -> Checksum | None:
-        """That of the whole object, in a reply that holds all of it."""
+        """That of the whole object, in a reply that holds all of it or where ranges bring one."""
+
+    def etag_in(self, headers: Mapping[str, str]) -> str:
+        return headers.get("etag", "").strip()
 
     def open_range(
         self, context: Context, request: RangeRequest, stall_timeout: float
@@ -49,17 +52,18 @@ class HttpBackend(Backend):
         ranged = asks_for_range = bool(request.start or request.end is not None or request.version)
         encoding = request.version.encoding if request.version else None
         unsized: Version | None = None  # from a reply that gave no length
+        first = request.start if self.has_suffix_ranges else max(request.start, 0)
         while True:
-            response = self.get(context, _headers(request, ranged, encoding), stall_timeout)
+            response = self.get(context, headers_for(request, ranged, encoding), stall_timeout)
             headers, found = response.headers, None
-            etag = headers.get("etag", "").strip()
+            etag = self.etag_in(headers)
             try:
-                if response.status == 304 and request.unless and not request.version:
+                if is_unwanted(request, response.status, etag):
                     raise NotModified
                 if response.status == 416:
-                    _check_refusal(context, request, headers, ranged)
-                    if request.start or unsized:
-                        etag = unsized.etag if unsized and not request.start else ""
+                    check_refusal(context, request, headers, ranged)
+                    if request.start > 0 or unsized:
+                        etag = unsized.etag if unsized and request.start <= 0 else ""
                         return RangeResponse(Version(0, etag), 0, 0, None)
                     ranged = False  # empty, and only a plain GET tells its ETag
                 elif not etag and not any(name.startswith(self.own_headers) for name in headers):
@@ -68,33 +72,42 @@ class HttpBackend(Backend):
                     )
                 elif not (request.version or encoding) and _seems_unzipped(headers, ranged):
                     encoding, unsized, ranged = "gzip", None, asks_for_range
-                elif (span := _span(response, request.start, ranged or bool(unsized))) is None:
+                elif (span := span_in(response, first, ranged or bool(unsized))) is None:
                     unsized, ranged = Version(0, etag, "", self.checksum_in(headers)), True
                 else:
                     start, end, size = span
-                    checksum = self.checksum_in(headers) if end - start == size else None
+                    is_told = end - start == size or self.ranges_bring_checksums
+                    checksum = self.checksum_in(headers) if is_told else None
                     if unsized and unsized.etag == etag:
                         checksum = unsized.checksum
                     modified = headers.get("last-modified", "")
-                    version = Version(size, etag, modified, checksum, encoding)
+                    version = Version(size, etag, modified, checksum, encoding, True, headers)
                     return (found := RangeResponse(version, start, end, response))
             finally:
                 if not found:
                     response.close()
 
 
-def _headers(request: RangeRequest, ranged: bool, encoding: str | None) -> Headers:
+def headers_for(request: RangeRequest, ranged: bool, encoding: str | None) -> Headers:
     headers: Headers = ()
     if request.version:
         headers = (("if-match", request.version.etag),)
     elif request.unless:
         headers = (("if-none-match", request.unless),)
-    if ranged:
+    if ranged and request.start < 0:
+        headers += (("range", f"bytes={request.start}"),)
+    elif ranged:
         last = "" if request.end is None else request.end - 1
         headers += (("range", f"bytes={request.start}-{last}"),)
     if encoding:
         headers += (("accept-encoding", encoding),)
     return headers
+
+
+def is_unwanted(request: RangeRequest, status: int, etag: str) -> bool:
+    """Not every server heeds the condition."""
+    is_same = status == 304 or (status != 416 and etag == request.unless)
+    return is_same and bool(request.unless) and not request.version
 
 
 def _seems_unzipped(headers: Mapping[str, str], ranged: bool) -> bool:
@@ -105,7 +118,7 @@ def _seems_unzipped(headers: Mapping[str, str], ranged: bool) -> bool:
     return ranged and "content-length" not in headers and "content-range" not in headers
 
 
-def _span(response: Response, start: int, must_tell: bool) -> tuple[int, int, int] | None:
+def span_in(response: Response, start: int, must_tell: bool) -> tuple[int, int, int] | None:
     """The body's start and end, and the object's size. None if only a range would tell."""
     text = response.headers.get("content-length", "").strip()
     length = int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None
@@ -114,15 +127,21 @@ def _span(response: Response, start: int, must_tell: bool) -> tuple[int, int, in
         if length is None and must_tell:
             raise InvalidResponse("it does not say how long the object is")
         return None if length is None else (0, length, length)
+    end = max(start, 0)
+    if length == 0 and (start < 0 or content_range == f"bytes {end}-{end - 1}/{end}"):
+        return end, end, end  # in place of 416, for a range that starts where the object ends
     if response.status == 304 or not (match := _CONTENT_RANGE.fullmatch(content_range)):
         raise InvalidResponse(f"HTTP {response.status} with the range {content_range!r}")
     first, end, size = int(match[1]), int(match[2]) + 1, int(match[3])
-    if not start == first < end <= size or length not in {None, end - first}:
+    if not (start if start >= 0 else max(size + start, 0)) == first < end <= size or length not in {
+        None,
+        end - first,
+    }:
         raise InvalidResponse(f"asked from byte {start}, it has {text} bytes of {match[0]!r}")
     return first, end, size
 
 
-def _check_refusal(
+def check_refusal(
     context: Context, request: RangeRequest, headers: Mapping[str, str], ranged: bool
 ) -> None:
     """416 says that the object ends at or before the range's start."""
@@ -130,5 +149,5 @@ def _check_refusal(
         why = "the object was replaced by a shorter one while it was being read"
         raise context.error(ObjectChangedError, why)
     stated = _SIZE_IN_REFUSAL.match(headers.get("content-range", ""))
-    if not ranged or (stated and int(stated[1]) > request.start):
+    if not ranged or (stated and int(stated[1]) > request.start >= 0):
         raise InvalidResponse("it refuses a range that it should serve")

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import email.utils
+import errno
 import functools
 import io
 import mmap
@@ -30,8 +31,10 @@ from safeclient._backends.file_source import file_etag, file_source, is_still, r
 from safeclient._errors import (
     AlreadyExistsError,
     InvalidArgumentError,
+    NotFoundError,
     ObjectChangedError,
     SafeClientError,
+    TransferError,
     from_os_error,
     raise_if_interrupt,
     suppress,
@@ -48,6 +51,10 @@ _PIECE = 2**20
 
 class LocalBackend(Backend):
     kind, name = "a file system", "this machine"
+
+    def __init__(self, as_store: bool = False) -> None:
+        """`as_store`, a folder's path names a missing object, as a prefix does in a bucket."""
+        self._as_store = as_store
 
     def parse(self, url: str, as_prefix: bool = False) -> str:
         path = check_path("the source", url)
@@ -70,14 +77,22 @@ class LocalBackend(Backend):
     ) -> RangeResponse:
         context.metrics.requested()
         context.log_request("OPEN", (), f"from byte {request.start}", time.monotonic())
-        body = _FileBody(context, request)
+        try:
+            body = _FileBody(context, request)
+        except TransferError as error:
+            if self._as_store and error.errno in {errno.EISDIR, errno.ENOTDIR}:
+                raise context.error(NotFoundError, "there is no file of that name") from None
+            raise
         if request.unless == body.version.etag and not request.version:
             body.close()
             raise NotModified
-        return RangeResponse(body.version, request.start, body.end, body)
+        return RangeResponse(body.version, body.start, body.end, body)
 
     def list(
-        self, new_context: Callable[[], Context], recursive: bool = True
+        self,
+        new_context: Callable[[], Context],
+        recursive: bool = True,
+        page_size: int | None = None,
     ) -> Iterator[ObjectInfo]:
         folder, start = os.path.split(new_context().url)
         return _walk(folder, start, recursive)
@@ -96,6 +111,10 @@ class LocalBackend(Backend):
     ) -> None:
         with file_source(source.url) as opened:
             self.put(new_context(), opened, options)
+
+    def remove_folder(self, prefix: str) -> None:
+        with suppress(OSError):
+            os.rmdir(prefix)
 
     def delete(self, contexts: Sequence[Context]) -> Iterator[SafeClientError]:
         for context in contexts:
@@ -132,6 +151,7 @@ class _StagedFile(Upload):
 
     def commit(self) -> None:
         with self._restated(), self._cleanup:
+            os.fsync(self._file.fileno())  # or a power cut could leave the name and no bytes
             self._file.close()
             try:
                 (os.replace if self._overwrite else os.link)(self._file.name, self._context.url)
@@ -154,7 +174,7 @@ def _store(upload: Upload, source: UploadSource) -> None:
 
 class _FileBody:
     def __init__(self, context: Context, request: RangeRequest) -> None:
-        self._context, self._position = context, request.start
+        self._context = context
         try:
             # Without O_NONBLOCK, a pipe would wait for a writer.
             self._file = io.FileIO(context.url, opener=lambda p, f: os.open(p, f | os.O_NONBLOCK))
@@ -172,6 +192,8 @@ class _FileBody:
         self.version = Version(size, file_etag(status), modified)
         if request.version and is_still(request.version, status):
             self.version, size = request.version, request.version.size
+        self.start = request.start if request.start >= 0 else max(size + request.start, 0)
+        self._position = self.start
         self.end = size if request.end is None else min(request.end, size)
 
     def read(self, stall: Deadline) -> bytes:

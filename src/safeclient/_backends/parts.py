@@ -51,11 +51,11 @@ class PartsInFlight:
     def raise_if_failed(self) -> None:
         check_cancelled()
         if self._window.scope.cancelled:
-            self._wait()
+            self.wait()
 
     def commit(self) -> None:
         try:
-            self._wait()
+            self.wait()
             self._upload.commit()
             at_exit.pending.get().discard(self.abort)
         except BaseException:
@@ -81,7 +81,7 @@ class PartsInFlight:
             raise_if_interrupt(error)
             _log.warning("an unfinished upload's parts stay on the server: %s", str(error))
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
         if self._beginning.join().error:
             self._beginning.result()
         self._window.results()

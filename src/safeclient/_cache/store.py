@@ -1,5 +1,6 @@
 """The cache as its users see it: read, pin and prefetch by name. Safe in any thread or process."""
 
+import copy
 import functools
 import math
 import time
@@ -14,7 +15,7 @@ from safeclient._cache.eviction import Evictor
 from safeclient._cache.layout import Layout, charge
 from safeclient._cache.ledger.file import BRIEF_WAIT, Ledger, LockUnavailableError
 from safeclient._cache.ledger.transaction import SpaceShortfall, Transaction
-from safeclient._cache.origin import Origin
+from safeclient._cache.origin import Origin, Readable
 from safeclient._cache.policy import PrefetchOptions
 from safeclient._errors import CacheError, NoSpaceError, raise_if_interrupt, suppress
 from safeclient._os.fork import ProcessLocal, current_process
@@ -32,6 +33,7 @@ class Store:
         self, directory: str, limit: int, lru: bool = False, revalidate_after: float | None = None
     ) -> None:
         self.arguments = directory, limit, lru, revalidate_after
+        self.revalidate_after = revalidate_after
         self.layout = layout = Layout(directory)
         self._max_age = math.inf if revalidate_after is None else revalidate_after
         self._ledger = ProcessLocal(lambda: Ledger(layout, limit, lru))
@@ -41,6 +43,12 @@ class Store:
     @property
     def ledger(self) -> Ledger:
         return self._ledger.get()
+
+    def with_max_age(self, seconds: float) -> "Store":
+        """The same store, for names that are revalidated by a rule of their own."""
+        other = copy.copy(self)
+        other._max_age = seconds  # noqa: SLF001
+        return other
 
     def peek(self, name: str) -> bytes | None:
         """The cached bytes; or None, counting nothing, if absent or due for revalidation."""
@@ -68,7 +76,7 @@ class Store:
             file.count_hit(entry, tick, entries)
         return found
 
-    def get(self, name: str, origin: Origin, timeout: float) -> bytes:
+    def get(self, name: str, origin: Readable, timeout: float) -> bytes:
         """The object's bytes, downloaded once for all who ask. Uncached if it cannot be kept."""
         lookup = self._lookup(name, timeout)
         data, is_counted = lookup.run(lambda: self._read_through(lookup, origin))
@@ -81,7 +89,7 @@ class Store:
                 lookup.transact(lambda txn: txn.count_miss(uncached=True))
         return data
 
-    def _read_through(self, lookup: Lookup, origin: Origin) -> tuple[bytes | None, bool]:
+    def _read_through(self, lookup: Lookup, origin: Readable) -> tuple[bytes | None, bool]:
         """The bytes if it got them, and whether they are in the cache. The origin's errors pass."""
         while True:
             try:
@@ -109,6 +117,12 @@ class Store:
     def pin(self, name: str, origin: Origin, timeout: float, admit: Admit | None = None) -> Pin:
         """A file with exactly the object's bytes, which stays until the `with` block ends."""
         return Pin(lambda: self._lookup(name, timeout, admit), origin, self._shrink_if_over_limit)
+
+    def has(self, name: str) -> bool:
+        """Takes no lock, and counts nothing."""
+        with suppress(OSError):
+            return bool(self.ledger.open(BRIEF_WAIT).lockless_lookup(digest_of(name))[0])
+        return False
 
     def forget(self, name: str) -> None:
         """Stop serving an object that has been replaced."""

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from safeclient._backends.s3.url import parse_url
+from safeclient._backends.stores import shown
 from safeclient._cache import maintenance
 from safeclient._cache.cache import Cache, resolve_directory, store_of
 from safeclient._cache.layout import Layout
@@ -20,7 +20,7 @@ from safeclient._cache.store import Store
 from safeclient._cache.warm import Warmer
 from safeclient._cli.batch import Batch
 from safeclient._cli.connection import add_connection_arguments, fetcher_from
-from safeclient._cli.url_file import read_urls
+from safeclient._cli.url_file import parse_url, read_urls
 from safeclient._errors import (
     CacheError,
     CredentialsError,
@@ -29,6 +29,7 @@ from safeclient._errors import (
     NotFoundError,
 )
 from safeclient._fetcher.base import requests_of
+from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._os.thread_pool import MOST_THREADS
 from safeclient._util.sizes import format_size
@@ -51,9 +52,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parsers[name].set_defaults(action=action)
     parsers["info"].add_argument("--json", action="store_true", help="print cache.stats() as JSON")
     warm = parsers["warm"]
-    warm.add_argument("source", metavar="SOURCE", help="an s3:// prefix, or a file of URLs")
+    warm.add_argument("source", metavar="SOURCE", help="a prefix in any store, or a file of URLs")
     warm.add_argument("--limit", metavar="SIZE", help="like 50gb (default: the folder's limit)")
     warm.add_argument("--concurrency", type=int, default=32, metavar="N", help="(default: 32)")
+    warm.add_argument(
+        "--ignore-signatures", action="store_true", help="for a job whose Fetcher does the same"
+    )
     add_connection_arguments(warm)
 
 
@@ -125,18 +129,18 @@ def _clear(arguments: argparse.Namespace) -> int:
 def _warm(arguments: argparse.Namespace) -> int:
     if not 1 <= arguments.concurrency <= MOST_THREADS:
         raise InvalidArgumentError(f"--concurrency must be from 1 to {MOST_THREADS}")
-    source = arguments.source
+    source, fetcher = arguments.source, fetcher_from(arguments)
+    requests = requests_of(fetcher)
     # Read to its end first, so that a bad line is reported before anything is downloaded.
-    listed = None if "://" in source else dict.fromkeys(map(str, map(parse_url, read_urls(source))))
-    prefix = "" if listed else str(parse_url(source, as_prefix=True))
+    listed = None if "://" in source else _distinct(source, requests)
+    prefix = "" if listed else str(parse_url(requests, source, as_prefix=True))
     limit = _limit_of(arguments.directory) if arguments.limit is None else arguments.limit
-    fetcher = fetcher_from(arguments)
     warmer = Warmer(store_of(Cache(arguments.directory, limit, "lru")))
 
     def add(url: str) -> None:
         if not warmer.is_full:
-            origin = requests_of(fetcher).origin(url)
-            warmer.add(origin.name, origin, requests_of(fetcher).timeout)
+            origin = requests.origin(url)
+            warmer.add(origin.name, origin, requests.timeout)
 
     with _progress() as progress:
         bar = progress.add_task("Warming", total=len(listed) if listed else None)
@@ -145,12 +149,16 @@ def _warm(arguments: argparse.Namespace) -> int:
         for _ in batch.run(add, urls, arguments.concurrency):
             progress.update(bar, completed=batch.succeeded + batch.failed + 1)
     if not batch.succeeded + batch.failed:
-        raise NotFoundError(f"there are no objects in {source}")
+        raise NotFoundError(f"there are no objects in {shown(source)}")
     count, size = warmer.kept()
     full = " Stopped there, since the cache is full." if warmer.is_full else ""
     failed = f" {batch.failed:,} failed." if batch.failed else ""
     print(f"Cached {_objects(count)}, {format_size(size)}.{full}{failed}")
     return 1 if batch.failed else 0
+
+
+def _distinct(path: str, requests: Requests) -> list[str]:
+    return list({requests.origin(url).name: url for url in read_urls(path, requests)}.values())
 
 
 def _under(prefix: str, fetcher: S3Fetcher) -> Iterable[str]:

@@ -1,14 +1,14 @@
-"""The flags that say how to reach S3, shared by the commands that do."""
+"""The flags that say how to reach a store, shared by the commands that do."""
 
 import argparse
 
 from safeclient._cache.cache import Cache
-from safeclient._fetcher.s3 import S3Fetcher
+from safeclient._fetcher.any_store import Fetcher
 
 
 def add_connection_arguments(parser: argparse.ArgumentParser, timeout: float = 60) -> None:
-    group = parser.add_argument_group("connection (by default, as boto3 would connect)")
-    group.add_argument("--endpoint-url", metavar="URL", help="a server other than AWS")
+    group = parser.add_argument_group("connection (by default, as each store's own tools would)")
+    group.add_argument("--endpoint-url", metavar="URL", help="an S3 server other than AWS")
     group.add_argument("--profile", help="an AWS profile")
     group.add_argument("--region")
     group.add_argument("--anonymous", action="store_true", help="send no credentials")
@@ -22,13 +22,14 @@ def add_connection_arguments(parser: argparse.ArgumentParser, timeout: float = 6
     )
 
 
-def fetcher_from(arguments: argparse.Namespace, cache: Cache | None = None) -> S3Fetcher:
-    return S3Fetcher(
+def fetcher_from(arguments: argparse.Namespace, cache: Cache | None = None) -> Fetcher:
+    return Fetcher(
         endpoint_url=arguments.endpoint_url,
         profile=arguments.profile,
         region=arguments.region,
         anonymous=arguments.anonymous,
         requester_pays=arguments.requester_pays,
         timeout=arguments.timeout,
+        ignore_signatures=getattr(arguments, "ignore_signatures", False),
         cache=cache,
     )

@@ -9,11 +9,14 @@ from pathlib import Path
 import botocore.utils
 
 from safeclient._backends.s3.endpoint import Endpoint
-from safeclient._backends.s3.url import S3Url, parse_url
+from safeclient._backends.s3.url import S3Url, is_s3
+from safeclient._backends.stores import is_web
 from safeclient._cache.cache import resolve_directory
 from safeclient._cli import machine
 from safeclient._cli.connection import add_connection_arguments, fetcher_from
+from safeclient._cli.url_file import parse_url
 from safeclient._errors import InvalidArgumentError, SafeClientError
+from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.s3 import S3Fetcher, endpoint_of
 from safeclient._os.wait import Deadline
 from safeclient._util.sizes import format_size
@@ -111,7 +114,17 @@ def _check_machine(folder: Path | None, timeout: float) -> list[str]:
 
 
 def _check_url(arguments: argparse.Namespace) -> None:
-    url, fetcher = parse_url(arguments.url, as_prefix=True), fetcher_from(arguments)
+    fetcher = fetcher_from(arguments)
+    url = parse_url(requests_of(fetcher), arguments.url, as_prefix=True)
+    if is_s3(arguments.url):
+        return _check_s3(arguments, fetcher, url)
+    backend = requests_of(fetcher).backend_for(arguments.url)
+    _show("Store", f"{backend.kind}, at {backend.name}")
+    _show("Credentials", backend.credentials_source)
+    _try_reading(fetcher, arguments.url if is_web(arguments.url) else str(url))
+
+
+def _check_s3(arguments: argparse.Namespace, fetcher: S3Fetcher, url: S3Url) -> None:
     endpoint = endpoint_of(fetcher)
     settings, client = endpoint.settings, endpoint.client(url.bucket)
     _show("Endpoint", client.meta.endpoint_url)
@@ -131,7 +144,7 @@ def _check_url(arguments: argparse.Namespace) -> None:
             if credentials
             else "none (anonymous)",
         )
-        _try_reading(fetcher, url)
+        _try_reading(fetcher, str(url))
     except SafeClientError as error:
         advice = next(text for sign, text in _ADVICE.items() if re.search(sign, str(error)))
         if settings.anonymous and "HTTP 403" in str(error):
@@ -157,9 +170,8 @@ def _get_path(endpoint: Endpoint, url: S3Url, endpoint_url: str) -> str:
     return "botocore, which this kind of bucket or signature needs"
 
 
-def _try_reading(fetcher: S3Fetcher, url: S3Url) -> None:
-    target = str(url)
-    if not url.key or url.key.endswith("/"):
+def _try_reading(fetcher: S3Fetcher, target: str) -> None:
+    if target.endswith("/") and not is_web(target):
         first = next((info for info in fetcher.list(target) if not info.url.endswith("/")), None)
         _show("List", f"ok, starting with {first.url}" if first else "ok, but nothing is there")
         if first is None:
@@ -169,4 +181,4 @@ def _try_reading(fetcher: S3Fetcher, url: S3Url) -> None:
     with fetcher.open(target) as file:
         milliseconds = (time.monotonic() - started) * 1000
         size = format_size(file.seek(0, 2))
-    _show("Read", f"ok, the object has {size} and its start came in {milliseconds:.0f} ms")
+    _show("Read", f"ok, the object has {size} and its first bytes came in {milliseconds:.0f} ms")

@@ -6,14 +6,15 @@ import itertools
 import os
 import shutil
 import sys
+import urllib.parse
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from safeclient._backends.s3.url import is_s3, parse_url
+from safeclient._backends.stores import is_web, scheme_of, shown
 from safeclient._cli.connection import add_connection_arguments, fetcher_from
 from safeclient._cli.copying import copy_all
-from safeclient._cli.url_file import read_urls
+from safeclient._cli.url_file import parse_url, read_urls
 from safeclient._errors import (
     AccessDeniedError,
     InvalidArgumentError,
@@ -21,6 +22,7 @@ from safeclient._errors import (
     SafeClientError,
 )
 from safeclient._fetcher.base import requests_of
+from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._transfer import download
 
@@ -55,6 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _to_standard_output(fetcher: S3Fetcher, url: str) -> int:
+    parse_url(requests_of(fetcher), url)
     with fetcher.open(url) as file:
         shutil.copyfileobj(file, sys.stdout.buffer)
     return 0
@@ -66,24 +69,26 @@ def _check_is_a_folder(target: Path) -> None:
 
 
 def _plan(fetcher: S3Fetcher, source: str, destination: str) -> Iterator[_Copy]:
-    target = Path(destination)
-    if not is_s3(source) and os.path.exists(source):
+    target, requests = Path(destination), requests_of(fetcher)
+    if not scheme_of(source) and os.path.exists(source):
         _check_is_a_folder(target)
-        urls = [parse_url(url) for url in dict.fromkeys(read_urls(source))]
-        return (_Copy(str(url), target, _file_name(f"{url.bucket}/{url.key}")) for url in urls)
-    url = parse_url(source, as_prefix=True)
+        return _from_a_list(requests, source, target)
+    url = str(parse_url(requests, source, as_prefix=True))
     missing: SafeClientError = NotFoundError(f"there are no objects under {url}")
-    names_an_object = bool(url.key) and not url.key.endswith("/")
+    names_an_object = not url.endswith("/") or is_web(source)
     if names_an_object:
         try:
             size = fetcher.stat(source).size
         except NotFoundError as error:
-            missing, url = error, url._replace(key=f"{url.key}/")
+            if is_web(source):
+                raise
+            missing, url = error, f"{url}/"
         else:
             if target.is_dir() or destination.endswith("/"):
-                return iter([_Copy(source, target, _file_name(url.key.rpartition("/")[2]), size)])
+                name = _name_of(requests, source).rpartition("/")[2]
+                return iter([_Copy(source, target, name, size)])
             return iter([_Copy(source, target.parent, target.name, size)])
-    files = (info for info in fetcher.list(str(url)) if info.size or not info.url.endswith("/"))
+    files = (info for info in fetcher.list(url) if info.size or not info.url.endswith("/"))
     try:
         first = next(files, None)
     except (AccessDeniedError, NotFoundError):
@@ -94,14 +99,32 @@ def _plan(fetcher: S3Fetcher, source: str, destination: str) -> Iterator[_Copy]:
         raise missing
     _check_is_a_folder(target)
     return (
-        _Copy(info.url, target, _file_name(info.url.removeprefix(str(url))), info.size)
+        _Copy(info.url, target, _file_name(info.url.removeprefix(url)), info.size)
         for info in itertools.chain([first], files)
     )
 
 
+def _from_a_list(requests: Requests, path: str, target: Path) -> Iterator[_Copy]:
+    by_name: dict[str, str] = {}
+    for url in read_urls(path, requests):
+        other = by_name.setdefault(name := _name_of(requests, url), url)
+        if requests.origin(other).name != requests.origin(url).name:
+            raise InvalidArgumentError(
+                f"{shown(other)} and {shown(url)} would both be saved as {name}"
+            )
+    return (_Copy(url, target, name) for name, url in by_name.items())
+
+
+def _name_of(requests: Requests, url: str) -> str:
+    """The bucket or host, and the key or path."""
+    text = str(requests.parse(url))
+    name = text.partition("://")[2] or text.lstrip("/")
+    return _file_name(urllib.parse.unquote(name.removesuffix("?...")) if is_web(url) else name)
+
+
 def _file_name(key: str) -> str:
     """The key's own UTF-8 bytes, whatever the locale."""
-    return os.fsdecode(key.encode())
+    return os.fsdecode(key.encode(errors="surrogateescape"))
 
 
 def _path_inside(copy: _Copy) -> Path:
@@ -112,7 +135,7 @@ def _path_inside(copy: _Copy) -> Path:
         why = f"a link leads out of {copy.folder}"
     else:
         return path
-    raise InvalidArgumentError(f"skipped {copy.url}: {why}")
+    raise InvalidArgumentError(f"skipped {shown(copy.url)}: {why}")
 
 
 def _copy(fetcher: S3Fetcher, copy: _Copy, on_progress: Callable[[int], object]) -> int:

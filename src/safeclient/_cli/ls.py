@@ -4,9 +4,10 @@ import argparse
 import json
 
 from safeclient._backends.base import ObjectInfo
-from safeclient._backends.s3.url import parse_url
 from safeclient._cli.connection import add_connection_arguments, fetcher_from
+from safeclient._cli.url_file import parse_url
 from safeclient._errors import NotFoundError
+from safeclient._fetcher.base import requests_of
 from safeclient._util.sizes import format_size
 from safeclient._util.text import printable
 
@@ -19,22 +20,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    fetcher, url = fetcher_from(arguments), parse_url(arguments.url, as_prefix=True)
+    fetcher = fetcher_from(arguments)
+    url = parse_url(requests_of(fetcher), arguments.url, as_prefix=True)
     show = _as_json if arguments.json else _as_text
     for prefix in dict.fromkeys([str(url).removesuffix("/") + "/", str(url)]):
         info = None
         for info in fetcher.list(prefix, arguments.recursive):
             print(show(info))
-        if info or not url.key:
+        if info or getattr(url, "key", None) == "":  # an empty bucket is no error
             return 0
     raise NotFoundError(f"there are no objects under {url}")
 
 
 def _as_text(info: ObjectInfo) -> str:
-    if not info.modified:
+    if not info.modified and info.url.endswith("/"):
         return f"{'folder':>30}  {printable(info.url)}"
-    time = f"{info.modified.astimezone():%Y-%m-%d %H:%M:%S}"
-    return f"{time} {format_size(info.size):>10}  {printable(info.url)}"
+    time = f"{info.modified.astimezone():%Y-%m-%d %H:%M:%S}" if info.modified else ""
+    return f"{time:19} {format_size(info.size):>10}  {printable(info.url)}"
 
 
 def _as_json(info: ObjectInfo) -> str:

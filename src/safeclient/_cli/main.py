@@ -17,8 +17,8 @@ _COMMANDS = {
     "probe": "watch a job and say whether it leaks",
     "report": "render probe recordings, merging those of several nodes",
     "cache": "inspect, fill, check or empty a cache folder",
-    "get": "copy an object or a prefix from S3",
-    "put": "copy a file or a folder to S3",
+    "get": "copy an object or a prefix from any store",
+    "put": "copy a file or a folder to a store",
     "ls": "list the objects and folders under a prefix",
     "doctor": "check this machine, try a read of a URL, and explain each failure",
 }
@@ -27,7 +27,7 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
-        prog="safeclient", description="Safe, bounded and fast S3 for PyTorch training."
+        prog="safeclient", description="Safe, bounded and fast cloud storage for PyTorch training."
     )
     parser.add_argument("--version", action="version", version=version("safeclient"))
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -10,17 +10,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from safeclient._backends.base import WriteOptions
+from safeclient._backends.base import WriteOptions, refuse_to_write
 from safeclient._backends.file_source import file_source
-from safeclient._backends.s3.url import is_s3, parse_url
+from safeclient._backends.stores import scheme_of
 from safeclient._cache.cache import open_keeping_limit, resolve_directory
 from safeclient._cli.cache import existing_cache
 from safeclient._cli.connection import add_connection_arguments, fetcher_from
 from safeclient._cli.copying import Progress, copy_all
+from safeclient._cli.url_file import parse_url
 from safeclient._errors import InvalidArgumentError, NotFoundError, from_os_error, suppress
-from safeclient._fetcher.base import writes_of
+from safeclient._fetcher.base import requests_of, writes_of
 from safeclient._fetcher.options import ObjectOptions
 from safeclient._fetcher.writes import Writes
+from safeclient._transfer.writer import ObjectWriter
 
 
 class _Copy(NamedTuple):
@@ -59,7 +61,7 @@ def _pair(text: str) -> tuple[str, str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if is_s3(arguments.source):
+    if scheme_of(arguments.source):
         raise InvalidArgumentError("put takes the local file or folder first, and then the URL")
     cache = None
     if arguments.cache_dir:
@@ -69,17 +71,17 @@ def run(arguments: argparse.Namespace) -> int:
     given = {name: getattr(arguments, name) for name in ObjectOptions.__annotations__}
     given |= {"tags": dict(arguments.tags), "metadata": dict(arguments.metadata)}
     options = (writes := writes_of(fetcher)).options(given, overwrite)
+    url = str(parse_url(requests_of(fetcher), arguments.url, as_prefix=True))
+    if (context := requests_of(fetcher).contexts(url, as_prefix=True)()).backend.is_read_only:
+        refuse_to_write(context)
     if arguments.source == "-":
-        with writes.open(arguments.url, options, None) as file:
+        with writes.open(url, options, None, ObjectWriter) as file:
             shutil.copyfileobj(sys.stdin.buffer, file)
         return 0
-    return copy_all(
-        functools.partial(_copy, writes, options), _plan(arguments.source, arguments.url)
-    )
+    return copy_all(functools.partial(_copy, writes, options), _plan(arguments.source, url))
 
 
-def _plan(source: str, destination: str) -> Iterator[_Copy]:
-    url = str(parse_url(destination, as_prefix=True))
+def _plan(source: str, url: str) -> Iterator[_Copy]:
     if not os.path.isdir(source):
         return iter([_file(source, url + _key(Path(source).name) * url.endswith("/"))])
     copies = _walk(source, url.removesuffix("/") + "/", frozenset())

@@ -1,4 +1,4 @@
-"""A backend and a cache put together, as the methods that users call."""
+"""Backends and a cache put together, as the methods that users call."""
 
 import contextlib
 import email.utils
@@ -9,9 +9,10 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from safeclient._backends.base import Backend, ObjectInfo, WriteOptions
+from safeclient._backends.base import ObjectInfo, Router, WriteOptions
 from safeclient._backends.file_source import file_source
 from safeclient._cache.cache import Cache, store_of
+from safeclient._cache.store import Store
 from safeclient._errors import (
     AccessDeniedError,
     InvalidArgumentError,
@@ -21,6 +22,7 @@ from safeclient._errors import (
     releasing_frames,
     suppress,
 )
+from safeclient._fetcher.cached_blocks import CachedBlocks
 from safeclient._fetcher.options import ObjectOptions, combined
 from safeclient._fetcher.origin import BackendOrigin
 from safeclient._fetcher.requests import Requests
@@ -31,7 +33,8 @@ from safeclient._os.window import Window, fetch_in_order
 from safeclient._request.metrics import FetcherStats
 from safeclient._request.source import UploadSource
 from safeclient._transfer import download
-from safeclient._transfer.file import ObjectReader
+from safeclient._transfer.blocks import Blocks
+from safeclient._transfer.file import BUFFER_SIZE, ObjectReader
 from safeclient._transfer.range_reader import current_version
 from safeclient._transfer.ranges import Slice, read_slices
 from safeclient._transfer.writer import ObjectWriter
@@ -58,17 +61,33 @@ def writes_of(fetcher: "BaseFetcher") -> Writes:
     return fetcher._writes  # noqa: SLF001
 
 
+def reader_of(fetcher: "BaseFetcher", url: str, cache_blocks: bool) -> ObjectReader:
+    new_context = requests_of(fetcher).contexts(url)
+    if not check_flag("cache_blocks", cache_blocks):
+        return ObjectReader(Blocks(new_context))
+    return ObjectReader(CachedBlocks(new_context, needed_store(fetcher, "cache_blocks")))
+
+
+def needed_store(fetcher: "BaseFetcher", user: str) -> Store:
+    if fetcher.cache is None:
+        raise InvalidArgumentError(
+            f"{user} needs a cache: {type(fetcher).__name__}"
+            "(cache=safeclient.Cache(directory, limit))"
+        )
+    return store_of(fetcher.cache)
+
+
 class BaseFetcher:
     """Safe to share between threads, to fork, and to call from a signal handler."""
 
     def __init__(
         self,
-        backend: Backend,
+        router: Router,
         timeout: float = 60,
         cache: Cache | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._request_factory, self._backend = Requests(backend, timeout), backend
+        self._request_factory = Requests(router, timeout)
         self._cache, self._cache_store = cache, store_of(cache) if cache else None
         defaults = combined(WriteOptions(), options or {})
         self._writes = Writes(self._request_factory, self._cache_store, defaults)
@@ -138,16 +157,13 @@ class BaseFetcher:
 
     def local_path(self, url: str) -> contextlib.AbstractContextManager[Path]:
         """The object as a file in the cache, which is not evicted inside the `with` block."""
-        if self._cache_store is None:
-            raise InvalidArgumentError(
-                f"local_path needs a cache: {type(self).__name__}"
-                "(cache=safeclient.Cache(directory, limit))"
-            )
-        origin = self._request_factory.origin(url)
-        return self._cache_store.pin(origin.name, origin, self._request_factory.timeout)
+        store, origin = needed_store(self, "local_path"), self._request_factory.origin(url)
+        return store.pin(origin.name, origin, self._request_factory.timeout)
 
     @overload
-    def open(self, url: str, mode: Literal["rb"] = ...) -> io.BufferedReader: ...
+    def open(
+        self, url: str, mode: Literal["rb"] = ..., *, cache_blocks: bool = ...
+    ) -> io.BufferedReader: ...
 
     @overload
     def open(
@@ -167,25 +183,28 @@ class BaseFetcher:
         url: str,
         mode: str = "rb",
         *,
+        cache_blocks: bool = False,
         overwrite: bool = True,
         part_size: int | str | None = None,
         **options: "Unpack[ObjectOptions]",
     ) -> io.BufferedReader | ObjectWriter:
-        """A binary file. The cache is not used.
+        """A binary file. It uses the cache only with `cache_blocks`, for what is read of it.
 
         With "rb" it is seekable and reads ahead. If the object is replaced, later reads raise
         `ObjectChangedError`. With "wb" the object is stored on a clean close, and only then.
         """
         if mode in ("wb", "xb"):
+            if cache_blocks:
+                raise InvalidArgumentError("cache_blocks is for reading")
             chosen = self._writes.options(options, mode == "wb" and overwrite)
-            return self._writes.open(url, chosen, part_size)
+            return self._writes.open(url, chosen, part_size, ObjectWriter)
         if mode != "rb":
             raise InvalidArgumentError(
                 f"mode must be 'rb', 'wb' or 'xb', not {mode!r}; for text, use io.TextIOWrapper"
             )
         if options or part_size or not overwrite:
             raise InvalidArgumentError("these arguments are for writing: pass the mode 'wb'")
-        return io.BufferedReader(ObjectReader(self._request_factory.contexts(url)), 64 * 1024)
+        return io.BufferedReader(reader_of(self, url, cache_blocks), BUFFER_SIZE)
 
     @releasing_frames
     @shielded
@@ -240,7 +259,7 @@ class BaseFetcher:
     ) -> None:
         """Store a file, whole or not at all."""
         path, chosen = check_path("local", local), self._writes.options(options, overwrite)
-        self._backend.parse(url)
+        self._request_factory.parse(url)
         with file_source(path) as source:
             self._writes.upload(url, source, chosen)
 
@@ -254,7 +273,7 @@ class BaseFetcher:
         overwrite: bool = True,
         **options: "Unpack[ObjectOptions]",
     ) -> None:
-        """Have the server copy an object, with its content type, metadata and tags."""
+        """Copy an object with its content type, metadata and tags: on the server, if it can."""
         self._writes.copy(source, destination, self._writes.options(options, overwrite))
 
     @releasing_frames
@@ -272,22 +291,23 @@ class BaseFetcher:
         return self._request_factory.metrics.get().stats()
 
     def _read(self, url: str) -> bytes:
-        parsed = self._backend.parse(url)
+        requests = self._request_factory
+        parsed = (backend := requests.backend_for(url)).parse(url)
         if self._cache_store is None:
-            return download.read(self._request_factory.context(parsed))[0]
-        name = self._backend.cache_name(parsed)
+            return download.read(requests.context(backend, parsed))[0]
+        name = backend.cache_name(parsed)
         if (data := self._cache_store.peek(name)) is not None:
             return data
-        origin = BackendOrigin(self._request_factory.context(parsed))
-        return self._cache_store.get(name, origin, self._request_factory.timeout)
+        origin = BackendOrigin(requests.context(backend, parsed))
+        return self._cache_store.get(name, origin, requests.timeout)
 
     def _read_slices(self, url: str, ranges: Iterable[Slice]) -> list[bytes]:
-        parsed, slices = self._backend.parse(url), [_checked(each) for each in ranges]
+        context, slices = self._request_factory.context_for(url), [*map(_checked, ranges)]
         if not slices:
             return []
-        name = self._backend.cache_name(parsed)
+        name = context.backend.cache_name(context.url)
         cached = self._cache_store and self._cache_store.peek_slices(name, slices)
-        return cached or read_slices(self._request_factory.context(parsed), slices)
+        return cached or read_slices(context, slices)
 
     # Last, since it hides the built-in from the annotations below it.
     def list(self, prefix: str, recursive: bool = True) -> Iterator[ObjectInfo]:
@@ -296,7 +316,7 @@ class BaseFetcher:
         Without `recursive` it stops at the next "/", and a folder comes as one URL that ends in it.
         """
         new_context = self._request_factory.contexts(prefix, as_prefix=True)
-        return self._backend.list(new_context, check_flag("recursive", recursive))
+        return new_context().backend.list(new_context, check_flag("recursive", recursive))
 
 
 def _outcomes(

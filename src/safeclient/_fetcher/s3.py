@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from safeclient._auth.credentials import Credentials, cleaned
+from safeclient._backends.base import Router
 from safeclient._backends.local import LocalBackend
 from safeclient._backends.s3.backend import S3Backend
 from safeclient._backends.s3.endpoint import Endpoint, shared_endpoint
@@ -48,6 +49,7 @@ class S3Fetcher(BaseFetcher):
         aws_access_key_id: str | None = None,
         aws_secret_access_key: str | None = None,
         aws_session_token: str | None = None,
+        addressing_style: str | None = None,
         cache_namespace: str | None = None,
         content_type: str | None = None,
         storage_class: str | None = None,
@@ -66,6 +68,7 @@ class S3Fetcher(BaseFetcher):
             _explicit_credentials(aws_access_key_id, aws_secret_access_key, aws_session_token),
             check_flag("direct", direct),
             cache_namespace=_namespace(cache_namespace),
+            addressing_style=_addressing_style(addressing_style),
         )
         if given.keys and given.anonymous:
             raise InvalidArgumentError("pass keys or anonymous=True, not both")
@@ -90,7 +93,11 @@ class S3Fetcher(BaseFetcher):
         # A pickle gives a dict, or None if it is older than that field.
         settings = dataclasses.replace(settings, environment=Environment.of(settings.environment))
         self._endpoint = shared_endpoint(settings, environment_digest())
-        super().__init__(S3Backend(self._endpoint), timeout, cache, options)
+        self._s3 = S3Backend(self._endpoint)
+        BaseFetcher.__init__(self, self._router(), timeout, cache, options)
+
+    def _router(self) -> Router:
+        return self._s3
 
     def __getstate__(self) -> dict[str, Any]:
         settings = self._endpoint.settings
@@ -100,7 +107,7 @@ class S3Fetcher(BaseFetcher):
             name: getattr(self._writes.defaults, name) for name in ObjectOptions.__annotations__
         }
         return {
-            "version": 3,
+            "version": 4,
             "settings": plain,
             "timeout": timeout,
             "cache": self._cache,
@@ -117,7 +124,7 @@ class S3Fetcher(BaseFetcher):
         self._connect(settings, state["timeout"], state["cache"], state.get("options"))
 
     def __repr__(self) -> str:
-        return f"<S3Fetcher for {self._backend.name}>"
+        return f"<S3Fetcher for {self._s3.name}>"
 
     def download_file(self, remote: AnyPath, local: AnyPath, timeout: float | None = None) -> None:
         """Save an object, a local file or a `file://` URL as `local`: whole, or not at all.
@@ -143,6 +150,12 @@ def _explicit_credentials(
     if access_key or secret_key or token:
         raise InvalidArgumentError("pass both aws_access_key_id and aws_secret_access_key")
     return None
+
+
+def _addressing_style(style: Any) -> str | None:
+    if (chosen := str(style or "").strip().lower()) not in {"", "auto", "path", "virtual"}:
+        raise InvalidArgumentError("addressing_style must be 'auto', 'path' or 'virtual'")
+    return chosen or None
 
 
 def _namespace(name: Any) -> str | None:

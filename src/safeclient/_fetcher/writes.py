@@ -4,9 +4,15 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
-from safeclient._backends.base import DELETES_AT_ONCE, PART_SIZES, WriteOptions
+from safeclient._backends.base import (
+    DELETES_AT_ONCE,
+    PART_SIZES,
+    Backend,
+    WriteOptions,
+    refuse_to_write,
+)
 from safeclient._cache.store import Store
 from safeclient._errors import (
     InvalidArgumentError,
@@ -14,15 +20,19 @@ from safeclient._errors import (
     TransferError,
     raise_if_interrupt,
 )
+from safeclient._fetcher.cached_blocks import first_block_name
 from safeclient._fetcher.options import combined
 from safeclient._fetcher.requests import Requests
 from safeclient._os.window import Window, fetch_in_order
 from safeclient._request.source import UploadSource
 from safeclient._transfer import download, upload
+from safeclient._transfer.copy import copy_through
 from safeclient._transfer.stream import UploadStream
 from safeclient._transfer.upload import refuse_a_folder
 from safeclient._transfer.writer import ObjectWriter
 from safeclient._util.sizes import format_size, parse_size
+
+W = TypeVar("W", bound=ObjectWriter)
 
 _BULK_DELETES_AT_ONCE = 4
 _FAILURES_SHOWN = 20
@@ -30,7 +40,7 @@ _FAILURES_SHOWN = 20
 
 class Writes:
     def __init__(self, requests: Requests, cache: Store | None, defaults: WriteOptions) -> None:
-        self._requests, self._backend, self._cache = requests, requests.backend, cache
+        self._requests, self._cache = requests, cache
         self.defaults = defaults
 
     def options(self, given: Mapping[str, Any], overwrite: bool = True) -> WriteOptions:
@@ -45,43 +55,54 @@ class Writes:
         options: WriteOptions,
         on_progress: Callable[[int], object] | None = None,
     ) -> None:
-        context = self._requests.context(self._backend.parse(url))
-        if source.size and url.endswith("/"):
+        context = self._requests.context_for(url)
+        if source.size:
             refuse_a_folder(context)
         if source.size >= upload.ONE_REQUEST_SIZE:
             new_context = self._requests.contexts(url)
             return self._changing(
                 [url], upload.upload_in_parts, new_context, source, options, on_progress
             )
-        self._changing([url], self._backend.put, context, source, options)
+        self._changing([url], context.backend.put, context, source, options)
         if on_progress:
             on_progress(source.size)
 
-    def open(self, url: str, options: WriteOptions, part_size: int | str | None) -> ObjectWriter:
+    def open(
+        self, url: str, options: WriteOptions, part_size: int | str | None, kind: type[W]
+    ) -> W:
         size = None if part_size is None else parse_size(part_size, "part_size")
         if size is not None and not PART_SIZES[0] <= size <= PART_SIZES[1]:
             least, most = map(format_size, PART_SIZES)
             raise InvalidArgumentError(f"part_size must be from {least} to {most}: {part_size!r}")
         stream = UploadStream(self._requests.contexts(url), options, size)
         committing = functools.partial(self._changing, [url])
-        return ObjectWriter(str(self._backend.parse(url)), stream, committing)
+        return kind(str(self._requests.parse(url)), stream, committing)
 
     def copy(self, source: str, destination: str, options: WriteOptions) -> None:
-        origin, new_context = (
-            self._requests.context_for(source),
-            self._requests.contexts(destination),
-        )
-        if not source.endswith("/"):
+        old_context, new_context = map(self._requests.contexts, (source, destination))
+        origin, backend = old_context(), new_context().backend
+        if not str(source).endswith("/"):
             refuse_a_folder(new_context())
-        attempt = functools.partial(self._backend.copy, origin, new_context, options)
+        if backend.is_read_only:
+            refuse_to_write(new_context())
+        if backend is origin.backend and backend.can_copy:
+            attempt = functools.partial(backend.copy, origin, new_context, options)
+        else:
+            attempt = functools.partial(copy_through, old_context, new_context, options)
         self._changing([destination], download.starting_over, origin, attempt)
 
     def delete(self, urls: Iterable[str]) -> None:
         # All are checked first, so that a typo does not leave the work half done.
-        left = dict.fromkeys(str(self._backend.parse(url)) for url in urls)
-        total, pending = len(left), iter(list(left))
+        by_backend: dict[Backend, dict[str, None]] = {}
+        for url in urls:
+            if (backend := self._requests.backend_for(url)).is_read_only:
+                refuse_to_write(self._requests.context_for(url))
+            by_backend.setdefault(backend, {})[str(backend.parse(url))] = None
+        groups = [list(group) for group in by_backend.values()]
+        left = dict.fromkeys(itertools.chain(*groups))
+        total, step = len(left), DELETES_AT_ONCE
         failures: dict[str, SafeClientError] = {}
-        batches = iter(lambda: list(itertools.islice(pending, DELETES_AT_ONCE)), [])
+        batches = (each[at : at + step] for each in groups for at in range(0, len(each), step))
         window = Window(self._delete_batch, _BULK_DELETES_AT_ONCE)
         tasks = fetch_in_order(window, batches, _BULK_DELETES_AT_ONCE, wait_at_close=True)
         try:
@@ -99,14 +120,17 @@ class Writes:
 
     def forget(self, url: str) -> None:
         if self._cache:
-            self._cache.forget(self._backend.cache_name(self._backend.parse(url)))
+            backend = self._requests.backend_for(url)
+            self._cache.forget(name := backend.cache_name(backend.parse(url)))
+            if self._cache.has(first_block_name(name)):
+                self._cache.forget(first_block_name(name))
 
     def _delete_batch(self, urls: list[str]) -> tuple[list[str], list[SafeClientError]]:
         contexts, errors = (
             [self._requests.context_for(url) for url in urls],
             list[SafeClientError](),
         )
-        self._changing(urls, lambda: errors.extend(self._backend.delete(contexts)))
+        self._changing(urls, lambda: errors.extend(contexts[0].backend.delete(contexts)))
         return urls, errors
 
     def _changing(self, urls: list[str], change: Callable[..., object], *arguments: object) -> None:

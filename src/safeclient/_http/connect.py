@@ -3,15 +3,25 @@
 A store's name can have eight or more, and `socket.create_connection` gives each the whole timeout.
 """
 
+import re
 import socket
 import time
+from typing import NamedTuple
 
 from safeclient._errors import is_interrupt
+from safeclient._request.failures import RequestFailure, RetryAction
 
 # The resolver and OpenSSL hold their locks while they compute. A connect that is older than this
 # is waiting for the network, and a fork can go ahead.
 CONNECT_SECONDS = 1.0
 _LEAST_SECONDS_FOR_AN_ADDRESS = 0.3
+_LONGEST_PROXY_REPLY = 16 * 1024
+
+
+class Proxy(NamedTuple):
+    host: str
+    port: int
+    header_lines: str  # with its password, if it has one
 
 
 def encoded(host: str) -> bytes:
@@ -35,6 +45,26 @@ def connect(host: str, port: int, timeout: float) -> socket.socket:
             connection.settimeout(timeout)
             return connection
     raise TimeoutError
+
+
+def open_tunnel(
+    connection: socket.socket, proxy: Proxy, host: str, port: int, timeout: float
+) -> None:
+    place = (f"[{host}]" if ":" in host else encoded(host).decode()) + f":{port}"
+    request = f"CONNECT {place} HTTP/1.1\r\nhost: {place}\r\n{proxy.header_lines}\r\n"
+    connection.sendall(request.encode())
+    reply, deadline = b"", time.monotonic() + timeout
+    while b"\r\n\r\n" not in reply and len(reply) < _LONGEST_PROXY_REPLY:
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        if not (piece := connection.recv(_LONGEST_PROXY_REPLY)):
+            raise ConnectionResetError("the proxy closed the connection")
+        reply += piece
+    status = int(match[1]) if (match := re.match(rb"HTTP/1\.\d (\d{3})", reply)) else 0
+    if not 200 <= status < 300:
+        action = RetryAction.BACK_OFF if status >= 500 else RetryAction.NONE
+        answer = f"HTTP {status}" if status else "something other than HTTP"
+        raise RequestFailure(action, f"the proxy {proxy.host}:{proxy.port} answers {answer}")
 
 
 def _connect(

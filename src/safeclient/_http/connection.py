@@ -19,7 +19,7 @@ from typing import NamedTuple
 import httptools
 
 from safeclient._errors import suppress
-from safeclient._http.connect import CONNECT_SECONDS, connect, encoded
+from safeclient._http.connect import CONNECT_SECONDS, Proxy, connect, encoded, open_tunnel
 from safeclient._http.tls import tls_context
 from safeclient._os.fork import delay_fork
 from safeclient._request.failures import InvalidResponse
@@ -38,6 +38,7 @@ class Address(NamedTuple):
     port: int
     secure: bool
     ca_bundle: str | None  # None verifies nothing
+    proxy: Proxy | None = None
 
 
 # Taken for each receive, and not kept by the thread: a signal handler may receive meanwhile.
@@ -90,10 +91,14 @@ class Connection:
         self._tls: ssl.SSLObject | None = None
         context = tls_context(address.ca_bundle, "direct") if address.secure else None
         with delay_fork(CONNECT_SECONDS):
-            self._socket = connect(address.host, address.port, timeout)
+            self._socket = connect(*(address.proxy or address)[:2], timeout)
             try:
                 self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 if context:
+                    if address.proxy:
+                        open_tunnel(
+                            self._socket, address.proxy, address.host, address.port, timeout
+                        )
                     self._shake_hands(context, time.monotonic() + timeout)
                 self._socket.setblocking(True)
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_TIMEOUT)
@@ -171,7 +176,7 @@ class Connection:
             buffer = memoryview(bytearray(_RECEIVE_SIZE + _TLS_RECORD))
         try:
             if not (count := self._socket.recv_into(buffer, _RECEIVE_SIZE, socket.MSG_DONTWAIT)):
-                raise ConnectionResetError("the server closed the connection")
+                return self._end_at_close()
             if self._tls:
                 count = self._decrypt(self._tls, buffer, count)
             self._parse(buffer[:count])
@@ -183,6 +188,15 @@ class Connection:
                 raise InvalidResponse(f"it is not HTTP ({error})") from None
         finally:
             _spare_buffers.append(buffer)
+        return True
+
+    def _end_at_close(self) -> bool:
+        """That is how a reply without a length ends."""
+        message, self._spoilt = self.message, True
+        is_framed = message.headers().keys() & {"content-length", "transfer-encoding"}
+        if len(message.parts_ended) != WHOLE - 1 or is_framed:
+            raise ConnectionResetError("the server closed the connection")
+        message.parts_ended.append(None)
         return True
 
     def _decrypt(self, tls: ssl.SSLObject, buffer: memoryview, count: int) -> int:

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import logging
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import anycrc
@@ -48,13 +48,21 @@ class Crc32(NamedTuple):
 
 class Checksum(NamedTuple):
     algorithm: str
-    value: str  # base64
+    value: str = ""  # base64
+
+
+def first_usable(values: Mapping[str, str | None]) -> Checksum | None:
+    """Of the base64 values that a reply gives for each algorithm, the fastest to check."""
+    for algorithm in ALGORITHMS:
+        if (value := values.get(algorithm)) and can_compute(algorithm):
+            return Checksum(algorithm, value.strip())
+    return None
 
 
 @functools.cache
 def can_compute(algorithm: str) -> bool:
     try:
-        Digest(Checksum(algorithm, ""))
+        Digest(Checksum(algorithm))
     except ValueError:  # a FIPS Python may refuse MD5 for any purpose
         _log.warning("this Python refuses %s, so such checksums go unverified", algorithm.upper())
         return False
@@ -74,7 +82,7 @@ class Digest:
     def can_be_joined(self) -> bool:
         return self._hash is None
 
-    def update(self, data: bytes) -> None:
+    def update(self, data: bytes | memoryview) -> None:
         if self._hash:
             self._hash.update(data)
         elif self._model:
@@ -86,9 +94,12 @@ class Digest:
             assert self._model
             self.crc = self._model.combine(self.crc, other.crc, other.length)
 
-    def mismatch(self) -> str | None:
+    def value(self) -> str:
         digest = self._hash.digest() if self._hash else self.crc.to_bytes(self._width, "big")
+        return binascii.b2a_base64(digest, newline=False).decode()
+
+    def mismatch(self) -> str | None:
         algorithm, expected = self._expected
-        if (actual := binascii.b2a_base64(digest, newline=False).decode()) == expected:
+        if (actual := self.value()) == expected:
             return None
         return f"the bytes have the {algorithm.upper()} checksum {actual}, not {expected}"

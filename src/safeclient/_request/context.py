@@ -35,6 +35,7 @@ class RequestContext(Generic[S]):
         self.deadline = Deadline(timeout)
         self.on_progress: Callable[[int], object] | None = None
         self.secrets: tuple[str | None, ...] = ()  # those last sent
+        self.furthest = 0  # in a body that each try has to read from its start
         self.lost_a_reply = False  # so a write that failed may have been carried out
 
     def brief(self) -> "RequestContext[S]":

@@ -61,7 +61,10 @@ def from_network_error(error: BaseException) -> RequestFailure:
     action, description = RetryAction.BACK_OFF, str(error) or type(error).__name__
     if isinstance(error, ssl.SSLCertVerificationError):
         action = RetryAction.NONE
-        description += "; for a private CA, set AWS_CA_BUNDLE or pass verify="
+        description += (
+            "; for a private CA, pass verify=, or set AWS_CA_BUNDLE for S3 and REQUESTS_CA_BUNDLE "
+            "for all stores"
+        )
     elif isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
         action, description = RetryAction.CHECK_ADDRESS, f"TLS failed: {description}"
     elif isinstance(error, socket.gaierror) and error.errno != socket.EAI_AGAIN:

@@ -6,6 +6,7 @@ from typing import Protocol
 from safeclient._os.wait import Deadline
 
 Headers = tuple[tuple[str, str], ...]  # of a request, with names in lower case
+REDIRECTS = frozenset({301, 302, 303, 307, 308})
 
 
 class Body(Protocol):

@@ -131,7 +131,7 @@ def _fill(
 ) -> None:
     start, end = first.position, first.end or 0
     step, (smallest, largest) = max(end - start, 1), _PART_SIZES
-    if step > ONE_REQUEST_SIZE and version.can_be_pinned:
+    if step > ONE_REQUEST_SIZE and version.can_be_split:
         step = min(max(-(-step // PARTS_AT_ONCE), smallest), largest)
     later = range(start + step, end, step)
     whole = Digest(checksum) if checksum else None

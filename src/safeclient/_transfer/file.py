@@ -8,17 +8,15 @@ Like any file, it is for one thread at a time. A forked child can go on reading 
 import functools
 import io
 import os
-from collections.abc import Callable
 from typing import Any
 
-from safeclient._backends.base import Context, Version
-from safeclient._errors import InvalidArgumentError
+from safeclient._errors import IntegrityError, InvalidArgumentError, ObjectChangedError
 from safeclient._os.window import Window
 from safeclient._request.checksums import Digest
 from safeclient._transfer import download
-from safeclient._transfer.range_reader import RangeReader
+from safeclient._transfer.blocks import HEAD_SIZE, Block, Blocks, DownloadedBlocks
 
-_FIRST_BLOCK = 2**20
+BUFFER_SIZE = 64 * 2**10  # of the `BufferedReader` around it
 _SMALLEST_BLOCK = 256 * 2**10
 _LARGEST_BLOCK = 4 * 2**20
 _MOST_AHEAD = 8
@@ -28,24 +26,23 @@ class ObjectReader(io.RawIOBase):
     mode = "rb"
     _coming: Window[range, bytes] | None = None  # `close` runs even if `__init__` is interrupted
 
-    def __init__(self, new_context: Callable[[], Context]) -> None:
-        self._new_context = new_context
-        self._block_start = self._run_length = 0
+    def __init__(self, blocks: Blocks) -> None:
+        self._run_length = 0
         # A built-in `tell`, since BufferedReader swallows whatever is raised in it.
         self._cursor = io.BytesIO()
         self.tell = self._cursor.tell  # type: ignore[method-assign]
-        context = new_context()
-        self.name = str(context.url)
-        download.starting_over(context, functools.partial(self._open, context))
+        self.name = str(blocks.new_context().url)
+        first = blocks.first()
+        if not first.version.can_be_split and len(first.data) < first.version.size:
+            first = (blocks := DownloadedBlocks(blocks.new_context)).first()
+        self._blocks, self.version = blocks, first.version
+        self._begin_with(first)
 
-    def _open(self, context: Context) -> None:
-        with RangeReader(context) as reader:
-            version = self._version = reader.open()
-            reader.end = min(version.size, _FIRST_BLOCK)
-            self._block = reader.read_all()
-        self._digest = Digest(version.checksum) if version.checksum else None
-        self._digested = 0
-        self._check(0, self._block)
+    def _begin_with(self, block: Block) -> None:
+        checksum = block.version.checksum
+        self._digest, self._digested = Digest(checksum) if checksum else None, 0
+        self._check(block.start, block.data)
+        _, self._block_start, self._block, self._knows_checksum = block
 
     def readable(self) -> bool:
         return True
@@ -54,42 +51,48 @@ class ObjectReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        bases = {os.SEEK_SET: 0, os.SEEK_CUR: self.tell(), os.SEEK_END: self._version.size}
+        bases = {os.SEEK_SET: 0, os.SEEK_CUR: self.tell(), os.SEEK_END: self.version.size}
         if whence not in bases or bases[whence] + offset < 0:
             raise _BadSeek(f"cannot seek to {offset} from {whence} in {self.name!r}")
         return self._cursor.seek(bases[whence] + offset)
 
     def readinto(self, buffer: Any) -> int:
+        start = position = self.tell()
         # A view left to a traceback would keep the caller's buffer locked.
         with memoryview(buffer).cast("B") as target:
-            if not target or self.tell() >= self._version.size:
-                return 0
-            if not 0 <= self.tell() - self._block_start < len(self._block):
-                self._load(len(target))
-            offset = self.tell() - self._block_start
-            piece = memoryview(self._block)[offset : offset + len(target)]
-            target[: len(piece)] = piece
-        self._cursor.seek(len(piece), os.SEEK_CUR)
-        return len(piece)
+            end = min(start + len(target), self.version.size)
+            try:
+                while position < end:
+                    if not position and not self._knows_checksum:
+                        self._begin_with(self._blocks.head(self.version))
+                    if not 0 <= position - self._block_start < len(self._block):
+                        self._load(position, end - position, position - start)
+                    offset = position - self._block_start
+                    piece = memoryview(self._block)[offset : offset + end - position]
+                    target[position - start : position - start + len(piece)] = piece
+                    position += len(piece)
+            except (IntegrityError, ObjectChangedError):
+                self._blocks.forget(self.version)
+                raise
+        self._cursor.seek(position)
+        return position - start
 
     def readall(self) -> bytes:
-        rest = io.BytesIO(bytes(max(self._version.size - self.tell(), 0)))
+        rest = io.BytesIO(bytes(max(self.version.size - self.tell(), 0)))
         with rest.getbuffer() as view:
-            filled = 0
-            while filled < len(view):
-                with view[filled:] as space:
-                    filled += self.readinto(space)
+            self.readinto(view)
         return rest.getvalue()
 
     def close(self) -> None:
         if self._coming:
             self._coming.close()
         self._block = b""
+        vars(self).pop("_blocks", None)  # and with it any temporary file
         super().close()
 
-    def _load(self, wanted: int) -> None:
-        position, size = self.tell(), self._version.size
-        fetch = functools.partial(_fetch, self._new_context, self._version)
+    def _load(self, position: int, wanted: int, given: int) -> None:
+        """The caller's read has been `given` so many bytes, and needs `wanted` more."""
+        fetch = functools.partial(self._blocks.fetch, self.version)
         # Kept only if this returns, so that an error or an interrupt leaves nothing half done.
         coming, self._coming = self._coming or Window(fetch, 2 * _MOST_AHEAD), None
         try:
@@ -99,20 +102,31 @@ class ObjectReader(io.RawIOBase):
                 self._run_length += len(self._block)
             else:
                 self._run_length = 0
-            # Fetch as far ahead as the caller has asked for, or has read without a jump.
-            reach = min(
-                max(wanted, self._run_length, _SMALLEST_BLOCK), _LARGEST_BLOCK * _MOST_AHEAD
-            )
-            step = min(max(reach // 4, _FIRST_BLOCK), _LARGEST_BLOCK, reach)
-            first = coming.keys[-1].stop if coming else position
-            starts = range(first, min(position + reach, size), step)
-            coming.extend(range(start, min(start + step, size)) for start in starts)
-            start, data = coming.keys[0].start, coming.take().result()
+            if not coming and (found := self._blocks.peek(self.version, position)):
+                start, data = found.start, found.data
+            else:
+                self._fetch_ahead(coming, position, wanted, self._run_length - given)
+                start, data = coming.keys[0].start, coming.take().result()
             self._check(start, data)
         except BaseException:
             coming.close()
             raise
         self._coming, self._block_start, self._block = coming, start, data
+
+    def _fetch_ahead(
+        self, coming: Window[range, bytes], position: int, wanted: int, earlier: int
+    ) -> None:
+        """As far as the caller has asked for, or has read `earlier` without a jump."""
+        size, fixed = self.version.size, self._blocks.fixed_size
+        # The buffer takes the end of a large read by a call of its own.
+        asked = wanted if fixed else max(wanted + BUFFER_SIZE, _SMALLEST_BLOCK)
+        reach = min(max(asked, earlier), _LARGEST_BLOCK * _MOST_AHEAD)
+        step = fixed or min(max(reach // 4, HEAD_SIZE), _LARGEST_BLOCK, reach)
+        first = coming.keys[-1].stop if coming else position - position % (fixed or 1)
+        stop = min(position + reach, size)
+        last = size if fixed or earlier > asked else stop
+        if stop - first > BUFFER_SIZE or position + wanted > first:
+            coming.extend(range(at, min(at + step, last)) for at in range(first, stop, step))
 
     def _check(self, start: int, data: bytes) -> None:
         """Verify the checksum once every byte has come in order."""
@@ -122,13 +136,9 @@ class ObjectReader(io.RawIOBase):
             self._digest = None  # an interrupt in between must not look like damage
             digest.update(data[self._digested - start :])
             self._digest, self._digested = digest, start + len(data)
-        if self._digested == self._version.size:
-            download.verify(self._new_context(), digest)
+        if self._digested == self.version.size:
+            download.verify(self._blocks.new_context(), digest)
             self._digest = None
-
-
-def _fetch(new_context: Callable[[], Context], version: Version, block: range) -> bytes:
-    return download.read_once(new_context(), block.start, block.stop, version)[0]
 
 
 class _BadSeek(InvalidArgumentError, OSError):

@@ -14,7 +14,10 @@ _FIRST_STALL_TIMEOUT = 5.0
 
 
 class RangeReader:
-    """Reads from `start` to `end`, or to the object's end. `end` may be lowered at any time."""
+    """Reads from `start` to `end`, or to the object's end. `end` may be lowered at any time.
+
+    A negative `start` counts from the end, or becomes 0 where the server cannot do that.
+    """
 
     def __init__(
         self,
@@ -98,6 +101,8 @@ class RangeReader:
         response = context.backend.open_range(context, request, stall_timeout)
         found, self._body_position, self._body_end, self._body = response
         self._stall = Deadline(stall_timeout)
+        if self.position < 0:
+            self.position = self._asked_at = response.start
         if wanted and not found.etag:
             raise InvalidResponse("it has no ETag to check a resumed read by")
         if wanted and found.etag != wanted.etag:

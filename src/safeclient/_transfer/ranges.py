@@ -6,12 +6,14 @@ from safeclient._backends.base import Context, Version
 from safeclient._errors import ObjectChangedError
 from safeclient._os.window import fetch_all
 from safeclient._transfer import download
+from safeclient._transfer.blocks import read_block
 from safeclient._transfer.range_reader import current_version
 
 Slice = tuple[int | None, int | None]
 
 _LARGEST_GAP = 512 * 2**10  # reading this much in vain costs less than another request
 _OBJECTS_END = 2**63 - 1
+_REPLACED = "the object was replaced while it was being read"
 
 
 def read_slices(context: Context, slices: Sequence[Slice]) -> list[bytes]:
@@ -19,26 +21,42 @@ def read_slices(context: Context, slices: Sequence[Slice]) -> list[bytes]:
 
 
 def _read(context: Context, slices: Sequence[Slice]) -> list[bytes]:
+    known = None
+    (start, end), *others = slices
+    is_suffix = not others and end is None and -download.ONE_REQUEST_SIZE <= (start or 0) < 0
+    if start and is_suffix and context.backend.has_suffix_ranges:
+        known, first, data, _ = read_block(context, start)
+        if first + len(data) == known.size:
+            return [data]
     # Counting from the end needs the size, and an empty slice still needs the object.
     from_the_end = any((start or 0) < 0 or (end or 0) < 0 for start, end in slices)
     is_empty = all(end is not None and end <= (start or 0) for start, end in slices)
-    known = current_version(context) if from_the_end or is_empty else None
+    known = known or (current_version(context) if from_the_end or is_empty else None)
+    pinned = known if known and known.can_be_pinned else None
     spans = [slice(*each).indices(known.size if known else _OBJECTS_END)[:2] for each in slices]
     results = [b""] * len(spans)
 
     def fetch(members: list[int]) -> tuple[int, Version]:
         start, end = spans[members[0]][0], max(spans[each][1] for each in members)
         data, version = download.read_once(
-            context, start, None if end == _OBJECTS_END else end, known
+            context, start, None if end == _OBJECTS_END else end, pinned
         )
+        if known and start < known.size != version.size:
+            raise context.error(ObjectChangedError, _REPLACED)
         for each in members:
             results[each] = data[spans[each][0] - start : spans[each][1] - start]
         return start, version
 
-    if len(groups := merged(spans, _LARGEST_GAP, download.ONE_REQUEST_SIZE)) == 1:
-        fetch(groups[0])
-        return results
-    _check_one_version(context, fetch_all(fetch, groups, download.PARTS_AT_ONCE))
+    groups = merged(spans, _LARGEST_GAP, download.ONE_REQUEST_SIZE)
+    if len(groups) > 1 and not known and not context.backend.always_has_ranges:
+        known = current_version(context)
+    if len(groups) > 1 and (not known or known.can_be_split):
+        answers = fetch_all(fetch, groups, download.PARTS_AT_ONCE)
+        if all(version.can_be_pinned for start, version in answers if start < version.size):
+            _check_one_version(context, answers)
+            return results
+    if groups:  # without ETags, only one reply is surely of one version
+        fetch([member for group in groups for member in group])
     return results
 
 
@@ -66,10 +84,8 @@ def _check_one_version(context: Context, answers: list[tuple[int, Version]]) -> 
     """No request waits for a first one to learn the version, so it is checked afterwards."""
     versions = [version for start, version in answers if start < version.size]
     beyond_the_end = [start for start, version in answers if start >= version.size]
-    if len(versions) > 1 and not all(version.can_be_pinned for version in versions):
-        raise context.error(ObjectChangedError, "the server gives no ETag to compare ranges by")
     if any(
         version[:2] != versions[0][:2] or any(start < version.size for start in beyond_the_end)
         for version in versions
     ):
-        raise context.error(ObjectChangedError, "the object was replaced while it was being read")
+        raise context.error(ObjectChangedError, _REPLACED)

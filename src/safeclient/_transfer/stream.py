@@ -47,9 +47,17 @@ class UploadStream:
             self._buffer[self._filled : self._filled + count] = data[taken : taken + count]
             self._filled, self.size, taken = self._filled + count, self.size + count, taken + count
 
+    def finish(self) -> None:
+        """Send every byte, so that only the commit is left to fail."""
+        if self._filled:
+            self._send_buffer()
+            self._parts.wait()
+        self._buffer, self._filled, self._free = memoryview(b""), 0, _Free()
+
     def commit(self) -> None:
         if self._parts_sent:
-            self._send_buffer()
+            if self._filled:
+                self._send_buffer()
             self._parts.commit()
         else:
             context, source = self._new_context(), UploadSource.of(self._buffer[: self._filled])

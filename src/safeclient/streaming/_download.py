@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import safeclient
+from safeclient._backends.stores import REMOTE_SCHEMES
 from safeclient._errors import (
     AccessDeniedError,
     IntegrityError,
@@ -26,6 +27,7 @@ from safeclient._errors import (
     from_os_error,
     raise_if_interrupt,
 )
+from safeclient._fetcher.any_store import Fetcher
 from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.s3 import default_fetcher
 from safeclient._os.atomic_file import staging
@@ -67,7 +69,7 @@ def shown(remote: str) -> str:
 
 def as_streaming_reads(remote: str) -> str:
     """streaming drops all the slashes between a bucket and its key."""
-    return re.sub(r"^(s3a?://[^/]*/)/+", r"\1", remote, flags=re.IGNORECASE)
+    return re.sub(r"^((?:s3a?|gs|azure)://[^/]*/)/+", r"\1", remote, flags=re.IGNORECASE)
 
 
 def without_file_scheme(remote: str) -> str:
@@ -121,14 +123,19 @@ class Downloader:
     def chosen(cls, fetcher: "safeclient.S3Fetcher | None", hook: Hook | None) -> "Downloader":
         if hook is safeclient.download_file:
             hook = None
-        check_optional("fetcher", fetcher, safeclient.S3Fetcher, "an S3Fetcher")
+        check_optional("fetcher", fetcher, safeclient.S3Fetcher, "a Fetcher or an S3Fetcher")
         check_optional("download_file", hook, Callable, "a function of (remote, local, timeout)")
         if fetcher is not None and hook is not None:
             raise InvalidArgumentError("Give either fetcher or download_file, not both")
         return cls(fetcher, hook)
 
+    def uses_a_fetcher_for(self, remote: str) -> bool:
+        """Only a `Fetcher` that the user gave takes the other stores from streaming."""
+        schemes = REMOTE_SCHEMES if isinstance(self.fetcher, Fetcher) else S3_SCHEMES
+        return self.hook is None and scheme_of(remote) in schemes
+
     def prepare_for_workers(self, remote: str) -> None:
-        if self.hook is None and scheme_of(remote) in S3_SCHEMES:
+        if self.uses_a_fetcher_for(remote):
             requests_of(self.fetcher or default_fetcher()).prepare_for_workers(remote)
 
     def fetch(
@@ -139,7 +146,8 @@ class Downloader:
         on_progress: Callable[[], None] = lambda: None,
     ) -> None:
         """Make one attempt to download into a staging folder."""
-        if self.hook is None and scheme_of(remote) in (*S3_SCHEMES, "", "file"):
+        is_local = self.hook is None and scheme_of(remote) in ("", "file")
+        if is_local or self.uses_a_fetcher_for(remote):
             download = (self.fetcher or safeclient).download_file
             try:
                 download(as_streaming_reads(remote), staged, timeout)

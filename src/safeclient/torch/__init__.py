@@ -1,9 +1,9 @@
-"""S3 in plain PyTorch: a dataset, webdataset's shards and distributed checkpoints."""
+"""Cloud storage in plain PyTorch: a dataset, webdataset's shards and distributed checkpoints."""
 
 from typing import TYPE_CHECKING
 
 from safeclient._os.lazy_import import lazy_names as _lazy_names
-from safeclient.torch._dataset import S3Dataset
+from safeclient.torch._dataset import ObjectDataset, S3Dataset
 from safeclient.torch._webdataset import install_webdataset
 
 # torch's checkpoint package takes a second to import, which no DataLoader worker should pay.
@@ -29,6 +29,7 @@ def __dir__() -> list[str]:
 __all__ = [
     "CheckpointReader",
     "CheckpointWriter",
+    "ObjectDataset",
     "S3Dataset",
     "install_webdataset",
     "latest_checkpoint",

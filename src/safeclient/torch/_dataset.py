@@ -1,16 +1,19 @@
-"""A map-style dataset with one S3 object for each sample."""
+"""A map-style dataset with one object for each sample."""
 
 import copy
+import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from safeclient._backends.stores import shown
 from safeclient._errors import InvalidArgumentError, NotFoundError, SafeClientError
+from safeclient._fetcher.any_store import Fetcher, default_for_any_store
 from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.requests import Requests
-from safeclient._fetcher.s3 import S3Fetcher, default_fetcher
+from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._shared_list.shared_list import SharedList
 from safeclient._util.arguments import check_flag, check_optional, wrong_type
 
@@ -32,6 +35,7 @@ class S3Dataset(Dataset[Any]):
     """
 
     __module__ = "safeclient.torch"
+    _default_fetcher: ClassVar[type[S3Fetcher]] = S3Fetcher
 
     def __init__(
         self,
@@ -42,13 +46,13 @@ class S3Dataset(Dataset[Any]):
         labels: Iterable[Any] | Callable[[str], Any] | None = None,
         with_url: bool = False,
     ) -> None:
-        if isinstance(urls, str):
+        if isinstance(urls, str | os.PathLike):
             raise InvalidArgumentError("urls must be many URLs; for a prefix, use from_prefix")
         for name, many in {"urls": urls, "labels": labels}.items():
             is_many = isinstance(many, Iterable) or hasattr(many, "__getitem__")
             if not (is_many or (name == "labels" and (many is None or callable(many)))):
                 raise wrong_type(name, "an iterable", many)
-        self.fetcher = _fetcher_or_default(fetcher)
+        self.fetcher = _checked_fetcher(fetcher) or self._default_fetcher()
         self.transform = check_optional("transform", transform, Callable, "a function")
         if isinstance(urls, set | frozenset):
             urls = sorted(urls)  # ranks must agree on the order
@@ -79,7 +83,7 @@ class S3Dataset(Dataset[Any]):
 
         With a `name`, one rank of each node lists them and the others share its list.
         """
-        source = _fetcher_or_default(fetcher)
+        source = _checked_fetcher(fetcher) or cls._default_fetcher()
         check_optional("transform", transform, Callable, "a function")  # before a long listing
         endings = (
             [suffix] if isinstance(suffix, str) or not isinstance(suffix, Iterable) else suffix
@@ -125,6 +129,13 @@ class S3Dataset(Dataset[Any]):
         return items
 
 
+class ObjectDataset(S3Dataset):
+    """An `S3Dataset` for the URLs of any store, and for local paths: it reads with a `Fetcher`."""
+
+    __module__ = "safeclient.torch"
+    _default_fetcher = Fetcher
+
+
 def _outcomes(
     fetcher: S3Fetcher, urls: list[str]
 ) -> Generator[bytes | SafeClientError, None, None]:
@@ -143,15 +154,15 @@ def _outcomes(
             yield copy.copy(error)
 
 
-def _fetcher_or_default(fetcher: S3Fetcher | None) -> S3Fetcher:
+def _checked_fetcher(fetcher: S3Fetcher | None) -> S3Fetcher | None:
     """A wrapper or a mock will do."""
     if fetcher and not (hasattr(fetcher, "get_many") or hasattr(fetcher, "local_path")):
         raise wrong_type("fetcher", "an S3Fetcher", fetcher)
-    return fetcher or S3Fetcher()
+    return fetcher
 
 
 def _requests(fetcher: S3Fetcher) -> Requests:
-    return requests_of(fetcher if issubclass(type(fetcher), S3Fetcher) else default_fetcher())
+    return requests_of(fetcher if issubclass(type(fetcher), S3Fetcher) else default_for_any_store())
 
 
 def _shared(labels: Iterable[Any], urls: Sequence[str]) -> SharedList[Any]:
@@ -161,14 +172,14 @@ def _shared(labels: Iterable[Any], urls: Sequence[str]) -> SharedList[Any]:
         try:
             return SharedList(labels[url] for url in urls)
         except KeyError as error:
-            raise InvalidArgumentError(f"there is no label for {error.args[0]}") from None
+            raise InvalidArgumentError(f"there is no label for {shown(error.args[0])}") from None
     # The pickle of a tensor's row holds the whole tensor.
     return SharedList(each.clone() if isinstance(each, Tensor) else each for each in labels)
 
 
 def _checked(fetcher: S3Fetcher, urls: Iterable[str]) -> Iterator[str]:
-    parse = _requests(fetcher).backend.parse
-    return (url for url in urls if parse(url))
+    parse = _requests(fetcher).parse
+    return (os.fspath(url) for url in urls if parse(url))
 
 
 def _listed(fetcher: S3Fetcher, prefix: str, suffix: str | tuple[str, ...]) -> Iterator[str]:
@@ -176,6 +187,6 @@ def _listed(fetcher: S3Fetcher, prefix: str, suffix: str | tuple[str, ...]) -> I
     urls = (info.url for info in fetcher.list(prefix))
     wanted = (url for url in urls if url.lower().endswith(endings) and not url.endswith("/"))
     # Ranks must agree on the order.
-    backend = _requests(fetcher).backend
+    backend = _requests(fetcher).backend_for(prefix)
     in_order = backend.lists_in_order(backend.parse(prefix, as_prefix=True))
     return wanted if in_order else iter(sorted(wanted))

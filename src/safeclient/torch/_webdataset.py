@@ -1,21 +1,29 @@
-"""`s3://` shards for webdataset."""
+"""Shards from any store for webdataset."""
 
+from safeclient._backends.stores import REMOTE_SCHEMES
+from safeclient._fetcher.any_store import Fetcher
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._fetcher.webdataset_scheme import Handler
 from safeclient._util.arguments import wrong_type
 
+_WEBDATASETS_OWN = ("gs", "http", "https", "hf")  # through gsutil and curl
+
 
 def install_webdataset(fetcher: S3Fetcher | None = None) -> None:
-    """Make webdataset read `s3://` shards through `fetcher`, here and in workers started later.
+    """Make webdataset use `fetcher` for its shards, here and in workers started later.
 
+    A `Fetcher` takes over every store. Without one, those that webdataset knows stay its own.
     Shards are streamed, or kept in the fetcher's cache if it has one.
     """
     import webdataset  # noqa: F401  # optional, even where torch is installed
 
     if fetcher and not hasattr(fetcher, "open"):
-        raise wrong_type("fetcher", "an S3Fetcher", fetcher)
-    chosen = fetcher or S3Fetcher()
-    Handler(lambda: chosen).install()
+        raise wrong_type("fetcher", "a Fetcher or an S3Fetcher", fetcher)
+    schemes: tuple[str, ...] = REMOTE_SCHEMES if isinstance(fetcher, Fetcher) else ("s3", "s3a")
+    if not fetcher:
+        schemes = tuple(each for each in REMOTE_SCHEMES if each not in _WEBDATASETS_OWN)
+    chosen = fetcher or Fetcher()
+    Handler(lambda: chosen, schemes).install()
 
 
 install_webdataset.__module__ = "safeclient.torch"

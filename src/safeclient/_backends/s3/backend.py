@@ -2,6 +2,7 @@
 
 import functools
 import heapq
+import urllib.parse
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,16 +13,21 @@ from safeclient._backends.base import (
     WriteOptions,
     folder_info,
 )
-from safeclient._backends.http_ranges import HttpBackend
+from safeclient._backends.http_ranges import EXPECTED, HttpBackend
 from safeclient._backends.s3 import direct, upload, via_botocore
 from safeclient._backends.s3.authorized import send_authorized
 from safeclient._backends.s3.copy import copy
 from safeclient._backends.s3.delete import delete
 from safeclient._backends.s3.endpoint import Endpoint
+from safeclient._backends.s3.errors import ErrorResponse
 from safeclient._backends.s3.operations import perform
 from safeclient._backends.s3.url import S3Url, is_directory_bucket, parse_url
-from safeclient._errors import SafeClientError, TransferError
+from safeclient._errors import AccessDeniedError, SafeClientError, TransferError
+from safeclient._http.client import redirected
+from safeclient._http.url import parse_http_url
+from safeclient._os.wait import Deadline
 from safeclient._request.checksums import ALGORITHMS, Checksum, can_compute
+from safeclient._request.failures import RetryAction
 from safeclient._request.response import Headers, Response
 from safeclient._request.source import UploadSource
 
@@ -30,6 +36,7 @@ _CHECKSUM_HEADERS = {name: f"x-amz-checksum-{name}" for name in ALGORITHMS}
 
 class S3Backend(HttpBackend):
     kind, own_headers = "S3", "x-amz-"
+    ranges_bring_checksums = False
 
     def __init__(self, endpoint: Endpoint) -> None:
         settings = endpoint.settings
@@ -43,6 +50,25 @@ class S3Backend(HttpBackend):
         return f"{self._name_in_cache}\0{url.bucket}\0{url.key}"
 
     def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
+        try:
+            return self._get(context, headers, stall_timeout)
+        except ErrorResponse as failure:
+            if not (location := failure.location) or not self.endpoint.settings.endpoint_url:
+                raise
+        # A gateway sends us to a signed URL, which takes no signature of ours.
+        bucket, key = context.url
+        asked = parse_http_url(self.name).below(f"/{bucket}/{urllib.parse.quote(key)}")
+        url = redirected(asked, location)
+        context.secrets += (url.query,)
+        response = self.endpoint.http.follow(context, url, headers, stall_timeout).response
+        if response.status in EXPECTED:
+            return response
+        refusal = direct.error_in(response, Deadline(stall_timeout), to_a_get=False)
+        if response.status in {400, 401, 403}:  # the next try gets a new signature
+            refusal.action, refusal.error = RetryAction.A_FEW_TRIES, AccessDeniedError
+        raise refusal
+
+    def _get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
         endpoint = self.endpoint
         # A pinned request continues one that has brought the checksum already.
         if endpoint.settings.checksums and not (headers and headers[0][0] == "if-match"):
@@ -66,10 +92,14 @@ class S3Backend(HttpBackend):
         return None
 
     def list(
-        self, new_context: Callable[[], Context], recursive: bool = True
+        self,
+        new_context: Callable[[], Context],
+        recursive: bool = True,
+        page_size: int | None = None,
     ) -> Iterator[ObjectInfo]:
         following: dict[str, str] = {}
-        level = {} if recursive else {"Delimiter": "/"}
+        level: dict[str, Any] = {} if recursive else {"Delimiter": "/"}
+        level |= {"MaxKeys": page_size} if page_size else {}
         while True:
             context = new_context()
             bucket, prefix = context.url

@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from safeclient._backends.s3.errors import LONGEST_ERROR_BODY
 from safeclient._boto import compat
 from safeclient._errors import suppress
 from safeclient._http.connect import connect
 from safeclient._os.wait import SLICE, Deadline, is_cancelled
+from safeclient._request.status import LONGEST_ERROR_BODY
 
 T = TypeVar("T")
 

@@ -9,11 +9,11 @@ from safeclient._auth.credentials import Credentials
 from safeclient._backends.base import Context
 from safeclient._backends.http_ranges import EXPECTED
 from safeclient._backends.s3.endpoint import Endpoint, Route
-from safeclient._backends.s3.errors import LONGEST_ERROR_BODY, ErrorResponse, error_fields
+from safeclient._backends.s3.errors import ErrorResponse, error_fields
 from safeclient._backends.s3.signing import EMPTY_SHA256, Signer
+from safeclient._http.client import read_error
 from safeclient._http.hedging import HedgedRequest, HttpResponse
 from safeclient._os.wait import Deadline
-from safeclient._request.failures import RequestFailure
 from safeclient._request.response import Headers
 
 _UNSIGNED_HEADERS = {"accept-encoding": "identity", "user-agent": "safeclient"}
@@ -70,14 +70,5 @@ def get(
 
 def error_in(response: HttpResponse, deadline: Deadline, to_a_get: bool) -> ErrorResponse:
     """Reads the reply, and closes it."""
-    body = b""
-    try:
-        while len(body) < LONGEST_ERROR_BODY and (piece := response.read(deadline)):
-            body += piece
-    except RequestFailure:
-        if not body and response.status in {400, 403} and "content-length" in response.headers:
-            raise  # only the body tells expired keys from a refusal
-    finally:
-        response.close()
-    fields = error_fields(body[:LONGEST_ERROR_BODY])
+    fields = error_fields(read_error(response, deadline))
     return ErrorResponse(response.status, response.headers, fields, to_a_get)

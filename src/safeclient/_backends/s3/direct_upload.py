@@ -15,7 +15,6 @@ from safeclient._backends.base import Context
 from safeclient._backends.s3.direct import error_in, prepare, quoted_path
 from safeclient._backends.s3.endpoint import Endpoint, Route
 from safeclient._backends.s3.errors import (
-    LONGEST_ERROR_BODY,
     LONGEST_OPERATION,
     ErrorResponse,
     error_fields,
@@ -27,6 +26,7 @@ from safeclient._os.wait import Deadline
 from safeclient._request.failures import InvalidResponse
 from safeclient._request.response import Headers
 from safeclient._request.source import UploadSource
+from safeclient._request.status import LONGEST_ERROR_BODY
 
 METHODS = {
     "put_object": "PUT",

@@ -34,6 +34,7 @@ from safeclient._boto.credentials import shared_credentials
 from safeclient._boto.environment import Environment
 from safeclient._boto.registry import SharedSession
 from safeclient._errors import InvalidArgumentError, suppress
+from safeclient._http.client import HttpClient
 from safeclient._http.connection import Address
 from safeclient._http.pool import MOST_CONNECTIONS
 from safeclient._os.fork import ProcessLocal
@@ -67,6 +68,8 @@ class Endpoint:
         self.settings = settings
         self._environment = Environment.of(settings.environment)
         self.shared_credentials = shared_credentials(settings.profile, self._environment)
+        self.ca_bundle = get_cert_path(settings.verify) if settings.verify else None
+        self.http = HttpClient(self.ca_bundle)  # for where a gateway redirects to
         self.clock_offset = 0.0
         self.has_answered = False
         self._upload_styles: dict[str, UploadStyle] = {}
@@ -143,6 +146,8 @@ class Endpoint:
             response_checksum_validation="when_required",  # we ask for checksums ourselves
             **({"signature_version": botocore.UNSIGNED} if settings.anonymous else {}),
         )
+        if settings.addressing_style:
+            config.s3 = {"addressing_style": settings.addressing_style}
         try:
             client = (
                 self._new_session(region)
@@ -196,9 +201,8 @@ class Endpoint:
             return None
         secure = parts.scheme == "https"
         default_port = 443 if secure else 80
-        ca_bundle = get_cert_path(self.settings.verify) if self.settings.verify else None
         return Route(
-            Address(parts.hostname or "", parts.port or default_port, secure, ca_bundle),
+            Address(parts.hostname or "", parts.port or default_port, secure, self.ca_bundle),
             parts.netloc.lower().removesuffix(f":{default_port}"),
             parts.path.removesuffix(_ROUTE_PROBE),
             region,

@@ -1,14 +1,13 @@
 """S3's error replies, sorted by what can be done about them. No I/O here."""
 
-import email.utils
 import html
 import re
 from collections.abc import Mapping
 
-from safeclient import _errors
-from safeclient._request.failures import RequestFailure, RetryAction
+from safeclient._request.failures import RetryAction
+from safeclient._request.response import REDIRECTS
+from safeclient._request.status import StatusFailure
 
-LONGEST_ERROR_BODY = 64 * 1024
 # These answer 200 at once, send spaces for minutes while they work, and may end in an error.
 SLOW_OPERATIONS = {"complete_multipart_upload", "copy_object", "upload_part_copy"}
 LONGEST_OPERATION = 15 * 60
@@ -32,19 +31,8 @@ _BY_CODE = {
     }.items()
     for code in codes.split()
 }
-_BY_STATUS = {
-    **dict.fromkeys([301, 302, 307], RetryAction.REDIRECT),
-    **dict.fromkeys([429, 503], RetryAction.SLOW_DOWN),
-    **dict.fromkeys([501, 505], RetryAction.NONE),
-    401: RetryAction.NEW_CREDENTIALS,
-    408: RetryAction.BACK_OFF,
-}
-_ERRORS: dict[int, type[_errors.SafeClientError]] = {
-    401: _errors.AccessDeniedError,
-    403: _errors.AccessDeniedError,
-    404: _errors.NotFoundError,
-    412: _errors.ObjectChangedError,
-}
+_is_signed = re.compile(r"[?&][\w-]*sig(nature)?=", re.IGNORECASE).search
+_TO_ANOTHER_REGION = dict.fromkeys([301, 302, 307], RetryAction.REDIRECT)
 
 
 def error_fields(body: bytes) -> dict[str, str]:
@@ -53,34 +41,23 @@ def error_fields(body: bytes) -> dict[str, str]:
     return {name: html.unescape(value) for name, value in found}
 
 
-class ErrorResponse(RequestFailure):
-    server_time: float | None = None
-
+class ErrorResponse(StatusFailure):
     def __init__(
         self, status: int, headers: Mapping[str, str], fields: Mapping[str, str], to_a_get: bool
     ) -> None:
-        code = fields.get("Code") or ""
+        code, advice = fields.get("Code") or "", ""
         code = "" if code.isdigit() else code  # botocore's filler where the server gave none
-        otherwise = RetryAction.BACK_OFF if status >= 500 else RetryAction.NONE
-        action = _BY_CODE.get(code) or _BY_STATUS.get(status, otherwise)
-        error = _ERRORS.get(status, _errors.TransferError)
-        description = f"HTTP {status} {code}".strip()
-        if code and fields.get("Message"):
-            description += f" ({fields['Message']})"
-        if action in {RetryAction.NEW_CREDENTIALS, RetryAction.AWAIT_NEW_CREDENTIALS}:
-            error = _errors.CredentialsError
-        elif action is RetryAction.A_FEW_TRIES:
-            error = _errors.IntegrityError
-        elif status == 403 and to_a_get and code in {"", "AccessDenied"}:
-            description += "; without s3:ListBucket, a missing key gives this too"
+        if status == 403 and to_a_get and code in {"", "AccessDenied"}:
+            advice = "without s3:ListBucket, a missing key gives this too"
         elif status == 404 and not code and "x-amz-request-id" not in headers:
-            description += "; the reply does not look like S3's, so check the endpoint"
-        super().__init__(action, description, error)
-        # A server may put anything there, an echo of the request's token included.
-        self.status, self.code = status, code if re.fullmatch(r"[\w.]{1,64}", code) else None
+            advice = "the reply does not look like S3's, so check the endpoint"
+        action = _BY_CODE.get(code) or _TO_ANOTHER_REGION.get(status)
+        super().__init__(status, headers, code, code and fields.get("Message", ""), action, advice)
         self.region = headers.get("x-amz-bucket-region") or fields.get("Region")
-        with _errors.suppress(ValueError):
-            date = email.utils.parsedate_to_datetime(headers.get("date", ""))
-            self.server_time = date.timestamp()
-        with _errors.suppress(ValueError):
-            self.retry_after = int(headers.get("retry-after", "")[:6])
+        self.location = None
+        """Where a gateway says that the object's bytes are."""
+        if status in REDIRECTS and not self.region and code != "TemporaryRedirect":
+            location = headers.get("location", "")
+            # A login page's redirect is neither S3's nor signed.
+            if _is_signed(location) or any(name.startswith("x-amz-") for name in headers):
+                self.location = location

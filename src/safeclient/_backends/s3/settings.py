@@ -31,6 +31,7 @@ class Settings:
     checksums: bool = True
     cache_namespace: str | None = None
     environment: Environment | None = None
+    addressing_style: str | None = None
 
     def pays_for(self, bucket: str) -> bool:
         return self.requester_pays or bucket in self.paying_buckets

@@ -13,12 +13,11 @@ import urllib.parse
 from collections.abc import Callable
 from typing import Any
 
-from safeclient._backends.base import Context, Upload, WriteOptions
+from safeclient._backends.base import Context, Upload, WriteOptions, already_exists
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.operations import perform
 from safeclient._errors import (
     AccessDeniedError,
-    AlreadyExistsError,
     NoProgressError,
     NotFoundError,
     SafeClientError,
@@ -89,7 +88,7 @@ class MultipartUpload(Upload):
         if self._write_id:  # only to fail early
             with suppress(NotFoundError, AccessDeniedError):
                 head(self._s3, context)
-                raise _exists(context)
+                raise already_exists(context)
         self._checksums &= self._s3.upload_style(context.url.bucket).checksums
         reply = self._create() if self._checksums else self._create_with()
         self._id, self._is_full_object = (
@@ -208,9 +207,7 @@ def _publish(
                 raise context.error(TransferError, why) from None
             is_taken = bool(write_id and found)
         if is_taken:
-            refusal = _exists(context)
-            refusal.status, refusal.code = error.status, error.code
-            raise refusal from None
+            raise already_exists(context, error) from None
         raise
 
 
@@ -225,10 +222,6 @@ def _multipart_etag(etags: tuple[str, ...]) -> str:
         digests = b"".join(bytes.fromhex(etag.strip('"')) for etag in etags)
         return f'"{hashlib.md5(digests, usedforsecurity=False).hexdigest()}-{len(etags)}"'
     return ""
-
-
-def _exists(context: Context) -> SafeClientError:
-    return context.error(AlreadyExistsError, "it exists already, and overwrite is False")
 
 
 @functools.cache

@@ -3,10 +3,10 @@
 import re
 from typing import NamedTuple
 
+from safeclient._backends.keys import check_key
 from safeclient._errors import InvalidArgumentError
 from safeclient._util.text import without_secrets
 
-_LONGEST_KEY = 1024
 _SCHEME = re.compile(r"\s*s3a?://", re.IGNORECASE)
 _ACCESS_POINT = r"arn:[\w-]+:[\w-]+:[\w-]*:\d+:(?:outpost[/:][\w-]+[/:])?accesspoint[/:][\w.-]+"
 _URL = re.compile(
@@ -38,14 +38,5 @@ def parse_url(text: str, as_prefix: bool = False) -> S3Url:
         problem = "has no valid bucket name" if is_s3(text) else "is not an S3 URL"
         raise InvalidArgumentError(f"{without_secrets(text)!r} {problem}: write s3://bucket/key")
     url = S3Url(match[1], match[2] or "")
-    try:
-        length = len(url.key.encode())
-    except UnicodeEncodeError:
-        raise InvalidArgumentError(f"the key of {text!r} is not valid Unicode") from None
-    if length > _LONGEST_KEY:
-        raise InvalidArgumentError(
-            f"the key of {text[:80]!r}... has {length:,} bytes, and S3 allows {_LONGEST_KEY:,}"
-        )
-    if not (url.key or as_prefix):
-        raise InvalidArgumentError(f"{text!r} names a bucket but no key: write s3://bucket/key")
+    check_key(text, url.key, as_prefix, "s3://bucket/key")
     return url

@@ -24,7 +24,6 @@ from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.s3 import local_files
 from safeclient._os.window import Window, fetch_in_order
 from safeclient.streaming._download import (
-    S3_SCHEMES,
     Downloader,
     as_streaming_reads,
     scheme_of,
@@ -52,7 +51,7 @@ class SampleFiles:
         if self.downloader.hook is None:
             self.remote = as_streaming_reads(without_file_scheme(self.remote))
         self._s3 = None
-        if self.downloader.hook is None and scheme_of(self.remote) in S3_SCHEMES:
+        if self.downloader.uses_a_fetcher_for(self.remote):
             self._s3 = self.downloader.fetcher or safeclient.S3Fetcher()
             requests_of(self._s3).prepare_for_workers(self.remote)
         # An estimate for pacing, so a lost update does no harm.

@@ -96,6 +96,7 @@ def _remove(found: _Found, files: set[str], dead: dict[str, int]) -> bool:
     folder.delete(listing.keys() & {METADATA})
     folder.delete(files)
     leftovers.remove(folder, listing, dead)
+    folder.remove_if_empty()
     return True
 
 

@@ -9,9 +9,11 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from safeclient._backends.base import ObjectInfo
-from safeclient._errors import NotFoundError, raise_if_interrupt
+from safeclient._backends.stores import is_web
+from safeclient._errors import InvalidArgumentError, NotFoundError, raise_if_interrupt
+from safeclient._fetcher.any_store import default_for_any_store
 from safeclient._fetcher.base import BaseFetcher, requests_of
-from safeclient._fetcher.s3 import default_fetcher
+from safeclient._request.status import NO_SUCH_BUCKET
 from safeclient._transfer import download
 from safeclient._util.arguments import check_optional, check_path
 
@@ -49,17 +51,17 @@ def save_ids_in(metadata: bytes) -> set[str]:
 
 
 def fetcher_or_default(fetcher: Any) -> BaseFetcher:
-    given = check_optional("fetcher", fetcher, BaseFetcher, "a safeclient.S3Fetcher")
-    return given or default_fetcher()
+    given = check_optional("fetcher", fetcher, BaseFetcher, "a safeclient.Fetcher")
+    return given or default_for_any_store()
 
 
 class Folder:
     def __init__(self, url: Any, fetcher: BaseFetcher) -> None:
         self.fetcher, self.requests = fetcher, requests_of(fetcher)
-        parsed = self.requests.backend.parse(
-            check_path("the checkpoint's URL", url), as_prefix=True
-        )
-        self.url = str(parsed).removesuffix("/")
+        self.backend = self.requests.backend_for(text := check_path("the checkpoint's URL", url))
+        self.url = str(self.backend.parse(text, as_prefix=True)).removesuffix("/")
+        if is_web(text) and re.search(r"\?|//[^/]*@", text):
+            raise InvalidArgumentError(f"a checkpoint's URL takes no query or password: {self.url}")
 
     def __truediv__(self, name: str) -> str:
         return f"{self.url}/{name}"
@@ -74,7 +76,7 @@ class Folder:
             return download.read(self.requests.context_for(self / name))[0]
         except NotFoundError as error:
             raise_if_interrupt(error)
-            if error.code == "NoSuchBucket":
+            if error.code == NO_SUCH_BUCKET:
                 raise
             return None
 
@@ -87,6 +89,9 @@ class Folder:
 
     def write(self, name: str, data: bytes, overwrite: bool = True) -> None:
         self.fetcher.put(self / name, data, overwrite=overwrite)
+
+    def remove_if_empty(self) -> None:
+        self.backend.remove_folder(self.backend.parse(self.url, as_prefix=True))
 
     def delete(self, names: Iterable[str]) -> None:
         self.fetcher.delete([self / name for name in names])

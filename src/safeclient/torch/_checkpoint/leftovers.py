@@ -54,4 +54,4 @@ def remove(folder: Folder, listing: Listing, dead: dict[str, int]) -> None:
 
 def _abort(folder: Folder, name: str) -> None:
     with suppress(AccessDeniedError, TransferError):  # listing uploads needs a right of its own
-        folder.requests.backend.abort_uploads(folder.requests.contexts(folder / name))
+        folder.backend.abort_uploads(folder.requests.contexts(folder / name))

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from safeclient._backends.s3.url import is_s3
+from safeclient._backends.stores import REMOTE_SCHEMES, scheme_of
 from safeclient._fetcher.base import BaseFetcher
 from safeclient.torch._checkpoint.folder import Folder, fetcher_or_default
 
@@ -24,7 +24,7 @@ class Storage:
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: CheckpointId) -> bool:
-        return is_s3(str(checkpoint_id))
+        return scheme_of(str(checkpoint_id)) in {"", "file", *REMOTE_SCHEMES}
 
     def __getstate__(self) -> dict[str, Any]:
         """With a subclass's own attributes, and nothing of a save or load that is under way."""

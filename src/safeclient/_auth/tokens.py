@@ -1,0 +1,113 @@
+"""Google's and Azure's bearer tokens.
+
+Their libraries' objects hold locks and connections that no fork may inherit, so each lookup builds
+them anew, and keeps only the token and its expiry.
+"""
+
+import abc
+import datetime
+import time
+from typing import Any
+
+from safeclient._auth.credentials import (
+    PERMANENT,
+    TRANSIENT,
+    UNCLEAR,
+    Credentials,
+    LookupFailed,
+    cleaned,
+    schedule,
+)
+from safeclient._auth.shared import SharedLookup
+from safeclient._errors import CredentialsError, raise_if_interrupt
+from safeclient._os.fork import LONGEST_FORK, delay_fork
+from safeclient._request.retry import RetryPolicy
+
+_DELAY_FORK_SECONDS = 3.0  # a lookup that is older is waiting for the network
+
+
+class Tokens(SharedLookup):
+    library: str
+    extra: str
+    advice: str
+
+    @abc.abstractmethod
+    def _import(self) -> None: ...
+
+    @abc.abstractmethod
+    def _token(self) -> tuple[str, float | None, str | None]:
+        """With its expiry, and the project that pays for requests."""
+
+    @abc.abstractmethod
+    def _classify(self, error: Exception) -> RetryPolicy: ...
+
+    def _ask_the_source(self) -> Credentials:
+        try:
+            with delay_fork(LONGEST_FORK):
+                self._import()
+        except ImportError:
+            why = f"{self.library} is missing: pip install 'safeclient[{self.extra}]'"
+            raise LookupFailed(CredentialsError(f"{why}, or {self.advice}"), PERMANENT) from None
+        try:
+            with delay_fork(_DELAY_FORK_SECONDS):
+                token, expiry, project = self._token()
+            now, parts = time.time(), cleaned("", "", token)
+            times = schedule(now, expiry) if expiry else ()
+            return Credentials(*parts, project, self.library, now, *times)
+        except Exception as error:
+            raise_if_interrupt(error)
+            # The other arguments can be the token service's whole reply.
+            first = error.args[0] if error.args else ""
+            why, policy = " ".join(str(first).split())[:1500], self._classify(error)
+            why = f"{self.library}: {why or type(error).__name__}"
+        if policy is not TRANSIENT:
+            why = f"{why.rstrip('.')}. Sign in, or {self.advice}"
+        raise LookupFailed(CredentialsError(why), policy)
+
+
+class GoogleTokens(Tokens):
+    library, extra, advice = "google-auth", "gcs", "pass anonymous=True for a public bucket"
+
+    def __init__(self, requester_pays: bool) -> None:
+        super().__init__()
+        self._requester_pays = requester_pays
+
+    def _import(self) -> None:
+        import google.auth.transport.requests  # noqa: F401
+
+    def _token(self) -> tuple[str, float | None, str | None]:
+        import google.auth.transport.requests
+
+        request = google.auth.transport.requests.Request()
+        with request.session:
+            scopes = ["https://www.googleapis.com/auth/cloud-platform"]
+            found: Any
+            found, project = google.auth.default(scopes)
+            found.refresh(request)
+        expiry = found.expiry and found.expiry.replace(tzinfo=datetime.timezone.utc).timestamp()
+        payer = found.quota_project_id or (project if self._requester_pays else None)
+        return found.token, expiry, payer
+
+    def _classify(self, error: Exception) -> RetryPolicy:
+        from google.auth.exceptions import TransportError
+
+        is_outage = any(isinstance(each, TransportError) for each in (error, error.__cause__))
+        return TRANSIENT if is_outage or getattr(error, "retryable", False) else PERMANENT
+
+
+class AzureTokens(Tokens):
+    library, extra = "azure-identity", "azure"
+    advice = "set AZURE_STORAGE_CONNECTION_STRING, or pass anonymous=True for a public container"
+
+    def _import(self) -> None:
+        import azure.identity  # noqa: F401
+
+    def _token(self) -> tuple[str, float | None, str | None]:
+        from azure.identity import DefaultAzureCredential
+
+        with DefaultAzureCredential() as chain:
+            token = chain.get_token("https://storage.azure.com/.default")
+        return token.token, token.expires_on, None
+
+    def _classify(self, error: Exception) -> RetryPolicy:
+        return UNCLEAR  # the chain raises one class for an outage and for having no source

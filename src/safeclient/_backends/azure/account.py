@@ -1,0 +1,43 @@
+"""Which storage account the variables name, and its key or SAS. Nothing here raises."""
+
+import dataclasses
+from collections.abc import Mapping
+
+PUBLIC_CLOUD = "core.windows.net"
+# The Azure CLI's and adlfs's names, and then mosaicml-streaming's.
+_NAMES = "AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT", "AZURE_ACCOUNT_NAME"
+_KEYS = "AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_KEY", "AZURE_ACCOUNT_ACCESS_KEY"
+
+
+@dataclasses.dataclass(frozen=True)
+class Account:
+    name: str
+    endpoint: str
+    key: str = dataclasses.field(default="", repr=False)
+    sas: str = dataclasses.field(default="", repr=False)
+
+
+def named(name: str, cloud: str = "", scheme: str = "https") -> Account:
+    return Account(name, f"{scheme}://{name}.blob.{cloud or PUBLIC_CLOUD}" if name else "")
+
+
+def account_in(variables: Mapping[str, str]) -> Account:
+    def first(*names: str) -> str:
+        return next(filter(None, (variables.get(name, "").strip() for name in names)), "")
+
+    text = first("AZURE_STORAGE_CONNECTION_STRING").strip("\"'")
+    pairs = (each.partition("=") for each in text.split(";"))
+    fields = {name.strip().lower(): value.strip() for name, _, value in pairs}
+    name = (fields.get("accountname") or first(*_NAMES)).lower()
+    scheme = fields.get("defaultendpointsprotocol", "https").lower()
+    endpoint = fields.get("blobendpoint") or first("AZURE_STORAGE_SERVICE_ENDPOINT")
+    endpoint, _, query = endpoint.partition("?")
+    if not name and ".blob." in endpoint:
+        name = endpoint.partition("://")[2].partition(".")[0].lower()
+    sas = fields.get("sharedaccesssignature") or query or first("AZURE_STORAGE_SAS_TOKEN")
+    return Account(
+        name,
+        endpoint.rstrip("/") or named(name, fields.get("endpointsuffix", ""), scheme).endpoint,
+        fields.get("accountkey") or first(*_KEYS),
+        sas.lstrip("?"),
+    )

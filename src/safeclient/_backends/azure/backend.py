@@ -1,0 +1,203 @@
+"""One Azure storage account, through the Blob API.
+
+Its copy shows the destination before the bytes are there, so a copy goes through the client.
+"""
+
+import base64
+import email.utils
+import functools
+import html
+import re
+import time
+import urllib.parse
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from xml.etree import ElementTree
+
+from safeclient._auth.credentials import Credentials
+from safeclient._auth.tokens import Tokens
+from safeclient._backends.azure import signing, upload
+from safeclient._backends.azure.account import Account
+from safeclient._backends.azure.url import BlobUrl, parse_url
+from safeclient._backends.base import Context, ObjectInfo, Upload, WriteOptions, folder_info
+from safeclient._backends.rest import WRITE_ID, Reply, Request, RestBackend, pages
+from safeclient._errors import CredentialsError, NotFoundError, SafeClientError, suppress
+from safeclient._http.client import HttpClient
+from safeclient._http.url import HttpUrl, parse_http_url, query_of
+from safeclient._request.checksums import Checksum, first_usable
+from safeclient._request.failures import RetryAction
+from safeclient._request.response import Headers, Response
+from safeclient._request.source import UploadSource
+from safeclient._request.status import NO_SUCH_BUCKET, StatusFailure
+
+_VERSION = ("x-ms-version", "2021-12-02")
+_BY_CODE = {
+    "ServerBusy": RetryAction.SLOW_DOWN,
+    "Md5Mismatch": RetryAction.A_FEW_TRIES,
+    "AuthenticationFailed": RetryAction.NEW_CREDENTIALS,
+    "InvalidAuthenticationInfo": RetryAction.NEW_CREDENTIALS,
+}
+_LARGEST_CLOCK_ERROR = 10 * 60  # the service allows 15 minutes
+_METADATA = upload.METADATA
+
+
+class AzureBackend(RestBackend):
+    kind, own_headers = "Azure", "x-ms-"
+    can_copy = has_suffix_ranges = False
+
+    def __init__(
+        self,
+        http: HttpClient,
+        account: Account,
+        tokens: Tokens | None,
+        namespace: str,
+        default_account: str,
+    ) -> None:
+        self._account, self._default_account = account, default_account
+        self._endpoint, self._clock_offset = parse_http_url(account.endpoint), 0.0
+        self.name = str(self._endpoint).rstrip("/")
+        self._name_in_cache = f"az\0{self.name}\0{namespace}"
+        self._key = _decoded(account.key)
+        self._sas = "" if self._key else self._endpoint.follow(f"?{account.sas}").query
+        needs_token = tokens and not (self._key or self._sas)
+        if needs_token and not self.name.startswith("https:"):
+            raise CredentialsError(
+                f"a token is never sent to {self.name} unencrypted: use https://, a key, a SAS or "
+                "anonymous=True"
+            )
+        super().__init__(http, tokens if needs_token else None)
+        if self._key or self._sas:
+            self.credentials_source = "the account's key" if self._key else "a SAS"
+
+    def parse(self, url: str, as_prefix: bool = False) -> BlobUrl:
+        return parse_url(url, as_prefix, self._default_account)
+
+    def cache_name(self, url: BlobUrl) -> str:
+        return f"{self._name_in_cache}\0{url.container}\0{url.key}"
+
+    def authorized(self, context: Context, request: Request, token: Credentials | None) -> Request:
+        method, url, headers, body = request
+        headers += (_VERSION, ("x-ms-date", _date(int(time.time() + self._clock_offset))))
+        if token:
+            headers += (("authorization", f"Bearer {token.token}"),)
+        elif self._key:
+            unsigned = Request(method, url, headers, body)
+            signature = signing.authorization(self._account.name, self._key, unsigned)
+            headers += (("authorization", signature),)
+        elif self._sas:
+            url = url._replace(query=f"{url.query}&{self._sas}".lstrip("&"))
+            context.secrets = (self._sas,)
+        return Request(method, url, headers, body)
+
+    def failure_in(self, reply: Reply) -> StatusFailure:
+        # What follows a message's first line can echo the signature.
+        fields = dict(re.findall(r"<(Code|Message)>([^<\n]*)", reply.body.decode(errors="replace")))
+        code = reply.headers.get("x-ms-error-code") or fields.get("Code", "")
+        message, action = html.unescape(fields.get("Message", "")), _BY_CODE.get(code)
+        failure = StatusFailure(reply.status, reply.headers, code, message, action)
+        if code == "ContainerNotFound":
+            failure.code = NO_SUCH_BUCKET
+        elif code == "AuthenticationFailed" and self._key and failure.server_time:
+            offset = failure.server_time - time.time()
+            was_wrong = abs(offset - self._clock_offset) > _LARGEST_CLOCK_ERROR
+            if was_wrong or abs(offset) > _LARGEST_CLOCK_ERROR:  # another thread may have set it
+                failure.action, self._clock_offset = RetryAction.SET_CLOCK, offset
+        return failure
+
+    def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
+        if (span := dict(headers).get("range", "")).startswith("bytes=-"):
+            first_instead = "range", f"bytes=0-{int(span.removeprefix('bytes=-')) - 1}"
+            headers = tuple(first_instead if each[0] == "range" else each for each in headers)
+        response = self.read(context, self._blob(context), headers, stall_timeout)
+        if response.headers.get(f"{_METADATA}hdi_isfolder", "").lower() == "true":
+            response.close()
+            raise context.error(NotFoundError, "it is a folder")
+        return response
+
+    def checksum_in(self, headers: Mapping[str, str]) -> Checksum | None:
+        _, is_ranged, size = headers.get("content-range", "").rpartition("/")
+        if md5 := headers.get("x-ms-blob-content-md5" if is_ranged else "content-md5"):
+            return first_usable({"md5": md5})
+        # With its size, since another tool may keep the metadata and change the bytes.
+        stated, _, crc = headers.get(_METADATA + upload.CRC, "").partition(":")
+        return (
+            first_usable({"crc32": crc})
+            if stated == (size or headers.get("content-length"))
+            else None
+        )
+
+    def metadata_in(self, headers: Mapping[str, str]) -> dict[str, str]:
+        found = _metadata(headers)
+        return {name: found[name] for name in found.keys() - {WRITE_ID, upload.CRC}}
+
+    def list(
+        self,
+        new_context: Callable[[], Context],
+        recursive: bool = True,
+        page_size: int | None = None,
+    ) -> Iterator[ObjectInfo]:
+        prefix: BlobUrl = (context := new_context()).url
+        query: dict[str, object] = {"restype": "container", "comp": "list", "include": "metadata"}
+        query |= {"prefix": prefix.key, "delimiter": None if recursive else "/"}
+        query["maxresults"] = page_size
+
+        def fetch(marker: str | None) -> Any:
+            url = self._endpoint.below(f"/{prefix.container}", query_of(query | {"marker": marker}))
+            return self.call(new_context(), Request("GET", url), functools.partial(_page, prefix))
+
+        yield from pages(fetch, context)
+
+    def lists_in_order(self, prefix: BlobUrl) -> bool:
+        return False  # an account with a hierarchical namespace sorts "/" first
+
+    def put(self, context: Context, source: UploadSource, options: WriteOptions) -> None:
+        upload.put(self, self._blob(context), context, source, options)
+
+    def new_upload(self, new_context: Callable[[], Context], options: WriteOptions) -> Upload:
+        return upload.BlockUpload(self, self._blob(new_context()), new_context, options)
+
+    def is_taken(self, refusal: SafeClientError) -> bool:
+        return refusal.code in {"BlobAlreadyExists", "ConditionNotMet"}
+
+    def stored_metadata(self, context: Context) -> Mapping[str, str]:
+        url = self._blob(context)._replace(query="comp=metadata")
+        return self.call(context, Request("GET", url), lambda reply: _metadata(upload.own(reply)))
+
+    def delete_one(self, context: Context) -> None:
+        self.call(context, Request("DELETE", self._blob(context)), upload.own)
+
+    def _blob(self, context: Context) -> HttpUrl:
+        url = context.url
+        return self._endpoint.below(f"/{url.container}/{urllib.parse.quote(url.key)}")
+
+
+@functools.lru_cache(maxsize=1)
+def _date(second: int) -> str:
+    return email.utils.formatdate(second, usegmt=True)
+
+
+def _decoded(key: str) -> bytes:
+    with suppress(ValueError):
+        return base64.b64decode(key, validate=True)
+    raise CredentialsError("the Azure account's key is not base64: copy it again")
+
+
+def _metadata(headers: Mapping[str, str]) -> dict[str, str]:
+    return {k.removeprefix(_METADATA): v for k, v in headers.items() if k.startswith(_METADATA)}
+
+
+def _page(prefix: BlobUrl, reply: Reply) -> tuple[list[ObjectInfo], str | None]:
+    page: Any = ElementTree.fromstring(reply.body)
+    found = []
+    for entry in page.find("Blobs"):
+        name = entry.find("Name")
+        key = urllib.parse.unquote(name.text) if name.get("Encoded") == "true" else name.text
+        url = f"{prefix.root}/{key}"
+        if entry.tag == "BlobPrefix":
+            found.append(folder_info(url))
+        elif entry.findtext("Metadata/hdi_isfolder", "").lower() != "true":
+            told = entry.find("Properties").findtext
+            modified = email.utils.parsedate_to_datetime(told("Last-Modified"))
+            etag = told("Etag").strip('"')
+            found.append(ObjectInfo(url, int(told("Content-Length")), etag, modified))
+    return sorted(found, key=lambda info: info.url), page.findtext("NextMarker")

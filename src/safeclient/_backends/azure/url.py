@@ -1,0 +1,46 @@
+"""The ways in which Azure's users write a blob's URL. All that follows the container is the key."""
+
+import re
+from typing import NamedTuple
+
+from safeclient._backends.keys import check_key
+from safeclient._errors import InvalidArgumentError
+from safeclient._util.text import without_secrets
+
+SCHEMES = ("az", "azure", "abfs", "abfss")
+# A token is good for every account, so it goes to no other host.
+_CLOUDS = r"core\.(?:windows\.net|chinacloudapi\.cn|usgovcloudapi\.net)"
+_HOST = rf"(?P<account>[a-z0-9]{{3,24}})(?:\.(?:blob|dfs)\.(?P<cloud>{_CLOUDS}))"
+_CONTAINER = r"(?P<container>\$?[a-z0-9-]{1,63})"
+_START, _KEY = rf"\s*(?P<root>(?:{'|'.join(SCHEMES)})://", ")(?:/(?P<key>.*))?"
+_CONTAINER_FIRST, _ACCOUNT_FIRST = (
+    re.compile(_START + middle + _KEY, re.DOTALL | re.ASCII | re.IGNORECASE)
+    for middle in (f"{_CONTAINER}(?:@{_HOST}?)?", f"{_HOST}?/{_CONTAINER}")
+)
+
+
+class BlobUrl(NamedTuple):
+    root: str  # up to the key, as it was written
+    account: str  # empty for the environment's
+    cloud: str
+    container: str
+    key: str
+
+    def __str__(self) -> str:
+        return f"{self.root}/{self.key}"
+
+
+def parse_url(text: str, as_prefix: bool, default_account: str) -> BlobUrl:
+    match = _CONTAINER_FIRST.fullmatch(text)
+    # streaming's azure:// starts with the account.
+    is_streamings = match and match["root"].lower() == f"azure://{default_account}"
+    if not match or is_streamings:
+        match = _ACCOUNT_FIRST.fullmatch(text)
+    if not match:
+        raise InvalidArgumentError(
+            f"{without_secrets(text)!r} names no container: write az://container/key or "
+            "abfs://container@account.dfs.core.windows.net/key"
+        )
+    check_key(text, match["key"] or "", as_prefix, "az://container/key")
+    names = ((match[name] or "").lower() for name in BlobUrl._fields[:4])
+    return BlobUrl(*names, match["key"] or "")  # type: ignore[call-arg]

@@ -1,0 +1,202 @@
+"""Google Cloud Storage, through its JSON API. An object's generation serves as its ETag."""
+
+import datetime
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from safeclient._auth.credentials import Credentials
+from safeclient._auth.tokens import Tokens
+from safeclient._backends.base import Context, ObjectInfo, Upload, WriteOptions, folder_info
+from safeclient._backends.gcs import upload
+from safeclient._backends.keys import check_key
+from safeclient._backends.rest import WRITE_ID, Reply, Request, RestBackend, pages, with_write_id
+from safeclient._errors import (
+    InvalidArgumentError,
+    NotFoundError,
+    ObjectChangedError,
+    suppress,
+)
+from safeclient._http.client import HttpClient
+from safeclient._http.url import HttpUrl, query_of, quote
+from safeclient._request.checksums import Checksum, first_usable
+from safeclient._request.failures import RetryAction
+from safeclient._request.response import Headers, Response
+from safeclient._request.source import UploadSource
+from safeclient._request.status import NO_SUCH_BUCKET, StatusFailure
+from safeclient._util.text import without_secrets
+
+ENDPOINT = "https://storage.googleapis.com"
+_URL = re.compile(r"\s*(?i:gc?s)://([\w.-]{1,222})(?:/(.*))?", re.DOTALL | re.ASCII)
+_CONDITIONS = {"if-match": "generation", "if-none-match": "ifGenerationNotMatch"}
+_THROTTLED = {"rateLimitExceeded", "userRateLimitExceeded"}
+_LISTED = "kind,nextPageToken,prefixes,items(name,size,generation,updated)"
+_COPIED = "cacheControl contentDisposition contentEncoding contentLanguage contentType"
+
+
+class GcsUrl(NamedTuple):
+    bucket: str
+    key: str
+
+    def __str__(self) -> str:
+        return f"gs://{self.bucket}/{self.key}"
+
+    @property
+    def path(self) -> str:
+        return f"/b/{self.bucket}/o/{quote(self.key)}"
+
+
+class GcsBackend(RestBackend):
+    kind, own_headers = "GCS", "x-goog-"
+
+    def __init__(
+        self, http: HttpClient, endpoint: HttpUrl, tokens: Tokens | None, namespace: str
+    ) -> None:
+        super().__init__(http, tokens)
+        self._endpoint, self.name = endpoint, str(endpoint).rstrip("/")
+        self._name_in_cache = f"gs\0{self.name}\0{namespace}"
+
+    def parse(self, url: str, as_prefix: bool = False) -> GcsUrl:
+        if not (match := _URL.fullmatch(url)):
+            raise InvalidArgumentError(
+                f"{without_secrets(url)!r} has no valid bucket name: write gs://bucket/key"
+            )
+        check_key(url, match[2] or "", as_prefix, "gs://bucket/key")
+        return GcsUrl(match[1], match[2] or "")
+
+    def cache_name(self, url: GcsUrl) -> str:
+        return f"{self._name_in_cache}\0{url.bucket}\0{url.key}"
+
+    def authorized(self, context: Context, request: Request, token: Credentials | None) -> Request:
+        if not token:
+            return request
+        headers = (*request.headers, ("authorization", f"Bearer {token.token}"))
+        if token.account_id:
+            headers += (("x-goog-user-project", token.account_id),)
+        return request._replace(headers=headers)
+
+    def failure_in(self, reply: Reply) -> StatusFailure:
+        code, message, action = "", "", None
+        if reply.body.startswith(b"{"):
+            with suppress(ValueError, LookupError, TypeError):
+                error = json.loads(reply.body)["error"]
+                message = str(error["message"])
+                code = str(error["errors"][0]["reason"])
+        elif b"<" not in reply.body:  # a download's errors are plain text
+            message = reply.body.decode(errors="replace").strip()
+        if reply.status == 404 and "bucket does not exist" in message:
+            code = NO_SUCH_BUCKET
+        elif code in _THROTTLED:
+            action = RetryAction.SLOW_DOWN
+        elif reply.status == 400 and "match calculated" in message:
+            action = RetryAction.A_FEW_TRIES
+        return StatusFailure(reply.status, reply.headers, code, message, action)
+
+    def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
+        query = "alt=media"
+        if headers and (condition := _CONDITIONS.get(headers[0][0])):
+            query, headers = f"{query}&{condition}={quote(headers[0][1])}", headers[1:]
+        url = self._endpoint.below(f"/download/storage/v1{context.url.path}", query)
+        try:
+            return self.read(context, url, headers, stall_timeout)
+        except StatusFailure as failure:
+            if failure.status == 404 and "&generation=" in query:
+                why = "the object was replaced or deleted while it was being read"
+                raise context.error(ObjectChangedError, why) from None
+            raise
+
+    def etag_in(self, headers: Mapping[str, str]) -> str:
+        return headers.get("x-goog-generation", "").strip()
+
+    def checksum_in(self, headers: Mapping[str, str]) -> Checksum | None:
+        return first_usable(hashes_in(headers))
+
+    def list(
+        self,
+        new_context: Callable[[], Context],
+        recursive: bool = True,
+        page_size: int | None = None,
+    ) -> Iterator[ObjectInfo]:
+        bucket, prefix = (context := new_context()).url
+        query: dict[str, object] = {"prefix": prefix, "fields": _LISTED}
+        query |= {"delimiter": None if recursive else "/", "maxResults": page_size}
+
+        def fetch(token: str | None) -> Any:
+            url = self._api(f"/b/{bucket}/o", query | {"pageToken": token})
+            return self.call(new_context(), Request("GET", url), lambda reply: _page(bucket, reply))
+
+        yield from pages(fetch, context)
+
+    def put(self, context: Context, source: UploadSource, options: WriteOptions) -> None:
+        upload.put(self, self._endpoint, context, source, options)
+
+    def new_upload(self, new_context: Callable[[], Context], options: WriteOptions) -> Upload:
+        return upload.ResumableUpload(self, self._endpoint, new_context, options)
+
+    def copy(
+        self, source: Context, new_context: Callable[[], Context], options: WriteOptions
+    ) -> None:
+        found, context = self._resource(source), new_context()
+        self.refuse_if_taken(context, options)
+        metadata = {k: v for k, v in found.get("metadata", {}).items() if k != WRITE_ID}
+        options = with_write_id(options._replace(metadata=metadata | (options.metadata or {})))
+        resource = {name: found[name] for name in _COPIED.split() if name in found}
+        body = json.dumps(resource | upload.resource(context, options)).encode()
+        query = upload.conditions(options) | {"sourceGeneration": found["generation"]}
+        query["destinationKmsKeyName"] = options.kms_key_id
+
+        def rewrite_some(token: str | None) -> tuple[Any, str | None]:
+            context.deadline.renew()
+            path = f"{source.url.path}/rewriteTo{context.url.path}"
+            url = self._api(path, query | {"rewriteToken": token})
+            request = Request("POST", url, upload.JSON, UploadSource.of(body))
+            return [], self.call(context, request, _rewrite_token)
+
+        try:
+            self.publish(context, options, lambda: [*pages(rewrite_some, context)])
+        except NotFoundError:
+            if self._resource(source.brief())["generation"] == found["generation"]:
+                raise
+            raise source.error(ObjectChangedError, "it was replaced during the copy") from None
+
+    def stored_metadata(self, context: Context) -> Mapping[str, str]:
+        return dict(self._resource(context).get("metadata", {}))
+
+    def delete_one(self, context: Context) -> None:
+        self.call(context, Request("DELETE", self._api(context.url.path, {})), _is_empty)
+
+    def _resource(self, context: Context) -> dict[str, Any]:
+        return self.call(context, Request("GET", self._api(context.url.path, {})), upload.stored)
+
+    def _api(self, path: str, query: dict[str, object]) -> HttpUrl:
+        return self._endpoint.below(f"/storage/v1{path}", query_of(query))
+
+
+def hashes_in(headers: Mapping[str, str]) -> dict[str, str]:
+    pairs = (each.strip().partition("=") for each in headers.get("x-goog-hash", "").split(","))
+    return {algorithm: value for algorithm, _, value in pairs}
+
+
+def _page(bucket: str, reply: Reply) -> tuple[list[ObjectInfo], str | None]:
+    page = json.loads(reply.body)
+    if page["kind"] != "storage#objects":
+        raise ValueError
+    found = [folder_info(f"gs://{bucket}/{name}") for name in page.get("prefixes") or ()]
+    for item in page.get("items") or ():
+        # Python 3.10 reads neither the "Z" nor every length of a fraction.
+        moment = re.sub(r"(?<=\.)\d+", lambda digits: f"{digits[0]:0<6.6}", item["updated"])
+        modified = datetime.datetime.fromisoformat(moment.replace("Z", "+00:00"))
+        url = f"gs://{bucket}/{item['name']}"
+        found.append(ObjectInfo(url, int(item["size"]), str(item["generation"]), modified))
+    return sorted(found, key=lambda info: info.url), page.get("nextPageToken")
+
+
+def _rewrite_token(reply: Reply) -> str | None:
+    progress = json.loads(reply.body)
+    return None if progress["done"] else str(progress["rewriteToken"])
+
+
+def _is_empty(reply: Reply) -> None:
+    if reply.body.strip() not in {b"", b"null", b"{}"}:
+        raise ValueError

@@ -1,0 +1,213 @@
+"""What GCS and Azure share: authorized requests with their retries, and a write's lost reply.
+
+After a lost reply, the next try can meet the first one's work and be refused. So a create-only
+write leaves an ID in the object's metadata, and looks for it before it says that it lost.
+"""
+
+import abc
+import secrets
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from safeclient._auth.credentials import Credentials
+from safeclient._auth.tokens import Tokens
+from safeclient._backends.base import Context, WriteOptions, already_exists
+from safeclient._backends.http_ranges import EXPECTED, HttpBackend
+from safeclient._errors import (
+    AccessDeniedError,
+    CredentialsError,
+    NoProgressError,
+    NotFoundError,
+    SafeClientError,
+    TransferError,
+    raise_if_interrupt,
+    suppress,
+)
+from safeclient._http.client import HttpClient, read_body, read_error
+from safeclient._http.hedging import HttpResponse
+from safeclient._http.sending import Sender
+from safeclient._http.url import HttpUrl
+from safeclient._os.wait import Deadline
+from safeclient._os.window import fetch_all
+from safeclient._request.context import Retries
+from safeclient._request.failures import InvalidResponse, RequestFailure, RetryAction
+from safeclient._request.response import Headers
+from safeclient._request.source import UploadSource
+from safeclient._request.status import NO_SUCH_BUCKET, StatusFailure
+
+T = TypeVar("T")
+
+WRITE_ID = "safeclient_write_id"
+_DELETES_AT_ONCE = 16
+
+
+class Request(NamedTuple):
+    method: str
+    url: HttpUrl
+    headers: Headers = ()
+    body: UploadSource = UploadSource.of(b"")
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+
+class RestBackend(HttpBackend):
+    def __init__(self, http: HttpClient, tokens: Tokens | None) -> None:
+        self._http, self._tokens = http, tokens
+        if tokens:
+            self.credentials_source = f"tokens from {tokens.library}"
+
+    @abc.abstractmethod
+    def authorized(self, context: Context, request: Request, token: Credentials | None) -> Request:
+        """The request as it is sent."""
+
+    @abc.abstractmethod
+    def failure_in(self, reply: Reply) -> StatusFailure: ...
+
+    @abc.abstractmethod
+    def stored_metadata(self, context: Context) -> Mapping[str, str]: ...
+
+    @abc.abstractmethod
+    def delete_one(self, context: Context) -> None: ...
+
+    def read(
+        self, context: Context, url: HttpUrl, headers: Headers, stall_timeout: float
+    ) -> HttpResponse:
+        """One attempt at a GET of an object's bytes."""
+        token = self._token(context)
+        request = self.authorized(context, Request("GET", url, headers), token)
+        response = self._http.get(context, request.url, request.headers, stall_timeout)
+        if response.status in EXPECTED:
+            return response
+        raise self._refusal(context, response, Deadline(stall_timeout), token)
+
+    def call(
+        self,
+        context: Context,
+        request: Request,
+        understand: Callable[[Reply], T],
+        statuses: Collection[int] = range(200, 300),
+    ) -> T:
+        """Any other request, with its retries. `understand` may raise for a foreign reply."""
+        # A page of a listing can be slow to make, so the timeout is split between few silences.
+        retries, sender = Retries(context, context.timeout / 3), Sender(context, request.method)
+
+        def attempt() -> T:
+            token = self._token(context)
+            try:
+                sent = self.authorized(context, request, token)
+                response = self._http.send(sender, *sent, retries.stall_timeout)
+                if response.status not in statuses:
+                    raise self._refusal(context, response, sender.stall, token)
+                body = read_body(response, sender.stall)
+                return _understood(understand, Reply(response.status, response.headers, body))
+            except RequestFailure as failure:
+                context.lost_a_reply |= failure.status is None or failure.status >= 500
+                raise
+
+        return retries.run(attempt)
+
+    def publish(self, context: Context, options: WriteOptions, send: Callable[[], object]) -> None:
+        """Run the requests that make the object appear. `options` come from `with_write_id`."""
+        try:
+            send()
+        except SafeClientError as error:
+            raise_if_interrupt(error)
+            if options.overwrite or error.status not in {409, 412} or not self.is_taken(error):
+                raise
+            if context.lost_a_reply and self._is_ours(context, options):
+                return
+            raise already_exists(context, error) from None
+
+    def is_taken(self, refusal: SafeClientError) -> bool:
+        return refusal.status == 412
+
+    def refuse_if_taken(self, context: Context, options: WriteOptions) -> None:
+        """Only to fail early."""
+        if not options.overwrite:
+            with suppress(NotFoundError, AccessDeniedError):
+                self.stored_metadata(context)
+                raise already_exists(context)
+
+    def delete(self, contexts: Sequence[Context]) -> Iterable[SafeClientError]:
+        return filter(None, fetch_all(self._try_to_delete, contexts, _DELETES_AT_ONCE))
+
+    def _try_to_delete(self, context: Context) -> SafeClientError | None:
+        context.deadline.renew()  # it has waited for its turn
+        try:
+            self.delete_one(context)
+        except SafeClientError as error:
+            raise_if_interrupt(error)
+            if isinstance(error, CredentialsError | NoProgressError):  # the rest would fail alike
+                raise
+            if not isinstance(error, NotFoundError) or error.code == NO_SUCH_BUCKET:
+                return error.with_traceback(None)
+        return None
+
+    def _is_ours(self, context: Context, options: WriteOptions) -> bool:
+        with suppress(SafeClientError):
+            found = self.stored_metadata(context.brief()).get(WRITE_ID)
+            return found == (options.metadata or {})[WRITE_ID]
+        why = "it exists, and a reply was lost, so it is unknown whether this call stored it"
+        raise context.error(TransferError, why)
+
+    def _token(self, context: Context) -> Credentials | None:
+        if not self._tokens:
+            return None
+        try:
+            token = self._tokens.current(context.deadline)
+        except SafeClientError as error:
+            raise_if_interrupt(error)
+            raise context.error(type(error), error) from None
+        if token.token not in context.secrets:
+            context.secrets += (token.token,)
+        return token
+
+    def _refusal(
+        self, context: Context, response: HttpResponse, stall: Deadline, token: Credentials | None
+    ) -> StatusFailure:
+        failure = self.failure_in(
+            Reply(response.status, response.headers, read_error(response, stall))
+        )
+        if failure.action is RetryAction.NEW_CREDENTIALS:
+            failure.remedy = lambda: self._replace(context, token)
+        return failure
+
+    def _replace(self, context: Context, token: Credentials | None) -> bool:
+        try:
+            return bool(token and self._tokens and self._tokens.replace(token, context.deadline))
+        except SafeClientError as error:
+            raise_if_interrupt(error)
+            raise context.error(type(error), f"the token was refused, and then: {error}") from None
+
+
+def with_write_id(options: WriteOptions) -> WriteOptions:
+    if options.overwrite:
+        return options
+    return options._replace(metadata=(options.metadata or {}) | {WRITE_ID: secrets.token_hex(16)})
+
+
+def _understood(understand: Callable[[Reply], T], reply: Reply) -> T:
+    try:
+        return understand(reply)
+    except (ValueError, LookupError, TypeError, AttributeError, SyntaxError) as error:
+        raise_if_interrupt(error)
+        raise InvalidResponse(
+            f"HTTP {reply.status} with a body or headers of another kind"
+        ) from None
+
+
+def pages(fetch: Callable[[Any], tuple[list[T], Any]], context: Context) -> Iterable[T]:
+    """`fetch` takes a page's token, at first None, and gives its entries and the next token."""
+    token = None
+    while True:
+        entries, following = fetch(token)
+        yield from entries
+        if not following:
+            return
+        if following == token:
+            raise context.error(TransferError, "the listing gives the same page again")
+        token = following

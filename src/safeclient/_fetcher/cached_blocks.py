@@ -1,0 +1,99 @@
+"""An open file's blocks, kept in the cache like any object.
+
+A block's name holds its object's version, so it is never stale. The first block, which tells the
+version, is checked with the server at each opening, or as often as the cache's `revalidate_after`
+says. These names and the record of a first block are part of the cache's stored format.
+"""
+
+import json
+import math
+from collections.abc import Callable
+from typing import Any
+
+from safeclient._backends.base import Context, NotModified, Version
+from safeclient._cache.origin import Progress
+from safeclient._cache.store import Store
+from safeclient._request.checksums import Checksum
+from safeclient._transfer import download
+from safeclient._transfer.blocks import HEAD_SIZE, Block, Blocks
+
+_Fetch = Callable[[Context, str | None], tuple[bytes, str]]
+
+
+def first_block_name(name: str) -> str:
+    return f"\0first block\0{name}"
+
+
+class CachedBlocks(Blocks):
+    fixed_size = HEAD_SIZE
+
+    def __init__(self, new_context: Callable[[], Context], store: Store) -> None:
+        super().__init__(new_context)
+        context = new_context()
+        self._name = context.backend.cache_name(context.url)
+        self._immutable = store.with_max_age(math.inf)
+        self._revalidated = store.with_max_age(store.revalidate_after or 0)
+
+    def first(self) -> Block:
+        def fetch(context: Context, unless: str | None) -> tuple[bytes, str]:
+            block = self.first_unless(context, unless)
+            return _packed(block), block.version.etag
+
+        return _unpacked(self._get(self._revalidated, first_block_name(self._name), fetch))
+
+    def head(self, version: Version) -> Block:
+        def fetch(context: Context, unless: str | None) -> tuple[bytes, str]:
+            return _packed(Blocks.head(self, version)), ""
+
+        return _unpacked(self._get(self._immutable, self._name_of(version, "head"), fetch))
+
+    def peek(self, version: Version, position: int) -> Block | None:
+        start = position - position % HEAD_SIZE
+        data = self._immutable.peek(self._name_of(version, start))
+        return None if data is None else Block(version, start, data)
+
+    def fetch(self, version: Version, span: range) -> bytes:
+        def fetch(context: Context, unless: str | None) -> tuple[bytes, str]:
+            return download.read_once(context, span.start, span.stop, version)[0], ""
+
+        return self._get(self._immutable, self._name_of(version, span.start), fetch)
+
+    def forget(self, version: Version) -> None:
+        self._immutable.forget(first_block_name(self._name))
+        for part in "head", *range(0, version.size, HEAD_SIZE):
+            if self._immutable.has(name := self._name_of(version, part)):
+                self._immutable.forget(name)
+
+    def _name_of(self, version: Version, part: object) -> str:
+        return f"\0block\0{part}\0{version.size}\0{version.etag}\0{self._name}"
+
+    def _get(self, store: Store, name: str, fetch: _Fetch) -> bytes:
+        context = self.new_context()
+        return store.peek(name) or store.get(name, _Origin(context, fetch), context.timeout)
+
+
+class _Origin:
+    def __init__(self, context: Context, fetch: _Fetch) -> None:
+        self._context, self._fetch = context, fetch
+
+    def read(self, known_version: str | None, progress: Progress) -> tuple[bytes, str] | None:
+        self._context.on_progress = progress
+        self._context.deadline.renew()  # the time so far went on waiting for another's download
+        try:
+            return self._fetch(self._context, known_version)
+        except NotModified:
+            return None
+
+
+def _packed(block: Block) -> bytes:
+    facts = [block.version._replace(headers=None), block.start, block.knows_checksum]
+    return json.dumps(facts).encode() + b"\n" + block.data
+
+
+def _unpacked(record: bytes) -> Block:
+    line, _, data = record.partition(b"\n")
+    fields: Any
+    fields, start, knows_checksum = json.loads(line)
+    version = Version(*fields)
+    checksum = version.checksum and Checksum(*version.checksum)
+    return Block(version._replace(checksum=checksum), start, data, knows_checksum)

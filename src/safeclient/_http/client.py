@@ -1,0 +1,181 @@
+"""Requests to any URL, through the environment's proxies, and a GET's redirects.
+
+Credentials go only to the origin that the caller named, and never after a redirect has left it.
+"""
+
+import dataclasses
+import urllib.parse
+import urllib.request
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from safeclient._errors import InvalidArgumentError
+from safeclient._http.connect import Proxy
+from safeclient._http.connection import Address
+from safeclient._http.hedging import HedgedRequest, HttpResponse
+from safeclient._http.sending import Sender
+from safeclient._http.url import DEFAULT_PORTS, HttpUrl, basic_authorization, parse_http_url
+from safeclient._os.wait import Deadline
+from safeclient._request.context import RequestContext, Server
+from safeclient._request.failures import InvalidResponse, RequestFailure, RetryAction
+from safeclient._request.response import REDIRECTS, Headers
+from safeclient._request.source import UploadSource
+from safeclient._request.status import LONGEST_ERROR_BODY
+from safeclient._util.lru import LRUCache
+
+MOST_REDIRECTS = 10
+_LONGEST_BODY = 64 * 2**20  # of a listing's page
+
+
+class Answer(NamedTuple):
+    response: HttpResponse
+    url: HttpUrl  # where it came from
+    first_party: Mapping[str, str]  # the headers of the last reply of the origin first asked
+
+
+@dataclasses.dataclass
+class _Host:
+    address: Address
+    before_path: str  # a proxy is told the origin too
+    header_lines: str
+    has_answered: bool = False
+
+    def head(self, method: str, url: HttpUrl, headers: Headers) -> bytes:
+        lines = "".join(f"{name}: {value}\r\n" for name, value in headers)
+        if "accept-encoding: " not in lines:
+            lines += "accept-encoding: identity\r\n"
+        target = f"{self.before_path}{url.path}{'?' if url.query else ''}{url.query}"
+        return f"{method} {target} HTTP/1.1\r\n{self.header_lines}{lines}\r\n".encode("latin-1")
+
+
+class HttpClient:
+    """Each method makes one attempt, and raises `RequestFailure` only if there is no reply."""
+
+    def __init__(self, ca_bundle: str | None) -> None:
+        self._ca_bundle = ca_bundle
+        self._hosts: LRUCache[_Host] = LRUCache(256)
+
+    def get(
+        self, context: RequestContext[Server], url: HttpUrl, headers: Headers, stall_timeout: float
+    ) -> HttpResponse:
+        host = self._host(url.origin)
+        request = HedgedRequest(context, host.address, host.head("GET", url, headers), headers)
+        try:
+            response = request.send(stall_timeout)
+        except RequestFailure as failure:
+            _doubt_the_address(failure, host)
+            raise
+        host.has_answered = True
+        return response
+
+    def follow(
+        self,
+        context: RequestContext[Server],
+        url: HttpUrl,
+        headers: Headers,
+        stall_timeout: float,
+        credentials: Headers = (),
+    ) -> Answer:
+        """A GET, and its redirects."""
+        is_first_party = True
+        for _ in range(MOST_REDIRECTS + 1):
+            sent = headers + credentials if is_first_party else headers
+            response = self.get(context, url, sent, stall_timeout)
+            if is_first_party:
+                first_party = response.headers
+            if response.status not in REDIRECTS or "location" not in response.headers:
+                return Answer(response, url, first_party)
+            response.close()
+            origin, url = url.origin, redirected(url, response.headers["location"])
+            is_first_party &= url.origin in (origin, origin.replace("http:", "https:", 1))
+        raise RequestFailure(RetryAction.NONE, f"it redirects more than {MOST_REDIRECTS} times")
+
+    def send(
+        self,
+        sender: Sender,
+        method: str,
+        url: HttpUrl,
+        headers: Headers,
+        body: UploadSource,
+        stall_timeout: float,
+    ) -> HttpResponse:
+        """Any method but HEAD. It is not hedged."""
+        host = self._host(url.origin)
+        if method != "GET":
+            headers += (("content-length", str(body.size)),)
+        try:
+            response = sender.send(
+                host.address, host.head(method, url, headers), body, stall_timeout
+            )
+        except RequestFailure as failure:
+            _doubt_the_address(failure, host)
+            raise
+        host.has_answered = True
+        return response
+
+    def _host(self, origin: str) -> _Host:
+        return self._hosts.get(origin, lambda: self._find(origin))
+
+    def _find(self, origin: str) -> _Host:
+        parts = urllib.parse.urlsplit(origin)
+        port, secure = parts.port or DEFAULT_PORTS[parts.scheme], parts.scheme == "https"
+        proxy = None if urllib.request.proxy_bypass(parts.netloc) else _proxy_for(parts.scheme)
+        address = Address(parts.hostname or "", port, secure, self._ca_bundle, proxy)
+        lines = f"host: {parts.netloc}\r\nuser-agent: safeclient\r\n"
+        if proxy and not secure:
+            return _Host(address, origin, lines + proxy.header_lines)
+        return _Host(address, "", lines)
+
+
+def redirected(url: HttpUrl, location: str) -> HttpUrl:
+    try:
+        target = url.follow(location)
+    except InvalidArgumentError:
+        raise RequestFailure(RetryAction.NONE, "it redirects to no http(s):// URL") from None
+    if url.origin.startswith("https:") and not target.origin.startswith("https:"):
+        raise RequestFailure(RetryAction.NONE, f"it redirects to {target}, which is not encrypted")
+    return target
+
+
+def read_body(response: HttpResponse, stall: Deadline) -> bytes:
+    """All of it, and close it."""
+    body = bytearray()
+    try:
+        while piece := response.read(stall):
+            stall.advance(len(piece))
+            body += piece
+            if len(body) > _LONGEST_BODY:
+                raise InvalidResponse("it is too long")
+    finally:
+        response.close()
+    return bytes(body)
+
+
+def read_error(response: HttpResponse, stall: Deadline) -> bytes:
+    """As much of it as can be had, and close it."""
+    body = b""
+    try:
+        while len(body) < LONGEST_ERROR_BODY and (piece := response.read(stall)):
+            body += piece
+    except RequestFailure:
+        if not body and response.status in {400, 403} and "content-length" in response.headers:
+            raise  # only the body tells expired keys from a refusal
+    finally:
+        response.close()
+    return body[:LONGEST_ERROR_BODY]
+
+
+def _doubt_the_address(failure: RequestFailure, host: _Host) -> None:
+    if failure.action is RetryAction.CHECK_ADDRESS:
+        failure.remedy = lambda: host.has_answered
+
+
+def _proxy_for(scheme: str) -> Proxy | None:
+    if not (text := urllib.request.getproxies().get(scheme, "").strip()):
+        return None
+    text = text if "://" in text else f"http://{text}"
+    if not text.lower().startswith("http://"):
+        raise InvalidArgumentError(f"the proxy in {scheme.upper()}_PROXY must start with http://")
+    parts, password = urllib.parse.urlsplit(parse_http_url(text).origin), basic_authorization(text)
+    lines = f"proxy-authorization: {password}\r\n" if password else ""
+    return Proxy(parts.hostname or "", parts.port or 80, lines)

@@ -1,0 +1,106 @@
+"""Where an open file gets its bytes: a first block that tells the version, and then ranges."""
+
+import functools
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from typing import IO, NamedTuple
+
+from safeclient._backends.base import Context, Version
+from safeclient._backends.file_source import restating_errors
+from safeclient._errors import ObjectChangedError
+from safeclient._os import atomic_file
+from safeclient._request.checksums import Digest
+from safeclient._transfer import download
+from safeclient._transfer.range_reader import RangeReader
+
+HEAD_SIZE = 2**20
+TAIL_SIZE = 64 * 1024  # what Parquet's and zip's readers ask for first
+# Formats that are read from their start. Any other may have its index at its end.
+_is_sequential = re.compile(
+    r"\.(tar|tgz|gz|bz2|xz|zst|lz4|jsonl?|ndjson|[ct]sv|txt|xml|ya?ml|jpe?g|png|webp|gif|wav|flac"
+    r"|mp3|ogg|npy|pkl|pickle|safetensors|mds|tfrecord)(\?\.\.\.)?$",
+    re.IGNORECASE,
+).search
+
+
+class Block(NamedTuple):
+    version: Version
+    start: int
+    data: bytes
+    knows_checksum: bool = True  # that `version` has the one still to be checked, if there is any
+
+
+class Blocks:
+    fixed_size: int | None = None
+    """If set, `fetch` takes only such blocks, which start at its multiples."""
+
+    def __init__(self, new_context: Callable[[], Context]) -> None:
+        self.new_context = new_context
+
+    def first(self) -> Block:
+        return self.first_unless(self.new_context(), None)
+
+    def first_unless(self, context: Context, etag: str | None) -> Block:
+        return read_block(context, 0 if _is_sequential(str(context.url)) else -TAIL_SIZE, etag)
+
+    def head(self, version: Version) -> Block:
+        """By a request for the whole object, which brings its checksum."""
+        block = read_block(context := self.new_context(), 0)
+        if block.version[:2] != version[:2]:
+            raise context.error(ObjectChangedError, "the object was replaced after it was opened")
+        return block
+
+    def peek(self, version: Version, position: int) -> Block | None:
+        """The block around `position`, if it takes no request."""
+        return None
+
+    def fetch(self, version: Version, span: range) -> bytes:
+        return download.read_once(self.new_context(), span.start, span.stop, version)[0]
+
+    def forget(self, version: Version) -> None:
+        """It has failed its checksum, or has been replaced."""
+
+
+class DownloadedBlocks(Blocks):
+    """For an object that can only be read as one stream. The file has no name."""
+
+    def __init__(self, new_context: Callable[[], Context]) -> None:
+        super().__init__(new_context)
+        context = new_context()
+        with restating_errors(context.describe("cannot make a temporary file"), str(context.url)):
+            self._file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def __del__(self) -> None:
+        if file := vars(self).get("_file"):
+            file.close()
+
+    def first(self) -> Block:
+        descriptor = self._file.fileno()
+        version = download.write(self.new_context(), lambda size: atomic_file.emptied(descriptor))
+        return Block(version._replace(checksum=None), 0, b"")  # it has been checked
+
+    def peek(self, version: Version, position: int) -> Block:
+        return Block(version, position, os.pread(self._file.fileno(), HEAD_SIZE, position))
+
+
+def read_block(context: Context, start: int, unless: str | None = None) -> Block:
+    """The head for 0, and else the last `-start` bytes. A server may give its first instead."""
+    return download.starting_over(context, functools.partial(_read_block, context, start, unless))
+
+
+def _read_block(context: Context, start: int, unless: str | None) -> Block:
+    with RangeReader(context, start, unless=unless) as reader:
+        version, first = reader.open(), reader.position
+        reader.end = min(version.size, first + (-start or HEAD_SIZE))
+        data = reader.read_all()
+    if version.checksum and len(data) == version.size:
+        digest = Digest(version.checksum)
+        digest.update(data)
+        download.verify(context, digest)
+    knows_checksum = not start or context.backend.ranges_bring_checksums or version.checksum
+    checksum = None if len(data) == version.size else version.checksum
+    return Block(
+        version._replace(checksum=checksum), first, data, bool(knows_checksum or not version.size)
+    )

@@ -1,0 +1,143 @@
+"""s3fs's options, as a fetcher's. One that would change what happens is honoured or refused."""
+
+import hashlib
+import urllib.parse
+from collections.abc import Mapping
+from typing import Any
+
+import botocore
+
+from safeclient._errors import InvalidArgumentError
+from safeclient._fetcher.any_store import Fetcher
+from safeclient._fetcher.base import requests_of, writes_of
+from safeclient._fetcher.options import ObjectOptions
+from safeclient._fetcher.s3 import S3Fetcher, endpoint_of
+from safeclient._util.arguments import check_optional
+from safeclient._util.lru import LRUCache
+
+_KEYS = "aws_access_key_id", "aws_secret_access_key", "aws_session_token"
+# Of s3fs's blocks, caches, pools and event loop.
+_IGNORED = {
+    *("asynchronous", "loop", "batch_size", "max_concurrency", "auto_mkdir", "cache_regions"),
+    *("block_size", "cache_type", "cache_options", "fill_cache", "size", "local_expiry_check"),
+    *("default_block_size", "default_cache_type", "default_fill_cache", "chunksize"),
+    *("use_listings_cache", "listings_expiry_time", "max_paths", "skip_instance_cache"),
+    *("config_kwargs.max_pool_connections", "config_kwargs.retries"),
+    *("config_kwargs.connect_timeout", "config_kwargs.tcp_keepalive"),
+    *("config_kwargs.user_agent_extra", "client_kwargs.trust_env"),
+}
+_ALREADY_SO: dict[str, list[object]] = {
+    "version_aware": [False],
+    "acl": [False, ""],
+    "config_kwargs.signature_version": ["s3v4", "v4"],
+    "config_kwargs.request_checksum_calculation": ["when_supported"],
+    "config_kwargs.response_checksum_validation": ["when_supported"],
+}
+_OF_AN_OBJECT = {
+    **{name: name for name in ObjectOptions.__annotations__},
+    "ContentType": "content_type",
+    "StorageClass": "storage_class",
+    "ServerSideEncryption": "encryption",
+    "SSEKMSKeyId": "kms_key_id",
+    "Metadata": "metadata",
+    "Tagging": "tags",
+}
+_OF_ANY_STORE = {"anon": "anonymous", "requester_pays": "requester_pays"}
+_OF_S3 = {
+    **_OF_ANY_STORE,
+    **dict(zip(("key", "secret", "token"), _KEYS, strict=True)),
+    **dict(zip(("username", "password"), _KEYS, strict=False)),
+    **{name: name for name in ("profile", "endpoint_url", "use_ssl")},
+    **{f"client_kwargs.{name}": name for name in (*_KEYS, "endpoint_url", "verify", "use_ssl")},
+    **{f"s3_additional_kwargs.{theirs}": ours for theirs, ours in _OF_AN_OBJECT.items()},
+    "s3_additional_kwargs.RequestPayer": "requester_pays",
+    "client_kwargs.region_name": "region",
+    "config_kwargs.region_name": "region",
+    "config_kwargs.read_timeout": "timeout",
+    "config_kwargs.s3.addressing_style": "addressing_style",
+}
+_NESTED = {"client_kwargs", "config_kwargs", "config_kwargs.s3", "s3_additional_kwargs"}
+_ADVICE = {
+    "session": "pass profile, or key and secret",
+    "config_kwargs.proxies": "set HTTPS_PROXY",
+    "config_kwargs.request_checksum_calculation": "set AWS_REQUEST_CHECKSUM_CALCULATION",
+    "config_kwargs.response_checksum_validation": "set AWS_RESPONSE_CHECKSUM_VALIDATION",
+}
+
+_derived: LRUCache[S3Fetcher] = LRUCache(16)
+
+
+def fetcher_with(base: S3Fetcher, options: Mapping[str, Any], scheme: str) -> S3Fetcher:
+    """Kept, since libraries make a filesystem for each file that they open."""
+    flat = _flattened(options)
+    is_unsigned = flat.get("config_kwargs.signature_version") is botocore.UNSIGNED
+    if is_unsigned or (scheme == "gs" and flat.get("token") == "anon"):
+        del flat["config_kwargs.signature_version" if is_unsigned else "token"]
+        flat["anon"] = True
+    if not (changes := _translated(flat, _OF_S3 if scheme == "s3" else _OF_ANY_STORE)):
+        return base
+    digest = hashlib.sha256(ascii(sorted(changes.items())).encode()).digest()
+    return _derived.get((base, digest), lambda: _derive(base, changes))
+
+
+def object_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of one write."""
+    return _translated(_flattened(options), _OF_AN_OBJECT)
+
+
+def check_reading(options: Mapping[str, Any]) -> None:
+    if options.get("version_id"):
+        raise _refusal("version_id")
+
+
+def _flattened(options: Mapping[str, Any], above: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in options.items():
+        if (path := f"{above}{name}") in _NESTED:
+            flat |= _flattened(check_optional(path, value, Mapping, "a dict") or {}, f"{path}.")
+        elif value is not None:
+            flat[path] = value
+    return flat
+
+
+def _translated(flat: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in flat.items():
+        if name in _IGNORED or value in _ALREADY_SO.get(name, ()):
+            continue
+        if name not in names:
+            raise _refusal(name)
+        if name.endswith("Tagging") and isinstance(value, str):
+            value = dict(urllib.parse.parse_qsl(value, keep_blank_values=True))
+        value = value == "requester" if name.endswith("RequestPayer") else value
+        if found.setdefault(names[name], value) != value:
+            raise InvalidArgumentError(f"the option {name!r} contradicts another")
+    return found
+
+
+def _refusal(name: str) -> InvalidArgumentError:
+    advice = _ADVICE.get(name, "leave it out")
+    return InvalidArgumentError(
+        f"safeclient's filesystem cannot honour the option {name!r}: {advice}"
+    )
+
+
+def _derive(base: S3Fetcher, changes: dict[str, Any]) -> S3Fetcher:
+    settings, state = endpoint_of(base).settings, base.__getstate__()
+    kept = "endpoint_url region requester_pays direct addressing_style cache_namespace"
+    arguments = {name: getattr(settings, name) for name in kept.split()}
+    arguments |= {"timeout": requests_of(base).timeout, "cache": base.cache}
+    arguments |= {name: getattr(writes_of(base).defaults, name) for name in state["options"]}
+    if settings.verify is not True:
+        arguments["verify"] = settings.verify
+    if changes.get("anonymous"):  # as in s3fs, it wins over keys
+        changes = {name: value for name, value in changes.items() if name not in _KEYS}
+    elif not changes.keys() & {"profile", *_KEYS}:
+        arguments |= {"profile": settings.profile, "anonymous": settings.anonymous}
+        arguments |= dict(zip(_KEYS, settings.keys or (), strict=False))
+    arguments |= changes
+    if not arguments.pop("use_ssl", True) and not arguments["endpoint_url"]:
+        raise InvalidArgumentError("use_ssl=False needs an endpoint_url that starts with http://")
+    if isinstance(base, Fetcher):
+        return Fetcher(**arguments, ignore_signatures=state["ignore_signatures"])
+    return S3Fetcher(**arguments)

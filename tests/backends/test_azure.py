@@ -1,0 +1,155 @@
+import datetime
+import email.utils
+import logging
+import pickle
+import time
+
+import pytest
+
+import safeclient
+from safeclient._fetcher.base import requests_of
+from testbed import faults
+from testbed.environment import AZURE_ACCOUNT, AZURE_KEY, azure_connection_string
+from tests.backends.stores import make_store
+from tests.data import noise
+
+LARGE = noise(17 * 2**20 + 5)
+
+
+@pytest.fixture
+def store(request):
+    return make_store(request, "az", relayed=True)
+
+
+def container_of(blob, azurite, root):
+    text = "DefaultEndpointsProtocol=http;" + azure_connection_string(azurite.endpoint)
+    return blob.ContainerClient.from_connection_string(text, root[5:-1])
+
+
+def test_both_directions_agree_with_azures_sdk(az_root, azurite):
+    container = container_of(pytest.importorskip("azure.storage.blob"), azurite, az_root)
+    fetcher, metadata = safeclient.Fetcher(), {"a_b": "7", "a1": "8"}
+    for name, data in {"a/b c+é%20?#": b"small", "large": LARGE}.items():
+        options = {"metadata": metadata, "tags": {"t": "a b"}, "storage_class": "cool"}
+        fetcher.put(f"{az_root}ours/{name}", data, content_type="a/b", **options)
+        blob = container.get_blob_client(f"ours/{name}")
+        assert (blob.get_blob_tags(), blob.get_blob_properties().blob_tier) == (
+            {"t": "a b"},
+            "Cool",
+        )
+        fetcher.copy(f"{az_root}ours/{name}", f"{az_root}copy/{name}")
+        found = container.download_blob(f"copy/{name}", validate_content=True)
+        assert found.readall() == data
+        assert found.properties.content_settings.content_type == "a/b"
+        assert metadata.items() <= found.properties.metadata.items()
+        container.upload_blob(f"theirs/{name}", data)
+        assert fetcher.get(f"{az_root}theirs/{name}") == data
+    theirs = [(az_root + blob.name, blob.size, blob.etag) for blob in container.list_blobs()]
+    assert [(info.url, info.size, info.etag) for info in fetcher.list(az_root)] == theirs
+    kept = container.get_blob_client("ours/large").get_blob_properties().metadata
+    container.get_blob_client("ours/large").commit_block_list([], metadata=kept)
+    assert fetcher.get(f"{az_root}ours/large") == b""
+
+
+def test_a_sas_works_and_is_never_shown(az_root, azurite, monkeypatch, caplog):
+    blob = pytest.importorskip("azure.storage.blob")
+    expiry = datetime.datetime.now(datetime.timezone.utc) + datetime.timedelta(hours=1)
+    sas = blob.generate_container_sas(
+        AZURE_ACCOUNT, az_root[5:-1], AZURE_KEY, permission="rcwl", expiry=expiry
+    )
+    text = azure_connection_string(azurite.endpoint, f"SharedAccessSignature={sas}")
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", text)
+    fetcher = safeclient.Fetcher()
+    with caplog.at_level(logging.DEBUG, "safeclient"):
+        fetcher.put(az_root + "key", b"value")
+        assert [fetcher.get(info.url) for info in fetcher.list(az_root)] == [b"value"]
+        with pytest.raises(safeclient.AccessDeniedError) as raised:
+            fetcher.delete(az_root + "key")
+    assert sas.partition("sig=")[2] not in f"{caplog.text} {raised.value} {pickle.dumps(fetcher)}"
+
+
+def test_every_way_of_writing_a_url_names_the_same_blob(az_root):
+    container, fetcher = az_root[5:-1], safeclient.Fetcher()
+    fetcher.put(az_root + "a/key", b"value")
+    for root in [
+        f"AZ://{container}",
+        f"abfs://{container}",
+        f"abfss://{container}@{AZURE_ACCOUNT}.dfs.core.windows.net",
+        f"azure://{container}",
+        f"azure://{AZURE_ACCOUNT}/{container}",
+        f"azure://{AZURE_ACCOUNT}.blob.core.windows.net/{container}",
+    ]:
+        assert fetcher.get(f" {root}/a/key") == b"value"
+        assert [info.url for info in fetcher.list(f"{root}/a")] == [f"{root.lower()}/a/key"]
+
+
+@pytest.mark.parametrize("url", ["az://", "abfs://c@account.dfs.example.com/key", "az://c"])
+def test_a_url_that_names_no_blob_of_azures_is_refused(url):
+    with pytest.raises(safeclient.InvalidArgumentError):
+        requests_of(safeclient.Fetcher()).parse(url)
+
+
+def test_a_key_is_for_its_own_account_only():
+    backend_for = requests_of(safeclient.Fetcher()).backend_for
+    other = backend_for("abfs://container@other.dfs.core.windows.net/key")
+    assert other.name == "https://other.blob.core.windows.net"
+    assert other.credentials_source == "tokens from azure-identity"
+    assert backend_for("az://container/key").credentials_source == "the account's key"
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"AZURE_STORAGE_ACCOUNT_NAME": " Name\r", "AZURE_STORAGE_ACCOUNT_KEY": f"{AZURE_KEY}\r"},
+        {"AZURE_ACCOUNT_NAME": "name", "AZURE_ACCOUNT_ACCESS_KEY": AZURE_KEY},
+        {"AZURE_STORAGE_CONNECTION_STRING": f'"accountname = name; AccountKey={AZURE_KEY};"'},
+    ],
+)
+def test_the_account_comes_from_the_usual_variables(monkeypatch, set_variables, variables):
+    monkeypatch.delenv("AZURE_STORAGE_CONNECTION_STRING")
+    with pytest.raises(safeclient.InvalidArgumentError, match="AZURE_STORAGE_ACCOUNT_NAME"):
+        requests_of(safeclient.Fetcher()).parse("az://container/key")
+    set_variables(variables)
+    backend = requests_of(safeclient.Fetcher()).backend_for("az://container/key")
+    assert backend.name == "https://name.blob.core.windows.net"
+    assert backend.credentials_source == "the account's key"
+
+
+def test_a_wrong_key_and_a_missing_container_are_named(az_root, azurite, monkeypatch):
+    with pytest.raises(safeclient.NotFoundError, match="ContainerNotFound") as raised:
+        safeclient.Fetcher().get("az://absent/key")
+    assert raised.value.code == "NoSuchBucket"
+    for key in "d3Jvbmc=", "not base64":
+        text = azure_connection_string(azurite.endpoint, f"AccountKey={key}")
+        monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", text)
+        with pytest.raises(safeclient.AccessDeniedError):
+            safeclient.Fetcher().get(az_root + "key")
+
+
+def test_a_wrong_clock_is_put_right(store):
+    url, theirs = store.put("key", b"value"), time.time() + 3600
+    date = {"Date": email.utils.formatdate(theirs, usegmt=True)}
+    store.relay.then(faults.error(403, "AuthenticationFailed", date))
+    assert store.fetcher.get(url) == b"value"
+    sent = email.utils.parsedate_to_datetime(store.relay.requests[-1].headers["x-ms-date"])
+    assert abs(sent.timestamp() - theirs) < 120
+
+
+def test_the_folders_of_a_data_lake_are_no_objects(store):
+    store.fetcher.put(store.root + "folder", b"", metadata={"hdi_isfolder": "true"})
+    url = store.put("folder/key", b"value")
+    assert [info.url for info in store.fetcher.list(store.root)] == [url]
+    assert not store.fetcher.exists(store.root + "folder")
+
+
+def test_a_listing_follows_its_pages(store):
+    urls = [store.put(str(number), b"") for number in range(5)]
+    new_context = requests_of(store.fetcher).contexts(store.root, as_prefix=True)
+    store.relay.forget()
+    assert [info.url for info in new_context().backend.list(new_context, page_size=2)] == urls
+    assert len(store.relay.requests) == 3
+
+
+def test_a_name_in_metadata_that_azure_refuses_is_named(store):
+    with pytest.raises(safeclient.InvalidArgumentError, match="run-id"):
+        store.fetcher.put(store.root + "key", b"", metadata={"run-id": "7"})

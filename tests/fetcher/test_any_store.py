@@ -1,0 +1,68 @@
+import inspect
+import itertools
+import pickle
+from pathlib import Path
+
+import pytest
+
+import safeclient
+from tests.data import noise
+from tests.pickles import names_in
+
+
+def test_it_has_every_argument_of_s3fetcher():
+    ours, theirs = (
+        inspect.signature(k).parameters for k in (safeclient.Fetcher, safeclient.S3Fetcher)
+    )
+    assert [each for each in ours.values() if each.name in theirs] == list(theirs.values())
+
+
+def test_one_call_takes_the_urls_of_many_stores(s3_root, gs_root, az_root, local_root, hub):
+    fetcher, data = safeclient.Fetcher(), noise(6 * 2**20)
+    urls = [root + "key" for root in (s3_root, gs_root, az_root, local_root)]
+    fetcher.put(urls[0], data, content_type="a/b")
+    for source, destination in itertools.pairwise(urls):
+        fetcher.copy(source, destination, overwrite=False)
+    assert fetcher.open(urls[2]).raw.version.headers["content-type"] == "a/b"
+    others = [Path(urls[3]), f"file://{urls[3]}", hub.add("owner/model", "key", data)]
+    assert list(fetcher.get_many(urls + others)) == [data] * 7
+    fetcher.delete(urls)
+    assert not any(map(fetcher.exists, [*urls, local_root]))
+
+
+@pytest.mark.parametrize(
+    "url", ["gs://b/k", "az://c/k", "http://127.0.0.1:9/k", "hf://o/n/k", "/k"]
+)
+def test_s3fetcher_goes_on_refusing_them(url):
+    with pytest.raises(safeclient.InvalidArgumentError, match="not an S3 URL"):
+        safeclient.S3Fetcher().get(url)
+
+
+def test_a_store_that_is_set_up_wrongly_troubles_no_other(scripted, set_variables):
+    names = "STORAGE_EMULATOR_HOST", "HF_ENDPOINT", "AZURE_STORAGE_CONNECTION_STRING"
+    set_variables(dict.fromkeys(names, "http://me:hunter2@"))
+    fetcher = safeclient.Fetcher()
+    assert fetcher.get(scripted.put("key", b"value")) == b"value"
+    for url in "gs://bucket/key", "hf://owner/model/key", "az://container/key":
+        with pytest.raises(safeclient.InvalidArgumentError) as raised:
+            fetcher.get(url)
+        assert "hunter2" not in f"{raised.value} {fetcher} {pickle.dumps(fetcher)}"
+
+
+def test_the_addressing_style_can_be_chosen(scripted):
+    endpoint = scripted.endpoint.replace("127.0.0.1", "localhost")
+    for style, host in {"path": "localhost", " Virtual": "bucket.localhost"}.items():
+        fetcher = safeclient.Fetcher(endpoint, addressing_style=style)
+        assert fetcher._endpoint.route("bucket").address.host == host
+
+
+def test_a_stored_pickle_still_loads():
+    stored = Path(__file__).with_name("fetcher-v4.pickle").read_bytes()
+    fetcher = pickle.loads(stored)
+    assert repr(fetcher).count("http://127.0.0.1:9") == 4
+    assert fetcher.__getstate__()["ignore_signatures"] == ("token",)
+    assert (
+        names_in(stored)
+        == names_in(pickle.dumps(fetcher, 4))
+        == {"safeclient.Fetcher", "builtins.dict"}
+    )

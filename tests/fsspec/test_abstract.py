@@ -1,0 +1,51 @@
+"""fsspec's own suite for any filesystem."""
+
+import posixpath
+
+import pytest
+from fsspec.tests import abstract
+
+import safeclient.fsspec
+
+
+class Fixtures(abstract.AbstractFixtures):
+    @pytest.fixture(params=["s3", *(pytest.param(k, marks=pytest.mark.long) for k in ("gs", "az"))])
+    def fs_path(self, request):
+        return request.getfixturevalue(f"{request.param}_root").removeprefix("s3://") + "root"
+
+    @pytest.fixture
+    def fs(self, fs_path):
+        return safeclient.fsspec.FileSystem()
+
+    @pytest.fixture
+    def fs_join(self):
+        return posixpath.join
+
+    @pytest.fixture
+    def supports_empty_directories(self):
+        return False
+
+
+class TestCopy(abstract.AbstractCopyTests, Fixtures):
+    pass
+
+
+class TestGet(abstract.AbstractGetTests, Fixtures):
+    pass
+
+
+class TestPut(abstract.AbstractPutTests, Fixtures):
+    pass
+
+
+class TestPipe(abstract.AbstractPipeTests, Fixtures):
+    pass
+
+
+class TestOpen(abstract.AbstractOpenTests, Fixtures):
+    pass
+
+
+def test_no_part_of_the_suite_is_left_out():
+    theirs = {kind for name, kind in vars(abstract).items() if name.endswith("Tests")}
+    assert theirs == {kind.__bases__[0] for kind in Fixtures.__subclasses__()}

@@ -1,0 +1,84 @@
+import os
+import subprocess
+import sys
+
+import fsspec
+import pytest
+
+import safeclient
+import safeclient.fsspec
+from tests.processes import DEADLINE, in_child
+
+JOB = """
+import multiprocessing, os, subprocess, sys
+
+def read():
+    import fsspec
+    with fsspec.open("s3://bucket/key", "r") as file:
+        print(file.read(), "torch" in sys.modules, flush=True)
+
+if __name__ == "__main__":
+    if sys.argv[1] == "read":
+        sys.exit(read())
+    import safeclient.fsspec
+
+    def start(method, job):
+        (child := multiprocessing.get_context(method).Process(target=job)).start()
+        child.join()
+
+    start("forkserver", int)  # it is running before the install
+    keys = {"aws_access_key_id": "id", "aws_secret_access_key": "hunter2"}
+    fetcher = safeclient.Fetcher(sys.argv[1], **(keys if sys.argv[2:] else {}))
+    safeclient.fsspec.install(fetcher)
+    for method in "fork", "spawn", "forkserver":
+        start(method, read)
+    subprocess.run([sys.executable, __file__, "read"], stderr=subprocess.STDOUT)
+    print(os.environ["SAFECLIENT_FSSPEC"] if sys.argv[2:] else "")
+"""
+
+
+def python(*arguments, **variables):
+    command, environment = [sys.executable, *arguments], os.environ | variables
+    return subprocess.check_output(command, text=True, timeout=DEADLINE, env=environment)
+
+
+@pytest.mark.parametrize("keys", [[], ["with keys"]])
+def test_it_reaches_workers_however_they_are_started(scripted, tmp_path, keys):
+    scripted.put("key", b"value")
+    (tmp_path / "job.py").write_text(JOB)
+    dead = {"AWS_ENDPOINT_URL": "http://127.0.0.1:9"}  # only that fetcher can read
+    output = python(tmp_path / "job.py", scripted.endpoint, *keys, **dead)
+    assert output.count("value False\n") == 4 - len(keys)
+    if keys:
+        assert "call install in this process too" in output
+        assert output.endswith("\ns3,s3a:withheld\n")
+
+
+def test_the_package_takes_nobodys_scheme_and_a_variable_does():
+    code = (
+        "import sys; print('safeclient' in sys.modules, 'boto3' in sys.modules); import fsspec;"
+        "known = sys.modules['fsspec.registry'].known_implementations;"
+        "print([name for name in known if 'safeclient' in known[name]['class']])"
+    )
+    assert python("-c", code) == "False False\n['safeclient']\n"
+    loaded, names = python("-c", code, SAFECLIENT_FSSPEC=" S3, gs://").splitlines()
+    assert (loaded, sorted(eval(names))) == ("True False", ["gcs", "gs", "s3", "s3a", "safeclient"])
+
+
+def test_other_stores_are_taken_on_request(gs_root, az_root):
+    def job():
+        fsspec.register_implementation("gs", fsspec.get_filesystem_class("memory"), clobber=True)
+        safeclient.fsspec.install(protocols="gs")
+        safeclient.fsspec.install(protocols=["abfs"])
+        for root in gs_root, az_root:
+            with fsspec.open(root + "a/key", "w") as file:
+                file.write("value")
+            fs, path = fsspec.url_to_fs(root)
+            assert fs.cat(f"{path}/*/*") == {f"{root[5:]}a/key": b"value"}
+        assert fsspec.filesystem("gcs", token="anon").exists(gs_root + "a")
+        with pytest.raises(safeclient.InvalidArgumentError, match="account_key"):
+            fsspec.filesystem("az", account_key="x")
+        with pytest.raises(safeclient.InvalidArgumentError, match="ftp"):
+            safeclient.fsspec.install(protocols="ftp")
+
+    in_child(job)
