@@ -176,12 +176,12 @@ def test_a_transaction_that_fails_stores_nothing(scripted, fs, tmp_path, caplog,
 
 
 def test_mv_removes_only_what_it_has_copied(scripted, fs):
-    for key in "set/a", "set/deep/b":
+    for key in "set/a", "set/c", "set/deep/b":
         scripted.put(key, b"x")
     fs.mv("bucket/set/a", "s3://bucket/set/a")
     fs.mv("bucket/set/a", "bucket/set/")
     fs.mv("bucket/set", "bucket/moved", recursive=True, maxdepth=1)
-    assert sorted(stored(scripted)) == ["moved/a", "set/deep/b"]
+    assert sorted(stored(scripted)) == ["moved/a", "moved/c", "set/deep/b"]
 
 
 def test_a_key_cannot_climb_out_of_the_folder(scripted, fs, tmp_path):

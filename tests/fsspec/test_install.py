@@ -51,7 +51,7 @@ def test_it_reaches_workers_however_they_are_started(scripted, tmp_path, keys):
     assert output.count("value False\n") == 4 - len(keys)
     if keys:
         assert "call install in this process too" in output
-        assert output.endswith("\ns3,s3a:withheld\n")
+        assert output.endswith("\ns3,s3a;withheld\n")
 
 
 def test_the_package_takes_nobodys_scheme_and_a_variable_does():

@@ -30,6 +30,8 @@ def test_datasets(root, tmp_path):
     import datasets
     from torch.utils.data import DataLoader
 
+    assert not datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
+    datasets.config.HF_HUB_OFFLINE = False  # it would refuse any URL. The Hub's is a dead one
     datasets.config.HF_DATASETS_CACHE = datasets.config.DOWNLOADED_DATASETS_PATH = tmp_path
     whole = datasets.Dataset.from_dict({"number": list(range(40))})
     for index in range(4):

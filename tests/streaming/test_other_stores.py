@@ -29,6 +29,7 @@ def test_a_fetcher_brings_the_shards_and_the_files(remote, tmp_path):
         remote=remote,
         local=str(tmp_path / "local"),
         batch_size=2,
+        num_canonical_nodes=1,
         file_columns={"path": "text"},
         extra_remote=remote,
         extra_local=tmp_path / "cache",

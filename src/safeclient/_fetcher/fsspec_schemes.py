@@ -1,7 +1,7 @@
 """Which of fsspec's schemes are ours, and how that reaches the processes that we start.
 
 multiprocessing hands the fetcher on. Any other child finds a variable, which `safeclient.pth`
-reads as Python starts: the schemes, and after a colon the fetcher's pickle, unless that holds keys.
+reads as Python starts: the schemes, and after a ";" the fetcher's pickle, unless that holds keys.
 This module imports neither fsspec nor boto3, since such a child may never need them.
 """
 
@@ -48,11 +48,11 @@ class Schemes(Installation):
 
 def export(schemes: tuple[str, ...], fetcher: "S3Fetcher", has_keys: bool) -> None:
     carried = _WITHHELD if has_keys else base64.b64encode(pickle.dumps(fetcher)).decode()
-    os.environ[VARIABLE] = f"{','.join(schemes)}:{carried}"
+    os.environ[VARIABLE] = f"{','.join(schemes)};{carried}"
 
 
 def install_from_the_environment() -> None:
-    names, _, carried = os.environ.get(VARIABLE, "").partition(":")
+    names, _, carried = os.environ.get(VARIABLE, "").partition(";")
     schemes = checked(names.split(","), VARIABLE)
     if carried and carried != _WITHHELD:
         Schemes.current = Schemes(PickledFetcher(base64.b64decode(carried)), schemes)

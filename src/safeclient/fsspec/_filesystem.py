@@ -15,15 +15,18 @@ import fsspec.core
 import fsspec.spec
 from fsspec.callbacks import DEFAULT_CALLBACK
 
+from safeclient._backends.base import already_exists
 from safeclient._backends.file_source import file_source
 from safeclient._backends.s3.url import is_s3
 from safeclient._backends.stores import is_web
 from safeclient._errors import (
+    AccessDeniedError,
     InvalidArgumentError,
     NotFoundError,
     SafeClientError,
     TransferError,
     raise_if_interrupt,
+    suppress,
 )
 from safeclient._fetcher.any_store import default_for_any_store
 from safeclient._fetcher.base import needed_store, reader_of, requests_of, writes_of
@@ -115,6 +118,9 @@ class FileSystem(Listing):
             return Reader(reader_of(self.fetcher, url, cache_blocks), self, path)
         if mode not in {"wb", "xb", "ab"}:
             raise InvalidArgumentError(f"an object is opened to read, write or append: {mode!r}")
+        with suppress(AccessDeniedError):  # this is only to fail early
+            if mode == "xb" and self.fetcher.exists(url):
+                raise already_exists(requests_of(self.fetcher).context_for(url))
         writes = writes_of(self.fetcher)
         chosen = writes.options(object_options(options), overwrite=mode != "xb")
         file = writes.open(url, chosen, _FIXED_PART_SIZE if self._has_fixed_parts else None, Writer)
@@ -198,8 +204,10 @@ class FileSystem(Listing):
         **options: Any,
     ) -> None:
         plan, (rpath, lpath) = Plan.of(self), map(_as_text, (rpath, lpath))
-        if isinstance(rpath, str) and is_web(self._url(rpath)):
-            plan.expand_path = lambda *_, **__: [rpath]
+        if isinstance(rpath, str) and is_web(self._url(rpath)):  # whose "?" is no wildcard
+            name = os.path.basename(requests_of(self.fetcher).parse(rpath).place.path)
+            is_a_folder = lpath.endswith("/") or os.path.isdir(lpath)
+            rpath, lpath = [rpath], [os.path.join(lpath, name) if is_a_folder else lpath]
         plan.get(rpath, lpath, recursive, maxdepth=maxdepth)
         for source in (source for source, _ in plan.pairs if source in plan.known):
             if ".." in source.split("/"):
