@@ -2,13 +2,29 @@
 
 import json
 import multiprocessing
+import os
 import re
 import statistics
+import sys
+import tempfile
 import traceback
 from pathlib import Path
+from unittest import mock
+
+from testbed.environment import isolate
 
 PANELS = Path(__file__).parents[1] / "build/benchmarks"
 _FORK = multiprocessing.get_context("fork")
+
+
+def run_parts(*parts):
+    """Those named on the command line, or all. Each takes a folder, and gives its verdict."""
+    by_name, met = {part.__name__: part for part in parts}, []
+    for name in sys.argv[1:] or by_name:
+        isolate()
+        with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):
+            met.append(by_name[name](Path(folder)))
+    sys.exit(not all(met))
 
 
 def in_fresh_process(function, seconds=300):

@@ -9,14 +9,19 @@ import itertools
 import os
 import random
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
 from benchmarks import _peers
-from benchmarks._harness import extra_mebibytes, in_fresh_process, medians_in_turns, report, show
+from benchmarks._harness import (
+    extra_mebibytes,
+    in_fresh_process,
+    medians_in_turns,
+    report,
+    run_parts,
+    show,
+)
 from testbed.environment import isolate
 from testbed.servers import Minio
 from testbed.slow_link import slow_link
@@ -47,17 +52,21 @@ def write_small(folder):
     return folder
 
 
+def cpu_microseconds(get, batches):
+    """For one GET of a key of `SMALL`."""
+    names, spent = keys(20), 0.0
+    check(names, map(get, names))
+    for _ in range(batches):
+        started = time.process_time()
+        bodies = [get(name) for name in names]
+        spent += time.process_time() - started
+        check(names, bodies)
+    return spent / batches / len(names) * 1e6
+
+
 def cpu(folder):
     def microseconds(peer):
-        client, spent = peer(), 0.0
-        check(keys(20), map(client.get, keys(20)))
-        names, batches = keys(20), 10 if peer in (_peers.Boto3, _peers.S3fs) else 40
-        for _ in range(batches):
-            started = time.process_time()
-            bodies = [client.get(name) for name in names]
-            spent += time.process_time() - started
-            check(names, bodies)
-        return spent / batches / len(names) * 1e6
+        return cpu_microseconds(peer().get, 10 if peer in (_peers.Boto3, _peers.S3fs) else 40)
 
     met = []
     for label, certificates in {"HTTP": None, "TLS": Certificates(folder / "tls")}.items():
@@ -163,15 +172,5 @@ def memory(folder):
     return all(met)
 
 
-def main():
-    parts = {part.__name__: part for part in [cpu, rate, batches, memory, shard]}
-    met = []
-    for name in sys.argv[1:] or parts:
-        isolate()
-        with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):
-            met.append(parts[name](Path(folder)))
-    sys.exit(not all(met))
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(cpu, rate, batches, memory, shard)

@@ -23,7 +23,7 @@ def anchors_of(page):
 @pytest.mark.parametrize("page", list(filter(python_of, PAGES)), ids=lambda page: page.name)
 def test_a_pages_examples_run(page, bucket, tmp_path):
     code = python_of(page)
-    for optional in ["torch", "streaming"]:
+    for optional in ["torch", "streaming", "fsspec"]:
         if re.search(rf"^(from|import) (safeclient\.)?{optional}\b", code, re.M):
             pytest.importorskip(optional)
     (tmp_path / "page.py").write_text(code.replace("my-bucket", bucket.name))
