@@ -5,7 +5,6 @@ variables of the function that calls it.
 """
 
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -13,6 +12,8 @@ from typing import IO, Any
 
 from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
 from torch.distributed.checkpoint.utils import _DistWrapper as Ranks
+
+from safeclient._errors import suppress
 
 __all__ = [
     "Ranks",
@@ -42,16 +43,15 @@ def _variable_of_the_caller(name: str) -> Any:
 
 def watch_the_call() -> Callable[[], bool]:
     """Tells any thread whether this save goes on. One that fails calls the writer no more."""
-    call, thread = _calling_frame(), threading.get_ident()
+    call = _calling_frame()
 
     def is_running() -> bool:
-        top = sys._current_frames().pop(thread, None)
-        try:
-            return not call or bool(
-                top and any(each is call for each, _ in traceback.walk_stack(top))
-            )
-        finally:
-            del top  # it may be this frame
+        # Only a running frame refuses this. Walking another thread's stack can crash Python 3.11.
+        with suppress(RuntimeError):
+            if call:
+                call.clear()
+                return False
+        return True
 
     return is_running
 

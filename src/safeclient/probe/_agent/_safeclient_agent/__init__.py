@@ -112,13 +112,8 @@ def _wait_for_imports() -> None:
 
 
 def _is_importing() -> bool:
-    # A stack of frames that is kept would keep the job's locals alive, so only names are taken.
-    files = [
-        frame.f_code.co_filename
-        for top in sys._current_frames().values()  # noqa: SLF001, RUF100
-        for frame, _ in traceback.walk_stack(top)
-    ]
-    return any(name.startswith("<frozen importlib") for name in files)
+    # Each import under way has a lock. Walking other threads' stacks can crash Python 3.11.
+    return bool(getattr(sys.modules["_frozen_importlib"], "_module_locks", None))
 
 
 def _faults() -> int:
