@@ -153,3 +153,30 @@ def test_a_listing_follows_its_pages(store):
 def test_a_name_in_metadata_that_azure_refuses_is_named(store):
     with pytest.raises(safeclient.InvalidArgumentError, match="run-id"):
         store.fetcher.put(store.root + "key", b"", metadata={"run-id": "7"})
+
+
+def test_blocks_that_one_tool_leaves_do_not_stop_the_other(az_root, azurite):
+    container = container_of(pytest.importorskip("azure.storage.blob"), azurite, az_root)
+    with pytest.raises(KeyError), safeclient.Fetcher().open(az_root + "key", "wb") as file:
+        file.write(LARGE)
+        file._stream._parts.wait()
+        raise KeyError
+    container._config.max_single_put_size = 2**20
+    container.upload_blob("key", LARGE[::-1], overwrite=True)
+    assert safeclient.Fetcher().get(az_root + "key") == LARGE[::-1]
+
+
+def test_a_connection_string_does_not_take_another_accounts_name(set_variables):
+    text = "BlobEndpoint=https://bbb.blob.core.windows.net/;SharedAccessSignature=sig=1"
+    set_variables({"AZURE_STORAGE_CONNECTION_STRING": text, "AZURE_STORAGE_ACCOUNT": "aaa"})
+    for name, source in {"aaa": "tokens from azure-identity", "bbb": "a SAS"}.items():
+        found = requests_of(safeclient.Fetcher()).backend_for(f"abfs://c@{name}/key")
+        assert (found.name, found.credentials_source) == (
+            f"https://{name}.blob.core.windows.net",
+            source,
+        )
+
+
+def test_an_archived_blob_exists(store):
+    store.relay.always(faults.error(409, "BlobArchived"))
+    assert store.fetcher.exists(store.root + "key")

@@ -36,8 +36,8 @@ def test_a_large_file_is_resolved_once_and_again_when_its_url_expires(hub, small
 @pytest.mark.parametrize("source", ["HF_TOKEN", "file"])
 def test_the_token_goes_to_the_hub_and_nowhere_else(hub, monkeypatch, tmp_path, source):
     url, hub.token = hub.add("owner/model", "weights", DATA), "hf_secret"
-    with pytest.raises(safeclient.NotFoundError, match="set HF_TOKEN"):
-        safeclient.Fetcher().get(url)
+    with pytest.raises(safeclient.AccessDeniedError, match="set HF_TOKEN"):
+        safeclient.Fetcher().exists(url)
     (tmp_path / "token").write_bytes(b"\xef\xbb\xbfhf_secret\r\n")
     monkeypatch.delenv("HF_TOKEN_PATH")
     monkeypatch.setenv(*(("HF_HOME", str(tmp_path)) if source == "file" else (source, "hf_secret")))
@@ -45,7 +45,7 @@ def test_the_token_goes_to_the_hub_and_nowhere_else(hub, monkeypatch, tmp_path, 
     assert [info.url for info in fetcher.list("hf://owner/model")] == [url]
     assert not any("Authorization" in request.headers for request in hub.storage.requests)
     assert b"hf_secret" not in pickle.dumps(fetcher)
-    with pytest.raises(safeclient.NotFoundError):
+    with pytest.raises(safeclient.AccessDeniedError):
         safeclient.Fetcher(anonymous=True).get(url)
 
 

@@ -130,3 +130,13 @@ def test_azurite_takes_the_token_and_none_is_sent_unencrypted(
     set_variables({"AZURE_STORAGE_CONNECTION_STRING": text.replace("https:", "http:")})
     with pytest.raises(safeclient.CredentialsError, match=f"{AZURE_ACCOUNT} unencrypted"):
         safeclient.Fetcher().get(url)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_fetcher_keeps_the_google_account_that_it_was_made_with(
+    gs_root, service, set_variables, tmp_path
+):
+    set_variables(service.for_google(tmp_path))
+    fetcher = safeclient.Fetcher()
+    set_variables({"GOOGLE_APPLICATION_CREDENTIALS": str(tmp_path / "another")})
+    assert (fetcher.exists(gs_root + "key"), len(service.issued)) == (False, 1)

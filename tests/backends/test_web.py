@@ -73,6 +73,9 @@ def test_a_checksum_that_the_server_gives_is_checked(other, name, form, algorith
     other.always(faults.header(name, form.format(digest)))
     other.then(faults.flip_byte())
     assert (safeclient.Fetcher().get(at(other)), len(other.requests)) == (DATA, 2)
+    other.always(faults.header(name, form.format(digest)), faults.flip_byte())
+    with pytest.raises(safeclient.IntegrityError):
+        safeclient.Fetcher().open(at(other)).read()
 
 
 def test_redirects_are_bounded(other):
@@ -104,13 +107,17 @@ def test_a_redirect_never_steps_down_to_http_or_leaves_the_web(tls_scripted, oth
 
 
 def test_a_query_or_a_password_never_appears_in_a_message(other, caplog, tmp_path, no_pauses):
-    url = at(other, "?X-Amz-Signature=hunter2hunter2").replace("//", "//me:hunter2hunter2@")
+    url = at(other, "?Id=a@b&X-Amz-Signature=hunter2hunter2").replace("//", "//me:hunter2hunter2@")
     fetcher = safeclient.Fetcher(cache=safeclient.Cache(tmp_path / "cache", "64kb"))
     shown = [fetcher.stat(url), fetcher.open(url).name]
     calls = [fetcher.get, fetcher.delete, fetcher.list, lambda url: fetcher.put(url, b"")]
     calls += [lambda url: fetcher.copy(url, url), lambda url: fetcher.get(f"x{url}")]
     calls += [lambda url: fetcher.download_file(url, tmp_path), safeclient.S3Fetcher().get]
     calls += [lambda url: fetcher.get(url.replace("/bucket", "x/bucket")), fetcher.open]
+    calls += [
+        lambda url: fetcher.upload_file(url, "file"),
+        lambda url: fetcher.get(f"az://c/k?sig={url}"),
+    ]
     with caplog.at_level(logging.DEBUG, "safeclient"):
         with pytest.raises(safeclient.NoSpaceError) as raised, fetcher.local_path(url):
             pass
@@ -123,7 +130,7 @@ def test_a_query_or_a_password_never_appears_in_a_message(other, caplog, tmp_pat
             shown += [traceback.format_exception(raised.value), pickle.dumps(raised.value)]
     assert "/bucket/key?..." in caplog.text
     assert "hunter2hunter2" not in f"{shown} {caplog.text}"
-    assert other.requests[0].query == {"X-Amz-Signature": "hunter2hunter2"}
+    assert other.requests[0].query == {"Id": "a@b", "X-Amz-Signature": "hunter2hunter2"}
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import botocore
 import pytest
 
 import safeclient
+from safeclient._auth.shared import SharedLookup
 from safeclient._boto import compat
 from tests.processes import DEADLINE
 
@@ -63,4 +64,5 @@ def test_no_other_module_overrides_or_inherits_a_private_name():
         stored = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
         suspects = (methods - used) | (used - methods - stored) | (used & (NEEDED | OPTIONAL))
         private = {name for name in suspects if name[0] == "_" and not name.endswith("__")}
-        assert private <= {"_fields", "_replace"}, path  # a named tuple's are public
+        ours = {"_fields", "_replace", *vars(SharedLookup)}  # a named tuple's are public
+        assert private <= ours, path

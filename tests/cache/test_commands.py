@@ -6,10 +6,11 @@ import threading
 
 import pytest
 
-from safeclient import InvalidArgumentError, NotFoundError, S3Fetcher
+from safeclient import Fetcher, InvalidArgumentError, NotFoundError, S3Fetcher
 from safeclient._cache import maintenance
+from safeclient._cli import url_file
 from safeclient._cli.main import main
-from safeclient._cli.url_file import read_urls
+from safeclient._fetcher.base import requests_of
 from testbed import faults
 from tests.cache import support
 from tests.cache.support import KIB, audit, content, fill, get, pin
@@ -159,7 +160,7 @@ def test_an_interrupt_ends_warms_downloads(scripted, cache, run):
 @pytest.mark.parametrize(
     ("directory", "source", "message"),
     [
-        ("new", "https://host/key?Signature=secret", "'https://host/key?...' is not an S3 URL"),
+        ("new", "https://localhost/key?Signature=secret", "localhost/key?... cannot be listed"),
         ("s3://bucket/data/", "s3://bucket/data/", "needs a local folder"),
         ("", "s3://bucket/data/", "needs a local folder"),
     ],
@@ -171,6 +172,10 @@ def test_warm_refuses_bad_arguments_and_creates_nothing(
     status, text = run("warm", directory, source, "--limit=1mb")
     assert (status, os.listdir()) == (2, [])
     assert message in text
+
+
+def read_urls(path):
+    return url_file.read_urls(path, requests_of(Fetcher()))
 
 
 def test_warm_from_a_file_goes_past_a_missing_object(scripted, tmp_path, run):
@@ -201,11 +206,11 @@ def test_a_file_of_urls_is_read_as_people_save_it(tmp_path, saved):
 @pytest.mark.parametrize(
     ("saved", "message"),
     [
-        (b"s3://b/a\nurl\n", "line 2: .* is not an S3 URL"),
+        (b"s3://b/a\nurl\n", "line 2: .* is not a URL"),
         (b"", "holds no URLs"),
         (b"# failed export\n\n", "holds no URLs"),
         (b"s3://b\n", "line 1: .* no key"),
-        (b"https://host/key?Signature=secret\n", r"line 1: 'https://host/key\?\.\.\.' is not"),
+        (b"ftp://host/key?Signature=secret\n", r"line 1: 'ftp://host/key\?\.\.\.' is of no"),
         ("s3://b/a\n".encode("utf-16"), "save it again as UTF-8"),
     ],
 )

@@ -69,7 +69,11 @@ def test_get_never_writes_outside_the_destination(scripted, here, tmp_path, caps
 
 @pytest.mark.parametrize(
     ("source", "status", "words"),
-    [("s3://bucket/absent", 1, "NoSuchKey"), ("s3://bucket/", 1, "no objects"), ("x", 2, "S3 URL")],
+    [
+        ("s3://bucket/absent", 1, "NoSuchKey"),
+        ("s3://bucket/", 1, "no objects"),
+        ("x", 2, "is not a URL"),
+    ],
 )
 def test_an_error_is_one_line_on_stderr(scripted, capsys, source, status, words):
     assert main(["get", source]) == status

@@ -72,7 +72,7 @@ def test_put_streams_standard_input_and_shows_a_bar_on_a_terminal(bucket, tmp_pa
 def test_put_explains_a_mistake(scripted, tmp_path, capsys):
     for words, status, message in [
         (["s3://bucket/key", __file__], 2, "local file or folder first"),
-        ([__file__, "bucket/key"], 2, "not an S3 URL"),
+        ([__file__, "bucket/key"], 2, "is not a URL"),
         ([f"{tmp_path}/absent", "s3://bucket/key"], 1, "No such file"),
         ([str(tmp_path), "s3://bucket/key"], 1, "no files under"),
         ([__file__, "s3://bucket/key", f"--cache-dir={tmp_path}/typo"], 1, "no cache in"),

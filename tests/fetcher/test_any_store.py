@@ -1,3 +1,4 @@
+import gzip
 import inspect
 import itertools
 import pickle
@@ -66,3 +67,35 @@ def test_a_stored_pickle_still_loads():
         == names_in(pickle.dumps(fetcher, 4))
         == {"safeclient.Fetcher", "builtins.dict"}
     )
+
+
+def test_a_broken_aws_profile_troubles_only_s3(monkeypatch, tmp_path):
+    monkeypatch.setenv("AWS_PROFILE", "absent")
+    fetcher = pickle.loads(pickle.dumps(safeclient.Fetcher()))
+    assert not fetcher.exists(tmp_path / "file")
+    for call in (
+        lambda: fetcher.get("s3://bucket/key"),
+        lambda: safeclient.Fetcher(profile="absent"),
+    ):
+        with pytest.raises(safeclient.InvalidArgumentError, match="absent"):
+            call()
+
+
+def test_a_path_lists_its_own_folder_with_what_it_links_to(tmp_path):
+    for name in "train/a/0", "train_old/0", "elsewhere/0":
+        safeclient.Fetcher().put(tmp_path / name, b"")
+    (tmp_path / "train/b").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "train/a/loop").symlink_to(tmp_path / "train")
+    for recursive, names in {True: ["a/0", "b/0"], False: ["a/"]}.items():
+        listed = safeclient.Fetcher().list(tmp_path / "train", recursive)
+        assert [info.url for info in listed] == [f"{tmp_path}/train/{name}" for name in names]
+
+
+def test_a_copy_through_the_client_keeps_the_contents_headers(bucket, gs_root, az_root):
+    data, fetcher = gzip.compress(b"{}"), safeclient.Fetcher()
+    first = bucket.put("first", data, ContentEncoding="gzip", CacheControl="no-cache")
+    urls = [first, az_root + "a", az_root + "b", gs_root + "c", bucket.url("last")]
+    for source, destination in itertools.pairwise(urls):
+        fetcher.copy(source, destination)
+    found = bucket.server.client.get_object(Bucket=bucket.name, Key="last")
+    assert (found["Body"].read(), found["ContentEncoding"]) == (data, "gzip")

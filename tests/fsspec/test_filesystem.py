@@ -66,8 +66,8 @@ def test_find_glob_du_and_rm_take_one_flat_listing(scripted, fs):
         "set/",
     ]
     assert fs.find("bucket/set", maxdepth=2) == files[1:]
-    assert fs.ls("bucket/set", detail=False) == ["bucket/set/a", "bucket/set/e", "bucket/set/f"]
-    assert (fs.ls("bucket/set/f"), fs.ls("bucket/set/e")) == ([], [fs.info("bucket/set/e")])
+    assert fs.ls("bucket/set") == ["bucket/set/a", "bucket/set/e", "bucket/set/f"]
+    assert (fs.ls("bucket/set/f"), fs.ls("bucket/set/e", True)) == ([], [fs.info("bucket/set/e")])
     assert fs.find("bucket/set", detail=True)[files[2]] == fs.info(files[2])
     scripted.forget()
     fs.rm("bucket/set", recursive=True)
@@ -175,6 +175,59 @@ def test_a_transaction_that_fails_stores_nothing(scripted, fs, tmp_path, caplog,
     assert "after" in stored(scripted)
 
 
+def test_a_transaction_takes_in_the_blocks_and_filesystems_inside_it(scripted, fs):
+    with pytest.raises(KeyError), fs.transaction:
+        fs.pipe("bucket/outer", b"x")
+        with fs.transaction, fsspec.open("safeclient://bucket/inner", "w") as file:
+            file.write("x")
+        in_child(fs.pipe, "bucket/workers own", b"x")
+        with pytest.raises(safeclient.InvalidArgumentError, match="already"):
+            fs.open("bucket/outer", "ab")
+        raise KeyError
+    with pytest.raises(safeclient.InvalidArgumentError, match="still open"), fs.transaction:
+        (file := fs.open("bucket/workers own", "w")).write("held by the wrapper")
+    assert stored(scripted) == {"workers own": b"x"}
+
+
+def test_folders_are_made_moved_and_removed(scripted, fs):
+    fs.makedirs("bucket/made/below")
+    assert (FileSystem().isdir("bucket/made"), stored(scripted)) == (True, {})
+    fs.rm("bucket/made", recursive=True)
+    assert not fs.exists("bucket/made/below")
+    for key in "x", "x/", "set/a", "set/empty/", "other/a":
+        scripted.put(key, b"")
+    fs.rm(("bucket/x/",))
+    with pytest.raises(safeclient.InvalidArgumentError, match="same name"):
+        fs.mv(["bucket/set/a", "bucket/other/a"], "bucket/both/")
+    fs.mv("bucket/set", "bucket/moved", recursive=True)
+    assert sorted(stored(scripted)) == ["moved/a", "moved/empty/", "other/a", "x"]
+
+
+def test_appending_keeps_the_content_type_and_the_metadata(bucket):
+    url = bucket.put("key", b"1", ContentType="a/b", Metadata={"run": "7"})
+    with FileSystem().open(url, "ab") as file:
+        file.write(b"2")
+    found = bucket.server.client.get_object(Bucket=bucket.name, Key="key")
+    assert (found["Body"].read(), found["ContentType"], found["Metadata"]) == (
+        b"12",
+        "a/b",
+        {"run": "7"},
+    )
+
+
+def test_a_profile_brings_its_own_endpoint(scripted, monkeypatch, tmp_path):
+    keys = "aws_access_key_id = id\naws_secret_access_key = dummy"
+    (tmp_path / "config").write_text(
+        f"[default]\nendpoint_url = http://127.0.0.1:9\n"
+        f"[profile other]\nendpoint_url = {scripted.endpoint}\n{keys}"
+    )
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    assert scripted.endpoint in repr(FileSystem(profile="other").fetcher)
+    chosen = safeclient.Fetcher("http://127.0.0.1:7")
+    assert "http://127.0.0.1:7" in repr(FileSystem(chosen, profile="other").fetcher)
+
+
 def test_mv_removes_only_what_it_has_copied(scripted, fs):
     for key in "set/a", "set/c", "set/deep/b":
         scripted.put(key, b"x")
@@ -227,6 +280,9 @@ def test_the_whole_url_of_any_store_is_a_path(gs_root, az_root, hub, scripted, t
     scripted.put("key", b"web")
     fs.get(signed := f"{scripted.endpoint}/bucket/key?sig=1", tmp_path / "file")
     assert fs.cat(signed) == (tmp_path / "file").read_bytes() == b"web"
+    fs.copy(signed, gs_root + "copied")
+    fs.get([signed], tmp_path / "many")
+    assert (fs.ls(gs_root), (tmp_path / "many/key").exists()) == ([gs_root + "copied"], True)
     assert (fs.glob(signed), fs.size(signed)) == ([signed], 3)
 
 

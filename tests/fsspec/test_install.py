@@ -65,6 +65,17 @@ def test_the_package_takes_nobodys_scheme_and_a_variable_does():
     assert (loaded, sorted(eval(names))) == ("True False", ["gcs", "gs", "s3", "s3a", "safeclient"])
 
 
+def test_without_a_fetcher_it_follows_the_environment(scripted, monkeypatch):
+    def job():
+        monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
+        safeclient.fsspec.install()
+        monkeypatch.setenv("AWS_ENDPOINT_URL", scripted.endpoint)
+        return repr(fsspec.filesystem("s3").fetcher), os.environ["SAFECLIENT_FSSPEC"]
+
+    fetcher, variable = in_child(job)
+    assert (scripted.endpoint in fetcher, variable) == (True, "s3,s3a;")
+
+
 def test_other_stores_are_taken_on_request(gs_root, az_root):
     def job():
         fsspec.register_implementation("gs", fsspec.get_filesystem_class("memory"), clobber=True)

@@ -36,7 +36,7 @@ def test_datasets(root, tmp_path):
     whole = datasets.Dataset.from_dict({"number": list(range(40))})
     for index in range(4):
         whole.shard(4, index).to_parquet(f"{root}parquet/{index}.parquet")
-        whole.shard(4, index).to_json(f"{root}json/{index}.jsonl")
+        whole.shard(4, index).to_json(f"{root}json/{index}.jsonl.gz", compression="gzip")
     for kind in "parquet", "json":
         load = functools.partial(
             datasets.load_dataset, kind, data_files=f"{root}{kind}/*", split="train"
@@ -104,24 +104,32 @@ def test_zarr(root):
     assert len(list(safeclient.Fetcher().list(root))) == 1
 
 
-def fit(folder, epochs, resume=None):
+def fit(folder, epochs, resume=None, logger=None):
     import lightning
     import torch
 
     class Model(lightning.LightningModule):
         def __init__(self):
             super().__init__()
+            self.save_hyperparameters({"rate": 0.1})
             self.layer = torch.nn.Linear(1, 1)
 
         def training_step(self, batch):
+            self.log("step", 1.0, on_epoch=True, batch_size=1)
             return self.layer(batch).sum()
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)
 
     saving = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{epoch}", save_last=True)
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(max_epochs=epochs, callbacks=saving, accelerator="cpu", **quiet)
+    quiet = {
+        "default_root_dir": folder,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    trainer = lightning.Trainer(
+        max_epochs=epochs, callbacks=saving, accelerator="cpu", logger=logger, **quiet
+    )
     loader = torch.utils.data.DataLoader(torch.ones(4, 1), num_workers=2)
     trainer.fit(model := Model(), loader, ckpt_path=resume)
     return model.layer.bias.item()
@@ -132,7 +140,9 @@ def test_lightnings_checkpoints(root):
     first = fit(root + "run", 2)
     assert fit(root + "run", 3, resume=root + "run/last.ckpt") == pytest.approx(first - 0.4)
     names = [info.url.rpartition("/")[2] for info in safeclient.Fetcher().list(root)]
-    assert "epoch=2.ckpt" in names and "epoch=0.ckpt" not in names
+    assert {"epoch=2.ckpt", "hparams.yaml", "metrics.csv"} <= set(
+        names
+    ) and "epoch=0.ckpt" not in names
 
 
 def test_a_checkpoint_that_lightning_fails_to_save_is_logged(scripted, caplog):
@@ -140,7 +150,7 @@ def test_a_checkpoint_that_lightning_fails_to_save_is_logged(scripted, caplog):
 
     def job():
         safeclient.fsspec.install()
-        fit("s3://bucket/run", 1)
+        fit("s3://bucket/run", 1, logger=False)
         return [each.getMessage() for each in caplog.records if each.levelno == logging.ERROR]
 
     assert "a write was denied" in in_child(job)[0]

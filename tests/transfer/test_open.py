@@ -74,7 +74,7 @@ def test_a_failed_read_lets_go_of_the_callers_buffer(scripted):
     buffer = bytearray(10)
     with safeclient.S3Fetcher().open(scripted.put("key", DATA)) as file:
         scripted.put("key", DATA[::-1])
-        file.seek(-10, os.SEEK_END)
+        file.seek(10)
         with pytest.raises(safeclient.ObjectChangedError) as kept_with_its_traceback:
             file.raw.readinto(buffer)
     buffer.clear()
@@ -94,3 +94,22 @@ def test_a_forked_child_can_go_on_reading(scripted):
     with safeclient.S3Fetcher().open(scripted.put("key", DATA)) as file:
         file.read(2**21 + 1)
         assert in_child(file.read) == file.read() == DATA[2**21 + 1 :]
+
+
+@pytest.mark.parametrize("damaged", [0, 1], ids=["tail", "head"])
+def test_a_small_object_is_verified_though_it_is_read_from_its_end(scripted, damaged):
+    url, data = scripted.put("table.parquet", DATA[:240_000]), DATA[:240_000]
+    scripted.then(*[None] * damaged, faults.flip_byte(-9))
+    with safeclient.S3Fetcher().open(url) as file:
+        file.seek(4)
+        if damaged:
+            assert file.read() == data[4:]
+        else:
+            with pytest.raises(safeclient.IntegrityError):
+                file.read()
+
+
+def test_a_tiny_object_costs_one_request_and_is_kept_from_its_opening(scripted):
+    with safeclient.S3Fetcher().open(scripted.put("a.pt", b"first")) as file:
+        scripted.put("a.pt", b"other")
+        assert (file.read(), len(scripted.requests)) == (b"first", 1)

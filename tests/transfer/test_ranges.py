@@ -31,10 +31,12 @@ def test_ranges_are_of_one_version(scripted, monkeypatch, new):
     assert safeclient.S3Fetcher().get_ranges(url, FAR_APART) == [new[a:b] for a, b in FAR_APART]
 
 
-def test_ranges_that_cannot_be_compared_raise(scripted):
+def test_ranges_that_cannot_be_compared_come_from_one_reply(scripted):
     scripted.always(faults.header("ETag", None))
-    with pytest.raises(safeclient.ObjectChangedError, match="no ETag"):
-        safeclient.S3Fetcher().get_ranges(scripted.put("key", DATA), FAR_APART)
+    found = safeclient.S3Fetcher().get_ranges(scripted.put("key", DATA), FAR_APART)
+    assert found == [DATA[start:end] for start, end in FAR_APART]
+    assert scripted.requests[-1].headers["Range"].startswith(f"bytes={min(FAR_APART)[0]}-")
+    assert len(scripted.requests) == len(FAR_APART) + 1
 
 
 def test_any_ranges_equal_slices(scripted, monkeypatch):

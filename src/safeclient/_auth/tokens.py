@@ -6,6 +6,7 @@ them anew, and keeps only the token and its expiry.
 
 import abc
 import datetime
+import os
 import time
 from typing import Any
 
@@ -23,6 +24,7 @@ from safeclient._errors import CredentialsError, raise_if_interrupt
 from safeclient._os.fork import LONGEST_FORK, delay_fork
 from safeclient._request.retry import RetryPolicy
 
+_GOOGLES_FILE = "GOOGLE_APPLICATION_CREDENTIALS"
 _DELAY_FORK_SECONDS = 3.0  # a lookup that is older is waiting for the network
 
 
@@ -70,7 +72,7 @@ class GoogleTokens(Tokens):
 
     def __init__(self, requester_pays: bool) -> None:
         super().__init__()
-        self._requester_pays = requester_pays
+        self._requester_pays, self._file = requester_pays, os.environ.get(_GOOGLES_FILE)
 
     def _import(self) -> None:
         import google.auth.transport.requests  # noqa: F401
@@ -82,7 +84,10 @@ class GoogleTokens(Tokens):
         with request.session:
             scopes = ["https://www.googleapis.com/auth/cloud-platform"]
             found: Any
-            found, project = google.auth.default(scopes)
+            if self._file and self._file != os.environ.get(_GOOGLES_FILE):  # for another fetcher
+                found, project = google.auth.load_credentials_from_file(self._file, scopes)
+            else:
+                found, project = google.auth.default(scopes)
             found.refresh(request)
         expiry = found.expiry and found.expiry.replace(tzinfo=datetime.timezone.utc).timestamp()
         payer = found.quota_project_id or (project if self._requester_pays else None)

@@ -16,6 +16,7 @@ from safeclient._request.context import RequestContext
 from safeclient._request.response import Body
 from safeclient._request.source import UploadSource
 
+COPIED_HEADERS = "cache-control", "content-disposition", "content-encoding", "content-language"
 DELETES_AT_ONCE = 1000
 MOST_PARTS = 10_000
 PART_SIZES = 5 * 2**20, 5 * 2**30  # but for the last
@@ -81,6 +82,7 @@ class WriteOptions(NamedTuple):
     kms_key_id: str | None = None
     tags: dict[str, str] | None = None
     metadata: dict[str, str] | None = None
+    copied_headers: dict[str, str] | None = None  # of `COPIED_HEADERS`, from a copy's source
 
 
 class Upload(abc.ABC):

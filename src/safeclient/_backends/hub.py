@@ -19,7 +19,6 @@ from safeclient._backends.web import WebBackend, WebUrl
 from safeclient._errors import (
     CredentialsError,
     InvalidArgumentError,
-    NotFoundError,
     from_os_error,
     raise_if_interrupt,
 )
@@ -58,7 +57,8 @@ class HubUrl(NamedTuple):
 
 
 class HubBackend(WebBackend):
-    kind, redirects_name_a_version = "the Hugging Face Hub", True
+    kind = "the Hugging Face Hub"
+    redirects_name_a_version = ranges_bring_checksums = True
 
     def __init__(self, http: HttpClient, endpoint: HttpUrl, token: str, namespace: str) -> None:
         super().__init__(http, namespace)
@@ -97,8 +97,8 @@ class HubBackend(WebBackend):
         code, message = headers.get("x-error-code", ""), headers.get("x-error-message", "")
         action = RetryAction.NONE if status == 401 else None
         failure = StatusFailure(status, headers, code, message, action, _ADVICE.get(code, ""))
-        if code in {"RepoNotFound", "RevisionNotFound"}:
-            failure.error, failure.code = NotFoundError, NO_SUCH_BUCKET
+        if code in {"RepoNotFound", "RevisionNotFound"} and status == 404:
+            failure.code = NO_SUCH_BUCKET
         if reset := re.search(r";\s*t=(\d{1,6})", headers.get("ratelimit", "")):
             failure.retry_after = failure.retry_after or int(reset[1]) * (status == 429)
         return failure

@@ -67,7 +67,8 @@ class LocalBackend(Backend):
             )
         if not path or "\0" in path:
             raise InvalidArgumentError(f"{path!r} is not a path")
-        return path
+        # A `Path` drops the slash that tells a folder from the start of names.
+        return os.path.join(path, "") if as_prefix and not isinstance(url, str | bytes) else path
 
     def cache_name(self, url: str) -> str:
         return os.path.abspath(url)
@@ -219,11 +220,19 @@ class _FileBody:
         return from_os_error(error, f"cannot read {self._context.url!r}", self._context.url)
 
 
-def _walk(folder: str, start: str, recursive: bool) -> Iterator[ObjectInfo]:
-    """In the order of the whole paths. Links to folders are not followed."""
+def _walk(
+    folder: str, start: str, recursive: bool, above: frozenset[str] = frozenset()
+) -> Iterator[ObjectInfo]:
+    """In the order of the whole paths.
+
+    Links to folders are followed, except back to one that they lie in. One level leaves them out:
+    pruning would take a link named "latest" for another checkpoint, and remove its files.
+    """
+    if (real := os.path.realpath(folder)) in above:
+        return
     try:
         with os.scandir(folder or ".") as entries:
-            names = [each.name + "/" * each.is_dir(follow_symlinks=False) for each in entries]
+            names = [each.name + "/" * each.is_dir(follow_symlinks=recursive) for each in entries]
     except (FileNotFoundError, NotADirectoryError):
         return
     except OSError as error:
@@ -231,7 +240,9 @@ def _walk(folder: str, start: str, recursive: bool) -> Iterator[ObjectInfo]:
     for path in sorted(os.path.join(folder, name) for name in names if name.startswith(start)):
         if path.endswith("/"):
             if os.path.basename(path[:-1]) != STAGING_AREA:
-                yield from _walk(path, "", True) if recursive else [folder_info(path)]
+                yield from (
+                    _walk(path, "", True, above | {real}) if recursive else [folder_info(path)]
+                )
             continue
         with suppress(FileNotFoundError):
             if stat.S_ISREG((status := os.stat(path)).st_mode) and not PARTIAL_NAME.search(path):

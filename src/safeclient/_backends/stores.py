@@ -100,9 +100,14 @@ class Endpoints:
 
 class Stores:
     def __init__(
-        self, s3: S3Backend, endpoints: Endpoints, ignore_signatures: bool | tuple[str, ...]
+        self,
+        s3: S3Backend,
+        endpoints: Endpoints,
+        ignore_signatures: bool | tuple[str, ...],
+        s3_fault: str,
     ) -> None:
         self.endpoints, self.ignore_signatures = endpoints, ignore_signatures
+        self._s3_fault = s3_fault
         self._settings = settings = s3.endpoint.settings
         self._namespace = settings.cache_namespace or ""
         self._http = HttpClient(get_cert_path(endpoints.verify) if endpoints.verify else None)
@@ -111,7 +116,8 @@ class Stores:
             (variables_digest(), pays), lambda: (GoogleTokens(pays), AzureTokens())
         )
         local = LocalBackend(as_store=True)
-        self._by_scheme: dict[str, Backend] = {"s3": s3, "s3a": s3, "file": local, "": local}
+        self._by_scheme: dict[str, Backend] = {"file": local, "": local}
+        self._by_scheme |= {} if s3_fault else {"s3": s3, "s3a": s3}
         self._accounts: LRUCache[Backend] = LRUCache(64)
 
     def backend_for(self, url: Any) -> Backend:
@@ -122,7 +128,7 @@ class Stores:
         match = _SCHEME.match(url)
         scheme = match[1].lower() if match else ""
         if match and not match[2]:
-            if scheme in REMOTE_SCHEMES:  # as pathlib leaves a URL
+            if scheme in {"file", *REMOTE_SCHEMES}:  # as pathlib leaves a URL
                 raise InvalidArgumentError(
                     f"{without_secrets(url)!r} lacks a slash: write {scheme}://, as a str"
                 )
@@ -136,13 +142,17 @@ class Stores:
 
     def _make(self, scheme: str, url: str) -> Backend:
         endpoints, is_anonymous = self.endpoints, self._settings.anonymous
+        if scheme in {"s3", "s3a"}:
+            raise InvalidArgumentError(self._s3_fault)
         if scheme in {"http", "https"}:
             return WebBackend(self._http, self._namespace, self.ignore_signatures)
         if scheme == "hf":
             token = "" if is_anonymous else hub.token_in(self._variables)
             endpoint = _endpoint(endpoints.hub or hub.ENDPOINT, "HF_ENDPOINT")
             return hub.HubBackend(self._http, endpoint, token, self._namespace)
-        if scheme in {"gs", "gcs"}:
+        if scheme == "gcs":
+            return self.backend_for("gs://")
+        if scheme == "gs":
             has_file = self._variables.get("GOOGLE_APPLICATION_CREDENTIALS")
             is_anonymous |= endpoints.gcs_is_emulated and not has_file
             endpoint = _endpoint(endpoints.gcs or gcs.ENDPOINT, "GCS's endpoint")

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from safeclient._backends.stores import shown
+from safeclient._backends.stores import is_web, shown
 from safeclient._cache import maintenance
 from safeclient._cache.cache import Cache, resolve_directory, store_of
 from safeclient._cache.layout import Layout
@@ -134,6 +134,8 @@ def _warm(arguments: argparse.Namespace) -> int:
     # Read to its end first, so that a bad line is reported before anything is downloaded.
     listed = None if "://" in source else _distinct(source, requests)
     prefix = "" if listed else str(parse_url(requests, source, as_prefix=True))
+    if is_web(source):
+        raise InvalidArgumentError(f"{prefix} cannot be listed: put its URLs in a file")
     limit = _limit_of(arguments.directory) if arguments.limit is None else arguments.limit
     warmer = Warmer(store_of(Cache(arguments.directory, limit, "lru")))
 

@@ -78,10 +78,8 @@ def _plan(fetcher: S3Fetcher, source: str, destination: str) -> Iterator[_Copy]:
     names_an_object = not url.endswith("/") or is_web(source)
     if names_an_object:
         try:
-            size = fetcher.stat(source).size
+            size = None if is_web(source) else fetcher.stat(source).size  # the web has no folders
         except NotFoundError as error:
-            if is_web(source):
-                raise
             missing, url = error, f"{url}/"
         else:
             if target.is_dir() or destination.endswith("/"):

@@ -5,9 +5,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from safeclient._backends.base import Router
+from safeclient._backends.s3.settings import Settings
 from safeclient._backends.stores import Endpoints, Stores, variables_digest
 from safeclient._boto.environment import environment_digest
 from safeclient._cache.cache import Cache
+from safeclient._errors import InvalidArgumentError
 from safeclient._fetcher.base import AnyPath, BaseFetcher
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._util.arguments import check_flag, check_path, wrong_type
@@ -71,15 +73,26 @@ class Fetcher(S3Fetcher):
             metadata=metadata,
         )
 
+    def _complete(self, given: Settings) -> Settings:
+        self._s3_fault = ""
+        try:
+            return super()._complete(given)
+        except InvalidArgumentError as error:
+            if given.endpoint_url or given.profile or given.region or isinstance(given.verify, str):
+                raise
+            self._s3_fault = str(error)  # in the environment, so only S3's users are told
+            return given
+
     def _router(self) -> Router:
-        return Stores(self._s3, self._endpoints, self._ignored)
+        return Stores(self._s3, self._endpoints, self._ignored, self._s3_fault)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"endpoints": dataclasses.asdict(self._endpoints), "ignore_signatures": self._ignored}
-        return super().__getstate__() | own
+        return super().__getstate__() | own | {"s3_fault": self._s3_fault}
 
     def __setstate__(self, state: Any) -> None:
         self._endpoints, self._ignored = Endpoints(**state["endpoints"]), state["ignore_signatures"]
+        self._s3_fault = state["s3_fault"]
         super().__setstate__(state)
 
     def __repr__(self) -> str:

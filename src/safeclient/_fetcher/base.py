@@ -32,6 +32,7 @@ from safeclient._os.wait import shielded
 from safeclient._os.window import Window, fetch_in_order
 from safeclient._request.metrics import FetcherStats
 from safeclient._request.source import UploadSource
+from safeclient._request.status import ARCHIVED
 from safeclient._transfer import download
 from safeclient._transfer.blocks import Blocks
 from safeclient._transfer.file import BUFFER_SIZE, ObjectReader
@@ -226,7 +227,7 @@ class BaseFetcher:
             self._writes.forget(url)
             return False
         except AccessDeniedError as error:
-            if error.code != "InvalidObjectState":  # archived
+            if error.code != ARCHIVED:
                 raise
         return True
 
@@ -259,6 +260,8 @@ class BaseFetcher:
     ) -> None:
         """Store a file, whole or not at all."""
         path, chosen = check_path("local", local), self._writes.options(options, overwrite)
+        if "://" in path and not os.path.exists(path):
+            raise InvalidArgumentError("upload_file takes the local file first, and then the URL")
         self._request_factory.parse(url)
         with file_source(path) as source:
             self._writes.upload(url, source, chosen)

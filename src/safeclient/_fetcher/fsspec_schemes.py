@@ -46,8 +46,10 @@ class Schemes(Installation):
                 library.register_implementation(scheme, name, clobber=True)
 
 
-def export(schemes: tuple[str, ...], fetcher: "S3Fetcher", has_keys: bool) -> None:
-    carried = _WITHHELD if has_keys else base64.b64encode(pickle.dumps(fetcher)).decode()
+def export(schemes: tuple[str, ...], fetcher: "S3Fetcher | None", has_keys: bool) -> None:
+    carried = _WITHHELD if has_keys else ""
+    if fetcher and not has_keys:
+        carried = base64.b64encode(pickle.dumps(fetcher)).decode()
     os.environ[VARIABLE] = f"{','.join(schemes)};{carried}"
 
 
@@ -57,7 +59,7 @@ def install_from_the_environment() -> None:
     if carried and carried != _WITHHELD:
         Schemes.current = Schemes(PickledFetcher(base64.b64decode(carried)), schemes)
     else:
-        Schemes.current = Schemes(_refuse if carried else _default, schemes)
+        Schemes.current = Schemes(_refuse if carried else default_fetcher, schemes)
     # Not `install`: our own children have the variable too.
     after_import(Schemes.library, Schemes.current.register)
 
@@ -70,7 +72,7 @@ def checked(names: Any, label: str) -> tuple[str, ...]:
     return tuple(name for name in CLASSES if CLASSES[name] in map(CLASSES.get, given))
 
 
-def _default() -> "S3Fetcher":
+def default_fetcher() -> "S3Fetcher":
     from safeclient._fetcher.any_store import default_for_any_store
 
     return default_for_any_store()

@@ -81,7 +81,10 @@ class S3Fetcher(BaseFetcher):
             tags=tags,
             metadata=metadata,
         )
-        self._connect(complete(given, environment_digest()), timeout, cache, options)
+        self._connect(self._complete(given), timeout, cache, options)
+
+    def _complete(self, given: Settings) -> Settings:
+        return complete(given, environment_digest())
 
     def _connect(
         self,

@@ -8,7 +8,8 @@ from safeclient import _errors
 from safeclient._request.failures import RequestFailure, RetryAction
 
 LONGEST_ERROR_BODY = 64 * 1024
-NO_SUCH_BUCKET = "NoSuchBucket"  # the code for a missing container or repository too
+# S3's codes, which the other stores' like failures get too.
+NO_SUCH_BUCKET, ARCHIVED = "NoSuchBucket", "InvalidObjectState"
 
 _BY_STATUS = {
     **dict.fromkeys([429, 503], RetryAction.SLOW_DOWN),

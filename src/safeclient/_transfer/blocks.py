@@ -1,6 +1,7 @@
 """Where an open file gets its bytes: a first block that tells the version, and then ranges."""
 
 import functools
+import hashlib
 import os
 import re
 import tempfile
@@ -11,7 +12,7 @@ from safeclient._backends.base import Context, Version
 from safeclient._backends.file_source import restating_errors
 from safeclient._errors import ObjectChangedError
 from safeclient._os import atomic_file
-from safeclient._request.checksums import Digest
+from safeclient._request.checksums import Digest, can_compute
 from safeclient._transfer import download
 from safeclient._transfer.range_reader import RangeReader
 
@@ -99,8 +100,13 @@ def _read_block(context: Context, start: int, unless: str | None) -> Block:
         digest = Digest(version.checksum)
         digest.update(data)
         download.verify(context, digest)
-    knows_checksum = not start or context.backend.ranges_bring_checksums or version.checksum
+    knows_checksum = not start or context.backend.ranges_bring_checksums or bool(version.checksum)
+    if not knows_checksum and len(data) == version.size and can_compute("md5"):
+        # An ETag need not be an MD5, but one that equals ours saves asking for the checksum.
+        knows_checksum = (
+            version.etag.strip('"') == hashlib.md5(data, usedforsecurity=False).hexdigest()
+        )
     checksum = None if len(data) == version.size else version.checksum
     return Block(
-        version._replace(checksum=checksum), first, data, bool(knows_checksum or not version.size)
+        version._replace(checksum=checksum), first, data, knows_checksum or not version.size
     )

@@ -2,7 +2,15 @@
 
 from collections.abc import Callable
 
-from safeclient._backends.base import MOST_PARTS, PART_SIZES, Context, WriteOptions
+from safeclient._backends.base import (
+    COPIED_HEADERS,
+    MOST_PARTS,
+    PART_SIZES,
+    Backend,
+    Context,
+    Version,
+    WriteOptions,
+)
 from safeclient._transfer.blocks import Blocks
 from safeclient._transfer.file import ObjectReader
 from safeclient._transfer.stream import UploadStream
@@ -10,16 +18,24 @@ from safeclient._transfer.stream import UploadStream
 _READ_SIZE = 8 * 2**20
 
 
+def inherited(
+    version: Version, source: Backend, destination: Backend, options: WriteOptions
+) -> WriteOptions:
+    """With the content's headers, and within one kind of store the metadata."""
+    headers = version.headers or {}
+    metadata = source.metadata_in(headers) if source.kind == destination.kind else {}
+    return options._replace(
+        content_type=options.content_type or headers.get("content-type"),
+        metadata=metadata | (options.metadata or {}) or None,
+        copied_headers={name: headers[name] for name in COPIED_HEADERS if name in headers} or None,
+    )
+
+
 def copy_through(
     source: Callable[[], Context], destination: Callable[[], Context], options: WriteOptions
 ) -> None:
-    """It keeps the content type, and within one kind of store the metadata."""
     with ObjectReader(Blocks(source)) as reader:
-        headers, backend = reader.version.headers or {}, source().backend
-        is_alike = backend.kind == destination().backend.kind
-        metadata = (backend.metadata_in(headers) if is_alike else {}) | (options.metadata or {})
-        content_type = options.content_type or headers.get("content-type")
-        options = options._replace(content_type=content_type, metadata=metadata or None)
+        options = inherited(reader.version, source().backend, destination().backend, options)
         part_size = max(PART_SIZES[0], -(-reader.version.size // MOST_PARTS))
         stream = UploadStream(destination, options, part_size)
         try:

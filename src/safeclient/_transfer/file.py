@@ -63,8 +63,9 @@ class ObjectReader(io.RawIOBase):
             end = min(start + len(target), self.version.size)
             try:
                 while position < end:
-                    if not position and not self._knows_checksum:
-                        self._begin_with(self._blocks.head(self.version))
+                    is_in_head = position < self._block_start and self.version.size <= HEAD_SIZE
+                    if (is_in_head or not position) and not self._knows_checksum:
+                        self._load_head()
                     if not 0 <= position - self._block_start < len(self._block):
                         self._load(position, end - position, position - start)
                     offset = position - self._block_start
@@ -89,6 +90,17 @@ class ObjectReader(io.RawIOBase):
         self._block = b""
         vars(self).pop("_blocks", None)  # and with it any temporary file
         super().close()
+
+    def _load_head(self) -> None:
+        """A small object comes whole, which also shows whether its tail was right."""
+        head, start = self._blocks.head(self.version), self._block_start
+        is_wrong = (
+            start and len(head.data) == self.version.size and head.data[start:] != self._block
+        )
+        if is_wrong:
+            why = "its last bytes were damaged on their way"
+            raise self._blocks.new_context().error(IntegrityError, why)
+        self._begin_with(head)
 
     def _load(self, position: int, wanted: int, given: int) -> None:
         """The caller's read has been `given` so many bytes, and needs `wanted` more."""

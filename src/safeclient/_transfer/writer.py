@@ -112,7 +112,11 @@ class ObjectWriter(io.BufferedIOBase):
 
     def __del__(self) -> None:
         if self._stream and self._process is current_process() and not sys.is_finalizing():
-            _log.warning("%r is not stored: it was dropped without being closed", self.name)
+            _log.warning(
+                "%r is not stored: it was dropped without being closed. Closing a gzip or like "
+                "file around it does not close it: open each in a `with`",
+                self.name,
+            )
             self.abort()
 
     def _dealloc_warn(self, wrapper: object) -> None:

@@ -10,4 +10,5 @@ def printable(text: str) -> str:
 
 def without_secrets(text: str) -> str:
     """Mask the password and query of any URL, such as a presigned one passed by mistake."""
-    return re.sub(r"\?\S*", "?...", re.sub(r"(?:(?<=://)|^(?!\S*://))\S*@", "...@", text))[:300]
+    text = re.sub(r"(?<=://)[^\s/]*\?[^\s/]*@\S*", "...", text)  # either may hold the other's sign
+    return re.sub(r"(?:(?<=://)|^(?!\S*://))\S*@", "...@", re.sub(r"\?\S*", "?...", text))[:300]

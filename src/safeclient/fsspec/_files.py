@@ -4,9 +4,7 @@ import contextlib
 import io
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any
-
-import fsspec.transaction
+from typing import Any, NoReturn
 
 from safeclient._errors import AccessDeniedError, InvalidArgumentError
 from safeclient._os.wait import shielded
@@ -23,7 +21,7 @@ def logging_denial() -> Iterator[None]:
     try:
         yield
     except AccessDeniedError as error:
-        _log.error("a write was denied, and nothing is stored: %s", str(error))
+        _log.error("a write was denied, so its object is not stored: %s", str(error))
         raise
 
 
@@ -32,6 +30,15 @@ class Reader(io.BufferedReader):
         super().__init__(raw, BUFFER_SIZE)
         self.fs, self.path, self.size = fs, path, raw.version.size
         self.full_name = raw.name
+
+    def info(self) -> dict[str, Any]:
+        return {"name": self.path, "size": self.size, "type": "file"}
+
+    details = property(info)
+
+    @property
+    def blocksize(self) -> NoReturn:
+        raise AttributeError("blockcache:: cannot wrap safeclient's files: use cache_blocks=True")
 
     def __reduce__(self) -> Any:
         """It is opened again, in whatever version the object then has."""
@@ -61,6 +68,9 @@ class Writer(ObjectWriter):
     def discard(self) -> None:
         self.abort()
 
+    def flush(self, force: bool = False) -> None:
+        """Nothing shows on the server before `close`."""
+
     def write(self, data: Any) -> int:
         if self.closed and not self._failure:
             raise InvalidArgumentError(f"{self.name!r} is closed")
@@ -86,7 +96,7 @@ class CompressingWriter(io.BufferedIOBase):
     """A codec's own file leaves the one beneath it open, which would then never be stored."""
 
     def __init__(self, codec: Any, beneath: Writer) -> None:
-        self._codec, self._beneath = codec, beneath
+        self._codec, self._beneath, self.name = codec, beneath, beneath.name
         self._was_dropped = False
 
     @property
@@ -121,23 +131,3 @@ class CompressingWriter(io.BufferedIOBase):
 
     def __del__(self) -> None:
         """Unlike `IOBase`, it does not close."""
-
-
-class Transaction(fsspec.transaction.Transaction):  # type: ignore[misc]
-    """No file is committed before all have been sent, and none after a commit has failed."""
-
-    fs: Any
-
-    def complete(self, commit: bool = True) -> None:
-        files, fs = list(self.files), self.fs
-        self.files.clear()
-        try:
-            for file in files if commit else ():
-                file.prepare()
-            for file in files if commit else ():
-                file.commit()
-        finally:
-            for file in files:
-                file.discard()
-            if fs:
-                fs._intrans, fs._transaction, self.fs = False, None, None  # noqa: SLF001

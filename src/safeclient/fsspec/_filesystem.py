@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import io
+import mimetypes
 import os
 import pickle
 import shutil
@@ -15,10 +16,10 @@ import fsspec.core
 import fsspec.spec
 from fsspec.callbacks import DEFAULT_CALLBACK
 
-from safeclient._backends.base import already_exists
+from safeclient._backends.base import WriteOptions, already_exists
 from safeclient._backends.file_source import file_source
 from safeclient._backends.s3.url import is_s3
-from safeclient._backends.stores import is_web
+from safeclient._backends.stores import is_web, shown
 from safeclient._errors import (
     AccessDeniedError,
     InvalidArgumentError,
@@ -36,12 +37,14 @@ from safeclient._os.wait import Cancelled
 from safeclient._os.window import Window, fetch_all, fetch_in_order
 from safeclient._request.status import NO_SUCH_BUCKET
 from safeclient._transfer import download
+from safeclient._transfer.copy import inherited
 from safeclient._transfer.ranges import Slice
 from safeclient._util.arguments import check_flag, check_optional
-from safeclient.fsspec._files import CompressingWriter, Reader, Transaction, Writer, logging_denial
+from safeclient.fsspec._files import CompressingWriter, Reader, Writer, logging_denial
 from safeclient.fsspec._listing import AT_ONCE, Listing
 from safeclient.fsspec._options import check_reading, fetcher_with, object_options
 from safeclient.fsspec._plan import Plan
+from safeclient.fsspec._transaction import Transaction
 
 _TRANSFERS_AT_ONCE = 32
 _FIXED_PART_SIZE = 50 * 2**20  # as in s3fs
@@ -60,7 +63,6 @@ class FileSystem(Listing):
     __module__ = "safeclient.fsspec"
     protocol: tuple[str, ...] = ("safeclient", "s3", "s3a")
     cachable = False  # fsspec's cache tells fetchers apart by their repr, and misses a new install
-    transaction_type = Transaction
 
     def __init__(
         self,
@@ -70,6 +72,7 @@ class FileSystem(Listing):
         **storage_options: Any,
     ) -> None:
         super().__init__()
+        self._transaction = Transaction.of_this_thread()
         if not check_optional("fetcher", fetcher, S3Fetcher, "a safeclient.Fetcher") or not fetcher:
             fetcher = Schemes.current.get_fetcher() if Schemes.current else default_for_any_store()
         has_fixed_parts = storage_options.pop("fixed_upload_size", False)
@@ -86,6 +89,26 @@ class FileSystem(Listing):
     @functools.cached_property
     def _fs_token(self) -> str:
         return hashlib.sha256(pickle.dumps(self)).hexdigest()[:32]
+
+    def to_dict(self, *, include_password: bool = True) -> dict[str, Any]:
+        found: dict[str, Any] = super().to_dict(include_password=include_password)
+        secret = () if include_password else ("secret", "token", "client_kwargs")
+        return {name: value for name, value in found.items() if name not in secret}
+
+    @property
+    def transaction(self) -> Transaction:
+        if self._transaction.is_used_up:
+            self._transaction = Transaction.of_this_thread()
+        return self._transaction
+
+    def start_transaction(self) -> Transaction:
+        return self.transaction.__enter__()
+
+    def end_transaction(self) -> None:
+        self._transaction.complete()
+
+    # fsspec's own methods set it too.
+    _intrans = property(lambda self: self._transaction.is_open, lambda self, value: None)
 
     # Reading
 
@@ -121,12 +144,29 @@ class FileSystem(Listing):
         with suppress(AccessDeniedError):  # this is only to fail early
             if mode == "xb" and self.fetcher.exists(url):
                 raise already_exists(requests_of(self.fetcher).context_for(url))
-        writes = writes_of(self.fetcher)
-        chosen = writes.options(object_options(options), overwrite=mode != "xb")
-        file = writes.open(url, chosen, _FIXED_PART_SIZE if self._has_fixed_parts else None, Writer)
+        chosen = writes_of(self.fetcher).options(object_options(options), overwrite=mode != "xb")
+        file = self._appending(url, chosen) if mode == "ab" else self._writer(url, chosen)
         file.autocommit, file.fs, file.path = autocommit, self, path
-        if mode == "ab":
-            _start_with(file, self.fetcher, url)
+        return file
+
+    def _writer(self, url: str, options: WriteOptions) -> Writer:
+        part_size = _FIXED_PART_SIZE if self._has_fixed_parts else None
+        return writes_of(self.fetcher).open(url, options, part_size, Writer)
+
+    def _appending(self, url: str, options: WriteOptions) -> Writer:
+        context = requests_of(self.fetcher).context_for(url)
+        if self._intrans and any(file.name == str(context.url) for file in self.transaction.files):
+            raise context.error(InvalidArgumentError, "this transaction has written it already")
+        if not self.fetcher.exists(url):
+            return self._writer(url, options)
+        with reader_of(self.fetcher, url, False) as old:
+            backend = context.backend
+            file = self._writer(url, inherited(old.version, backend, backend, options))
+            try:
+                shutil.copyfileobj(old, file, _COPY_SIZE)
+            except BaseException:
+                file.abort()
+                raise
         return file
 
     def cat_file(
@@ -139,7 +179,7 @@ class FileSystem(Listing):
         self, path: Any, recursive: bool = False, on_error: str = "raise", **options: Any
     ) -> Any:
         plan, paths = self._expanded(path, recursive, options.pop("maxdepth", None))
-        if not isinstance(path, list) and paths == [self._strip_protocol(path)]:
+        if not isinstance(path, list | tuple) and paths == [self._strip_protocol(path)]:
             return self.cat_file(path, **options)
         paths = [each for each in paths if not plan.is_known_folder(each)]
         found = _outcomes(functools.partial(self.cat_file, **options), paths, on_error)
@@ -204,11 +244,8 @@ class FileSystem(Listing):
         **options: Any,
     ) -> None:
         plan, (rpath, lpath) = Plan.of(self), map(_as_text, (rpath, lpath))
-        if isinstance(rpath, str) and is_web(self._url(rpath)):  # whose "?" is no wildcard
-            name = os.path.basename(requests_of(self.fetcher).parse(rpath).place.path)
-            is_a_folder = lpath.endswith("/") or os.path.isdir(lpath)
-            rpath, lpath = [rpath], [os.path.join(lpath, name) if is_a_folder else lpath]
-        plan.get(rpath, lpath, recursive, maxdepth=maxdepth)
+        if not plan.add_web(rpath, lpath, os.path.isdir):
+            plan.get(rpath, lpath, recursive, maxdepth=maxdepth)
         for source in (source for source, _ in plan.pairs if source in plan.known):
             if ".." in source.split("/"):
                 raise InvalidArgumentError(f"{source!r} would be saved outside of its folder")
@@ -245,6 +282,9 @@ class FileSystem(Listing):
     ) -> None:
         if os.path.isdir(lpath):
             return
+        guessed, encoding = mimetypes.guess_type(lpath)
+        if not (encoding or writes_of(self.fetcher).defaults.content_type):
+            options = {"content_type": guessed} | object_options(options)
         with file_source(os.fspath(lpath)) as source:
             callback.set_size(source.size)
             if self._intrans:
@@ -314,15 +354,17 @@ class FileSystem(Listing):
             self._remove(plan, [each for each, _ in plan.pairs if self._url(each) not in kept])
 
     def rm_file(self, path: Any) -> None:
-        self._remove(Plan.of(self), [path])
+        self._remove(Plan.of(self), [], [path])
 
-    def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> None:
-        if path != []:
-            self._remove(*self._expanded(path, recursive, maxdepth))
+    def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any) -> None:
+        paths = _as_text(path if isinstance(path, list | tuple) else [path])
+        markers = [each for each in paths if each.endswith("/") and not recursive]
+        others = [each for each in paths if each not in markers]
+        self._remove(*self._expanded(others, recursive, maxdepth), markers)
 
     def rmdir(self, path: Any) -> None:
         if self.ls(path):
-            raise InvalidArgumentError(f"{self._url(path)!r} is not an empty folder")
+            raise InvalidArgumentError(f"{shown(self._url(path))!r} is not an empty folder")
         self.rm(path, recursive=True)
 
     def touch(self, path: Any, truncate: bool = True, **options: Any) -> None:
@@ -350,7 +392,7 @@ class FileSystem(Listing):
             raise
 
     def _expanded(self, path: Any, recursive: bool, maxdepth: int | None) -> tuple[Plan, list[str]]:
-        names = self._strip_protocol(path if isinstance(path, list) else [path])
+        names = self._strip_protocol(path if isinstance(path, list | tuple) else [path])
         plan, web = Plan.of(self), [name for name in names if is_web(name)]
         others = [name for name in names if not is_web(name)]
         return plan, web + (plan.expand_path(others, recursive, maxdepth) if others else [])
@@ -364,9 +406,16 @@ class FileSystem(Listing):
         on_error: str,
         options: dict[str, Any],
     ) -> Plan:
-        (plan := Plan.of(self)).copy(_as_text(path1), _as_text(path2), recursive, maxdepth)
+        plan, callback = Plan.of(self), options.pop("callback", DEFAULT_CALLBACK)
+        if not plan.add_web(_as_text(path1), _as_text(path2), plan.isdir):
+            plan.copy(_as_text(path1), _as_text(path2), recursive, maxdepth)
+        files = [(source, to) for source, to in plan.pairs if not plan.is_known_folder(source)]
+        if len(dict(files)) > len({self._url(to) for _, to in files}):
+            raise InvalidArgumentError("two of these files would be copied to the same name")
 
         def copy_one(source: str, destination: str) -> None:
+            if plan.known.get(source, {}).get("has_marker") and not self._intrans:
+                self.fetcher.put(f"{self._url(destination)}/", b"")
             try:
                 if not plan.is_known_folder(source) and self._url(source) != self._url(destination):
                     self.cp_file(source, destination, **options)
@@ -374,14 +423,18 @@ class FileSystem(Listing):
                 if on_error == "raise" or error.code == NO_SUCH_BUCKET:
                     raise
 
-        _transfer(copy_one, plan.pairs)
+        _transfer(copy_one, plan.pairs, callback)
         return plan
 
-    def _remove(self, plan: Plan, paths: list[str]) -> None:
+    def _remove(self, plan: Plan, paths: list[str], as_typed: Iterable[Any] = ()) -> None:
+        """Of those `as_typed`, one that ends in "/" is a folder's marker."""
         self._refuse_in_a_transaction("remove")
+        typed = [self._url(path) + "/" * _as_text(path).endswith("/") for path in as_typed]
+        for folder in filter(plan.is_known_folder, paths):
+            self._forget_folder(folder)
         files = [self._url(path) for path in paths if not plan.is_known_folder(path)]
         marked = [path for path in paths if plan.known.get(path, {}).get("has_marker")]
-        self.fetcher.delete([*files, *(f"{self._url(path)}/" for path in marked)])
+        self.fetcher.delete([*typed, *files, *(f"{self._url(path)}/" for path in marked)])
 
     def _refuse_in_a_transaction(self, verb: str) -> None:
         if self._intrans:
@@ -390,7 +443,9 @@ class FileSystem(Listing):
 
 def _as_text(paths: Any) -> Any:
     return (
-        [*map(_as_text, paths)] if isinstance(paths, list) else fsspec.utils.stringify_path(paths)
+        [*map(_as_text, paths)]
+        if isinstance(paths, list | tuple)
+        else fsspec.utils.stringify_path(paths)
     )
 
 
@@ -398,16 +453,6 @@ def _open_mode(mode: str) -> str:
     if mode not in {"overwrite", "create"}:
         raise InvalidArgumentError(f"mode must be 'overwrite' or 'create', not {mode!r}")
     return "wb" if mode == "overwrite" else "xb"
-
-
-def _start_with(file: Writer, fetcher: S3Fetcher, url: str) -> None:
-    try:
-        if fetcher.exists(url):
-            with fetcher.open(url) as source:
-                shutil.copyfileobj(source, file, _COPY_SIZE)
-    except BaseException:
-        file.abort()
-        raise
 
 
 def _outcomes(read: Callable[[Any], Any], paths: Iterable[Any], on_error: str) -> list[Any]:

@@ -1,10 +1,10 @@
 """Taking over fsspec's schemes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from safeclient._errors import InvalidArgumentError
-from safeclient._fetcher import fsspec_schemes
 from safeclient._fetcher.any_store import Fetcher
+from safeclient._fetcher.fsspec_schemes import Schemes, checked, default_fetcher, export
 from safeclient._fetcher.s3 import S3Fetcher, endpoint_of
 from safeclient._util.arguments import check_optional, wrong_type
 
@@ -13,18 +13,21 @@ def install(fetcher: S3Fetcher | None = None, protocols: str | Iterable[str] = "
     """Make fsspec use `fetcher` for `s3://`, here and in every Python process started from here.
 
     `protocols` may also name "gs", "az", "https" and "hf". Each brings its other spellings. A later
-    call adds its protocols, and its fetcher then serves them all.
+    call adds its protocols, and its fetcher, if it has one, then serves them all. With no fetcher,
+    each filesystem follows the environment as it then is.
     """
-    chosen = check_optional("fetcher", fetcher, S3Fetcher, "a safeclient.Fetcher") or Fetcher()
+    check_optional("fetcher", fetcher, S3Fetcher, "a safeclient.Fetcher")
     if not isinstance(protocols, Iterable):
         raise wrong_type("protocols", "names such as 's3'", protocols)
     names = protocols.split(",") if isinstance(protocols, str) else protocols
-    earlier = fsspec_schemes.Schemes.current
-    schemes = fsspec_schemes.checked([*names, *(earlier.schemes if earlier else ())], "protocols")
-    if not isinstance(chosen, Fetcher) and set(schemes) - {"s3", "s3a"}:
+    earlier = Schemes.current or Schemes(default_fetcher, ())
+    schemes = checked([*names, *earlier.schemes], "protocols")
+    get_fetcher: Callable[[], S3Fetcher] = (lambda: fetcher) if fetcher else earlier.get_fetcher
+    chosen = None if get_fetcher is default_fetcher else get_fetcher()
+    if chosen and not isinstance(chosen, Fetcher) and set(schemes) - {"s3", "s3a"}:
         raise InvalidArgumentError("an S3Fetcher takes only s3://: pass a safeclient.Fetcher")
-    fsspec_schemes.export(schemes, chosen, has_keys=bool(endpoint_of(chosen).settings.keys))
-    fsspec_schemes.Schemes(lambda: chosen, schemes).install()
+    export(schemes, chosen, has_keys=bool(chosen and endpoint_of(chosen).settings.keys))
+    Schemes(get_fetcher, schemes).install()
 
 
 install.__module__ = "safeclient.fsspec"

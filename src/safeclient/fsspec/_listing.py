@@ -19,6 +19,9 @@ from safeclient._os.window import fetch_all
 from safeclient.fsspec._plan import Info
 
 AT_ONCE = 64
+_MOST_MADE_FOLDERS = 10_000
+# Lightning's loggers make a folder, and fail unless another filesystem object then finds it.
+_made_folders: dict[str, None] = {}
 
 
 class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
@@ -30,7 +33,7 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
-        if isinstance(path, list):
+        if isinstance(path, list | tuple):
             return [cls._strip_protocol(each) for each in path]
         text = fsspec.utils.stringify_path(path)
         while scheme_of(text) in cls.protocol and not is_web(text):
@@ -50,7 +53,7 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
         name, url = self._strip_protocol(path), self._url(path)
         if is_web(url):
             return _file(name, self.fetcher.stat(url))
-        if not (is_root := str(requests_of(self.fetcher).parse(url, True)).endswith("/")):
+        if not (is_root := self._is_root(name)):
             try:
                 return _file(name, self.fetcher.stat(url))
             except NotFoundError as error:
@@ -58,9 +61,11 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
                 missing = error.with_traceback(None)
         if next(self._under(name, recursive=False, page_size=1), None) or is_root:
             return _folder(name)
+        if self._made(name) in _made_folders:
+            return _folder(name)
         raise missing
 
-    def ls(self, path: Any, detail: bool = True, **_: Any) -> list[Any]:
+    def ls(self, path: Any, detail: bool = False, **_: Any) -> list[Any]:
         name = self._strip_protocol(path)
         listed = [] if is_web(name) else list(self._under(name, recursive=False))
         found = [_folder(key[:-1]) if key[-1] == "/" else _file(key, each) for key, each in listed]
@@ -118,6 +123,37 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
         **options: Any,
     ) -> Any:
         return super().walk(path, maxdepth, topdown, on_error or _raise_unless_missing, **options)
+
+    def makedirs(self, path: Any, exist_ok: bool = False) -> None:
+        """Stores nothing. The folder is there for this process until it is removed."""
+        self.mkdir(name := self._strip_protocol(path))
+        while name and not self._is_root(name):
+            _made_folders[self._made(name)] = None
+            name = name.rpartition("/")[0]
+        for oldest in list(_made_folders)[:-_MOST_MADE_FOLDERS]:
+            _made_folders.pop(oldest, None)
+
+    def mkdir(self, path: Any, create_parents: bool = True, **_: Any) -> None:
+        """Does nothing, as in s3fs, but refuses a bucket that is missing."""
+        if (name := self._strip_protocol(path)) and self._is_root(name) and not self.exists(name):
+            raise NotFoundError(f"there is no bucket {name!r}, and safeclient makes none")
+
+    def _forget_folder(self, name: str) -> None:
+        start = self._made(name)
+        for made in [each for each in list(_made_folders) if each.startswith(start)]:
+            _made_folders.pop(made, None)
+
+    def _made(self, name: str) -> str:
+        return f"{self.fetcher!r} {self._url(name)}/"
+
+    def _is_root(self, name: str) -> bool:
+        url = self._url(name)
+        return is_web(url) or str(requests_of(self.fetcher).parse(url, True)).endswith("/")
+
+    def split_path(self, path: Any) -> tuple[str, str, None]:
+        """s3fs's bucket, key and version."""
+        bucket, _, key = self._strip_protocol(path).partition("/")
+        return bucket, key, None
 
     def exists(self, path: Any, **_: Any) -> bool:
         return self._type(path) is not None

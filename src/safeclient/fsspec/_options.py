@@ -25,6 +25,7 @@ _IGNORED = {
     *("config_kwargs.max_pool_connections", "config_kwargs.retries"),
     *("config_kwargs.connect_timeout", "config_kwargs.tcp_keepalive"),
     *("config_kwargs.user_agent_extra", "client_kwargs.trust_env"),
+    *("client_kwargs.requote_redirect_url", "encoding", "errors"),  # which datasets adds
 }
 _ALREADY_SO: dict[str, list[object]] = {
     "version_aware": [False],
@@ -74,6 +75,10 @@ def fetcher_with(base: S3Fetcher, options: Mapping[str, Any], scheme: str) -> S3
     if is_unsigned or (scheme == "gs" and flat.get("token") == "anon"):
         del flat["config_kwargs.signature_version" if is_unsigned else "token"]
         flat["anon"] = True
+    if scheme == "hf" and "endpoint" in flat:  # datasets names the one that we use too
+        ours = requests_of(base).backend_for("hf://").name
+        flat["endpoint"] = None if str(flat["endpoint"]).rstrip("/") == ours else flat["endpoint"]
+        flat = _flattened(flat)
     if not (changes := _translated(flat, _OF_S3 if scheme == "s3" else _OF_ANY_STORE)):
         return base
     digest = hashlib.sha256(ascii(sorted(changes.items())).encode()).digest()
@@ -82,12 +87,16 @@ def fetcher_with(base: S3Fetcher, options: Mapping[str, Any], scheme: str) -> S3
 
 def object_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those of one write."""
-    return _translated(_flattened(options), _OF_AN_OBJECT)
+    return _translated(
+        {k.removeprefix("s3_additional_kwargs."): v for k, v in _flattened(options).items()},
+        _OF_AN_OBJECT,
+    )
 
 
 def check_reading(options: Mapping[str, Any]) -> None:
-    if options.get("version_id"):
-        raise _refusal("version_id")
+    for name in "version_id", "VersionId", "SSECustomerKey":
+        if options.get(name):
+            raise _refusal(name)
 
 
 def _flattened(options: Mapping[str, Any], above: str = "") -> dict[str, Any]:
@@ -130,6 +139,11 @@ def _derive(base: S3Fetcher, changes: dict[str, Any]) -> S3Fetcher:
     arguments |= {name: getattr(writes_of(base).defaults, name) for name in state["options"]}
     if settings.verify is not True:
         arguments["verify"] = settings.verify
+    if "profile" in changes:  # which brings its own, unless the base's were its user's choice
+        unchosen = endpoint_of(Fetcher(profile=settings.profile)).settings
+        for name in "endpoint_url", "region", "verify":
+            if getattr(settings, name) == getattr(unchosen, name):
+                arguments[name] = None
     if changes.get("anonymous"):  # as in s3fs, it wins over keys
         changes = {name: value for name, value in changes.items() if name not in _KEYS}
     elif not changes.keys() & {"profile", *_KEYS}:

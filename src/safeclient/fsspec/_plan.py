@@ -1,8 +1,15 @@
 """What a bulk call comes to, by fsspec's own rules for globs and folders, without doing it."""
 
+import posixpath
+import urllib.parse
+from collections.abc import Callable
 from typing import Any
 
 import fsspec
+
+from safeclient._backends.stores import is_web
+from safeclient._errors import AccessDeniedError, InvalidArgumentError, suppress
+from safeclient._http.url import parse_http_url
 
 Info = dict[str, Any]
 
@@ -40,7 +47,22 @@ class Plan(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
     def isdir(self, path: str) -> bool:
         known = self.known.get(self._strip_protocol(path))
-        return bool(known["type"] == "directory" if known else self._fs.isdir(path))
+        with suppress(AccessDeniedError):  # one who may only write can still name a file
+            return bool(known["type"] == "directory" if known else self._fs.isdir(path))
+        return False
+
+    def add_web(self, sources: Any, destination: Any, is_folder: Callable[[str], bool]) -> bool:
+        """Says whether they are web URLs, whose "?" is no wildcard and no part of a name."""
+        urls = self._strip_protocol([sources] if isinstance(sources, str) else sources)
+        if isinstance(destination, list) or not any(map(is_web, urls)):
+            return False
+        if not all(map(is_web, urls)):
+            raise InvalidArgumentError("give web URLs in a call of their own")
+        into = not isinstance(sources, str) or destination.endswith("/") or is_folder(destination)
+        for url in urls:
+            name = urllib.parse.unquote(parse_http_url(url).path).rpartition("/")[2]
+            self.pairs.append((url, posixpath.join(destination, name) if into else destination))
+        return True
 
     def get_file(self, source: str, destination: str, **_: Any) -> None:
         self.pairs.append((source, destination))

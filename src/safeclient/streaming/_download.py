@@ -123,7 +123,7 @@ class Downloader:
     def chosen(cls, fetcher: "safeclient.S3Fetcher | None", hook: Hook | None) -> "Downloader":
         if hook is safeclient.download_file:
             hook = None
-        check_optional("fetcher", fetcher, safeclient.S3Fetcher, "a Fetcher or an S3Fetcher")
+        check_optional("fetcher", fetcher, safeclient.S3Fetcher, "an S3Fetcher or a Fetcher")
         check_optional("download_file", hook, Callable, "a function of (remote, local, timeout)")
         if fetcher is not None and hook is not None:
             raise InvalidArgumentError("Give either fetcher or download_file, not both")

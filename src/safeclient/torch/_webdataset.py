@@ -18,7 +18,7 @@ def install_webdataset(fetcher: S3Fetcher | None = None) -> None:
     import webdataset  # noqa: F401  # optional, even where torch is installed
 
     if fetcher and not hasattr(fetcher, "open"):
-        raise wrong_type("fetcher", "a Fetcher or an S3Fetcher", fetcher)
+        raise wrong_type("fetcher", "an S3Fetcher or a Fetcher", fetcher)
     schemes: tuple[str, ...] = REMOTE_SCHEMES if isinstance(fetcher, Fetcher) else ("s3", "s3a")
     if not fetcher:
         schemes = tuple(each for each in REMOTE_SCHEMES if each not in _WEBDATASETS_OWN)

@@ -1,6 +1,7 @@
 """Which storage account the variables name, and its key or SAS. Nothing here raises."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 
 PUBLIC_CLOUD = "core.windows.net"
@@ -28,12 +29,13 @@ def account_in(variables: Mapping[str, str]) -> Account:
     text = first("AZURE_STORAGE_CONNECTION_STRING").strip("\"'")
     pairs = (each.partition("=") for each in text.split(";"))
     fields = {name.strip().lower(): value.strip() for name, _, value in pairs}
-    name = (fields.get("accountname") or first(*_NAMES)).lower()
     scheme = fields.get("defaultendpointsprotocol", "https").lower()
     endpoint = fields.get("blobendpoint") or first("AZURE_STORAGE_SERVICE_ENDPOINT")
     endpoint, _, query = endpoint.partition("?")
-    if not name and ".blob." in endpoint:
-        name = endpoint.partition("://")[2].partition(".")[0].lower()
+    host = re.match(r"\w+://(\w+)\.(privatelink\.)?blob\.", endpoint)
+    name = (fields.get("accountname") or (host[1] if host else first(*_NAMES))).lower()
+    if first(*_NAMES).lower() not in {"", name}:  # then their key and SAS are another account's
+        variables = {}
     sas = fields.get("sharedaccesssignature") or query or first("AZURE_STORAGE_SAS_TOKEN")
     return Account(
         name,

@@ -21,14 +21,20 @@ from safeclient._backends.azure.account import Account
 from safeclient._backends.azure.url import BlobUrl, parse_url
 from safeclient._backends.base import Context, ObjectInfo, Upload, WriteOptions, folder_info
 from safeclient._backends.rest import WRITE_ID, Reply, Request, RestBackend, pages
-from safeclient._errors import CredentialsError, NotFoundError, SafeClientError, suppress
+from safeclient._errors import (
+    AccessDeniedError,
+    CredentialsError,
+    NotFoundError,
+    SafeClientError,
+    suppress,
+)
 from safeclient._http.client import HttpClient
 from safeclient._http.url import HttpUrl, parse_http_url, query_of
 from safeclient._request.checksums import Checksum, first_usable
 from safeclient._request.failures import RetryAction
 from safeclient._request.response import Headers, Response
 from safeclient._request.source import UploadSource
-from safeclient._request.status import NO_SUCH_BUCKET, StatusFailure
+from safeclient._request.status import ARCHIVED, NO_SUCH_BUCKET, StatusFailure
 
 _VERSION = ("x-ms-version", "2021-12-02")
 _BY_CODE = {
@@ -36,6 +42,10 @@ _BY_CODE = {
     "Md5Mismatch": RetryAction.A_FEW_TRIES,
     "AuthenticationFailed": RetryAction.NEW_CREDENTIALS,
     "InvalidAuthenticationInfo": RetryAction.NEW_CREDENTIALS,
+}
+_ADVICE = {
+    "InvalidBlobOrBlock": "another tool may have left unfinished blocks of this blob, which "
+    "storing an empty blob of that name removes"
 }
 _LARGEST_CLOCK_ERROR = 10 * 60  # the service allows 15 minutes
 _METADATA = upload.METADATA
@@ -94,9 +104,13 @@ class AzureBackend(RestBackend):
         fields = dict(re.findall(r"<(Code|Message)>([^<\n]*)", reply.body.decode(errors="replace")))
         code = reply.headers.get("x-ms-error-code") or fields.get("Code", "")
         message, action = html.unescape(fields.get("Message", "")), _BY_CODE.get(code)
-        failure = StatusFailure(reply.status, reply.headers, code, message, action)
+        failure = StatusFailure(
+            reply.status, reply.headers, code, message, action, _ADVICE.get(code, "")
+        )
         if code == "ContainerNotFound":
             failure.code = NO_SUCH_BUCKET
+        elif code == "BlobArchived":
+            failure.error, failure.code = AccessDeniedError, ARCHIVED
         elif code == "AuthenticationFailed" and self._key and failure.server_time:
             offset = failure.server_time - time.time()
             was_wrong = abs(offset - self._clock_offset) > _LARGEST_CLOCK_ERROR

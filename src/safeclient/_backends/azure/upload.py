@@ -45,6 +45,7 @@ def _blob_headers(context: Context, options: WriteOptions) -> Headers:
         "x-ms-tags": urllib.parse.urlencode(options.tags or {}, quote_via=urllib.parse.quote),
         "if-none-match": None if options.overwrite else "*",
     } | {METADATA + name: value for name, value in metadata.items()}
+    headers |= {f"x-ms-blob-{k}": v for k, v in (options.copied_headers or {}).items()}
     return tuple((name, value) for name, value in headers.items() if value)
 
 
@@ -112,4 +113,4 @@ class BlockUpload(Upload):
 
     def _block(self, number: int) -> str:
         """All of a blob's IDs must be of one length. This is that of Azure's Python SDK."""
-        return base64.b64encode(f"{self._id}{number:012}".encode()).decode()
+        return base64.b64encode(f"{self._id}{number:016}".encode()).decode()

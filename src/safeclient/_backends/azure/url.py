@@ -41,6 +41,11 @@ def parse_url(text: str, as_prefix: bool, default_account: str) -> BlobUrl:
             f"{without_secrets(text)!r} names no container: write az://container/key or "
             "abfs://container@account.dfs.core.windows.net/key"
         )
+    if re.search(r"\?(.*&)?sig=", text):
+        raise InvalidArgumentError(
+            f"{without_secrets(text)!r} holds a SAS: put it in AZURE_STORAGE_SAS_TOKEN, or read "
+            "the blob by its https:// URL"
+        )
     check_key(text, match["key"] or "", as_prefix, "az://container/key")
     names = ((match[name] or "").lower() for name in BlobUrl._fields[:4])
     return BlobUrl(*names, match["key"] or "")  # type: ignore[call-arg]

@@ -41,6 +41,8 @@ def resource(context: Context, options: WriteOptions) -> dict[str, Any]:
         "storageClass": options.storage_class,
         "metadata": options.metadata,
     }
+    for name, value in (options.copied_headers or {}).items():
+        fields[re.sub("-(.)", lambda letter: letter[1].upper(), name)] = value
     return {name: value for name, value in fields.items() if value}
 
 

@@ -31,6 +31,7 @@ from safeclient._request.failures import RetryAction
 from safeclient._request.response import Headers, Response
 from safeclient._request.source import UploadSource
 
+_METADATA = "x-amz-meta-"
 _CHECKSUM_HEADERS = {name: f"x-amz-checksum-{name}" for name in ALGORITHMS}
 
 
@@ -90,6 +91,10 @@ class S3Backend(HttpBackend):
                 if (value := headers.get(header)) and "-" not in value and can_compute(algorithm):
                     return Checksum(algorithm, value.strip())
         return None
+
+    def metadata_in(self, headers: Mapping[str, str]) -> dict[str, str]:
+        names = (name.removeprefix(_METADATA) for name in headers if name.startswith(_METADATA))
+        return {name: headers[_METADATA + name] for name in names if name != upload.WRITE_ID}
 
     def list(
         self,

@@ -48,6 +48,8 @@ def object_parameters(options: WriteOptions) -> dict[str, Any]:
         and urllib.parse.urlencode(options.tags, quote_via=urllib.parse.quote),
         "Metadata": metadata,
     }
+    for name, value in (options.copied_headers or {}).items():
+        parameters[name.title().replace("-", "")] = value
     return {name: value for name, value in parameters.items() if value}
 
 
