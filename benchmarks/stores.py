@@ -9,7 +9,8 @@ import random
 import time
 
 import numpy as np
-import pyarrow
+import pyarrow.compute
+import pyarrow.dataset  # or the first read would import it, inside the timing
 import pyarrow.parquet
 import s3fs
 from azure.storage.blob import ContainerClient
@@ -102,14 +103,16 @@ def small_files(folder):
 
 def parquet(folder):
     def write():
-        numbers = np.random.default_rng(0).random((16, 2**22))
+        numbers = np.random.default_rng(0).integers(2**40, size=(16, 2**22))
         table = pyarrow.table({f"c{number}": column for number, column in enumerate(numbers)})
-        pyarrow.parquet.write_table(table, folder / "table.parquet", use_dictionary=False)
-        return {name: table[name].to_numpy().tobytes()[::997] for name in COLUMNS}
+        pyarrow.parquet.write_table(
+            table, folder / "table.parquet", use_dictionary=False, compression="none"
+        )
+        return {name: pyarrow.compute.sum(table[name]).as_py() for name in COLUMNS}
 
     def read(fs):
         table = pyarrow.parquet.read_table("bucket/table.parquet", columns=COLUMNS, filesystem=fs)
-        return {name: table[name].to_numpy().tobytes()[::997] for name in COLUMNS}
+        return {name: pyarrow.compute.sum(table[name]).as_py() for name in COLUMNS}
 
     def epoch():
         fetcher = safeclient.Fetcher(cache=safeclient.Cache(folder / "cache", "1gb"))

@@ -19,7 +19,6 @@ import signal
 import sys
 import threading
 import time
-import traceback
 import tracemalloc
 
 from .profiler import HeapProfiler, too_many_traces
