@@ -133,7 +133,7 @@ class ObjectReader(io.RawIOBase):
         # The buffer takes the end of a large read by a call of its own.
         asked = wanted if fixed else max(wanted + BUFFER_SIZE, _SMALLEST_BLOCK)
         reach = min(max(asked, earlier), _LARGEST_BLOCK * _MOST_AHEAD)
-        step = fixed or min(max(reach // 4, HEAD_SIZE), _LARGEST_BLOCK, reach)
+        step = fixed or min(max(reach // _MOST_AHEAD, HEAD_SIZE), _LARGEST_BLOCK, reach)
         first = coming.keys[-1].stop if coming else position - position % (fixed or 1)
         stop = min(position + reach, size)
         last = size if fixed or earlier > asked else stop
