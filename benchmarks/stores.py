@@ -116,9 +116,8 @@ def parquet(folder):
 
     def epoch():
         fetcher = safeclient.Fetcher(cache=safeclient.Cache(folder / "cache", "1gb"))
-        started = time.perf_counter()
         assert read(safeclient.fsspec.FileSystem(fetcher, cache_blocks=True)) == expected
-        return fetcher.stats(), (time.perf_counter() - started) * 1000
+        return fetcher.stats()
 
     (folder / "warm-up").write_bytes(b"x")
     expected = in_fresh_process(write)  # pyarrow's threads stay out of the process that forks
@@ -126,9 +125,11 @@ def parquet(folder):
         isolate(endpoint)
         title = "Two of the 16 columns of a 512 MiB Parquet file on the slow link, ms"
         met = against_s3fs(title, read, expected, {"default_cache_type": "none"})
-        (first, cold), (second, warm) = in_fresh_process(epoch), in_fresh_process(epoch)
-    show("The same with cache_blocks, ms", {"first epoch": cold, "second epoch": warm})
-    show("Requests", {"first epoch": first.requests, "second epoch": second.requests})
+        first, second = in_fresh_process(epoch), in_fresh_process(epoch)
+    show(
+        "Requests with cache_blocks",
+        {"first epoch": first.requests, "second epoch": second.requests},
+    )
     # A look for the file takes one byte, and a check of its version none.
     return met & report("bytes fetched in the second epoch", second.bytes, at_most=second.requests)
 
