@@ -1,6 +1,7 @@
 """What every backend has to do, tried through the code that lies above the seam."""
 
 import functools
+import gc
 import itertools
 import logging
 import os
@@ -14,6 +15,7 @@ from safeclient._fetcher.base import requests_of
 from safeclient._transfer import download
 from tests.backends.stores import READABLE, WRITABLE, make_store
 from tests.data import noise
+from tests.interrupts import interrupt_at_each_step, ring_alarm
 from tests.processes import in_child, in_children, in_threads
 
 DATA = noise(950_000)
@@ -251,3 +253,37 @@ def test_each_request_is_counted_and_logged(source, caplog):
 def test_a_foreign_url_is_refused(store, url):
     with pytest.raises(safeclient.InvalidArgumentError):
         store.fetcher.get(url)
+
+
+def a_bit_of_everything(store, url):
+    fetcher = store.fetcher
+    with fetcher.open(url) as file:
+        assert file.read() == fetcher.get(url) == DATA[:70_000]
+    assert not fetcher.exists(url + "-absent")
+    if store.kind not in {"http", "hf"}:
+        fetcher.put(url + "-new", b"value")
+        fetcher.delete([info.url for info in fetcher.list(url + "-new")])
+
+
+@pytest.mark.parametrize("kind", ["gs", "az", "http", "hf", "local"])
+def test_no_call_leaves_work_for_the_collector(request, kind):
+    url = (store := make_store(request, kind)).put("key", DATA[:70_000])
+
+    def garbage():
+        a_bit_of_everything(store, url)
+        gc.collect()
+        gc.disable()
+        a_bit_of_everything(store, url)
+        return gc.collect()
+
+    assert in_child(garbage) == 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["gs", "az", "http", "hf"])
+def test_a_signal_handlers_exception_arrives_at_any_step(request, kind):
+    url = (store := make_store(request, kind)).put("key", DATA[:70_000])
+    work = functools.partial(a_bit_of_everything, store, url)
+    assert (
+        in_child(lambda: work() or interrupt_at_each_step(work, handler=ring_alarm, stride=3)) > 500
+    )

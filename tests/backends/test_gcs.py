@@ -56,6 +56,21 @@ def test_an_upload_that_is_damaged_on_its_way_stores_nothing(store):
     assert [session["data"] for session in store.relay.sessions.values()] == [b""]
 
 
+def test_a_copy_goes_on_until_the_server_is_done(store):
+    def unfinished(count):
+        body = json.dumps(
+            {"done": False, "rewriteToken": "t", "totalBytesRewritten": count}
+        ).encode()
+        progress = Reply(200, {"Content-Length": len(body)}, body)
+        return lambda request, reply: vars(reply).update(vars(progress))
+
+    url = store.put("key", b"value")
+    store.relay.then(None, unfinished("1"), unfinished("2"))
+    store.fetcher.copy(url, url + "-copy")
+    assert store.relay.requests[-1].query["rewriteToken"] == "t"
+    assert store.fetcher.get(url + "-copy") == b"value"
+
+
 def test_a_listing_follows_its_pages(store):
     urls = [store.put(str(number), b"") for number in range(5)]
 

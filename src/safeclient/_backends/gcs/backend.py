@@ -14,6 +14,7 @@ from safeclient._backends.keys import check_key
 from safeclient._backends.rest import WRITE_ID, Reply, Request, RestBackend, pages, with_write_id
 from safeclient._errors import (
     InvalidArgumentError,
+    NoProgressError,
     NotFoundError,
     ObjectChangedError,
     suppress,
@@ -146,15 +147,23 @@ class GcsBackend(RestBackend):
         query = upload.conditions(options) | {"sourceGeneration": found["generation"]}
         query["destinationKmsKeyName"] = options.kms_key_id
 
-        def rewrite_some(token: str | None) -> tuple[Any, str | None]:
-            context.deadline.renew()
-            path = f"{source.url.path}/rewriteTo{context.url.path}"
-            url = self._api(path, query | {"rewriteToken": token})
-            request = Request("POST", url, upload.JSON, UploadSource.of(body))
-            return [], self.call(context, request, _rewrite_token)
+        def rewrite() -> None:
+            """A large object takes several requests, each of which has to get further."""
+            path, token, copied = f"{source.url.path}/rewriteTo{context.url.path}", None, -1
+            while True:
+                url = self._api(path, query | {"rewriteToken": token})
+                request = Request("POST", url, upload.JSON, UploadSource.of(body))
+                token, count = self.call(context, request, _rewrite_progress)
+                if not token:
+                    return
+                if count > copied:
+                    copied = count
+                    context.deadline.renew()
+                elif context.deadline.left() <= 0:
+                    raise context.error(NoProgressError, "the server's copy stands still")
 
         try:
-            self.publish(context, options, lambda: [*pages(rewrite_some, context)])
+            self.publish(context, options, rewrite)
         except NotFoundError:
             if self._resource(source.brief())["generation"] == found["generation"]:
                 raise
@@ -188,13 +197,14 @@ def _page(bucket: str, reply: Reply) -> tuple[list[ObjectInfo], str | None]:
         moment = re.sub(r"(?<=\.)\d+", lambda digits: f"{digits[0]:0<6.6}", item["updated"])
         modified = datetime.datetime.fromisoformat(moment.replace("Z", "+00:00"))
         url = f"gs://{bucket}/{item['name']}"
-        found.append(ObjectInfo(url, int(item["size"]), str(item["generation"]), modified))
+        found.append(ObjectInfo(url, int(item.get("size", 0)), str(item["generation"]), modified))
     return sorted(found, key=lambda info: info.url), page.get("nextPageToken")
 
 
-def _rewrite_token(reply: Reply) -> str | None:
+def _rewrite_progress(reply: Reply) -> tuple[str | None, int]:
     progress = json.loads(reply.body)
-    return None if progress["done"] else str(progress["rewriteToken"])
+    token = None if progress["done"] else str(progress["rewriteToken"])
+    return token, int(progress.get("totalBytesRewritten", 0))
 
 
 def _is_empty(reply: Reply) -> None:
