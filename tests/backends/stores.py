@@ -57,7 +57,7 @@ def make_store(request, name, relayed=False):
 
 def _serve(folder, root, name, data):
     (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
-    (staged := folder / "staged").write_bytes(data)
+    (staged := folder / uuid.uuid4().hex).write_bytes(data)
     os.utime(staged, (next(_seconds),) * 2)  # nginx's ETag is the size and the second
     staged.replace(path)
     return root + urllib.parse.quote(name)

@@ -1,6 +1,7 @@
 """Any run of faults between us and each real server."""
 
 import itertools
+import threading
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -13,7 +14,7 @@ from tests.data import noise
 
 LOGIN_PAGE = faults.raw(b"HTTP/1.1 200 OK\r\nContent-Length: 7\r\n\r\n<login>")
 schedules = settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
-numbers = itertools.count()
+numbers, one_writer = itertools.count(), threading.Lock()
 
 
 @pytest.fixture(params=["s3", "gs", "az", "http", "hf"])
@@ -46,8 +47,9 @@ def test_a_read_gives_one_version_or_an_error(source, size, span, plan):
     url = source.put(name, versions[0])
 
     def replace(request, reply):
-        versions.append(noise(size + len(versions) % 2, len(versions)))
-        source.put(name, versions[-1])
+        with one_writer:  # parts come at once, and two writers would mix one file of nginx's
+            versions.append(noise(size + len(versions) % 2, len(versions)))
+            source.put(name, versions[-1])
 
     def flip(request, reply):  # only a whole read has a checksum, and nginx gives none
         if span == (None, None) and source.kind != "http" and reply.status < 300:
