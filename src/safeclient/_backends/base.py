@@ -141,7 +141,10 @@ class Backend(abc.ABC):
         recursive: bool = True,
         page_size: int | None = None,
     ) -> Iterator[ObjectInfo]:
-        """Every object whose URL starts with the context's, or else one level with its folders."""
+        """Every object whose URL starts with the context's, or else one level with its folders.
+
+        `page_size` is a hint, from a caller that wants only the first entries.
+        """
 
     @abc.abstractmethod
     def put(self, context: "Context", source: UploadSource, options: WriteOptions) -> None:

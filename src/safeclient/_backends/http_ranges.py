@@ -48,11 +48,12 @@ class HttpBackend(Backend):
     def open_range(
         self, context: Context, request: RangeRequest, stall_timeout: float
     ) -> RangeResponse:
+        if request.start < 0 and not self.has_suffix_ranges:
+            request = request._replace(start=0, end=-request.start)
         # A first request without a range is the only kind that brings the checksum.
         ranged = asks_for_range = bool(request.start or request.end is not None or request.version)
         encoding = request.version.encoding if request.version else None
         unsized: Version | None = None  # from a reply that gave no length
-        first = request.start if self.has_suffix_ranges else max(request.start, 0)
         while True:
             response = self.get(context, headers_for(request, ranged, encoding), stall_timeout)
             headers, found = response.headers, None
@@ -72,7 +73,7 @@ class HttpBackend(Backend):
                     )
                 elif not (request.version or encoding) and _seems_unzipped(headers, ranged):
                     encoding, unsized, ranged = "gzip", None, asks_for_range
-                elif (span := span_in(response, first, ranged or bool(unsized))) is None:
+                elif (span := span_in(response, request.start, ranged or bool(unsized))) is None:
                     unsized, ranged = Version(0, etag, "", self.checksum_in(headers)), True
                 else:
                     start, end, size = span
@@ -133,10 +134,8 @@ def span_in(response: Response, start: int, must_tell: bool) -> tuple[int, int, 
     if response.status == 304 or not (match := _CONTENT_RANGE.fullmatch(content_range)):
         raise InvalidResponse(f"HTTP {response.status} with the range {content_range!r}")
     first, end, size = int(match[1]), int(match[2]) + 1, int(match[3])
-    if not (start if start >= 0 else max(size + start, 0)) == first < end <= size or length not in {
-        None,
-        end - first,
-    }:
+    expected = start if start >= 0 else max(size + start, 0)
+    if not expected == first < end <= size or length not in {None, end - first}:
         raise InvalidResponse(f"asked from byte {start}, it has {text} bytes of {match[0]!r}")
     return first, end, size
 

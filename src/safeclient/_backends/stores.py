@@ -5,6 +5,7 @@ The holders of tokens are made at once, since only the forks that come later can
 """
 
 import dataclasses
+import functools
 import hashlib
 import os
 import re
@@ -28,6 +29,7 @@ from safeclient._http.url import HttpUrl, parse_http_url
 from safeclient._util.arguments import wrong_type
 from safeclient._util.lru import LRUCache
 from safeclient._util.text import without_secrets
+from safeclient._util.variables import first_set
 
 REMOTE_SCHEMES = ("s3", "s3a", "gs", "gcs", *azure_url.SCHEMES, "http", "https", "hf")
 _SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]*):/(/?)", re.IGNORECASE)
@@ -64,7 +66,11 @@ def _variables() -> dict[str, str]:
 
 
 def variables_digest() -> bytes:
-    return hashlib.sha256(ascii(sorted(_variables().items())).encode()).digest()
+    return _digest(_variables())
+
+
+def _digest(variables: dict[str, str]) -> bytes:
+    return hashlib.sha256(ascii(sorted(variables.items())).encode()).digest()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,9 +86,7 @@ class Endpoints:
 
     @classmethod
     def here(cls, verify: bool | str | None) -> "Endpoints":
-        def first(*names: str) -> str:
-            return next(filter(None, (os.environ.get(name, "").strip() for name in names)), "")
-
+        first = functools.partial(first_set, os.environ)
         account, emulator = account_in(os.environ), first("STORAGE_EMULATOR_HOST")
         if emulator and "://" not in emulator:
             emulator = f"http://{emulator}"
@@ -113,7 +117,7 @@ class Stores:
         self._http = HttpClient(get_cert_path(endpoints.verify) if endpoints.verify else None)
         self._variables, pays = _variables(), settings.requester_pays
         self._google_tokens, self._azure_tokens = _tokens.get(
-            (variables_digest(), pays), lambda: (GoogleTokens(pays), AzureTokens())
+            (_digest(self._variables), pays), lambda: (GoogleTokens(pays), AzureTokens())
         )
         local = LocalBackend(as_store=True)
         self._by_scheme: dict[str, Backend] = {"file": local, "": local}

@@ -13,8 +13,8 @@ Called before any byte is written, from the calling thread, and again if the dow
 """
 
 
-class Readable(Protocol):
-    """One remote object. Its methods return None if its version is still `known_version`.
+class Origin(Protocol):
+    """One remote object. Both methods return None if its version is still `known_version`.
 
     Whatever `allocate` or `progress` raises passes through. After a method has returned or raised,
     nothing more is written.
@@ -23,8 +23,6 @@ class Readable(Protocol):
     def read(self, known_version: str | None, progress: Progress) -> tuple[bytes, str] | None:
         """Fetch the verified bytes into memory, and return them with their version."""
 
-
-class Origin(Readable, Protocol):
     def write(
         self, known_version: str | None, allocate: Allocate, progress: Progress
     ) -> str | None:

@@ -15,7 +15,7 @@ from safeclient._cache.eviction import Evictor
 from safeclient._cache.layout import Layout, charge
 from safeclient._cache.ledger.file import BRIEF_WAIT, Ledger, LockUnavailableError
 from safeclient._cache.ledger.transaction import SpaceShortfall, Transaction
-from safeclient._cache.origin import Origin, Readable
+from safeclient._cache.origin import Origin
 from safeclient._cache.policy import PrefetchOptions
 from safeclient._errors import CacheError, NoSpaceError, raise_if_interrupt, suppress
 from safeclient._os.fork import ProcessLocal, current_process
@@ -76,7 +76,7 @@ class Store:
             file.count_hit(entry, tick, entries)
         return found
 
-    def get(self, name: str, origin: Readable, timeout: float) -> bytes:
+    def get(self, name: str, origin: Origin, timeout: float) -> bytes:
         """The object's bytes, downloaded once for all who ask. Uncached if it cannot be kept."""
         lookup = self._lookup(name, timeout)
         data, is_counted = lookup.run(lambda: self._read_through(lookup, origin))
@@ -89,7 +89,7 @@ class Store:
                 lookup.transact(lambda txn: txn.count_miss(uncached=True))
         return data
 
-    def _read_through(self, lookup: Lookup, origin: Readable) -> tuple[bytes | None, bool]:
+    def _read_through(self, lookup: Lookup, origin: Origin) -> tuple[bytes | None, bool]:
         """The bytes if it got them, and whether they are in the cache. The origin's errors pass."""
         while True:
             try:

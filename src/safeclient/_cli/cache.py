@@ -160,7 +160,7 @@ def _warm(arguments: argparse.Namespace) -> int:
 
 
 def _distinct(path: str, requests: Requests) -> list[str]:
-    return list({requests.origin(url).name: url for url in read_urls(path, requests)}.values())
+    return list({requests.cache_name(url): url for url in read_urls(path, requests)}.values())
 
 
 def _under(prefix: str, fetcher: S3Fetcher) -> Iterable[str]:

@@ -106,7 +106,7 @@ def _from_a_list(requests: Requests, path: str, target: Path) -> Iterator[_Copy]
     by_name: dict[str, str] = {}
     for url in read_urls(path, requests):
         other = by_name.setdefault(name := _name_of(requests, url), url)
-        if requests.origin(other).name != requests.origin(url).name:
+        if other != url and requests.cache_name(other) != requests.cache_name(url):
             raise InvalidArgumentError(
                 f"{shown(other)} and {shown(url)} would both be saved as {name}"
             )

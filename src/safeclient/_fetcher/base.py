@@ -305,12 +305,13 @@ class BaseFetcher:
         return self._cache_store.get(name, origin, requests.timeout)
 
     def _read_slices(self, url: str, ranges: Iterable[Slice]) -> list[bytes]:
-        context, slices = self._request_factory.context_for(url), [*map(_checked, ranges)]
-        if not slices:
+        requests = self._request_factory
+        parsed = (backend := requests.backend_for(url)).parse(url)
+        if not (slices := [_checked(each) for each in ranges]):
             return []
-        name = context.backend.cache_name(context.url)
+        name = backend.cache_name(parsed)
         cached = self._cache_store and self._cache_store.peek_slices(name, slices)
-        return cached or read_slices(context, slices)
+        return cached or read_slices(requests.context(backend, parsed), slices)
 
     # Last, since it hides the built-in from the annotations below it.
     def list(self, prefix: str, recursive: bool = True) -> Iterator[ObjectInfo]:

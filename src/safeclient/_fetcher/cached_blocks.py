@@ -10,14 +10,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from safeclient._backends.base import Context, NotModified, Version
-from safeclient._cache.origin import Progress
+from safeclient._backends.base import Context, Version
 from safeclient._cache.store import Store
+from safeclient._fetcher.origin import BackendOrigin, Fetch
 from safeclient._request.checksums import Checksum
 from safeclient._transfer import download
 from safeclient._transfer.blocks import HEAD_SIZE, Block, Blocks
-
-_Fetch = Callable[[Context, str | None], tuple[bytes, str]]
 
 
 def first_block_name(name: str) -> str:
@@ -67,22 +65,9 @@ class CachedBlocks(Blocks):
     def _name_of(self, version: Version, part: object) -> str:
         return f"\0block\0{part}\0{version.size}\0{version.etag}\0{self._name}"
 
-    def _get(self, store: Store, name: str, fetch: _Fetch) -> bytes:
+    def _get(self, store: Store, name: str, fetch: Fetch) -> bytes:
         context = self.new_context()
-        return store.peek(name) or store.get(name, _Origin(context, fetch), context.timeout)
-
-
-class _Origin:
-    def __init__(self, context: Context, fetch: _Fetch) -> None:
-        self._context, self._fetch = context, fetch
-
-    def read(self, known_version: str | None, progress: Progress) -> tuple[bytes, str] | None:
-        self._context.on_progress = progress
-        self._context.deadline.renew()  # the time so far went on waiting for another's download
-        try:
-            return self._fetch(self._context, known_version)
-        except NotModified:
-            return None
+        return store.peek(name) or store.get(name, BackendOrigin(context, fetch), context.timeout)
 
 
 def _packed(block: Block) -> bytes:

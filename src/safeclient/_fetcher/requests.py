@@ -23,6 +23,10 @@ class Requests:
     def parse(self, url: Any, as_prefix: bool = False) -> Any:
         return self.backend_for(url).parse(url, as_prefix)
 
+    def cache_name(self, url: Any) -> str:
+        backend = self.backend_for(url)
+        return backend.cache_name(backend.parse(url))
+
     def context(self, backend: Backend, parsed: Any, timeout: float | None = None) -> Context:
         seconds = self.timeout if timeout is None else check_seconds("timeout", timeout)
         return RequestContext(backend, parsed, self.metrics.get(), seconds)

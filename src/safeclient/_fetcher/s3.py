@@ -97,7 +97,7 @@ class S3Fetcher(BaseFetcher):
         settings = dataclasses.replace(settings, environment=Environment.of(settings.environment))
         self._endpoint = shared_endpoint(settings, environment_digest())
         self._s3 = S3Backend(self._endpoint)
-        BaseFetcher.__init__(self, self._router(), timeout, cache, options)
+        super().__init__(self._router(), timeout, cache, options)
 
     def _router(self) -> Router:
         return self._s3

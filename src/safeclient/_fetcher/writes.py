@@ -120,8 +120,7 @@ class Writes:
 
     def forget(self, url: str) -> None:
         if self._cache:
-            backend = self._requests.backend_for(url)
-            self._cache.forget(name := backend.cache_name(backend.parse(url)))
+            self._cache.forget(name := self._requests.cache_name(url))
             if self._cache.has(first_block_name(name)):
                 self._cache.forget(first_block_name(name))
 

@@ -6,7 +6,7 @@ Credentials go only to the origin that the caller named, and never after a redir
 import dataclasses
 import urllib.parse
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from safeclient._errors import InvalidArgumentError
@@ -47,6 +47,16 @@ class _Host:
         target = f"{self.before_path}{url.path}{'?' if url.query else ''}{url.query}"
         return f"{method} {target} HTTP/1.1\r\n{self.header_lines}{lines}\r\n".encode("latin-1")
 
+    def ask(self, send: Callable[[], HttpResponse]) -> HttpResponse:
+        try:
+            response = send()
+        except RequestFailure as failure:
+            if failure.action is RetryAction.CHECK_ADDRESS:
+                failure.remedy = lambda: self.has_answered
+            raise
+        self.has_answered = True
+        return response
+
 
 class HttpClient:
     """Each method makes one attempt, and raises `RequestFailure` only if there is no reply."""
@@ -60,13 +70,7 @@ class HttpClient:
     ) -> HttpResponse:
         host = self._host(url.origin)
         request = HedgedRequest(context, host.address, host.head("GET", url, headers), headers)
-        try:
-            response = request.send(stall_timeout)
-        except RequestFailure as failure:
-            _doubt_the_address(failure, host)
-            raise
-        host.has_answered = True
-        return response
+        return host.ask(lambda: request.send(stall_timeout))
 
     def follow(
         self,
@@ -103,15 +107,8 @@ class HttpClient:
         host = self._host(url.origin)
         if method != "GET":
             headers += (("content-length", str(body.size)),)
-        try:
-            response = sender.send(
-                host.address, host.head(method, url, headers), body, stall_timeout
-            )
-        except RequestFailure as failure:
-            _doubt_the_address(failure, host)
-            raise
-        host.has_answered = True
-        return response
+        head = host.head(method, url, headers)
+        return host.ask(lambda: sender.send(host.address, head, body, stall_timeout))
 
     def _host(self, origin: str) -> _Host:
         return self._hosts.get(origin, lambda: self._find(origin))
@@ -163,11 +160,6 @@ def read_error(response: HttpResponse, stall: Deadline) -> bytes:
     finally:
         response.close()
     return body[:LONGEST_ERROR_BODY]
-
-
-def _doubt_the_address(failure: RequestFailure, host: _Host) -> None:
-    if failure.action is RetryAction.CHECK_ADDRESS:
-        failure.remedy = lambda: host.has_answered
 
 
 def _proxy_for(scheme: str) -> Proxy | None:

@@ -12,7 +12,7 @@ from safeclient._backends.base import Context, Version
 from safeclient._backends.file_source import restating_errors
 from safeclient._errors import ObjectChangedError
 from safeclient._os import atomic_file
-from safeclient._request.checksums import Digest, can_compute
+from safeclient._request.checksums import can_compute
 from safeclient._transfer import download
 from safeclient._transfer.range_reader import RangeReader
 
@@ -96,17 +96,22 @@ def _read_block(context: Context, start: int, unless: str | None) -> Block:
         version, first = reader.open(), reader.position
         reader.end = min(version.size, first + (-start or HEAD_SIZE))
         data = reader.read_all()
-    if version.checksum and len(data) == version.size:
-        digest = Digest(version.checksum)
-        digest.update(data)
-        download.verify(context, digest)
-    knows_checksum = not start or context.backend.ranges_bring_checksums or bool(version.checksum)
-    if not knows_checksum and len(data) == version.size and can_compute("md5"):
-        # An ETag need not be an MD5, but one that equals ours saves asking for the checksum.
-        knows_checksum = (
-            version.etag.strip('"') == hashlib.md5(data, usedforsecurity=False).hexdigest()
-        )
-    checksum = None if len(data) == version.size else version.checksum
-    return Block(
-        version._replace(checksum=checksum), first, data, knows_checksum or not version.size
+    is_whole, checksum = len(data) == version.size, version.checksum
+    if is_whole and checksum:
+        download.verify_bytes(context, checksum, data)
+    knows_checksum = (
+        not (start and version.size)
+        or context.backend.ranges_bring_checksums
+        or bool(checksum)
+        or (is_whole and _is_md5_of(version.etag, data))
+    )
+    unchecked = None if is_whole else checksum
+    return Block(version._replace(checksum=unchecked), first, data, knows_checksum)
+
+
+def _is_md5_of(etag: str, data: bytes) -> bool:
+    """An ETag need not be an MD5, but one that equals ours saves asking for the checksum."""
+    return (
+        can_compute("md5")
+        and etag.strip('"') == hashlib.md5(data, usedforsecurity=False).hexdigest()
     )

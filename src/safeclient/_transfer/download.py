@@ -55,9 +55,7 @@ def read_once(
             return sink.value(), found
         data = reader.read_all()
     if checksum:
-        digest = Digest(checksum)
-        digest.update(data)
-        verify(context, digest)
+        verify_bytes(context, checksum, data)
     return data, found
 
 
@@ -111,6 +109,12 @@ def _start_over_if_spoilt(error: Exception) -> RetryPolicy:
 def verify(context: Context, digest: Digest) -> None:
     if mismatch := digest.mismatch():
         raise context.error(IntegrityError, mismatch)
+
+
+def verify_bytes(context: Context, checksum: Checksum, data: bytes) -> None:
+    digest = Digest(checksum)
+    digest.update(data)
+    verify(context, digest)
 
 
 def _open(reader: RangeReader) -> tuple[Version, int, Checksum | None]:

@@ -130,8 +130,9 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
         while name and not self._is_root(name):
             _made_folders[self._made(name)] = None
             name = name.rpartition("/")[0]
-        for oldest in list(_made_folders)[:-_MOST_MADE_FOLDERS]:
-            _made_folders.pop(oldest, None)
+        if len(_made_folders) > _MOST_MADE_FOLDERS:
+            for oldest in list(_made_folders)[:-_MOST_MADE_FOLDERS]:
+                _made_folders.pop(oldest, None)
 
     def mkdir(self, path: Any, create_parents: bool = True, **_: Any) -> None:
         """Does nothing, as in s3fs, but refuses a bucket that is missing."""

@@ -77,8 +77,8 @@ def fetcher_with(base: S3Fetcher, options: Mapping[str, Any], scheme: str) -> S3
         flat["anon"] = True
     if scheme == "hf" and "endpoint" in flat:  # datasets names the one that we use too
         ours = requests_of(base).backend_for("hf://").name
-        flat["endpoint"] = None if str(flat["endpoint"]).rstrip("/") == ours else flat["endpoint"]
-        flat = _flattened(flat)
+        if str(flat["endpoint"]).rstrip("/") == ours:
+            del flat["endpoint"]
     if not (changes := _translated(flat, _OF_S3 if scheme == "s3" else _OF_ANY_STORE)):
         return base
     digest = hashlib.sha256(ascii(sorted(changes.items())).encode()).digest()

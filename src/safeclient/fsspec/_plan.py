@@ -19,16 +19,11 @@ class Plan(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
     cachable = False
 
-    def __init__(self) -> None:
+    def __init__(self, fs: Any) -> None:
         super().__init__()
+        self._fs, self._strip_protocol = fs, fs._strip_protocol  # noqa: SLF001
         self.pairs: list[tuple[str, str]] = []
         self.known: dict[str, Info] = {}
-
-    @classmethod
-    def of(cls, fs: Any) -> "Plan":
-        plan = cls()
-        plan._fs, plan._strip_protocol = fs, fs._strip_protocol  # noqa: SLF001
-        return plan
 
     def is_known_folder(self, path: str) -> bool:
         return path in self.known and self.known[path]["type"] == "directory"

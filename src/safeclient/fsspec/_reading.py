@@ -104,7 +104,7 @@ class Reading(Listing):
         maxdepth: int | None = None,
         **options: Any,
     ) -> None:
-        plan, (rpath, lpath) = Plan.of(self), map(as_text, (rpath, lpath))
+        plan, (rpath, lpath) = Plan(self), map(as_text, (rpath, lpath))
         if not plan.add_web(rpath, lpath, os.path.isdir):
             plan.get(rpath, lpath, recursive, maxdepth=maxdepth)
         for source in (source for source, _ in plan.pairs if source in plan.known):
@@ -139,6 +139,6 @@ class Reading(Listing):
 
     def _expanded(self, path: Any, recursive: bool, maxdepth: int | None) -> tuple[Plan, list[str]]:
         names = self._strip_protocol(path if isinstance(path, list | tuple) else [path])
-        plan, web = Plan.of(self), [name for name in names if is_web(name)]
+        plan, web = Plan(self), [name for name in names if is_web(name)]
         others = [name for name in names if not is_web(name)]
         return plan, web + (plan.expand_path(others, recursive, maxdepth) if others else [])

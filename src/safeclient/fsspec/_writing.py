@@ -72,7 +72,7 @@ class Writing(Reading):
         maxdepth: int | None = None,
         **options: Any,
     ) -> None:
-        (plan := Plan.of(self)).put(as_text(lpath), as_text(rpath), recursive, maxdepth=maxdepth)
+        (plan := Plan(self)).put(as_text(lpath), as_text(rpath), recursive, maxdepth=maxdepth)
         transfer_all(functools.partial(self.put_file, **options), plan.pairs, callback)
 
     def cp_file(self, path1: Any, path2: Any, **options: Any) -> None:
@@ -120,12 +120,12 @@ class Writing(Reading):
             self._remove(plan, [each for each, _ in plan.pairs if self._url(each) not in kept])
 
     def rm_file(self, path: Any) -> None:
-        self._remove(Plan.of(self), [], [path])
+        self._remove(Plan(self), [], [path])
 
     def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any) -> None:
         paths = as_text(path if isinstance(path, list | tuple) else [path])
         markers = [each for each in paths if each.endswith("/") and not recursive]
-        others = [each for each in paths if each not in markers]
+        others = [each for each in paths if recursive or not each.endswith("/")]
         self._remove(*self._expanded(others, recursive, maxdepth), markers)
 
     def rmdir(self, path: Any) -> None:
@@ -147,7 +147,7 @@ class Writing(Reading):
         on_error: str,
         options: dict[str, Any],
     ) -> Plan:
-        plan, callback = Plan.of(self), options.pop("callback", DEFAULT_CALLBACK)
+        plan, callback = Plan(self), options.pop("callback", DEFAULT_CALLBACK)
         if not plan.add_web(as_text(path1), as_text(path2), plan.isdir):
             plan.copy(as_text(path1), as_text(path2), recursive, maxdepth)
         files = [(source, to) for source, to in plan.pairs if not plan.is_known_folder(source)]

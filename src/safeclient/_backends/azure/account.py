@@ -4,6 +4,8 @@ import dataclasses
 import re
 from collections.abc import Mapping
 
+from safeclient._util.variables import first_set
+
 PUBLIC_CLOUD = "core.windows.net"
 # The Azure CLI's and adlfs's names, and then mosaicml-streaming's.
 _NAMES = "AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT", "AZURE_ACCOUNT_NAME"
@@ -23,23 +25,29 @@ def named(name: str, cloud: str = "", scheme: str = "https") -> Account:
 
 
 def account_in(variables: Mapping[str, str]) -> Account:
-    def first(*names: str) -> str:
-        return next(filter(None, (variables.get(name, "").strip() for name in names)), "")
-
-    text = first("AZURE_STORAGE_CONNECTION_STRING").strip("\"'")
+    text = first_set(variables, "AZURE_STORAGE_CONNECTION_STRING").strip("\"'")
     pairs = (each.partition("=") for each in text.split(";"))
     fields = {name.strip().lower(): value.strip() for name, _, value in pairs}
     scheme = fields.get("defaultendpointsprotocol", "https").lower()
-    endpoint = fields.get("blobendpoint") or first("AZURE_STORAGE_SERVICE_ENDPOINT")
+    endpoint = fields.get("blobendpoint") or first_set(variables, "AZURE_STORAGE_SERVICE_ENDPOINT")
     endpoint, _, query = endpoint.partition("?")
     host = re.match(r"\w+://(\w+)\.(privatelink\.)?blob\.", endpoint)
-    name = (fields.get("accountname") or (host[1] if host else first(*_NAMES))).lower()
-    if first(*_NAMES).lower() not in {"", name}:  # then their key and SAS are another account's
+    name = (
+        fields.get("accountname") or (host[1] if host else first_set(variables, *_NAMES))
+    ).lower()
+    if first_set(variables, *_NAMES).lower() not in {
+        "",
+        name,
+    }:  # then their key and SAS are another account's
         variables = {}
-    sas = fields.get("sharedaccesssignature") or query or first("AZURE_STORAGE_SAS_TOKEN")
+    sas = (
+        fields.get("sharedaccesssignature")
+        or query
+        or first_set(variables, "AZURE_STORAGE_SAS_TOKEN")
+    )
     return Account(
         name,
         endpoint.rstrip("/") or named(name, fields.get("endpointsuffix", ""), scheme).endpoint,
-        fields.get("accountkey") or first(*_KEYS),
+        fields.get("accountkey") or first_set(variables, *_KEYS),
         sas.lstrip("?"),
     )

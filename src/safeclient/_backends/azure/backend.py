@@ -119,9 +119,6 @@ class AzureBackend(RestBackend):
         return failure
 
     def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
-        if (span := dict(headers).get("range", "")).startswith("bytes=-"):
-            first_instead = "range", f"bytes=0-{int(span.removeprefix('bytes=-')) - 1}"
-            headers = tuple(first_instead if each[0] == "range" else each for each in headers)
         response = self.read(context, self._blob(context), headers, stall_timeout)
         if response.headers.get(f"{_METADATA}hdi_isfolder", "").lower() == "true":
             response.close()

@@ -26,7 +26,7 @@ from safeclient._errors import AccessDeniedError, SafeClientError, TransferError
 from safeclient._http.client import redirected
 from safeclient._http.url import parse_http_url
 from safeclient._os.wait import Deadline
-from safeclient._request.checksums import ALGORITHMS, Checksum, can_compute
+from safeclient._request.checksums import ALGORITHMS, Checksum, first_usable
 from safeclient._request.failures import RetryAction
 from safeclient._request.response import Headers, Response
 from safeclient._request.source import UploadSource
@@ -86,11 +86,10 @@ class S3Backend(HttpBackend):
         # Under a range, even one that covers the object, S3 leaves the "-N" off such a checksum.
         assumed = None if "content-range" in headers else "FULL_OBJECT"
         is_whole = headers.get("x-amz-checksum-type", assumed) == "FULL_OBJECT"
-        if is_whole and self.endpoint.settings.checksums:
-            for algorithm, header in _CHECKSUM_HEADERS.items():
-                if (value := headers.get(header)) and "-" not in value and can_compute(algorithm):
-                    return Checksum(algorithm, value.strip())
-        return None
+        if not (is_whole and self.endpoint.settings.checksums):
+            return None
+        given = {name: headers[each] for name, each in _CHECKSUM_HEADERS.items() if each in headers}
+        return first_usable({name: value for name, value in given.items() if "-" not in value})
 
     def metadata_in(self, headers: Mapping[str, str]) -> dict[str, str]:
         names = (name.removeprefix(_METADATA) for name in headers if name.startswith(_METADATA))
