@@ -2,11 +2,13 @@
 
 import atexit
 import contextlib
+import faulthandler
 import itertools
 import multiprocessing.forkserver
 import os
 import random
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -126,6 +128,7 @@ class Child:
     def _run(pipe, function, arguments):
         os.setpgid(0, 0)
         threading.Thread(target=Child._end_with_parent, daemon=True).start()
+        faulthandler.register(signal.SIGPWR, sys.__stderr__)
         atexit._clear()
         multiprocessing.forkserver._forkserver.__init__()  # an inherited one is not our child
         try:
@@ -142,7 +145,10 @@ class Child:
         os.killpg(0, signal.SIGKILL)
 
     def result(self, seconds=PATIENCE):
-        assert self._pipe.poll(seconds), "the child hangs"
+        if not self._pipe.poll(seconds):
+            os.killpg(self.process.pid, signal.SIGPWR)  # each of its processes prints its stacks
+            self._pipe.poll(1)
+            raise AssertionError("the child hangs")
         succeeded, value = self._pipe.recv()
         assert succeeded, value
         return value

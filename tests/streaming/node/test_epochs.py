@@ -69,6 +69,16 @@ def in_lock_step(batches):
     return seen
 
 
+def kill_a_worker(iterator):
+    # torch's own handler would raise at any line of this process.
+    torch.utils.data._utils.signal_handling._remove_worker_pids(id(iterator))
+    iterator._worker_pids_set = False
+    # If the worker died holding the lock of this event, torch's shutdown would wait for ever.
+    with iterator._workers_done_event._cond:
+        os.kill(iterator._workers[0].pid, signal.SIGKILL)
+        iterator._workers[0].join(PATIENCE)
+
+
 def run_program(dataset, seed, rank):
     """All ranks take the same steps, each at its own pace. Returns the ids of each whole read."""
     program, pace = random.Random(seed), random.Random(f"{seed} {rank}")
@@ -99,10 +109,7 @@ def run_program(dataset, seed, rank):
         elif step == "kill":
             victim, iterator = program.randrange(2), start(loaders[2])
             if rank == victim:
-                # torch's own handler would raise at any line of this process.
-                torch.utils.data._utils.signal_handling._remove_worker_pids(id(iterator))
-                iterator._worker_pids_set = False
-                os.kill(iterator._workers[0].pid, signal.SIGKILL)
+                kill_a_worker(iterator)
             else:
                 next(iterator)
             del iterator
