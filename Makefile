@@ -76,6 +76,9 @@ emulators: | .tools/fake-gcs-server
 	@if test -x .tools/nginx/sbin/nginx; then :; \
 	elif command -v micromamba >/dev/null; then $(CONDA_CREATE) "$(CURDIR)/.tools/nginx" nginx; \
 	else echo "No micromamba on PATH: the tests that need nginx are skipped."; fi
+	@if test -x .tools/prometheus/bin/prometheus; then :; \
+	elif command -v micromamba >/dev/null; then $(CONDA_CREATE) "$(CURDIR)/.tools/prometheus" prometheus; \
+	else echo "No micromamba on PATH: the test that needs Prometheus is skipped."; fi
 
 .tools/fake-gcs-server:
 	$(PYTHON) -m venv $@-installer

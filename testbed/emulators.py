@@ -1,4 +1,4 @@
-"""The other stores on loopback: Azurite, fake-gcs-server and nginx, as `make emulators` has them.
+"""Azurite, fake-gcs-server, nginx and Prometheus on loopback, as `make emulators` has them.
 
 `settings(endpoint)` gives the variables that send a client there, and `new_root()` an empty place.
 """
@@ -10,6 +10,8 @@ import json
 import os
 import ssl
 import typing
+import urllib.error
+import urllib.parse
 import urllib.request
 import uuid
 from pathlib import Path
@@ -108,3 +110,29 @@ class Nginx(Emulator):
 
     def settings(self, endpoint=None):
         return {}
+
+
+class Prometheus(Emulator):
+    """Scrapes `target`, a loopback address that is set before it starts."""
+
+    installed_as, needs = "prometheus/bin/prometheus", "micromamba"
+
+    def command(self):
+        scrape = {"job_name": "node", "scrape_interval": "1s"}
+        scrape["static_configs"] = [{"targets": [self.target]}]
+        (self.folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [scrape]}))
+        return [
+            *(self.program(), f"--config.file={self.folder}/prometheus.yml"),
+            f"--storage.tsdb.path={self.folder}/data",
+            f"--web.listen-address=127.0.0.1:{self.port}",
+        ]
+
+    def query(self, expression):
+        """The values, or none while it is starting."""
+        url = f"{self.endpoint}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
+        try:
+            with urllib.request.urlopen(url, timeout=60) as reply:
+                return [float(each["value"][1]) for each in json.load(reply)["data"]["result"]]
+        except urllib.error.HTTPError as error:
+            assert error.code == 503, error.read()
+            return []

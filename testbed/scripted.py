@@ -134,7 +134,8 @@ class ScriptedS3(http.server.ThreadingHTTPServer):
         )
 
     def _list(self, request):
-        prefix, after = request.query.get("prefix", ""), request.query.get("continuation-token", "")
+        prefix = request.query.get("prefix", "")
+        after = request.query.get("continuation-token") or request.query.get("start-after", "")
         entries = {}
         for (bucket, key), stored in self.objects.copy().items():
             if bucket == request.bucket and key.startswith(prefix):

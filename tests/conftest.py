@@ -9,6 +9,7 @@ import hypothesis
 import pytest
 
 import safeclient
+from safeclient._os import counter_table, job_counters
 from testbed import environment
 from testbed.credential_sources import CredentialServer
 from testbed.emulators import Azurite, FakeGcs, Nginx
@@ -243,3 +244,17 @@ def small_upload_parts(monkeypatch):
 @pytest.fixture
 def no_pauses(monkeypatch):
     monkeypatch.setattr("safeclient._request.retry.RetryPolicy.backoff", lambda *_: 0)
+
+
+@pytest.fixture
+def fresh_warnings():
+    """Some are given once for a process and all its children."""
+    shared = job_counters.own_row.get().shared
+    for word in counter_table.Shared:
+        shared[word] = 0
+
+
+@pytest.fixture
+def no_hedges(monkeypatch):
+    """For a test that counts requests, on a machine that may be busy."""
+    monkeypatch.setattr("safeclient._request.metrics.Metrics.take_hedge", lambda self: False)

@@ -11,6 +11,7 @@ DISTRIBUTIONS = {
     "typing_extensions": "typing-extensions",
     "azure": "azure-identity",
     "google": "google-auth",
+    "prometheus_client": "prometheus-client",
     "streaming": "mosaicml-streaming",
     "zlib_ng": "zlib-ng",
 }

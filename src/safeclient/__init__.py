@@ -20,6 +20,7 @@ from safeclient._errors import (
     TransferError,
 )
 from safeclient._os import at_exit as _at_exit  # noqa: F401
+from safeclient._os import job_counters as _job_counters
 from safeclient._os.lazy_import import lazy_names as _lazy_names
 
 _MODULES = {
@@ -27,12 +28,14 @@ _MODULES = {
     "CacheStats": "_cache.stats",
     "Fetcher": "_fetcher.any_store",
     "FetcherStats": "_request.metrics",
+    "JobStats": "_request.job_stats",
     "ObjectInfo": "_backends.base",
     "S3Fetcher": "_fetcher.s3",
     "SharedList": "_shared_list.shared_list",
     "client": "_boto.client_proxy",
     "download_file": "_fetcher.s3",
     "get_session": "_boto.registry",
+    "job_stats": "_request.job_stats",
 }
 
 if TYPE_CHECKING:
@@ -43,6 +46,7 @@ if TYPE_CHECKING:
     from safeclient._cache.stats import CacheStats
     from safeclient._fetcher.any_store import Fetcher
     from safeclient._fetcher.s3 import S3Fetcher, download_file
+    from safeclient._request.job_stats import JobStats, job_stats
     from safeclient._request.metrics import FetcherStats
     from safeclient._shared_list.shared_list import SharedList
 else:
@@ -64,6 +68,7 @@ __all__ = [
     "FetcherStats",
     "IntegrityError",
     "InvalidArgumentError",
+    "JobStats",
     "NoProgressError",
     "NoSpaceError",
     "NotFoundError",
@@ -77,6 +82,8 @@ __all__ = [
     "client",
     "download_file",
     "get_session",
+    "job_stats",
 ]
 
 _old_paths.register()
+_job_counters.pass_on_to_children()

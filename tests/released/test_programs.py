@@ -27,6 +27,11 @@ def parameters_of(function):
     return [[each.name, each.kind.name, default(each.default)] for each in found]
 
 
+def is_kept(released, now):
+    """An argument that had to be given may have gained a default."""
+    return now == released or (released[2] is None and now[:2] == released[:2])
+
+
 def check_names(module_name):
     module = importlib.import_module(module_name)
     for path, released in API[module_name].items():
@@ -40,8 +45,8 @@ def check_names(module_name):
         if released is not None:
             now = parameters_of(found)
             positional = [each for each in released if each[1] == "POSITIONAL_OR_KEYWORD"]
-            assert now[: len(positional)] == positional, path
-            assert [each for each in released if each not in now] == [], path
+            assert all(map(is_kept, positional, now)), path
+            assert all(any(is_kept(old, new) for new in now) for old in released), path
             assert all(each[2] or "VAR" in each[1] for each in now if each not in released), path
 
 

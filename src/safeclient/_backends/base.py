@@ -173,6 +173,12 @@ class Backend(abc.ABC):
     def delete(self, contexts: Sequence["Context"]) -> Iterable[SafeClientError]:
         """Up to `DELETES_AT_ONCE` objects, missing or not. Gives an error for each that stays."""
 
+    def list_after(
+        self, new_context: Callable[[], "Context"], url: str
+    ) -> Iterator[ObjectInfo] | None:
+        """The rest of a recursive `list`, from about `url`. None if the store cannot skip ahead."""
+        return None
+
     def lists_in_order(self, prefix: Any) -> bool:
         return True
 

@@ -13,6 +13,7 @@ from safeclient._cache.stats import CacheStats, read_stats
 from safeclient._cache.store import Store
 from safeclient._errors import InvalidArgumentError, NoSpaceError, suppress
 from safeclient._util.sizes import format_size, parse_size
+from safeclient._util.variables import CACHE_LIMIT, first_set
 
 _SMALLEST_LIMIT = 64 * 1024
 _LARGEST_LIMIT = 1 << 60
@@ -25,9 +26,9 @@ class Cache:
     Building one creates the folder and sets its limit for everyone who uses it.
 
     Args:
-        directory: The folder, on a local disk. None is a folder of the user's own in the system's
-            temporary folder.
-        limit: Bytes, or text like "50gb".
+        directory: The folder, on a local disk. None is `SAFECLIENT_CACHE_DIR`, or else a
+            folder of the user's own in the system's temporary folder.
+        limit: Bytes, or text like "50gb". None is `SAFECLIENT_CACHE_LIMIT`.
         policy: "auto" suits shuffled epochs as well as skewed reads; "lru" evicts the least
             recently used.
         revalidate_after: Seconds after which an object's version is checked before it is served.
@@ -38,15 +39,22 @@ class Cache:
 
     def __init__(
         self,
-        directory: str | os.PathLike[str] | None,
-        limit: int | str,
+        directory: str | os.PathLike[str] | None = None,
+        limit: int | str | None = None,
         policy: Literal["auto", "lru"] = "auto",
         revalidate_after: float | None = None,
     ) -> None:
-        self._limit = parse_size(limit, "the cache's limit")
+        name = "the cache's limit"
+        if limit is None:
+            name, limit = CACHE_LIMIT, first_set(os.environ, CACHE_LIMIT)
+            if not limit:
+                raise InvalidArgumentError(
+                    f"a cache needs a limit: pass one, such as '50gb', or set {CACHE_LIMIT}"
+                )
+        self._limit = parse_size(limit, name)
         if not _SMALLEST_LIMIT <= self._limit <= _LARGEST_LIMIT:
             raise InvalidArgumentError(
-                f"the cache's limit must be from {format_size(_SMALLEST_LIMIT)} to"
+                f"{name} must be from {format_size(_SMALLEST_LIMIT)} to"
                 f" {format_size(_LARGEST_LIMIT)}, not {limit!r}; a plain number counts bytes"
             )
         self._policy = str(policy).strip().lower()

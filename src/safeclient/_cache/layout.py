@@ -12,8 +12,16 @@ from pathlib import Path
 from typing import TypeVar
 
 from safeclient._cache import syscalls
-from safeclient._errors import CacheError, SafeClientError, from_os_error, is_interrupt, suppress
+from safeclient._errors import (
+    CacheError,
+    InvalidArgumentError,
+    SafeClientError,
+    from_os_error,
+    is_interrupt,
+    suppress,
+)
 from safeclient._util.text import printable
+from safeclient._util.variables import CACHE_DIR, first_set
 
 T = TypeVar("T")
 
@@ -35,8 +43,13 @@ def charge(size: int) -> int:
 
 
 def default_directory() -> Path:
+    if "://" in (chosen := first_set(os.environ, CACHE_DIR)):
+        raise InvalidArgumentError(f"{CACHE_DIR} must be a local folder, not a URL")
     try:
-        _make_private(directory := f"{tempfile.gettempdir()}/safeclient-cache-{os.geteuid()}")
+        if chosen:
+            os.makedirs(directory := os.path.abspath(os.path.expanduser(chosen)), 0o700, True)
+        else:
+            _make_private(directory := f"{tempfile.gettempdir()}/safeclient-cache-{os.geteuid()}")
     except OSError as error:
         if isinstance(error, CacheError) or is_interrupt(error):
             raise

@@ -34,6 +34,7 @@ from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._os.thread_pool import MOST_THREADS
 from safeclient._util.sizes import format_size
 from safeclient._util.text import printable
+from safeclient._util.variables import CACHE_LIMIT, first_set
 
 _WOULD_FAIL_THE_REST = (CacheError, CredentialsError, NoProgressError)
 
@@ -53,7 +54,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parsers["info"].add_argument("--json", action="store_true", help="print cache.stats() as JSON")
     warm = parsers["warm"]
     warm.add_argument("source", metavar="SOURCE", help="a prefix in any store, or a file of URLs")
-    warm.add_argument("--limit", metavar="SIZE", help="like 50gb (default: the folder's limit)")
+    warm.add_argument(
+        "--limit",
+        metavar="SIZE",
+        help=f"like 50gb (default: ${CACHE_LIMIT}, or the folder's limit)",
+    )
     warm.add_argument("--concurrency", type=int, default=32, metavar="N", help="(default: 32)")
     warm.add_argument(
         "--ignore-signatures", action="store_true", help="for a job whose Fetcher does the same"
@@ -136,7 +141,8 @@ def _warm(arguments: argparse.Namespace) -> int:
     prefix = "" if listed else str(parse_url(requests, source, as_prefix=True))
     if is_web(source):
         raise InvalidArgumentError(f"{prefix} cannot be listed: put its URLs in a file")
-    limit = _limit_of(arguments.directory) if arguments.limit is None else arguments.limit
+    if (limit := arguments.limit) is None and not first_set(os.environ, CACHE_LIMIT):
+        limit = _limit_of(arguments.directory)
     warmer = Warmer(store_of(Cache(arguments.directory, limit, "lru")))
 
     def add(url: str) -> None:

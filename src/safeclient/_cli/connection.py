@@ -4,9 +4,12 @@ import argparse
 
 from safeclient._cache.cache import Cache
 from safeclient._fetcher.any_store import Fetcher
+from safeclient._util.variables import DEFAULT_TIMEOUT, TIMEOUT
 
 
-def add_connection_arguments(parser: argparse.ArgumentParser, timeout: float = 60) -> None:
+def add_connection_arguments(
+    parser: argparse.ArgumentParser, timeout: float = DEFAULT_TIMEOUT
+) -> None:
     group = parser.add_argument_group("connection (by default, as each store's own tools would)")
     group.add_argument("--endpoint-url", metavar="URL", help="an S3 server other than AWS")
     group.add_argument("--profile", help="an AWS profile")
@@ -18,7 +21,9 @@ def add_connection_arguments(parser: argparse.ArgumentParser, timeout: float = 6
         type=float,
         default=timeout,
         metavar="SECONDS",
-        help="give up after this long without progress (default: %(default)s)",
+        help="give up after this long without progress (default: "
+        + (f"${TIMEOUT}, or " if timeout is DEFAULT_TIMEOUT else "")
+        + "%(default)s)",
     )
 
 

@@ -14,6 +14,7 @@ from safeclient._fetcher.base import AnyPath, BaseFetcher
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._util.arguments import check_flag, check_path, wrong_type
 from safeclient._util.lru import LRUCache
+from safeclient._util.variables import DEFAULT_TIMEOUT
 
 
 class Fetcher(S3Fetcher):
@@ -36,7 +37,7 @@ class Fetcher(S3Fetcher):
         region: str | None = None,
         anonymous: bool = False,
         requester_pays: bool = False,
-        timeout: float = 60,
+        timeout: float = DEFAULT_TIMEOUT,
         cache: Cache | None = None,
         direct: bool = True,
         *,

@@ -2,10 +2,11 @@
 
 import contextlib
 import email.utils
+import functools
 import io
 import operator
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -25,8 +26,10 @@ from safeclient._errors import (
 from safeclient._fetcher.cached_blocks import CachedBlocks
 from safeclient._fetcher.options import ObjectOptions, combined
 from safeclient._fetcher.origin import BackendOrigin
+from safeclient._fetcher.prefetch import Prefetches
 from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.writes import Writes
+from safeclient._os.job_counters import waiting
 from safeclient._os.thread_pool import MOST_THREADS, Task
 from safeclient._os.wait import shielded
 from safeclient._os.window import Window, fetch_in_order
@@ -69,6 +72,11 @@ def reader_of(fetcher: "BaseFetcher", url: str, cache_blocks: bool) -> ObjectRea
     return ObjectReader(CachedBlocks(new_context, needed_store(fetcher, "cache_blocks")))
 
 
+def read_function_of(fetcher: "BaseFetcher") -> Callable[[str], bytes]:
+    """What `get_many` does with each URL."""
+    return fetcher._read  # noqa: SLF001
+
+
 def needed_store(fetcher: "BaseFetcher", user: str) -> Store:
     if fetcher.cache is None:
         raise InvalidArgumentError(
@@ -91,7 +99,8 @@ class BaseFetcher:
         self._request_factory = Requests(router, timeout)
         self._cache, self._cache_store = cache, store_of(cache) if cache else None
         defaults = combined(WriteOptions(), options or {})
-        self._writes = Writes(self._request_factory, self._cache_store, defaults)
+        self._prefetches = Prefetches(self._request_factory, self._cache_store)
+        self._writes = Writes(self._request_factory, self._cache_store, self._prefetches, defaults)
 
     @property
     def cache(self) -> Cache | None:
@@ -136,15 +145,23 @@ class BaseFetcher:
         in its turn, or with `return_exceptions` takes its object's place. Closing or dropping the
         iterator stops the work.
         """
-        if isinstance(urls, str | bytes):
-            raise InvalidArgumentError("get_many takes an iterable of URLs; for one, use get")
-        if not isinstance(urls, Iterable) and not hasattr(urls, "__getitem__"):
-            raise wrong_type("urls", "an iterable of URLs", urls)
+        _check_many(urls, "get_many takes an iterable of URLs; for one, use get")
         if not isinstance(concurrency, int) or not 1 <= concurrency <= MOST_THREADS:
             raise InvalidArgumentError(f"concurrency must be 1 to {MOST_THREADS}: {concurrency!r}")
         as_values = check_flag("return_exceptions", return_exceptions)
         window = Window(self._read, concurrency, GET_MANY_BUDGET)
         return _outcomes(fetch_in_order(window, urls, concurrency), as_values)
+
+    @releasing_frames
+    @shielded
+    def prefetch(self, urls: Iterable[str]) -> None:
+        """Start fetching what `get`, `get_many` or `local_path` will ask for, and return at once.
+
+        Objects go into the cache, or without one into up to 256 MiB of memory. Give them in the
+        order of their reads: it keeps up to 1,024 ahead of those. A failure is left to the read.
+        """
+        _check_many(urls, "prefetch takes an iterable of URLs; for one, pass [url]")
+        self._prefetches.add(urls)
 
     @releasing_frames
     @shielded
@@ -159,6 +176,7 @@ class BaseFetcher:
     def local_path(self, url: str) -> contextlib.AbstractContextManager[Path]:
         """The object as a file in the cache, which is not evicted inside the `with` block."""
         store, origin = needed_store(self, "local_path"), self._request_factory.origin(url)
+        self._prefetches.take(origin.name)
         return store.pin(origin.name, origin, self._request_factory.timeout)
 
     @overload
@@ -293,9 +311,16 @@ class BaseFetcher:
         """What this fetcher has done in this process. A worker counts from zero."""
         return self._request_factory.metrics.get().stats()
 
+    @waiting
     def _read(self, url: str) -> bytes:
         requests = self._request_factory
         parsed = (backend := requests.backend_for(url)).parse(url)
+        prefetches = self._prefetches
+        if (
+            prefetches.are_used
+            and (data := prefetches.take(backend.cache_name(parsed))) is not None
+        ):
+            return data
         if self._cache_store is None:
             return download.read(requests.context(backend, parsed))[0]
         name = backend.cache_name(parsed)
@@ -304,6 +329,7 @@ class BaseFetcher:
         origin = BackendOrigin(requests.context(backend, parsed))
         return self._cache_store.get(name, origin, requests.timeout)
 
+    @waiting
     def _read_slices(self, url: str, ranges: Iterable[Slice]) -> list[bytes]:
         requests = self._request_factory
         parsed = (backend := requests.backend_for(url)).parse(url)
@@ -327,9 +353,21 @@ def _outcomes(
     tasks: Generator[Task[bytes], None, None], errors_as_values: bool
 ) -> Generator[bytes | SafeClientError, None, None]:
     with contextlib.closing(tasks):
-        for task in tasks:
+        for task in iter(functools.partial(_next_task, tasks), None):
             is_value = errors_as_values and isinstance(task.error, SafeClientError)
             yield task.take_error() if is_value else task.result()  # type: ignore[misc]
+
+
+@waiting
+def _next_task(tasks: Iterator[Task[bytes]]) -> Task[bytes] | None:
+    return next(tasks, None)
+
+
+def _check_many(urls: Any, if_one: str) -> None:
+    if isinstance(urls, str | bytes):
+        raise InvalidArgumentError(if_one)
+    if not isinstance(urls, Iterable) and not hasattr(urls, "__getitem__"):
+        raise wrong_type("urls", "an iterable of URLs", urls)
 
 
 def _checked(pair: Any) -> Slice:

@@ -18,6 +18,7 @@ from safeclient._fetcher.base import AnyPath, BaseFetcher
 from safeclient._fetcher.options import ObjectOptions
 from safeclient._util.arguments import check_flag, check_optional, check_path
 from safeclient._util.lru import LRUCache
+from safeclient._util.variables import DEFAULT_TIMEOUT, timeout_in_force
 
 local_files = BaseFetcher(LocalBackend())
 
@@ -41,7 +42,7 @@ class S3Fetcher(BaseFetcher):
         region: str | None = None,
         anonymous: bool = False,
         requester_pays: bool = False,
-        timeout: float = 60,
+        timeout: float = DEFAULT_TIMEOUT,
         cache: Cache | None = None,
         direct: bool = True,
         *,
@@ -81,7 +82,7 @@ class S3Fetcher(BaseFetcher):
             tags=tags,
             metadata=metadata,
         )
-        self._connect(self._complete(given), timeout, cache, options)
+        self._connect(self._complete(given), timeout_in_force(timeout), cache, options)
 
     def _complete(self, given: Settings) -> Settings:
         return complete(given, environment_digest())
@@ -174,10 +175,10 @@ def default_fetcher() -> S3Fetcher:
     return _default_fetchers.get(environment_digest(), S3Fetcher)
 
 
-def download_file(remote: AnyPath, local: AnyPath, timeout: float = 60) -> None:
+def download_file(remote: AnyPath, local: AnyPath, timeout: float = DEFAULT_TIMEOUT) -> None:
     """`S3Fetcher().download_file`, in the form of mosaicml-streaming's download function."""
     fetcher = default_fetcher() if is_s3(check_path("remote", remote)) else local_files
-    fetcher.download_file(remote, local, timeout)
+    fetcher.download_file(remote, local, timeout_in_force(timeout))
 
 
 download_file.__module__ = "safeclient"

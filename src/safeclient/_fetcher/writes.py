@@ -22,6 +22,7 @@ from safeclient._errors import (
 )
 from safeclient._fetcher.cached_blocks import first_block_name
 from safeclient._fetcher.options import combined
+from safeclient._fetcher.prefetch import Prefetches
 from safeclient._fetcher.requests import Requests
 from safeclient._os.window import Window, fetch_in_order
 from safeclient._request.source import UploadSource
@@ -39,8 +40,14 @@ _FAILURES_SHOWN = 20
 
 
 class Writes:
-    def __init__(self, requests: Requests, cache: Store | None, defaults: WriteOptions) -> None:
-        self._requests, self._cache = requests, cache
+    def __init__(
+        self,
+        requests: Requests,
+        cache: Store | None,
+        prefetches: Prefetches,
+        defaults: WriteOptions,
+    ) -> None:
+        self._requests, self._cache, self._prefetches = requests, cache, prefetches
         self.defaults = defaults
 
     def options(self, given: Mapping[str, Any], overwrite: bool = True) -> WriteOptions:
@@ -119,6 +126,8 @@ class Writes:
             raise _summary(failures, total)
 
     def forget(self, url: str) -> None:
+        if self._prefetches.are_used:
+            self._prefetches.forget(self._requests.cache_name(url))
         if self._cache:
             self._cache.forget(name := self._requests.cache_name(url))
             if self._cache.has(first_block_name(name)):
@@ -133,7 +142,7 @@ class Writes:
         return urls, errors
 
     def _changing(self, urls: list[str], change: Callable[..., object], *arguments: object) -> None:
-        stale = urls if self._cache else ()
+        stale = urls if self._cache or self._prefetches.are_used else ()
         try:
             change(*arguments)
             for url in stale:

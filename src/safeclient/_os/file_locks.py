@@ -3,6 +3,7 @@
 Invariants:
 - Nothing here blocks, since a blocked call can have no deadline. Wait with `wait.polls`.
 - A lock belongs to one opening of its file, so it excludes threads too, and dies with its holder.
+  The one exception has `for_process` in its name.
 - A child closes the `Descriptor`s that it inherits and never unlocks them: the lock is the
   parent's, and has to die with the parent.
 - A `Descriptor` that is dropped is closed, so a signal handler's exception leaves no lock held.
@@ -129,12 +130,23 @@ def lock_excludes(path: str | os.PathLike[str]) -> bool:
     return False
 
 
-def try_lock_byte(fd: int, at: int, shared: bool = False) -> bool:
+def try_lock_byte(fd: int, at: int, shared: bool = False, command: int = _F_OFD_SETLK) -> bool:
     try:
-        fcntl.fcntl(fd, _F_OFD_SETLK, _request(fcntl.F_RDLCK if shared else fcntl.F_WRLCK, at, 1))
+        fcntl.fcntl(fd, command, _request(fcntl.F_RDLCK if shared else fcntl.F_WRLCK, at, 1))
     except (BlockingIOError, PermissionError):
         return False
     return True
+
+
+def try_lock_byte_for_process(fd: int, at: int) -> bool:
+    """For an opening that processes share. The lock ends when this one closes any of the file's."""
+    return try_lock_byte(fd, at, command=fcntl.F_SETLK)
+
+
+def holder_of_byte(fd: int, at: int) -> int | None:
+    """The pid behind a `try_lock_byte_for_process`, this process's included."""
+    kind, *_, pid = _FLOCK.unpack(fcntl.fcntl(fd, _F_OFD_GETLK, _request(fcntl.F_WRLCK, at, 1)))
+    return None if kind == fcntl.F_UNLCK else max(int(pid), 0)
 
 
 def unlock_bytes(fd: int, at: int | None = None) -> None:

@@ -136,6 +136,11 @@ class ProcessLocal(Generic[T]):
         except KeyError:
             return self._slot.setdefault(None, self._make())
 
+    def peek(self) -> T | None:
+        """The value, if this process has made one."""
+        _current()
+        return self._slot.get(None)
+
     def park(self) -> None:
         inherited, self._slot = self._slot, {}
         for value in inherited.values():

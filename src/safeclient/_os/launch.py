@@ -188,6 +188,18 @@ def current_scope() -> LaunchScope:
     return LaunchScope(launcher, job_variables(os.environ), rank_zero, doubt)
 
 
+def launcher_of(pid: int) -> str:
+    """A name that a job's ranks on this node share, and that its user will recognise."""
+    environment = _environment(pid) or {}
+    if not placement(environment):
+        return str(pid)
+    if job := environment.get("SLURM_JOB_ID"):
+        return f"slurm-{job}.{environment.get('SLURM_STEP_ID', 'batch')}"
+    if (launcher := _climb(pid, environment)[0]) != "hidden":
+        return launcher.partition(" ")[0]
+    return next(environment[name] for name in _JOB_IDS if name in environment)
+
+
 def _climb(pid: int, environment: Mapping[str, str]) -> tuple[str, int | None, str | None]:
     """A rank's `LaunchScope`, less the settings."""
     launcher, rank_zero, started_with = pid, None, environment

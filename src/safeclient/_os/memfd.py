@@ -31,7 +31,7 @@ def create(label: str) -> int:
         ctypes.set_errno(errno.ENOSYS)
     if fd < 0:
         code = ctypes.get_errno()
-        raise from_os_error(OSError(code, os.strerror(code)), "a SharedList needs memfd_create")
+        raise from_os_error(OSError(code, os.strerror(code)), "shared memory needs memfd_create")
     return fd
 
 

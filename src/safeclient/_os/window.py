@@ -38,18 +38,23 @@ class NoRoom(Exception):
 class _Budget:
     def __init__(self, limit: float) -> None:
         self.limit, self.oldest, self.latest_size = limit, 0, 0
-        self.reserved: dict[int, int] = {}  # by each job's number
+        self.reserved: dict[int, int] = {}  # by number, for each job that is still in the window
         self.has_refused = False
         self._lock = threading.RLock()  # a signal handler may read in the middle of a job
 
     def reserve(self, number: int, size: int) -> None:
         with self._lock:
             self.latest_size = size
+            if number in self.reserved:
+                self.reserved[number] = 0
+                if number > self.oldest and size > self.room():
+                    self.has_refused = True
+                    raise NoRoom(size)
+                self.reserved[number] = size
+
+    def release(self, number: int) -> None:
+        with self._lock:
             self.reserved.pop(number, None)
-            if number > self.oldest and size > self.room():
-                self.has_refused = True
-                raise NoRoom(size)
-            self.reserved[number] = size
 
     def room(self) -> float:
         return self.limit - sum(self.reserved.copy().values())
@@ -90,6 +95,8 @@ class Window(Generic[K, T]):
         self.scope = CancelScope(current.scope)
         self._budget = _Budget(self._limit)
         self._tasks: collections.deque[Task[T]] = collections.deque()
+        self._numbers: collections.deque[int] = collections.deque()
+        self._next_number = 0
         self._waiting: collections.deque[Task[T]] = collections.deque()
         self._lanes: set[object] = set()
         self._serving: set[object] = set()  # a signal can leave a lane without its thread
@@ -104,7 +111,10 @@ class Window(Generic[K, T]):
 
     def add(self, key: K) -> None:
         self._restart_after_fork()
-        self._tasks.append(self._submit(key, len(self._tasks)))
+        number, self._next_number = self._next_number, self._next_number + 1
+        self._budget.reserved[number] = 0
+        self._tasks.append(self._submit(key, number))
+        self._numbers.append(number)
         self.keys.append(key)
 
     def extend(self, keys: Iterable[K]) -> None:
@@ -114,12 +124,13 @@ class Window(Generic[K, T]):
     def take(self) -> Task[T]:
         """Wait for the oldest job."""
         self._restart_after_fork()
-        self._resume_postponed()
+        if self._budget.has_refused:
+            self.resume_postponed()
         if len(self) > self.concurrency and self._lanes:
             self._tasks[0].wait(1.0)  # running it here would be one too many at once
         while isinstance(self._tasks[0].join().error, NoRoom):
-            self._tasks[0] = self._submit(self.keys[0], 0)
-        return self._pop()
+            self._tasks[0] = self._submit(self.keys[0], self._numbers[0])
+        return self.remove(0)
 
     def items(self) -> Iterator[tuple[K, Task[T]]]:
         """Oldest first, for a consumer that waits for one job and leaves it in the window."""
@@ -127,11 +138,9 @@ class Window(Generic[K, T]):
         return zip(self.keys, self._tasks, strict=True)
 
     def take_finished(self) -> Iterator[tuple[K, Task[T]]]:
-        """Without waiting, and in any order. For a window with no budget."""
+        """Without waiting, and in any order."""
         for place in reversed([at for at, task in enumerate(self._tasks) if task.done]):
-            key, task = self.keys[place], self._tasks[place]
-            del self.keys[place], self._tasks[place]
-            yield key, task
+            yield self.keys[place], self.remove(place)
 
     def results(self) -> list[T]:
         """Of all jobs. Raises the first failure that is not the result of another."""
@@ -145,7 +154,7 @@ class Window(Generic[K, T]):
     def discard(self, count: int) -> None:
         """Cancel the oldest jobs."""
         for _ in range(count):
-            self._pop().scope.cancelled = True
+            self.remove(0).scope.cancelled = True
 
     def close(self, wait: bool = False) -> None:
         """Cancel all jobs. Without `wait` it takes no lock, so a finaliser may call it."""
@@ -158,17 +167,19 @@ class Window(Generic[K, T]):
                 break
         self.keys.clear()
         self._tasks.clear()
+        self._numbers.clear()
 
-    def _pop(self) -> Task[T]:
-        budget = self._budget
-        budget.reserved.pop(budget.oldest, None)
-        budget.oldest += 1
-        self.keys.popleft()
-        return self._tasks.popleft()
+    def remove(self, place: int) -> Task[T]:
+        """Without waiting for it. It leaves the budget, and may have ended in `NoRoom`."""
+        task, number = self._tasks[place], self._numbers[place]
+        del self.keys[place], self._tasks[place], self._numbers[place]
+        self._budget.release(number)
+        self._budget.oldest = self._numbers[0] if self._numbers else self._next_number
+        return task
 
-    def _submit(self, key: K, place: int) -> Task[T]:
+    def _submit(self, key: K, number: int) -> Task[T]:
         budget, lanes = self._budget, self._lanes
-        share = functools.partial(budget.reserve, budget.oldest + place)
+        share = functools.partial(budget.reserve, number)
         reserves = share if budget.limit < math.inf else None
         job = functools.partial(_run, self._fetch, key, reserves, self._stop_at, self.scope)
         self._waiting.append(task := Task(job, self.scope))
@@ -183,16 +194,14 @@ class Window(Generic[K, T]):
                     self._waiting.popleft()
         return task
 
-    def _resume_postponed(self) -> None:
-        budget = self._budget
-        if not budget.has_refused:
-            return
-        room = budget.room()
+    def resume_postponed(self, most: float = math.inf) -> None:
+        """Start the jobs again that found no room, and would now."""
+        room = self._budget.room()
         for place, task in enumerate(self._tasks.copy()):
             if task.done and isinstance(task.error, NoRoom):
-                if (room := room - task.error.size) < 0:
+                if (room := room - task.error.size) < 0 or (most := most - 1) < 0:
                     return
-                self._tasks[place] = self._submit(self.keys[place], place)
+                self._tasks[place] = self._submit(self.keys[place], self._numbers[place])
 
     def _restart_after_fork(self) -> None:
         if self._process is not current_process():  # its threads stayed behind in the parent

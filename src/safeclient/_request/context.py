@@ -5,12 +5,13 @@ import time
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
-from safeclient._errors import NoProgressError, SafeClientError
+from safeclient._errors import NoProgressError, NotFoundError, ObjectChangedError, SafeClientError
 from safeclient._os.wait import Deadline
 from safeclient._request.failures import InvalidResponse, RequestFailure, RetryAction
 from safeclient._request.metrics import Metrics
 from safeclient._request.response import Headers
 from safeclient._request.retry import NEVER, RetryPolicy, retry
+from safeclient._request.throttling import note_throttle
 from safeclient._util.text import printable
 
 T = TypeVar("T")
@@ -36,6 +37,7 @@ class RequestContext(Generic[S]):
         self.on_progress: Callable[[int], object] | None = None
         self.secrets: tuple[str | None, ...] = ()  # those last sent
         self.furthest = 0  # in a body that each try has to read from its start
+        self.may_be_missing = False  # so that is not counted as an error
         self.lost_a_reply = False  # so a write that failed may have been carried out
 
     def brief(self) -> "RequestContext[S]":
@@ -80,13 +82,23 @@ class Retries:
         try:
             return retry(request, self._classify, context.deadline, self._before_retry)
         except RequestFailure as failure:
-            raise self._as_error(failure) from None
+            raise self._counted(self._as_error(failure)) from None
+        except SafeClientError as error:
+            self._counted(error)
+            raise
+
+    def _counted(self, error: SafeClientError) -> SafeClientError:
+        is_an_answer = self._context.may_be_missing and isinstance(error, NotFoundError)
+        if not (is_an_answer or isinstance(error, ObjectChangedError)):  # that one starts over
+            self._context.metrics.failed()
+        return error
 
     def _classify(self, failure: Exception) -> RetryPolicy:
         if not isinstance(failure, RequestFailure):
             return NEVER
         if failure.action is RetryAction.SLOW_DOWN:
             self._context.metrics.throttled()
+            note_throttle(self._context.backend.kind)
         elif failure.action is RetryAction.WAIT_LONGER:
             self.stall_timeout *= 2
         if failure.remedy and not failure.remedy():

@@ -4,10 +4,14 @@ There is no lock for a signal to leave held. Python changes threads only at a ca
 `+=` is lost, and a race on the hedges' budget costs one hedge at most.
 """
 
+import bisect
 import collections
 import dataclasses
 import math
 import time
+
+from safeclient._os import counter_table as fields
+from safeclient._os.job_counters import own_row
 
 _LATENCIES_KEPT = 512
 _LATENCIES_BEFORE_HEDGING = 20
@@ -39,7 +43,10 @@ def _percentile(ordered: list[float], share: float) -> float:
 
 
 class Metrics:
+    """Each count also goes to the job's."""
+
     def __init__(self) -> None:
+        self._job = own_row.get()
         self.late_after = math.inf
         self._requests = self._bytes = self._retries = self._throttles = self._hedges = 0
         self._answers, self._next_review = 0, _LATENCIES_BEFORE_HEDGING
@@ -49,10 +56,14 @@ class Metrics:
 
     def requested(self) -> None:
         self._requests += 1
+        self._job.words[fields.REQUESTS] += 1
 
     def answered(self, latency: float) -> None:
         self._answers += 1
         self._latencies.append(latency)
+        bucket = fields.FIRST_BUCKET + bisect.bisect_left(fields.LATENCY_BOUNDS, latency)
+        self._job.words[bucket] += 1
+        self._job.words[fields.LATENCY_SECONDS] += latency
         self._hedge_budget = min(self._hedge_budget + _HEDGES_PER_REQUEST, _HEDGE_BURST)
         if self._answers >= self._next_review:
             self._next_review += min(self._answers, _MOST_BETWEEN_REVIEWS)
@@ -61,12 +72,18 @@ class Metrics:
 
     def received(self, count: int) -> None:
         self._bytes += count
+        self._job.words[fields.BYTES] += count
 
     def retried(self) -> None:
         self._retries += 1
+        self._job.words[fields.RETRIES] += 1
+
+    def failed(self) -> None:
+        self._job.words[fields.ERRORS] += 1
 
     def throttled(self) -> None:
         self._throttles += 1
+        self._job.words[fields.THROTTLES] += 1
         self._quiet_until = time.monotonic() + _QUIET_AFTER_THROTTLE
 
     def take_hedge(self) -> bool:
@@ -74,6 +91,7 @@ class Metrics:
             return False
         self._hedge_budget -= 1
         self._hedges += 1
+        self._job.words[fields.HEDGES] += 1
         return True
 
     def stats(self) -> FetcherStats:

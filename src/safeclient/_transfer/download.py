@@ -16,6 +16,7 @@ from safeclient._backends.base import Context, Version
 from safeclient._errors import IntegrityError, ObjectChangedError, TransferError
 from safeclient._os import atomic_file
 from safeclient._os.buffers import new_buffer
+from safeclient._os.job_counters import waiting
 from safeclient._os.thread_pool import Task
 from safeclient._os.wait import Cancelled
 from safeclient._os.window import Window, reserve
@@ -82,6 +83,7 @@ def write(context: Context, allocate: Callable[[int], int], unless: str | None =
     return starting_over(context, attempt)
 
 
+@waiting
 def save(context: Context, local: str | os.PathLike[str]) -> None:
     """As a file that is whole or absent. Those on this node who save it at once share the work."""
 
@@ -99,7 +101,11 @@ def starting_over(context: Context, attempt: Callable[[], T]) -> T:
         context.metrics.retried()
         return pause
 
-    return retry(attempt, _start_over_if_spoilt, before_retry=note)
+    try:
+        return retry(attempt, _start_over_if_spoilt, before_retry=note)
+    except (ObjectChangedError, IntegrityError):
+        context.metrics.failed()
+        raise
 
 
 def _start_over_if_spoilt(error: Exception) -> RetryPolicy:

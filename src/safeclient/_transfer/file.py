@@ -11,6 +11,7 @@ import os
 from typing import Any
 
 from safeclient._errors import IntegrityError, InvalidArgumentError, ObjectChangedError
+from safeclient._os.job_counters import waiting
 from safeclient._os.window import Window
 from safeclient._request.checksums import Digest
 from safeclient._transfer import download
@@ -26,6 +27,7 @@ class ObjectReader(io.RawIOBase):
     mode = "rb"
     _coming: Window[range, bytes] | None = None  # `close` runs even if `__init__` is interrupted
 
+    @waiting
     def __init__(self, blocks: Blocks) -> None:
         self._run_length = 0
         # A built-in `tell`, since BufferedReader swallows whatever is raised in it.
@@ -91,6 +93,7 @@ class ObjectReader(io.RawIOBase):
         vars(self).pop("_blocks", None)  # and with it any temporary file
         super().close()
 
+    @waiting
     def _load_head(self) -> None:
         """A small object comes whole, which also shows whether its tail was right."""
         head, start = self._blocks.head(self.version), self._block_start
@@ -102,6 +105,7 @@ class ObjectReader(io.RawIOBase):
             raise self._blocks.new_context().error(IntegrityError, why)
         self._begin_with(head)
 
+    @waiting
     def _load(self, position: int, wanted: int, given: int) -> None:
         """The caller's read has been `given` so many bytes, and needs `wanted` more."""
         fetch = functools.partial(self._blocks.fetch, self.version)

@@ -118,6 +118,7 @@ class RangeReader:
 
 def current_version(context: Context) -> Version:
     """By a one-byte GET. A HEAD's refusal has no body, so expired keys would look like a denial."""
+    context.may_be_missing = True
     with RangeReader(context, 0, 1) as reader:
         version = reader.open()
         reader.read()  # so that the connection can be used again

@@ -13,6 +13,7 @@ from safeclient._os.window import NoRoom
 from safeclient._util.arguments import check_flag, check_optional, check_seconds
 from safeclient._util.sizes import parse_size
 from safeclient._util.text import without_secrets
+from safeclient._util.variables import DEFAULT_TIMEOUT, timeout_in_force
 from safeclient.streaming._compat import accelerate, dataloader, upstream
 from safeclient.streaming._compat.dataloader import IteratorId
 from safeclient.streaming._compat.upstream import Ids, Layout
@@ -22,6 +23,7 @@ from safeclient.streaming._node import folders, sample_order
 from safeclient.streaming._node.coordinator import Coordinator, Order, Reading
 from safeclient.streaming._node.epoch_barrier import EpochStart
 from safeclient.streaming._node.peers import Fingerprint
+from safeclient.streaming._node.position import is_position
 from safeclient.streaming._node.ranks import ALONE, Ranks, by_variables, job_name
 from safeclient.streaming._node.shared_state import digest
 from safeclient.streaming._shards.cache import ShardCache
@@ -64,6 +66,7 @@ class StreamingDataset(upstream.DatasetBase):
 
     _gave_share = False
 
+    @upstream.showing_arguments_of(upstream.StockDataset)
     def __init__(
         self,
         *,
@@ -91,6 +94,7 @@ class StreamingDataset(upstream.DatasetBase):
             )
         limit = None if cache_limit is None else parse_size(cache_limit, "cache_limit")
         self._chooses_lookahead = arguments.get("predownload") is None
+        arguments.setdefault("download_timeout", timeout_in_force(DEFAULT_TIMEOUT))
         if not streams:
             settings = {name: arguments[name] for name in _PER_STREAM if name in arguments}
             settings = upstream.defaults_of(upstream.StockDataset, _PER_STREAM) | settings
@@ -159,13 +163,22 @@ class StreamingDataset(upstream.DatasetBase):
         if not upstream.is_building_ours():
             self._shard_table.state["usage"][0] = usage
 
-    def state_dict(self, num_samples: int, from_beginning: bool) -> dict[str, Any]:
-        """The state to resume from, as streaming's."""
+    def state_dict(
+        self, num_samples: int | None = None, from_beginning: bool = False
+    ) -> dict[str, Any]:
+        """The state to resume from, as streaming's. With no arguments, this worker's position."""
+        if num_samples is None:
+            return self._coordinator.bookmark.save(
+                self._coordinator.barrier, self._split_settings()
+            )
         self._count_shares()
         return dict(super().state_dict(num_samples, from_beginning))
 
     def load_state_dict(self, obj: dict[str, Any]) -> None:
         """Have the next iterator go on from this state."""
+        if is_position(obj):
+            coordinator = self._coordinator
+            return coordinator.bookmark.load(obj, coordinator.barrier, self._split_settings())
         if not (isinstance(obj, dict) and {"epoch", "sample_in_epoch"} <= obj.keys()):
             raise InvalidArgumentError("This is not what a streaming dataset's state_dict returns")
         self._coordinator.barrier.load_checkpoint(json.dumps(obj, sort_keys=True).encode())
@@ -193,7 +206,8 @@ class StreamingDataset(upstream.DatasetBase):
         if not self._coordinator.is_announced:
             self._settle()
         with self._coordinator.epoch(self._detect_workers(), self._order()) as (start, reading):
-            sample_ids = self._sample_ids(start)
+            place = self._coordinator.bookmark.begin(start)
+            sample_ids = self._sample_ids(start._replace(offset=place.offset))[place.samples :]
             if reading:
                 reading.after(0)
             shards = ShardPrefetcher(self._shard_cache(), sample_ids, self._chooses_lookahead)
@@ -206,7 +220,9 @@ class StreamingDataset(upstream.DatasetBase):
                     sample = self[sample_id]
                     if reading:
                         reading.after(position + 1)
+                    place.samples += 1
                     yield sample
+                place.finished = True
                 # A shard can be read before its download has tidied up, and a worker exits next.
                 shards.close(wait=True)
             finally:
@@ -259,6 +275,15 @@ class StreamingDataset(upstream.DatasetBase):
         replicated = self._shares_in_force() < self._layout_in_force().size
         return Order(settings, int(self.length), replicated)
 
+    def _split_settings(self) -> dict[str, Any]:
+        return {
+            "ranks": self._shares_in_force(),
+            "num_workers": self._detect_workers(),
+            "batch_size": self.batch_size,
+            "epoch_size": int(self.epoch_size),
+            "shuffle_seed": int(self.shuffle_seed) if self.shuffle else None,
+        }
+
     def _settle(self) -> None:
         self._notice_subclass()
         self._follow(self._coordinator.settle())
@@ -288,6 +313,8 @@ class StreamingDataset(upstream.DatasetBase):
     def _check_loader(self, loader: Any, wrappers: list[object]) -> None:
         if dataloader.is_iterated(loader):
             self._settle()
+            coordinator = self._coordinator
+            coordinator.bookmark.note_new_iterator(coordinator.barrier, bool(loader.num_workers))
             if self._is_split():
                 shares = self._shares_in_force()
                 accelerate.refuse_second_split(wrappers, shares, bool(loader.num_workers))

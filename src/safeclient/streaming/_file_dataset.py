@@ -4,27 +4,39 @@ import contextlib
 import logging
 import os
 import random
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, Literal
 
 import safeclient
+from safeclient import _bad_samples as bad_samples
 from safeclient._cache.cache import open_keeping_limit
 from safeclient._errors import InvalidArgumentError, NotFoundError, raise_if_interrupt
+from safeclient._os.fork import ProcessLocal
 from safeclient._util.arguments import check_flag, check_optional
 from safeclient._util.sizes import format_size, parse_size
+from safeclient._util.text import printable
+from safeclient._util.variables import DEFAULT_TIMEOUT, timeout_in_force
 from safeclient.streaming._compat import upstream
 from safeclient.streaming._dataset import StreamingDataset
-from safeclient.streaming._download import Downloader, Hook
+from safeclient.streaming._download import Downloader, Hook, shown
 from safeclient.streaming._files.prefetch import FilePrefetcher
 from safeclient.streaming._files.reader import SampleFiles
 
 _log = logging.getLogger("safeclient.streaming")
 
 # The WebVid classes default to another order than StreamingDataset does.
-_ORDER = ("partition_algo", "shuffle_algo", "shuffle_block_size")
+_ORDER = upstream.defaults_of(
+    upstream.WEBVID_CLASSES[0], ("partition_algo", "shuffle_algo", "shuffle_block_size")
+)
 _SUBSTITUTES_FROM_SHARD, _SUBSTITUTES = 8, 64
 _SMALLEST_FILE_CACHE = 64 * 1024
 _LEAST_AHEAD = 128
+_FILES_NAMED = 4
+
+_failure_limits: ProcessLocal[MutableMapping[object, bad_samples.FailureLimit]] = ProcessLocal(
+    weakref.WeakKeyDictionary
+)
 
 
 class StreamingFileDataset(StreamingDataset):
@@ -37,10 +49,14 @@ class StreamingFileDataset(StreamingDataset):
     `file_columns` maps each column of paths to the column for its content. `transform` turns the
     filled sample into the item. With `as_paths` it gets local paths in place of bytes, valid until
     it returns. With `on_missing="replace"`, a sample that lacks a file gives way to another.
+    `on_error="replace"` does so too where `transform` fails, up to `max_error_rate` of the samples.
+    With `full_urls`, the columns may hold URLs of any store, and `extra_remote` may be left out.
     """
 
     __module__ = "safeclient.streaming"
+    _max_error_rate: float | None = None  # also for pickles that are older than it
 
+    @upstream.showing_arguments_of(StreamingDataset, **_ORDER)
     def __init__(
         self,
         *,
@@ -51,6 +67,9 @@ class StreamingFileDataset(StreamingDataset):
         transform: Callable[[dict[str, Any]], Any] | None = None,
         as_paths: bool = False,
         on_missing: Literal["raise", "replace"] = "raise",
+        on_error: Literal["raise", "replace"] = "raise",
+        max_error_rate: float = bad_samples.MAX_ERROR_RATE,
+        full_urls: bool = False,
         fetcher: "safeclient.S3Fetcher | None" = None,
         download_file: Hook | None = None,
         **arguments: Any,
@@ -64,31 +83,31 @@ class StreamingFileDataset(StreamingDataset):
         check_optional("extra_local", extra_local, str | os.PathLike, "a path")
         check_optional("transform", transform, Callable, "a function")
         as_paths = check_flag("as_paths", as_paths)
-        if bool(extra_remote) != bool(extra_local):
+        if (full_urls := check_flag("full_urls", full_urls)) and not extra_local:
+            raise InvalidArgumentError("full_urls needs extra_local, the folder for their cache")
+        if not full_urls and bool(extra_remote) != bool(extra_local):
             raise InvalidArgumentError("Give extra_remote and extra_local together")
         if as_paths and transform is None:
             raise InvalidArgumentError("as_paths needs a transform: paths are valid only inside it")
-        if on_missing not in ("raise", "replace"):
-            raise InvalidArgumentError(f"on_missing is 'raise' or 'replace', not {on_missing!r}")
+        replaces_missing = bad_samples.replaces(on_missing, "on_missing")
+        rate = bad_samples.check_rate(max_error_rate)
+        self._max_error_rate = rate if bad_samples.replaces(on_error) else None
         if extra_cache_limit is not None:
             extra_cache_limit = parse_size(extra_cache_limit, "extra_cache_limit")
 
-        arguments = upstream.defaults_of(upstream.WEBVID_CLASSES[0], _ORDER) | arguments
+        arguments = _ORDER | {"download_timeout": timeout_in_force(DEFAULT_TIMEOUT)} | arguments
         super().__init__(fetcher=fetcher, download_file=download_file, **arguments)
-        settings = upstream.defaults_of(
-            upstream.StockDataset, ["download_retry", "download_timeout"]
-        )
-        settings |= arguments
+        settings = upstream.defaults_of(upstream.StockDataset, ["download_retry"]) | arguments
         self.download_timeout = settings["download_timeout"]
         self.extra_remote, self.extra_local = extra_remote, extra_local
         self._finish_sample = transform
-        self._gives_paths, self._replaces_missing = as_paths, on_missing == "replace"
+        self._gives_paths, self._replaces_missing = as_paths, replaces_missing
         self._sample_files = None
-        if extra_remote and extra_local:
+        if extra_local:
             if extra_cache_limit is None:
                 extra_cache_limit = self._take_room_for_files()
             self._sample_files = SampleFiles(
-                os.fspath(extra_remote),
+                os.fspath(extra_remote or ""),
                 dict(columns),
                 open_keeping_limit(extra_local)
                 if extra_cache_limit is None
@@ -96,6 +115,7 @@ class StreamingFileDataset(StreamingDataset):
                 Downloader.chosen(fetcher, download_file),
                 settings["download_retry"],
                 self.download_timeout,
+                full_urls,
             )
 
     @property
@@ -107,29 +127,52 @@ class StreamingFileDataset(StreamingDataset):
 
     @property
     def replaced_samples(self) -> int:
-        """How many reads on this node have been given another sample, for lack of a file."""
+        """How many reads on this node have been given another sample."""
         return self._coordinator.barrier.replaced_samples
 
     def get_item(self, sample_id: int, retry: int = 7) -> Any:
         """Return a sample with the content of its files, through `transform` if there is one."""
-        first_error = None
+        first_error, failures = None, self._failure_limit()
         for candidate in self._sample_and_substitutes(sample_id):
-            sample = super().get_item(candidate)
-            with contextlib.ExitStack() as pins:
-                try:
+            sample, is_filled = super().get_item(candidate), False
+            try:
+                with contextlib.ExitStack() as pins:
+                    urls = []
                     if files := self._sample_files:
+                        urls = files.urls_of(sample)
                         files.fill(sample, pins if self._gives_paths else None, self._shard_table)
-                except NotFoundError as error:
-                    raise_if_interrupt(error)
-                    if not self._replaces_missing:
-                        raise
-                    first_error = first_error or str(error)
-                    continue
-                if first_error:
-                    self._count_replacement(first_error)
-                return sample if self._finish_sample is None else self._finish_sample(sample)
+                    is_filled = True
+                    item = self._transformed(sample, candidate, urls)
+            except Exception as error:
+                raise_if_interrupt(error)
+                is_missing = isinstance(error, NotFoundError) and not is_filled
+                is_replaced = is_missing and self._replaces_missing
+                if not (is_replaced or (failures and failures.tolerates(error))):
+                    raise
+                first_error = first_error or printable(str(error))
+                continue
+            if failures:
+                failures.note_success()
+            if first_error:
+                self._count_replacement(first_error)
+            return item
         raise NotFoundError(
             f"{first_error}. {_SUBSTITUTES} substitutes lack files too: check extra_remote."
+        )
+
+    def _transformed(self, sample: dict[str, Any], sample_id: int, urls: list[str]) -> Any:
+        try:
+            return sample if self._finish_sample is None else self._finish_sample(sample)
+        except Exception as error:
+            files = "".join(f", {shown(url)}" for url in urls[:_FILES_NAMED])
+            bad_samples.name_object(error, f"sample {sample_id}{files}")
+            raise
+
+    def _failure_limit(self) -> bad_samples.FailureLimit | None:
+        if self._max_error_rate is None:
+            return None
+        return _failure_limits.get().setdefault(
+            self._coordinator, bad_samples.FailureLimit(self._max_error_rate, self.size)
         )
 
     def _sample_and_substitutes(self, sample_id: int) -> Iterator[int]:
@@ -145,9 +188,10 @@ class StreamingFileDataset(StreamingDataset):
             yield int(first) + int(chance.random() * count)
 
     def _count_replacement(self, reason: str) -> None:
+        bad_samples.count_replacement()
         count = self._coordinator.barrier.count_replaced_sample()
         if count.bit_count() == 1:
-            _log.warning("Replaced a sample that lacks a file (%d so far): %s", count, reason)
+            _log.warning("Replaced a sample (%d so far): %s", count, reason)
 
     def _take_room_for_files(self) -> int | None:
         """Split `cache_limit`: shards get a quarter, or four shards, but no more than they fill."""

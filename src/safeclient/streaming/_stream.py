@@ -37,6 +37,7 @@ class Stream(upstream.StreamBase):
     __module__ = "safeclient.streaming"
     _own_downloader = _inherited_downloader = Downloader()
 
+    @upstream.showing_arguments_of(upstream.StockStream)
     def __init__(
         self,
         *,

@@ -3,6 +3,8 @@
 from typing import TYPE_CHECKING
 
 from safeclient._os.lazy_import import lazy_names as _lazy_names
+from safeclient.torch._data.batch_sampler import PrefetchBatchSampler
+from safeclient.torch._data.composition import ConcatDataset
 from safeclient.torch._dataset import ObjectDataset, S3Dataset
 from safeclient.torch._webdataset import install_webdataset
 
@@ -29,7 +31,9 @@ def __dir__() -> list[str]:
 __all__ = [
     "CheckpointReader",
     "CheckpointWriter",
+    "ConcatDataset",
     "ObjectDataset",
+    "PrefetchBatchSampler",
     "S3Dataset",
     "install_webdataset",
     "latest_checkpoint",

@@ -1,28 +1,46 @@
 """A map-style dataset with one object for each sample."""
 
 import copy
+import operator
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Literal, TypedDict, TypeVar
 
 from torch import Tensor
-from torch.utils.data import Dataset
+from typing_extensions import Unpack
 
 from safeclient._backends.stores import shown
+from safeclient._bad_samples import MAX_ERROR_RATE, check_rate, name_object, replaces
+from safeclient._cache.cache import Cache
 from safeclient._errors import InvalidArgumentError, NotFoundError, SafeClientError
-from safeclient._fetcher.any_store import Fetcher, default_for_any_store
-from safeclient._fetcher.base import requests_of
-from safeclient._fetcher.requests import Requests
+from safeclient._fetcher.any_store import Fetcher
+from safeclient._fetcher.base import needed_store
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._shared_list.shared_list import SharedList
 from safeclient._util.arguments import check_flag, check_optional, wrong_type
+from safeclient.torch._data.classes import Classes, check_classes
+from safeclient.torch._data.composition import Source
+from safeclient.torch._data.guessing import stop_if_dry_run
+from safeclient.torch._data.listing import Selection, requests_for
+from safeclient.torch._data.manifest import Column, Manifest, type_of_text
+from safeclient.torch._data.reader import BatchReader, reader_for
+from safeclient.torch._data.reading_state import state_of
+from safeclient.torch._data.replacing import replacing
 
 Self = TypeVar("Self", bound="S3Dataset")
+OnError = Literal["raise", "replace"]
+Transform = Callable[[Any], Any]
 
-_MOST_AT_ONCE = 64
+
+class Options(TypedDict, total=False):
+    """Passed on only if given, since a subclass's constructor may not take them."""
+
+    as_paths: bool
+    on_error: OnError
+    max_error_rate: float
 
 
-class S3Dataset(Dataset[Any]):
+class S3Dataset(Source):
     """Item `i` is `transform(bytes of urls[i])`. A DataLoader's batch is fetched all at once.
 
     Args:
@@ -32,19 +50,34 @@ class S3Dataset(Dataset[Any]):
         labels: One for each URL, or a mapping or function of the URL. An item is then
             `(sample, label)`.
         with_url: Adds the URL as the last element of each item.
+        as_paths: `transform` gets a file in the cache, which stays until it returns.
+        on_error: With "replace", another sample takes the place of one that is missing or whose
+            transform fails.
+        max_error_rate: The share of samples that may be replaced before the error is raised.
     """
 
     __module__ = "safeclient.torch"
     _default_fetcher: ClassVar[type[S3Fetcher]] = S3Fetcher
+    # For pickles that are older than these.
+    _as_paths = False
+    _max_error_rate: float | None = None
+
+    # Only a dataset with classes has these.
+    classes: list[Any]
+    class_to_idx: dict[Any, int]
+    targets: Sequence[int]
 
     def __init__(
         self,
         urls: Iterable[str],
-        transform: Callable[[bytes], Any] | None = None,
+        transform: Transform | None = None,
         fetcher: S3Fetcher | None = None,
         *,
         labels: Iterable[Any] | Callable[[str], Any] | None = None,
         with_url: bool = False,
+        as_paths: bool = False,
+        on_error: OnError = "raise",
+        max_error_rate: float = MAX_ERROR_RATE,
     ) -> None:
         if isinstance(urls, str | os.PathLike):
             raise InvalidArgumentError("urls must be many URLs; for a prefix, use from_prefix")
@@ -52,81 +85,178 @@ class S3Dataset(Dataset[Any]):
             is_many = isinstance(many, Iterable) or hasattr(many, "__getitem__")
             if not (is_many or (name == "labels" and (many is None or callable(many)))):
                 raise wrong_type(name, "an iterable", many)
-        self.fetcher = _checked_fetcher(fetcher) or self._default_fetcher()
-        self.transform = check_optional("transform", transform, Callable, "a function")
+        self.fetcher: S3Fetcher = self._check_arguments(
+            transform, fetcher, as_paths, on_error, max_error_rate
+        )
+        self.transform, self._as_paths = transform, bool(as_paths)
+        self._max_error_rate = float(max_error_rate) if replaces(on_error) else None
         if isinstance(urls, set | frozenset):
             urls = sorted(urls)  # ranks must agree on the order
-        self.urls = (
-            urls if isinstance(urls, SharedList) else SharedList(_checked(self.fetcher, urls))
+        self.urls: SharedList[str] = (
+            urls if isinstance(urls, SharedList) else SharedList(_parsed(self.fetcher, urls))
         )
         self._labels = labels if labels is None or callable(labels) else _shared(labels, self.urls)
         self._with_url = check_flag("with_url", with_url)
-        self._fetched: tuple[int, bytes | SafeClientError] | None = None
         if isinstance(self._labels, SharedList) and len(self._labels) != len(self.urls):
             raise InvalidArgumentError(f"{len(self._labels)} labels for {len(self.urls)} URLs")
         if self.urls:
-            _requests(self.fetcher).prepare_for_workers(self.urls[0])
+            requests_for(self.fetcher).prepare_for_workers(self.urls[0])
+
+    def __init_subclass__(cls, **named: Any) -> None:
+        super().__init_subclass__(**named)
+        if not hasattr(cls.__getitem__, "replaces"):
+            cls.__getitem__ = replacing(cls.__getitem__)  # type: ignore[method-assign]
+
+    @classmethod
+    def _check_arguments(
+        cls,
+        transform: Transform | None,
+        fetcher: S3Fetcher | None,
+        as_paths: bool = False,
+        on_error: OnError = "raise",
+        max_error_rate: float = MAX_ERROR_RATE,
+    ) -> S3Fetcher:
+        """Also called before a long listing. A wrapper or a mock will do for a fetcher."""
+        if fetcher and not (hasattr(fetcher, "get_many") or hasattr(fetcher, "local_path")):
+            raise wrong_type("fetcher", "an S3Fetcher", fetcher)
+        check_optional("transform", transform, Callable, "a function")
+        replaces(on_error), check_rate(max_error_rate)
+        if not check_flag("as_paths", as_paths):
+            return fetcher or cls._default_fetcher()
+        if not transform:
+            raise InvalidArgumentError("as_paths needs a transform: paths are valid only inside it")
+        fetcher = fetcher or cls._default_fetcher(cache=Cache())
+        if issubclass(type(fetcher), S3Fetcher):
+            needed_store(fetcher, "as_paths")
+        return fetcher
 
     @classmethod
     def from_prefix(
         cls: type[Self],
         prefix: str,
-        transform: Callable[[bytes], Any] | None = None,
+        transform: Transform | None = None,
         fetcher: S3Fetcher | None = None,
         *,
         suffix: str | tuple[str, ...] = "",
+        glob: str | None = None,
         name: str | None = None,
         labels: Callable[[str], Any] | None = None,
         with_url: bool = False,
+        **options: Unpack[Options],
     ) -> Self:
-        """The objects under `prefix` whose keys end in `suffix`, in any letter case, in key order.
+        """The objects under `prefix`, in key order.
 
-        With a `name`, one rank of each node lists them and the others share its list.
+        `suffix` keeps keys with that ending, in any letter case, and `glob` those whose part below
+        the prefix matches it. With a `name`, one rank of each node lists and the others share.
         """
-        source = _checked_fetcher(fetcher) or cls._default_fetcher()
-        check_optional("transform", transform, Callable, "a function")  # before a long listing
-        endings = (
-            [suffix] if isinstance(suffix, str) or not isinstance(suffix, Iterable) else suffix
-        )
-        if not all(isinstance(each, str) for each in endings):
-            raise wrong_type("suffix", "a str or a tuple of them", suffix)
-        # Ranks that ask for different objects must not get each other's.
-        listing = name and repr((name, source, prefix, suffix))
-        urls = SharedList(lambda: _listed(source, prefix, suffix), listing)
-        if not urls:
-            ending = f" that end in {suffix!r}" if suffix else ""
-            raise NotFoundError(f"there are no objects{ending} under {prefix!r}")
-        return cls(urls, transform, source, labels=labels, with_url=with_url)
+        fetcher = cls._check_arguments(transform, fetcher, **options)
+        urls = _listed(Selection(fetcher, prefix, suffix, glob), name)
+        return cls(urls, transform, fetcher, labels=labels, with_url=with_url, **options)
+
+    @classmethod
+    def from_class_folders(
+        cls: type[Self],
+        prefix: str,
+        transform: Transform | None = None,
+        fetcher: S3Fetcher | None = None,
+        *,
+        classes: Sequence[str] | None = None,
+        suffix: str | tuple[str, ...] = "",
+        glob: str | None = None,
+        name: str | None = None,
+        with_url: bool = False,
+        **options: Unpack[Options],
+    ) -> Self:
+        """As torchvision's `ImageFolder`: a label is the place of its folder's name in `classes`.
+
+        By default those are the folders' names, sorted. Give a validation set the training set's.
+        """
+        fetcher = cls._check_arguments(transform, fetcher, **options)
+        selection = Selection(fetcher, prefix, suffix, glob, in_folders=True)
+        check_classes(classes)
+        urls = _listed(selection, name)
+        found = Classes(lambda: map(selection.folder_of, urls), classes, _name(name, selection))
+        dataset = cls(urls, transform, fetcher, labels=found.targets, with_url=with_url, **options)
+        vars(dataset).update(vars(found))
+        return dataset
+
+    @classmethod
+    def from_manifest(
+        cls: type[Self],
+        manifest: str | os.PathLike[str],
+        transform: Transform | None = None,
+        fetcher: S3Fetcher | None = None,
+        *,
+        root: str | os.PathLike[str] | None = None,
+        url_column: Column | None = None,
+        label_column: Column | Literal[False] | None = None,
+        classes: Sequence[Any] | bool = False,
+        name: str | None = None,
+        with_url: bool = False,
+        **options: Unpack[Options],
+    ) -> Self:
+        """The rows of a CSV, JSON Lines or Parquet file, local or remote, in its order.
+
+        Columns with usual names are found by themselves. Keys that are no URLs lie under `root`,
+        or beside the manifest. `classes`, as True or a list, turns the labels into integers.
+        """
+        fetcher = cls._check_arguments(transform, fetcher, **options)
+        table = Manifest(fetcher, manifest, root, url_column, label_column)
+        given = None if isinstance(classes, bool) else check_classes(classes)
+        rows = SharedList[Any](iter(table), _name(name, table))
+        if not rows:
+            raise InvalidArgumentError(f"{table.name} holds no samples")
+        urls = SharedList[str]((row[0] for row in rows), _name(name, table, "urls"))
+        labels, found = None, None
+        if len(rows[0]) > 1:
+
+            def values() -> Iterator[Any]:
+                kind = type_of_text(row[1] for row in rows) if table.is_text else None
+                yield from (kind(row[1]) if kind else row[1] for row in rows)
+
+            if classes:
+                labels = (found := Classes(values, given, _name(name, table))).targets
+            else:
+                labels = SharedList(values, _name(name, table, "labels"))
+        elif classes:
+            raise InvalidArgumentError(f"{table.name} has no labels for classes: pass label_column")
+        dataset = cls(urls, transform, fetcher, labels=labels, with_url=with_url, **options)
+        vars(dataset).update(vars(found) if found else {})
+        return dataset
 
     def __len__(self) -> int:
         return len(self.urls)
 
+    @replacing
     def __getitem__(self, index: int) -> Any:
-        url, fetched = self.urls[index], self._fetched
-        data = fetched[1] if fetched and fetched[0] == index else self.fetcher.get(url)
+        url = self.urls[index]
+        stop_if_dry_run(place := operator.index(index) % len(self.urls))
+        state = state_of(self)
+        if state.on_read:
+            state.on_read(place)
+        else:
+            state.note_single_read(self, in_a_batch=False)
+        data = state.reader.take(url) if state.reader else None
         if isinstance(data, SafeClientError):
             raise copy.copy(data)  # the error itself, kept by this frame, would make a cycle
-        item = [self.transform(data) if self.transform else data]
+        if self._as_paths:
+            with self.fetcher.local_path(url) as path:
+                item = [_transformed(self.transform, path, url)]
+        else:
+            data = self.fetcher.get(url) if data is None else data
+            item = [_transformed(self.transform, data, url)]
         if self._labels is not None:
             item.append(self._labels(url) if callable(self._labels) else self._labels[index])
         if self._with_url:
             item.append(url)
         return tuple(item) if len(item) > 1 else item[0]
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        count = len(self.urls)  # a subclass may have more items than URLs
-        urls = [self.urls[index] for index in indices if index < count]
-        outcomes = _outcomes(self.fetcher, urls)
-        items = []
-        try:
-            # Through `self[index]`, so that a subclass's `__getitem__` is not passed over.
-            for index in indices:
-                self._fetched = (index, next(outcomes)) if index < count else None
-                items.append(self[index])
-        finally:
-            self._fetched = None
-            outcomes.close()
-        return items
+    @property
+    def _is_plain(self) -> bool:  # type: ignore[override]
+        return type(self).__getitem__ is S3Dataset.__getitem__
+
+    def _new_reader(self) -> BatchReader:
+        return reader_for(self.fetcher, self._as_paths)
 
 
 class ObjectDataset(S3Dataset):
@@ -136,33 +266,22 @@ class ObjectDataset(S3Dataset):
     _default_fetcher = Fetcher
 
 
-def _outcomes(
-    fetcher: S3Fetcher, urls: list[str]
-) -> Generator[bytes | SafeClientError, None, None]:
-    """Each object's bytes or error. A subclass may catch the error, and want the rest."""
-    at_once, done = max(min(len(urls), _MOST_AT_ONCE), 1), 0
-    if getattr(fetcher.get_many, "__func__", None) is S3Fetcher.get_many:
-        yield from fetcher.get_many(urls, at_once, return_exceptions=True)
-        return
-    while done < len(urls):  # the user's own `get_many` may not take that argument
-        try:
-            for data in fetcher.get_many(urls[done:], at_once):
-                done += 1
-                yield data
-        except SafeClientError as error:
-            done += 1
-            yield copy.copy(error)
+def _transformed(transform: Transform | None, content: object, url: str) -> Any:
+    try:
+        return transform(content) if transform else content
+    except Exception as error:
+        name_object(error, shown(url))
+        raise
 
 
-def _checked_fetcher(fetcher: S3Fetcher | None) -> S3Fetcher | None:
-    """A wrapper or a mock will do."""
-    if fetcher and not (hasattr(fetcher, "get_many") or hasattr(fetcher, "local_path")):
-        raise wrong_type("fetcher", "an S3Fetcher", fetcher)
-    return fetcher
+def _name(name: str | None, *what: object) -> str | None:
+    return name and repr((name, *what))
 
 
-def _requests(fetcher: S3Fetcher) -> Requests:
-    return requests_of(fetcher if issubclass(type(fetcher), S3Fetcher) else default_for_any_store())
+def _listed(selection: Selection, name: str | None) -> SharedList[str]:
+    if not (urls := SharedList(selection.__iter__, _name(name, selection))):
+        raise NotFoundError(selection.why_empty())
+    return urls
 
 
 def _shared(labels: Iterable[Any], urls: Sequence[str]) -> SharedList[Any]:
@@ -177,16 +296,6 @@ def _shared(labels: Iterable[Any], urls: Sequence[str]) -> SharedList[Any]:
     return SharedList(each.clone() if isinstance(each, Tensor) else each for each in labels)
 
 
-def _checked(fetcher: S3Fetcher, urls: Iterable[str]) -> Iterator[str]:
-    parse = _requests(fetcher).parse
+def _parsed(fetcher: S3Fetcher, urls: Iterable[str]) -> Iterator[str]:
+    parse = requests_for(fetcher).parse
     return (os.fspath(url) for url in urls if parse(url))
-
-
-def _listed(fetcher: S3Fetcher, prefix: str, suffix: str | tuple[str, ...]) -> Iterator[str]:
-    endings = tuple(each.lower() for each in ([suffix] if isinstance(suffix, str) else suffix))
-    urls = (info.url for info in fetcher.list(prefix))
-    wanted = (url for url in urls if url.lower().endswith(endings) and not url.endswith("/"))
-    # Ranks must agree on the order.
-    backend = _requests(fetcher).backend_for(prefix)
-    in_order = backend.lists_in_order(backend.parse(prefix, as_prefix=True))
-    return wanted if in_order else iter(sorted(wanted))

@@ -119,9 +119,17 @@ class GcsBackend(RestBackend):
         recursive: bool = True,
         page_size: int | None = None,
     ) -> Iterator[ObjectInfo]:
+        level = {"delimiter": None if recursive else "/", "maxResults": page_size}
+        return self._list(new_context, level)
+
+    def list_after(self, new_context: Callable[[], Context], url: str) -> Iterator[ObjectInfo]:
+        return self._list(new_context, {"startOffset": url.split("/", 3)[3]})
+
+    def _list(
+        self, new_context: Callable[[], Context], choice: Mapping[str, object]
+    ) -> Iterator[ObjectInfo]:
         bucket, prefix = (context := new_context()).url
-        query: dict[str, object] = {"prefix": prefix, "fields": _LISTED}
-        query |= {"delimiter": None if recursive else "/", "maxResults": page_size}
+        query = {"prefix": prefix, "fields": _LISTED, **choice}
 
         def fetch(token: str | None) -> Any:
             url = self._api(f"/b/{bucket}/o", query | {"pageToken": token})

@@ -101,9 +101,16 @@ class S3Backend(HttpBackend):
         recursive: bool = True,
         page_size: int | None = None,
     ) -> Iterator[ObjectInfo]:
-        following: dict[str, str] = {}
         level: dict[str, Any] = {} if recursive else {"Delimiter": "/"}
-        level |= {"MaxKeys": page_size} if page_size else {}
+        return self._list(new_context, level | ({"MaxKeys": page_size} if page_size else {}), {})
+
+    def list_after(self, new_context: Callable[[], Context], url: str) -> Iterator[ObjectInfo]:
+        start = url.removeprefix(str(S3Url(new_context().url.bucket, "")))
+        return self._list(new_context, {}, {"StartAfter": start})
+
+    def _list(
+        self, new_context: Callable[[], Context], level: dict[str, Any], following: dict[str, str]
+    ) -> Iterator[ObjectInfo]:
         while True:
             context = new_context()
             bucket, prefix = context.url

@@ -27,6 +27,7 @@ from botocore.httpsession import get_cert_path
 from safeclient._auth.credentials import Credentials
 from safeclient._auth.shared import CLIENT_TIMEOUT
 from safeclient._backends.s3.botocore_timeouts import ReadTimer, TimedConnection, timed
+from safeclient._backends.s3.listed_objects import parse_contents
 from safeclient._backends.s3.settings import Settings, check_ca_bundle
 from safeclient._backends.s3.url import is_directory_bucket
 from safeclient._boto.connections import use_safe_connections
@@ -165,6 +166,7 @@ class Endpoint:
         except (botocore.exceptions.BotoCoreError, ValueError) as error:
             raise InvalidArgumentError(f"cannot make an S3 client: {error}") from None
         use_safe_connections(client, TimedConnection)
+        client.meta.events.register("before-parse.s3.ListObjectsV2", parse_contents)
         client.meta.events.register("before-call.s3", _leave_redirects_to_us)
         client.meta.events.register_first("before-sign.s3.GetObject", _stop_route_probe)
         client.meta.events.register_last("request-created.s3", self._sign_at_server_time)

@@ -14,6 +14,7 @@ from safeclient._cache.ledger.transaction import SpaceShortfall
 from safeclient._cache.origin import Origin
 from safeclient._errors import NoSpaceError, is_interrupt
 from safeclient._os.file_locks import Descriptor
+from safeclient._os.job_counters import waiting
 from safeclient._os.wait import polls
 from safeclient._util.sizes import format_size
 
@@ -45,6 +46,7 @@ class Pin:
         self._look_up, self._origin, self._after = look_up, origin, after
         self._file: Descriptor | None = None
 
+    @waiting
     def __enter__(self) -> Path:
         lookup = self._look_up()
         take = functools.partial(self._take, lookup)

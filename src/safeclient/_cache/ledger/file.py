@@ -34,6 +34,7 @@ from safeclient._cache.ledger.transaction import (
 )
 from safeclient._cache.reentry import holders, run_as_holder
 from safeclient._errors import CacheError, NoProgressError, raise_if_interrupt, suppress
+from safeclient._os import counter_table, job_counters
 from safeclient._os.file_locks import Descriptor, try_lock
 from safeclient._os.fork import delay_fork
 from safeclient._os.wait import polls
@@ -82,6 +83,7 @@ class LedgerFile(Descriptor):
 
     def count_hit(self, entry: Entry, tick: int, entries: int) -> None:
         idle = tick - entry.tick
+        job_counters.add(counter_table.CACHE_HITS)
         try:
             self.touch(entry, tick, time.time())
             counts = policy.is_uncorrelated(entry.state, idle, entries)

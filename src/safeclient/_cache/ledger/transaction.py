@@ -19,6 +19,7 @@ from safeclient._cache.ledger.header import BUCKET_CHARGE, TABLE_AT, Change, Hea
 from safeclient._cache.ledger.hit_counters import HitCounters
 from safeclient._cache.ledger.table import Page
 from safeclient._errors import suppress
+from safeclient._os import counter_table, job_counters
 from safeclient._os.file_locks import Descriptor, try_lock
 
 _DOWNLOAD = re.compile(r"[0-9a-f]{32}(-\d+)?\.part")
@@ -204,6 +205,7 @@ class Transaction:
         self.header.cleaned_at = when
 
     def count_miss(self, uncached: bool = False) -> None:
+        job_counters.add(counter_table.CACHE_MISSES)
         self.header.misses += 1
         self.header.uncached += uncached
 

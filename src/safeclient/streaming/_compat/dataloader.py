@@ -19,6 +19,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from torch.utils.data import Dataset, IterableDataset, dataloader, get_worker_info
 from torch.utils.data._utils import fetch
 
+from safeclient._os.after_import import after_import
 from safeclient.streaming._compat.patch import wrap
 from safeclient.streaming._compat.upstream import DatasetBase
 
@@ -65,6 +66,12 @@ def iterator_of_this_worker() -> IteratorId | None:
     for workers in _of_this_worker:
         return IteratorId(workers.loader, workers.fetchers - 1)
     return IteratorId(worker.seed - worker.id, -1)  # the dataset was made after the worker
+
+
+def iterator_about_to_start() -> IteratorId | None:
+    """In a worker that has not made its fetcher yet, as when torchdata loads a state."""
+    workers = current_workers.get() if get_worker_info() and not _of_this_worker else None
+    return IteratorId(workers.loader, 0) if workers else iterator_of_this_worker()
 
 
 def is_iterated(loader: Any) -> bool:
@@ -220,10 +227,16 @@ def _make_fetcher(
     original(fetcher, *arguments, **named)
 
 
+def _patch_torchdata(module: Any) -> None:
+    """Its iterators get the rest from torch's base class."""
+    wrap(module._StatefulMultiProcessingDataLoaderIter, "_shutdown_workers", _shutdown_workers)
+
+
 @functools.cache
 def patch_torch() -> None:
     wrap(dataloader._BaseDataLoaderIter, "__init__", _init)
     wrap(dataloader._BaseDataLoaderIter, "_reset", _reset)
     wrap(dataloader._BaseDataLoaderIter, "__next__", _next)
     wrap(dataloader._MultiProcessingDataLoaderIter, "_shutdown_workers", _shutdown_workers)
+    after_import("torchdata.stateful_dataloader.stateful_dataloader", _patch_torchdata)
     wrap(fetch._IterableDatasetFetcher, "__init__", _make_fetcher)

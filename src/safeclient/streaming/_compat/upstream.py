@@ -99,6 +99,26 @@ def defaults_of(stock_class: Any, names: Iterable[str]) -> dict[str, Any]:
     return {name: parameters[name].default for name in names}
 
 
+def showing_arguments_of(base: Any, **defaults: Any) -> Callable[[T], T]:
+    """Put the arguments that a constructor passes on to `base` into its signature.
+
+    Config tools drop whatever a signature does not name, and the names depend on the version.
+    """
+
+    def decorate(constructor: Any) -> Any:
+        signature = inspect.signature(constructor)
+        *own, rest = signature.parameters.values()
+        passed_on = [
+            each.replace(default=defaults.get(name, each.default))
+            for name, each in inspect.signature(base.__init__).parameters.items()
+            if each.kind is each.KEYWORD_ONLY and name not in signature.parameters
+        ]
+        constructor.__signature__ = signature.replace(parameters=[*own, *passed_on, rest])
+        return constructor
+
+    return decorate
+
+
 def knows_scheme(remote: str | None) -> bool:
     """Whether the constructor of a stock Stream accepts this remote."""
     with suppress(ValueError, ImportError):  # the latter for a cloud whose SDK is not installed

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from safeclient._cache.cache import store_of
 from safeclient._cache.policy import PrefetchOptions
 from safeclient._errors import raise_if_interrupt
+from safeclient._os.job_counters import waiting
 from safeclient._os.wait import polls
 from safeclient._os.window import Window
 from safeclient.streaming._compat.upstream import DatasetBase, Ids
@@ -56,6 +57,7 @@ class FilePrefetcher:
         self._refused = self._closed = False
         self._window = Window(self._fetch, _MOST_AT_ONCE)
 
+    @waiting
     def advance(self, position: int) -> None:
         """Called before the sample at `position` is read. Returns when its prefetch is over."""
         self._finish_sample()

@@ -22,6 +22,7 @@ from safeclient._errors import (
 )
 from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.s3 import local_files
+from safeclient._os.job_counters import waiting
 from safeclient._os.window import Window, fetch_in_order
 from safeclient.streaming._download import (
     Downloader,
@@ -46,11 +47,14 @@ class SampleFiles:
     downloader: Downloader
     download_retry: int
     timeout: float
+    full_urls: bool = False
 
     def __post_init__(self) -> None:
         if self.downloader.hook is None:
             self.remote = as_streaming_reads(without_file_scheme(self.remote))
         self._s3 = None
+        if self.full_urls and self.downloader == Downloader():
+            self.downloader = Downloader(safeclient.Fetcher())
         if self.downloader.uses_a_fetcher_for(self.remote):
             self._s3 = self.downloader.fetcher or safeclient.S3Fetcher()
             requests_of(self._s3).prepare_for_workers(self.remote)
@@ -62,6 +66,7 @@ class SampleFiles:
         return [self._url(path) for value in values for path in _as_list(value)]
 
     @releasing_frames
+    @waiting
     def fill(self, sample: dict[str, Any], pins: ExitStack | None, table: ShardTable) -> None:
         """Add the content columns: bytes, or paths that stay valid until `pins` is closed."""
         values = {target: self._value(sample, column) for column, target in self.columns.items()}
@@ -73,9 +78,12 @@ class SampleFiles:
 
     def locate(self, url: str) -> tuple[str, Origin]:
         """A file's name in the cache, and where it comes from."""
-        if not self._s3 and (self.downloader.hook is not None or scheme_of(url)):
+        fetcher = self._s3
+        if self.full_urls:
+            fetcher = self.downloader.fetcher if self.downloader.uses_a_fetcher_for(url) else None
+        if not fetcher and (self.downloader.hook is not None or scheme_of(url)):
             return url, HookOrigin(url, self.downloader, self.timeout)
-        origin = requests_of(self._s3 or local_files).origin(url, self.timeout)
+        origin = requests_of(fetcher or local_files).origin(url, self.timeout)
         return origin.name, origin
 
     def _read_all(self, urls: list[str]) -> list[bytes]:
@@ -133,10 +141,17 @@ class SampleFiles:
             raise NotFoundError(f"A sample's path under {shown(self.remote)} is empty")
         if not isinstance(path, str):
             raise InvalidArgumentError(f"A path column must hold text or a list, not {type(path)}")
+        if self.full_urls and scheme_of(path.strip()) not in ("", "file"):
+            return path.lstrip()
+        if not self.remote:
+            raise InvalidArgumentError(
+                f"With full_urls and no extra_remote, a path must be a store's URL: {shown(path)!r}"
+            )
         climbs = scheme_of(self.remote) in ("", "file") and ".." in path.split("/")
         if climbs or path.startswith("/") or scheme_of(path):
             raise InvalidArgumentError(
-                f"A sample's path must be relative to extra_remote and stay inside it: {path!r}"
+                f"A sample's path must be relative to extra_remote and stay inside it: "
+                f"{shown(path)!r}. For URLs of a store, pass full_urls=True."
             )
         return os.path.join(self.remote, path)
 

@@ -12,6 +12,7 @@ from safeclient.streaming._compat.dataloader import IteratorId
 from safeclient.streaming._compat.upstream import Layout
 from safeclient.streaming._node.epoch_barrier import EpochBarrier, EpochStart, EpochState
 from safeclient.streaming._node.other_nodes import CrossNodeCheck, Read
+from safeclient.streaming._node.position import Bookmark
 from safeclient.streaming._node.ranks import ALONE, Ranks
 from safeclient.streaming._node.shared_state import ByteLock, digest, path_for
 
@@ -36,6 +37,7 @@ class Coordinator:
 
     def __init__(self, ranks: Ranks, timeout: float) -> None:
         self.ranks, self.timeout = ranks, timeout
+        self.bookmark = Bookmark()
         self._rank_lock: ByteLock | None = None
         self._progress: EpochState | None = None
         self._passes: tuple[IteratorId | None, int] = None, 0
@@ -46,14 +48,14 @@ class Coordinator:
 
     def __getstate__(self) -> tuple[dict[str, Any], bool, dataloader.Workers | None]:
         progress = self._progress or self._barrier.progress()
-        travels = {"_rank_lock": None, "_progress": progress}
+        travels = {"_rank_lock": None, "_progress": progress, "bookmark": None}
         for_a_child = dataloader.is_pickled_for_a_child()
         workers = dataloader.current_workers.get() if for_a_child else None
         return vars(self) | travels, for_a_child, workers
 
     def __setstate__(self, state: tuple[dict[str, Any], bool, dataloader.Workers | None]) -> None:
         members, for_a_child, workers = state
-        vars(self).update(members)
+        vars(self).update(members, bookmark=Bookmark())
         if workers:
             dataloader.current_workers.set(workers)
             dataloader.patch_torch()

@@ -8,7 +8,8 @@ whatever becomes of their workers.
 Invariants:
 - Slots change only under the mutex, except that a slot's owner sets `read` and `finished`.
 - A slot is live while its byte is locked. Letting go of it never waits, and a kill does it too.
-- A slot's epoch never changes. All slots of one turn that are read have the same one.
+- A slot's epoch changes only by `resume`, before its first sample. All slots of one turn that are
+  read have the same one.
 - A turn that was waited for in vain is given back. One that was dropped unread is spent, unless
   another rank turns out to be reading it: then the dropper's next iterator takes it.
 """
@@ -122,6 +123,29 @@ class EpochBarrier:
     def set_next_epoch(self, epoch: int) -> None:
         with self.state.lock():
             self.state["anchor"][:] = self._next_turn(), epoch
+
+    @releasing_frames
+    def expected_start(self, iterator: IteratorId | None) -> tuple[int, int]:
+        """The epoch and offset of an iterator, or else of the next, without waiting for a rank."""
+        with self.state.lock():
+            slot = self._slot_of(iterator)
+            if slot is not None and slot["assigned"]:
+                return int(slot["epoch"]), int(slot["offset"])
+            return self._epoch_of(self._next_turn() if slot is None else int(slot["turn"]))
+
+    @releasing_frames
+    def resume(self, iterator: IteratorId | None, epoch: int) -> int:
+        """Have an iterator, or else the next, read this epoch. Returns its turn."""
+        with self.state.lock():
+            slot, slots = self._slot_of(iterator), self.state["slots"]
+            turn = self._next_turn() if slot is None else int(slot["turn"])
+            self.state["anchor"][:] = turn, epoch
+            slots["epoch"][slots["assigned"] & (slots["turn"] == turn)] = epoch
+            return turn
+
+    def _slot_of(self, iterator: IteratorId | None) -> Any:
+        index = self._find(iterator) if iterator else None
+        return None if index is None else self._own_slots()[index]
 
     @property
     def replaced_samples(self) -> int:

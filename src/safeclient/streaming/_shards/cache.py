@@ -29,6 +29,7 @@ from safeclient._errors import (
     releasing_frames,
     suppress,
 )
+from safeclient._os.job_counters import waiting
 from safeclient._os.partial_files import last_staged_write, sweep_staging
 from safeclient._os.wait import polls
 from safeclient._os.window import NoRoom
@@ -78,6 +79,7 @@ class ShardCache:
         return self.prepare(shard_id, reader)
 
     @releasing_frames
+    @waiting
     def prepare(self, shard_id: int, reader: Callable[[], T]) -> T:
         """Wait for the shard or download it, and call `reader` before it can be evicted."""
         began, losses = time.time_ns(), 0

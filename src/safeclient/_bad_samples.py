@@ -1,0 +1,86 @@
+"""What datasets do about a sample that fails: name its object, or let another take its place."""
+
+import errno
+import logging
+import numbers
+import sys
+from typing import Any
+
+from safeclient._errors import InvalidArgumentError, NotFoundError, SafeClientError, is_interrupt
+from safeclient._os import counter_table, job_counters
+from safeclient._util.text import printable
+
+_log = logging.getLogger("safeclient")
+MAX_ERROR_RATE = 0.05
+_BURSTS = 8, 100  # failures beyond the rate that are borne, in a small dataset and in a large one
+_MISSING_PLACES = {"NoSuchBucket", "ContainerNotFound", "RepoNotFound", "RevisionNotFound"}
+
+
+def add_to_message(error: Exception, remark: str) -> None:
+    """In place, so that its type stays. A class that makes its own message gets a note."""
+    remark, arguments = printable(remark), error.args
+    if len(arguments) <= 1 and all(isinstance(each, str) for each in arguments):
+        error.args = (" ".join([*arguments, f"({remark})"]),)
+        if not isinstance(error, KeyError) and remark in str(error):
+            return
+        error.args = arguments
+    if sys.version_info >= (3, 11):
+        error.add_note(remark)
+    else:
+        _log.error("%s: %s", type(error).__name__, remark)
+
+
+def name_object(error: Exception, url: str) -> None:
+    if not is_interrupt(error):
+        add_to_message(error, f"in the transform of {url}")
+
+
+def is_the_samples_fault(error: Exception) -> bool:
+    """As against an outage, a refusal, a signal, or the machine's lack of something."""
+    if is_interrupt(error):
+        return False
+    if isinstance(error, SafeClientError):
+        return isinstance(error, NotFoundError) and error.code not in _MISSING_PLACES
+    # Decoders give EINVAL for a seek in a damaged file, and FFmpeg has numbers of its own.
+    is_the_systems = isinstance(error, OSError) and error.errno in errno.errorcode.keys() - {
+        errno.EINVAL
+    }
+    kinds = MemoryError, ConnectionError, TimeoutError, PermissionError, ImportError, NameError
+    return not (is_the_systems or isinstance(error, kinds) or "OutOfMemory" in type(error).__name__)
+
+
+def replaces(on_error: Any, name: str = "on_error") -> bool:
+    if (choice := str(on_error).strip().lower()) not in ("raise", "replace"):
+        raise InvalidArgumentError(f"{name} is 'raise' or 'replace', not {on_error!r}")
+    return choice == "replace"
+
+
+class FailureLimit:
+    """Failures add up, and each good read takes `rate` off. A lost update does no harm."""
+
+    def __init__(self, rate: float, samples: int) -> None:
+        self.rate, self._excess = check_rate(rate), 0.0
+        self._burst = min(max(samples * self.rate, _BURSTS[0]), _BURSTS[1])
+
+    def note_success(self) -> None:
+        self._excess = max(self._excess - self.rate, 0)
+
+    def tolerates(self, error: Exception) -> bool:
+        """Whether another sample may stand in. If too many have failed, the error says so."""
+        if not is_the_samples_fault(error):
+            return False
+        self._excess = min(self._excess + 1 - self.rate, self._burst + 1)
+        if self._excess > self._burst:
+            why = f"not replaced: too many samples fail, and max_error_rate is {self.rate:g}"
+            add_to_message(error, why)
+        return self._excess <= self._burst
+
+
+def check_rate(rate: Any) -> float:
+    if isinstance(rate, numbers.Real) and 0 <= float(rate) <= 1:
+        return float(rate)
+    raise InvalidArgumentError(f"max_error_rate must be a share from 0 to 1, not {rate!r}")
+
+
+def count_replacement() -> None:
+    job_counters.add(counter_table.REPLACED_SAMPLES)

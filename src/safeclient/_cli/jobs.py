@@ -1,0 +1,69 @@
+"""The user's running jobs on this node, read from outside: their counters, memory and CPU."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Iterator
+
+import psutil
+
+from safeclient._errors import suppress
+from safeclient._os import counter_table
+from safeclient._os.counter_table import NO_PARENT, CounterTable, RowReading
+from safeclient._os.launch import launcher_of
+
+
+@dataclasses.dataclass(frozen=True)
+class ProcessReading:
+    job: str
+    program: str
+    family: int  # the inode of its table
+    rank: int | None
+    row: RowReading
+    time: float
+    memory: int | None  # PSS, so that the processes add up
+    cpu_seconds: float | None  # of its main thread
+
+
+def read_node() -> list[ProcessReading]:
+    """Ended processes too, whose counts stay. A job is left out until it has read something."""
+    return [reading for table in counter_table.tables_on_node() for reading in _read_table(table)]
+
+
+def _read_table(table: CounterTable) -> Iterator[ProcessReading]:
+    rows, now = table.read(), time.monotonic()
+    oldest = next((row.pid for row in rows if row.pid), None)
+    if not oldest or not any(counter_table.total(rows)):
+        return
+    job, program = launcher_of(oldest), _program(oldest)
+    ranks: dict[int, int | None] = {NO_PARENT: None}
+    for row in rows:
+        # A spawned worker has no process group, and may have its launcher's variables.
+        is_own = row.rank is not None and (row.worker is None or ranks[row.parent] is None)
+        rank = ranks[row.number] = row.rank if is_own else ranks[row.parent]
+        yield ProcessReading(job, program, table.identity[1], rank, row, now, *_usage(row.pid))
+
+
+def _usage(pid: int | None) -> tuple[int | None, float | None]:
+    with suppress(psutil.Error, OSError):
+        if pid:
+            process = psutil.Process(pid)
+            cpu = sum(t.user_time + t.system_time for t in process.threads() if t.id == pid)
+            return process.memory_full_info().pss, cpu
+    return None, None
+
+
+def _program(pid: int) -> str:
+    """The script's or module's name alone, since arguments may hold secrets."""
+    with suppress(psutil.Error, OSError):
+        process = psutil.Process(pid)
+        words = iter(process.cmdline()[1:] if "python" in process.name().lower() else ())
+        for word in words:
+            if word in ("-W", "-X"):
+                next(words, None)
+            elif word.startswith("-") and not word.startswith("--") and "c" in word[:3]:
+                break
+            elif not word.startswith("-"):
+                return os.path.basename(str(word))
+        return str(process.name())
+    return "?"

@@ -1,0 +1,61 @@
+"""What `fetcher.prefetch` has been asked for: on its way into the cache, or else into memory."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable
+
+from safeclient._cache.store import Store
+from safeclient._errors import InvalidArgumentError
+from safeclient._fetcher.requests import Requests
+from safeclient._os.fork import ProcessLocal
+from safeclient._os.read_ahead import ReadAhead
+from safeclient._os.window import NoRoom
+from safeclient._transfer import download
+
+MOST_URLS = 10_000_000
+MEMORY_BUDGET = 256 * 2**20
+_AT_ONCE = 32
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Wanted:
+    name: str  # in the cache, which is the same however the URL is spelt
+    url: str = dataclasses.field(default="", compare=False)
+
+
+class Prefetches:
+    def __init__(self, requests: Requests, store: Store | None) -> None:
+        self._requests, fetch = requests, functools.partial(_fetch, requests, store)
+        self._ahead = ProcessLocal(lambda: ReadAhead(fetch, _AT_ONCE, MEMORY_BUDGET))
+        self.are_used = False  # so that other readers pay nothing
+
+    def add(self, urls: Iterable[str]) -> None:
+        name_of, first = self._requests.cache_name, itertools.islice(urls, MOST_URLS + 1)
+        if len(wanted := [_Wanted(name_of(url), url) for url in first]) > MOST_URLS:
+            raise InvalidArgumentError(f"prefetch takes up to {MOST_URLS:,} URLs at a time")
+        self.are_used = True
+        self._ahead.get().extend(wanted)
+
+    def take(self, name: str) -> bytes | None:
+        """Wait for it. None if it is in the cache now, has failed or was not asked for."""
+        outcome = ahead.take(_Wanted(name)) if (ahead := self._ahead.peek()) else None
+        return outcome.value if outcome and isinstance(outcome.value, bytes) else None
+
+    def forget(self, name: str) -> None:
+        if ahead := self._ahead.peek():
+            ahead.forget(_Wanted(name))
+
+
+def into_cache(requests: Requests, store: Store, url: str) -> None:
+    """A job for a `ReadAhead`."""
+    origin = requests.origin(url)
+    if not store.prefetch(origin.name, origin, requests.timeout):
+        raise NoRoom
+
+
+def _fetch(requests: Requests, store: Store | None, wanted: _Wanted) -> bytes | None:
+    if store is None:
+        return download.read(requests.context_for(wanted.url))[0]
+    into_cache(requests, store, wanted.url)
+    return None

@@ -1,0 +1,73 @@
+"""What a process and all its workers have done, over all their fetchers and datasets."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+from safeclient._errors import InvalidArgumentError
+from safeclient._os.counter_table import FIRST_BUCKET, LATENCY_BOUNDS, WAIT_SECONDS
+from safeclient._os.job_counters import own_row
+from safeclient._util.arguments import wrong_type
+
+
+@dataclasses.dataclass(frozen=True)
+class JobStats:
+    """Counts for a process and its workers. Latencies are seconds to a GET's first byte."""
+
+    __module__ = "safeclient"
+
+    # In the order of a row's counts.
+    requests: int
+    bytes: int
+    retries: int
+    throttles: int
+    hedges: int
+    errors: int
+    cache_hits: int
+    cache_misses: int
+    replaced_samples: int
+    wait_seconds: float
+    latency_p50: float | None
+    latency_p90: float | None
+    latency_p99: float | None
+    _counts: tuple[float, ...] = dataclasses.field(default=(), repr=False, compare=False)
+
+    def since(self, earlier: "JobStats") -> "JobStats":
+        """What was done after an earlier reading, with the latencies of that time alone."""
+        if not isinstance(earlier, JobStats):
+            raise wrong_type("earlier", "what job_stats() gave", earlier)
+        if earlier.requests > self.requests:
+            raise InvalidArgumentError("call since() on the later reading, with the earlier one")
+        return stats_between(earlier._counts, self._counts)  # noqa: SLF001
+
+    def to_dict(self, prefix: str = "") -> dict[str, float]:
+        """Numbers alone, for a logger. The latencies are left out while there are none."""
+        public = ((name, value) for name, value in vars(self).items() if name != "_counts")
+        return {prefix + name: value for name, value in public if value is not None}
+
+
+def job_stats() -> JobStats:
+    """What this process and all its workers have done so far, those that have ended too."""
+    return stats_of(own_row.get().with_descendants())
+
+
+job_stats.__module__ = "safeclient"
+
+
+def stats_of(counts: Sequence[float]) -> JobStats:
+    latencies = (_percentile(counts[FIRST_BUCKET:], share) for share in (0.5, 0.9, 0.99))
+    values = *map(int, counts[:WAIT_SECONDS]), counts[WAIT_SECONDS], *latencies, tuple(counts)
+    return JobStats(*values)  # type: ignore[arg-type]
+
+
+def stats_between(earlier: Sequence[float], later: Sequence[float]) -> JobStats:
+    """A killed worker takes its last wait with it, so that count can fall."""
+    return stats_of([max(after - before, 0) for before, after in zip(earlier, later, strict=True)])
+
+
+def _percentile(buckets: Sequence[float], share: float) -> float | None:
+    """The middle of its bucket, which is within 10% of it."""
+    if not (wanted := share * sum(buckets)):
+        return None
+    at = next(at for at, count in enumerate(itertools.accumulate(buckets)) if count >= wanted)
+    return float(LATENCY_BOUNDS[min(at, len(LATENCY_BOUNDS) - 1)] * 2 ** (-1 / 8))

@@ -1,0 +1,155 @@
+"""A batch sampler whose batches tell their worker what it will read next."""
+
+import collections
+import itertools
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import BatchSampler
+
+from safeclient._errors import InvalidArgumentError
+from safeclient._os.read_ahead import MOST_AHEAD
+from safeclient._util.sizes import parse_size
+from safeclient.torch._data import callers
+
+_log = logging.getLogger("safeclient")
+
+
+class Batch(list[Any]):
+    """Its keys, with the batches that its worker gets next and the bytes that it may hold."""
+
+    def __init__(self, keys: Iterable[Any], coming: list[list[Any]], budget: int) -> None:
+        super().__init__(keys)
+        self.coming, self.budget = coming, budget
+
+    def __getitem__(self, at: Any) -> Any:
+        found = super().__getitem__(at)
+        if isinstance(at, slice):  # accelerate's `split_batches` cuts each batch in the same place
+            return Batch(found, [each[at] for each in self.coming], self.budget)
+        return found
+
+
+class PrefetchBatchSampler(BatchSampler):
+    """torch's `BatchSampler`, under which an `S3Dataset`'s workers fetch their next batches early.
+
+    Args:
+        ahead: The samples that each worker fetches early, rounded up to whole batches.
+        budget: The memory that each worker may fill with objects that wait for their turn.
+    """
+
+    __module__ = "safeclient.torch"
+
+    def __init__(
+        self,
+        sampler: Iterable[Any],
+        batch_size: int,
+        drop_last: bool = False,
+        *,
+        ahead: int = 64,
+        budget: int | str = "256mb",
+    ) -> None:
+        super().__init__(sampler, batch_size, drop_last)
+        if not isinstance(ahead, int) or not 0 <= ahead <= MOST_AHEAD:
+            raise InvalidArgumentError(f"ahead must be 0 to {MOST_AHEAD} samples: {ahead!r}")
+        self.ahead, self.budget = ahead, parse_size(budget, "budget")
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        return _Epoch(self)
+
+
+class _Drawn(NamedTuple):
+    keys: list[Any]
+    state: dict[str, Any]  # the sampler's, just after it gave them
+
+
+class _Epoch(Iterator[list[Any]]):
+    """The sampler runs ahead, so the state that torchdata saves is that of the last batch given."""
+
+    def __init__(self, settings: PrefetchBatchSampler) -> None:
+        self._settings, self._sampler = settings, settings.sampler
+        self._keys: Any = None
+        self._drawn: collections.deque[_Drawn] = collections.deque()
+        self._state: dict[str, Any] = {}
+        self._stride: int | None = None
+        self._given, self._has_ended = 0, False
+
+    def __next__(self) -> Batch:
+        settings = self._settings
+        if self._stride is None:
+            self._stride = _stride()
+        reach = self._stride * -(-settings.ahead // settings.batch_size)
+        self._draw(1 + reach)
+        if not self._drawn:
+            raise StopIteration
+        keys, self._state = self._drawn.popleft()
+        self._given += 1
+        own = itertools.islice(self._drawn, self._stride - 1, reach, self._stride) if reach else ()
+        return Batch(keys, [each.keys for each in own], settings.budget)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._begin()
+        return {"batches": self._given, **self._state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state = dict(state)
+        self._given, self._has_ended = self._state.pop("batches"), False
+        self._drawn.clear()
+        if "random" in state:
+            return self._replay(state["random"])
+        if "sampler" in state:
+            self._sampler.load_state_dict(state["sampler"])  # type: ignore[union-attr]
+        self._keys = iter(self._sampler)
+        if "iterator" in state:
+            self._keys.load_state_dict(state["iterator"])
+        self._draw(1)  # so that the sampler keeps nothing of this state for its next epoch
+        if not (self._given or self._drawn):  # until its first key, it tells of the epoch before
+            self._keys, self._has_ended = None, False
+
+    def _replay(self, random: torch.Tensor) -> None:
+        """A sampler with no state of its own gives the same keys from the same random state."""
+        generator = self._generator()
+        before = generator.get_state()
+        generator.set_state(random.cpu())
+        self._keys = iter(self._sampler)
+        collections.deque(itertools.islice(self._keys, self._given * self._settings.batch_size), 0)
+        self._draw(1)
+        if generator is torch.default_generator:
+            generator.set_state(before)
+
+    def _generator(self) -> torch.Generator:
+        own = getattr(self._sampler, "generator", None)
+        return own if isinstance(own, torch.Generator) else torch.default_generator
+
+    def _begin(self) -> None:
+        if self._keys is None:
+            random = self._generator().get_state()
+            self._keys = iter(self._sampler)
+            self._state = self._own_state() or {"random": random}
+
+    def _own_state(self) -> dict[str, Any]:
+        parts = {"sampler": self._sampler, "iterator": self._keys}
+        return {name: part.state_dict() for name, part in parts.items() if _is_stateful(part)}
+
+    def _draw(self, count: int) -> None:
+        self._begin()
+        size = self._settings.batch_size
+        while len(self._drawn) < count and not self._has_ended:
+            keys = list(itertools.islice(self._keys, size))
+            self._has_ended = len(keys) < size
+            if keys and not (self._has_ended and self._settings.drop_last):
+                self._drawn.append(_Drawn(keys, self._own_state() or self._state))
+
+
+def _is_stateful(part: object) -> bool:
+    return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
+
+
+def _stride() -> int:
+    """How many batches lie between two of one worker's, or 0 if that cannot be told."""
+    workers, in_order, ranks = callers.batch_consumers()
+    if workers > 1 and not in_order:
+        _log.warning("PrefetchBatchSampler cannot look ahead with in_order=False: leave that out")
+        return 0
+    return max(workers, 1) * ranks

@@ -1,0 +1,129 @@
+"""The samples under a prefix: without markers and bookkeeping, chosen by ending or by glob."""
+
+import collections
+import fnmatch
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+from safeclient._backends.base import ObjectInfo
+from safeclient._errors import InvalidArgumentError
+from safeclient._fetcher.any_store import default_for_any_store
+from safeclient._fetcher.base import requests_of
+from safeclient._fetcher.requests import Requests
+from safeclient._fetcher.s3 import S3Fetcher
+from safeclient._transfer.listing import list_in_parallel
+from safeclient._util.arguments import check_optional, wrong_type
+
+# The console's, EMR's, and what Hadoop, Spark and Databricks leave beside a job's output.
+_MARKER = re.compile(r"(?:/|_\$folder\$|/_SUCCESS|/_(?:started|committed)_\w+|/\.[^/]+\.crc)\Z")
+_UNFINISHED = re.compile(r"(?:^|/)_temporary/")
+_HIDDEN = re.compile(r"(?:^|/)(?:\.|__MACOSX/|(?i:thumbs\.db|desktop\.ini)\Z)")
+_BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
+
+
+def requests_for(fetcher: S3Fetcher) -> Requests:
+    """A mock has none."""
+    return requests_of(fetcher if issubclass(type(fetcher), S3Fetcher) else default_for_any_store())
+
+
+class Selection:
+    """Checked when it is made, and listed when it is iterated."""
+
+    def __init__(
+        self,
+        fetcher: S3Fetcher,
+        prefix: str,
+        suffix: str | Iterable[str],
+        glob: str | None,
+        in_folders: bool = False,
+    ) -> None:
+        is_one = isinstance(suffix, str) or not isinstance(suffix, Iterable)
+        endings = [suffix] if is_one else list(suffix)
+        if not all(isinstance(each, str) for each in endings):
+            raise wrong_type("suffix", "a str or a tuple of them", suffix)
+        self._fetcher, self._in_folders = fetcher, in_folders
+        self._endings = tuple(str(each).lower() for each in endings)
+        self._glob = check_optional("glob", glob, str, "a pattern, such as '**/*.jpg'") or ""
+        if "://" in self._glob or self._glob.startswith("/"):
+            raise InvalidArgumentError("glob is matched below the prefix: write it like '*/*.jpg'")
+        self.prefix, self._suffix = prefix, suffix
+        self.root = str(requests_for(fetcher).parse(prefix, as_prefix=True))
+        if (glob or in_folders) and self.root and not self.root.endswith("/"):
+            self.root += "/"
+
+    def __repr__(self) -> str:
+        """Ranks that ask for different objects must not get each other's."""
+        return repr((self._fetcher, self.root, self._endings, self._glob, self._in_folders))
+
+    def why_empty(self) -> str:
+        ending = f" that end in {self._suffix!r}" if self._suffix else ""
+        matching = f" that match {self._glob!r}" if self._glob else ""
+        where = "in folders under" if self._in_folders else "under"
+        has_pattern = not self._glob and re.search(r"[*\[]", self.root)
+        hint = ". A pattern goes in glob=" if has_pattern else ""
+        return f"there are no objects{ending}{matching} {where} {self.prefix!r}{hint}"
+
+    def __iter__(self) -> Iterator[str]:
+        matches = _matcher(self._glob) if self._glob else None
+        for info in _without_empty_parents(self._listed()):
+            url, below = info.url, info.url.removeprefix(self.root)
+            if _MARKER.search(url) or _UNFINISHED.search(below):
+                continue
+            if self._in_folders and ("/" not in below or _HIDDEN.search(below)):
+                continue
+            if url.lower().endswith(self._endings) and (not matches or matches(below.split("/"))):
+                yield url
+
+    def folder_of(self, url: str) -> str:
+        return url.removeprefix(self.root).partition("/")[0]
+
+    def _listed(self) -> Iterable[ObjectInfo]:
+        fetcher, requests = self._fetcher, requests_for(self._fetcher)
+        prefix = self.prefix
+        if self._glob or self._in_folders:
+            prefix = self.root + re.split(r"[*?\[{]", self._glob)[0]
+        if getattr(fetcher.list, "__func__", None) is S3Fetcher.list:
+            listing = list_in_parallel(requests.contexts(prefix, as_prefix=True))
+        else:
+            listing = fetcher.list(prefix)
+        backend = requests.backend_for(prefix)
+        if backend.lists_in_order(backend.parse(prefix, as_prefix=True)):
+            return listing
+        return sorted(listing, key=lambda info: info.url)  # ranks must agree on the order
+
+
+def _without_empty_parents(listing: Iterable[ObjectInfo]) -> Iterator[ObjectInfo]:
+    """Hadoop's older clients mark the folder `a/` with an empty object `a`."""
+    held: collections.deque[ObjectInfo] = collections.deque()
+    undecided: list[ObjectInfo] = []  # each one's URL begins the next one's
+    for info in listing:
+        while undecided and info.url >= (folder := undecided[-1].url + "/"):
+            if info.url.startswith(folder):
+                held.remove(undecided[-1])
+            undecided.pop()
+        held.append(info)
+        if info.size == 0 and not info.url.endswith("/"):
+            undecided.append(info)
+        while held and not (undecided and held[0] is undecided[0]):
+            yield held.popleft()
+    yield from held
+
+
+def _matcher(glob: str) -> Callable[[list[str]], bool]:
+    patterns = [each.split("/") for each in _expanded(glob)]
+    return lambda names: any(_matches(pattern, names) for pattern in patterns)
+
+
+def _expanded(glob: str) -> list[str]:
+    if not (found := _BRACES.search(glob)):
+        return [glob]
+    before, after = glob[: found.start()], glob[found.end() :]
+    return [each for one in found[1].split(",") for each in _expanded(before + one.strip() + after)]
+
+
+def _matches(pattern: list[str], names: list[str]) -> bool:
+    if not (pattern and names):
+        return not (pattern or names)
+    if pattern[0] == "**":
+        return len(pattern) == 1 or _matches(pattern[1:], names) or _matches(pattern, names[1:])
+    return fnmatch.fnmatchcase(names[0], pattern[0]) and _matches(pattern[1:], names[1:])

@@ -1,0 +1,69 @@
+"""What one thread keeps about one dataset while it reads. None of it is pickled or inherited."""
+
+import logging
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from safeclient._bad_samples import FailureLimit
+from safeclient._os.counter_table import Shared
+from safeclient._os.fork import ProcessLocal
+from safeclient._os.job_counters import is_first_time
+from safeclient.torch._data import callers
+from safeclient.torch._data.guessing import Guesser
+from safeclient.torch._data.reader import BatchReader
+
+_log = logging.getLogger("safeclient")
+_SINGLE_READS_BEFORE_A_WARNING = 16
+
+
+class ReadingState:
+    def __init__(self) -> None:
+        self.reader: BatchReader | None = None
+        self.guesser: Guesser | None = None
+        self.failures: FailureLimit | None = None
+        self.on_read: Callable[[int], None] | None = None  # set while a batch's sample is read
+        self.is_in_sample = False
+        self.replaced = self._single_reads = 0
+
+    def note_single_read(self, dataset: object, in_a_batch: bool) -> None:
+        self._single_reads = count = self._single_reads + 1
+        if count < _SINGLE_READS_BEFORE_A_WARNING or count.bit_count() != 1:
+            return
+        call = callers.loaders_call()
+        if call and len(call.keys) > 1 and is_first_time(Shared.WARNED_OF_SINGLE_READS):
+            _log.warning(
+                "A batch's objects are being fetched one at a time, which is slow, because %s",
+                _cause(dataset, call.asked, in_a_batch),
+            )
+
+
+def _cause(dataset: object, outermost: object, in_a_batch: bool) -> str:
+    if in_a_batch:
+        return (
+            f"there is no telling which of them {type(dataset).__name__}.__getitem__ will ask "
+            "for. Choose the indices in the sampler instead, and pass them on unchanged."
+        )
+    return (
+        f"{type(outermost).__name__}, or a wrapper inside it, does not pass batches on. Join "
+        "datasets with a + b or safeclient.torch.ConcatDataset, and give a wrapper of your own "
+        "this: def __getitems__(self, indices): "
+        "return [self.transform(item) for item in self.dataset.__getitems__(indices)]"
+    )
+
+
+# By `id`, since a subclass may have an `__eq__`, and then no hash.
+_states: ProcessLocal[dict[int, tuple[object, dict[int, ReadingState]]]] = ProcessLocal(dict)
+
+
+def state_of(dataset: Any) -> ReadingState:
+    states, name, thread = _states.get(), id(dataset), threading.get_ident()
+    if name not in states:
+        states.setdefault(name, (weakref.ref(dataset, lambda _: states.pop(name, None)), {}))
+    by_thread = states[name][1]
+    if thread not in by_thread:
+        for ended in by_thread.keys() - {each.ident for each in threading.enumerate()}:
+            by_thread.pop(ended, None)
+        by_thread[thread] = ReadingState()
+    return by_thread[thread]

@@ -1,0 +1,172 @@
+"""`safeclient top` and `safeclient metrics`, from outside running jobs."""
+
+import contextlib
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+
+from safeclient._cli.bottleneck import Shares, bottleneck
+from testbed import faults
+from testbed.emulators import Prometheus
+from testbed.environment import reserve_port
+from tests.processes import DEADLINE, eventually
+
+COMMAND = [sys.executable, "-m", "safeclient"]
+READER = """
+import sys, safeclient
+fetcher = safeclient.S3Fetcher()
+for line in sys.stdin:
+    print(len([fetcher.get("s3://bucket/fast") for _ in range(int(line))]), flush=True)
+"""
+
+
+@contextlib.contextmanager
+def running(*command, **settings):
+    settings = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True} | settings
+    with subprocess.Popen(command, **settings) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(psutil.Error):
+                for each in psutil.Process(process.pid).children(recursive=True):
+                    each.kill()
+            process.kill()
+
+
+@pytest.fixture
+def objects(scripted):
+    scripted.put("fast", bytes(1000)), scripted.put("slow", bytes(1000))
+    scripted.always(faults.on_key("slow", faults.delay(0.2)))
+
+
+@pytest.fixture
+def reader(objects, tmp_path):
+    script = tmp_path / '[red]"train\x1b.py'
+    script.write_text(READER)
+    with running(sys.executable, "-W", "ignore", script, "--token=secret") as process:
+
+        def read(count):
+            print(count, file=process.stdin, flush=True)
+            assert process.stdout.readline() == f"{count}\n"
+
+        process.read = read
+        yield process
+
+
+def top(*arguments):
+    return subprocess.check_output([*COMMAND, "top", *arguments], text=True, timeout=DEADLINE)
+
+
+def job_of(process, interval="0.1"):
+    jobs = json.loads(top("--json", "--interval", interval))
+    return next((job for job in jobs if job["job"] == str(process.pid)), None)
+
+
+def test_top_shows_a_job_from_its_first_read_to_its_end(reader):
+    reader.read(0)
+    assert not job_of(reader)
+    reader.read(7)
+    job, text = job_of(reader), top("--interval", "0.1")
+    assert (job["total"]["requests"], job["total"]["bytes"], job["bottleneck"]) == (7, 7000, "idle")
+    (process,) = job["processes"]
+    assert (process["pid"], process["requests"]) == (reader.pid, 0)
+    assert 10 * 2**20 < process["memory"] <= psutil.Process(reader.pid).memory_info().rss
+    assert f'Job {reader.pid} ([red]"train\\x1b.py) is reading nothing.' in text
+    assert "secret" not in text and "…" not in text
+    reader.kill(), reader.wait(DEADLINE)
+    assert not job_of(reader)
+
+
+def test_on_a_terminal_it_goes_on_until_ctrl_c(reader):
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100", "LINES": "200"}
+    with running(*COMMAND, "top", "--interval=0.1", stdout=theirs, env=environment) as process:
+        for count, words in [(3, b"So far: 3 requests"), (4, b"So far: 7 requests")]:
+            reader.read(count)
+            seen = b""
+            while words not in seen:
+                assert select.select([ours], [], [], DEADLINE)[0]
+                seen = seen[-100:] + os.read(ours, 65536)
+        process.send_signal(signal.SIGINT)
+        while process.poll() is None:
+            if select.select([ours], [], [], 0.1)[0]:
+                os.read(ours, 65536)
+        assert process.returncode == 0
+    os.close(ours), os.close(theirs)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "slow, cause", [("storage", "storage"), ("decoding", "workers"), ("training", "none")]
+)
+def test_top_tells_what_the_ranks_of_a_job_wait_for(objects, slow, cause):
+    pytest.importorskip("torch")
+    ranks = 2 if slow == "storage" else 1
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launch += ["--master-addr=127.0.0.1", f"--master-port={reserve_port()}"]
+    script = Path(__file__).with_name("watched_job.py")
+    with running(*(launch if ranks > 1 else launch[:1]), script, slow) as process:
+        assert process.stdout.read(8 * ranks).count("reading") == ranks
+        job = job_of(process, "2")
+    assert (job["bottleneck"], job["program"]) == (cause, "watched_job.py"), job
+    places = [(each["rank"], each["worker"]) for each in job["processes"]]
+    assert places == (
+        [(r, w) for r in (0, 1) for w in (None, 0, 1)] if ranks > 1 else [(None, None), (None, 0)]
+    )
+
+
+@pytest.mark.parametrize(
+    "shares, expected",
+    [
+        ([(True, 0.6, 0.1, True)], "none"),  # its batches are ready in time
+        ([(True, 0.6, 0.3, True)], "storage"),
+        ([(True, 0.1, 0.9, True)], "workers"),
+        ([(True, 0, 0, False), (True, 1, 0, False)], "storage"),  # one stall holds up all
+        ([(False, 0.2, 0.8, True)], "storage"),
+        ([(False, 0.01, 0.99, True)], "none"),
+        ([(False, 0, 1, False), (True, 0, 0, False)], "idle"),
+    ],
+)
+def test_only_a_worker_that_is_never_idle_holds_the_job_up(shares, expected):
+    assert bottleneck(Shares(*each) for each in shares) == expected
+
+
+def test_prometheus_scrapes_the_counts_from_loopback(reader, tmp_path):
+    if not Prometheus.program():
+        pytest.skip("needs Prometheus: put micromamba on PATH, and run `make emulators`")
+    reader.read(7)
+    with running(*COMMAND, "metrics", "--port", "0") as exporter:
+        url = exporter.stdout.readline().split()[1]
+        (listening,) = psutil.Process(exporter.pid).net_connections()
+        assert listening.laddr.ip == "127.0.0.1"
+        assert b"secret" not in urllib.request.urlopen(url, timeout=DEADLINE).read()
+        (server := Prometheus(tmp_path / "prometheus")).target = url.split("/")[2]
+        own = f'{{job_id="{reader.pid}"}}'
+        with server:
+            eventually(lambda: server.query(f"safeclient_requests_total{own}") == [7])
+            reader.read(5)
+            eventually(lambda: server.query(f"safeclient_received_bytes_total{own}") == [12_000])
+            assert server.query(f"safeclient_first_byte_seconds_count{own}") == [12]
+            (median,) = server.query(
+                f"histogram_quantile(0.5, safeclient_first_byte_seconds_bucket{own})"
+            )
+            assert 0 < median < 5 and server.query(f"safeclient_memory_bytes{own}")[0] > 2**20
+            eventually(lambda: server.query(f"sum(safeclient_bottleneck{own})") == [1])
+        taken = [*COMMAND, "metrics", "--port", str(listening.laddr.port)]
+        refusal = subprocess.run(taken, capture_output=True, text=True, timeout=DEADLINE)
+        assert (refusal.returncode, "cannot listen" in refusal.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("arguments", [["top", "--interval=nan"], ["metrics", "--port=70000"]])
+def test_bad_usage_is_named(arguments):
+    done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, timeout=DEADLINE)
+    assert (done.returncode, arguments[1].split("=")[0] in done.stderr) == (2, True)

@@ -1,0 +1,224 @@
+"""Joined, split, subclassed and wrapped datasets: the same items, at once, by one GET each."""
+
+# ruff: noqa: E402
+import logging
+import pickle
+import random
+import threading
+
+import pytest
+
+from tests.processes import in_child, in_threads
+from tests.torch.support import flat, gets, numbered, only_together
+
+torch = pytest.importorskip("torch")
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    Subset,
+    random_split,
+)
+
+from safeclient.torch import ConcatDataset, PrefetchBatchSampler, S3Dataset
+
+pytestmark = pytest.mark.usefixtures("fresh_warnings", "no_hedges")
+
+
+@pytest.fixture
+def pair(scripted):
+    return S3Dataset(numbered(scripted, 16), int), S3Dataset(numbered(scripted, 16, first=16), int)
+
+
+class Wrapper(Dataset):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, index):
+        return self.transform(self.dataset[index])
+
+    def transform(self, item):
+        return -item
+
+
+class Forwarding(Wrapper):
+    def __getattr__(self, name):
+        return getattr(self.dataset, name)
+
+
+class AsAdvised(Wrapper):
+    def __getitems__(self, indices):
+        return [self.transform(item) for item in self.dataset.__getitems__(indices)]
+
+
+class NegatingSubset(Subset):
+    def __init__(self, dataset, indices):  # as torch before 2.10 allows
+        self.dataset, self.indices = dataset, indices
+
+    def __getitem__(self, index):
+        return -super().__getitem__(index)
+
+
+class NegatingConcat(ConcatDataset):
+    def __getitem__(self, index):
+        return -super().__getitem__(index)
+
+
+def split(dataset):
+    return random_split(dataset, [0.75, 0.25], torch.Generator().manual_seed(0))[0]
+
+
+COMPOSITIONS = {
+    "a + b": lambda a, b: a + b,
+    "three": lambda a, b: a + Subset(b, range(8)) + Subset(b, range(8, 16)),
+    "split of a sum": lambda a, b: split(a + b),
+    "sum of splits": lambda a, b: ConcatDataset([split(a), split(split(b))]),
+    "with a list": lambda a, b: a + [100, 101] + b,  # noqa: RUF005
+    "forwarding": lambda a, b: Forwarding(a),
+    "forwarding in a split": lambda a, b: split(Forwarding(split(a))),
+    "forwarding a sum": lambda a, b: Forwarding(Forwarding(ConcatDataset([a]))),
+    "as advised": lambda a, b: AsAdvised(split(a + b)),
+    "advised in a sum": lambda a, b: ConcatDataset([AsAdvised(a)]),
+    "subclass of Subset": lambda a, b: NegatingSubset(a, range(15, 0, -1)),
+    "subclass of the sum": lambda a, b: NegatingConcat([a]),
+}
+
+
+@pytest.mark.parametrize("compose", COMPOSITIONS.values(), ids=COMPOSITIONS)
+def test_a_composition_gives_its_own_items_at_once(scripted, pair, compose, caplog):
+    dataset = compose(*pair)
+    expected = [dataset[index] for index in range(len(dataset))]
+    wanted = gets(scripted)
+    scripted.forget()
+    barrier = only_together(scripted, wanted.total())
+    assert flat(DataLoader(dataset, 64)) == expected
+    assert (gets(scripted), barrier.broken, caplog.messages) == (wanted, False, [])
+
+
+def test_a_sum_is_torchs_and_survives_a_pickle(pair):
+    joined = pair[0] + pair[1]
+    assert isinstance(joined, torch.utils.data.ConcatDataset)
+    assert b"safeclient.torch._" not in pickle.dumps(joined)
+    assert pickle.loads(pickle.dumps(joined)).__getitems__([31, -1, 0]) == [31, 31, 0]
+    with pytest.raises(IndexError):
+        joined.__getitems__([32])
+
+
+class Reversed(S3Dataset):
+    def __getitem__(self, index):
+        return super().__getitem__(len(self) - 1 - index)
+
+
+class EveryOther(S3Dataset):
+    def __len__(self):
+        return len(self.urls) // 2
+
+    def __getitem__(self, index):
+        return super().__getitem__(2 * index)
+
+
+class Scaled(S3Dataset):
+    lock = threading.Lock()
+
+    def __getitem__(self, key):
+        with self.lock:
+            index, self.scale = key
+            return super().__getitem__(index) * self.scale
+
+
+class Named(S3Dataset):
+    def __getitem__(self, key):
+        return super().__getitem__(key["at"])
+
+
+@pytest.mark.parametrize(
+    "kind, keys, expected, alone",
+    [
+        (Reversed, range(32), range(31, -1, -1), 1),
+        (EveryOther, range(16), range(0, 32, 2), 2),
+        (Scaled, [(n, n % 3) for n in range(32)], [n * (n % 3) for n in range(32)], 1),
+        (Named, [{"at": n} for n in range(32)], range(32), 1),
+    ],
+)
+def test_a_subclass_may_turn_any_key_into_an_index(scripted, kind, keys, expected, alone):
+    dataset = kind(numbered(scripted, 32), int)
+    loader = DataLoader(dataset, len(keys), sampler=keys)
+    for single in [alone, 0]:  # only at first does it have to learn how
+        scripted.forget()
+        barrier = only_together(scripted, len(keys) - single, after=single)
+        assert flat(loader) == list(expected)
+        assert (gets(scripted).total(), barrier.broken) == (len(keys), False)
+
+
+def test_a_subclass_that_passes_its_key_on_runs_once_for_each_sample(scripted):
+    calls = []
+
+    class Pairs(S3Dataset):
+        def __getitem__(self, index):
+            calls.append(index)
+            return super().__getitem__(index) * 100 + super().__getitem__(31 - index)
+
+    assert flat(DataLoader(Pairs(numbered(scripted, 32), int), 8)) == [
+        99 * n + 31 for n in range(32)
+    ]
+    assert (calls, gets(scripted).total()) == (list(range(32)), 64)
+
+
+def test_a_random_choice_keeps_its_numbers_and_is_warned_of(scripted, caplog):
+    class Chosen(S3Dataset):
+        def __getitem__(self, index):
+            return super().__getitem__(random.randrange(500) + int(torch.randint(500, ())))
+
+    dataset = Chosen(numbered(scripted, 1000), int)
+
+    def seeded(read):
+        random.seed(1), torch.manual_seed(1)
+        return read()
+
+    expected = seeded(lambda: [dataset[n] for n in range(64)])
+    scripted.forget()
+    loader = DataLoader(dataset, 16, sampler=range(64), generator=torch.Generator())
+    assert (seeded(lambda: flat(loader)), gets(scripted).total()) == (expected, 64)
+    assert ["no telling" in each for each in caplog.messages] == [True]
+
+
+def test_code_that_catches_everything_is_run_ahead_once_at_most(scripted):
+    caught = []
+
+    class Stubborn(S3Dataset):
+        def __getitem__(self, index):
+            while True:
+                try:
+                    return super().__getitem__(31 - index)
+                except BaseException:
+                    caught.append(index)
+
+    assert flat(DataLoader(Stubborn(numbered(scripted, 32), int), 8)) == list(range(31, -1, -1))
+    assert caught == [0]
+
+
+@pytest.mark.parametrize("wrap", [Wrapper, lambda a: torch.utils.data.ConcatDataset([a])])
+def test_a_wrapper_that_reads_one_at_a_time_is_told_once_for_all_workers(scripted, tmp_path, wrap):
+    dataset, log = wrap(S3Dataset(numbered(scripted, 96), int)), tmp_path / "log"
+
+    def read():
+        logging.getLogger("safeclient").addHandler(logging.FileHandler(log))
+        [dataset[n] for n in range(40)], list(DataLoader(dataset, 1))
+        assert not log.read_text()
+        return [flat(DataLoader(dataset, 8, num_workers=2)) for _ in range(2)]
+
+    assert in_child(read) == [[dataset[n] for n in range(96)]] * 2
+    (warning,) = log.read_text().splitlines()
+    assert type(dataset).__name__ in warning and "a + b" in warning and "__getitems__" in warning
+
+
+def test_threads_read_their_own_batches_of_one_dataset(scripted, pair):
+    orders = [random.Random(seed).choices(range(16), k=64) for seed in range(4)]
+    left = list(orders)
+
+    def read():
+        return flat(DataLoader(pair[0], batch_sampler=PrefetchBatchSampler(left.pop(), 4)))
+
+    assert sorted(in_threads(4, read)) == sorted(orders)
