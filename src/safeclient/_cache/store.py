@@ -76,9 +76,10 @@ class Store:
             file.count_hit(entry, tick, entries)
         return found
 
-    def get(self, name: str, origin: Origin, timeout: float) -> bytes:
+    def get(self, name: str, origin: Origin, timeout: float, has_peeked: bool = False) -> bytes:
         """The object's bytes, downloaded once for all who ask. Uncached if it cannot be kept."""
         lookup = self._lookup(name, timeout)
+        lookup.has_peeked = has_peeked
         data, is_counted = lookup.run(lambda: self._read_through(lookup, origin))
         if data is None:
             fetched = origin.read(None, lambda size: None)

@@ -327,7 +327,7 @@ class BaseFetcher:
         if (data := self._cache_store.peek(name)) is not None:
             return data
         origin = BackendOrigin(requests.context(backend, parsed))
-        return self._cache_store.get(name, origin, requests.timeout)
+        return self._cache_store.get(name, origin, requests.timeout, has_peeked=True)
 
     @waiting
     def _read_slices(self, url: str, ranges: Iterable[Slice]) -> list[bytes]:

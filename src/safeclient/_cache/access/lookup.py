@@ -29,6 +29,7 @@ T = TypeVar("T")
 Admit = Callable[[int], None]  # is told a download's size first, and may raise to refuse it
 
 _PIECE = 8 << 20
+_WRITTEN_UNDER_THE_LOCK = 128 << 10  # which takes no longer than a second transaction
 
 
 class Lookup:
@@ -40,6 +41,7 @@ class Lookup:
         self.claim: Claim | None = None
         self.pin: Descriptor | None = None
         self.size: int | None = None  # once the origin has told it
+        self.has_peeked = False  # in vain, just now
         self._fresh_since = time.time() - max_age
         self._stale: Entry | None = None
 
@@ -88,12 +90,20 @@ class Lookup:
         deadline, fruitless_waits = Deadline(self.timeout), 0
         while True:
             self.release()
-            entry = self.ledger.open(self.timeout).lockless_lookup(self.digest)[0]
+            file, has_peeked, self.has_peeked = (
+                self.ledger.open(self.timeout),
+                self.has_peeked,
+                False,
+            )
+            entry = None if has_peeked else file.lockless_lookup(self.digest)[0]
             if entry and self.is_fresh(entry):
                 return entry
             self.ledger.refuse_reentry()  # the claim's owner may be waiting for the ledger
             self.claim = claim = Claim(self.ledger.layout, self.digest)
             if claim.take():
+                if file.surely_lacks(self.digest):
+                    self._stale = None
+                    return None
                 entry = self.transact(lambda txn: txn.find(self.digest))
                 if entry and self.is_fresh(entry):
                     self.release()
@@ -176,12 +186,17 @@ class Lookup:
 
     def store(self, claim: Claim, data: bytes, version: str) -> None:
         """Like `download`, for bytes that are in memory already."""
+        crc = zlib_ng.crc32(data)
+        if len(data) <= _WRITTEN_UNDER_THE_LOCK:
+            self.transact(lambda txn: write.store(txn, claim, self.options, version, crc, data))
+            self.pin, self.claim = claim, None
+            return
         fd, rest = self._reserve(claim, len(data)), memoryview(data)
         while rest:
             written = os.pwrite(fd, rest[:_PIECE], len(data) - len(rest))
             claim.progress(written)
             rest = rest[written:]
-        self._publish(claim, version, zlib_ng.crc32(data))
+        self._publish(claim, version, crc)
 
     def confirm(self, claim: Claim) -> None:
         """Note that the origin still has the stale entry's version."""

@@ -46,12 +46,11 @@ class Pin:
         self._look_up, self._origin, self._after = look_up, origin, after
         self._file: Descriptor | None = None
 
-    @waiting
     def __enter__(self) -> Path:
         lookup = self._look_up()
         take = functools.partial(self._take, lookup)
         try:
-            return lookup.ledger.layout.translating_errors(lambda: lookup.run(take))
+            return lookup.ledger.layout.translating_errors(lambda: waiting(lookup.run)(take))
         except BaseException:
             self._close()
             raise

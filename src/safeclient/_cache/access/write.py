@@ -1,4 +1,4 @@
-"""A download's two transactions. `options` are those of a prefetch, and None for a read."""
+"""A download's two steps in the ledger. `options` are those of a prefetch, and None for a read."""
 
 import fcntl
 import time
@@ -32,13 +32,28 @@ def reserve(txn: Transaction, claim: Claim, options: PrefetchOptions | None, siz
     claim.size = size
 
 
+def store(
+    txn: Transaction,
+    claim: Claim,
+    options: PrefetchOptions | None,
+    version: str,
+    crc: int,
+    data: bytes,
+) -> None:
+    """Both steps in one transaction, with the writing between them."""
+    if len(data) != claim.size:
+        reserve(txn, claim, options, len(data))
+    syscalls.pwrite(claim.fd, data, 0)
+    publish(txn, claim, options, version, crc)
+
+
 def publish(
     txn: Transaction, claim: Claim, options: PrefetchOptions | None, version: str, crc: int
 ) -> Entry:
     """Make the file an entry. The claim's lock becomes a pin."""
     evictor = Evictor(txn, spare_prefetched=bool(options))
     download = claim.path()
-    was_stolen = not claim.is_current()  # so these bytes may be out of date
+    was_stolen = download != txn.layout.download(claim.digest)  # so its bytes may be out of date
     if not was_stolen and (replaced := txn.find(claim.digest)):
         txn.retire(replaced)
     offset = txn.free_slot(claim.digest, evictor.make_room)

@@ -77,6 +77,20 @@ class LedgerFile(Descriptor):
                 return table.lockless_lookup(self.fd, digest, buckets), tick, entries
         return None, 0, 0
 
+    def surely_lacks(self, digest: bytes) -> bool:
+        """For the holder of its claim. Only a split or a repair can hide a record from a reader."""
+        before = self.read_header()
+        if not before or before.change in (Change.SPLIT, Change.REPAIR):
+            return False
+        try:
+            buckets = table.candidate_buckets(digest, before.buckets)
+            if any(digest in table.Page(self.fd, each).raw for each in buckets):
+                return False
+        except CorruptLedgerError:
+            return False
+        after = self.read_header()
+        return bool(after and after.buckets == before.buckets and after.change != Change.REPAIR)
+
     def touch(self, entry: Entry, tick: int, used: float) -> None:
         # If the record has just moved, this makes another look recently used: no harm.
         os.pwrite(self.fd, USE.pack(used, tick), entry.offset + USE_AT)

@@ -51,6 +51,7 @@ class Transaction:
     deferred: Deferred
     is_repairing: bool = False  # nothing is journalled then: after a kill, the repair starts over
     _deleted: list[Descriptor] = field(default_factory=list)
+    _candidates: tuple[tuple[bytes, int], tuple[Page, Page]] | None = None
 
     def save(self, change: int = Change.NOTHING, at: int = 0, record: bytes = b"") -> None:
         header = self.header
@@ -65,8 +66,12 @@ class Transaction:
         return Page(self.fd, bucket)
 
     def candidate_buckets(self, digest: bytes) -> tuple[Page, Page]:
-        first, second = table.candidate_buckets(digest, self.header.buckets)
-        return self.page(first), self.page(second)
+        """Read once for several questions, until a change is journalled."""
+        key = digest, self.header.writes
+        if self._candidates is None or self._candidates[0] != key or self.is_repairing:
+            first, second = table.candidate_buckets(digest, self.header.buckets)
+            self._candidates = key, (self.page(first), self.page(second))
+        return self._candidates[1]
 
     def find(self, digest: bytes) -> Entry | None:
         return next((entry for entry in self._versions(digest) if entry.state != RETIRED), None)
@@ -76,8 +81,8 @@ class Transaction:
         return next((entry for entry in self._versions(seen.digest) if entry.same_file(seen)), None)
 
     def _versions(self, digest: bytes) -> Iterator[Entry]:
-        for bucket in set(table.candidate_buckets(digest, self.header.buckets)):
-            yield from self.page(bucket).with_digest(digest)
+        for page in {page.offset: page for page in self.candidate_buckets(digest)}.values():
+            yield from page.with_digest(digest)
 
     def free_slot(self, digest: bytes, make_room: Callable[[int], None] = lambda size: None) -> int:
         """The offset for a new record. It may add buckets, which voids offsets read before."""
@@ -136,6 +141,7 @@ class Transaction:
             self.header.prefetches_evicted += 1
         elif not self.lru:
             ghosts.add(self.fd, self.candidate_buckets(entry.digest), entry, self.header.misses)
+            self._candidates = None
         return True
 
     def _erase(self, entry: Entry) -> None:

@@ -14,6 +14,7 @@ from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._os.read_ahead import ReadAhead
 
 _MOST_AT_ONCE, _MOST_FILES_AT_ONCE = 64, 16
+_AT_ONCE_THROUGH_A_CACHE = 32  # unless a batch is larger: more would only queue for the ledger
 
 Fetched = bytes | SafeClientError | None
 
@@ -28,7 +29,7 @@ class BatchReader:
         budget = base.GET_MANY_BUDGET if budget is None else budget
         if self._ahead is None or self._ahead.budget != budget:
             self.close()
-            self._ahead = self._new_read_ahead(budget)
+            self._ahead = self._new_read_ahead(budget, len(now))
         # A sampler inside an unknown wrapper may tell of batches that go elsewhere.
         came_true = all(a == b for a, b in zip(self._promised, now, strict=False))
         self._promised = later
@@ -50,9 +51,11 @@ class BatchReader:
             self._ahead.replace([], [])
         self._ahead, self._promised = None, []
 
-    def _new_read_ahead(self, budget: int) -> ReadAhead[str]:
+    def _new_read_ahead(self, budget: int, batch_size: int) -> ReadAhead[str]:
         if not self._as_paths:
-            return ReadAhead(base.read_function_of(self.fetcher), _MOST_AT_ONCE, budget)
+            is_fewer = self.fetcher.cache and batch_size <= _AT_ONCE_THROUGH_A_CACHE
+            at_once = _AT_ONCE_THROUGH_A_CACHE if is_fewer else _MOST_AT_ONCE
+            return ReadAhead(base.read_function_of(self.fetcher), at_once, budget)
         store = base.needed_store(self.fetcher, "as_paths")
         fetch = functools.partial(into_cache, base.requests_of(self.fetcher), store)
         return ReadAhead(fetch, _MOST_FILES_AT_ONCE, budget)
