@@ -9,15 +9,11 @@ import tempfile
 import torch
 
 import safeclient
-from safeclient.torch import S3Dataset
+from safeclient.torch import PrefetchBatchSampler, S3Dataset
 
 
 def decode(data):
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
-
-
-def class_of(url):
-    return int(url.split("/")[-2])
 
 
 if __name__ == "__main__":
@@ -27,8 +23,9 @@ if __name__ == "__main__":
         for number in range(64):
             fetcher.put(f"{prefix}{number % 4}/{number}.bin", bytes([number]) * 1000)
 
-        dataset = S3Dataset.from_prefix(prefix, decode, fetcher, suffix=".bin", labels=class_of)
-        loader = torch.utils.data.DataLoader(dataset, batch_size=16, shuffle=True, num_workers=2)
+        dataset = S3Dataset.from_class_folders(prefix, decode, fetcher, suffix=".bin")
+        batches = PrefetchBatchSampler(torch.utils.data.RandomSampler(dataset), 16, False)
+        loader = torch.utils.data.DataLoader(dataset, batch_sampler=batches, num_workers=2)
         for epoch in range(2):
             count = sum(len(labels) for samples, labels in loader)
             print(f"epoch {epoch}: {count} samples, {fetcher.cache.stats().hits} hits so far")
