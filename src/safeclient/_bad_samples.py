@@ -13,6 +13,18 @@ from safeclient._util.text import printable
 _log = logging.getLogger("safeclient")
 MAX_ERROR_RATE = 0.05
 _BURSTS = 8, 100  # failures beyond the rate that are borne, in a small dataset and in a large one
+NO_SUBSTITUTE = "not replaced: no good sample was found to take its place"
+_NEVER_THE_SAMPLES = (
+    MemoryError,
+    ConnectionError,
+    TimeoutError,
+    PermissionError,
+    ImportError,
+    NameError,
+)
+# Decoders give EINVAL for a seek in a damaged file, and FFmpeg has numbers of its own.
+_OF_THE_SYSTEM = errno.errorcode.keys() - {errno.EINVAL}
+_NETWORK_LIBRARIES = ("aiohttp", "azure.", "botocore", "google.api", "http", "requests", "urllib")
 _MISSING_PLACES = {"NoSuchBucket", "ContainerNotFound", "RepoNotFound", "RevisionNotFound"}
 
 
@@ -37,16 +49,24 @@ def name_object(error: Exception, url: str) -> None:
 
 def is_the_samples_fault(error: Exception) -> bool:
     """As against an outage, a refusal, a signal, or the machine's lack of something."""
+    chain: list[BaseException] = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    return not any(map(_has_another_cause, chain))
+
+
+def _has_another_cause(error: BaseException) -> bool:
     if is_interrupt(error):
-        return False
+        return True
     if isinstance(error, SafeClientError):
-        return isinstance(error, NotFoundError) and error.code not in _MISSING_PLACES
-    # Decoders give EINVAL for a seek in a damaged file, and FFmpeg has numbers of its own.
-    is_the_systems = isinstance(error, OSError) and error.errno in errno.errorcode.keys() - {
-        errno.EINVAL
-    }
-    kinds = MemoryError, ConnectionError, TimeoutError, PermissionError, ImportError, NameError
-    return not (is_the_systems or isinstance(error, kinds) or "OutOfMemory" in type(error).__name__)
+        return not isinstance(error, NotFoundError) or error.code in _MISSING_PLACES
+    return (
+        isinstance(error, _NEVER_THE_SAMPLES)
+        or (isinstance(error, OSError) and error.errno in _OF_THE_SYSTEM)
+        or any(kind.__module__.startswith(_NETWORK_LIBRARIES) for kind in type(error).__mro__)
+        or "OutOfMemory" in type(error).__name__
+        or "can't allocate memory" in str(error)  # torch's, on the CPU
+    )
 
 
 def replaces(on_error: Any, name: str = "on_error") -> bool:

@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from safeclient._cli.bottleneck import Shares, bottleneck
+from safeclient._cli.jobs import script_in
 from testbed import faults
 from testbed.emulators import Prometheus
 from testbed.environment import reserve_port
@@ -124,20 +125,41 @@ def test_top_tells_what_the_ranks_of_a_job_wait_for(objects, slow, cause):
     )
 
 
+def training(for_loader):
+    return Shares("training", 0, 0.5, False, for_loader)
+
+
 @pytest.mark.parametrize(
-    "shares, expected",
+    "rank, expected",
     [
-        ([(True, 0.6, 0.1, True)], "none"),  # its batches are ready in time
-        ([(True, 0.6, 0.3, True)], "storage"),
-        ([(True, 0.1, 0.9, True)], "workers"),
-        ([(True, 0, 0, False), (True, 1, 0, False)], "storage"),  # one stall holds up all
-        ([(False, 0.2, 0.8, True)], "storage"),
-        ([(False, 0.01, 0.99, True)], "none"),
-        ([(False, 0, 1, False), (True, 0, 0, False)], "idle"),
+        ([training(0.01), Shares("worker", 0.9, 0.1, True)], "none"),  # its batches are in time
+        ([training(0.9), Shares("worker", 0.3, 0.1, True)], "storage"),  # idle behind a straggler
+        ([training(0.9), Shares("worker", 0.1, 0.9, True)], "workers"),
+        ([training(1), Shares("worker", 0, 0, False), Shares("worker", 1, 0, False)], "storage"),
+        ([Shares("background", 0.4, 0.1, True)], "none"),
+        ([Shares("background", 0.8, 0.1, True)], "storage"),
+        ([Shares("training", 0.2, 0.8, True)], "storage"),
+        ([Shares("training", 0.01, 0.99, True)], "none"),
+        ([training(0), Shares("worker", 0, 0, False)], "idle"),
     ],
 )
-def test_only_a_worker_that_is_never_idle_holds_the_job_up(shares, expected):
-    assert bottleneck(Shares(*each) for each in shares) == expected
+def test_a_job_is_held_up_only_if_training_waits(rank, expected):
+    assert bottleneck([rank, [training(0)]]) == expected
+
+
+@pytest.mark.parametrize(
+    "words, expected",
+    [
+        ("-u -W ignore -Xdev /a/train.py secret", "train.py"),
+        ("-umtrain --token secret", "train"),
+        ("-m a.train secret", "a.train"),
+        ("- secret", None),
+        ("-uBc secret", None),
+        ("--new secret", None),
+    ],
+)
+def test_no_argument_is_taken_for_the_programs_name(words, expected):
+    assert script_in(words.split()) == expected
 
 
 def test_prometheus_scrapes_the_counts_from_loopback(reader, tmp_path):

@@ -115,7 +115,7 @@ def test_it_works_where_libc_has_no_memfd_create(monkeypatch):
     monkeypatch.setattr(memfd, "_libc", old_libc)
     assert list(SharedList(["a"])) == ["a"]
     monkeypatch.setattr(memfd, "_SYSCALL_NUMBERS", {})
-    with pytest.raises(SafeClientError, match="SharedList needs memfd_create"):
+    with pytest.raises(SafeClientError, match="needs memfd_create"):
         SharedList(["a"])
 
 

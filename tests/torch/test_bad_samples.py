@@ -6,7 +6,9 @@ import io
 import json
 import signal
 import traceback
+import urllib.error
 
+import botocore.exceptions
 import pytest
 
 import safeclient
@@ -21,6 +23,11 @@ from torch.utils.data import (
 )
 
 from safeclient.torch import ConcatDataset, ObjectDataset, S3Dataset
+
+
+def caused_by(cause):
+    (error := RuntimeError()).__cause__ = cause
+    return error
 
 
 def formatted(error, caplog):
@@ -119,7 +126,15 @@ def test_an_outage_or_a_refusal_is_never_replaced(scripted, damaged, fault, kind
 
 @pytest.mark.parametrize(
     "error",
-    [MemoryError(), OSError(errno.EMFILE, "full"), ConnectionError(), torch.OutOfMemoryError()],
+    [
+        MemoryError(),
+        OSError(errno.EMFILE, "full"),
+        ConnectionError(),
+        urllib.error.URLError("down"),
+        botocore.exceptions.ClientError({}, "get"),
+        caused_by(PermissionError()),
+        torch.OutOfMemoryError(),
+    ],
 )
 def test_nor_is_the_machines_lack_of_something(damaged, error):
     def transform(data):
@@ -189,3 +204,30 @@ def test_paths_need_a_transform_and_a_cache_which_variables_can_give(
     set_variables({"SAFECLIENT_CACHE_DIR": str(tmp_path), "SAFECLIENT_CACHE_LIMIT": "1mb"})
     dataset = S3Dataset(damaged, str, as_paths=True, on_error="replace")
     assert all(path.startswith(str(tmp_path)) for path in dataset.__getitems__(range(10)))
+
+
+class Through(torch.utils.data.Dataset):
+    def __init__(self, dataset, length=100):
+        self.dataset, self.length = dataset, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.dataset[index]
+
+
+def test_a_split_above_a_wrapper_does_not_leak_either(damaged):
+    dataset = S3Dataset(damaged, int, on_error="replace", max_error_rate=1)
+    assert flat(DataLoader(Subset(Through(dataset), [7, 50, 1]), 3)) == [1, 1, 1]
+    with pytest.raises(safeclient.NotFoundError, match="not replaced"):  # its keys are unknown
+        Subset(Through(dataset, 60), [7, 1])[0]
+
+
+def test_a_key_that_only_the_sampler_can_make_gives_way_to_another_of_its_batch(damaged):
+    class Sized(S3Dataset):
+        def __getitem__(self, key):
+            return super().__getitem__(key[1]), key[1]
+
+    dataset = Sized(damaged, int, on_error="replace")
+    assert dataset.__getitems__([(224, 6), (224, 7), (224, 8)]) == [(6, 6), (8, 8), (8, 8)]

@@ -5,9 +5,11 @@ import logging
 import pickle
 import random
 import threading
+from unittest import mock
 
 import pytest
 
+import safeclient
 from tests.processes import in_child, in_threads
 from tests.torch.support import flat, gets, numbered, only_together
 
@@ -15,6 +17,7 @@ torch = pytest.importorskip("torch")
 from torch.utils.data import (
     DataLoader,
     Dataset,
+    StackDataset,
     Subset,
     random_split,
 )
@@ -53,6 +56,11 @@ class AsAdvised(Wrapper):
         return [self.transform(item) for item in self.dataset.__getitems__(indices)]
 
 
+class First(AsAdvised):
+    def transform(self, item):
+        return item[0]
+
+
 class NegatingSubset(Subset):
     def __init__(self, dataset, indices):  # as torch before 2.10 allows
         self.dataset, self.indices = dataset, indices
@@ -79,6 +87,8 @@ COMPOSITIONS = {
     "forwarding": lambda a, b: Forwarding(a),
     "forwarding in a split": lambda a, b: split(Forwarding(split(a))),
     "forwarding a sum": lambda a, b: Forwarding(Forwarding(ConcatDataset([a]))),
+    "forwarding inside one that batches": lambda a, b: AsAdvised(Forwarding(split(a))),
+    "forwarding in a stack": lambda a, b: First(StackDataset(Forwarding(a), range(16))),
     "as advised": lambda a, b: AsAdvised(split(a + b)),
     "advised in a sum": lambda a, b: ConcatDataset([AsAdvised(a)]),
     "subclass of Subset": lambda a, b: NegatingSubset(a, range(15, 0, -1)),
@@ -199,7 +209,7 @@ def test_code_that_catches_everything_is_run_ahead_once_at_most(scripted):
     assert caught == [0]
 
 
-@pytest.mark.parametrize("wrap", [Wrapper, lambda a: torch.utils.data.ConcatDataset([a])])
+@pytest.mark.parametrize("wrap", [Wrapper, lambda a: ConcatDataset([Wrapper(a)])])
 def test_a_wrapper_that_reads_one_at_a_time_is_told_once_for_all_workers(scripted, tmp_path, wrap):
     dataset, log = wrap(S3Dataset(numbered(scripted, 96), int)), tmp_path / "log"
 
@@ -211,7 +221,7 @@ def test_a_wrapper_that_reads_one_at_a_time_is_told_once_for_all_workers(scripte
 
     assert in_child(read) == [[dataset[n] for n in range(96)]] * 2
     (warning,) = log.read_text().splitlines()
-    assert type(dataset).__name__ in warning and "a + b" in warning and "__getitems__" in warning
+    assert type(dataset).__name__ in warning and "__getitems__" in warning
 
 
 def test_threads_read_their_own_batches_of_one_dataset(scripted, pair):
@@ -222,3 +232,57 @@ def test_threads_read_their_own_batches_of_one_dataset(scripted, pair):
         return flat(DataLoader(pair[0], batch_sampler=PrefetchBatchSampler(left.pop(), 4)))
 
     assert sorted(in_threads(4, read)) == sorted(orders)
+
+
+def test_a_wrapper_that_cannot_get_its_turn_is_refused_unless_it_does_nothing(pair):
+    class Passing(Forwarding):
+        def __getitem__(self, index):
+            return self.dataset[index]
+
+    for dataset in Forwarding(AsAdvised(pair[0])), StackDataset(Forwarding(pair[0]), pair[0]):
+        with pytest.raises(safeclient.InvalidArgumentError, match="would be passed over"):
+            list(DataLoader(dataset, 4))
+    assert flat(DataLoader(Passing(AsAdvised(pair[0])), 4)) == list(range(0, -16, -1))
+
+
+def test_torchs_own_sum_is_read_at_once_from_the_second_batch(scripted, pair, caplog):
+    first, second = Subset(pair[0], range(16)), Subset(pair[1], range(16))
+    barrier = only_together(scripted, 20, after=20)
+    assert flat(DataLoader(first + second + first, 20, drop_last=True)) == [*range(32), *range(8)]
+    assert (barrier.broken, gets(scripted).total(), caplog.messages) == (False, 40, [])
+
+
+def test_a_dataset_that_is_reached_in_two_ways_is_fetched_once_for_each(scripted):
+    whole = S3Dataset(numbered(scripted, 100), int)
+    dataset = whole + Subset(AsAdvised(whole), range(50)) + Subset(AsAdvised(whole), range(50, 100))
+    order = random.Random(0).sample(range(200), 200)
+    loader = DataLoader(dataset, batch_sampler=PrefetchBatchSampler(order, 4))
+    assert flat(loader) == [n if n < 100 else 100 - n for n in order]
+    assert gets(scripted).total() == 200
+
+
+@pytest.mark.parametrize("state", ["an iterator", "a finaliser", "a generator and a log"])
+def test_running_ahead_changes_nothing_in_the_dataset(scripted, state):
+    ended = []
+
+    class Keeping(S3Dataset):
+        def __getitem__(self, index):
+            self.log.append(self.chance.random())
+            return super().__getitem__(next(self.order) if self.order else 31 - index)
+
+    if state == "a finaliser":
+        Keeping.__del__ = lambda self: ended.append(True)
+    dataset, chance = Keeping(numbered(scripted, 32), int), random.Random(0)
+    dataset.log, dataset.chance = [], random.Random(0)
+    dataset.order = iter(range(31, -1, -1)) if state == "an iterator" else None
+    assert flat(DataLoader(dataset, 8)) == list(range(31, -1, -1))
+    assert (dataset.log, ended) == ([chance.random() for _ in range(32)], [])
+
+
+def test_a_mock_on_the_fetchers_class_is_heard(scripted):
+    listed = [mock.Mock(spec=["url"], url=f"s3://bucket/{n}") for n in range(2)]
+    with mock.patch.multiple(
+        safeclient.S3Fetcher, list=lambda *_: listed, get_many=lambda *_: [b"1", b"2"]
+    ):
+        assert flat(DataLoader(S3Dataset.from_prefix("s3://bucket/", int), 2)) == [1, 2]
+    assert not scripted.requests

@@ -2,12 +2,14 @@ import gc
 import io
 import tarfile
 import threading
+import time
 import tracemalloc
 from unittest import mock
 
 import pytest
 
 import safeclient
+from testbed import faults
 from tests.processes import DEADLINE, START_METHODS, in_child
 
 torch = pytest.importorskip("torch")
@@ -213,3 +215,12 @@ def test_a_fetcher_may_be_a_subclass_or_a_mock(scripted):
     assert Forgiving(asked, False, Counting()).__getitems__([0, 1]) == [None, b"data"]
     fake = mock.Mock(spec=safeclient.S3Fetcher, **{"get_many.return_value": [b"a", b"b"]})
     assert S3Dataset(asked, fetcher=fake).__getitems__([0, 1]) == [b"a", b"b"]
+
+
+def test_the_jobs_stats_tell_the_loops_wait_from_its_workers(scripted):
+    scripted.always(faults.delay(0.2))
+    dataset, before = S3Dataset([scripted.put("key", b"7")] * 4, int), safeclient.job_stats()
+    began = time.monotonic()
+    assert list(DataLoader(dataset, num_workers=2)) == [7] * 4
+    stats, seconds = safeclient.job_stats().since(before), time.monotonic() - began
+    assert stats.wait_seconds >= 0.8 and 0.1 < stats.loader_wait_seconds < seconds

@@ -65,6 +65,7 @@ def test_markers_are_left_out_and_empty_samples_are_not(scripted):
     kept = ["a-empty", "a.txt", "a/1", "a/b/1", "c", "c.crc", "my_SUCCESS"]
     markers = ["", "a", "a/", "a_$folder$", "a/b", "_SUCCESS", "a/_SUCCESS", "._SUCCESS.crc"]
     markers += ["a/.1.crc", "_committed_12", "_started_12", "_temporary/0/part-0"]
+    markers += ["_delta_log/0", "_metadata"]
     for key in kept + markers:
         scripted.put(f"data/{key}", b"")
     assert keys_of(S3Dataset.from_prefix("s3://bucket/data/"), "s3://bucket/data/") == kept
@@ -76,6 +77,7 @@ def test_markers_are_left_out_and_empty_samples_are_not(scripted):
         ("*.jpg", "1.jpg"),
         ("*/*.jpg", "a/2.jpg b/4.jpg"),
         ("**/*.jpg", "1.jpg a/2.jpg a/x/3.jpg b/4.jpg"),
+        ("**.png", "b/5.png"),
         ("a/**", "a/2.jpg a/x/3.jpg"),
         ("[!a]/?.{jpg, png}", "b/4.jpg b/5.png"),
     ],
@@ -110,6 +112,9 @@ MANIFESTS = {
     "typed.csv": '\n key , label \n "a,1.jpg", 3 \n\n./é.jpg , 0',
     "pandas.csv": ',image_path,label\n0,"a,1.jpg",3\n1,é.jpg,0\n',
     "old-mac.tsv": "path\tclass\ra,1.jpg\t3\ré.jpg\t0\r",
+    "sep.csv": "sep=;\r\nimage.path;label;other\r\n../d/a,1.jpg;3;"
+    + "x" * 200_000
+    + "\r\n.\\é.jpg;0;\r\n",
     "lines.jsonl": "\ufeff" + LINES,
     "spark.json.gz": gzip.compress(LINES.encode()),
     "table.parquet": parquet(size=[1, 2], label=[3, 0], uri=["a,1.jpg", "é.jpg"]),
@@ -130,6 +135,9 @@ def test_a_manifest_is_read_as_people_save_it(scripted, tmp_path, name):
     "text, arguments, labels",
     [
         ("a.jpg\nb.jpg\n", {}, None),
+        ("a.jpg 3\nb.jpg 0\n", {}, [3, 0]),
+        ("url,y\na.jpg,TRUE\nb.jpg,false\n", {"url_column": 0, "label_column": 1}, [True, False]),
+        ("url,label\na.jpg,1.10\nb.jpg,1.1\n", {"classes": True}, [1, 0]),
         ("a.jpg,1\nb.jpg,2.5\n", {"url_column": 0, "label_column": 1}, [1.0, 2.5]),
         ("url,label\na.jpg,007\nb.jpg,12\n", {}, ["007", "12"]),
         ("url,label\na.jpg,1\nb.jpg,2\n", {"label_column": False}, None),
@@ -163,6 +171,10 @@ def test_columns_and_labels_of_a_manifest_beside_its_files(tmp_path, text, argum
         ("m.csv", b'url,label\n"a,1\nb,2\n', "cannot be read"),
         ("m.csv", "url\né\n".encode("utf-16"), "not UTF-8"),
         ("m.csv", b"url\nhttps://host/a?Signature=secret\n", r"line 2: 'https://host/a\?\.\.\.'"),
+        ("m.csv", b"url,label\na,1\nb,NaN\n", "'NaN' among its numeric labels"),
+        ("m.csv", b"https://host/a?x=1;y&sig=secret\n", r"columns \['https://host/a\?\.\.\.'\]"),
+        ("m.jsonl", b'{"url": ["https://host/a?sig=secret"]}', "a list is no URL"),
+        ("m.jsonl", b'{"url": "a"}\n{"url": "b", "label": 1}', "line 2 has a label"),
         ("m.csv.gz", b"url\na\n", "cannot be read"),
         ("m.jsonl", b'{"url": "a"}\n{"url": \n', "line 2: JSON Lines"),
         ("m.jsonl", b'{"url": "a"}\n{"other": 1}\n', "line 2: it has no URL"),

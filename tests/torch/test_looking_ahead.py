@@ -29,6 +29,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader import sampler as stateful
 
 from safeclient.torch import PrefetchBatchSampler, S3Dataset
+from safeclient.torch._data.reading_state import state_of
 
 pytestmark = [pytest.mark.usefixtures("no_hedges"), pytest.mark.filterwarnings("ignore")]
 
@@ -127,6 +128,45 @@ def test_batches_that_go_elsewhere_are_not_fetched_for_long(scripted, caplog):
     scripted.forget()
     assert sorted(flat(looking_ahead(dataset, workers=2, in_order=False))) == list(range(400))
     assert (gets(scripted).total(), "in_order=False" in caplog.text) == (400, True)
+
+
+class GivesItsLiveState:
+    def __init__(self, dataset):
+        self.state, self.count = {"at": 0}, len(dataset)
+
+    def __iter__(self):
+        while self.state["at"] < self.count:
+            self.state["at"] += 1
+            yield self.state["at"] - 1
+        self.state["at"] = 0
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def test_a_live_state_and_torchdatas_own_resume_too(scripted):
+    dataset = S3Dataset(numbered(scripted, 50), int)
+    plain = StatefulDataLoader(dataset, 2, sampler=GivesItsLiveState(dataset))
+    ours = [
+        looking_ahead(dataset, GivesItsLiveState(dataset), kind=StatefulDataLoader) for _ in "ab"
+    ]
+    for first in plain, ours[0]:
+        head = flat(itertools.islice(first, 3))
+        ours[1].load_state_dict(saved(first))
+        assert head + flat(ours[1]) == list(range(50))
+
+
+def test_an_epoch_that_is_dropped_leaves_nothing_behind(scripted):
+    dataset = S3Dataset(numbered(scripted, 50), int)
+    next(batches := iter(looking_ahead(dataset)))
+    eventually(lambda: len(gets(scripted)) == 50)
+    scripted.put("data/9", b"-9")
+    assert (dataset[9], len(state_of(dataset).readers)) == (-9, 1)
+    del batches
+    assert not state_of(dataset).readers
 
 
 SAMPLERS = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from safeclient._cli.bottleneck import Bottleneck, Shares, bottleneck
 from safeclient._cli.jobs import ProcessReading
-from safeclient._os.counter_table import COUNTS
+from safeclient._os.counter_table import COUNTS, LOADER_WAIT_SECONDS
 from safeclient._request.job_stats import JobStats, stats_between, stats_of
 
 
@@ -20,6 +20,12 @@ class ProcessActivity:
     @property
     def wait_share(self) -> float:
         return min(self.stats.wait_seconds / self.seconds, 1)
+
+    def shares(self) -> Shares:
+        is_timed = self.latest.row.counts[LOADER_WAIT_SECONDS]
+        for_loader = self.stats.loader_wait_seconds / self.seconds if is_timed else None
+        has_read = bool(self.stats.requests or self.stats.cache_hits)
+        return Shares(self.latest.role, self.wait_share, self.cpu_share, has_read, for_loader)
 
     def to_dict(self) -> dict[str, Any]:
         row = self.latest.row
@@ -38,15 +44,8 @@ class JobActivity:
 
     @property
     def bottleneck(self) -> Bottleneck:
-        return bottleneck(
-            Shares(
-                each.latest.row.worker is not None,
-                each.wait_share,
-                each.cpu_share,
-                bool(each.stats.requests or each.stats.cache_hits),
-            )
-            for each in self.processes
-        )
+        ranks = itertools.groupby(self.processes, lambda each: each.latest.rank)
+        return bottleneck([each.shares() for each in rank] for _, rank in ranks)
 
     def to_dict(self) -> dict[str, Any]:
         return {

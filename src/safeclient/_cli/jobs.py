@@ -2,8 +2,10 @@
 
 import dataclasses
 import os
+import re
 import time
 from collections.abc import Iterator
+from typing import Any, Literal
 
 import psutil
 
@@ -19,6 +21,7 @@ class ProcessReading:
     program: str
     family: int  # the inode of its table
     rank: int | None
+    role: Literal["training", "worker", "background"]
     row: RowReading
     time: float
     memory: int | None  # PSS, so that the processes add up
@@ -33,7 +36,7 @@ def read_node() -> list[ProcessReading]:
 def _read_table(table: CounterTable) -> Iterator[ProcessReading]:
     rows, now = table.read(), time.monotonic()
     oldest = next((row.pid for row in rows if row.pid), None)
-    if not oldest or not any(counter_table.total(rows)):
+    if not oldest or not any(counter_table.total(rows)[: counter_table.LOADER_WAIT_SECONDS]):
         return
     job, program = launcher_of(oldest), _program(oldest)
     ranks: dict[int, int | None] = {NO_PARENT: None}
@@ -41,7 +44,13 @@ def _read_table(table: CounterTable) -> Iterator[ProcessReading]:
         # A spawned worker has no process group, and may have its launcher's variables.
         is_own = row.rank is not None and (row.worker is None or ranks[row.parent] is None)
         rank = ranks[row.number] = row.rank if is_own else ranks[row.parent]
-        yield ProcessReading(job, program, table.identity[1], rank, row, now, *_usage(row.pid))
+        is_helper = row.reads_in_a_thread or (row.parent != NO_PARENT and rank == ranks[row.parent])
+        role: Any = (
+            "worker" if row.worker is not None else "background" if is_helper else "training"
+        )
+        yield ProcessReading(
+            job, program, table.identity[1], rank, role, row, now, *_usage(row.pid)
+        )
 
 
 def _usage(pid: int | None) -> tuple[int | None, float | None]:
@@ -54,16 +63,22 @@ def _usage(pid: int | None) -> tuple[int | None, float | None]:
 
 
 def _program(pid: int) -> str:
-    """The script's or module's name alone, since arguments may hold secrets."""
     with suppress(psutil.Error, OSError):
         process = psutil.Process(pid)
-        words = iter(process.cmdline()[1:] if "python" in process.name().lower() else ())
-        for word in words:
-            if word in ("-W", "-X"):
-                next(words, None)
-            elif word.startswith("-") and not word.startswith("--") and "c" in word[:3]:
-                break
-            elif not word.startswith("-"):
-                return os.path.basename(str(word))
-        return str(process.name())
+        name = str(process.name())
+        return script_in(process.cmdline()[1:]) or name if "python" in name.lower() else name
     return "?"
+
+
+def script_in(arguments: list[str]) -> str | None:
+    """Of Python's arguments, the script's or module's name alone: the rest may hold secrets."""
+    words = iter(arguments)
+    for word in words:
+        if not word.startswith("-"):
+            return os.path.basename(word)
+        if not (option := re.fullmatch(r"-(?=.)[bBdEiIOPqsSuvx]*(?:([mWX])(.*))?", word)):
+            break  # code, standard input, or an option that we do not know
+        value = option[1] and (option[2] or next(words, None))
+        if option[1] == "m":
+            return value
+    return None

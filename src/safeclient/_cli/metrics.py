@@ -35,6 +35,7 @@ _COUNTERS = {
     "cache_misses": (fields.CACHE_MISSES, "Reads that a cache had to download for"),
     "replaced_samples": (fields.REPLACED_SAMPLES, "Bad samples that another stood in for"),
     "wait_seconds": (fields.WAIT_SECONDS, "Time that callers waited for data"),
+    "loader_wait_seconds": (fields.LOADER_WAIT_SECONDS, "Time spent waiting for a batch"),
 }
 _LABELS = "job_id", "program", "rank", "process"  # Prometheus has a `job` of its own
 _BUCKETS_MERGED = 4  # each bound is twice the last
@@ -74,10 +75,19 @@ class _NodeCollector(Collector):
         self._lock = threading.Lock()
         self._earlier, self._earlier_at = read_node(), time.monotonic()
         self._jobs: list[JobActivity] = []
+        self._highest: dict[tuple[int, int], list[float]] = {}
+
+    def _never_falling(self, readings: list[ProcessReading]) -> list[ProcessReading]:
+        """A killed worker takes its last wait with it, which Prometheus would take for a reset."""
+        for each in readings:
+            before = self._highest.get((each.family, each.row.number), each.row.counts)
+            each.row.counts[:] = list(map(max, before, each.row.counts))
+        self._highest = {(each.family, each.row.number): each.row.counts for each in readings}
+        return readings
 
     def collect(self) -> Iterator[Metric]:
         with self._lock:
-            readings = read_node()
+            readings = self._never_falling(read_node())
             if (seconds := time.monotonic() - self._earlier_at) >= _SHORTEST_INTERVAL:
                 self._jobs = activity(self._earlier, readings, seconds)
                 self._earlier, self._earlier_at = readings, time.monotonic()

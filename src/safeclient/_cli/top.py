@@ -99,5 +99,5 @@ def _cells(process: ProcessActivity) -> list[str]:
         f"{stats.latency_p99 * 1000:,.0f}" if stats.latency_p99 else "",
         f"{stats.cache_hits / reads:.0%}" if reads else "",
         f"{stats.retries:,}",
-        f"{process.wait_share:.0%}",
+        f"{max(process.wait_share, min(process.shares().waiting_for_loader or 0, 1)):.0%}",
     ]

@@ -77,6 +77,12 @@ def read_function_of(fetcher: "BaseFetcher") -> Callable[[str], bytes]:
     return fetcher._read  # noqa: SLF001
 
 
+def has_stock_method(fetcher: object, name: str) -> bool:
+    """Whether we may go round it: it is no subclass's, wrapper's or mock's."""
+    is_ours = issubclass(type(fetcher), BaseFetcher)
+    return is_ours and getattr(getattr(fetcher, name), "__func__", None) is vars(BaseFetcher)[name]
+
+
 def needed_store(fetcher: "BaseFetcher", user: str) -> Store:
     if fetcher.cache is None:
         raise InvalidArgumentError(

@@ -10,8 +10,10 @@ Invariants:
 """
 
 import enum
+import fcntl
 import mmap
 import os
+import resource
 import time
 import weakref
 from collections.abc import Iterator
@@ -26,12 +28,13 @@ NO_PARENT = -1
 _LABEL = "safeclient-counters-1"  # another layout needs another number
 
 REQUESTS, BYTES, RETRIES, THROTTLES, HEDGES, ERRORS = range(6)
-CACHE_HITS, CACHE_MISSES, REPLACED_SAMPLES, WAIT_SECONDS, LATENCY_SECONDS = range(6, 11)
-FIRST_BUCKET = 11
+CACHE_HITS, CACHE_MISSES, REPLACED_SAMPLES = range(6, 9)
+WAIT_SECONDS, LOADER_WAIT_SECONDS, LATENCY_SECONDS, FIRST_BUCKET = range(9, 13)
 LATENCY_BOUNDS = [2 ** (quarters / 4) for quarters in range(-14 * 4, 7 * 4 + 1)]  # to 128 s
 COUNTS = FIRST_BUCKET + len(LATENCY_BOUNDS) + 1
-# During a wait, the clock less this is `WAIT_SECONDS` so far. The other two are 0 if unknown.
-WAIT_ORIGIN, RANK_PLUS_ONE, WORKER_PLUS_ONE = range(COUNTS, COUNTS + 3)
+# During a wait, the clock less its origin is its count so far. Otherwise the origin is 0.
+ORIGINS = {WAIT_SECONDS: COUNTS, LOADER_WAIT_SECONDS: COUNTS + 1}
+RANK_PLUS_ONE, WORKER_PLUS_ONE, READS_IN_A_THREAD = range(COUNTS + 2, COUNTS + 5)
 ROW_WORDS = 128
 
 
@@ -56,6 +59,7 @@ class RowReading(NamedTuple):
     pid: int | None  # None once it has ended, and 0 if it is outside this PID namespace
     rank: int | None
     worker: int | None
+    reads_in_a_thread: bool
     counts: list[float]
 
 
@@ -71,13 +75,15 @@ class CounterTable:
 
     @classmethod
     def create(cls) -> "CounterTable":
+        if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < _SIZE:
+            raise OSError("files may not be so large")  # trying would raise SIGXFSZ
         fd = memfd.create(_LABEL)
         try:
             os.ftruncate(fd, _SIZE)
-        except BaseException:
+            # Above 2, or output to a closed stdout would be written into it.
+            return cls(fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3))
+        finally:
             os.close(fd)
-            raise
-        return cls(fd)
 
     def check_open(self) -> None:
         """Code that makes a daemon closes every descriptor, and the number is then used again."""
@@ -93,7 +99,8 @@ class CounterTable:
             )
             if is_held and self._parents[number] in fitting:  # another may have come and gone
                 self._parents[number] = parent + 2
-                self.row(number)[WAIT_ORIGIN] = 0
+                for word in range(COUNTS, ROW_WORDS):
+                    self.row(number)[word] = 0
                 return number
         raise OSError(f"more than {MOST_PROCESSES} processes are counting")
 
@@ -113,13 +120,15 @@ class CounterTable:
         return [self._read_row(number) for number in numbers if number != NO_PARENT]
 
     def _read_row(self, number: int) -> RowReading:
-        now, row = time.monotonic(), self.row(number)
-        origin, words = row[WAIT_ORIGIN], row.tolist()
+        now, words = time.monotonic(), self.row(number).tolist()
         counts: list[float] = list(words[:COUNTS])
-        if (pid := holder_of_byte(self.fd, number)) is not None and origin:
-            counts[WAIT_SECONDS] = max(counts[WAIT_SECONDS], now - origin)
+        pid = holder_of_byte(self.fd, number)
+        for field, origin in ORIGINS.items():
+            if pid is not None and words[origin]:
+                counts[field] = max(counts[field], now - words[origin])
         rank, worker = (int(word) - 1 if word else None for word in words[RANK_PLUS_ONE:][:2])
-        return RowReading(number, int(self._parents[number]) - 2, pid, rank, worker, counts)
+        parent = int(self._parents[number]) - 2
+        return RowReading(number, parent, pid, rank, worker, bool(words[READS_IN_A_THREAD]), counts)
 
 
 def tables_on_node() -> Iterator[CounterTable]:

@@ -11,6 +11,7 @@ import multiprocessing.context
 import multiprocessing.reduction
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -20,8 +21,8 @@ from safeclient._os import counter_table, launch, wait
 from safeclient._os.counter_table import (
     COUNTS,
     NO_PARENT,
+    ORIGINS,
     ROW_WORDS,
-    WAIT_ORIGIN,
     WAIT_SECONDS,
     CounterTable,
     Shared,
@@ -41,7 +42,8 @@ class Row:
     def __init__(self) -> None:
         self.words, self.shared = (memoryview(bytearray(8 * ROW_WORDS)).cast("d") for _ in range(2))
         self.place: _Place | None = None
-        self.waiters, self.waiting_since, self.next_labels = 0, 0.0, 0.0
+        self.waiters, self.waiting_since = dict.fromkeys(ORIGINS, 0), dict.fromkeys(ORIGINS, 0.0)
+        self.next_labels = 0.0
         self._inherited = [0.0] * COUNTS
         self.join_parent()
 
@@ -65,9 +67,10 @@ class Row:
 
     def write_labels(self) -> None:
         """Again and again, since a process may learn its rank at any time."""
-        self.next_labels = time.monotonic() + _SECONDS_BETWEEN_LABELS
         rank, worker = launch.rank_label(os.environ), None
-        with suppress(AttributeError, KeyError, ValueError):  # no torch, no group or no worker
+        with suppress(
+            AttributeError, KeyError, ValueError, RuntimeError
+        ):  # no torch, group or worker
             rank = group.rank if (group := launch.process_group()) else rank
             worker = sys.modules["torch.utils.data"].get_worker_info().id
         self.words[counter_table.RANK_PLUS_ONE] = 0 if rank is None else rank + 1
@@ -92,33 +95,37 @@ def is_first_time(flag: Shared) -> bool:
     return not before
 
 
-def waiting(function: Callable[P, T]) -> Callable[P, T]:
+def waiting(function: Callable[P, T], field: int = WAIT_SECONDS) -> Callable[P, T]:
     """Count its time as spent waiting for data, unless it runs in the background.
 
     Threads that wait at the same time count once, and so do calls inside each other.
     """
+    origin = ORIGINS[field]
 
     @functools.wraps(function)
     def wrapper(*arguments: P.args, **named: P.kwargs) -> T:
         if wait.current.scope:
             return function(*arguments, **named)
         row, began = own_row.get(), time.monotonic()
+        words, waiters = row.words, row.waiters
         if began > row.next_labels:
+            row.next_labels = began + _SECONDS_BETWEEN_LABELS
             row.write_labels()
-        words = row.words
-        if not row.waiters:
-            row.waiting_since, words[WAIT_ORIGIN] = began, began - words[WAIT_SECONDS]
-        row.waiters += 1
+            is_main = threading.get_ident() == threading.main_thread().ident
+            words[counter_table.READS_IN_A_THREAD] = not is_main
+        if not waiters[field]:
+            row.waiting_since[field], words[origin] = began, began - words[field]
+        waiters[field] += 1
         try:
             return function(*arguments, **named)
         finally:
-            row.waiters -= 1
-            if not row.waiters:
-                since = row.waiting_since  # before a call lets another thread begin a wait
+            waiters[field] -= 1
+            if not waiters[field]:
+                since = row.waiting_since[field]  # before a call lets another thread begin a wait
                 seconds = time.monotonic() - since
-                words[WAIT_SECONDS] += seconds
-                if not row.waiters:
-                    words[WAIT_ORIGIN] = 0
+                words[field] += seconds
+                if not waiters[field]:
+                    words[origin] = 0
 
     return wrapper
 
@@ -127,7 +134,7 @@ class _ForSpawnedChildren:
     """multiprocessing pickles it for each process that it starts without a fork."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if multiprocessing.context.get_spawning_popen() and (place := _labelled_row().place):
+        if multiprocessing.context.get_spawning_popen() and (place := _row_for_a_child().place):
             with suppress(OSError):
                 place[0].check_open()
                 return _join, (multiprocessing.reduction.DupFd(place[0].fd), place[1])
@@ -144,12 +151,23 @@ def _join(passed: Any, parent: int) -> _ForSpawnedChildren:
     return _ForSpawnedChildren()
 
 
-def _labelled_row() -> Row:
+def _time_loaders() -> None:
+    """Only this tells whether training waits: workers also wait when their batches are early."""
+    if "safeclient._request.metrics" in sys.modules:  # and not in a program that only imports us
+        with suppress(KeyError, AttributeError):
+            iterator = sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter  # noqa: SLF001
+            if not hasattr(iterator.__next__, "is_timed"):
+                iterator.__next__ = waiting(iterator.__next__, counter_table.LOADER_WAIT_SECONDS)
+                iterator.__next__.is_timed = True
+
+
+def _row_for_a_child() -> Row:
+    _time_loaders()
     (row := own_row.get()).write_labels()
     return row
 
 
 def pass_on_to_children() -> None:
     """Workers may be the first to read, so this cannot wait until something is counted."""
-    os.register_at_fork(before=_labelled_row)
+    os.register_at_fork(before=_row_for_a_child)
     multiprocessing.current_process()._config["safeclient counters"] = _ForSpawnedChildren()  # type: ignore[attr-defined]  # noqa: SLF001

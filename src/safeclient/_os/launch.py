@@ -191,9 +191,9 @@ def current_scope() -> LaunchScope:
 def launcher_of(pid: int) -> str:
     """A name that a job's ranks on this node share, and that its user will recognise."""
     environment = _environment(pid) or {}
-    if not placement(environment):
+    if not (place := placement(environment)):
         return str(pid)
-    if job := environment.get("SLURM_JOB_ID"):
+    if place.launcher == "slurm" and (job := environment.get("SLURM_JOB_ID")):
         return f"slurm-{job}.{environment.get('SLURM_STEP_ID', 'batch')}"
     if (launcher := _climb(pid, environment)[0]) != "hidden":
         return launcher.partition(" ")[0]

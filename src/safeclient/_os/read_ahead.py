@@ -133,7 +133,7 @@ class ReadAhead(Generic[K]):
             return None
         place = window.keys.index(key) if is_started else len(window)
         self._passes = self._passes + 1 if place else 0
-        if self._passes > _PASSES_BEFORE_GIVING_UP:
+        if self._passes > _PASSES_BEFORE_GIVING_UP and (backlog or self._jobs.lacked_room):
             window.discard(place)
             place = self._passes = 0
             while not is_started and next(iter(backlog)) != key:

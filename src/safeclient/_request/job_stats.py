@@ -27,6 +27,7 @@ class JobStats:
     cache_misses: int
     replaced_samples: int
     wait_seconds: float
+    loader_wait_seconds: float
     latency_p50: float | None
     latency_p90: float | None
     latency_p99: float | None
@@ -56,7 +57,7 @@ job_stats.__module__ = "safeclient"
 
 def stats_of(counts: Sequence[float]) -> JobStats:
     latencies = (_percentile(counts[FIRST_BUCKET:], share) for share in (0.5, 0.9, 0.99))
-    values = *map(int, counts[:WAIT_SECONDS]), counts[WAIT_SECONDS], *latencies, tuple(counts)
+    values = *map(int, counts[:WAIT_SECONDS]), *counts[WAIT_SECONDS:][:2], *latencies, tuple(counts)
     return JobStats(*values)  # type: ignore[arg-type]
 
 

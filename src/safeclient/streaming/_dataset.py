@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -32,6 +33,11 @@ from safeclient.streaming._shards.prefetch import ShardPrefetcher
 from safeclient.streaming._shards.table import ShardTable
 from safeclient.streaming._stream import Stream, adopt_stream
 
+_log = logging.getLogger("safeclient.streaming")
+_NO_STATE = (
+    "StatefulDataLoader will resume %s in the order of its first epoch, and so lose samples. Give "
+    "it a state_dict() and a load_state_dict(state) that call the streaming dataset's."
+)
 # A rank may be busy with a checkpoint; torch.distributed allows it half an hour by default.
 _EPOCH_TIMEOUT = 2 * 3600.0
 # As in streaming, the node's first rank decides these for the others.
@@ -276,13 +282,11 @@ class StreamingDataset(upstream.DatasetBase):
         return Order(settings, int(self.length), replicated)
 
     def _split_settings(self) -> dict[str, Any]:
-        return {
-            "ranks": self._shares_in_force(),
-            "num_workers": self._detect_workers(),
-            "batch_size": self.batch_size,
-            "epoch_size": int(self.epoch_size),
-            "shuffle_seed": int(self.shuffle_seed) if self.shuffle else None,
-        }
+        settings = self._with_defaults([*_ORDER, "sampling_method", "sampling_granularity"])
+        settings |= {"ranks": self._shares_in_force(), "num_workers": self._detect_workers()}
+        settings["ranks_per_node"] = self._layout_in_force().per_node
+        settings["samples_per_stream"] = [stream.choose for stream in self.streams]
+        return dict(json.loads(json.dumps(settings, default=int)))
 
     def _settle(self) -> None:
         self._notice_subclass()
@@ -315,6 +319,10 @@ class StreamingDataset(upstream.DatasetBase):
             self._settle()
             coordinator = self._coordinator
             coordinator.bookmark.note_new_iterator(coordinator.barrier, bool(loader.num_workers))
+            if hasattr(loader, "snapshot_every_n_steps") and not hasattr(
+                loader.dataset, "state_dict"
+            ):
+                _log.warning(_NO_STATE, type(loader.dataset).__name__)
             if self._is_split():
                 shares = self._shares_in_force()
                 accelerate.refuse_second_split(wrappers, shares, bool(loader.num_workers))

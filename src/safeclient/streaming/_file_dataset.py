@@ -133,7 +133,7 @@ class StreamingFileDataset(StreamingDataset):
     def get_item(self, sample_id: int, retry: int = 7) -> Any:
         """Return a sample with the content of its files, through `transform` if there is one."""
         first_error, failures = None, self._failure_limit()
-        for candidate in self._sample_and_substitutes(sample_id):
+        for attempt, candidate in enumerate(self._sample_and_substitutes(sample_id)):
             sample, is_filled = super().get_item(candidate), False
             try:
                 with contextlib.ExitStack() as pins:
@@ -148,6 +148,9 @@ class StreamingFileDataset(StreamingDataset):
                 is_missing = isinstance(error, NotFoundError) and not is_filled
                 is_replaced = is_missing and self._replaces_missing
                 if not (is_replaced or (failures and failures.tolerates(error))):
+                    raise
+                if attempt == _SUBSTITUTES and not is_missing:
+                    bad_samples.add_to_message(error, bad_samples.NO_SUBSTITUTE)
                     raise
                 first_error = first_error or printable(str(error))
                 continue

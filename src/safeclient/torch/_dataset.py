@@ -1,6 +1,7 @@
 """A map-style dataset with one object for each sample."""
 
 import copy
+import inspect
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,10 +20,10 @@ from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._shared_list.shared_list import SharedList
 from safeclient._util.arguments import check_flag, check_optional, wrong_type
 from safeclient.torch._data.classes import Classes, check_classes
-from safeclient.torch._data.composition import Source
+from safeclient.torch._data.composition import Source, note_read_outside_a_batch
 from safeclient.torch._data.guessing import stop_if_dry_run
 from safeclient.torch._data.listing import Selection, requests_for
-from safeclient.torch._data.manifest import Column, Manifest, type_of_text
+from safeclient.torch._data.manifest import Column, Manifest
 from safeclient.torch._data.reader import BatchReader, reader_for
 from safeclient.torch._data.reading_state import state_of
 from safeclient.torch._data.replacing import replacing
@@ -90,6 +91,10 @@ class S3Dataset(Source):
         )
         self.transform, self._as_paths = transform, bool(as_paths)
         self._max_error_rate = float(max_error_rate) if replaces(on_error) else None
+        if replaces(on_error) and not hasattr(type(self).__getitem__, "replaces"):
+            raise InvalidArgumentError(
+                "on_error='replace' needs a __getitem__ that is a plain method"
+            )
         if isinstance(urls, set | frozenset):
             urls = sorted(urls)  # ranks must agree on the order
         self.urls: SharedList[str] = (
@@ -104,7 +109,8 @@ class S3Dataset(Source):
 
     def __init_subclass__(cls, **named: Any) -> None:
         super().__init_subclass__(**named)
-        if not hasattr(cls.__getitem__, "replaces"):
+        method = inspect.getattr_static(cls, "__getitem__")
+        if inspect.isfunction(method) and not hasattr(method, "replaces"):
             cls.__getitem__ = replacing(cls.__getitem__)  # type: ignore[method-assign]
 
     @classmethod
@@ -207,18 +213,18 @@ class S3Dataset(Source):
         if not rows:
             raise InvalidArgumentError(f"{table.name} holds no samples")
         urls = SharedList[str]((row[0] for row in rows), _name(name, table, "urls"))
-        labels, found = None, None
+        labels, found, has_classes = None, None, given is not None or classes is True
         if len(rows[0]) > 1:
 
             def values() -> Iterator[Any]:
-                kind = type_of_text(row[1] for row in rows) if table.is_text else None
+                kind = table.type_of_labels((row[1] for row in rows), has_classes)
                 yield from (kind(row[1]) if kind else row[1] for row in rows)
 
-            if classes:
+            if has_classes:
                 labels = (found := Classes(values, given, _name(name, table))).targets
             else:
                 labels = SharedList(values, _name(name, table, "labels"))
-        elif classes:
+        elif has_classes:
             raise InvalidArgumentError(f"{table.name} has no labels for classes: pass label_column")
         dataset = cls(urls, transform, fetcher, labels=labels, with_url=with_url, **options)
         vars(dataset).update(vars(found) if found else {})
@@ -232,11 +238,9 @@ class S3Dataset(Source):
         url = self.urls[index]
         stop_if_dry_run(place := operator.index(index) % len(self.urls))
         state = state_of(self)
-        if state.on_read:
-            state.on_read(place)
-        else:
-            state.note_single_read(self, in_a_batch=False)
-        data = state.reader.take(url) if state.reader else None
+        data = state.sample.take(place, url) if state.sample else None
+        if not state.sample:
+            note_read_outside_a_batch(self)
         if isinstance(data, SafeClientError):
             raise copy.copy(data)  # the error itself, kept by this frame, would make a cycle
         if self._as_paths:

@@ -100,3 +100,10 @@ def test_the_defaults_in_a_signature_are_those_in_force(tmp_path, monkeypatch):
     monkeypatch.setenv("SAFECLIENT_TIMEOUT", "7")
     dataset = StreamingFileDataset(**arguments)
     assert dataset.download_timeout == dataset.streams[0].download_timeout == 7
+
+
+def test_when_no_substitute_is_good_the_error_keeps_its_type(tmp_path):
+    arguments = file_arguments(write_files(tmp_path / "source", 100), tmp_path)
+    arguments |= {"on_error": "replace", "max_error_rate": 1}
+    with pytest.raises(ZeroDivisionError, match="no good sample"):
+        StreamingFileDataset(**arguments, transform=failing_at(range(100)))[0]

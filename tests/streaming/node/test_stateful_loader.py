@@ -11,6 +11,7 @@ import pytest
 streaming = pytest.importorskip("streaming")
 
 import torch.distributed as dist
+from torch.utils.data import ChainDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import safeclient
@@ -102,5 +103,13 @@ def test_a_state_that_cannot_be_right_is_refused(make):
     (other := make(2, shuffle_seed=1)).load_state_dict(loader.state_dict())
     with pytest.raises(ValueError, match="shuffle_seed=9176, and now it is 1"):
         iter(other)
+    (other := make(2, num_canonical_nodes=None)).load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match="num_canonical_nodes=2, and now it is 1"):
+        iter(other)
     with pytest.raises(safeclient.InvalidArgumentError, match="Only its workers know"):
         loader.dataset.state_dict()
+
+
+def test_a_wrapper_that_hides_the_state_is_warned_of(make, caplog):
+    iter(StatefulDataLoader(ChainDataset([make(0).dataset]), 4))
+    assert "resume ChainDataset in the order of its first epoch" in caplog.text

@@ -346,6 +346,15 @@ class DatasetBase(StockDataset):  # type: ignore[misc]
         resume: Callable[[], tuple[int, int]] = functools.partial(super()._resume, world, epoch)
         return _call_with(_checkpoint, self._stored_checkpoint(), resume)
 
+    def _with_defaults(self, names: Iterable[str]) -> dict[str, Any]:
+        """Settings, with those that streaming fills in when an epoch starts. It changes none."""
+        before = {name: getattr(self, name) for name in names}
+        try:
+            self._resume(self._parallel_rank_world, 2**62)  # later than any checkpoint
+            return {name: getattr(self, name) for name in before}
+        finally:
+            self.__dict__.update(before)
+
     def _resume_incr_epoch(self) -> tuple[int, int]:
         epoch, offset, _ = _epoch.get()
         self._resume(self._parallel_worker_world, epoch)  # for the settings that it fills in

@@ -55,6 +55,12 @@ class SampleFiles:
         self._s3 = None
         if self.full_urls and self.downloader == Downloader():
             self.downloader = Downloader(safeclient.Fetcher())
+        if (
+            self.full_urls
+            and not self.downloader.uses_a_fetcher_for("https://")
+            and not self.downloader.hook
+        ):
+            raise InvalidArgumentError("full_urls needs a safeclient.Fetcher, and not an S3Fetcher")
         if self.downloader.uses_a_fetcher_for(self.remote):
             self._s3 = self.downloader.fetcher or safeclient.S3Fetcher()
             requests_of(self._s3).prepare_for_workers(self.remote)
@@ -138,7 +144,9 @@ class SampleFiles:
 
     def _url(self, path: Any) -> str:
         if path in (None, ""):
-            raise NotFoundError(f"A sample's path under {shown(self.remote)} is empty")
+            raise NotFoundError(
+                f"A sample's path is empty{self.remote and f', under {shown(self.remote)}'}"
+            )
         if not isinstance(path, str):
             raise InvalidArgumentError(f"A path column must hold text or a list, not {type(path)}")
         if self.full_urls and scheme_of(path.strip()) not in ("", "file"):

@@ -1,9 +1,11 @@
 """A batch sampler whose batches tell their worker what it will read next."""
 
 import collections
+import copy
 import itertools
 import logging
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,17 +19,33 @@ from safeclient.torch._data import callers
 _log = logging.getLogger("safeclient")
 
 
-class Batch(list[Any]):
-    """Its keys, with the batches that its worker gets next and the bytes that it may hold."""
+def _elsewhere() -> None:
+    return None
 
-    def __init__(self, keys: Iterable[Any], coming: list[list[Any]], budget: int) -> None:
+
+class Outlook(NamedTuple):
+    batches: list[list[Any]]  # that the same worker gets next
+    budget: int
+    epoch: Callable[[], object] = _elsewhere  # a weak reference, in the sampler's own process
+
+    def mapped(self, function: Callable[[Any], Any]) -> "Outlook":
+        return self._replace(batches=[list(map(function, each)) for each in self.batches])
+
+
+class Batch(list[Any]):
+    def __init__(self, keys: Iterable[Any], outlook: Outlook) -> None:
         super().__init__(keys)
-        self.coming, self.budget = coming, budget
+        self.outlook = outlook
+
+    def __reduce__(self) -> Any:
+        return Batch, (list(self), Outlook(*self.outlook[:2]))
 
     def __getitem__(self, at: Any) -> Any:
         found = super().__getitem__(at)
         if isinstance(at, slice):  # accelerate's `split_batches` cuts each batch in the same place
-            return Batch(found, [each[at] for each in self.coming], self.budget)
+            return Batch(
+                found, self.outlook._replace(batches=[b[at] for b in self.outlook.batches])
+            )
         return found
 
 
@@ -86,14 +104,19 @@ class _Epoch(Iterator[list[Any]]):
         keys, self._state = self._drawn.popleft()
         self._given += 1
         own = itertools.islice(self._drawn, self._stride - 1, reach, self._stride) if reach else ()
-        return Batch(keys, [each.keys for each in own], settings.budget)
+        return Batch(keys, Outlook([each.keys for each in own], settings.budget, weakref.ref(self)))
 
     def state_dict(self) -> dict[str, Any]:
         self._begin()
         return {"batches": self._given, **self._state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._state = dict(state)
+        if "samples_yielded" in state:  # saved under torchdata's own batch sampler
+            names = {"sampler": "sampler_state", "iterator": "sampler_iter_state"}
+            own = {name: state[theirs] for name, theirs in names.items() if theirs in state}
+            batches = -(-state["samples_yielded"] // self._settings.batch_size)
+            state = {"batches": batches, **(own or {"random": self._generator().get_state()})}
+        self._state, state = dict(state), copy.deepcopy(state)
         self._given, self._has_ended = self._state.pop("batches"), False
         self._drawn.clear()
         if "random" in state:
@@ -130,7 +153,8 @@ class _Epoch(Iterator[list[Any]]):
 
     def _own_state(self) -> dict[str, Any]:
         parts = {"sampler": self._sampler, "iterator": self._keys}
-        return {name: part.state_dict() for name, part in parts.items() if _is_stateful(part)}
+        states = {name: part.state_dict() for name, part in parts.items() if _is_stateful(part)}
+        return states and copy.deepcopy(states)  # a sampler may give its live one
 
     def _draw(self, count: int) -> None:
         self._begin()

@@ -16,7 +16,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 _DEEPEST = 48
 _LOADERS_FETCH = _MapDatasetFetcher.fetch.__code__
-_SUBSETS_BATCH, _SUBSETS_ITEM = Subset.__getitems__.__code__, Subset.__getitem__.__code__
+_SUBSETS_BATCH = Subset.__getitems__.__code__
 
 
 class BatchCall(NamedTuple):
@@ -25,6 +25,7 @@ class BatchCall(NamedTuple):
     subset: Subset[Any] | None
     asked: Any  # the dataset that it asks
     keys: Any  # as it got them
+    loaders_fetcher: Any = None
 
 
 def _frames() -> Iterator[FrameType]:
@@ -36,14 +37,23 @@ def _frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def batch_calls(frame: FrameType | None) -> list[BatchCall]:
-    """The unbroken run of them from `frame` outwards."""
+def batch_calls(frame: FrameType | None) -> tuple[list[BatchCall], Any]:
+    """The unbroken run of them from `frame` outwards, and any other dataset that made the last."""
     calls = []
     while frame and frame.f_code is _SUBSETS_BATCH:
         subset = frame.f_locals["self"]
         calls.append(BatchCall(subset, subset.dataset, frame.f_locals["indices"]))
         frame = frame.f_back
-    return calls + ([_loaders_call(frame)] if frame and frame.f_code is _LOADERS_FETCH else [])
+    if frame and frame.f_code is _LOADERS_FETCH:
+        return [*calls, _loaders_call(frame)], None
+    while frame and frame.f_code.co_name in ("<listcomp>", "<genexpr>", "<dictcomp>"):
+        frame = frame.f_back
+    return calls, batch_reader_in(frame)
+
+
+def batch_reader_in(frame: FrameType | None) -> Any:
+    """The dataset whose `__getitems__` this is."""
+    return frame.f_locals.get("self") if frame and frame.f_code.co_name == "__getitems__" else None
 
 
 def loaders_call() -> BatchCall | None:
@@ -53,14 +63,15 @@ def loaders_call() -> BatchCall | None:
 
 
 def _loaders_call(frame: FrameType) -> BatchCall:
-    names = frame.f_locals
-    return BatchCall(None, names["self"].dataset, names["possibly_batched_index"])
+    fetcher = (names := frame.f_locals)["self"]
+    return BatchCall(None, fetcher.dataset, names["possibly_batched_index"], fetcher)
 
 
 def subsets() -> list[Subset[Any]]:
     """Those that the sample is being read through, the outermost first."""
-    frames = (each for each in _frames() if each.f_code in (_SUBSETS_BATCH, _SUBSETS_ITEM))
-    return [frame.f_locals["self"] for frame in frames][::-1]
+    frames = (each for each in _frames() if each.f_code.co_name in ("__getitem__", "__getitems__"))
+    owners: Iterator[Any] = (frame.f_locals.get("self") for frame in frames)
+    return [each for each in owners if issubclass(type(each), Subset)][::-1]
 
 
 def batch_consumers() -> tuple[int, bool, int]:

@@ -7,9 +7,10 @@ subclass's code is passed over. This only tells the datasets inside what they ar
 import bisect
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.utils.data
 from torch.utils.data import Dataset, Subset
@@ -18,8 +19,9 @@ from safeclient._errors import suppress
 from safeclient.torch._data import callers
 from safeclient.torch._data.batch_sampler import Batch
 from safeclient.torch._data.guessing import Guesser, as_index
-from safeclient.torch._data.reader import BatchReader
-from safeclient.torch._data.reading_state import state_of
+from safeclient.torch._data.reader import BatchReader, Fetched
+from safeclient.torch._data.reading_state import Sample, state_of
+from safeclient.torch._data.request import Request, request_of
 
 _StockConcat = torch.utils.data.ConcatDataset
 
@@ -68,48 +70,24 @@ def _part_of(joined: Any, key: Any) -> tuple[Any, int]:
     return joined.datasets[part], index - (ends[part - 1] if part else 0)
 
 
-class _Request(NamedTuple):
-    outer: Any  # the dataset whose items are wanted
-    keys: list[Any]  # its keys
-    coming: list[list[Any]]  # those of the dataset that was called
-    budget: int | None
+def note_read_outside_a_batch(dataset: Source) -> None:
+    """Have a loader read torch's own `ConcatDataset` through ours, from its next batch on.
 
-
-def _request(dataset: Any, indices: Any, keys: list[Any], frame: FrameType | None) -> _Request:
-    while (
-        frame and frame.f_code.co_name == "__getitems__" and frame.f_locals.get("self") is dataset
-    ):
-        frame = frame.f_back  # a subclass's
-    outer, outer_keys, inner, given = dataset, keys, dataset, keys
-    subsets: list[Subset[Any]] = []
-    for call in callers.batch_calls(frame):
-        asked = [call.subset.indices[key] for key in call.keys] if call.subset else call.keys
-        if len(asked) != len(given) or any(
-            a is not b and a != b for a, b in zip(asked, given, strict=True)
-        ):
-            break
-        if call.asked is not inner:  # a wrapper whose `__getattr__` gave away its turn
-            outer, outer_keys = call.asked, given
-        inner, indices, given = call.subset, call.keys, list(call.keys)
-        if call.subset:
-            subsets.insert(0, call.subset)
-            kind = type(call.subset)
-            if (
-                kind.__getitem__ is not Subset.__getitem__
-                and kind.__getitems__ is Subset.__getitems__
-            ):
-                outer, outer_keys = call.subset, given  # which torch before 2.10 passes over
-    if not isinstance(indices, Batch):
-        return _Request(outer, outer_keys, [], None)
-    coming = indices.coming
-    for subset in subsets:
-        coming = [[subset.indices[key] for key in batch] for batch in coming]
-    return _Request(outer, outer_keys, coming, indices.budget)
+    That is what `Subset + Subset` gives. Any other wrapper's user is told what to do.
+    """
+    call = callers.loaders_call()
+    if not call or len(call.keys) < 2:
+        return
+    is_torchs = type(call.asked) in (Subset, _StockConcat, ConcatDataset)
+    if not (is_torchs and any(route(call.asked, key)[0] is dataset for key in call.keys)):
+        state_of(dataset).note_single_read(dataset, in_a_batch=False)
+    elif type(call.asked) is not ConcatDataset:  # else this is the rest of that same batch
+        call.loaders_fetcher.dataset = ConcatDataset([call.asked])
 
 
 def _read_batch(dataset: Any, indices: Iterable[Any], caller: FrameType | None) -> list[Any]:
     keys = list(indices)
-    request = _request(dataset, indices, keys, caller)
+    request = request_of(dataset, indices, keys, caller)
     del caller
     is_joined = isinstance(dataset, ConcatDataset)
     is_direct = request.outer is dataset and (
@@ -136,7 +114,7 @@ def _read_batch(dataset: Any, indices: Iterable[Any], caller: FrameType | None) 
     for part, key in map(place, keys):
         order.append((part, len(part.keys)))
         part.keys.append(key)
-    for number, batch in enumerate(request.coming):
+    for number, batch in enumerate(request.outlook.batches if request.outlook else ()):
         for part, key in map(place, batch):
             part.coming[number].append(key)
     failed = True
@@ -155,10 +133,12 @@ def _read_batch(dataset: Any, indices: Iterable[Any], caller: FrameType | None) 
 class _Part:
     """One innermost dataset's share of a batch."""
 
-    def __init__(self, dataset: Any, request: _Request) -> None:
-        self.dataset, self.budget = dataset, request.budget
-        self.keys: list[Any] = []
-        self.coming: list[list[Any]] = [[] for _ in request.coming]
+    def __init__(self, dataset: Any, request: Request) -> None:
+        self.dataset, self.keys = dataset, list[Any]()
+        self.coming: list[list[Any]] = (
+            [[] for _ in request.outlook.batches] if request.outlook else []
+        )
+        self.outlook = request.outlook and request.outlook._replace(batches=self.coming)
 
     def begin(self) -> None:
         pass
@@ -170,24 +150,42 @@ class _Part:
         pass
 
 
+class _Path(threading.local):
+    """A dataset that is reached through several wrappers has a reader for each."""
+
+    wrappers: tuple[int, ...] = ()
+
+
+_path = _Path()
+
+
 class _BatchedPart(_Part):
     """Of a dataset that has its own way to read a batch."""
 
     def read(self, at: int, read: Callable[[], Any]) -> Any:
         if not at:
-            keys = self.keys if self.budget is None else Batch(self.keys, self.coming, self.budget)
-            self._items = self.dataset.__getitems__(keys)
+            keys, outer = (
+                Batch(self.keys, self.outlook) if self.outlook else self.keys,
+                _path.wrappers,
+            )
+            try:
+                _path.wrappers = *outer, id(self.dataset)
+                self._items = self.dataset.__getitems__(keys)
+            finally:
+                _path.wrappers = outer
         return self._items[at]
 
 
 class _SourcePart(_Part):
-    def __init__(self, dataset: Source, request: _Request, is_direct: bool) -> None:
+    def __init__(self, dataset: Source, request: Request, is_direct: bool) -> None:
         super().__init__(dataset, request)
         self._state = state = state_of(dataset)
-        self._outer = state.reader, state.on_read
-        if state.on_read or not state.reader or state.reader.fetcher is not dataset.fetcher:
-            state.reader = dataset._new_reader()  # noqa: SLF001
-        self._reader, self._guesser = state.reader, None
+        self._epoch = self.outlook and self.outlook.epoch()
+        self._name = _path.wrappers, id(self._epoch)
+        reader = state.readers.pop(self._name, None) if self.outlook else None
+        is_usable = reader and reader.fetcher is dataset.fetcher
+        self._reader = reader if reader and is_usable else dataset._new_reader()  # noqa: SLF001
+        self._guesser = None
         if not (is_direct and dataset._is_plain):  # noqa: SLF001
             self._guesser = state.guesser = state.guesser or Guesser(dataset)
         self._indices: list[int | None] = []
@@ -204,19 +202,22 @@ class _SourcePart(_Part):
         now, coming = (
             [dataset.urls[i] for i in each if i is not None] for each in (self._indices[at:], later)
         )
-        self._reader.expect(now, coming, self.budget)
+        self._reader.expect(now, coming, self.outlook.budget if self.outlook else None)
 
     def read(self, at: int, read: Callable[[], Any]) -> Any:
-        self._asked, self._state.on_read = None, functools.partial(self._on_read, at)
-        item = read()
-        self._state.on_read = None
+        state, outer, self._asked = self._state, self._state.sample, None
+        try:
+            state.sample = Sample(functools.partial(self._take, at), self.keys, at)
+            item = read()
+        finally:
+            state.sample = outer
         if self._guesser and self._asked is not None:
             self._guesser.review(self.dataset, self.keys[at], self._asked, self._indices[at])
             if self._guesser.method != self._method:
                 self.begin(at + 1)
         return item
 
-    def _on_read(self, at: int, index: int) -> None:
+    def _take(self, at: int, index: int, url: str) -> Fetched:
         if self._guesser and self._asked is None:
             self._asked = index
             self._guesser.observe(self.dataset, self.keys[at], index)
@@ -224,11 +225,8 @@ class _SourcePart(_Part):
                 self.begin(at)
             if self._indices[at] != index:
                 self._state.note_single_read(self.dataset, in_a_batch=True)
+        return self._reader.take(url)
 
     def finish(self, failed: bool) -> None:
-        state, (reader, on_read) = self._state, self._outer
-        is_kept = self._reader.finish_batch(failed or bool(on_read))
-        state.on_read, state.reader = (
-            on_read,
-            reader if on_read else self._reader if is_kept else None,
-        )
+        if self._reader.finish_batch(failed):
+            self._state.keep(self._name, self._reader, self._epoch)

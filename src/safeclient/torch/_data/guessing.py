@@ -5,8 +5,11 @@ that turns keys into other indices, the code before its `super().__getitem__` is
 copy of the dataset and with the global random state put back. A wrong guess costs only a request.
 """
 
+import collections
 import contextlib
+import copy
 import operator
+import queue
 import random
 import threading
 from collections.abc import Iterator
@@ -20,6 +23,9 @@ from safeclient._errors import raise_if_interrupt, suppress
 _MOST_STRIKES = 3
 _HIGHEST_SCORE = 8
 _SCORE_IF_LENGTHS_DIFFER = 3  # such a subclass is likely to map, and most maps leave 0 as it is
+_USED_UP = Iterator, queue.Queue, queue.SimpleQueue  # by reading from them
+_GENERATORS = random.Random, np.random.Generator, np.random.RandomState
+_LONGEST_COPIED = 4096
 
 
 class _Asked(BaseException):
@@ -68,14 +74,14 @@ class Guesser:
             return [as_index(key, len(dataset.urls)) if self.method else None for key in keys]
         # A key that is told of early comes with many batches, and is run ahead once.
         known, self._known, indices = self._known, {}, []
-        with _random_state_kept():
+        with _stand_in_for(dataset) as stand_in:
             for key in keys:
                 name = repr(key) if isinstance(key, list | dict) else key
                 try:
-                    index = known[name] if name in known else self._run_ahead(dataset, key)
+                    index = known[name] if name in known else self._run_ahead(stand_in, key)
                     self._known[name] = index
                 except TypeError:  # it has no hash
-                    index = self._run_ahead(dataset, key)
+                    index = self._run_ahead(stand_in, key)
                 indices.append(index)
         return indices
 
@@ -90,15 +96,16 @@ class Guesser:
         if guessed == asked or (is_own and not self._runs_ahead) or self._strikes >= _MOST_STRIKES:
             return
         self._known.clear()
-        with _random_state_kept():
-            self._runs_ahead = self._run_ahead(dataset, key) == asked
+        with _stand_in_for(dataset) as stand_in:
+            self._runs_ahead = self._run_ahead(stand_in, key) == asked
         self._strikes += not self._runs_ahead
 
-    def _run_ahead(self, dataset: Any, key: Any) -> int | None:
+    def _run_ahead(self, stand_in: Any, key: Any) -> int | None:
+        if stand_in is None:
+            self._strikes, self._runs_ahead = _MOST_STRIKES, False
         if self._strikes >= _MOST_STRIKES:
             return None
-        stand_in, asked, outer = object.__new__(type(dataset)), list[int](), _dry_run.asked
-        vars(stand_in).update(vars(dataset))
+        asked, outer = list[int](), _dry_run.asked
         try:
             _dry_run.asked = asked
             stand_in[key]
@@ -114,11 +121,28 @@ class Guesser:
         return None
 
 
+def _own_copy(value: Any) -> Any:
+    if issubclass(type(value), torch.Generator):
+        return value.clone_state()
+    if issubclass(type(value), _GENERATORS) and not isinstance(value, random.SystemRandom):
+        return copy.deepcopy(value)
+    is_container = issubclass(type(value), list | set | dict | collections.deque)
+    return copy.copy(value) if is_container and len(value) <= _LONGEST_COPIED else value
+
+
 @contextlib.contextmanager
-def _random_state_kept() -> Iterator[None]:
+def _stand_in_for(dataset: Any) -> Iterator[Any]:
+    """A copy that keeps what a run changes from the dataset, or None if none could."""
+    members = vars(dataset)
+    is_used_up = any(issubclass(type(each), _USED_UP) for each in members.values())
+    if is_used_up or hasattr(type(dataset), "__del__"):
+        yield None
+        return
+    stand_in = object.__new__(type(dataset))
+    vars(stand_in).update({name: _own_copy(value) for name, value in members.items()})
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
-        yield
+        yield stand_in
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])

@@ -8,15 +8,19 @@ from collections.abc import Callable, Iterable, Iterator
 from safeclient._backends.base import ObjectInfo
 from safeclient._errors import InvalidArgumentError
 from safeclient._fetcher.any_store import default_for_any_store
-from safeclient._fetcher.base import requests_of
+from safeclient._fetcher.base import has_stock_method, requests_of
 from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._transfer.listing import list_in_parallel
 from safeclient._util.arguments import check_optional, wrong_type
 
 # The console's, EMR's, and what Hadoop, Spark and Databricks leave beside a job's output.
-_MARKER = re.compile(r"(?:/|_\$folder\$|/_SUCCESS|/_(?:started|committed)_\w+|/\.[^/]+\.crc)\Z")
-_UNFINISHED = re.compile(r"(?:^|/)_temporary/")
+_MARKER = re.compile(
+    r"(?:/|_\$folder\$|/_(?:SUCCESS(?:\.crc)?|(?:common_)?metadata)|/_(?:started|committed)_\w+|/\.[^/]+\.crc)\Z"
+)
+_OF_A_JOB = re.compile(
+    r"(?:^|/)(?:_temporary|_logs|_spark_metadata|_delta_log|\.(?:spark|hive)-staging[^/]*)/"
+)
 _HIDDEN = re.compile(r"(?:^|/)(?:\.|__MACOSX/|(?i:thumbs\.db|desktop\.ini)\Z)")
 _BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
@@ -67,9 +71,9 @@ class Selection:
         matches = _matcher(self._glob) if self._glob else None
         for info in _without_empty_parents(self._listed()):
             url, below = info.url, info.url.removeprefix(self.root)
-            if _MARKER.search(url) or _UNFINISHED.search(below):
+            if _MARKER.search(url) or _OF_A_JOB.search(below):
                 continue
-            if self._in_folders and ("/" not in below or _HIDDEN.search(below)):
+            if self._in_folders and (below.find("/") < 1 or _HIDDEN.search(below)):
                 continue
             if url.lower().endswith(self._endings) and (not matches or matches(below.split("/"))):
                 yield url
@@ -82,7 +86,7 @@ class Selection:
         prefix = self.prefix
         if self._glob or self._in_folders:
             prefix = self.root + re.split(r"[*?\[{]", self._glob)[0]
-        if getattr(fetcher.list, "__func__", None) is S3Fetcher.list:
+        if has_stock_method(fetcher, "list"):
             listing = list_in_parallel(requests.contexts(prefix, as_prefix=True))
         else:
             listing = fetcher.list(prefix)
@@ -102,7 +106,7 @@ def _without_empty_parents(listing: Iterable[ObjectInfo]) -> Iterator[ObjectInfo
                 held.remove(undecided[-1])
             undecided.pop()
         held.append(info)
-        if info.size == 0 and not info.url.endswith("/"):
+        if getattr(info, "size", None) == 0 and not info.url.endswith("/"):
             undecided.append(info)
         while held and not (undecided and held[0] is undecided[0]):
             yield held.popleft()
@@ -110,6 +114,7 @@ def _without_empty_parents(listing: Iterable[ObjectInfo]) -> Iterator[ObjectInfo
 
 
 def _matcher(glob: str) -> Callable[[list[str]], bool]:
+    glob = re.sub(r"(?<![^/])\*\*(?=[^/])", "**/*", glob)  # as people write `**.jpg`
     patterns = [each.split("/") for each in _expanded(glob)]
     return lambda names: any(_matches(pattern, names) for pattern in patterns)
 

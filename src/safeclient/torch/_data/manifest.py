@@ -24,10 +24,13 @@ _Record = tuple[str, Any, Any]  # where it stands, its URL and its label
 _NO_LABEL = object()
 
 _URL_COLUMNS = re.compile(
-    r"(s3[ _-]?)?(url|uri|key|path)|(file|image|img|video|audio)([ _-]?(name|path|url|uri))?"
+    r"(s3[ _-]?)?(url|uri|key|path)|(file|image|img|video|audio)([ ._-]?(name|path|url|uri))?"
 )
 _LABEL_COLUMNS = re.compile(r"labels?|class|target")
 _DELIMITERS = "\t;,"
+_LONGEST_FIELD = 2**26
+_KEY_AND_NUMBER = re.compile(r".+\.\w+ +-?\d+")
+_NO_VALUE = re.compile(r"nan|n/?a|none|null|#n/a|<na>", re.IGNORECASE)
 _INTEGER = re.compile(r"0|-?[1-9]\d*", re.ASCII)
 _DECIMAL = re.compile(r"-?((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.ASCII | re.I)
 
@@ -54,8 +57,8 @@ class Manifest:
         self._url_column, self._label_column = url_column, label_column
         self.name, self._is_zipped = shown(self._path), plain.lower().endswith(".gz")
         self._format = os.path.splitext(plain.lower().removesuffix(".gz"))[1]
-        self.is_text = self._format in (".csv", ".tsv", ".txt")
-        if not self.is_text and self._format not in (
+        self._is_text = self._format in (".csv", ".tsv", ".txt")
+        if not self._is_text and self._format not in (
             ".jsonl",
             ".ndjson",
             ".json",
@@ -83,15 +86,32 @@ class Manifest:
                     raise InvalidArgumentError(f"{self.name}, {where}: {error}") from None
                 yield (url,) if label is _NO_LABEL else (url, label)
 
+    def type_of_labels(self, labels: Iterable[Any], are_names: bool) -> Callable[[str], Any] | None:
+        """For a CSV, one type for the whole column. "007" is a name, and no number."""
+        if not self._is_text:
+            return None
+        kinds = {_type_of(label): label for label in labels}
+        if None in kinds and kinds.keys() & {int, float} and str not in kinds:
+            raise InvalidArgumentError(f"{self.name} has {kinds[None]!r} among its numeric labels")
+        if kinds.keys() <= {int, float} and not (are_names and float in kinds):
+            return float if float in kinds else int
+        return _as_flag if kinds.keys() == {bool} and not are_names else str
+
     def _url(self, key: Any) -> str:
         if not (isinstance(key, str) and key):
-            raise InvalidArgumentError("it has no URL" if not key else f"{key!r} is not a URL")
+            raise InvalidArgumentError(
+                "it has no URL" if not key else f"a {type(key).__name__} is no URL"
+            )
         is_local = not scheme_of(self._root) or scheme_of(self._root) == "file"
         if scheme_of(key) or (is_local and key.startswith("/")):
             return key
         if is_local and not isinstance(self._fetcher, Fetcher):
             raise InvalidArgumentError(f"{key!r} is no URL: pass the root='s3://...' that it is in")
-        return f"{self._root.removesuffix('/')}/{key.removeprefix('./').removeprefix('/')}"
+        key = key if "/" in key else key.replace("\\", "/")  # as Windows writes it
+        root, key = self._root.removesuffix("/"), key.removeprefix("./").removeprefix("/")
+        while key.startswith("../") and scheme_of(root) and root.count("/") > 2:
+            root, key = root.rpartition("/")[0], key.removeprefix("../")
+        return f"{root}/{key}"
 
     def _records(self, file: IO[bytes]) -> Iterator[_Record]:
         data: Any = gzip.GzipFile(fileobj=file) if self._is_zipped else file
@@ -100,12 +120,12 @@ class Manifest:
                 yield from self._parquet(data)
             else:
                 with io.TextIOWrapper(data, "utf-8-sig", newline="") as text:
-                    yield from self._csv(text) if self.is_text else self._json_lines(text)
+                    yield from self._csv(text) if self._is_text else self._json_lines(text)
         except UnicodeDecodeError:
             raise InvalidArgumentError(
                 f"{self.name} is not UTF-8: save it again as UTF-8"
             ) from None
-        except (ValueError, csv.Error, gzip.BadGzipFile, EOFError, zlib.error) as error:
+        except (ValueError, csv.Error, OSError, EOFError, zlib.error) as error:
             raise_if_interrupt(error)
             if isinstance(error, SafeClientError):
                 raise
@@ -113,22 +133,29 @@ class Manifest:
 
     def _csv(self, text: IO[str]) -> Iterator[_Record]:
         head = [*itertools.islice(text, 100)]
-        first = next((line for line in head if line.strip()), "")
-        delimiter = max(_DELIMITERS, key=re.sub(r'"[^"]*"', "", first).count)
+        if head and re.fullmatch(r"sep=.\s*", head[0]):  # Excel's
+            head[0] = "\n"
+        first = next((line.strip() for line in head if line.strip()), "")
+        unquoted = re.sub(r'"[^"]*"', "", first)
+        delimiter = max(_DELIMITERS, key=unquoted.count)
+        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_FIELD))
         reader = csv.reader(
             itertools.chain(head, text), delimiter=delimiter, skipinitialspace=True, strict=True
         )
         stripped = ([cell.strip() for cell in row] for row in reader)
         rows: Iterator[list[str]] = (row for row in stripped if any(row))
+        is_spaced = delimiter not in unquoted and _KEY_AND_NUMBER.fullmatch(first)
+        if is_spaced:  # ImageNet's and Caffe's lists
+            rows = (row[0].rsplit(None, 1) for row in rows)
         if not (header := next(rows, None)):
             return
-        # A bare list of keys has no header, and nor has a table whose columns go by number.
-        is_list = len(header) == 1 and self._url_column is None and re.search(r"[./]", header[0])
-        if is_list or isinstance(self._url_column, int):
-            rows, header = (
-                itertools.chain([header], rows),
-                ["url"] if is_list else [""] * len(header),
-            )
+        # A list of keys has no header, and a table whose columns go by number may have none.
+        has_names = any(_URL_COLUMNS.fullmatch(cell.lower()) for cell in header)
+        is_list = is_spaced or (len(header) == 1 and re.search(r"[./]", header[0]))
+        by_number = isinstance(self._url_column, int)
+        if not has_names and (by_number or (is_list and self._url_column is None)):
+            rows = itertools.chain([header], rows)
+            header = ["url", "label"][: len(header)] if is_list else [""] * len(header)
         url, label = self._columns(header)
         for row in rows:
             if len(row) != len(header) and (len(row) < len(header) or any(row[len(header) :])):
@@ -152,6 +179,11 @@ class Manifest:
                 )
             if not names:
                 url, label = self._columns(names := list(record))
+            is_late = label is None and self._label_column is None and record.keys() - names
+            if is_late and any(_LABEL_COLUMNS.fullmatch(name.lower()) for name in record):
+                raise InvalidArgumentError(
+                    f"{self.name}: line {number} has a label, and the first none"
+                )
             value = _NO_LABEL if label is None else record.get(names[label])
             yield f"line {number}", record.get(names[url]), value
 
@@ -203,15 +235,17 @@ class Manifest:
 
 def _listed(names: Sequence[str]) -> str:
     """Without a header they are data, which may be presigned URLs."""
-    return repr([shown(name)[:80] for name in names[:20]])
+    ends = (at + 1 for at, name in enumerate(names) if "?" in name)
+    return repr([shown(name)[:80] for name in names[: min(next(ends, 20), 20)]])
 
 
-def type_of_text(labels: Iterable[str]) -> Callable[[str], Any]:
-    """One type for the whole column. "007" is a name, and no number."""
-    kind: Callable[[str], Any] = int
-    for label in labels:
-        if not _INTEGER.fullmatch(label):
-            if not _DECIMAL.fullmatch(label):
-                return str
-            kind = float
-    return kind
+def _type_of(text: str) -> type | None:
+    if _INTEGER.fullmatch(text):
+        return int
+    if _DECIMAL.fullmatch(text):
+        return float
+    return bool if text.lower() in ("true", "false") else None if _NO_VALUE.fullmatch(text) else str
+
+
+def _as_flag(text: str) -> bool:
+    return text.lower() == "true"

@@ -7,7 +7,7 @@ import copy
 import functools
 from collections.abc import Generator
 
-from safeclient._errors import SafeClientError
+from safeclient._errors import NotFoundError, SafeClientError
 from safeclient._fetcher import base
 from safeclient._fetcher.prefetch import into_cache
 from safeclient._fetcher.s3 import S3Fetcher
@@ -24,6 +24,8 @@ class BatchReader:
         self.fetcher, self._as_paths = fetcher, as_paths
         self._ahead: ReadAhead[str] | None = None
         self._promised: list[str] = []
+        self._early: set[str] = set()
+        self.epoch: object = None  # a weak reference, whose callback drops this reader
 
     def expect(self, now: list[str], later: list[str], budget: int | None) -> None:
         budget = base.GET_MANY_BUDGET if budget is None else budget
@@ -32,13 +34,16 @@ class BatchReader:
             self._ahead = self._new_read_ahead(budget, len(now))
         # A sampler inside an unknown wrapper may tell of batches that go elsewhere.
         came_true = all(a == b for a, b in zip(self._promised, now, strict=False))
-        self._promised = later
+        self._promised, self._early = later, set(self._promised)
         self._ahead.replace(now, later if came_true else [])
 
     def take(self, url: str) -> Fetched:
         """None if it was not expected, or is in the cache for `local_path`."""
         outcome = self._ahead.take(url) if self._ahead else None
-        return outcome.value if outcome else None
+        value = outcome.value if outcome else None
+        # An outage may have ended since it was met in looking ahead.
+        is_old = url in self._early and not isinstance(value, bytes | NotFoundError)
+        return None if is_old else value
 
     def finish_batch(self, failed: bool) -> bool:
         """Whether a later batch has any use for this reader."""
@@ -85,8 +90,7 @@ class ForeignReader(BatchReader):
 
 
 def reader_for(fetcher: S3Fetcher, as_paths: bool) -> BatchReader:
-    is_ours = getattr(getattr(fetcher, "get_many", None), "__func__", None) is S3Fetcher.get_many
-    is_ours = is_ours and issubclass(type(fetcher), S3Fetcher)
+    is_ours = base.has_stock_method(fetcher, "local_path" if as_paths else "get_many")
     return (BatchReader if is_ours else ForeignReader)(fetcher, as_paths)
 
 

@@ -3,8 +3,8 @@
 import logging
 import threading
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 from safeclient._bad_samples import FailureLimit
 from safeclient._os.counter_table import Shared
@@ -12,20 +12,37 @@ from safeclient._os.fork import ProcessLocal
 from safeclient._os.job_counters import is_first_time
 from safeclient.torch._data import callers
 from safeclient.torch._data.guessing import Guesser
-from safeclient.torch._data.reader import BatchReader
+from safeclient.torch._data.reader import BatchReader, Fetched
 
 _log = logging.getLogger("safeclient")
 _SINGLE_READS_BEFORE_A_WARNING = 16
 
 
+class Sample(NamedTuple):
+    """The one of a batch that is being read."""
+
+    take: Callable[[int, str], Fetched]  # an object, by its index and URL
+    keys: list[Any]
+    at: int
+
+
 class ReadingState:
     def __init__(self) -> None:
-        self.reader: BatchReader | None = None
+        self.readers: dict[Hashable, BatchReader] = {}  # that are fetching ahead
         self.guesser: Guesser | None = None
         self.failures: FailureLimit | None = None
-        self.on_read: Callable[[int], None] | None = None  # set while a batch's sample is read
-        self.is_in_sample = False
+        self.sample: Sample | None = None
+        self.is_replacing = False
         self.replaced = self._single_reads = 0
+
+    def keep(self, name: Hashable, reader: BatchReader, epoch: object) -> None:
+        """Until the next batch. Or until the epoch is dropped, if that is in this process."""
+        self.readers[name] = reader
+        if epoch is not None and reader.epoch is None:
+            states = weakref.ref(self)
+            reader.epoch = weakref.ref(
+                epoch, lambda _: (s := states()) and s.readers.pop(name, None)
+            )
 
     def note_single_read(self, dataset: object, in_a_batch: bool) -> None:
         self._single_reads = count = self._single_reads + 1
@@ -46,9 +63,8 @@ def _cause(dataset: object, outermost: object, in_a_batch: bool) -> str:
             "for. Choose the indices in the sampler instead, and pass them on unchanged."
         )
     return (
-        f"{type(outermost).__name__}, or a wrapper inside it, does not pass batches on. Join "
-        "datasets with a + b or safeclient.torch.ConcatDataset, and give a wrapper of your own "
-        "this: def __getitems__(self, indices): "
+        f"{type(outermost).__name__}, or a wrapper inside it, does not pass batches on. Give "
+        "it this: def __getitems__(self, indices): "
         "return [self.transform(item) for item in self.dataset.__getitems__(indices)]"
     )
 

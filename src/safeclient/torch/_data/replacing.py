@@ -1,18 +1,21 @@
 """`on_error="replace"`: another sample of the same dataset takes a bad one's place."""
 
 import functools
-import itertools
 import logging
+import numbers
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from safeclient._bad_samples import FailureLimit, add_to_message, count_replacement
+from torch.utils.data import Subset
+
+from safeclient._bad_samples import NO_SUBSTITUTE, FailureLimit, add_to_message, count_replacement
 from safeclient._util.text import printable
 from safeclient.torch._data import callers
 from safeclient.torch._data.composition import route
 from safeclient.torch._data.guessing import as_index, is_dry_run
-from safeclient.torch._data.reading_state import state_of
+from safeclient.torch._data.reading_state import Sample, state_of
+from safeclient.torch._data.request import parts_of
 
 _log = logging.getLogger("safeclient")
 _MOST_SUBSTITUTES = 32
@@ -30,22 +33,26 @@ def replacing(getitem: GetItem) -> GetItem:
         if rate is None or len(arguments) != 1 or named or is_dry_run():
             return getitem(self, *arguments, **named)
         state = state_of(self)
-        count = len(self) if type(self).__getitem__ is wrapper else len(self.urls)
-        if state.is_in_sample or (index := as_index(arguments[0], count)) is None:
+        if state.is_replacing or _is_past_the_end(self, arguments[0]):
             return getitem(self, *arguments)
-        state.failures = state.failures or FailureLimit(rate, count)
+        state.failures = state.failures or FailureLimit(rate, len(self.urls))
         try:
-            state.is_in_sample = True
-            keys = _substitutes(self, index, count)
-            return _first_good(functools.partial(getitem, self), arguments[0], keys, state)
+            state.is_replacing, key = True, arguments[0]
+            others = _substitutes(self, key, state.sample)
+            return _first_good(functools.partial(getitem, self), key, others, state)
         finally:
-            state.is_in_sample = False
+            state.is_replacing = False
 
     vars(wrapper)["replaces"] = True
     return wrapper
 
 
-def _first_good(read: Callable[[Any], Any], key: Any, others: Iterator[int], state: Any) -> Any:
+def _is_past_the_end(dataset: Any, key: Any) -> bool:
+    """That is how a `for` loop over a dataset ends."""
+    return isinstance(key, numbers.Integral) and as_index(key, len(dataset)) is None
+
+
+def _first_good(read: Callable[[Any], Any], key: Any, others: Iterator[Any], state: Any) -> Any:
     failure = None
     for attempt in range(_MOST_SUBSTITUTES + 1):
         try:
@@ -55,7 +62,7 @@ def _first_good(read: Callable[[Any], Any], key: Any, others: Iterator[int], sta
             if not state.failures.tolerates(error):
                 raise
             if attempt == _MOST_SUBSTITUTES or (key := next(others, None)) is None:
-                add_to_message(error, "not replaced: no good sample was found to take its place")
+                add_to_message(error, NO_SUBSTITUTE)
                 raise
             failure = failure or printable(f"{type(error).__name__}: {error}")
     state.failures.note_success()
@@ -67,16 +74,33 @@ def _first_good(read: Callable[[Any], Any], key: Any, others: Iterator[int], sta
     return item
 
 
-def _substitutes(dataset: Any, index: int, count: int) -> Iterator[int]:
+def _substitutes(dataset: Any, key: Any, sample: Sample | None) -> Iterator[Any]:
     """The same in every rank and run. From the sample's own `Subset`, so that no split leaks."""
+    count = len(dataset)
+    if (index := as_index(key, count)) is None:
+        if sample:  # only the sampler can make such keys
+            yield from sample.keys[sample.at + 1 :] + sample.keys[: sample.at]
+        return
     chance, subsets = random.Random(index), callers.subsets()
     for subset in subsets:
-        draws = (subset.indices[chance.randrange(len(subset.indices))] for _ in range(_DRAWS))
-        found = (route(subset.dataset, key) for key in draws)
-        own = (as_index(key, count) for leaf, key in found if leaf is dataset)
-        if (first := next(own, None)) is not None:
-            yield from (
-                key for key in itertools.chain([first], own) if key is not None and key != index
+        is_found = False
+        for _ in range(_DRAWS):
+            leaf, other = route(
+                subset.dataset, subset.indices[chance.randrange(len(subset.indices))]
             )
+            if _passes_keys_to(leaf, dataset) and (other := as_index(other, count)) is not None:
+                is_found = True
+                yield from [other] if other != index else []
+        if is_found:
             return
-    yield from (key for _ in range(_DRAWS) if (key := chance.randrange(count)) != index)
+    if not subsets:
+        yield from (other for _ in range(_DRAWS) if (other := chance.randrange(count)) != index)
+
+
+def _passes_keys_to(wrapper: Any, dataset: Any, depth: int = 4) -> bool:
+    """A wrapper of the same length is taken to leave its keys as they are."""
+    if wrapper is dataset or not depth:
+        return wrapper is dataset
+    parts = (each for each in parts_of(wrapper) if hasattr(type(each), "__getitem__"))
+    leads_to_it = any(_passes_keys_to(each, dataset, depth - 1) for each in parts)
+    return leads_to_it and not isinstance(wrapper, Subset) and len(wrapper) == len(dataset)
