@@ -175,6 +175,8 @@ def test_columns_and_labels_of_a_manifest_beside_its_files(tmp_path, text, argum
         ("m.csv", b"https://host/a?x=1;y&sig=secret\n", r"columns \['https://host/a\?\.\.\.'\]"),
         ("m.jsonl", b'{"url": ["https://host/a?sig=secret"]}', "a list is no URL"),
         ("m.jsonl", b'{"url": "a"}\n{"url": "b", "label": 1}', "line 2 has a label"),
+        ("m.csv", b'url,label\na,1\nb,2\nc,"1,200"\n', "'1,200' among its numeric labels"),
+        ("m.jsonl", b'{"url": "a", "label": NaN}', "line 1: it has no label"),
         ("m.csv.gz", b"url\na\n", "cannot be read"),
         ("m.jsonl", b'{"url": "a"}\n{"url": \n', "line 2: JSON Lines"),
         ("m.jsonl", b'{"url": "a"}\n{"other": 1}\n', "line 2: it has no URL"),

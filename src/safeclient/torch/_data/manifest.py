@@ -1,10 +1,12 @@
 """A table of samples, as spreadsheets, pandas and Spark save them: CSV, JSON Lines or Parquet."""
 
+import collections
 import csv
 import gzip
 import io
 import itertools
 import json
+import math
 import os
 import re
 import zlib
@@ -80,7 +82,8 @@ class Manifest:
             for where, key, label in self._records(file):
                 try:
                     parse(url := self._url(key))
-                    if label is None or (isinstance(label, str) and not label):
+                    is_nan = isinstance(label, float) and math.isnan(label)
+                    if label is None or is_nan or (isinstance(label, str) and not label):
                         raise InvalidArgumentError("it has no label")
                 except InvalidArgumentError as error:
                     raise InvalidArgumentError(f"{self.name}, {where}: {error}") from None
@@ -90,9 +93,18 @@ class Manifest:
         """For a CSV, one type for the whole column. "007" is a name, and no number."""
         if not self._is_text:
             return None
-        kinds = {_type_of(label): label for label in labels}
-        if None in kinds and kinds.keys() & {int, float} and str not in kinds:
-            raise InvalidArgumentError(f"{self.name} has {kinds[None]!r} among its numeric labels")
+        kinds, odd = collections.Counter[type | None](), ""
+        for label in labels:
+            kinds[kind := _type_of(label)] += 1
+            is_number = kind in (int, float) or (label.isascii() and label.isdigit())
+            odd = odd or ("" if is_number else label)
+        numbers = kinds[int] + kinds[float]
+        is_mostly_numbers = not are_names and numbers > kinds.total() / 2
+        if odd and (is_mostly_numbers or (numbers and None in kinds and str not in kinds)):
+            raise InvalidArgumentError(
+                f"{self.name} has {odd[:80]!r} among its numeric labels. Mend that row, or pass "
+                "classes=True if they are names"
+            )
         if kinds.keys() <= {int, float} and not (are_names and float in kinds):
             return float if float in kinds else int
         return _as_flag if kinds.keys() == {bool} and not are_names else str
