@@ -46,7 +46,7 @@ bench: $(BENCH_VENV)/.bench .tools/multi-storage-client minio emulators
 	done; $(BENCH_VENV)/bin/python -m benchmarks._plot; \
 	test -z "$$missed" || { echo "Failed or missed a target:$$missed"; exit 1; }
 
-soak: $(VENV)/.soak minio
+soak: $(VENV)/.soak .tools/old-tokenizers minio
 	@set -e; for name in $(SOAKS); do $(VENV)/bin/python -m soak.$$name; done
 
 $(VENV)/.demo $(VENV)/.test $(VENV)/.test-core $(VENV)/.soak $(BENCH_VENV)/.bench: pyproject.toml
@@ -57,6 +57,9 @@ $(VENV)/.demo $(VENV)/.test $(VENV)/.test-core $(VENV)/.soak $(BENCH_VENV)/.benc
 .tools/streaming-oldest: | $(VENV)/.test
 	$(VENV)/bin/python -m pip install --quiet --no-deps --target $@ \
 		mosaicml-streaming==$(OLDEST_STREAMING)
+
+.tools/old-tokenizers: | $(VENV)/.test
+	$(VENV)/bin/python -m pip install --quiet --no-deps --target $@ tokenizers==0.19.1
 
 .tools/multi-storage-client: | $(BENCH_VENV)/.bench
 	$(BENCH_VENV)/bin/python -m pip install --quiet --target $@ "multi-storage-client[boto3]"

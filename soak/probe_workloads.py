@@ -1,9 +1,12 @@
 """Run jobs whose behaviour is known under the probe, and check verdict, cause, place and rate.
 
-Several run at once, so each also has the others as noisy neighbours. About eight minutes.
+Several run at once, so each also has the others as noisy neighbours. The programs of real libraries
+run twice more: without the probe for their truth, and the sick ones under --explain.
 """
 
 import argparse
+import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -12,9 +15,11 @@ from pathlib import Path
 
 from safeclient.probe._recording import read_recording
 from safeclient.probe._results import make_report
-from soak.probe_jobs import JOBS, Job, loaders, plain  # noqa: F401
+from soak.probe_jobs import JOBS, Job, libraries, loaders, plain  # noqa: F401
 
 RATE_TOLERANCE = 0.2
+MIN_TRUE_LEAK = 0.06  # MiB/s
+MIN_TRUE_FRAGMENTATION = 0.5
 
 
 def command(name: str, seconds: float) -> list[str]:
@@ -26,26 +31,56 @@ def command(name: str, seconds: float) -> list[str]:
     return [sys.executable, *words]
 
 
-def record(name: str, seconds: float, folder: Path) -> None:
-    probe = [sys.executable, "-m", "safeclient", "probe", "--record", folder / f"{name}.jsonl"]
-    with open(folder / f"{name}.log", "w") as log:
-        words = [*probe, "--", *command(name, seconds)]
-        subprocess.run(words, stdout=log, stderr=log, timeout=3 * seconds + 120)
+def runs_of(name: str) -> list[str]:
+    job = JOBS[name]
+    of_library = job.run.__module__ == libraries.__name__
+    return ["plain", *["truth"] * of_library, *["explain"] * bool(job.holder)]
+
+
+def run(name: str, kind: str, folder: Path) -> None:
+    output, seconds = folder / f"{name}.{kind}", JOBS[name].seconds
+    flags = ["--record", output, *["--explain"] * (kind == "explain"), "--"]
+    probe = [] if kind == "truth" else [sys.executable, "-m", "safeclient", "probe", *flags]
+    environment = os.environ | ({} if probe else {"PROBE_JOB_TRUTH": str(output)})
+    with open(f"{output}.log", "w") as log:
+        words = [*probe, *command(name, seconds)]
+        subprocess.run(words, stdout=log, stderr=log, env=environment, timeout=3 * seconds + 120)
 
 
 def is_right(job: Job, report) -> bool:
-    if report.job_status or not job.cause:
-        return not report.job_status and report.verdict == "stable"
+    if report.job_status or job.note not in " ".join(report.notes):
+        return False
+    if not job.cause:
+        return report.verdict == "stable"
     found = [(finding.cause, finding.role, finding.rank) for finding in report.findings]
+    if job.cause == "heap":  # what is kept may pin holes as well
+        found = [each for each in found if each != ("fragmentation", job.role, job.rank)]
     return found == [(job.cause, job.role, job.rank)] and (
         job.rate is None or abs(report.findings[0].rate / job.rate - 1) <= RATE_TOLERANCE
     )
 
 
+def check(name: str, kind: str, folder: Path) -> tuple[bool, str]:
+    job, output = JOBS[name], folder / f"{name}.{kind}"
+    if kind == "truth":
+        rates = json.loads(output.read_text())
+        right = (rates["kept"] > MIN_TRUE_LEAK) == (job.cause == "heap")
+        if job.cause == "fragmentation":  # each hole keeps the pages at its ends
+            right = rates["free"] > max(MIN_TRUE_FRAGMENTATION, 10 * rates["kept"])
+        return right, "keeps {kept:.3f} MiB/s, and leaves {free:.2f} free".format_map(rates)
+    report = make_report(read_recording(output))
+    holders = [hint.source for hint in report.hints if hint.kind == "holder"]
+    right = is_right(job, report) and (kind == "plain" or job.holder in holders)
+    found = [f"{f.cause} in {f.role}, {f.rate:g} {f.unit}" for f in report.findings]
+    planted = f" (planted {job.rate:g})" if job.rate else ""
+    text = f"{report.verdict:14}{'; '.join(found + holders)}{planted}"
+    return right, text if right else f"{text}\n{report}"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of: {', '.join(JOBS)}")
-    parser.add_argument("--seconds", type=float, default=40)
+    parser.add_argument("--kinds", nargs="+", default=["plain", "truth", "explain"])
     parser.add_argument("--at-once", type=int, default=5)
     parser.add_argument(
         "--keep", type=Path, metavar="FOLDER", help="keep recordings, and reuse those found there"
@@ -54,28 +89,23 @@ def main() -> int:
     names = arguments.names or list(JOBS)
     if unknown := set(names) - JOBS.keys():
         parser.error(f"no such job: {', '.join(sorted(unknown))}")
+    runs = [(name, kind) for name in names for kind in runs_of(name) if kind in arguments.kinds]
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        missing = [name for name in names if not (folder / f"{name}.jsonl").exists()]
+        missing = [(name, kind) for name, kind in runs if not (folder / f"{name}.{kind}").exists()]
         for alone, at_once in ((False, arguments.at_once), (True, 1)):
-            batch = [name for name in missing if JOBS[name].alone == alone]
+            batch = [each for each in missing if JOBS[each[0]].alone == alone]
             with ThreadPoolExecutor(at_once) as pool:
-                list(pool.map(lambda name: record(name, arguments.seconds, folder), batch))
+                list(pool.map(lambda each: run(*each, folder), batch))
 
         wrong = 0
-        for name in names:
-            job, report = JOBS[name], make_report(read_recording(folder / f"{name}.jsonl"))
-            right = is_right(job, report)
+        for name, kind in runs:
+            right, text = check(name, kind, folder)
             wrong += not right
-            found = [f"{f.cause} in {f.role}, {f.rate:g} {f.unit}" for f in report.findings]
-            planted = f" (planted {job.rate:g})" if job.rate else ""
-            mark = "right" if right else "WRONG"
-            print(f"{mark}  {name:34}{report.verdict:14}{'; '.join(found)}{planted}")
-            if not right:
-                print(report)
-    print(f"{len(names) - wrong} of {len(names)} right")
+            print(f"{'right' if right else 'WRONG'}  {name:34}{kind:9}{text}")
+    print(f"{len(runs) - wrong} of {len(runs)} right")
     return 1 if wrong else 0
 
 

@@ -16,14 +16,17 @@ class Job:
     rate: float | None  # MiB or things a second
     ranks: int
     alone: bool  # it fills /dev/shm, which jobs beside it could be blamed for
+    seconds: float = 40
+    holder: str | None = None  # what --explain must name
+    note: str = ""  # what the report must say
 
 
 JOBS: dict[str, Job] = {}
 
 
-def job(cause=None, rate=None, role="main", rank=None, ranks=0, alone=False):
+def job(cause=None, rate=None, role="main", rank=None, ranks=0, alone=False, **more):
     def register(run):
-        JOBS[run.__name__] = Job(run, cause, role, rank, rate, ranks, alone)
+        JOBS[run.__name__] = Job(run, cause, role, rank, rate, ranks, alone, **more)
         return run
 
     return register

@@ -1,5 +1,5 @@
 import sys
 
-from soak.probe_jobs import JOBS, loaders, plain  # noqa: F401
+from soak.probe_jobs import JOBS, libraries, loaders, plain  # noqa: F401
 
 JOBS[sys.argv[1]].run(float(sys.argv[2]))

@@ -156,7 +156,7 @@ def process(id=0, role="main", rank=None, parent=None, alive=None, **columns):
     facts = {"id": id, "pid": 100 + id, "parent": parent, "role": role, "rank": rank}
     facts |= {"command": "python train.py", "forked": role == "worker", "descriptor_limit": 1024}
     defaults = {"anon": 200 * MIB, "descriptors": 10, "threads": 1}
-    return facts, alive, dict.fromkeys(COLUMNS[:-1], 0) | defaults | columns
+    return facts, alive, dict.fromkeys(COLUMNS[: COLUMNS.index("cuda")], 0) | defaults | columns
 
 
 def events(t, *processes, host="node", **job):

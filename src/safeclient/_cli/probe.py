@@ -11,8 +11,10 @@ from pathlib import Path
 from safeclient._cli import report
 from safeclient._errors import InvalidArgumentError, ProbeError
 from safeclient._util.text import printable
-from safeclient.probe._collect.explain import AgentSpool
+from safeclient.probe._collect import memray_attach
+from safeclient.probe._collect.agents import Agents
 from safeclient.probe._collect.watch import watch_command, watch_pid
+from safeclient.probe._live import LiveChecks
 from safeclient.probe._recording import Recorder
 
 
@@ -25,7 +27,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--explain",
         action="store_true",
-        help="look inside each Python process and name the lines that hold memory (slows the job)",
+        help="name what holds the memory and the lines that made it (slows the job by up to half);"
+        " with --pid, this attaches memray",
+    )
+    parser.add_argument(
+        "--native",
+        action="store_true",
+        help="--explain, and attach memray to a process that grows, to name a native library",
+    )
+    parser.add_argument(
+        "--no-agent", action="store_true", help="put nothing into the job, and judge it by RSS"
+    )
+    parser.add_argument(
+        "--warn-within",
+        metavar="SECONDS",
+        type=float,
+        default=3600,
+        help="warn once growth will meet its limit this soon (default: %(default)s; 0: never)",
     )
     parser.add_argument("--pid", type=int, help="watch a running process and its descendants")
     parser.add_argument(
@@ -65,8 +83,10 @@ def _check(arguments: argparse.Namespace, command: list[str]) -> None:
         raise InvalidArgumentError(
             "give either a command, as in `safeclient probe -- python train.py`, or --pid"
         )
-    if arguments.explain and not command:
-        raise InvalidArgumentError("--explain has to start the job itself, so not with --pid")
+    if arguments.no_agent and (arguments.explain or arguments.native):
+        raise InvalidArgumentError("--explain and --native look inside the job, so not --no-agent")
+    if not arguments.warn_within >= 0:
+        raise InvalidArgumentError("--warn-within is a number of seconds, or 0 for no warnings")
     if arguments.duration is not None and (command or not arguments.duration > 0):
         raise InvalidArgumentError(
             "--duration goes with --pid, and is a positive number of seconds"
@@ -74,16 +94,15 @@ def _check(arguments: argparse.Namespace, command: list[str]) -> None:
 
 
 def _watch(arguments: argparse.Namespace, command: list[str], path: str) -> Recorder:
+    if native := arguments.native or (arguments.explain and not command):
+        memray_attach.check_installed()
+    checks = LiveChecks(arguments.warn_within, arguments.html, native, _say)
     if not command:
-        return watch_pid(arguments.pid, path, arguments.duration or math.inf)
-    if not arguments.explain:
-        return watch_command(command, path, os.environ)
-    with tempfile.TemporaryDirectory(prefix="safeclient-", ignore_cleanup_errors=True) as folder:
-        spool = AgentSpool(folder)
-        recorder = watch_command(command, path, spool.environment(os.environ), spool.collect)
-    if not recorder.recording.insights:
-        _say("--explain saw nothing: it needs a Python that honours PYTHONPATH and runs for 2 s")
-    return recorder
+        return watch_pid(arguments.pid, path, arguments.duration or math.inf, checks)
+    if arguments.no_agent:
+        return watch_command(command, path, None, checks)
+    with contextlib.closing(Agents(explain=arguments.explain or native)) as agents:
+        return watch_command(command, path, agents, checks)
 
 
 def _temporary_recording() -> str:

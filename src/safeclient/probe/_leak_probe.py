@@ -4,6 +4,7 @@ One lock guards the sampler, which `step` and the background thread share; nothi
 under it. Only the process that entered the probe samples: in a forked child it does nothing.
 """
 
+import contextlib
 import os
 import sys
 import threading
@@ -11,6 +12,9 @@ import time
 
 from safeclient._errors import ProbeError
 from safeclient._os import launch
+from safeclient.probe._agent import _safeclient_agent
+from safeclient.probe._agent._safeclient_agent.counters import Counters, cuda_memory
+from safeclient.probe._collect.agents import Agents, Reading, exported
 from safeclient.probe._collect.process_tree import ProcessTree
 from safeclient.probe._collect.sampler import Sampler, check_access, open_recorder
 from safeclient.probe._recording import Recorder
@@ -19,6 +23,7 @@ from safeclient.probe._results import Report, make_report
 # A short loop in a test has no time to wait for the clock, so early steps are sampled anyway.
 _EARLY_STEPS = 64
 _SAMPLES_PER_DOUBLING = 32
+_BYTES_PER_SAMPLE = 500  # besides its values
 
 
 class LeakProbe:
@@ -27,9 +32,15 @@ class LeakProbe:
     Call `step()` once an iteration and growth is given for each step, from 30 steps on. Without
     it, a thread samples by the clock and growth is given for each second, from 15 s on.
     `record` names a file that is written as the probe goes, for `safeclient report`.
+
+    It reads this process's allocators, and starts an agent that does the same in each Python
+    process that is started inside the block. `agent=False` does neither.
     """
 
-    def __init__(self, record: str | os.PathLike[str] | None = None) -> None:
+    def __init__(self, record: str | os.PathLike[str] | None = None, *, agent: bool = True) -> None:
+        self._agent = agent
+        self._counters: Counters | None = None
+        self._cleanup = contextlib.ExitStack()
         self._path = None if record is None else os.path.expanduser(record)
         self._recorder: Recorder | None = None
         self._pid = os.getpid()
@@ -44,10 +55,16 @@ class LeakProbe:
             raise ProbeError("a LeakProbe watches one block: make a new one")
         self._pid = os.getpid()
         check_access(self._pid)
-        self._recorder = open_recorder(sys.argv, self._path)
+        self._recorder = open_recorder(sys.argv, self._path, "on" if self._agent else "off")
         group = launch.process_group()
         tree = ProcessTree(self._pid, rank=group.rank if group else None)
-        self._sampler = Sampler(tree, self._recorder)
+        agents = None
+        if self._agent:
+            self._counters = Counters()
+            agents = self._cleanup.enter_context(contextlib.closing(Agents()))
+            self._cleanup.enter_context(exported(agents))
+            _safeclient_agent.start_in_forks(agents.folder)
+        self._sampler = Sampler(tree, self._recorder, agents=agents)
         self._running = True
         self._thread = threading.Thread(target=self._sample_on_timer, name="LeakProbe", daemon=True)
         self._thread.start()
@@ -60,6 +77,7 @@ class LeakProbe:
                 self._running = False
                 self._recorder.add({"end": {"exited": False}})
                 self._recorder.close()
+                self._cleanup.close()
             self._thread.join()
 
     def step(self) -> None:
@@ -73,7 +91,7 @@ class LeakProbe:
             if self._steps == 1:
                 self._stop_timer.set()
             if self._steps >= self._step_due or time.monotonic() >= self._sampler.due:
-                self._sampler.sample(self._steps, _cuda_memory())
+                self._sampler.sample(self._steps, self._read_own)
                 early = self._steps < _EARLY_STEPS
                 self._step_due = self._steps * (1 if early else 1 + 1 / _SAMPLES_PER_DOUBLING)
 
@@ -110,14 +128,17 @@ class LeakProbe:
         while not self._stop_timer.wait(self._sampler.due - time.monotonic()):
             with self._lock:
                 if not self._stop_timer.is_set():
-                    self._sampler.sample(cuda=_cuda_memory())
+                    self._sampler.sample(own=self._read_own)
 
-
-def _cuda_memory() -> tuple[int, int] | None:
-    """The bytes in tensors on all devices, and the bytes free on the fullest. Starts no CUDA."""
-    cuda = sys.modules.get("torch.cuda")
-    if not cuda or not getattr(cuda, "is_initialized", bool)():
-        return None
-    used = {device: cuda.memory_allocated(device) for device in range(cuda.device_count())}
-    free = (cuda.get_device_properties(device).total_memory - n for device, n in used.items())
-    return sum(used.values()), min(free)
+    def _read_own(self) -> Reading:
+        if not self._counters or not self._recorder:
+            return dict(cuda_memory())
+        try:
+            reading = self._counters.read()
+        except (OSError, ValueError):  # no descriptor is left, or the kernel lacks the counters
+            return {}
+        # The recording grows in the heap that it measures.
+        if samples := self._recorder.recording.samples:
+            own_bytes = sum(sys.getsizeof(s.values) + _BYTES_PER_SAMPLE for s in samples)
+            reading["malloc_used"] = int(reading["malloc_used"]) - own_bytes
+        return reading

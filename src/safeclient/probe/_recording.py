@@ -1,7 +1,9 @@
 """The recording: one JSON object a line on disk, and a downsampled copy of bounded size in memory.
 
 The first line is the header. Each later one describes a process, holds a sample, holds what
-`--explain` saw inside a process, or ends the recording. Readers skip what they do not know.
+`--explain` or memray saw inside a process, or ends the recording.
+Readers skip what they do not know.
+
 A pickled `Report` holds these classes, so their module, names and attributes are stored data too.
 """
 
@@ -24,6 +26,7 @@ MAX_SAMPLES = 1024
 _MAX_INSIGHTS = 1024
 
 Role = Literal["main", "launcher", "rank", "worker", "other"]
+AgentMode = Literal["off", "on", "explain"]
 Event = dict[str, Any]
 
 # Sizes are bytes. These cost next to nothing to read, and are in every sample.
@@ -40,7 +43,17 @@ _STATUS_COLUMNS = (
 # These walk the page tables, so only some samples have them. `copied` is `pss_anon` less `anon`,
 # both from one walk: it rises only when pages shared since a fork stop being shared.
 _SMAPS_COLUMNS = ("pss_anon", "pss_file", "pss_shared", "uss", "copied", "shared_mapped", "written")
-COLUMNS = (*_STATUS_COLUMNS, *_SMAPS_COLUMNS, "cuda")
+# Milliseconds on a core and waiting for one, and how often the main thread has slept.
+_PROGRESS_COLUMNS = ("cpu", "wakeups", "cpu_wait")
+# From the agent. malloc's figures are those of its lowest use since the last reading. `other` is
+# anonymous memory less all that the allocators have, and so is negative if they have much that was
+# never touched. `other_mapped` is the same of all that is mapped for writing.
+_AGENT_COLUMNS = (
+    *("malloc_used", "malloc_free", "python_used", "python_free", "other", "other_mapped"),
+    *("modules", "place", "training", "agent_cpu", "cuda_reserved"),
+)
+# A new one goes at the end: the samples in an older pickle have the first ones only.
+COLUMNS = (*_STATUS_COLUMNS, *_SMAPS_COLUMNS, "cuda", *_PROGRESS_COLUMNS, *_AGENT_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -54,6 +67,7 @@ class Process:
     forked: bool = False
     descriptor_limit: int | None = None
     newest_descriptors: str | None = None
+    allocator: str | None = None
 
 
 @dataclass(frozen=True)
@@ -66,22 +80,28 @@ class Sample:
     priority: float
 
 
-def header(host: str, started: float, command: str) -> Event:
+def header(host: str, started: float, command: str, agent: AgentMode | None = None) -> Event:
     return {
         "type": _SIGNATURE,
         "format": FORMAT,
         "host": host,
         "started": started,
         "command": command,
+        "agent": agent,
         "columns": COLUMNS,
     }
 
 
 class Recording:
+    # Older pickles lack these.
+    agent: AgentMode | None = None
+    attachments: tuple[Event, ...] = ()  # what memray saw, or why it could not
+
     def __init__(self, first_line: Event) -> None:
         self.host = str(first_line["host"])
         self.started = float(first_line["started"])
         self.command = str(first_line["command"])
+        self.agent = first_line.get("agent")
         self.processes: dict[int, Process] = {}
         self.samples: list[Sample] = []
         self.insights: dict[int, Event] = {}  # the latest from each pid
@@ -105,6 +125,8 @@ class Recording:
             self.insights[pid] = event["insight"]
             if len(self.insights) > _MAX_INSIGHTS:
                 del self.insights[next(iter(self.insights))]
+        elif "attachment" in event:
+            self.attachments = (*self.attachments, dict(event["attachment"]))[-_MAX_INSIGHTS:]
         elif "end" in event:
             self.ending = dict(event["end"])
 
@@ -112,7 +134,7 @@ class Recording:
         """A copy that later events leave alone, complete as far as it goes."""
         snapshot = copy.copy(self)
         snapshot.processes, snapshot.samples = dict(self.processes), list(self.samples)
-        snapshot.ending = self.ending or {"exited": False}
+        snapshot.ending = self.ending or {"exited": False, "running": True}
         return snapshot
 
     def _add_sample(self, event: Event) -> None:

@@ -6,9 +6,18 @@ from typing import Literal
 from safeclient.probe._recording import Role
 
 Verdict = Literal["stable", "leak", "copy-on-read", "inconclusive"]
-Cause = Literal["heap", "shared-memory", "file-descriptors", "threads", "processes", "copy-on-read"]
+Cause = Literal[
+    "heap",
+    "fragmentation",
+    "shared-memory",
+    "file-descriptors",
+    "threads",
+    "processes",
+    "copy-on-read",
+]
 
 HintKind = Literal[
+    "holder",
     "line",
     "native",
     "boto3-sessions",

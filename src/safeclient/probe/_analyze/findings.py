@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from safeclient._util.sizes import format_size
 from safeclient.probe._analyze.analysis import Finding
-from safeclient.probe._analyze.growth import FRAGMENTATION_SHARE
-from safeclient.probe._analyze.metrics import METRICS, MIB, Growth, Metric
+from safeclient.probe._analyze.metrics import METRICS, MIB, Band, Growth, Metric
 from safeclient.probe._analyze.timeline import Timeline
+from safeclient.probe._recording import Process
 
 # How much of the second metric one unit of the first can account for, in the same process.
 _SYMPTOMS: dict[tuple[Metric, Metric], float] = {
@@ -15,6 +15,10 @@ _SYMPTOMS: dict[tuple[Metric, Metric], float] = {
     ("children", "threads"): 4,  # a feeder for each queue
     ("children", "heap"): 2 * MIB,
     ("children", "shared"): math.inf,  # batches that were prefetched
+    ("children", "free"): 2 * MIB,
+    ("threads", "free"): 16 * MIB,
+    ("heap", "free"): 1,  # the holes between what is kept
+    ("cuda", "cuda_free"): 1,
     ("threads", "descriptors"): 4,
     ("threads", "heap"): 16 * MIB,  # a stack and an arena
     ("shared", "descriptors"): 1 / 4096,  # one for each tensor, of a page or more
@@ -23,8 +27,13 @@ _SYMPTOMS: dict[tuple[Metric, Metric], float] = {
     ("descriptors", "heap"): MIB / 4,  # buffers
 }
 _ADVICE: dict[Metric, str] = {
-    "heap": "Something keeps what each step makes: look for a growing list or cache, a loss kept"
-    " without .item(), or a boto3 session for each call. Run with --explain to get the line.",
+    "heap": "Anonymous memory grows. Something may keep what each step makes, such as a list, a"
+    " cache or a boto3 session for each call; or malloc's free space grows. To tell which, and to"
+    " get the line, start the job with `safeclient probe --explain`.",
+    "free": "The memory in use does not account for this: the allocator keeps more and more free"
+    " space that it cannot reuse, usually between small objects that live long. {cure}",
+    "cuda_free": "torch reserves more and more CUDA memory that no tensor uses, as it does when"
+    " their sizes vary. Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
     "cuda": "This is CUDA memory: look for GPU tensors kept from each step, such as a loss kept"
     " without .item(). torch.cuda.memory._record_memory_history() shows where they were made.",
     "shared": "Shared memory is kept, usually DataLoader batches: replace itertools.cycle(loader)"
@@ -45,10 +54,27 @@ _SMALL_TENSORS = (
     "The descriptors are files in /dev/shm, as every tensor from a DataLoader worker holds:"
     " .clone() any part of a batch that you keep, labels too."
 )
-_IF_FRAGMENTATION = (
-    " The gain is small so far, so it may be malloc fragmenting, which levels off: if so, it goes"
-    " away with MALLOC_MMAP_THRESHOLD_=65536."
+_KEPT = "The bytes in use grow, so something keeps what each step makes."
+_UNCOUNTED = (
+    "The growth is outside malloc and Python's objects: in memory that a library maps or allocates"
+    " by itself, as Arrow does."
 )
+_BY_BAND: dict[Band, tuple[str, str]] = {  # what was seen, and the next step
+    "in_use": (_KEPT, "Run with --explain to get what holds it, and the line."),
+    "not_free": (_KEPT, "Run with --explain to get what holds it, and the line."),
+    "other": (_UNCOUNTED, "Run with --native to get the library and the line."),
+}
+_EXPLAINED = 'What was seen of it is under "Inside the job".'
+_CURES = {
+    "glibc": "Set MALLOC_MMAP_THRESHOLD_=65536 in the job's environment, so that large blocks go"
+    " back to the system when they are freed.",
+    "jemalloc": "Set MALLOC_CONF=background_thread:true,dirty_decay_ms:1000 in the job's"
+    " environment, so that jemalloc gives free pages back sooner.",
+    "tcmalloc": "Set TCMALLOC_RELEASE_RATE=10 in the job's environment, so that tcmalloc gives free"
+    " pages back sooner.",
+    "python": "It is in Python's own arenas, which a few lasting objects pin. Keep such values in"
+    " an array, or set PYTHONMALLOC=malloc.",
+}
 
 
 def root_causes(growths: list[Growth]) -> list[Growth]:
@@ -75,11 +101,12 @@ def to_findings(timeline: Timeline, growths: list[Growth]) -> list[Finding]:
 def sort_by_urgency(findings: list[Finding]) -> list[Finding]:
     def urgency(finding: Finding) -> tuple[bool, float, bool, float]:
         seconds = math.inf if finding.seconds_left is None else finding.seconds_left
-        descriptors = finding.cause == "file-descriptors"
-        if descriptors:  # objects that leak in the same process may be what holds them open
+        # Objects that leak in the same process may be what holds them open, or pins the holes.
+        follows = finding.cause in ("file-descriptors", "fragmentation")
+        if follows:
             heaps = (f for f in findings if f.cause == "heap" and f.pid == finding.pid)
             seconds = max([seconds, *(urgency(heap)[1] for heap in heaps)])
-        return finding.cause == "copy-on-read", seconds, descriptors, -finding.rate
+        return finding.cause == "copy-on-read", seconds, follows, -finding.rate
 
     return sorted(findings, key=urgency)
 
@@ -114,7 +141,7 @@ def _limits(timeline: Timeline, growth: Growth, growths: list[Growth]) -> list[t
         return sum(g.rate for g in growths if g.metric in metrics)
 
     free = timeline.latest("memory_left")
-    if growth.metric in ("heap", "shared", "shm_files", "copied"):
+    if growth.metric in ("heap", "free", "shared", "shm_files", "copied"):
         cgroup, machine = timeline.latest("cgroup_limit"), timeline.latest("memory_limit")
         owner = "cgroup's limit" if cgroup else "machine's memory"
         # Files that are also mapped must not count twice, and copying ends with what is shared.
@@ -122,11 +149,13 @@ def _limits(timeline: Timeline, growth: Growth, growths: list[Growth]) -> list[t
         copied: tuple[Metric, ...] = ("copied",) if growth.metric == "copied" else ()
         if not copied or growth.level > (free or 0):
             name = f"the {owner} of {format_size(cgroup or machine or 0)}"
-            add(name, free, total("heap", files, *copied))
+            add(name, free, total("heap", "free", files, *copied))
         if growth.metric == files:
             add("the size of /dev/shm", timeline.latest("shm_left"), total(files))
-    elif growth.metric == "cuda":
-        add("the GPU's memory", timeline.latest("cuda_left"), total("cuda"))
+    elif growth.metric in ("cuda", "cuda_free"):
+        unusable = growth.level if growth.metric == "cuda_free" else 0
+        left = timeline.latest("cuda_left")
+        add("the GPU's memory", left and left - unusable, growth.fastest_rate)
     elif growth.metric == "descriptors":
         if limit := growth.processes[0].descriptor_limit:
             add(f"the limit of {limit:,} open files", limit - growth.level, growth.fastest_rate)
@@ -153,12 +182,6 @@ def _finding(
         float(f"{max(growth.rate + offset, 0) / info.scale:.4g}")
         for offset in (0, -growth.margin, growth.margin)
     )
-    newest = process.newest_descriptors
-    advice = _ADVICE[growth.metric].format(newest=f" (the newest are {newest})" if newest else "")
-    if growth.metric == "heap" and growth.fastest_rate * span < FRAGMENTATION_SHARE * growth.level:
-        advice += _IF_FRAGMENTATION
-    if growth.metric == "descriptors" and newest == "files in /dev/shm":
-        advice = _SMALL_TENSORS
     return Finding(
         cause=info.cause,
         role=process.role,
@@ -171,5 +194,29 @@ def _finding(
         unit=f"{info.unit}/{'step' if timeline.by_step else 's'}",
         limit=limit,
         seconds_left=None if x_left is None else round(x_left * seconds_per_x, 1),
-        advice=advice,
+        advice=_advice(timeline, growth),
     )
+
+
+def _advice(timeline: Timeline, growth: Growth) -> str:
+    process, recording = growth.processes[0], timeline.recording
+    seen = {*recording.insights, *(a["pid"] for a in recording.attachments if "error" not in a)}
+    explained = any(each.pid in seen for each in growth.processes)
+    if growth.band:
+        what, next_step = _BY_BAND[growth.band]
+        return f"{what} {_EXPLAINED if explained else next_step}"
+    if explained and growth.metric in ("heap", "shared"):
+        return f"{METRICS[growth.metric].name.capitalize()} grows. {_EXPLAINED}"
+    newest = process.newest_descriptors
+    if growth.metric == "descriptors" and newest == "files in /dev/shm":
+        return _SMALL_TENSORS
+    return _ADVICE[growth.metric].format(
+        newest=f" (the newest are {newest})" if newest else "", cure=cure(timeline, process)
+    )
+
+
+def cure(timeline: Timeline, process: Process) -> str:
+    """The setting against fragmentation, for the allocator whose free space has grown most."""
+    series = next(series for series in timeline.series if series.process == process)
+    python, malloc = (series.increase(column) or 0 for column in ("python_free", "malloc_free"))
+    return _CURES.get(process.allocator or "" if malloc >= python else "python", _CURES["python"])

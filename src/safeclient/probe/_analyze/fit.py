@@ -62,8 +62,13 @@ def fit_lines(x: Array, y: Array) -> list[LineFit]:
         for count in counts:
             at, levels = _levels(x, y, count, median)
             if len(at) >= 4:
-                lines.append(_fit(at, levels, sample_size))
+                lines.append(fit_levels(at, levels, sample_size))
     return sorted(lines, key=lambda line: line.margin(0.01))
+
+
+def slope_since(x: Array, y: Array, since: float) -> float:
+    """0 where there are too few readings."""
+    return next((line.slope for line in fit_lines(x[x >= since], y[x >= since])), 0.0)
 
 
 def max_drawdown(y: Array) -> float:
@@ -81,7 +86,7 @@ def _levels(x: Array, y: Array, count: int, median: bool) -> tuple[Array, Array]
     return x[lowest], y[lowest]
 
 
-def _fit(x: Array, levels: Array, sample_size: float) -> LineFit:
+def fit_levels(x: Array, levels: Array, sample_size: float) -> LineFit:
     slope, intercept, _, _ = stats.theilslopes(levels, x, method="joint")
     residuals = levels - slope * x - intercept
     dof = max(min(len(x), sample_size), 3.0) - 2

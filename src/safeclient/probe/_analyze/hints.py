@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from safeclient._util.sizes import format_size
 from safeclient.probe._analyze.analysis import Hint, HintKind
-from safeclient.probe._analyze.metrics import MIB, Growth
-from safeclient.probe._analyze.timeline import Timeline
-from safeclient.probe._analyze.wording import format_duration
+from safeclient.probe._analyze.growth import GrowthScan
+from safeclient.probe._analyze.metrics import MIB
+from safeclient.probe._analyze.sources import Observation, seen_by_memray, where_memory_goes
 from safeclient.probe._recording import Event, Process
 
 _MIN_WASTE = 16 * MIB
@@ -14,24 +14,25 @@ _LARGE_BUFFERS = 64 * MIB
 _MANY_CLIENTS = 8
 _MANY_ITEMS = 10_000
 _MANY_NODES = 100
+_ORDER: dict[HintKind, int] = {"holder": 1, "native": 2, "line": 3}  # after the known patterns
 
-_Observation = tuple[HintKind, str | None, int | None, str]  # kind, source, size and message
 
-
-def find_hints(timeline: Timeline, growths: list[Growth]) -> list[Hint]:
+def find_hints(scan: GrowthScan) -> list[Hint]:
     """The same hint from many processes is given once, for the one with the most."""
-    recording = timeline.recording
+    timeline, recording = scan.timeline, scan.timeline.recording
     by_pid = {process.pid: process for process in recording.processes.values()}
     insights = {by_pid[pid]: data for pid, data in recording.insights.items() if pid in by_pid}
-    long_lived = {series.process for series in timeline.long_lived}
     found = [
         (process, observation)
         for process, insight in insights.items()
-        for observation in (
-            *_patterns(insight),
-            *_copied_lists(insight, list(insights.values())),
-            *_growing_lines(insight, process, growths, process in long_lived),
-        )
+        for observation in (*_patterns(insight), *_copied_lists(insight, list(insights.values())))
+    ]
+    found += where_memory_goes(scan, insights)
+    found += [
+        (by_pid[attachment["pid"]], observation)
+        for attachment in recording.attachments
+        if attachment["pid"] in by_pid
+        for observation in seen_by_memray(attachment)
     ]
     readings = timeline.total("heap")[0]
     last = max(readings[readings <= timeline.end], default=0)
@@ -40,12 +41,12 @@ def find_hints(timeline: Timeline, growths: list[Growth]) -> list[Hint]:
 
     hints = [Hint(o[0], p.role, p.rank, p.pid, recording.host, *o[1:]) for p, o in found]
     unique: dict[tuple[HintKind, str | None], Hint] = {}
-    for hint in sorted(hints, key=lambda hint: (hint.kind == "line", -(hint.size or 0))):
+    for hint in sorted(hints, key=lambda hint: (_ORDER.get(hint.kind, 0), -(hint.size or 0))):
         unique.setdefault((hint.kind, hint.source), hint)
     return list(unique.values())
 
 
-def _patterns(insight: Event) -> Iterator[_Observation]:
+def _patterns(insight: Event) -> Iterator[Observation]:
     now, before = insight["counts"], insight["counts_before"]
     if max(now["sessions"], now["clients"]) >= _MANY_CLIENTS:
         message = (
@@ -80,7 +81,7 @@ def _patterns(insight: Event) -> Iterator[_Observation]:
         yield "autograd-graphs", insight["graph_source"], None, message
 
 
-def _copied_lists(insight: Event, insights: list[Event]) -> Iterator[_Observation]:
+def _copied_lists(insight: Event, insights: list[Event]) -> Iterator[Observation]:
     copies = [other["copied"] for other in insights if other["parent"] == insight["pid"]]
     for container in insight["containers"]:
         items, size = container["items"], container["objects"]
@@ -93,32 +94,7 @@ def _copied_lists(insight: Event, insights: list[Event]) -> Iterator[_Observatio
             yield "copied-list", container["name"], size, message
 
 
-def _growing_lines(
-    insight: Event, process: Process, growths: list[Growth], long_lived: bool
-) -> Iterator[_Observation]:
-    own = [growth for growth in growths if process in growth.processes]
-    # Without a finding, only a large gain stands out from the batch in flight.
-    min_size = MIB / 4 if own else _MIN_WASTE if long_lived else 2 * _MIN_WASTE
-    for source, size in insight["lines"]:
-        if size >= max(min_size, insight["lines"][0][1] / 10):
-            message = (
-                f"What this line allocated grew by {format_size(size)} in the last"
-                f" {format_duration(insight['seconds'])}, and is still held."
-            )
-            yield "line", source, size, message
-    for growth in own:
-        expected = growth.rate / len(growth.processes) * insight["seconds"]
-        if growth.metric == "heap" and insight["grown"] < expected / 4:
-            message = (
-                f"Python sees {format_size(max(insight['grown'], 0))} of about"
-                f" {format_size(expected)} that the process gained, so the growth is native: a C"
-                " library, or fragmentation. Next, run `memray run --native --follow-fork -o"
-                " job.bin SCRIPT.py`, then `memray flamegraph --leaks` on the files it writes."
-            )
-            yield "native", None, round(expected), message
-
-
-def _buffers(insights: dict[Process, Event]) -> list[tuple[Process, _Observation]]:
+def _buffers(insights: dict[Process, Event]) -> list[tuple[Process, Observation]]:
     """Containers that keep their length while their items change."""
     buffers = [
         (process, container)

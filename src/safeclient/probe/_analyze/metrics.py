@@ -3,13 +3,28 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from safeclient.probe._analyze.analysis import Cause
+from safeclient.probe._analyze.fit import Array, LineFit
 from safeclient.probe._recording import Process
 
 MIB = 2**20
 Metric = Literal[
-    "heap", "cuda", "shared", "shm_files", "descriptors", "threads", "children", "copied"
+    "heap",
+    "free",
+    "cuda",
+    "cuda_free",
+    "shared",
+    "shm_files",
+    "descriptors",
+    "threads",
+    "children",
+    "copied",
 ]
+Band = Literal["in_use", "other", "not_free"]  # the last is the first two together
+# A line is the tightest of several, so a 95% interval takes a smaller alpha than 2.5%.
+_INTERVAL_ALPHA = 0.002
 
 
 class MetricInfo(NamedTuple):
@@ -25,7 +40,10 @@ class MetricInfo(NamedTuple):
 
 METRICS: dict[Metric, MetricInfo] = {
     "heap": MetricInfo("heap", "anonymous memory", 4 * MIB, 0.03),
+    # Every allocator gains some free space before it settles. The share is of the whole heap.
+    "free": MetricInfo("fragmentation", "free space in the heap", 32 * MIB, 0.15),
     "cuda": MetricInfo("heap", "CUDA memory", 4 * MIB, 0.02),
+    "cuda_free": MetricInfo("fragmentation", "CUDA memory reserved but unused", 256 * MIB, 0.15),
     "shared": MetricInfo("shared-memory", "shared memory", 4 * MIB, 0.02),
     "shm_files": MetricInfo("shared-memory", "files in /dev/shm", 4 * MIB, 0.02),
     "descriptors": MetricInfo("file-descriptors", "open files", 6, 0.1, "descriptors", 1),
@@ -44,3 +62,15 @@ class Growth:
     margin: float  # half the width of the 95% interval of `rate`
     since: float
     level: float  # at the end
+    band: Band | None = None  # the part of the heap, where the agent tells them apart
+
+
+def min_rise(metric: Metric, level: Array) -> float:
+    return max(METRICS[metric].min_rise, METRICS[metric].min_share * float(np.median(level)))
+
+
+def growth_along(
+    line: LineFit, metric: Metric, process: Process, band: Band | None = None
+) -> Growth:
+    rates = line.slope, line.slope, line.margin(_INTERVAL_ALPHA)
+    return Growth(metric, (process,), *rates, float(line.x[0]), float(line.levels[-1]), band)

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from safeclient._util.sizes import format_size
+from safeclient.probe._analyze.epochs import EpochGrowth
+from safeclient.probe._analyze.findings import cure
 from safeclient.probe._analyze.fit import Array, fit_lines
 from safeclient.probe._analyze.growth import GrowthScan
 from safeclient.probe._analyze.metrics import MIB
 from safeclient.probe._analyze.timeline import Timeline
-from safeclient.probe._analyze.wording import format_duration
+from safeclient.probe._analyze.wording import describe_process, format_duration, format_rate
 from safeclient.probe._recording import Recording
 
 _MIN_NOTABLE = 32 * MIB
@@ -36,6 +38,9 @@ def recording_notes(recording: Recording) -> Iterator[str]:
         yield "The kernel killed a process in the job's cgroup for want of memory."
     if recording.insights:
         yield "--explain slows the job and adds to its memory: trust a plain run's rates."
+    for attachment in recording.attachments:
+        if "error" in attachment:
+            yield f"memray could not look into process {attachment['pid']}: {attachment['error']}"
 
 
 def warm_up_end(timeline: Timeline) -> float:
@@ -50,11 +55,17 @@ def warm_up_end(timeline: Timeline) -> float:
     return float(x[np.argmax(near)])
 
 
-def growth_notes(timeline: Timeline, scan: GrowthScan) -> Iterator[str]:
-    if scan.fragmentation:
+def growth_notes(scan: GrowthScan) -> Iterator[str]:
+    timeline = scan.timeline
+    if scan.last_phase:
         yield (
-            f"One process gained {format_size(scan.fragmentation)} by fits and starts, as malloc"
-            " does while it fragments. That levels off; a longer run would confirm it."
+            f"For its last {format_duration(scan.last_phase)} the job ran other code, such as an"
+            " evaluation. The growth had gone on until then."
+        )
+    if scan.irregular:
+        yield (
+            f"One process gained {format_size(scan.irregular)} in irregular steps, which is too"
+            " little to judge by RSS alone. An agent would show whether it is in use."
         )
     if scan.foreign_shm:
         yield "Files piled up in /dev/shm, but the job wrote too little to own them."
@@ -79,20 +90,46 @@ def growth_notes(timeline: Timeline, scan: GrowthScan) -> Iterator[str]:
             f"RSS rose by {format_size(shared)} of shared memory without a steady rise in what is"
             " mapped: processes are touching more of blocks whose size is fixed."
         )
-    gains = [s.increase("heap") or 0 for s in timeline.restarted if s.process.role == "worker"]
-    if gains and np.median(gains) > _MIN_NOTABLE / 4:
-        yield (
-            f"Workers gain about {format_size(float(np.median(gains)))} each and give it back when"
-            " they are restarted. With longer epochs or persistent_workers they may gain more."
-        )
+    if "free" not in metrics:
+        yield from _free_space_note(timeline, timeline.start)
+    if scan.epoch_growth:
+        yield _epoch_note(timeline, scan.epoch_growth)
     rss, pss = timeline.total("rss")[1], timeline.total("pss_anon")[1]
     if len(pss) and len(timeline.long_lived) > 1 and rss.max() > 1.5 * pss.max() + _MIN_NOTABLE:
         yield (
             f"RSS summed over the processes peaks at {format_size(rss.max())}, but counts shared"
             f" pages many times, and files. Their anonymous memory is {format_size(pss.max())}."
         )
-    if scan.too_little_pss:
+    if scan.too_little_pss and len(pss):
         yield "PSS was read too seldom to show copy-on-read. A longer run would."
+
+
+def _free_space_note(timeline: Timeline, warm: float) -> Iterator[str]:
+    rises = [(_rise(*s.readings("free"), warm), s.process) for s in timeline.long_lived]
+    rise, process = max(rises, key=lambda each: each[0], default=(0.0, None))
+    if process and rise > _MIN_NOTABLE / 2:
+        yield (
+            f"The allocator's free space in {describe_process(process.role, process.rank)} grew by"
+            f" {format_size(rise)}, too little or too unevenly to be a finding. That memory is not"
+            f" kept by the job. {cure(timeline, process)}"
+        )
+
+
+def _epoch_note(timeline: Timeline, growth: EpochGrowth) -> str:
+    def length(x: float) -> str:
+        return f"{x:,.0f} steps" if timeline.by_step else format_duration(x)
+
+    note = (
+        f"Workers gain about {format_size(growth.gain)} each in an epoch of"
+        f" {length(growth.length)}, and give it back when they are restarted."
+    )
+    if not growth.rate:
+        return note
+    rate = format_rate(growth.rate / MIB, "MiB/step" if timeline.by_step else "MiB/s")
+    note += f" They grow to the epoch's end, by {rate} each, {growth.at_once} at a time."
+    if growth.longest_epoch:
+        note += f" The longest epoch that fits in memory is about {length(growth.longest_epoch)}."
+    return f"{note} With persistent_workers, this would be a leak."
 
 
 def _rise(x: Array, y: Array, since: float) -> float:

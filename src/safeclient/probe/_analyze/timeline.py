@@ -13,6 +13,14 @@ _MIN_STEPS = 29.0  # from the first of 30 to the last
 _SHUTDOWN_SHARE = 0.04  # of the run
 _FIXED_IN_SHUTDOWN = ("heap", "shared", "descriptors", "threads", "children")
 _MAX_START_UP = 120  # in a run this short, workers that come only near the end mean a slow start
+_IMPORTED_LATER = 1.02  # modules still come in ones and twos once start-up is over
+_SUMS = {
+    "heap": ("anon", "swap"),
+    "rss": ("anon", "file", "shared"),
+    "in_use": ("malloc_used", "python_used"),
+    "free": ("malloc_free", "python_free"),
+    "not_free": ("in_use", "other"),
+}
 
 
 @dataclass(frozen=True)
@@ -26,11 +34,11 @@ class ProcessSeries:
         return float(self.x[-1] - self.x[0])
 
     def column(self, name: str) -> Array:
-        """Besides the recorded ones, `heap` is anonymous memory with what was swapped out."""
-        if name == "heap":
-            return self.column("anon") + self.column("swap")
-        if name == "rss":
-            return self.column("anon") + self.column("file") + self.column("shared")
+        """A recorded one, or one that follows from them."""
+        if name in _SUMS:
+            return np.sum([self.column(part) for part in _SUMS[name]], axis=0)  # type: ignore[no-any-return]
+        if name == "cuda_free":
+            return self.column("cuda_reserved") - self.column("cuda")
         return self.table[:, COLUMNS.index(name)]
 
     def readings(self, name: str) -> tuple[Array, Array]:
@@ -49,6 +57,15 @@ class ProcessSeries:
         inside = (self.x >= start) & (self.x <= end)
         part = ProcessSeries(self.process, self.x[inside], self.table[inside])
         return part if len(part.x) else None
+
+    def imports_end(self) -> float:
+        """Where its first long stretch with next to no imports begins, if the agent saw one."""
+        x, modules = self.readings("modules")
+        if len(x) < 2:
+            return float(self.x[0])
+        modules = np.maximum.accumulate(modules)
+        lengths = x[np.searchsorted(modules, modules * _IMPORTED_LATER, "right") - 1] - x
+        return float(x[np.argmax(lengths >= lengths.max() / 2)])
 
     def before_shutdown(self) -> "ProcessSeries":
         """Without Python's exit, which takes long over a leaked heap and looks like a plateau.
@@ -69,11 +86,12 @@ class ProcessSeries:
 class Timeline:
     """`x` counts steps if the job reported any, and seconds otherwise."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, until: float = np.inf) -> None:
         self.recording = recording
         self.by_step = any(sample.step for sample in recording.samples)
         self.min_length = _MIN_STEPS if self.by_step else _MIN_SECONDS  # for a verdict
         samples = [s for s in recording.samples if s.ids and (s.step or not self.by_step)]
+        samples = [sample for sample in samples if sample.time <= until]
         by_x = {float(s.step or 0) if self.by_step else s.time: s for s in samples}
         self.x: Array = np.array(sorted(by_x))
         self._samples = [by_x[x] for x in self.x]
@@ -82,6 +100,10 @@ class Timeline:
         active = [part for series in self.series if (part := series.between(self.start, self.end))]
         long_lived, self.restarted = self._split_by_lifetime(active)
         self.long_lived = [series.before_shutdown() for series in long_lived]
+
+    @property
+    def trainers(self) -> list[ProcessSeries]:
+        return [series for series in self.long_lived if series.process.role in ("main", "rank")]
 
     def is_active(self, x: Array) -> NDArray[np.bool_]:
         return (x >= self.start) & (x <= self.end)
@@ -115,7 +137,8 @@ class Timeline:
     def _split_by_process(self) -> list[ProcessSeries]:
         ids = np.concatenate([np.asarray(sample.ids) for sample in self._samples])
         table = np.concatenate([np.asarray(sample.values) for sample in self._samples])
-        table = table.reshape(-1, len(COLUMNS))
+        table = table.reshape(len(ids), -1)
+        table = np.pad(table, ((0, 0), (0, len(COLUMNS) - table.shape[1])), constant_values=np.nan)
         x = np.repeat(self.x, [len(sample.ids) for sample in self._samples])
         order = np.argsort(ids, kind="stable")
         groups = np.split(order, np.flatnonzero(np.diff(ids[order])) + 1)
@@ -139,7 +162,18 @@ class Timeline:
                     start, end = max(start, began), min(end, ended)
         if (self.recording.ending or {}).get("exited"):
             end -= _SHUTDOWN_SHARE * min(end - start, 60.0)
-        return start, end
+        return self._after_imports(start, end), end
+
+    def _after_imports(self, start: float, end: float) -> float:
+        """On a busy machine or a slow disk they can take most of a run."""
+        trainers = [s for s in self.series if s.process.role in ("rank", "main")]
+        if self.by_step or not trainers:
+            return start
+        imported = min(max(trainers, key=lambda series: series.length).imports_end(), end)
+        # A run that is nearly long enough after them is not refused a verdict for their sake.
+        if end - imported > self.min_length / 2:
+            imported = min(imported, end - 1.1 * self.min_length)
+        return max(start, imported)
 
     def _split_by_lifetime(
         self, group: list[ProcessSeries]

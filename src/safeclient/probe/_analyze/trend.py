@@ -8,7 +8,7 @@ starts, so ever shorter trailing windows are tried. A window shows a leak if its
 3. not a climb such as the series has made before and given back, as in a long sawtooth;
 4. not over: the pause at its end is no longer than the pauses between its earlier steps;
 5. not dying away, as when a cache fills;
-6. regular, if it is no more than a fragmenting allocator adds in irregular steps;
+6. regular, if it is small and the series is RSS, which malloc raises in irregular steps;
 7. matched by a rise in the peaks, which stay flat when a bounded pool only gets busier.
 """
 
@@ -31,35 +31,41 @@ _WEAK_ALPHA = 2e-3
 _MAX_STRAIGHT_MARGIN = 0.1  # a line's margin, as a share of its slope
 _NOTABLE_SHARE = 0.1  # of the level: growth under this is never a reason to withhold a verdict
 
-Uncertainty = Literal["recent", "paused", "slowing", "noisy"]
+Uncertainty = Literal["recent", "paused", "slowing", "noisy", "untouched"]
 
 
 @dataclass(frozen=True)
 class Trend:
     line: LineFit | None = None  # set if the series leaks
     uncertainty: Uncertainty | None = None  # set if a longer run is needed to say
-    fragmentation: float = 0.0  # a rise that was put down to the allocator
+    irregular: float = 0.0  # a rise that was too small and uneven to count
     detectable: float = 0.0  # the slowest steady leak that would have been found
 
 
 def find_trend(
-    x: Array, y: Array, min_rise: float, min_length: float, max_fragmentation: float
+    x: Array, y: Array, min_rise: float, min_length: float, max_irregular: float = 0.0
 ) -> Trend:
     """Judge a series, start-up included.
 
     `min_rise` is the smallest rise that matters, `min_length` the shortest window that can leak,
-    and `max_fragmentation` the largest rise that has to be regular.
+    and `max_irregular` the largest rise that has to be regular.
     """
+    if len(x) < MIN_SAMPLES:
+        return Trend()
+    # A process on its way out frees everything, which says nothing about its floor.
+    ending = y[::-1][: max(len(y) // 20, 1)]
+    last = len(y) - int(np.argmax(ending >= np.median(y[-len(y) // 5 :])))
+    x, y = x[:last], y[:last]
     span = x[-1] - x[0]
     warm = x >= x[0] + _WARM_UP * span
     x, y = x[warm], _without_level_shifts(y[warm])
     if np.ptp(y) < min_rise:
         return Trend(detectable=min_rise / (_WINDOWS[0] * span))
 
-    notable = max(min_rise, max_fragmentation, _NOTABLE_SHARE * float(np.median(y[len(y) // 2 :])))
+    notable = max(min_rise, max_irregular, _NOTABLE_SHARE * float(np.median(y[len(y) // 2 :])))
     leaks: list[LineFit] = []
     uncertainties: list[Uncertainty] = []
-    detectable, fragmentation = np.inf, 0.0
+    detectable, irregular = np.inf, 0.0
     for share in _window_shares():
         length = share * span
         inside = x >= x[-1] - length
@@ -74,8 +80,8 @@ def find_trend(
                 uncertainties.append("noisy")
         elif _rose_and_fell_before(x, y, length, line.slope * length) or window.has_flat_peaks():
             continue
-        elif line.slope * length < max_fragmentation and not window.is_regular():
-            fragmentation = max(fragmentation, line.slope * length)
+        elif line.slope * length < max_irregular and not window.is_regular():
+            irregular = max(irregular, line.slope * length)
         elif pause := window.final_pause():
             if pause < _WARM_UP * span and not brief and line.slope * length >= notable:
                 uncertainties.append("paused")
@@ -88,7 +94,7 @@ def find_trend(
         return Trend(uncertainty="slowing" if remaining > notable else None, detectable=detectable)
     if leaks:
         return Trend(_best_fit(leaks), detectable=detectable)
-    return Trend(None, next(iter(uncertainties), None), fragmentation, detectable)
+    return Trend(None, next(iter(uncertainties), None), irregular, detectable)
 
 
 def _best_fit(lines: list[LineFit]) -> LineFit:
@@ -127,7 +133,7 @@ class _Window:
         self._spread = 0.0
         if self._lines and not _is_straight(self._lines[0], _ALPHA):
             self._spread = float(stats.iqr(y - self._lines[0].slope * x, rng=(10, 90)))
-        # An uneven shift by a small part of the usual spread is the allocator settling.
+        # An uneven shift by a small part of the usual spread is no evidence.
         self._min_rise = max(min_rise, self._spread / 4)
         self._rising = [line for line in self._lines if self._is_significant(line)]
 

@@ -5,8 +5,9 @@ import math
 from collections.abc import Sequence
 
 from safeclient.probe._analyze.analysis import Analysis, Verdict
+from safeclient.probe._analyze.blind_spots import find_blind_spots
 from safeclient.probe._analyze.findings import sort_by_urgency, to_findings
-from safeclient.probe._analyze.growth import GrowthScan
+from safeclient.probe._analyze.growth import GrowthScan, scan_job
 from safeclient.probe._analyze.hints import find_hints
 from safeclient.probe._analyze.metrics import METRICS, MIB
 from safeclient.probe._analyze.notes import growth_notes, recording_notes
@@ -21,6 +22,7 @@ _UNCERTAINTIES: dict[Uncertainty, str] = {
     "paused": "stopped growing too near the end to be sure that it has stopped",
     "slowing": "is still growing, but ever more slowly, as a cache does",
     "noisy": "may be growing, but is too noisy to tell",
+    "untouched": "grows as it first writes to what it allocated earlier, which will end",
 }
 
 
@@ -30,15 +32,23 @@ def analyze(recording: Recording) -> Analysis:
     notes = list(recording_notes(recording))
     scan, missing = GrowthScan(timeline), _length_missing(timeline)
     if not missing:
-        notes += growth_notes(timeline, scan.run())
-    findings = to_findings(timeline, scan.growths)
+        scan = scan_job(timeline)
+        notes += growth_notes(scan)
+    findings = to_findings(scan.timeline, scan.growths)
+    spots = find_blind_spots(timeline)
+    blind = next((spot for spot in spots if spot.withholds_stable and not findings), None)
+    notes += [spot.text for spot in spots if spot is not blind]
 
     verdict: Verdict
     longer = None
     if any(finding.cause != "copy-on-read" for finding in findings):
-        verdict, reason = "leak", "The job keeps taking more, and was still doing so at the end."
+        end = "the end of its main loop" if scan.last_phase else "the end"
+        verdict, reason = "leak", f"The job keeps taking more, and was still doing so at {end}."
     elif findings:
         verdict, reason = "copy-on-read", "Workers duplicate their parent's memory, up to a bound."
+    elif blind:
+        verdict, reason = "inconclusive", blind.text
+        longer = float(math.ceil(max(3 * seconds, 3 * timeline.min_length)))
     elif missing or scan.uncertainties:
         span = float(timeline.x[-1]) if len(timeline.x) else 0.0
         longer = span + missing if missing else 3 * span
@@ -53,7 +63,7 @@ def analyze(recording: Recording) -> Analysis:
         verdict=verdict,
         reason=reason,
         findings=tuple(findings),
-        hints=tuple(find_hints(timeline, scan.growths)),
+        hints=tuple(find_hints(scan)),
         notes=tuple(notes),
         seconds=round(seconds, 2),
         smallest_leak=float(f"{detectable:.2g}") if 0 < detectable < math.inf else None,

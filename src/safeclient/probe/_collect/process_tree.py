@@ -32,6 +32,7 @@ class ProcessTree:
     def __init__(self, root: int, subreaper: int | None = None, rank: int | None = None) -> None:
         """`rank` is the root's, where it is known better than the environment would tell."""
         self.members: dict[int, TrackedProcess] = {}  # by pid, parents first
+        self.outsiders: set[int] = set()  # the subreaper's own children
         self._root = root
         self._subreaper = subreaper
         self._root_rank = rank
@@ -52,7 +53,7 @@ class ProcessTree:
                 self._read_info(member)
 
         for pid, stat in self._scanner.scan():
-            if pid in self.members or pid == os.getpid():
+            if pid in self.members or pid == os.getpid() or pid in self.outsiders:
                 continue
             if stat.parent in self.members:
                 self._add(pid, stat, self.members[stat.parent])
@@ -74,6 +75,10 @@ class ProcessTree:
             if _read_or_none(procfs.has_process_group_threads, pid):
                 member.info.has_process_group = True
                 self._stale_roles = True
+
+    def set_allocator(self, pid: int, allocator: str) -> None:
+        if (member := self.members[pid]).process.allocator != allocator:
+            member.process = replace(member.process, allocator=allocator)
 
     def children(self) -> collections.Counter[int | None]:
         """How many children each process has, by id. A fork server's count as its parent's."""

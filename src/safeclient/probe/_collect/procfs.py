@@ -12,9 +12,10 @@ from typing import NamedTuple
 from safeclient._os import launch
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _FORKED_WITHOUT_EXEC = 0x40
 _SIGINT = 0x2
-_STATUS = re.compile(rb"\n(Rss\w+|VmSwap|Threads):\s+(\d+)")
+_STATUS = re.compile(rb"\n(Rss\w+|VmSwap|Threads|voluntary_ctxt_switches):\s+(\d+)")
 _ROLLUP = re.compile(rb"\n(\w+):\s+(\d+)")
 _SHARED_MAPPING = re.compile(
     rb"\n(\w+)-(\w+) ...s \S+ \S+ \d+ +(?:/dev/shm/|/memfd:|/dev/zero|/SYSV|\[anon_shmem)"
@@ -31,6 +32,7 @@ class Stat(NamedTuple):
     thread: bool
     faults: int
     catches_sigint: bool
+    cpu: int  # milliseconds, with those of its dead children
 
 
 def read(path: str) -> bytes:
@@ -67,6 +69,7 @@ def stat(pid: int) -> Stat:
         thread=fields[35] == b"-1",  # no exit signal
         faults=int(fields[7]) + int(fields[8]),
         catches_sigint=bool(int(fields[31]) & _SIGINT),
+        cpu=sum(map(int, fields[11:15])) * 1000 // _TICKS_PER_SECOND,
     )
 
 
@@ -81,6 +84,7 @@ def status_counters(pid: int) -> dict[str, int]:
         "shared": status[b"RssShmem"] << 10,
         "swap": status[b"VmSwap"] << 10,
         "threads": status[b"Threads"],
+        "wakeups": status.get(b"voluntary_ctxt_switches", 0),
     }
     with contextlib.suppress(PermissionError):
         folder = f"/proc/{pid}/fd"  # its size is the count from Linux 6.2 on
@@ -106,6 +110,16 @@ def smaps_counters(pid: int) -> dict[str, int]:
         written = int(read(f"/proc/{pid}/io").split()[3])
         counters["written"] = written + stat(pid).faults * _PAGE
     return counters
+
+
+def cpu_wait(pid: int) -> int:
+    """The milliseconds for which the main thread was ready to run, and had no core."""
+    return int(read(f"/proc/{pid}/schedstat").split()[1]) // 10**6
+
+
+def mapped_libraries(pid: int) -> list[str]:
+    paths = re.findall(rb" r-xp .*? (/.*)", read(f"/proc/{pid}/maps"))
+    return list(dict.fromkeys(map(os.fsdecode, paths)))
 
 
 def arguments(pid: int) -> list[str]:

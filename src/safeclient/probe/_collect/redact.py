@@ -1,4 +1,4 @@
-"""Command lines without their credentials. Masking comes before anything is stored."""
+"""Command lines and source lines without their credentials, before anything is stored."""
 
 import itertools
 import re
@@ -28,6 +28,21 @@ _PATTERNS = [
         r"()\b(?-i:(?:AKIA|ASIA)[A-Z0-9]{16}|(?:hf_|gh[pousr]_|sk-)[\w-]{20,})",
     )
 ]
+_MAX_SOURCE_LENGTH = 200
+_MAX_PLAIN_STRING = 12
+_STRING = re.compile(r"""(["'])((?:\\.|(?!\1).)*)(\1|$)""")
+_TAKES_CREDENTIALS = re.compile(rf"{_SECRET_WORD}|session|connect|login", re.IGNORECASE)
+
+
+def redact_source(line: str) -> str:
+    """A credential in code need not have a name, so only short strings in plain lines are kept."""
+    longest = 0 if _TAKES_CREDENTIALS.search(line[:_MAX_LENGTH]) else _MAX_PLAIN_STRING
+
+    def masked(string: re.Match[str]) -> str:
+        return string[0] if len(string[2]) <= longest else string[1] + _MASK + string[3]
+
+    code = _STRING.sub(masked, line[:_MAX_LENGTH]).partition("  #")[0].rstrip()
+    return code[:_MAX_SOURCE_LENGTH] + "..." * (len(code) > _MAX_SOURCE_LENGTH)
 
 
 def redact_command(arguments: Sequence[str]) -> str:

@@ -10,15 +10,16 @@ import os
 import random
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from safeclient._errors import ProbeError
 from safeclient.probe._collect import procfs
+from safeclient.probe._collect.agents import Agents, Reading
 from safeclient.probe._collect.limits import cgroup_folders, read_limits
 from safeclient.probe._collect.process_tree import ProcessTree
 from safeclient.probe._collect.redact import redact_command
 from safeclient.probe._collect.shm import ShmFiles
-from safeclient.probe._recording import COLUMNS, MAX_SAMPLES, Recorder, header
+from safeclient.probe._recording import COLUMNS, MAX_SAMPLES, AgentMode, Recorder, header
 
 # Shares of one core. Full samples also get what the others leave unused.
 _TOTAL_CPU_BUDGET = 0.018
@@ -55,17 +56,24 @@ def _exists(pid: int) -> bool:
     return False
 
 
-def open_recorder(command: Sequence[str], path: str | None) -> Recorder:
-    return Recorder(header(socket.gethostname(), time.time(), redact_command(command)), path)
+def open_recorder(command: Sequence[str], path: str | None, agent: AgentMode) -> Recorder:
+    return Recorder(header(socket.gethostname(), time.time(), redact_command(command), agent), path)
 
 
 class Sampler:
     """Not thread-safe. `due` is the `time.monotonic()` at which the next sample should be taken."""
 
-    def __init__(self, tree: ProcessTree, recorder: Recorder, shm_folder: str = "/dev/shm") -> None:
+    def __init__(
+        self,
+        tree: ProcessTree,
+        recorder: Recorder,
+        shm_folder: str = "/dev/shm",
+        agents: Agents | None = None,
+    ) -> None:
         root = next(iter(tree.members))
         self._tree = tree
         self._recorder = recorder
+        self._agents = agents
         self._shm_folder = shm_folder
         self._shm = ShmFiles(shm_folder, os.stat(f"/proc/{root}").st_uid)
         self._cgroups = []
@@ -78,14 +86,15 @@ class Sampler:
         # Their median, so that one costly sample does not leave a hole in the recording.
         self._status_costs = collections.deque([0.0] * 7, maxlen=7)
 
-    def sample(self, step: int | None = None, cuda: tuple[int, int] | None = None) -> None:
-        """Record the job as it is now. `cuda` is this process's CUDA memory, used and left."""
+    def sample(self, step: int | None = None, own: Callable[[], Reading] | None = None) -> None:
+        """Record the job as it is now. `own` reads this process, where it is part of the job."""
         now, cpu_start = time.monotonic(), time.thread_time()
         self._tree.refresh()
         rows = self._read_status()
-        job: dict[str, int] = {}
-        if cuda and os.getpid() in rows:
-            rows[os.getpid()]["cuda"], job["cuda_left"] = cuda
+        readings = self._agents.take_readings() if self._agents else {}
+        if own:
+            readings[os.getpid()] = own()
+        job = self._add_readings(rows, readings)
 
         before_extras = time.thread_time()
         if now >= self._shm_due:
@@ -103,6 +112,7 @@ class Sampler:
         extras = time.thread_time() - before_extras
 
         self._record(now, step, job, rows)
+        self._record_insights()
         cost = time.thread_time() - cpu_start
         # The first sample reads every process on the machine, once.
         if len(self._recorder.recording.samples) > 1:
@@ -117,6 +127,7 @@ class Sampler:
 
     def record_end(self, **ending: int) -> None:
         """With the limits once more, since they show a kill for want of memory."""
+        self._record_insights()
         self._recorder.add({"end": ending | read_limits(self._cgroups, self._shm_folder)})
 
     def _read_status(self) -> dict[int, dict[str, int]]:
@@ -127,13 +138,31 @@ class Sampler:
                     rows[pid] = counters | {
                         "children": children[member.process.id],
                         "catches_sigint": int(member.stat.catches_sigint),
+                        "cpu": member.stat.cpu,
                     }
         return rows
+
+    def _add_readings(
+        self, rows: dict[int, dict[str, int]], readings: Mapping[int, Reading]
+    ) -> dict[str, int]:
+        """Returns what they say of the job as a whole."""
+        for pid in rows.keys() & readings.keys():
+            rows[pid] |= {k: v for k, v in readings[pid].items() if isinstance(v, int)}
+            if allocator := readings[pid].get("allocator"):
+                self._tree.set_allocator(pid, str(allocator))
+        left = [row["cuda_left"] for row in rows.values() if "cuda_left" in row]
+        return {"cuda_left": min(left)} if left else {}
+
+    def _record_insights(self) -> None:
+        if self._agents:
+            self._recorder.add(*self._agents.take_insights())
 
     def _read_smaps(self, rows: dict[int, dict[str, int]]) -> None:
         for pid, row in rows.items():
             with contextlib.suppress(OSError):
                 row |= procfs.smaps_counters(pid)
+            with contextlib.suppress(OSError):
+                row["cpu_wait"] = procfs.cpu_wait(pid)
             self._tree.read_details(self._tree.members[pid], row["threads"])
 
     def _record(

@@ -5,20 +5,21 @@ starts one, numpy included, is imported until the watch is over.
 """
 
 import ctypes
-import math
 import os
 import shutil
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from typing import Protocol
 
 from safeclient._errors import ProbeError
 from safeclient.probe._collect import procfs
+from safeclient.probe._collect.agents import Agents
 from safeclient.probe._collect.process_tree import ProcessTree
 from safeclient.probe._collect.redact import redact_command
 from safeclient.probe._collect.sampler import Sampler, check_access, open_recorder
-from safeclient.probe._recording import Event, Recorder
+from safeclient.probe._recording import Recorder
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 _FORWARDED = _STOP_SIGNALS | {signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
@@ -27,11 +28,19 @@ _PR_SET_CHILD_SUBREAPER = 36
 _NOT_A_PROGRAM = "it is not executable, or not on PATH; for a script, put `python` before it"
 
 
+class Checks(Protocol):
+    def poll(self, recorder: Recorder, tree: ProcessTree) -> None:
+        """Called between samples."""
+
+    def finish(self, recorder: Recorder) -> None:
+        """Called once the watch is over, and before the recording is closed."""
+
+
 def watch_command(
     command: Sequence[str],
     path: str,
-    environment: Mapping[str, str],
-    poll_events: Callable[[], Sequence[Event]] = tuple,
+    agents: Agents | None,
+    checks: Checks,
 ) -> Recorder:
     """Run the command with our terminal, input and process group, until it ends."""
     check_access(os.getpid())
@@ -42,36 +51,42 @@ def watch_command(
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signals = _FORWARDED | {signal.SIGCHLD}
-    with closing(open_recorder(command, path)) as recorder, _blocked(signals) as original_mask:
+    recorder = open_recorder(command, path, agents.mode if agents else "off")
+    with closing(recorder), _blocked(signals) as original_mask:
+        environment = {**os.environ, **(agents.variables() if agents else {})}
         pid = _spawn(command, environment, original_mask)
-        sampler = Sampler(ProcessTree(pid, subreaper=os.getpid()), recorder)
+        tree = ProcessTree(pid, subreaper=os.getpid())
+        sampler = Sampler(tree, recorder, agents=agents)
         while (status := _reap(pid)) is None:
             if time.monotonic() >= sampler.due:
                 sampler.sample()
-                recorder.add(*poll_events())
+            checks.poll(recorder, tree)
             received = _next_signal(signals, sampler.due - time.monotonic())
             if received and received.si_signo in _FORWARDED and not _job_received(received):
                 os.kill(pid, received.si_signo)
-        recorder.add(*poll_events())
         sampler.record_end(exited=True, status=status)
+        checks.finish(recorder)
     return recorder
 
 
-def watch_pid(pid: int, path: str, duration: float = math.inf) -> Recorder:
+def watch_pid(pid: int, path: str, duration: float, checks: Checks) -> Recorder:
     """Watch until the process ends, the time is up or we are told to stop. Sends it nothing."""
     check_access(pid)
     command = procfs.arguments(pid)
-    with closing(open_recorder(command, path)) as recorder, _blocked(_STOP_SIGNALS):
-        tree, deadline = ProcessTree(pid), time.monotonic() + duration
-        sampler = Sampler(tree, recorder)
-        while True:
-            sampler.sample()
-            exited = pid not in tree.members or tree.members[pid].stat.dead
-            wait = min(sampler.due, deadline) - time.monotonic()
-            stopped = exited or _next_signal(_STOP_SIGNALS, wait)
-            if stopped or time.monotonic() >= deadline:
-                break
-        sampler.record_end(exited=exited)
+    with closing(open_recorder(command, path, "off")) as recorder:
+        with _blocked(_STOP_SIGNALS):
+            tree, deadline = ProcessTree(pid), time.monotonic() + duration
+            sampler = Sampler(tree, recorder)
+            while True:
+                sampler.sample()
+                checks.poll(recorder, tree)
+                exited = pid not in tree.members or tree.members[pid].stat.dead
+                wait = min(sampler.due, deadline) - time.monotonic()
+                stopped = exited or _next_signal(_STOP_SIGNALS, wait)
+                if stopped or time.monotonic() >= deadline:
+                    break
+            sampler.record_end(exited=exited)
+        checks.finish(recorder)
     return recorder
 
 

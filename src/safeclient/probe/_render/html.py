@@ -10,7 +10,7 @@ from safeclient._util.text import printable
 from safeclient.probe._analyze import wording
 from safeclient.probe._analyze.analysis import Analysis
 from safeclient.probe._analyze.findings import root_causes
-from safeclient.probe._analyze.growth import GrowthScan
+from safeclient.probe._analyze.growth import scan_job
 from safeclient.probe._analyze.timeline import Timeline
 from safeclient.probe._recording import Recording
 from safeclient.probe._render import process_table
@@ -41,12 +41,14 @@ def _node(recording: Recording, report: Analysis, charted: bool) -> dict[str, An
     charts = None
     if charted and len(timeline.x) > 1:
         flagged = process_table.flagged_pids(recording, report.findings)
-        growths = GrowthScan(timeline).run().growths if flagged else []
-        charts = Charts(timeline, root_causes(growths))
+        scan = scan_job(timeline) if flagged else None
+        growths = root_causes(scan.growths) if scan else []
+        charts = Charts(timeline, growths, (scan.timeline if scan else timeline).end)
     started = datetime.datetime.fromtimestamp(recording.started, datetime.timezone.utc)
     return {
         "recording": recording,
         "started": f"{started:%Y-%m-%d %H:%M} UTC",
+        "running": (recording.ending or {}).get("running"),
         "charts": charts,
         "rows": process_table.rows(timeline, report.findings),
         "all_rows": process_table.rows(timeline, report.findings, ungrouped=True),

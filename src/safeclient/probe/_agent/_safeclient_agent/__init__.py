@@ -1,126 +1,135 @@
-"""The agent that `--explain` runs in each Python process of a job.
+"""The agent that the probe runs in each Python process of a job.
 
 The job's Python may not have safeclient, so this package uses the standard library alone, and
 looks at numpy, torch and botocore only if the job has imported them.
 
-One thread a process takes a heap snapshot now and then and leaves it in a folder for the probe.
-Its one lock is held during a snapshot, so that the interpreter does not shut down in the middle of
-one. A forked child gets a new thread and a new lock.
+Invariants:
+- One thread a process does all the work. `threading` does not know of it, it takes no signal, it
+  keeps no descriptor and it imports nothing. It ends when the probe's folder goes.
+- Its one lock is held while it works, so that the interpreter does not shut down meanwhile.
+- A forked child gets a new thread and a new lock. A fork waits for nothing.
+- A reading is the target of a symbolic link named by the pid, which appears whole and needs no
+  descriptor. The next one is made once the probe has taken it.
 """
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
+import _thread
 import atexit
-import contextlib
-import json
 import os
-import resource
-import signal
 import sys
-import threading
-import time
-import tracemalloc
+from time import monotonic, sleep, thread_time
 
-from .profiler import HeapProfiler, too_many_traces
+from . import c_api, fork_warning
+from .counters import Counters
 
-_FRAMES = 20  # enough to get from inside botocore back to the caller
-_MIN_INTERVAL = 1.0
-_SLEEP_PER_CPU_SECOND = 4
-_IMPORT_TIMEOUT = 120  # seconds
+EXPLAIN_FLAG = "explain"  # a file of this name in the folder asks for it
+# Shares of one core.
+_REPORT_CPU_BUDGET = 0.003
+_FLOOR_CPU_BUDGET = 0.003
+_MIN_REPORT_INTERVAL = 0.2
+_MIN_SLEEP = 0.04
+_MAX_SLEEP = 0.5
 _EXIT_TIMEOUT = 10.0
+
+_agents: dict[str, _Agent] = {}  # of this process, by folder
+_folders: list[str] = []  # a forked child starts one for each
 
 
 def start(folder: str) -> None:
-    _Agent(folder, forked=False)
-    os.register_at_fork(after_in_child=lambda: _Agent(folder, forked=True))
+    """Report on this process, and on those that it forks."""
+    if c_api.is_main_interpreter() and os.path.isdir(folder) and folder not in _folders:
+        start_in_forks(folder)
+        _agents[folder] = _Agent(folder, forked=False)
+
+
+def start_in_forks(folder: str) -> None:
+    if not _folders:
+        atexit.register(_stop)
+        os.register_at_fork(after_in_child=_restart)
+        fork_warning.leave_out(lambda: sum(agent.running for agent in _agents.values()))
+    _folders[:] = [*filter(os.path.isdir, _folders), folder]
+
+
+def _restart() -> None:
+    inherited = dict(_agents)
+    _agents.clear()
+    for agent in inherited.values():
+        if agent.explainer:
+            agent.explainer.abandon()
+    # subprocess runs this hook before a preexec_fn, which may need to be the only thread.
+    caller = sys._getframe().f_back  # noqa: SLF001
+    if caller is None or caller.f_code.co_name != "_execute_child":
+        for folder in filter(os.path.isdir, _folders):
+            _agents[folder] = _Agent(folder, forked=True)
+
+
+def _stop() -> None:
+    for agent in _agents.values():
+        agent.exiting = True
+        if agent.working.acquire(timeout=_EXIT_TIMEOUT):
+            agent.working.release()
 
 
 class _Agent:
     def __init__(self, folder: str, forked: bool) -> None:
-        self._path = os.path.join(folder, str(os.getpid()))
-        self._pid = os.getpid()
-        self._forked = forked
-        self._snapshot_lock = threading.Lock()
-        self._exiting = False
-        self._own_faults = 0
-        atexit.register(self._stop)
-        # The thread inherits the mask, and so never takes a signal that was meant for the job.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
-            threading.Thread(target=self._run, name="safeclient-explain", daemon=True).start()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._folder = folder
+        self._link = os.path.join(folder, str(os.getpid()))
+        self._counters = Counters()
+        self._report_due = self._floor_due = 0.0
+        self.working = _thread.allocate_lock()
+        self.exiting = self.running = False
+        self.explainer = None
+        if os.path.exists(os.path.join(folder, EXPLAIN_FLAG)):
+            from .explainer import Explainer
 
-    def _stop(self) -> None:
-        if os.getpid() == self._pid:
-            self._exiting = True
-            self._snapshot_lock.acquire(timeout=_EXIT_TIMEOUT)
+            self.explainer = Explainer(self._link + ".json", forked)
+        # The thread inherits the mask, and so never takes a signal that was meant for the job.
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+        try:
+            _thread.start_new_thread(self._run, ())
+            self.running = True
+        except RuntimeError:  # the interpreter is exiting, or the process may have no more threads
+            pass
+        finally:
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
 
     def _run(self) -> None:
-        with contextlib.suppress(OSError):  # the probe has gone, and its folder with it
-            at_fork = _private_minus_anonymous()
-            if self._forked:
-                tracemalloc.clear_traces()
-            else:
-                _wait_for_imports()
-            if not tracemalloc.is_tracing() and not self._exiting:
-                tracemalloc.start(_FRAMES)
-            profiler, started, cost = HeapProfiler(), time.monotonic(), 0.0
-            while True:
-                age = time.monotonic() - started
-                _sleep(max(age / 20, cost * _SLEEP_PER_CPU_SECOND), cost)
-                with self._snapshot_lock:
-                    if self._exiting:
-                        return
-                    cpu_start = time.thread_time()
-                    self._report(profiler, at_fork)
-                    cost = time.thread_time() - cpu_start
+        pause = _MAX_SLEEP / 2  # a new process may be closing every descriptor
+        while self.running:
+            cpu_start = thread_time()
+            sleep(pause)
+            with self.working:
+                if self.exiting:
+                    return
+                try:
+                    self._work(cpu_start)
+                except Exception:  # such as no descriptor left: the job must not hear of it
+                    self._report_due = self._floor_due = monotonic() + 1
+            pause = min(max(self._floor_due - monotonic(), _MIN_SLEEP), _MAX_SLEEP)
+            # Jitter, or the readings could all fall in one phase of the job's step.
+            pause *= 0.7 + 0.6 * (thread_time() * 1e7 % 1)
 
-    def _report(self, profiler: HeapProfiler, at_fork: int) -> None:
-        copied = _private_minus_anonymous() - at_fork - self._own_faults * resource.getpagesize()
-        faults = _faults()
-        try:
-            insight = profiler.snapshot()
-        except Exception as error:  # the job's objects are changing under us
-            insight = {"error": type(error).__name__}
-        # The first snapshot touches every container, and so copies inherited pages itself.
-        self._own_faults = self._own_faults or _faults() - faults
-        insight.update(pid=self._pid, parent=os.getppid(), copied=copied if self._forked else 0)
-        with open(self._path, "w") as file:
-            json.dump(insight, file)
-        os.replace(self._path, self._path + ".json")
+    def _work(self, cpu_start: float) -> None:
+        now = monotonic()
+        if now >= self._floor_due:
+            self._counters.note_floor()
+            self._floor_due = now + (thread_time() - cpu_start) / _FLOOR_CPU_BUDGET
+        if now >= self._report_due:
+            cpu_start = thread_time()
+            self.running = os.path.isdir(self._folder) and not _is_last_thread()
+            if self.running and not os.path.islink(self._link):
+                reading = {**self._counters.read(), "agent_cpu": int(thread_time() * 1000)}
+                os.symlink(" ".join(f"{k}={v}" for k, v in reading.items()), self._link)
+            cost = thread_time() - cpu_start
+            self._report_due = now + max(cost / _REPORT_CPU_BUDGET, _MIN_REPORT_INTERVAL)
+        if self.explainer and self.explainer.is_due():
+            self.explainer.run_round(lambda: self.exiting)
 
 
-def _sleep(at_most: float, at_least: float) -> None:
-    """Cut short by too many traces, or each snapshot would cost more and come later."""
-    started = time.monotonic()
-    time.sleep(max(at_least, _MIN_INTERVAL))
-    while (left := started + at_most - time.monotonic()) > 0 and not too_many_traces():
-        time.sleep(min(left, _MIN_INTERVAL))
-
-
-def _wait_for_imports() -> None:
-    """Importing torch is many times slower under tracemalloc, and explains no leak."""
-    quiet = 0
-    for _ in range(_IMPORT_TIMEOUT * 10):
-        count = len(sys.modules)
-        time.sleep(0.1)
-        quiet = quiet + 1 if count == len(sys.modules) and not _is_importing() else 0
-        if quiet == 5:
-            return
-
-
-def _is_importing() -> bool:
-    # Each import under way has a lock. Walking other threads' stacks can crash Python 3.11.
-    return bool(getattr(sys.modules["_frozen_importlib"], "_module_locks", None))
-
-
-def _faults() -> int:
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
-
-
-def _private_minus_anonymous() -> int:
-    """Rises by a page for each inherited page that is copied, and not for new ones."""
-    with open("/proc/self/smaps_rollup") as file:
-        sizes = {words[0]: words[1] for words in map(str.split, file)}
-    return (int(sizes["Private_Dirty:"]) - int(sizes["Anonymous:"])) * 1024
+def _is_last_thread() -> bool:
+    """A child that was forked by a thread ends when that thread does, and so must we."""
+    # A task folder has two links more than it has threads, and a dead first thread stays in it.
+    alone = os.stat("/proc/self/task").st_nlink <= 3 + len(_agents)
+    return alone and not os.path.exists("/proc/self/cwd")

@@ -8,11 +8,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from .heap import subclasses
+from .sizes import buffer_extent
 
 CONTAINERS = (list, dict, collections.deque, collections.OrderedDict, collections.defaultdict)
 _MANY_ITEMS = 10_000
-MIN_ITEMS = 8
+_MIN_ITEMS = 8
 _SAMPLE = 64
 
 
@@ -44,30 +44,13 @@ class ContainerStats:
         self.size = self.objects + self.pinned
 
 
-def measure(containers: list[Any]) -> Iterator[ContainerStats]:
-    arrays = (*subclasses("numpy", "ndarray")[:1], *subclasses("torch", "Tensor")[:1], memoryview)
-    for container in itertools.compress(containers, map(MIN_ITEMS.__le__, map(len, containers))):
+def measure(containers: list[Any], arrays: tuple[type, ...]) -> Iterator[ContainerStats]:
+    for container in itertools.compress(containers, map(_MIN_ITEMS.__le__, map(len, containers))):
         try:
             if _may_be_large(container, arrays):
                 yield ContainerStats(container, _sample(container), arrays)
-        except Exception:  # it changed meanwhile, or holds a tensor that has no storage
+        except Exception:  # it changed meanwhile
             continue
-
-
-def buffer_extent(array: Any) -> tuple[int, int, int]:
-    """The bytes that an array shows, and the address and size of the block that it keeps alive."""
-    if hasattr(array, "untyped_storage"):
-        storage = array.untyped_storage()
-        size = storage.nbytes() if storage.data_ptr() else 0
-        return array.numel() * array.element_size(), storage.data_ptr(), size
-    base: Any = array.obj if isinstance(array, memoryview) else array
-    while getattr(base, "base", None) is not None:
-        base = base.base
-    if hasattr(base, "untyped_storage"):
-        return (array.nbytes, *buffer_extent(base)[1:])
-    if isinstance(base, (bytes, bytearray)):
-        return array.nbytes, id(base), len(base)
-    return array.nbytes, id(base), getattr(base, "nbytes", 0)  # a mapped file pins nothing
 
 
 def _may_be_large(container: Any, arrays: tuple[type, ...]) -> bool:

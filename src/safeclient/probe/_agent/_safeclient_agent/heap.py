@@ -1,105 +1,132 @@
-"""Finding objects in a live interpreter, naming them, and the lines that made them."""
+"""The objects of a live interpreter, found while its other threads run."""
 
 from __future__ import annotations
 
-import ctypes
+import collections
 import functools
 import gc
 import itertools
-import os
+import operator
 import sys
-import tracemalloc
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_AGENT = os.path.dirname(__file__)
+from .stack import is_user_code
+
+LRU_CACHE: Any = type(functools.lru_cache(len))
+CONTAINER_BASES = (list, dict, set, collections.deque)
+_MAX_NAMESPACE = 1000  # names; a larger dict is data, whose items must not be touched
+_MAX_OWN_OBJECTS = 1000
 
 
-class _InstanceList(list):  # type: ignore[type-arg]
-    """Not a plain list, or it would find itself and keep everything alive in a cycle."""
+class OwnList(list):  # type: ignore[type-arg]
+    """Not a plain list, or the agent would find it among the job's."""
 
 
-def instances(classes: Iterable[type]) -> list[Any]:
-    """Every object that the collector tracks whose class is exactly one of these.
+class Heap:
+    """It keeps much of the job alive, so it is dropped as soon as it has been read."""
 
-    Holding a tuple that another thread is still building makes that thread fail. So the list of
-    all objects is made, filtered and dropped within one call, where no other thread can run.
-    """
-    wanted = set(map(id, classes))
-    objects: list[Any] = []  # holds these iterators too, so it has to be emptied, not just dropped
-    fill: Iterable[Any] = filter(None, map(objects.extend, map(gc.get_objects, [None])))
-    pick = itertools.compress(objects, map(wanted.__contains__, map(id, map(type, objects))))
-    empty: Iterable[Any] = filter(None, map(list.clear, [objects]))
-    return _InstanceList(itertools.chain(fill, pick, empty))
+    def __init__(self) -> None:
+        self.container_classes = {
+            base: [cls for cls in _with_subclasses(base) if cls is not OwnList]
+            for base in CONTAINER_BASES
+        }
+        self.own_classes = _user_classes()
+        self.sessions = subclasses("boto3.session", "Session")
+        self.botocore_sessions = subclasses("botocore.session", "Session")
+        self.clients = subclasses("botocore.client", "BaseClient")
+        self.tensor = subclasses("torch", "Tensor")[:1]
+        self.arrays = (*subclasses("numpy", "ndarray")[:1], *self.tensor, memoryview)
+        classes = itertools.chain(
+            *self.container_classes.values(),
+            (*self.own_classes, *self.sessions, *self.botocore_sessions, *self.clients),
+            (*self.tensor, itertools.cycle, LRU_CACHE),
+        )
+        objects = _select(functools.partial(gc.get_objects), set(map(id, classes)).__contains__)
+        # Made afterwards, or it would hold itself.
+        self._found: dict[int, OwnList] = collections.defaultdict(OwnList)
+        for obj in objects:
+            self._found[id(type(obj))].append(obj)
+        self._found[id(dict)] += self._untracked_dicts()
+
+    def of(self, *classes: type) -> OwnList:
+        """Every object whose class is exactly one of these."""
+        unique = {id(cls) for cls in classes}
+        return OwnList(itertools.chain.from_iterable(self._found.get(key, ()) for key in unique))
+
+    def own_objects(self) -> OwnList:
+        """Instances of the user's classes, with some of each class."""
+        share = _MAX_OWN_OBJECTS // 10
+        some = (obj for cls in self.own_classes for obj in self._found.get(id(cls), ())[:share])
+        return OwnList(itertools.islice(some, _MAX_OWN_OBJECTS))
+
+    def is_ours(self, obj: object) -> bool:
+        return obj is self._found or type(obj) is OwnList
+
+    def _untracked_dicts(self) -> Iterable[Any]:
+        """The collector does not track a dict of arrays or strings, but its owner leads to it."""
+        dicts = self.of(dict)
+        namespaces = itertools.compress(dicts, map(_MAX_NAMESPACE.__gt__, map(len, dicts)))
+        held = gc.get_referents(*namespaces, *self.own_objects(), *self.of(LRU_CACHE))
+        is_dict = map(operator.is_, map(type, held), itertools.repeat(dict))
+        untracked = itertools.filterfalse(gc.is_tracked, itertools.compress(held, is_dict))
+        return {id(each): each for each in untracked if each}.values()
+
+
+def referrers(*objects: object) -> OwnList:
+    """What refers to any of these, but for tuples."""
+    return _select(functools.partial(gc.get_referrers, *objects), id(tuple).__ne__)
 
 
 def subclasses(module: str, name: str) -> list[type]:
     """A class and all its subclasses, if the job has imported it."""
-    root = getattr(sys.modules.get(module), name, None)
-    classes = [root] if isinstance(root, type) else []
+    root = _namespace(sys.modules.get(module)).get(name)
+    return _with_subclasses(root) if isinstance(root, type) else []
+
+
+def module_namespaces() -> Iterator[dict[str, Any]]:
+    return filter(None, map(_namespace, list(sys.modules.values())))
+
+
+def user_namespaces() -> Iterator[dict[str, Any]]:
+    for names in module_namespaces():
+        if names.get("__name__") == "__main__" or is_user_code(str(names.get("__file__") or "<")):
+            yield names
+
+
+def _namespace(module: object) -> dict[str, Any]:
+    """Without an attribute lookup, which makes a lazy module import."""
+    if not issubclass(type(module), types.ModuleType):
+        return {}
+    names: dict[str, Any] = vars(types.ModuleType)["__dict__"].__get__(module)
+    return names
+
+
+def _select(find: Callable[[], list[Any]], is_wanted: Callable[[int], bool]) -> OwnList:
+    """Those of the objects found whose class's id is wanted.
+
+    Holding a tuple that another thread is still building makes that thread fail. So the list is
+    made, filtered and dropped within one call, where no other thread can run.
+    """
+    objects = OwnList()  # holds these iterators too, so it has to be emptied, not just dropped
+    fill: Iterable[Any] = filter(None, map(objects.extend, itertools.starmap(find, [()])))
+    pick = itertools.compress(objects, map(is_wanted, map(id, map(type, objects))))
+    empty: Iterable[Any] = filter(None, map(list.clear, [objects]))
+    return OwnList(itertools.chain(fill, pick, empty))
+
+
+def _with_subclasses(root: type) -> list[type]:
+    classes = [root]
     for cls in classes:
         classes.extend(type.__subclasses__(cls))
     return classes
 
 
-def user_classes() -> list[type]:
-    modules = [vars(m) for m in list(sys.modules.values()) if type(m) is types.ModuleType]
+def _user_classes() -> list[type]:
     return [
         value
-        for names in modules
-        if is_user_code(names.get("__file__") or "<") or names.get("__name__") == "__main__"
+        for names in user_namespaces()
         for value in list(names.values())
         if issubclass(type(value), type) and value.__module__ == names.get("__name__")
     ]
-
-
-@functools.lru_cache(maxsize=None)  # noqa: UP033 (the job's Python may be 3.8)
-def is_user_code(filename: str) -> bool:
-    libraries = "site-packages" in filename or "dist-packages" in filename
-    internal = filename.startswith(("<", _STANDARD_LIBRARY, _AGENT)) and filename != "<string>"
-    return not libraries and not internal
-
-
-def source_of(traceback: tracemalloc.Traceback | None) -> str | None:
-    """The user's innermost line, or else the innermost of all. None for our own allocations."""
-    if not traceback:
-        return None
-    for frame in reversed(traceback):
-        if frame.filename.startswith(_AGENT):
-            return None
-        if is_user_code(frame.filename):
-            return str(frame)
-    return str(traceback[-1])
-
-
-def allocation_site(obj: object) -> str | None:
-    traceback = tracemalloc.get_object_traceback(obj)
-    if traceback is None and sys.version_info[:2] == (3, 11):
-        # 3.11 forgets the two words that come before an object with attributes.
-        frames = _traceback_at()(0, id(obj) - 4 * ctypes.sizeof(ctypes.c_void_p))
-        traceback = frames and tracemalloc.Traceback(frames)
-    return source_of(traceback)
-
-
-@functools.lru_cache(maxsize=1)
-def _traceback_at() -> Any:
-    """Looks an address up in tracemalloc's table, and never reads from it."""
-    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_uint, ctypes.c_size_t)
-    return signature(("_PyTraceMalloc_GetTraceback", ctypes.pythonapi))
-
-
-def name_of(container: object, holders: list[Any]) -> str | None:
-    """The global or attribute that holds it, or else the line that made it."""
-    for holder in holders:
-        if isinstance(holder, types.GeneratorType):
-            frame = holder.gi_frame
-            if frame and any(value is container for value in gc.get_referents(holder, frame)):
-                return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-            continue
-        names = holder if type(holder) is dict else getattr(holder, "__dict__", {})
-        for name, value in list(names.items()):
-            if value is container and isinstance(name, str) and name.isidentifier():
-                return name if names is holder else f"{type(holder).__name__}.{name}"
-    return allocation_site(container)

@@ -1,0 +1,1 @@
+"""What the probe puts on a job's PYTHONPATH."""

@@ -1,0 +1,111 @@
+"""Judging one process's heap: the bytes in use, the allocators' free space, and the rest."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from safeclient.probe._analyze.epochs import rising_floors
+from safeclient.probe._analyze.fit import LineFit, fit_lines, slope_since
+from safeclient.probe._analyze.metrics import METRICS, MIB, Growth, growth_along, min_rise
+from safeclient.probe._analyze.timeline import ProcessSeries, Timeline
+from safeclient.probe._analyze.trend import MIN_SAMPLES, Uncertainty, find_trend
+
+# Bytes in use are exact, so less counts: this much, and the heap's usual share in an hour.
+_MIN_RISE_IN_USE = 3 * MIB
+_HOUR = 3600
+# Of a heap that is seen only as RSS. Healthy ones were seen to gain up to an eighth in free space.
+_MAX_IRREGULAR_SHARE = 0.15
+
+
+@dataclass
+class HeapTrend:
+    growths: list[Growth] = field(default_factory=list)
+    uncertainty: Uncertainty | None = None
+    detectable: float = 0.0
+    irregular: float = 0.0
+
+
+def has_agent(series: ProcessSeries) -> bool:
+    """Whether its agent reported often enough, and to the end."""
+    x = series.readings("in_use")[0]
+    enough = min(2 * MIN_SAMPLES, max(len(series.x) // 2, MIN_SAMPLES))
+    return len(x) >= enough and bool(np.ptp(x) >= 0.7 * series.length)
+
+
+def judge_heap(timeline: Timeline, series: ProcessSeries) -> HeapTrend:
+    if has_agent(series):
+        return _Bands(timeline, series).judge()
+    x, heap = series.readings("heap")
+    max_irregular = _MAX_IRREGULAR_SHARE * float(np.median(heap))
+    trend = find_trend(x, heap, min_rise("heap", heap), timeline.min_length / 2, max_irregular)
+    growths = [growth_along(trend.line, "heap", series.process)] if trend.line else []
+    return HeapTrend(growths, trend.uncertainty, trend.detectable, trend.irregular)
+
+
+class _Bands:
+    def __init__(self, timeline: Timeline, series: ProcessSeries) -> None:
+        self._timeline = timeline
+        self._series = series
+        self._heap = series.readings("heap")[1]
+        self._min_length = timeline.min_length / 2
+
+    def judge(self) -> HeapTrend:
+        series, process = self._series, self._series.process
+        hours = self._timeline.seconds(series.x[0], series.x[-1]) / _HOUR
+        share = METRICS["heap"].min_share * min(hours, 1)
+        least = max(_MIN_RISE_IN_USE, share * float(np.median(self._heap)))
+        trend = find_trend(*series.readings("in_use"), least, self._min_length)
+        result = HeapTrend(uncertainty=trend.uncertainty, detectable=trend.detectable)
+        in_use = trend.line or rising_floors(self._timeline, series, least)
+        other, uncertainty = self._resident_trend("other", min_rise("heap", self._heap))
+        free, _ = self._resident_trend("free", min_rise("free", self._heap))
+        if not (in_use or other or free):
+            in_use, other = self._attribute_resident_growth()
+        if other and self._is_first_touch(other):
+            other, uncertainty = None, "untouched"
+
+        if in_use and other:
+            whole = growth_along(in_use, "heap", process, "not_free")
+            part, rate = growth_along(other, "heap", process), in_use.slope + other.slope
+            margin = whole.margin + part.margin
+            result.growths.append(replace(whole, rate=rate, fastest_rate=rate, margin=margin))
+        elif line := in_use or other:
+            result.growths.append(
+                growth_along(line, "heap", process, "in_use" if in_use else "other")
+            )
+        if free:
+            result.growths.append(growth_along(free, "free", process))
+        result.uncertainty = None if result.growths else result.uncertainty or uncertainty
+        return result
+
+    def _slope(self, column: str, line: LineFit) -> float:
+        return slope_since(*self._series.readings(column), line.x[0])
+
+    def _resident_trend(
+        self, column: str, least: float
+    ) -> tuple[LineFit | None, Uncertainty | None]:
+        """A band's rise counts only if it takes memory, not if it comes from another band."""
+        x, y = self._series.readings(column)
+        trend = find_trend(x, y, least, self._min_length)
+        if line := trend.line:
+            gain = self._slope("heap", line) - max(self._slope("in_use", line), 0)
+            return line if gain > line.slope / 2 else None, None
+        notable = np.ptp(y[len(y) // 6 :]) > max(least, np.median(self._heap) / 10)
+        rising = slope_since(*self._series.readings("heap"), x[len(x) // 2]) * np.ptp(x) > least
+        return None, trend.uncertainty if notable and rising else None
+
+    def _attribute_resident_growth(self) -> tuple[LineFit | None, LineFit | None]:
+        """RSS is smoother than its bands, and may show what none of them does by itself."""
+        x, least = self._series.readings("heap")[0], min_rise("heap", self._heap)
+        if not (line := find_trend(x, self._heap, least, self._min_length).line):
+            return None, None
+        slopes = {band: self._slope(band, line) for band in ("in_use", "free", "other")}
+        band = max(slopes, key=slopes.__getitem__)
+        x, y = self._series.readings(band)
+        fits = fit_lines(x[x >= line.x[0]], y[x >= line.x[0]])
+        fit = fits[0] if fits and slopes[band] > max(line.slope / 2, fits[0].margin(0.02)) else None
+        return fit if band == "in_use" else None, fit if band == "other" else None
+
+    def _is_first_touch(self, other: LineFit) -> bool:
+        """Memory that malloc handed out earlier becomes resident when it is first written to."""
+        return other.levels[0] < 0 and self._slope("other_mapped", other) < other.slope / 2
