@@ -1,4 +1,4 @@
-"""What the probe costs: its CPU and memory while it watches, and how --explain slows a job."""
+"""What the probe costs: its CPU and memory while it watches, and how its agent slows a job."""
 
 import argparse
 import statistics
@@ -28,17 +28,23 @@ else:
     print(flush=True)
 sys.stdin.read()
 """
-# Each prints how often its statement ran in 3 s, once tracing has begun.
+# Each prints how often its statement ran, in a heap of many objects and holes.
 TIMED = """
-import json, time, numpy as np
-matrix = np.ones((300, 300))
+import json, os, time, torch
+torch.set_num_threads(1)
+holes = [bytes(600 + n % 999) for n in range(100_000)][::2]
+matrix = torch.ones(300, 300)
 record = json.dumps([{{"id": n, "tags": ["a", "b"]}} for n in range(99)])
 time.sleep(1.5)
-count, end = 0, time.monotonic() + 3
+count, end = 0, time.monotonic() + 15
+threads = lambda: [t for t in os.listdir("/proc/self/task") if int(t) != os.getpid()]
+ran = lambda thread: int(open(f"/proc/self/task/{{thread}}/schedstat").read().split()[0])
+others = lambda: sum(map(ran, threads()))
+before = others()
 while time.monotonic() < end:
     {}
     count += 1
-print(count)
+print(count, (others() - before) / 15e9)
 """
 STATEMENTS = {"matrix products": "matrix @ matrix", "parsing JSON": "json.loads(record)"}
 
@@ -74,25 +80,32 @@ def watching(seconds: float, folder: Path) -> bool:
     return report("% of a core", max(shares) * 100, at_most=2)
 
 
-def explaining(turns: int) -> None:
-    def count(statement: str, *flags: str) -> int:
-        command = [*PROBE, *flags, sys.executable, "-c", TIMED.format(statement)]
-        return int(subprocess.run(command, capture_output=True, timeout=120).stdout)
+def slowing(turns: int) -> bool:
+    def run(statement: str, flag: str) -> tuple[float, ...]:
+        job = [sys.executable, "-c", TIMED.format(statement)]
+        output = subprocess.run([*PROBE, "--warn-within=0", *flag.split(), *job], capture_output=True, timeout=120)
+        return tuple(map(float, output.stdout.split()))
 
+    met = True
     for name, statement in STATEMENTS.items():
-        ratios = [count(statement) / count(statement, "--explain") for _ in range(turns)]
-        print(f"--explain, {name}: {statistics.median(ratios):.2f} times as long")
+        runs = [[run(statement, flag) for flag in ("--no-agent", "", "--explain")] for _ in range(turns)]
+        agent, explain = ([turn[at][0] / turn[0][0] for turn in runs] for at in (1, 2))
+        print(f"{name}: speed with the agent", *(f"{ratio:.3f}" for ratio in agent))
+        share = statistics.median(turn[1][1] - turn[0][1] for turn in runs)
+        met &= report(f"{name}: the agent's % of a core", share * 100, at_most=1)
+        met &= report(f"{name}: speed under --explain", statistics.median(explain), at_least=0.5)
+    return met
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=60, help="of watching; 0 to skip")
-    parser.add_argument("--turns", type=int, default=3, help="of --explain; 0 to skip")
+    parser.add_argument("--turns", type=int, default=3, help="of the timed jobs; 0 to skip")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         met = not arguments.seconds or watching(arguments.seconds, Path(folder))
     if arguments.turns:
-        explaining(arguments.turns)
+        met &= slowing(arguments.turns)
     return 0 if met else 1
 
 

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+AGENT = ROOT / "src/safeclient/probe/_agent"
 SAFECLIENT = (sys.executable, "-m", "safeclient")
 
 

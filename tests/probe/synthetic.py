@@ -159,9 +159,19 @@ def process(id=0, role="main", rank=None, parent=None, alive=None, **columns):
     return facts, alive, dict.fromkeys(COLUMNS[: COLUMNS.index("cuda")], 0) | defaults | columns
 
 
-def events(t, *processes, host="node", **job):
+def with_agent(in_use=0, free=0, other=0, allocator="glibc", **columns):
+    """A main process whose heap has these MiB in each band, above those of any interpreter."""
+    bands = {"malloc_used": 200 + in_use, "malloc_free": 10 + free, "other": 20 + other}
+    bands = {name: mib * MIB for name, mib in bands.items()} | {"python_used": 0, "python_free": 0}
+    bands |= {"other_mapped": bands["other"], "place": 0, "training": 0} | columns
+    anon = sum(bands[name] for name in ("malloc_used", "malloc_free", "python_used", "other"))
+    facts, alive, columns = process(anon=anon, **bands)
+    return facts | {"allocator": allocator}, alive, columns
+
+
+def events(t, *processes, host="node", agent=None, **job):
     job = {"memory_limit": 64 * 1024 * MIB, "memory_left": 10_000 * MIB} | job
-    yield header(host, 0.0, "python train.py")
+    yield header(host, 0.0, "python train.py", agent)
     yield from ({"process": facts} for facts, _, _ in processes)
 
     def at(value, index):

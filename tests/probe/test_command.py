@@ -45,7 +45,8 @@ pytestmark = pytest.mark.usefixtures("workloads")
     [
         (["probe"], "give either a command"),
         (["probe", "--pid", "1", "--", "true"], "give either a command"),
-        (["probe", "--pid", "1", "--explain"], "not with --pid"),
+        (["probe", "--no-agent", "--explain", "true"], "so not --no-agent"),
+        (["probe", "--warn-within", "-1", "true"], "--warn-within is a number of seconds"),
         (["probe", "--duration", "5", "--", "true"], "--duration goes with --pid"),
         (["probe", "--pid", str(2**22 + 1)], "there is no process 4194305"),
         (["probe", "--json", "no/such/report.json", "--", "true"], "there is no folder no/such"),
@@ -58,6 +59,13 @@ def test_usage_errors_exit_2(words, message, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     assert main(words) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("words", [["--pid", "1", "--explain"], ["--native", "true"]])
+def test_what_needs_memray_says_how_to_get_it(words, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "memray", None)
+    assert main(["probe", *words]) == 2
+    assert "pip install memray" in capsys.readouterr().err
 
 
 def test_a_missing_command_exits_2_and_spares_an_earlier_recording(tmp_path):

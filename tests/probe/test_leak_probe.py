@@ -58,6 +58,42 @@ def test_a_healthy_loop_is_stable_and_a_forked_child_records_nothing(tmp_path):
     assert len(steps) < 500
 
 
+def test_a_leak_that_fills_holes_is_found_unless_the_agent_is_off():
+    result = run("""
+        from safeclient.probe import LeakProbe
+        for agent in (True, False):
+            blocks = [b"x" * (2**15 + n % 2) for n in range(2000)]
+            del blocks[::2]
+            with LeakProbe(agent=agent) as probe:
+                for step in range(300):
+                    blocks.append(b"x" * (2**15 - step))
+                    probe.step()
+            print(probe.report().verdict)
+    """)
+    assert result.stdout == "leak\nstable\n"
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_that_start_in_the_block_have_agents_until_it_ends(tmp_path, method):
+    result = run(f"""
+        import multiprocessing, os, pathlib, time
+        from safeclient.probe import LeakProbe
+        environment, recording = dict(os.environ), pathlib.Path({str(tmp_path / "rec")!r})
+        worker = multiprocessing.get_context("{method}").Process(target=time.sleep, args=[99])
+        with LeakProbe(recording):
+            worker.start()
+            while not any(
+                f'"pid":{{worker.pid}},' in line and "glibc" in line for line in recording.open()
+            ):
+                time.sleep(0.05)
+        while len(os.listdir(f"/proc/{{worker.pid}}/task")) > 1:
+            time.sleep(0.05)
+        print(worker.is_alive(), os.environ == environment)
+        worker.kill()
+    """)
+    assert result.stdout == "True True\n", result.stderr
+
+
 def test_too_few_steps_are_not_called_stable():
     with LeakProbe() as probe:
         for _ in range(5):
@@ -85,6 +121,7 @@ def test_cuda_memory_is_judged_where_there_is_any(monkeypatch):
         is_initialized=lambda: True,
         device_count=lambda: 1,
         memory_allocated=lambda device: cuda.used,
+        memory_reserved=lambda device: cuda.used,
         get_device_properties=lambda device: types.SimpleNamespace(total_memory=2**33),
     )
     with monkeypatch.context() as patch, LeakProbe() as probe:

@@ -131,7 +131,7 @@ class LiveChecks:
 
     def _run_in_child(self, recording: Recording, pipe: int) -> NoReturn:
         try:
-            os.setsid()  # Ctrl-C is for the job
+            os.setpgid(0, 0)  # Ctrl-C is for the job. A new session would undo the nice value.
             os.nice(10)
             signal.signal(signal.SIGTERM, lambda *_: sys.exit())
             signal.pthread_sigmask(signal.SIG_SETMASK, ())

@@ -1,74 +1,158 @@
-"""`--explain` on jobs that need no torch."""
+"""What `--explain` finds in a process. The rounds are run by hand, in a fresh interpreter."""
 
-import os
+import json
 import subprocess
+import sys
+import textwrap
 
-from tests.probe.running import ROOT, Probe, python
+import pytest
 
-NATIVE_AND_PYTHON = """
-import ctypes, os, time
-libc = ctypes.CDLL(None)
-libc.malloc.restype = ctypes.c_void_p
-kept, child = [], os.fork()
-for _ in range(200):
-    if child:
-        ctypes.memset(libc.malloc(2**20), 1, 2**20)
-    else:
-        kept.append(b"x" * 2**20)
-    time.sleep(0.1)
-if child:
-    os.wait()
+from tests.probe.running import AGENT
+
+ROUNDS = """
+import collections, functools, gc, sys, threading, time, weakref
+sys.path.insert(0, {agent!r})
+from _safeclient_agent import explainer
+{job}
+def wait(until, is_cut_short):
+    for _ in range(5):
+        step()
+explainer._wait = wait
+agent = explainer.Explainer("insight.json", forked=False)
+for _ in range(3):
+    agent.run_round(bool)
+{afterwards}
 """
 
 
-def test_growth_gets_its_line_or_is_called_native(tmp_path):
-    with Probe(tmp_path, "--explain", *python(NATIVE_AND_PYTHON)) as probe:
-        status, report = probe.finish()
-    assert status == 3
-    native, line = report["hints"]
-    assert (native["kind"], native["role"]) == ("native", "main")
-    assert "memray run --native" in native["message"]
-    assert (line["kind"], line["role"], line["source"]) == ("line", "worker", "<string>:10")
+def explain(folder, job, afterwards=""):
+    """Thirty steps, in three rounds. Returns the insight, and the text of a `file:line`."""
+    script = folder / "job.py"
+    script.write_text(
+        ROUNDS.format(agent=str(AGENT), job=textwrap.dedent(job), afterwards=afterwards)
+    )
+    subprocess.run([sys.executable, script], cwd=folder, check=True, timeout=120)
+    lines = script.read_text().splitlines()
+    insight = json.loads((folder / "insight.json").read_text())
+    return insight, lambda source: lines[int(source.rpartition(":")[2]) - 1].strip()
 
 
-def test_the_job_keeps_its_own_sitecustomize_and_path(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("mine = 5")
-    code = "import sitecustomize, sys; print(sitecustomize.mine, sys.path[1])"
-    options = {"env": os.environ | {"PYTHONPATH": str(tmp_path)}, "stdout": subprocess.PIPE}
-    with Probe(tmp_path, "--explain", *python(code), **options) as probe:
-        assert probe.process.stdout.read().decode() == f"5 {tmp_path}\n"
-        assert probe.finish()[0] == 4
+HOLDERS = {
+    "kept": "kept = []\ndef step():\n    kept.append([bytearray(10**6)])  # made",
+    "history[...]": """
+        history = collections.defaultdict(list)
+        def step():
+            history["hunter2"].append(bytearray(10**6))  # made
+    """,
+    "Dataset.cache": """
+        class Dataset:
+            def __init__(self):
+                self.cache = {}
+        dataset = Dataset()
+        def step():
+            dataset.cache[len(dataset.cache)] = b"x" * (10**6 + len(dataset.cache))  # made
+    """,
+    "Registry.everything": """
+        class Registry:
+            everything = set()
+            def __init__(self):
+                self.data = bytearray(10**6)  # made
+                self.everything.add(self)
+        step = Registry
+    """,
+    "Meter.values": """
+        class Meter:
+            __slots__ = ("values",)
+        meter = Meter()
+        meter.values = collections.deque()
+        def step():
+            meter.values.append(bytearray(10**6))  # made
+    """,
+    "log": 'log = b""\ndef step():\n    global log\n    log += bytes(10**6)  # made',
+    **{
+        f"the cache of Model.of_size_{size}": f"""
+            class Model:
+                def __init__(self):
+                    self.weights = bytearray(10**6)  # made
+                @functools.lru_cache({size})
+                def of_size_{size}(self):
+                    return 1
+            def step():
+                Model().of_size_{size}()
+        """
+        for size in (None, 1000)
+    },
+}
 
 
-def test_a_snapshot_forgets_traces_once_there_are_many():
-    code = """
+@pytest.mark.parametrize("name", HOLDERS)
+def test_what_holds_the_memory_is_named_with_its_size(tmp_path, name):
+    insight, text = explain(tmp_path, HOLDERS[name])
+    first, *others = insight["holders"]
+    assert (first["name"], first["size"]) == (name, pytest.approx(20 * 10**6, rel=0.05))
+    assert all(other["size"] < 10**6 for other in others)
+    assert text(first["source"]).endswith("# made")
+
+
+def test_pyplots_figures_are_found_from_inside_matplotlib(tmp_path):
+    job = """
+        import matplotlib.pyplot as plt
+        plt.switch_backend("agg")
+        plt.rcParams["figure.max_open_warning"] = 0
+        def step():
+            plt.figure()  # made
+    """
+    insight, text = explain(tmp_path, job)
+    figures = insight["holders"][0]
+    assert (figures["name"], text(figures["source"])) == ("Gcf.figs", "plt.figure()  # made")
+    assert "matplotlib" in figures["inside"]
+
+
+def test_the_top_line_is_the_one_whose_memory_stays(tmp_path):
+    job = """
+        chain = batch = None
+        def step():
+            global chain, batch
+            batch = bytearray(10**7)
+            chain = (chain, bytearray(10**5))  # made
+    """
+    insight, text = explain(tmp_path, job)
+    source, size = insight["lines"][0]
+    assert (text(source)[-6:], size) == ("# made", pytest.approx(15 * 10**5, rel=0.05))
+
+
+def test_a_round_keeps_nothing_of_the_job_alive_and_leaves_no_tracing(tmp_path):
+    job = """
+        gc.disable()
+        class Batch: pass
+        batches = []
+        def step():
+            batches.append(Batch())
+    """
+    afterwards = """
 import tracemalloc
-from _safeclient_agent.profiler import HeapProfiler, too_many_traces
-tracemalloc.start()
-profiler, kept = HeapProfiler(), []
-while not too_many_traces():
-    kept += map(float, range(10_000))
-print(profiler.snapshot()["lines"][0][0], too_many_traces())
-kept.append(bytes(2**20))
-print(profiler.snapshot()["lines"][0][0])
-"""
-    agent = ROOT / "src/safeclient/probe/_agent"
-    words = python(code)[1:]
-    output = subprocess.check_output(words, cwd=agent, text=True, timeout=120)
-    assert output == "<string>:7 False\n<string>:9\n"
-
-
-def test_a_snapshot_keeps_nothing_of_the_job_alive():
-    code = """
-import gc, weakref
-from _safeclient_agent.profiler import HeapProfiler
-class Batch: pass
-gc.disable()
-batches = [Batch()]
-batch = weakref.ref(batches[0])
-HeapProfiler().snapshot()
+batch = weakref.ref(batches[-10])
 del batches
-print(batch())
+assert batch() is None and not tracemalloc.is_tracing()
 """
-    agent = ROOT / "src/safeclient/probe/_agent"
-    assert subprocess.check_output(python(code)[1:], cwd=agent, text=True, timeout=120) == "None\n"
+    assert "batches" in [h["name"] for h in explain(tmp_path, job, afterwards)[0]["holders"]]
+
+
+def test_windows_open_and_close_beside_threads_that_allocate_without_the_gil():
+    code = """
+import bz2, threading, time
+from _safeclient_agent.tracing import Window
+data = bz2.compress(bytes(1000), 1)
+def work():
+    while True:
+        bz2.decompress(data)
+for _ in range(3):
+    threading.Thread(target=work, daemon=True).start()
+for _ in range(300):
+    window = Window()
+    window.open()
+    time.sleep(0.001)
+    window.follow_only_frees()
+    window.close()
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=AGENT, check=True, timeout=120)

@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from safeclient.probe._collect.redact import redact_command
+from safeclient.probe._collect.redact import redact_command, redact_source
 
 
 @pytest.mark.parametrize(
@@ -43,3 +43,17 @@ def test_ordinary_arguments_are_kept():
 
 def test_huge_command_lines_are_cut():
     assert len(redact_command(["x" * 100_000, *["-key-" * 900] * 5000])) < 2100
+
+
+@pytest.mark.parametrize(
+    ("line", "shown"),
+    [
+        ('kept.append(batch["image"])', 'kept.append(batch["image"])'),
+        ('s = boto3.Session("id", "hunter2")', 's = boto3.Session("***", "***")'),
+        ("get(url, password='it\\'s')", "get(url, password='***')"),
+        ('make("wJalrXUtnFEMI/K7MDENG")  # or hunter2', 'make("***")'),
+        ('make(1, "a long string that is cut o', 'make(1, "***'),
+    ],
+)
+def test_a_source_line_loses_the_strings_that_may_be_credentials(line, shown):
+    assert redact_source(line) == shown

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from safeclient.probe._results import make_report
-from tests.probe.synthetic import MIB, process, recording, times
+from tests.probe.synthetic import MIB, process, recording, times, with_agent
 
 T = times(np.random.default_rng(0))
 HOSTILE = "</code><script>document.title='taken'</script><img src=x onerror=alert(1)>{{7*7}}"
@@ -71,3 +71,11 @@ def test_a_page_of_200_processes_is_short_offline_and_shows_text_as_text(chromiu
 def test_a_run_with_next_to_nothing_still_gives_a_page(tmp_path, samples):
     make_report(recording(T[:samples], process())).write_html(tmp_path / "report.html")
     assert "<h1>Verdict: inconclusive</h1>" in (tmp_path / "report.html").read_text()
+
+
+def test_the_page_shows_in_use_free_and_other(chromium, tmp_path):
+    page, picture = tmp_path / "report.html", tmp_path / "report.png"
+    make_report(recording(T, with_agent(free=10 * T), agent="on")).write_html(page)
+    assert "fragmentation in the main" in chromium("--dump-dom", f"--screenshot={picture}", page)
+    pixels = (matplotlib.image.imread(picture)[..., :3] * 255).round()
+    assert np.all(pixels == (0xE8, 0xA3, 0x3D), axis=-1).sum() > 20_000  # the free band's orange

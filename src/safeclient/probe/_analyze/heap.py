@@ -89,7 +89,7 @@ class _Bands:
         trend = find_trend(x, y, least, self._min_length)
         if line := trend.line:
             gain = self._slope("heap", line) - max(self._slope("in_use", line), 0)
-            return line if gain > line.slope / 2 else None, None
+            return line if gain > max(line.slope / 2, least / np.ptp(line.x)) else None, None
         notable = np.ptp(y[len(y) // 6 :]) > max(least, np.median(self._heap) / 10)
         rising = slope_since(*self._series.readings("heap"), x[len(x) // 2]) * np.ptp(x) > least
         return None, trend.uncertainty if notable and rising else None

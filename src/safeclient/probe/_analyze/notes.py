@@ -8,9 +8,9 @@ import numpy as np
 from safeclient._util.sizes import format_size
 from safeclient.probe._analyze.epochs import EpochGrowth
 from safeclient.probe._analyze.findings import cure
-from safeclient.probe._analyze.fit import Array, fit_lines
+from safeclient.probe._analyze.fit import Array, fit_lines, slope_since
 from safeclient.probe._analyze.growth import GrowthScan
-from safeclient.probe._analyze.metrics import MIB
+from safeclient.probe._analyze.metrics import MIB, Growth
 from safeclient.probe._analyze.timeline import Timeline
 from safeclient.probe._analyze.wording import describe_process, format_duration, format_rate
 from safeclient.probe._recording import Recording
@@ -90,8 +90,13 @@ def growth_notes(scan: GrowthScan) -> Iterator[str]:
             f"RSS rose by {format_size(shared)} of shared memory without a steady rise in what is"
             " mapped: processes are touching more of blocks whose size is fixed."
         )
+    if any(_may_be_garbage(timeline, growth) for growth in scan.growths):
+        yield (
+            "Python's objects grew, and it made no full garbage collection meanwhile. If the growth"
+            " is garbage in cycles, it is bounded: a gc.collect() now and then would show that."
+        )
     if "free" not in metrics:
-        yield from _free_space_note(timeline, timeline.start)
+        yield from _free_space_note(timeline)
     if scan.epoch_growth:
         yield _epoch_note(timeline, scan.epoch_growth)
     rss, pss = timeline.total("rss")[1], timeline.total("pss_anon")[1]
@@ -104,14 +109,21 @@ def growth_notes(scan: GrowthScan) -> Iterator[str]:
         yield "PSS was read too seldom to show copy-on-read. A longer run would."
 
 
-def _free_space_note(timeline: Timeline, warm: float) -> Iterator[str]:
-    rises = [(_rise(*s.readings("free"), warm), s.process) for s in timeline.long_lived]
+def _may_be_garbage(timeline: Timeline, growth: Growth) -> bool:
+    series = next(s for s in timeline.series if s.process == growth.processes[0])
+    if growth.band != "in_use" or series.increase("full_collections", growth.since) != 0:
+        return False
+    return slope_since(*series.readings("python_used"), growth.since) > growth.rate / 10
+
+
+def _free_space_note(timeline: Timeline) -> Iterator[str]:
+    rises = [(_rise(*s.readings("free"), timeline.start), s.process) for s in timeline.long_lived]
     rise, process = max(rises, key=lambda each: each[0], default=(0.0, None))
     if process and rise > _MIN_NOTABLE / 2:
         yield (
             f"The allocator's free space in {describe_process(process.role, process.rank)} grew by"
-            f" {format_size(rise)}, too little or too unevenly to be a finding. That memory is not"
-            f" kept by the job. {cure(timeline, process)}"
+            f" {format_size(rise)}. That is no finding, since it is little or did not go on"
+            f" growing. {cure(timeline, process)}"
         )
 
 

@@ -13,7 +13,9 @@ _MIN_STEPS = 29.0  # from the first of 30 to the last
 _SHUTDOWN_SHARE = 0.04  # of the run
 _FIXED_IN_SHUTDOWN = ("heap", "shared", "descriptors", "threads", "children")
 _MAX_START_UP = 120  # in a run this short, workers that come only near the end mean a slow start
-_IMPORTED_LATER = 1.02  # modules still come in ones and twos once start-up is over
+# A few modules still come once start-up is over, and a job that compiles may make them for ever.
+_LATE_IMPORTS, _LATE_IMPORT_SHARE = 20, 0.02
+_MAX_IMPORT_SECONDS = 300
 _SUMS = {
     "heap": ("anon", "swap"),
     "rss": ("anon", "file", "shared"),
@@ -64,8 +66,11 @@ class ProcessSeries:
         if len(x) < 2:
             return float(self.x[0])
         modules = np.maximum.accumulate(modules)
-        lengths = x[np.searchsorted(modules, modules * _IMPORTED_LATER, "right") - 1] - x
-        return float(x[np.argmax(lengths >= lengths.max() / 2)])
+        few_more = modules + np.maximum(modules * _LATE_IMPORT_SHARE, _LATE_IMPORTS)
+        ends = np.searchsorted(modules, few_more, "right") - 1
+        lengths = x[ends] - x
+        quiet = (lengths >= max(lengths.max() / 2, np.ptp(x) / 3)) | (ends == len(x) - 1)
+        return float(min(x[np.argmax(quiet)], x[0] + _MAX_IMPORT_SECONDS))
 
     def before_shutdown(self) -> "ProcessSeries":
         """Without Python's exit, which takes long over a leaked heap and looks like a plateau.

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from safeclient.probe._agent._safeclient_agent import EXPLAIN_FLAG
+from safeclient.probe._agent._safeclient_agent import EXPLAIN_FLAG, PROBE_LINK
 from safeclient.probe._collect.source_lines import source_texts
 from safeclient.probe._recording import AgentMode, Event
 
@@ -24,6 +24,8 @@ class Agents:
     def __init__(self, explain: bool = False) -> None:
         self.mode: AgentMode = "explain" if explain else "on"
         self.folder = tempfile.mkdtemp(prefix="safeclient-agents-")
+        with contextlib.suppress(OSError):  # then no agent reports, and the report says so
+            Path(self.folder, PROBE_LINK).symlink_to(f"/proc/{os.getpid()}")
         if explain:
             Path(self.folder, EXPLAIN_FLAG).touch()
 

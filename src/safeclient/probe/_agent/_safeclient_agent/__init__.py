@@ -5,7 +5,7 @@ looks at numpy, torch and botocore only if the job has imported them.
 
 Invariants:
 - One thread a process does all the work. `threading` does not know of it, it takes no signal, it
-  keeps no descriptor and it imports nothing. It ends when the probe's folder goes.
+  keeps no descriptor and it imports nothing. It ends when the probe does.
 - Its one lock is held while it works, so that the interpreter does not shut down meanwhile.
 - A forked child gets a new thread and a new lock. A fork waits for nothing.
 - A reading is the target of a symbolic link named by the pid, which appears whole and needs no
@@ -24,7 +24,8 @@ from time import monotonic, sleep, thread_time
 from . import c_api, fork_warning
 from .counters import Counters
 
-EXPLAIN_FLAG = "explain"  # a file of this name in the folder asks for it
+# In the folder: a file that asks for --explain, and a link to the probe's entry in /proc.
+EXPLAIN_FLAG, PROBE_LINK = "explain", "probe"
 # Shares of one core.
 _REPORT_CPU_BUDGET = 0.003
 _FLOOR_CPU_BUDGET = 0.003
@@ -39,7 +40,7 @@ _folders: list[str] = []  # a forked child starts one for each
 
 def start(folder: str) -> None:
     """Report on this process, and on those that it forks."""
-    if c_api.is_main_interpreter() and os.path.isdir(folder) and folder not in _folders:
+    if c_api.is_main_interpreter() and _is_watched(folder) and folder not in _folders:
         start_in_forks(folder)
         _agents[folder] = _Agent(folder, forked=False)
 
@@ -49,7 +50,11 @@ def start_in_forks(folder: str) -> None:
         atexit.register(_stop)
         os.register_at_fork(after_in_child=_restart)
         fork_warning.leave_out(lambda: sum(agent.running for agent in _agents.values()))
-    _folders[:] = [*filter(os.path.isdir, _folders), folder]
+    _folders[:] = [*filter(_is_watched, _folders), folder]
+
+
+def _is_watched(folder: str) -> bool:
+    return os.path.exists(os.path.join(folder, PROBE_LINK))
 
 
 def _restart() -> None:
@@ -61,7 +66,7 @@ def _restart() -> None:
     # subprocess runs this hook before a preexec_fn, which may need to be the only thread.
     caller = sys._getframe().f_back  # noqa: SLF001
     if caller is None or caller.f_code.co_name != "_execute_child":
-        for folder in filter(os.path.isdir, _folders):
+        for folder in filter(_is_watched, _folders):
             _agents[folder] = _Agent(folder, forked=True)
 
 
@@ -72,12 +77,28 @@ def _stop() -> None:
             agent.working.release()
 
 
+class _Budget:
+    """When a task may run again, to stay within a share of one core."""
+
+    def __init__(self, share: float, min_interval: float) -> None:
+        self._share, self._min_interval = share, min_interval
+        self._costs = [0.0] * 3
+        self.due = 0.0
+
+    def spend(self, cpu_seconds: float) -> None:
+        # Their median, since one of the job's garbage collections may fall to this thread.
+        self._costs = [*self._costs[1:], cpu_seconds]
+        interval = max(sorted(self._costs)[1] / self._share, self._min_interval)
+        self.due = max(self.due, monotonic()) + interval
+
+
 class _Agent:
     def __init__(self, folder: str, forked: bool) -> None:
         self._folder = folder
         self._link = os.path.join(folder, str(os.getpid()))
         self._counters = Counters()
-        self._report_due = self._floor_due = 0.0
+        self._reports = _Budget(_REPORT_CPU_BUDGET, _MIN_REPORT_INTERVAL)
+        self._floors = _Budget(_FLOOR_CPU_BUDGET, _MIN_SLEEP)
         self.working = _thread.allocate_lock()
         self.exiting = self.running = False
         self.explainer = None
@@ -106,24 +127,22 @@ class _Agent:
                 try:
                     self._work(cpu_start)
                 except Exception:  # such as no descriptor left: the job must not hear of it
-                    self._report_due = self._floor_due = monotonic() + 1
-            pause = min(max(self._floor_due - monotonic(), _MIN_SLEEP), _MAX_SLEEP)
+                    self._reports.due = self._floors.due = monotonic() + 1
+            pause = min(max(self._floors.due - monotonic(), _MIN_SLEEP), _MAX_SLEEP)
             # Jitter, or the readings could all fall in one phase of the job's step.
             pause *= 0.7 + 0.6 * (thread_time() * 1e7 % 1)
 
     def _work(self, cpu_start: float) -> None:
-        now = monotonic()
-        if now >= self._floor_due:
+        if monotonic() >= self._floors.due - _MIN_SLEEP:
             self._counters.note_floor()
-            self._floor_due = now + (thread_time() - cpu_start) / _FLOOR_CPU_BUDGET
-        if now >= self._report_due:
+            self._floors.spend(thread_time() - cpu_start)
+        if monotonic() >= self._reports.due:
             cpu_start = thread_time()
-            self.running = os.path.isdir(self._folder) and not _is_last_thread()
+            self.running = _is_watched(self._folder) and not _is_last_thread()
             if self.running and not os.path.islink(self._link):
                 reading = {**self._counters.read(), "agent_cpu": int(thread_time() * 1000)}
                 os.symlink(" ".join(f"{k}={v}" for k, v in reading.items()), self._link)
-            cost = thread_time() - cpu_start
-            self._report_due = now + max(cost / _REPORT_CPU_BUDGET, _MIN_REPORT_INTERVAL)
+            self._reports.spend(thread_time() - cpu_start)
         if self.explainer and self.explainer.is_due():
             self.explainer.run_round(lambda: self.exiting)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from _io import FileIO
 
@@ -37,6 +38,7 @@ class Counters:
             "python_free": self._python[1],
             "other": resident - counted,
             "other_mapped": mapped - counted,
+            "full_collections": gc.get_stats()[-1]["collections"],
             "modules": len(sys.modules),
             **self._main_thread.activity(),
             **cuda_memory(),

@@ -8,6 +8,7 @@ import contextlib
 import gc
 import io
 import itertools
+import operator
 import sys
 from collections.abc import Iterator
 from time import monotonic, thread_time
@@ -153,11 +154,14 @@ def _total(described: list[dict[str, Any]]) -> int:
 
 def _groups(heap: Heap) -> Iterator[tuple[OwnList, Any]]:
     """Containers with the function that gives their length and runs none of the job's code."""
+    # A bounded cache keeps its results out of its dict, and so stands in for it.
+    caches = OwnList(cache for cache in heap.of(LRU_CACHE) if cache.cache_info().maxsize)
+    yield caches, lambda cache: cache.cache_info().currsize
+    their_parts = {id(part) for cache in caches for part in gc.get_referents(cache)[-6:]}
     for base, classes in heap.container_classes.items():
-        yield heap.of(*classes), base.__len__
-    # A bounded cache keeps its results out of its dict.
-    caches = heap.of(LRU_CACHE)
-    yield OwnList(c for c in caches if c.cache_info().maxsize), lambda c: c.cache_info().currsize
+        group = heap.of(*classes)
+        theirs = map(their_parts.__contains__, map(id, group))
+        yield OwnList(itertools.compress(group, map(operator.not_, theirs))), base.__len__
 
 
 def _newest(container: Any, count: int) -> OwnList:
