@@ -83,12 +83,16 @@ def watching(seconds: float, folder: Path) -> bool:
 def slowing(turns: int) -> bool:
     def run(statement: str, flag: str) -> tuple[float, ...]:
         job = [sys.executable, "-c", TIMED.format(statement)]
-        output = subprocess.run([*PROBE, "--warn-within=0", *flag.split(), *job], capture_output=True, timeout=120)
+        output = subprocess.run(
+            [*PROBE, "--warn-within=0", *flag.split(), *job], capture_output=True, timeout=120
+        )
         return tuple(map(float, output.stdout.split()))
 
     met = True
     for name, statement in STATEMENTS.items():
-        runs = [[run(statement, flag) for flag in ("--no-agent", "", "--explain")] for _ in range(turns)]
+        runs = [
+            [run(statement, flag) for flag in ("--no-agent", "", "--explain")] for _ in range(turns)
+        ]
         agent, explain = ([turn[at][0] / turn[0][0] for turn in runs] for at in (1, 2))
         print(f"{name}: speed with the agent", *(f"{ratio:.3f}" for ratio in agent))
         share = statistics.median(turn[1][1] - turn[0][1] for turn in runs)

@@ -50,7 +50,7 @@ _PROGRESS_COLUMNS = ("cpu", "wakeups", "cpu_wait")
 # never touched. `other_mapped` is the same of all that is mapped for writing.
 _AGENT_COLUMNS = (
     *("malloc_used", "malloc_free", "python_used", "python_free", "other", "other_mapped"),
-    *("modules", "place", "training", "agent_cpu", "cuda_reserved", "full_collections"),
+    *("modules", "place", "training", "job_cpu", "cuda_reserved", "full_collections"),
 )
 # A new one goes at the end: the samples in an older pickle have the first ones only.
 COLUMNS = (*_STATUS_COLUMNS, *_SMAPS_COLUMNS, "cuda", *_PROGRESS_COLUMNS, *_AGENT_COLUMNS)

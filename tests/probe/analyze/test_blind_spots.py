@@ -17,7 +17,7 @@ WORKING = {"cpu": 500 * T, "wakeups": 20 * T, "cpu_wait": 10 * T}  # millisecond
         ({"cpu": 50 * T, "cpu_wait": 900 * T}, "inconclusive", "waited for a core 90%"),
         ({"cpu": 500 * T, "cpu_wait": 450 * T}, "stable", "was slowed"),
         ({"cpu": T, "wakeups": 10 * T}, "stable", "more than 0.1% of a core"),
-        ({"cpu": 6 * T, "agent_cpu": 6 * T, "wakeups": 0}, "inconclusive", "slept or waited"),
+        ({"cpu": 6 * T, "job_cpu": 0, "wakeups": 0}, "inconclusive", "slept or waited"),
         ({"cpu": 50 * T, "cpu_wait": 900 * T, "anon": 5 * T * MIB}, "leak", "almost no progress"),
     ],
 )

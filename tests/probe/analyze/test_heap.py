@@ -81,6 +81,19 @@ def test_objects_that_no_full_collection_has_seen_may_be_garbage():
     assert "gc.collect()" not in notes(T // 20)
 
 
+def test_a_rise_like_the_one_that_the_last_collection_freed_is_no_finding():
+    objects = np.where(T < 12, 3 * T, T - 12) * MIB
+    assert report(python_used=objects, full_collections=T >= 12).verdict == "inconclusive"
+    assert report(python_used=T * MIB, full_collections=T >= 12).verdict == "leak"
+
+
+def test_fragmentation_that_comes_in_bursts_is_found():
+    bursts = np.interp(
+        T, (0, 20, 25, 40, 45, 68, 74, 80, 90), (0, 5, 90, 95, 160, 162, 200, 225, 225)
+    )
+    assert [finding.cause for finding in report(free=bursts).findings] == ["fragmentation"]
+
+
 def test_a_job_that_is_still_importing_has_no_verdict():
     importing = {"in_use": 4 * T, "modules": 30 * T}
     assert report(**importing).verdict == "inconclusive"

@@ -93,8 +93,10 @@ def _per_second(timeline: Timeline, series: ProcessSeries, column: str) -> float
 
 
 def _cpu_share(timeline: Timeline, series: ProcessSeries) -> float:
-    cpu, agent = (_per_second(timeline, series, column) or 0 for column in ("cpu", "agent_cpu"))
-    return max(cpu - agent, 0) / 1000
+    """Without the agent's, where there is one."""
+    without_agent = _per_second(timeline, series, "job_cpu")
+    cpu = _per_second(timeline, series, "cpu") if without_agent is None else without_agent
+    return max(cpu or 0, 0) / 1000
 
 
 def _lack_of_progress(timeline: Timeline) -> Iterator[BlindSpot]:

@@ -50,9 +50,14 @@ _ADVICE: dict[Metric, str] = {
     "copied": "Forked workers copy the parent's pages as they read its Python objects, up to one"
     " copy each. Keep the dataset's large list in safeclient.SharedList or a numpy array.",
 }
+_SHM = "files in /dev/shm"
 _SMALL_TENSORS = (
     "The descriptors are files in /dev/shm, as every tensor from a DataLoader worker holds:"
     " .clone() any part of a batch that you keep, labels too."
+)
+_IN_A_WORKER = (
+    "A worker keeps shared memory, usually batches that it has sent. If it has an iterator for each"
+    " of several sources, each keeps its last batch, and the growth ends once all have given one."
 )
 _KEPT = "The bytes in use grow, so something keeps what each step makes."
 _UNCOUNTED = (
@@ -208,7 +213,10 @@ def _advice(timeline: Timeline, growth: Growth) -> str:
     if explained and growth.metric in ("heap", "shared"):
         return f"{METRICS[growth.metric].name.capitalize()} grows. {_EXPLAINED}"
     newest = process.newest_descriptors
-    if growth.metric == "descriptors" and newest == "files in /dev/shm":
+    batches = growth.metric == "shared" or (growth.metric, newest) == ("descriptors", _SHM)
+    if batches and process.role == "worker":
+        return _IN_A_WORKER
+    if batches and growth.metric == "descriptors":
         return _SMALL_TENSORS
     return _ADVICE[growth.metric].format(
         newest=f" (the newest are {newest})" if newest else "", cure=cure(timeline, process)

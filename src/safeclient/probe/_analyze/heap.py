@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from safeclient.probe._analyze.epochs import rising_floors
-from safeclient.probe._analyze.fit import LineFit, fit_lines, slope_since
+from safeclient.probe._analyze.fit import LineFit, fit_levels, fit_lines, slope_since
 from safeclient.probe._analyze.metrics import METRICS, MIB, Growth, growth_along, min_rise
 from safeclient.probe._analyze.timeline import ProcessSeries, Timeline
 from safeclient.probe._analyze.trend import MIN_SAMPLES, Uncertainty, find_trend
@@ -58,9 +58,11 @@ class _Bands:
         result = HeapTrend(uncertainty=trend.uncertainty, detectable=trend.detectable)
         in_use = trend.line or rising_floors(self._timeline, series, least)
         other, uncertainty = self._resident_trend("other", min_rise("heap", self._heap))
-        free, _ = self._resident_trend("free", min_rise("free", self._heap))
+        free = self._fragmentation()
         if not (in_use or other or free):
             in_use, other = self._attribute_resident_growth()
+        if in_use and self._awaits_collection(in_use):
+            in_use, uncertainty = None, "garbage"
         if other and self._is_first_touch(other):
             other, uncertainty = None, "untouched"
 
@@ -84,15 +86,44 @@ class _Bands:
     def _resident_trend(
         self, column: str, least: float
     ) -> tuple[LineFit | None, Uncertainty | None]:
-        """A band's rise counts only if it takes memory, not if it comes from another band."""
         x, y = self._series.readings(column)
         trend = find_trend(x, y, least, self._min_length)
         if line := trend.line:
-            gain = self._slope("heap", line) - max(self._slope("in_use", line), 0)
-            return line if gain > max(line.slope / 2, least / np.ptp(line.x)) else None, None
+            return line if self._is_resident(line, least) else None, None
         notable = np.ptp(y[len(y) // 6 :]) > max(least, np.median(self._heap) / 10)
         rising = slope_since(*self._series.readings("heap"), x[len(x) // 2]) * np.ptp(x) > least
         return None, trend.uncertainty if notable and rising else None
+
+    def _fragmentation(self) -> LineFit | None:
+        """It comes in bursts with long pauses between, so a large rise need not be steady."""
+        least = min_rise("free", self._heap)
+        if line := self._resident_trend("free", least)[0]:
+            return line
+        x, free = self._series.readings("free")
+        quarters = np.array_split(np.flatnonzero(x >= x[0] + np.ptp(x) / 10), 4)
+        at, levels = (np.array([np.median(v[part]) for part in quarters]) for v in (x, free))
+        rises = np.diff(levels)
+        if rises.sum() < 1.5 * least or rises.min() < rises.sum() / 8:
+            return None
+        line = fit_levels(at, levels, len(at))
+        ongoing = slope_since(x, free, x[quarters[-1][0]]) > line.slope / 4
+        return line if ongoing and self._is_resident(line, least) else None
+
+    def _is_resident(self, line: LineFit, least: float) -> bool:
+        """A band's rise counts only if it takes memory, not if it comes from another band."""
+        gain = self._slope("heap", line) - max(self._slope("in_use", line), 0)
+        return bool(gain > max(line.slope / 2, least / float(np.ptp(line.x))))
+
+    def _awaits_collection(self, line: LineFit) -> bool:
+        """Whether Python's objects rose since a full collection that freed a like amount."""
+        x, collections = self._series.readings("full_collections")
+        before = np.flatnonzero(np.diff(collections))
+        if not len(before) or x[before[-1]] > line.x[len(line.x) // 4]:
+            return False
+        # A reading has the floor since the last one, so the fall may show a reading later.
+        around = self._series.readings("in_use")[1][before[-1] : before[-1] + 3]
+        of_objects = self._slope("python_used", line) > line.slope / 20
+        return of_objects and bool(around[0] - around.min() > line.slope * np.ptp(line.x) / 4)
 
     def _attribute_resident_growth(self) -> tuple[LineFit | None, LineFit | None]:
         """RSS is smoother than its bands, and may show what none of them does by itself."""

@@ -15,6 +15,7 @@ Observation = tuple[HintKind, str | None, int | None, str]  # kind, source, size
 _MIN_UNASKED = 16 * MIB  # for a holder in a process that has no finding
 _TOP = 3
 _PYPLOT_FIGURES = "Gcf.figs"
+_SEEN_WHOLE = (None, "float", "int", "str", "bytes", "ndarray", "Tensor", "ReferenceType")
 
 
 def where_memory_goes(
@@ -27,11 +28,13 @@ def where_memory_goes(
         growing |= set(scan.epoch_growth.processes)
     shown = growing & insights.keys() or sorted(insights, key=lambda p: _kept(insights[p]))[-1:]
     for process, insight in insights.items():
-        holders = _holders_that_matter(insight, process in growing)
+        rate = _growth_rate(scan, process)
+        holders = _holders_that_matter(insight, rate, process in growing)
         yield from ((process, _describe_holder(holder, insight)) for holder in holders)
         if process in shown:
             yield from ((process, line) for line in _top_lines(insight, holders))
-            yield from ((process, rest) for rest in _unexplained(scan, process, insight))
+            if rate and not any(_accounts_for(holder, rate) for holder in holders):
+                yield from ((process, each) for each in _unexplained(scan, process, insight, rate))
 
 
 def seen_by_memray(attachment: Event) -> Iterator[Observation]:
@@ -53,14 +56,31 @@ def _kept(insight: Event) -> int:
     return sum(size for _, size in insight["lines"])
 
 
-def _holders_that_matter(insight: Event, is_growing: bool) -> list[Event]:
+def _growth_rate(scan: GrowthScan, process: Process) -> float | None:
+    """Of its heap."""
+    for growth in scan.growths:
+        if growth.metric == "heap" and process in growth.processes:
+            return growth.rate / len(growth.processes)
+    in_epochs = scan.epoch_growth and process in scan.epoch_growth.processes
+    return scan.epoch_growth.rate if scan.epoch_growth and in_epochs else None
+
+
+def _accounts_for(holder: Event, rate: float) -> bool:
+    """A small share is enough: its items may hold native memory too, as figures do."""
+    return bool(holder["size"] >= rate * holder["seconds"] / 10)
+
+
+def _holders_that_matter(insight: Event, rate: float | None, is_growing: bool) -> list[Event]:
     holders = insight.get("holders", [])
     # Something that grew between two looks may only be at a high point.
     most_rises = max((holder["rises"] for holder in holders), default=0)
     holders = [holder for holder in holders if holder["rises"] >= min(most_rises, 2)]
     if not is_growing:
         return [h for h in holders if h["size"] >= _MIN_UNASKED and h["rises"] > 2]
-    return [holder for holder in holders if holder["size"] >= holders[0]["size"] / 10]
+    if large := [holder for holder in holders if _accounts_for(holder, rate or 0)]:
+        return [holder for holder in large if holder["size"] >= large[0]["size"] / 10]
+    # Images and Arrow's tables are next to nothing to Python.
+    return [h for h in holders if h["rises"] > 3 and h["item_type"] not in _SEEN_WHOLE][:1]
 
 
 def _describe_holder(holder: Event, insight: Event) -> Observation:
@@ -69,7 +89,7 @@ def _describe_holder(holder: Event, insight: Event) -> Observation:
         name = "pyplot's figures"
         message = (
             f"pyplot keeps every figure until plt.close(figure): {holder['items']:,} so far. The"
-            f" last {holder['gained']:,}, made in {time}, hold about {format_size(size)}."
+            f" last {holder['gained']:,}, made in {time}, hold {format_size(size)} or more."
         )
     elif holder["item_type"]:
         message = (
@@ -107,16 +127,14 @@ def _top_lines(insight: Event, holders: list[Event]) -> Iterator[Observation]:
             yield "line", source, size, message
 
 
-def _unexplained(scan: GrowthScan, process: Process, insight: Event) -> Iterator[Observation]:
+def _unexplained(
+    scan: GrowthScan, process: Process, insight: Event, rate: float
+) -> Iterator[Observation]:
     """Growth that Python's objects do not account for, unless memray has had its say."""
     if any("error" not in attachment for attachment in scan.timeline.recording.attachments):
         return
-    heaps = (g for g in scan.growths if g.metric == "heap" and process in g.processes)
-    rate = next((growth.rate / len(growth.processes) for growth in heaps), None)
-    if not rate and scan.epoch_growth and process in scan.epoch_growth.processes:
-        rate = scan.epoch_growth.rate
     series = next((s for s in scan.timeline.series if s.process == process), None)
-    if not rate or not series:
+    if not series:
         return
     middle = series.x[0] + series.length / 2
     seen = max(

@@ -19,7 +19,7 @@ import _thread
 import atexit
 import os
 import sys
-from time import monotonic, sleep, thread_time
+from time import monotonic, process_time, sleep, thread_time
 
 from . import c_api, fork_warning
 from .counters import Counters
@@ -140,11 +140,16 @@ class _Agent:
             cpu_start = thread_time()
             self.running = _is_watched(self._folder) and not _is_last_thread()
             if self.running and not os.path.islink(self._link):
-                reading = {**self._counters.read(), "agent_cpu": int(thread_time() * 1000)}
+                reading = {**self._counters.read(), "job_cpu": _job_cpu()}
                 os.symlink(" ".join(f"{k}={v}" for k, v in reading.items()), self._link)
             self._reports.spend(thread_time() - cpu_start)
         if self.explainer and self.explainer.is_due():
             self.explainer.run_round(lambda: self.exiting)
+
+
+def _job_cpu() -> int:
+    """The milliseconds of the process and its dead children, without this thread's."""
+    return int((process_time() - thread_time() + sum(os.times()[2:4])) * 1000)
 
 
 def _is_last_thread() -> bool:

@@ -57,7 +57,11 @@ class Window:
             plain, hooks = self._plain[domain], _allocator(domain)
             # The four functions share one context, which Python's own allocator does not read.
             if self._ours and not plain.ctx:
-                hooks.malloc, hooks.calloc, hooks.realloc = plain.malloc, plain.calloc, plain.realloc
+                hooks.malloc, hooks.calloc, hooks.realloc = (
+                    plain.malloc,
+                    plain.calloc,
+                    plain.realloc,
+                )
                 _set_allocator(domain, byref(hooks))
         self._arrays_before = _traced_bytes()[1]
 
