@@ -55,6 +55,43 @@ for threads in (0, 1):
     assert output(code).split() == ["0", "1" if sys.version_info >= (3, 12) else "0"]
 
 
+def test_the_jobs_finalizers_run_in_its_own_thread():
+    code = """
+import gc, threading, time
+threads = set()
+class Cycle:
+    def __del__(self):
+        threads.add(threading.get_ident())
+gc.set_threshold(50)
+for _ in range(12):
+    gc.collect(0)
+    while gc.get_count()[0] < 47:
+        cycle = Cycle()
+        cycle.me = cycle
+    time.sleep(0.25)
+print(threads == {threading.get_ident()})
+"""
+    assert output(code) == "True\n"
+
+
+def test_a_fork_after_threads_were_replaced_as_gevent_does_gets_a_real_one():
+    code = f"""
+import _thread, os
+_thread.start_new_thread = None
+if not os.fork():
+    print({OS_THREADS}, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert output(code) == "2\n"
+
+
+def test_a_module_beside_the_script_is_not_hidden_by_the_agents_imports(tmp_path):
+    (tmp_path / "resource.py").write_text("mine = 5")
+    (tmp_path / "job.py").write_text("import resource; print(resource.mine)")
+    assert safeclient("probe", "--explain", sys.executable, tmp_path / "job.py").stdout == "5\n"
+
+
 def test_a_preexec_function_is_the_only_thread():
     code = f"""
 import os, subprocess

@@ -133,22 +133,23 @@ def test_a_round_keeps_nothing_of_the_job_alive_and_leaves_no_tracing(tmp_path):
 import tracemalloc
 batch = weakref.ref(batches[-10])
 del batches
-assert batch() is None and not tracemalloc.is_tracing()
+assert batch() is None and not tracemalloc.get_object_traceback(bytes(len(sys.modules)))
 """
     assert "batches" in [h["name"] for h in explain(tmp_path, job, afterwards)[0]["holders"]]
 
 
 def test_windows_open_and_close_beside_threads_that_allocate_without_the_gil():
     code = """
-import bz2, threading, time
+import bz2, numpy, threading, time
 from _safeclient_agent.tracing import Window
 data = bz2.compress(bytes(1000), 1)
 def work():
     while True:
         bz2.decompress(data)
-for _ in range(3):
+        numpy.fromstring("1 " * 20_000, sep=" ")
+for _ in range(2):
     threading.Thread(target=work, daemon=True).start()
-for _ in range(300):
+for _ in range(200):
     window = Window()
     window.open()
     time.sleep(0.001)

@@ -52,6 +52,7 @@ def test_huge_command_lines_are_cut():
         ('s = boto3.Session("id", "hunter2")', 's = boto3.Session("***", "***")'),
         ("get(url, password='it\\'s')", "get(url, password='***')"),
         ('make("wJalrXUtnFEMI/K7MDENG")  # or hunter2', 'make("***")'),
+        ('FTP(host, "b#b", "hunter2")# or hunter3', 'FTP(host, "b#b", "***")'),
         ('make(1, "a long string that is cut o', 'make(1, "***'),
     ],
 )

@@ -4,9 +4,15 @@ import os
 import sys
 
 _here = os.path.dirname(__file__)
-try:  # noqa: SIM105 (whatever Python this is, the job has to run, and to start quickly)
+try:
+    _before = set(sys.modules)
     __import__("_safeclient_agent").start(os.environ["SAFECLIENT_AGENT_FOLDER"])
-except Exception:
+    # What the agent imported must not hide a module of that name beside the job's script.
+    for _name in set(sys.modules) - _before - set(sys.builtin_module_names):
+        _path = os.path.join(os.path.dirname(sys.argv[0]), _name.partition(".")[0])
+        if os.path.exists(_path + ".py") or os.path.exists(_path + "/__init__.py"):
+            del sys.modules[_name]
+except Exception:  # whatever Python this is, the job has to run
     pass
 
 # Step aside for the sitecustomize that this one hides, if there is one.

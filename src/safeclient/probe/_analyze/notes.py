@@ -16,6 +16,7 @@ from safeclient.probe._analyze.wording import describe_process, format_duration,
 from safeclient.probe._recording import Recording
 
 _MIN_NOTABLE = 32 * MIB
+_MANY_FROZEN = 1000  # objects; some Pythons freeze a few by themselves
 _TOLERANCE = 0.03  # of the heap
 
 
@@ -38,6 +39,8 @@ def recording_notes(recording: Recording) -> Iterator[str]:
         yield "The kernel killed a process in the job's cgroup for want of memory."
     if recording.insights:
         yield "--explain slows the job and adds to its memory: trust a plain run's rates."
+    if any(insight.get("frozen", 0) > _MANY_FROZEN for insight in recording.insights.values()):
+        yield "The job called gc.freeze(), which hides what it froze from --explain."
     for attachment in recording.attachments:
         if "error" in attachment:
             yield f"memray could not look into process {attachment['pid']}: {attachment['error']}"

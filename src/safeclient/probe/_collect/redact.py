@@ -29,19 +29,23 @@ _PATTERNS = [
     )
 ]
 _MAX_SOURCE_LENGTH = 200
-_MAX_PLAIN_STRING = 12
-_STRING = re.compile(r"""(["'])((?:\\.|(?!\1).)*)(\1|$)""")
+_MAX_PLAIN_STRING, _MAX_PLAIN_SUBSCRIPT = 3, 16
+_STRING_OR_COMMENT = re.compile(r"""(\[?)(["'])((?:\\.|(?!\2).)*)(\2\]?|$)|#.*""")
 _TAKES_CREDENTIALS = re.compile(rf"{_SECRET_WORD}|session|connect|login", re.IGNORECASE)
 
 
 def redact_source(line: str) -> str:
     """A credential in code need not have a name, so only short strings in plain lines are kept."""
-    longest = 0 if _TAKES_CREDENTIALS.search(line[:_MAX_LENGTH]) else _MAX_PLAIN_STRING
+    risky = _TAKES_CREDENTIALS.search(line[:_MAX_LENGTH])
 
-    def masked(string: re.Match[str]) -> str:
-        return string[0] if len(string[2]) <= longest else string[1] + _MASK + string[3]
+    def masked(match: re.Match[str]) -> str:
+        bracket, quote, text, end = match.groups("")
+        longest = _MAX_PLAIN_SUBSCRIPT if bracket and end.endswith("]") else _MAX_PLAIN_STRING
+        if quote and len(text) <= (0 if risky else longest):
+            return match[0]
+        return quote and bracket + quote + _MASK + end
 
-    code = _STRING.sub(masked, line[:_MAX_LENGTH]).partition("  #")[0].rstrip()
+    code = _STRING_OR_COMMENT.sub(masked, line[:_MAX_LENGTH]).rstrip()
     return code[:_MAX_SOURCE_LENGTH] + "..." * (len(code) > _MAX_SOURCE_LENGTH)
 
 

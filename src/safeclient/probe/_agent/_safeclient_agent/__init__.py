@@ -5,7 +5,7 @@ looks at numpy, torch and botocore only if the job has imported them.
 
 Invariants:
 - One thread a process does all the work. `threading` does not know of it, it takes no signal, it
-  keeps no descriptor and it imports nothing. It ends when the probe does.
+  keeps no descriptor, imports nothing and collects no garbage. It ends when the probe does.
 - Its one lock is held while it works, so that the interpreter does not shut down meanwhile.
 - A forked child gets a new thread and a new lock. A fork waits for nothing.
 - A reading is the target of a symbolic link named by the pid, which appears whole and needs no
@@ -15,13 +15,13 @@ Invariants:
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
-import _thread
 import atexit
 import os
 import sys
-from time import monotonic, process_time, sleep, thread_time
+from _thread import allocate_lock, start_new_thread  # before gevent replaces them
+from time import monotonic, process_time, thread_time
 
-from . import c_api, fork_warning
+from . import c_api, collector, fork_warning
 from .counters import Counters
 
 # In the folder: a file that asks for --explain, and a link to the probe's entry in /proc.
@@ -46,6 +46,8 @@ def start(folder: str) -> None:
 
 
 def start_in_forks(folder: str) -> None:
+    if start_new_thread.__module__ != "_thread":  # gevent's makes a greenlet that never yields
+        return
     if not _folders:
         atexit.register(_stop)
         os.register_at_fork(after_in_child=_restart)
@@ -58,6 +60,7 @@ def _is_watched(folder: str) -> bool:
 
 
 def _restart() -> None:
+    collector.resume()
     inherited = dict(_agents)
     _agents.clear()
     for agent in inherited.values():
@@ -86,7 +89,7 @@ class _Budget:
         self.due = 0.0
 
     def spend(self, cpu_seconds: float) -> None:
-        # Their median, since one of the job's garbage collections may fall to this thread.
+        # Their median, so that one costly turn does not leave a hole in the readings.
         self._costs = [*self._costs[1:], cpu_seconds]
         interval = max(sorted(self._costs)[1] / self._share, self._min_interval)
         self.due = max(self.due, monotonic()) + interval
@@ -99,7 +102,7 @@ class _Agent:
         self._counters = Counters()
         self._reports = _Budget(_REPORT_CPU_BUDGET, _MIN_REPORT_INTERVAL)
         self._floors = _Budget(_FLOOR_CPU_BUDGET, _MIN_SLEEP)
-        self.working = _thread.allocate_lock()
+        self.working = allocate_lock()
         self.exiting = self.running = False
         self.explainer = None
         if os.path.exists(os.path.join(folder, EXPLAIN_FLAG)):
@@ -109,7 +112,7 @@ class _Agent:
         # The thread inherits the mask, and so never takes a signal that was meant for the job.
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
         try:
-            _thread.start_new_thread(self._run, ())
+            start_new_thread(self._run, ())
             self.running = True
         except RuntimeError:  # the interpreter is exiting, or the process may have no more threads
             pass
@@ -117,10 +120,16 @@ class _Agent:
             _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
 
     def _run(self) -> None:
+        try:
+            self._work_until_stopped()
+        finally:
+            collector.resume()
+
+    def _work_until_stopped(self) -> None:
         pause = _MAX_SLEEP / 2  # a new process may be closing every descriptor
         while self.running:
             cpu_start = thread_time()
-            sleep(pause)
+            collector.sleep(pause)
             with self.working:
                 if self.exiting:
                     return

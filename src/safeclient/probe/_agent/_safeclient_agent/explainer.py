@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import collections
+import gc
 import json
 import os
 import resource
 import sys
 from collections.abc import Callable
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any
 
+from .collector import sleep
 from .heap import Heap
 from .holders import Holders
 from .patterns import Patterns
@@ -86,6 +88,7 @@ class Explainer:
         insight = {**self._patterns.measure(heap), "holders": self._holders.measure(heap)}
         # The first look touches every container, and so copies inherited pages itself.
         self._own_faults = self._own_faults or _faults() - faults
+        insight["frozen"] = gc.get_freeze_count()
         return {**insight, "pid": os.getpid(), "parent": os.getppid(), "copied": max(copied, 0)}
 
     def _top_lines(self) -> dict[str, Any]:

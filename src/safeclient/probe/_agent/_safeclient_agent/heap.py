@@ -55,6 +55,10 @@ class Heap:
         unique = {id(cls) for cls in classes}
         return OwnList(itertools.chain.from_iterable(self._found.get(key, ()) for key in unique))
 
+    def forget(self, *classes: type) -> None:
+        for cls in classes:
+            self._found.pop(id(cls), None)
+
     def own_objects(self) -> OwnList:
         """Instances of the user's classes, with some of each class."""
         share = _MAX_OWN_OBJECTS // 10

@@ -40,6 +40,8 @@ class Patterns:
             "boto_source": _commonest_source(sessions[-100:] + clients[-100:]),
             "graph_source": _graph_source(tensors),
         }
+        del tensors
+        heap.forget(*heap.tensor)  # the step that is in flight must be able to free them
         self._sources.update((key, source) for key, source in sources.items() if source)
         stats = list(containers.measure(heap.of(*CONTAINERS), heap.arrays))
         return {

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import _thread
 import os
 import sys
+from _thread import get_ident, get_native_id  # before gevent replaces them
 from ctypes import c_int, c_void_p
+from os import close
 
 from .c_api import function
 
 AGENT_FOLDER = os.path.dirname(__file__)
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _TRAINING = ("/torch/autograd/__init__.py", "/torch/optim/")  # the backward pass and the step
+_FIRST_THREAD = get_ident() if get_native_id() == os.getpid() else None
 
 _thread_state = function("PyThreadState_Get", c_void_p)
 _dump_traceback = function("_Py_DumpTraceback", None, c_int, c_void_p)
@@ -25,7 +27,7 @@ def is_user_code(filename: str) -> bool:
 
 class MainThread:
     def __init__(self) -> None:
-        self._ident = _thread.get_ident()
+        self._ident = get_ident()
         # Any other thread's state may be freed while the process lives.
         lasting = self._ident == _FIRST_THREAD
         self._state = _thread_state() if lasting and _thread_state else None
@@ -55,13 +57,6 @@ class MainThread:
             _dump_traceback(writer, self._state)
             lines = os.read(reader, 2**16).decode().split('File "')[1:]
         finally:
-            os.close(reader)
-            os.close(writer)
+            close(reader)
+            close(writer)
         return [(name, rest) for name, _, rest in (line.partition('", ') for line in lines)]
-
-
-def _first_thread() -> int | None:
-    return _thread.get_ident() if _thread.get_native_id() == os.getpid() else None
-
-
-_FIRST_THREAD = _first_thread()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import _tracemalloc
 import collections
 import ctypes
+import itertools
 import sys
 import tracemalloc
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
@@ -20,6 +21,8 @@ from .stack import AGENT_FOLDER, is_user_code
 _FRAMES = 32  # enough to get from inside botocore or matplotlib back to the caller
 _MAX_TRACE_MEMORY = 8 * 2**20  # about 100,000 objects
 _RAW, _MEM, _OBJECT = range(3)  # Python's allocator domains
+# Older ones crash if tracing stops while numpy waits for the GIL to report an array (gh-128679).
+_CAN_STOP = sys.version_info >= (3, 13, 2) or (3, 12, 9) <= sys.version_info < (3, 13)
 
 
 class _Allocator(ctypes.Structure):
@@ -37,16 +40,17 @@ class Site(NamedTuple):
 
 
 class Window:
+    _left_on = False  # by an earlier window, with its hooks taken out
+
     def __init__(self) -> None:
         self._plain = [_allocator(domain) for domain in (_RAW, _MEM, _OBJECT)]
-        self._ours = not tracemalloc.is_tracing()  # the job's own tracing is left as it is
+        # The job's own tracing is left as it is.
+        self._ours = Window._left_on or not tracemalloc.is_tracing()
         self._arrays_before: collections.Counter[Site] = collections.Counter()
 
     def open(self) -> None:
         if self._ours:
-            tracemalloc.start(_FRAMES)
-            # Threads call this one without the GIL, and Python crashes if tracing stops meanwhile.
-            _set_allocator(_RAW, byref(self._plain[_RAW]))
+            self._restart(_FRAMES, unhooked=[_RAW])  # which is called without the GIL
 
     def is_full(self) -> bool:
         """Reading the traces takes time and memory for each, so their number is bounded."""
@@ -73,8 +77,17 @@ class Window:
         return objects
 
     def close(self) -> None:
-        if self._ours:
+        if self._ours and _CAN_STOP:
             tracemalloc.stop()
+        elif self._ours:
+            self._restart(1, unhooked=[_RAW, _MEM, _OBJECT])
+
+    def _restart(self, frames: int, unhooked: list[int]) -> None:
+        """Within one call, so that no other thread runs in between."""
+        Window._left_on = not _CAN_STOP
+        plain = [byref(self._plain[domain]) for domain in unhooked]
+        stop, start = itertools.starmap(tracemalloc.stop, [()]), map(tracemalloc.start, [frames])
+        list(itertools.chain(stop, start, map(_set_allocator, unhooked, plain)))
 
 
 def allocation_site(obj: object) -> Site | None:
