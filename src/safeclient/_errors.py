@@ -70,7 +70,7 @@ class NoProgressError(SafeClientError, TimeoutError):
 
 
 class TransferError(SafeClientError, OSError):
-    """A transfer failed in a way that trying again does not mend."""
+    """A transfer failed in a way that retrying does not fix."""
 
 
 class IntegrityError(TransferError):

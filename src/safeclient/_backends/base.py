@@ -24,12 +24,18 @@ PART_SIZES = 5 * 2**20, 5 * 2**30  # but for the last
 
 @dataclasses.dataclass(frozen=True)
 class ObjectInfo:
+    """An object, as `stat` and `list` describe it."""
+
     __module__ = "safeclient"
 
     url: str
+    """The full URL. A folder's ends in "/"."""
     size: int
-    etag: str  # without its quotes
+    """In bytes."""
+    etag: str
+    """The store's name for this version, without quotes."""
     modified: datetime.datetime | None
+    """When it was stored, if the store says."""
 
 
 def folder_info(url: str) -> ObjectInfo:

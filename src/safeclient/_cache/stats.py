@@ -21,10 +21,13 @@ class CacheStats:
     uncached: int
     """Misses that were served without being kept, for lack of room."""
     evictions: int
+    """Objects evicted."""
     prefetches: int
+    """Objects fetched ahead of their read."""
     prefetches_evicted: int
     """Prefetched objects that were evicted before anyone read them."""
     entries: int
+    """Objects held now."""
     bytes: int
     """All that counts against the limit: objects, downloads in flight and overhead."""
     limit: int

@@ -22,10 +22,11 @@ class Fetcher(S3Fetcher):
 
     It has `S3Fetcher`'s arguments and methods, and is as safe to share, to fork and to pickle. The
     other stores are set up by their usual variables. `anonymous`, `timeout`, `cache`, `verify`,
-    `cache_namespace` and what is said of written objects apply to all of them.
+    `cache_namespace` and the options for writing apply to all of them.
 
     With `ignore_signatures`, web URLs that differ only in their signature are one object to the
-    cache. True knows those of S3, GCS, Azure and CloudFront. Or give the names in the query.
+    cache. Pass True for the signatures of S3, GCS, Azure and CloudFront, or else the names of the
+    query parameters to ignore.
     """
 
     __module__ = "safeclient"

@@ -115,7 +115,7 @@ class BaseFetcher:
     @releasing_frames
     @shielded
     def get(self, url: str, start: int | None = None, end: int | None = None) -> bytes:
-        """The object's bytes, or `bytes[start:end]`. A range is read from a cache, never added."""
+        """The object's bytes, or `bytes[start:end]`. Only whole reads are added to the cache."""
         if start is None and end is None:
             return self._read(url)
         return self._read_slices(url, [(start, end)])[0]
@@ -147,9 +147,9 @@ class BaseFetcher:
     ) -> Generator[bytes | SafeClientError, None, None]:
         """Each object's bytes, in order, with up to `concurrency` being fetched ahead.
 
-        `urls` may be endless. At most 256 MiB are held beyond the next object. A failure is raised
-        in its turn, or with `return_exceptions` takes its object's place. Closing or dropping the
-        iterator stops the work.
+        `urls` may be endless. At most 256 MiB are held beyond the next object. An object's error is
+        raised when the iterator reaches it, or with `return_exceptions` is yielded in its place.
+        Closing or dropping the iterator stops the work.
         """
         _check_many(urls, "get_many takes an iterable of URLs; for one, use get")
         if not isinstance(concurrency, int) or not 1 <= concurrency <= MOST_THREADS:
@@ -163,8 +163,9 @@ class BaseFetcher:
     def prefetch(self, urls: Iterable[str]) -> None:
         """Start fetching what `get`, `get_many` or `local_path` will ask for, and return at once.
 
-        Objects go into the cache, or without one into up to 256 MiB of memory. Give them in the
-        order of their reads: it keeps up to 1,024 ahead of those. A failure is left to the read.
+        Objects go into the cache, or without one into up to 256 MiB of memory. Give the URLs in the
+        order that you will read them: it stays up to 1,024 objects ahead of your reads. If a
+        prefetch fails, the read tries again.
         """
         _check_many(urls, "prefetch takes an iterable of URLs; for one, pass [url]")
         self._prefetches.add(urls)
@@ -213,7 +214,7 @@ class BaseFetcher:
         part_size: int | str | None = None,
         **options: "Unpack[ObjectOptions]",
     ) -> io.BufferedReader | ObjectWriter:
-        """A binary file. It uses the cache only with `cache_blocks`, for what is read of it.
+        """Open the object as a binary file. Reads bypass the cache unless `cache_blocks` is set.
 
         With "rb" it is seekable and reads ahead. If the object is replaced, later reads raise
         `ObjectChangedError`. With "wb" the object is stored on a clean close, and only then.
@@ -234,6 +235,7 @@ class BaseFetcher:
     @releasing_frames
     @shielded
     def stat(self, url: str) -> ObjectInfo:
+        """The object's size, ETag and time. It asks the server, and never the cache."""
         context, modified = self._request_factory.context_for(url), None
         version = current_version(context)
         with suppress(ValueError):
@@ -243,7 +245,7 @@ class BaseFetcher:
     @releasing_frames
     @shielded
     def exists(self, url: str) -> bool:
-        """Asks the server. A refusal or an outage is raised, and never taken for False."""
+        """Whether the server has the object. Denied access or an outage raises an error."""
         try:
             current_version(self._request_factory.context_for(url))
         except NotFoundError as error:
@@ -349,7 +351,7 @@ class BaseFetcher:
     def list(self, prefix: str, recursive: bool = True) -> Iterator[ObjectInfo]:
         """Every object whose URL starts with `prefix`, fetched a page at a time.
 
-        Without `recursive` it stops at the next "/", and a folder comes as one URL that ends in it.
+        With `recursive=False` it lists one level, and gives each folder as a URL that ends in "/".
         """
         new_context = self._request_factory.contexts(prefix, as_prefix=True)
         return new_context().backend.list(new_context, check_flag("recursive", recursive))

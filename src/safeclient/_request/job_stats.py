@@ -18,19 +18,33 @@ class JobStats:
 
     # In the order of a row's counts.
     requests: int
+    """Requests sent."""
     bytes: int
+    """Bytes of objects received."""
     retries: int
+    """Requests sent again after a failure."""
     throttles: int
+    """Replies that asked to slow down."""
     hedges: int
+    """Second copies of requests whose reply was late."""
     errors: int
+    """Requests that failed and were not retried again."""
     cache_hits: int
+    """Reads served from a `Cache`."""
     cache_misses: int
+    """Reads through a `Cache` that needed a download."""
     replaced_samples: int
+    """Bad samples that a dataset replaced with others."""
     wait_seconds: float
+    """Time spent waiting for data, summed over the processes."""
     loader_wait_seconds: float
+    """Time that the training loop waited for a DataLoader's batches."""
     latency_p50: float | None
+    """The median, or None before the first GET."""
     latency_p90: float | None
+    """The 90th percentile."""
     latency_p99: float | None
+    """The 99th percentile."""
     _counts: tuple[float, ...] = dataclasses.field(default=(), repr=False, compare=False)
 
     def since(self, earlier: "JobStats") -> "JobStats":

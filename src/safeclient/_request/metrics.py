@@ -29,13 +29,21 @@ class FetcherStats:
     __module__ = "safeclient"
 
     requests: int
+    """Requests sent."""
     bytes: int
+    """Bytes of objects received."""
     retries: int
+    """Requests sent again after a failure."""
     throttles: int
+    """Replies that asked to slow down."""
     hedges: int
+    """Second copies of requests whose reply was late."""
     latency_p50: float | None
+    """The median, or None before the first GET."""
     latency_p90: float | None
+    """The 90th percentile."""
     latency_p99: float | None
+    """The 99th percentile."""
 
 
 def _percentile(ordered: list[float], share: float) -> float:

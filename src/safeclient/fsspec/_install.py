@@ -12,9 +12,9 @@ from safeclient._util.arguments import check_optional, wrong_type
 def install(fetcher: S3Fetcher | None = None, protocols: str | Iterable[str] = "s3") -> None:
     """Make fsspec use `fetcher` for `s3://`, here and in every Python process started from here.
 
-    `protocols` may also name "gs", "az", "https" and "hf". Each brings its other spellings. A later
-    call adds its protocols, and its fetcher, if it has one, then serves them all. With no fetcher,
-    each filesystem follows the environment as it then is.
+    `protocols` may also name "gs", "az", "https" and "hf". Each includes its aliases, such as
+    "gcs". A later call adds more protocols, and if it gives a fetcher, all of them use that one.
+    With no fetcher, each filesystem takes its settings from the environment when it is made.
     """
     check_optional("fetcher", fetcher, S3Fetcher, "a safeclient.Fetcher")
     if not isinstance(protocols, Iterable):

@@ -48,7 +48,7 @@ class StreamingFileDataset(StreamingDataset):
 
     `file_columns` maps each column of paths to the column for its content. `transform` turns the
     filled sample into the item. With `as_paths` it gets local paths in place of bytes, valid until
-    it returns. With `on_missing="replace"`, a sample that lacks a file gives way to another.
+    it returns. With `on_missing="replace"`, a sample that lacks a file is replaced by another.
     `on_error="replace"` does so too where `transform` fails, up to `max_error_rate` of the samples.
     With `full_urls`, the columns may hold URLs of any store, and `extra_remote` may be left out.
     """

@@ -173,7 +173,7 @@ class S3Dataset(Source):
         with_url: bool = False,
         **options: Unpack[Options],
     ) -> Self:
-        """As torchvision's `ImageFolder`: a label is the place of its folder's name in `classes`.
+        """As torchvision's `ImageFolder`: a label is the index of its folder's name in `classes`.
 
         By default those are the folders' names, sorted. Give a validation set the training set's.
         """
@@ -203,8 +203,9 @@ class S3Dataset(Source):
     ) -> Self:
         """The rows of a CSV, JSON Lines or Parquet file, local or remote, in its order.
 
-        Columns with usual names are found by themselves. Keys that are no URLs lie under `root`,
-        or beside the manifest. `classes`, as True or a list, turns the labels into integers.
+        Columns with common names, such as `path` and `label`, are found automatically. Keys that
+        are not URLs are relative to `root`, by default the manifest's folder. `classes`, as True or
+        a list, turns the labels into integers.
         """
         fetcher = cls._check_arguments(transform, fetcher, **options)
         table = Manifest(fetcher, manifest, root, url_column, label_column)

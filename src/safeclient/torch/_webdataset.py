@@ -12,7 +12,7 @@ _WEBDATASETS_OWN = ("gs", "http", "https", "hf")  # through gsutil and curl
 def install_webdataset(fetcher: S3Fetcher | None = None) -> None:
     """Make webdataset use `fetcher` for its shards, here and in workers started later.
 
-    A `Fetcher` takes over every store. Without one, those that webdataset knows stay its own.
+    A `Fetcher` reads every store, and an `S3Fetcher` only S3. The default reads S3 and Azure.
     Shards are streamed, or kept in the fetcher's cache if it has one.
     """
     import webdataset  # noqa: F401  # optional, even where torch is installed

@@ -59,8 +59,8 @@ def latest_checkpoint(prefix: str, fetcher: BaseFetcher | None = None) -> str | 
 def prune_checkpoints(prefix: str, keep: int, fetcher: BaseFetcher | None = None) -> list[str]:
     """Remove all but the `keep` latest checkpoints directly under `prefix`, and return their URLs.
 
-    What killed saves have left goes too. A folder that is being saved to is spared, and so is any
-    file that is not part of a checkpoint.
+    It also removes the files that killed saves have left. It skips a folder that is being saved to,
+    and any file that is not part of a checkpoint.
     """
     if isinstance(keep, bool) or not isinstance(keep, numbers.Integral) or keep < 1:
         raise InvalidArgumentError(f"keep must be a whole number, 1 or more: {keep!r}")
