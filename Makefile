@@ -17,7 +17,7 @@ SOAKS ?= cache_kills probe_workloads training two_nodes many_workers old_kernel 
 # The tests start hundreds of processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-core lint bench soak minio emulators
+.PHONY: demo test test-long test-core lint docs bench soak minio emulators
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/python examples/demo.py $(ARGS)
@@ -39,6 +39,9 @@ lint: $(VENV)/.test
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy --strict
 	$(VENV)/bin/lint-imports
+
+docs: $(VENV)/.test
+	$(VENV)/bin/python docs/generate_api.py
 
 bench: $(BENCH_VENV)/.bench .tools/multi-storage-client minio emulators
 	@missed=; for name in $(BENCHMARKS); do \
