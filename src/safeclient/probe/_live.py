@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from safeclient._os.atomic_file import publish, write_at
+from safeclient._os.wait import Deadline
 from safeclient.probe._collect import memray_attach
 from safeclient.probe._collect.process_tree import ProcessTree
 from safeclient.probe._recording import Event, Recorder, Recording
@@ -31,6 +32,7 @@ _INTERVAL_BEFORE_MEMRAY = 20.0
 _MIN_WARNING_INTERVAL = 900.0
 _CHECK_TIMEOUT = 900
 _STOP_TIMEOUT = 10.0
+_ATTACH_TIMEOUT = 30.0
 _MIN_MEMORY_LEFT = 256 * 2**20  # a check takes about half of this, and must not be the last straw
 _MAX_ATTACHMENTS = 2
 
@@ -78,17 +80,18 @@ class LiveChecks:
         """End a check that is under way. One that has called memray may still have its answer."""
         if not self._child:
             return
-        (pid, pipe), deadline = self._child, time.monotonic() + _STOP_TIMEOUT
+        pid, pipe = self._child
         events = self._receive(pid, pipe)
-        if self._child and not self._native:
-            os.kill(pid, signal.SIGTERM)
-        while self._child:
-            if not select.select([pipe], [], [], max(deadline - time.monotonic(), 0))[0]:
-                os.kill(pid, signal.SIGKILL)
-                os.close(pipe)
-                self._child = None
-            else:
+        grace = _ATTACH_TIMEOUT if self._native else 0
+        for seconds, then in (grace, signal.SIGTERM), (_STOP_TIMEOUT, signal.SIGKILL):
+            deadline = Deadline(seconds)
+            while self._child and select.select([pipe], [], [], max(deadline.left(), 0))[0]:
                 events += self._receive(pid, pipe)
+            if self._child:
+                os.kill(pid, then)
+        if self._child:
+            os.close(pipe)
+            self._child = None
         recorder.add(*(event for event in events if "attachment" in event))
 
     def _start(self, recording: Recording) -> int:
@@ -127,7 +130,7 @@ class LiveChecks:
             with contextlib.suppress(OSError):  # the terminal has gone, but the job has not
                 self._say(event["warning"])
         elif "cpu" in event and now - self._started > _MAX_INTERVAL:
-            self._due = max(self._due, now + event["cpu"] / _CPU_BUDGET)
+            self._due = max(self._due, now + min(event["cpu"] / _CPU_BUDGET, _MIN_WARNING_INTERVAL))
 
     def _run_in_child(self, recording: Recording, pipe: int) -> NoReturn:
         try:
@@ -138,8 +141,12 @@ class LiveChecks:
             signal.alarm(_CHECK_TIMEOUT)
             os.environ["OPENBLAS_NUM_THREADS"] = "1"
             with open(pipe, "w", buffering=1, closefd=False) as out:
-                for event in self._check(recording):
-                    out.write(json.dumps(event) + "\n")
+                try:
+                    for event in self._check(recording):
+                        print(json.dumps(event), file=out)
+                except Exception as error:
+                    why = f"warning: the job could not be judged while it runs: {error!r}"
+                    print(json.dumps({"warning": why}), file=out)
         finally:
             os._exit(0)
 

@@ -39,6 +39,8 @@ def running(command, *arguments, **columns):
         ("docker run --gpus all image python train.py", "docker run IMAGE safeclient probe"),
         ("docker --context gpu compose up", "docker run IMAGE safeclient probe"),
         ("/venv/bin/python3.11 /venv/bin/ray job submit -- python train.py", "raylet"),
+        ("python -u -m ray.scripts.scripts job submit -- python train.py", "raylet"),
+        ("python /venv/bin/sky launch task.yaml", "task's `run`"),
         ("kubectl exec pod -- python train.py", "kubectl exec POD"),
     ],
 )

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from safeclient.probe._recording import COLUMNS
 from safeclient.probe._results import make_report
 from tests.probe.synthetic import MIB, process, recording, times, with_agent
 
@@ -51,6 +52,41 @@ def test_growth_is_put_down_to_its_band(bands, findings, advice):
 )
 def test_free_space_is_no_leak(bands):
     assert report(**bands).verdict == "stable"
+
+
+@pytest.mark.parametrize(
+    ("bands", "finding"),
+    [({"other": 2 * T}, ("heap", 2)), ({"free": 12 * T}, ("fragmentation", 12))],
+)
+def test_a_large_heap_does_not_hide_fast_growth(bands, finding):
+    assert found(report(in_use=8000, **bands)) == [finding]
+
+
+@pytest.mark.parametrize("is_heard", [T < 64, (T < 7) | (T > 85)])
+def test_rss_is_judged_where_the_agent_fell_silent(is_heard):
+    facts, alive, columns = with_agent(in_use=20 * np.maximum(T - 64, 0))
+    for name in columns.keys() & COLUMNS[COLUMNS.index("malloc_used") :]:
+        columns[name] = np.where(is_heard, columns[name], np.nan)
+    result = make_report(recording(T, (facts, alive, columns), agent="on"))
+    assert found(result) == [("heap", 20)]
+    assert "reported too seldom" in " ".join(result.notes)
+
+
+def test_what_is_kept_but_never_written_to_meets_no_limit():
+    (finding,) = report(in_use=100 * T, other=-100 * T).findings
+    assert (finding.cause, finding.seconds_left) == ("heap", None)
+
+
+@pytest.mark.parametrize("full_at", [60, 66])
+def test_floors_that_have_levelled_off_are_no_leak(full_at):
+    assert (
+        report(in_use=3 * np.minimum(T, full_at) + (T % 15 > 1) * (T % 15) * 10).verdict == "stable"
+    )
+
+
+@pytest.mark.parametrize(("training", "verdict"), [(0, "stable"), (T < 42, "leak")])
+def test_a_first_loop_that_is_the_shorter_one_is_loading_unless_it_trains(training, verdict):
+    assert report(in_use=20 * np.minimum(T, 42), place=T > 42, training=training).verdict == verdict
 
 
 def test_a_small_uneven_rise_is_judged_where_rss_alone_could_not():

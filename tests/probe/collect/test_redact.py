@@ -54,6 +54,7 @@ def test_huge_command_lines_are_cut():
         ('make("wJalrXUtnFEMI/K7MDENG")  # or hunter2', 'make("***")'),
         ('FTP(host, "b#b", "hunter2")# or hunter3', 'FTP(host, "b#b", "***")'),
         ('make(1, "a long string that is cut o', 'make(1, "***'),
+        ('post(url, data="""{"word": "hunter2"}""")', 'post(url, data="""***""")'),
     ],
 )
 def test_a_source_line_loses_the_strings_that_may_be_credentials(line, shown):

@@ -1,5 +1,6 @@
 """What a run could not show. `stable` is withheld where that is the job itself."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -18,7 +19,10 @@ _CLIENTS = {
         "docker run IMAGE safeclient probe -- python train.py"
     ),
     r"kubectl": "kubectl exec POD -- safeclient probe --pid PID",
-    r"ray (job submit|submit|exec)": "safeclient probe --pid PID, for the raylet on each node",
+    r"ray(\.scripts\.scripts)? (job submit|submit|exec)": (
+        "safeclient probe --pid PID, for the raylet on each node"
+    ),
+    r"sky (launch|exec|jobs launch)": "safeclient probe -- python train.py, in the task's `run`",
     r"ssh|pdsh": "ssh HOST safeclient probe -- python train.py",
 }
 _INTERPRETER = re.compile(r"python[\d.]*|(ba|da)?sh")
@@ -43,7 +47,8 @@ def find_blind_spots(timeline: Timeline) -> list[BlindSpot]:
 def _client(command: str) -> tuple[str, str] | None:
     """Its name, and the command to use."""
     words = [os.path.basename(word) for word in command.split()]
-    words = words[1:] if words and _INTERPRETER.fullmatch(words[0]) else words
+    if words and _INTERPRETER.fullmatch(words[0]):
+        words = list(itertools.dropwhile(lambda word: word.startswith("-"), words[1:]))
     for pattern, fix in _CLIENTS.items():
         if re.match(rf"({pattern})( |$)", " ".join(words)):
             return words[0], fix

@@ -31,8 +31,8 @@ def rising_floors(timeline: Timeline, series: ProcessSeries, min_rise: float) ->
     """The line through the lowest use in each epoch, if it rises. The first epoch is warm-up."""
     x, y = series.readings("in_use")
     for cuts in (_worker_starts(timeline, series), _peaks(x, y)):
-        epochs = np.split(np.arange(len(x)), np.searchsorted(x, cuts))[1:-1]
-        lowest = [epoch[np.argmin(y[epoch])] for epoch in epochs if len(epoch)]
+        *epochs, unfinished = np.split(np.arange(len(x)), np.searchsorted(x, cuts))
+        lowest = [epoch[np.argmin(y[epoch])] for epoch in epochs[1:] if len(epoch)]
         if len(lowest) < _MIN_EPOCHS:
             continue
         at, floors = x[lowest], y[lowest]
@@ -43,6 +43,9 @@ def rising_floors(timeline: Timeline, series: ProcessSeries, min_rise: float) ->
         last = (floors[-1] - floors[-2]) / (line.x[-1] - line.x[-2])
         to_the_end = x[-1] - at[-1] < 2.5 * length / (len(at) - 1) and length > np.ptp(x) / 3
         steady = later > 0.8 * line.slope and last > line.slope / 2
+        # The last epoch may not have reached its floor, which can only be lower.
+        so_far = y[unfinished].min(initial=np.inf) - floors[-1]
+        steady &= so_far > 0.6 * line.slope * length / (len(at) - 1)
         if to_the_end and steady and line.slope > max(line.margin(_ALPHA), min_rise / length):
             return line
     return None

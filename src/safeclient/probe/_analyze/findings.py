@@ -93,13 +93,14 @@ def root_causes(growths: list[Growth]) -> list[Growth]:
     return [_merge(sorted(group, key=lambda growth: -growth.rate)) for group in groups.values()]
 
 
-def to_findings(timeline: Timeline, growths: list[Growth]) -> list[Finding]:
+def to_findings(timeline: Timeline, growths: list[Growth], has_hints: bool) -> list[Finding]:
     findings = []
     for growth in root_causes(growths):
         symptoms = [other for other in growths if _explains(growth, other)]
         limits = [limit for g in (growth, *symptoms) for limit in _limits(timeline, g, growths)]
         x_left, limit = min(limits, default=(None, None))
-        findings.append(_finding(timeline, growth, x_left, limit))
+        advice = _advice(timeline, growth, has_hints)
+        findings.append(_finding(timeline, growth, x_left, limit, advice))
     return sort_by_urgency(findings)
 
 
@@ -139,11 +140,11 @@ def _limits(timeline: Timeline, growth: Growth, growths: list[Growth]) -> list[t
     limits = []
 
     def add(name: str, headroom: float | None, rate: float) -> None:
-        if headroom is not None:
+        if headroom is not None and growth.is_resident:
             limits.append((max(headroom / rate, 0.0), name))
 
     def total(*metrics: Metric) -> float:
-        return sum(g.rate for g in growths if g.metric in metrics)
+        return sum(g.rate for g in growths if g.metric in metrics and g.is_resident)
 
     free = timeline.latest("memory_left")
     if growth.metric in ("heap", "free", "shared", "shm_files", "copied"):
@@ -179,7 +180,7 @@ def _child_size(timeline: Timeline, growth: Growth) -> float:
 
 
 def _finding(
-    timeline: Timeline, growth: Growth, x_left: float | None, limit: str | None
+    timeline: Timeline, growth: Growth, x_left: float | None, limit: str | None, advice: str
 ) -> Finding:
     process, info, span = growth.processes[0], METRICS[growth.metric], timeline.end - growth.since
     seconds_per_x = timeline.seconds(growth.since, timeline.end) / span
@@ -199,19 +200,22 @@ def _finding(
         unit=f"{info.unit}/{'step' if timeline.by_step else 's'}",
         limit=limit,
         seconds_left=None if x_left is None else round(x_left * seconds_per_x, 1),
-        advice=_advice(timeline, growth),
+        advice=advice,
     )
 
 
-def _advice(timeline: Timeline, growth: Growth) -> str:
+def _advice(timeline: Timeline, growth: Growth, has_hints: bool) -> str:
     process, recording = growth.processes[0], timeline.recording
     seen = {*recording.insights, *(a["pid"] for a in recording.attachments if "error" not in a)}
     explained = any(each.pid in seen for each in growth.processes)
+    outcome = _EXPLAINED if has_hints else "A look inside the job did not show what holds it."
     if growth.band:
         what, next_step = _BY_BAND[growth.band]
-        return f"{what} {_EXPLAINED if explained else next_step}"
-    if explained and growth.metric in ("heap", "shared"):
-        return f"{METRICS[growth.metric].name.capitalize()} grows. {_EXPLAINED}"
+        return f"{what} {outcome if explained else next_step}"
+    if explained and growth.metric == "heap":
+        return f"Anonymous memory grows. {outcome}"
+    if explained and growth.metric == "shared":
+        return f"Shared memory grows, as it does when part of a batch is kept uncloned. {outcome}"
     newest = process.newest_descriptors
     batches = growth.metric == "shared" or (growth.metric, newest) == ("descriptors", _SHM)
     if batches and process.role == "worker":

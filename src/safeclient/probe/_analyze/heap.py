@@ -6,13 +6,16 @@ import numpy as np
 
 from safeclient.probe._analyze.epochs import rising_floors
 from safeclient.probe._analyze.fit import LineFit, fit_levels, fit_lines, slope_since
-from safeclient.probe._analyze.metrics import METRICS, MIB, Growth, growth_along, min_rise
+from safeclient.probe._analyze.metrics import METRICS, MIB, Growth, Metric, growth_along, min_rise
 from safeclient.probe._analyze.timeline import ProcessSeries, Timeline
 from safeclient.probe._analyze.trend import MIN_SAMPLES, Uncertainty, find_trend
 
 # Bytes in use are exact, so less counts: this much, and the heap's usual share in an hour.
 _MIN_RISE_IN_USE = 3 * MIB
 _HOUR = 3600
+# In a large heap a share is much memory, so in a short run the other bands need no more than this.
+_AMPLE_RISE: dict[Metric, float] = {"heap": 64 * MIB, "free": 256 * MIB}
+_MAX_GAP, _MAX_FINAL_GAP = 0.2, 0.12  # in an agent's readings, as shares of the run
 # Of a heap that is seen only as RSS. Healthy ones were seen to gain up to an eighth in free space.
 _MAX_IRREGULAR_SHARE = 0.15
 
@@ -29,7 +32,11 @@ def has_agent(series: ProcessSeries) -> bool:
     """Whether its agent reported often enough, and to the end."""
     x = series.readings("in_use")[0]
     enough = min(2 * MIN_SAMPLES, max(len(series.x) // 2, MIN_SAMPLES))
-    return len(x) >= enough and bool(np.ptp(x) >= 0.7 * series.length)
+    return len(x) >= enough and bool(
+        np.ptp(x) >= 0.7 * series.length
+        and np.diff(x).max() <= _MAX_GAP * series.length
+        and series.x[-1] - x[-1] <= _MAX_FINAL_GAP * series.length
+    )
 
 
 def judge_heap(timeline: Timeline, series: ProcessSeries) -> HeapTrend:
@@ -51,13 +58,11 @@ class _Bands:
 
     def judge(self) -> HeapTrend:
         series, process = self._series, self._series.process
-        hours = self._timeline.seconds(series.x[0], series.x[-1]) / _HOUR
-        share = METRICS["heap"].min_share * min(hours, 1)
-        least = max(_MIN_RISE_IN_USE, share * float(np.median(self._heap)))
+        least = self._min_rise("heap", _MIN_RISE_IN_USE)
         trend = find_trend(*series.readings("in_use"), least, self._min_length)
         result = HeapTrend(uncertainty=trend.uncertainty, detectable=trend.detectable)
         in_use = trend.line or rising_floors(self._timeline, series, least)
-        other, uncertainty = self._resident_trend("other", min_rise("heap", self._heap))
+        other, uncertainty = self._resident_trend("other", self._min_rise("heap"))
         free = self._fragmentation()
         if not (in_use or other or free):
             in_use, other = self._attribute_resident_growth()
@@ -71,14 +76,23 @@ class _Bands:
             part, rate = growth_along(other, "heap", process), in_use.slope + other.slope
             margin = whole.margin + part.margin
             result.growths.append(replace(whole, rate=rate, fastest_rate=rate, margin=margin))
-        elif line := in_use or other:
-            result.growths.append(
-                growth_along(line, "heap", process, "in_use" if in_use else "other")
-            )
+        elif in_use:
+            # What is allocated and never written to takes no memory, and "other" falls by as much.
+            is_resident = self._slope("other", in_use) > -0.9 * in_use.slope
+            growth = growth_along(in_use, "heap", process, "in_use")
+            result.growths.append(replace(growth, is_resident=is_resident))
+        elif other:
+            result.growths.append(growth_along(other, "heap", process, "other"))
         if free:
             result.growths.append(growth_along(free, "free", process))
         result.uncertainty = None if result.growths else result.uncertainty or uncertainty
         return result
+
+    def _min_rise(self, metric: Metric, ample: float | None = None) -> float:
+        """The metric's usual share in the run, or else an `ample` rise and that share an hour."""
+        hours = self._timeline.seconds(self._series.x[0], self._series.x[-1]) / _HOUR
+        hourly = METRICS[metric].min_share * float(np.median(self._heap)) * hours
+        return min(min_rise(metric, self._heap), max(ample or _AMPLE_RISE[metric], hourly))
 
     def _slope(self, column: str, line: LineFit) -> float:
         return slope_since(*self._series.readings(column), line.x[0])
@@ -96,7 +110,7 @@ class _Bands:
 
     def _fragmentation(self) -> LineFit | None:
         """It comes in bursts with long pauses between, so a large rise need not be steady."""
-        least = min_rise("free", self._heap)
+        least = self._min_rise("free")
         if line := self._resident_trend("free", least)[0]:
             return line
         x, free = self._series.readings("free")
@@ -127,7 +141,7 @@ class _Bands:
 
     def _attribute_resident_growth(self) -> tuple[LineFit | None, LineFit | None]:
         """RSS is smoother than its bands, and may show what none of them does by itself."""
-        x, least = self._series.readings("heap")[0], min_rise("heap", self._heap)
+        x, least = self._series.readings("heap")[0], self._min_rise("heap")
         if not (line := find_trend(x, self._heap, least, self._min_length).line):
             return None, None
         slopes = {band: self._slope(band, line) for band in ("in_use", "free", "other")}

@@ -32,5 +32,7 @@ def _loop_end(series: ProcessSeries) -> float | None:
     after = x > visits[-1]
     # A validation in each epoch leaves gaps too, and training follows the loading of a dataset.
     unusual = x[-1] - visits[-1] > 2 * np.diff(visits).max() and after.sum() >= _MIN_READINGS
-    trains = series.readings("training")[1][after].any()
-    return float(visits[-1]) if unusual and not trains else None
+    training = series.readings("training")[1]
+    # Only torch's training is recognised. Without that, the longer of two loops is the main one.
+    is_main = training[~after].any() or visits[-1] - x[0] > x[-1] - visits[-1]
+    return float(visits[-1]) if unusual and is_main and not training[after].any() else None

@@ -63,6 +63,7 @@ class Growth:
     since: float
     level: float  # at the end
     band: Band | None = None  # the part of the heap, where the agent tells them apart
+    is_resident: bool = True
 
 
 def min_rise(metric: Metric, level: Array) -> float:

@@ -22,7 +22,7 @@ _UNCERTAINTIES: dict[Uncertainty, str] = {
     "paused": "stopped growing too near the end to be sure that it has stopped",
     "slowing": "is still growing, but ever more slowly, as a cache does",
     "noisy": "may be growing, but is too noisy to tell",
-    "untouched": "grows as it first writes to what it allocated earlier, which will end",
+    "untouched": "grows as it first writes to what it allocated earlier",
     "garbage": "has grown since Python's last full collection, and may be garbage as it was then",
 }
 
@@ -35,7 +35,8 @@ def analyze(recording: Recording) -> Analysis:
     if not missing:
         scan = scan_job(timeline)
         notes += growth_notes(scan)
-    findings = to_findings(scan.timeline, scan.growths)
+    hints = find_hints(scan)
+    findings = to_findings(scan.timeline, scan.growths, bool(hints))
     spots = find_blind_spots(timeline)
     blind = next((spot for spot in spots if spot.withholds_stable and not findings), None)
     notes += [spot.text for spot in spots if spot is not blind]
@@ -64,7 +65,7 @@ def analyze(recording: Recording) -> Analysis:
         verdict=verdict,
         reason=reason,
         findings=tuple(findings),
-        hints=tuple(find_hints(scan)),
+        hints=tuple(hints),
         notes=tuple(notes),
         seconds=round(seconds, 2),
         smallest_leak=float(f"{detectable:.2g}") if 0 < detectable < math.inf else None,

@@ -22,6 +22,7 @@ from safeclient.probe._recording import Event
 
 SECONDS = 8
 _TIMEOUT = 60.0  # to attach, and again to write the capture
+_TIMEOUT_TO_LET_GO = 5.0
 _TOP = 3
 _PYTHONS_OWN = re.compile(r"_?Py[A-Z_]|.*/(?:Objects|Python)/|(?:Objects|Python)/")
 # They allocate for whoever calls them.
@@ -41,9 +42,11 @@ def attach(pid: int) -> Event:
     try:
         libraries = procfs.mapped_libraries(pid)
         with tempfile.TemporaryDirectory(prefix="safeclient-memray-") as folder:
+            if os.geteuid() == 0:  # the process writes the capture, and may be another user's
+                os.chown(folder, os.stat(f"/proc/{pid}").st_uid, -1)
             _capture(pid, capture := Path(folder, "capture"))
             found = _kept_allocations(capture, libraries)
-    except (OSError, ProbeError) as error:
+    except Exception as error:  # memray's too: the report must not be lost with them
         return {"attachment": {"pid": pid, "error": str(error)}}
     texts = source_texts(allocation["source"] for allocation in found)
     return {"attachment": {"pid": pid, "seconds": SECONDS, "allocations": found, "texts": texts}}
@@ -66,8 +69,11 @@ def _capture(pid: int, path: Path) -> None:
         except subprocess.TimeoutExpired:
             raise ProbeError("the process did not answer the debugger") from None
         finally:
-            if memray.poll() is None:
-                os.killpg(memray.pid, signal.SIGTERM)
+            for stop in signal.SIGTERM, signal.SIGKILL:
+                if memray.poll() is None:
+                    os.killpg(memray.pid, stop)
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        memray.wait(_TIMEOUT_TO_LET_GO)
     if memray.returncode:
         raise ProbeError(" ".join(errors.split())[-300:])
     deadline = time.monotonic() + SECONDS + _TIMEOUT

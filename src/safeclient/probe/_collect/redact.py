@@ -30,7 +30,7 @@ _PATTERNS = [
 ]
 _MAX_SOURCE_LENGTH = 200
 _MAX_PLAIN_STRING, _MAX_PLAIN_SUBSCRIPT = 3, 16
-_STRING_OR_COMMENT = re.compile(r"""(\[?)(["'])((?:\\.|(?!\2).)*)(\2\]?|$)|#.*""")
+_STRING_OR_COMMENT = re.compile(r"""(\[?)("{3}|'{3}|["'])((?:\\.|(?!\2).)*)(\2\]?|$)|#.*""")
 _TAKES_CREDENTIALS = re.compile(rf"{_SECRET_WORD}|session|connect|login", re.IGNORECASE)
 
 
