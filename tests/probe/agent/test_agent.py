@@ -155,3 +155,21 @@ def test_a_python_that_ignores_pythonpath_is_reported(tmp_path):
         probe.process.communicate(b"\n")
     assert "No agent reported from the main process" in notes()
     assert "--explain saw nothing" in " ".join(json.loads(probe.json.read_text())["notes"])
+
+
+def test_a_childs_agent_lasts_even_if_its_thread_runs_before_its_starter_goes_on():
+    code = f"""
+import os, threading, time, _safeclient_agent as agent
+start, began = agent.start_new_thread, threading.Event()
+def start_and_wait(run, arguments):
+    sleep = agent.collector.sleep
+    agent.collector.sleep = lambda seconds: (began.set(), sleep(seconds))
+    start(run, arguments)
+    began.wait(10)
+agent.start_new_thread = start_and_wait
+if not os.fork():
+    print(began.is_set(), {OS_THREADS}, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert output(code) == "True 2\n"

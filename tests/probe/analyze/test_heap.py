@@ -148,6 +148,15 @@ def test_floors_are_compared_from_epoch_to_epoch(marked_by_workers):
     assert report(*workers, in_use=held).verdict == "stable"
 
 
+@pytest.mark.parametrize(
+    ("levels", "verdict"), [((0, 4, 8), "inconclusive"), ((0, 8, 8), "stable")]
+)
+def test_a_rise_in_each_of_a_few_epochs_is_not_stable(levels, verdict):
+    epoch = (T // 31).astype(int)
+    workers = [process(1 + n, "worker", parent=0, alive=epoch == n) for n in range(3)]
+    assert report(*workers, in_use=np.array(levels)[epoch]).verdict == verdict
+
+
 def test_workers_that_grow_through_each_epoch_get_a_rate_and_the_longest_epoch():
     def notes(gained):
         columns = {"parent": 0, "anon": (200 + gained) * MIB}

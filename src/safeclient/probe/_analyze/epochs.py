@@ -51,6 +51,17 @@ def rising_floors(timeline: Timeline, series: ProcessSeries, min_rise: float) ->
     return None
 
 
+def rises_in_few_epochs(timeline: Timeline, series: ProcessSeries, min_rise: float) -> bool:
+    """Whether each of the last two epochs added to the use, in a run of too few to fit a line."""
+    x, y = series.readings("in_use")
+    epochs = np.split(y, np.searchsorted(x, _worker_starts(timeline, series)))
+    levels = [np.median(epoch) for epoch in epochs if len(epoch) >= 4]
+    if not 3 <= len(levels) <= _MIN_EPOCHS + 1:
+        return False
+    earlier, later = np.diff(levels[-3:])
+    return bool(min(earlier, later) >= min_rise and later > 0.6 * earlier)
+
+
 def _worker_starts(timeline: Timeline, series: ProcessSeries) -> Array:
     """When its training workers were started afresh. Those of a validation live less long."""
     workers = [s for s in timeline.restarted if s.process.parent == series.process.id]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from safeclient.probe._analyze.epochs import rising_floors
+from safeclient.probe._analyze.epochs import rises_in_few_epochs, rising_floors
 from safeclient.probe._analyze.fit import LineFit, fit_levels, fit_lines, slope_since
 from safeclient.probe._analyze.metrics import METRICS, MIB, Growth, Metric, growth_along, min_rise
 from safeclient.probe._analyze.timeline import ProcessSeries, Timeline
@@ -66,6 +66,8 @@ class _Bands:
         free = self._fragmentation()
         if not (in_use or other or free):
             in_use, other = self._attribute_resident_growth()
+        if not in_use and rises_in_few_epochs(self._timeline, series, least):
+            uncertainty = "few_epochs"
         if in_use and self._awaits_collection(in_use):
             in_use, uncertainty = None, "garbage"
         if other and self._is_first_touch(other):

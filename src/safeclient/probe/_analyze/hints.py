@@ -14,6 +14,7 @@ _LARGE_BUFFERS = 64 * MIB
 _MANY_CLIENTS = 8
 _MANY_ITEMS = 10_000
 _MANY_NODES = 100
+_TOP_LINES, _NOTABLE_LINE = 3, MIB  # beyond the top ones, only the notable are shown
 _ORDER: dict[HintKind, int] = {"holder": 1, "native": 2, "line": 3}  # after the known patterns
 
 
@@ -43,7 +44,9 @@ def find_hints(scan: GrowthScan) -> list[Hint]:
     unique: dict[tuple[HintKind, str | None], Hint] = {}
     for hint in sorted(hints, key=lambda hint: (_ORDER.get(hint.kind, 0), -(hint.size or 0))):
         unique.setdefault((hint.kind, hint.source), hint)
-    return list(unique.values())
+    lines = [hint for hint in unique.values() if hint.kind == "line"]
+    trifles = [hint for hint in lines[_TOP_LINES:] if (hint.size or 0) < _NOTABLE_LINE]
+    return [hint for hint in unique.values() if hint not in trifles]
 
 
 def _patterns(insight: Event) -> Iterator[Observation]:

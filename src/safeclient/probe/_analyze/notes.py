@@ -38,7 +38,10 @@ def recording_notes(recording: Recording) -> Iterator[str]:
     if kills and kills[-1] > kills[0]:
         yield "The kernel killed a process in the job's cgroup for want of memory."
     if recording.insights:
-        yield "--explain slows the job and adds to its memory: trust a plain run's rates."
+        yield (
+            "--explain slows the job, adds to its memory and can fragment its heap: trust a plain"
+            " run's rates."
+        )
     if any(insight.get("frozen", 0) > _MANY_FROZEN for insight in recording.insights.values()):
         yield "The job called gc.freeze(), which hides what it froze from --explain."
     for attachment in recording.attachments:

@@ -31,7 +31,7 @@ _WEAK_ALPHA = 2e-3
 _MAX_STRAIGHT_MARGIN = 0.1  # a line's margin, as a share of its slope
 _NOTABLE_SHARE = 0.1  # of the level: growth under this is never a reason to withhold a verdict
 
-Uncertainty = Literal["recent", "paused", "slowing", "noisy", "untouched", "garbage"]
+Uncertainty = Literal["recent", "paused", "slowing", "noisy", "untouched", "garbage", "few_epochs"]
 
 
 @dataclass(frozen=True)

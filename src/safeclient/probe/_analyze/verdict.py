@@ -23,6 +23,7 @@ _UNCERTAINTIES: dict[Uncertainty, str] = {
     "slowing": "is still growing, but ever more slowly, as a cache does",
     "noisy": "may be growing, but is too noisy to tell",
     "untouched": "grows as it first writes to what it allocated earlier",
+    "few_epochs": "rose in each epoch, but there were too few of them to call that a leak",
     "garbage": "has grown since Python's last full collection, and may be garbage as it was then",
 }
 

@@ -103,7 +103,7 @@ class _Agent:
         self._reports = _Budget(_REPORT_CPU_BUDGET, _MIN_REPORT_INTERVAL)
         self._floors = _Budget(_FLOOR_CPU_BUDGET, _MIN_SLEEP)
         self.working = allocate_lock()
-        self.exiting = self.running = False
+        self.exiting, self.running = False, True
         self.explainer = None
         if os.path.exists(os.path.join(folder, EXPLAIN_FLAG)):
             from .explainer import Explainer
@@ -113,9 +113,8 @@ class _Agent:
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
         try:
             start_new_thread(self._run, ())
-            self.running = True
         except RuntimeError:  # the interpreter is exiting, or the process may have no more threads
-            pass
+            self.running = False
         finally:
             _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
 
