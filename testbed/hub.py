@@ -10,11 +10,15 @@ from testbed.scripted import ScriptedS3
 
 _RESOLVE = re.compile(r"/((?:datasets/|spaces/)?[^/]+/[^/]+)/resolve/([^/]+)/(.*)")
 _TREE = re.compile(r"/api/(?:models/)?((?:datasets/|spaces/)?[^/]+/[^/]+)/tree/([^/]+)/?(.*)")
+_CACHED = re.compile(r"/api/resolve-cache/models/([^/]+/[^/]+)/([^/]+)/(.*)")
 _LARGE = 1000
 
 
 class ScriptedHub(ScriptedS3):
-    """A signed URL works while its `signature` is the current one."""
+    """A signed URL works while its `signature` is the current one.
+
+    One that was asked for with a range is good for that range alone.
+    """
 
     def __init__(self, storage):
         super().__init__()
@@ -33,11 +37,14 @@ class ScriptedHub(ScriptedS3):
 
     def reply_to(self, request):
         target = request.target.partition("?")[0]
-        match = _TREE.fullmatch(target) or _RESOLVE.fullmatch(target)
+        match = _TREE.fullmatch(target) or _CACHED.fullmatch(target) or _RESOLVE.fullmatch(target)
         repository, revision, path = map(urllib.parse.unquote, match.groups())
         is_allowed = not self.token or request.headers["Authorization"] == f"Bearer {self.token}"
         if not is_allowed or repository not in dict(self.repositories.keys()):
-            return _error(401, "RepoNotFound")
+            if "Authorization" in request.headers:
+                return _error(404, "RepoNotFound")
+            headers = {"X-Error-Message": "Invalid username or password.", "Content-Length": 0}
+            return Reply(401, headers)
         if (files := self.repositories.get((repository, revision))) is None:
             return _error(404, "RevisionNotFound")
         if match.re is _TREE:
@@ -52,6 +59,8 @@ class ScriptedHub(ScriptedS3):
             return reply
         name = hashlib.sha256(data).hexdigest()
         headers["Location"] = f"{self.storage.endpoint}/bucket/{name}?Signature={self.signature}"
+        if "Range" in request.headers:
+            headers["Location"] += f"&Range={urllib.parse.quote(request.headers['Range'])}"
         headers |= {"X-Linked-ETag": f'"{name}"', "X-Linked-Size": len(data), "Content-Length": 0}
         return Reply(302, headers)
 
@@ -79,6 +88,8 @@ class ScriptedHub(ScriptedS3):
     def _check_signature(self, request, reply):
         if request.query.get("Signature") != self.signature or "Authorization" in request.headers:
             reply.become_error(403, "AccessDenied")
+        elif request.query.get("Range") not in {None, request.headers["Range"]}:
+            reply.become_error(403, "InvalidRange")
 
 
 def _git_hash(data):

@@ -33,6 +33,52 @@ def test_a_large_file_is_resolved_once_and_again_when_its_url_expires(hub, small
     assert len(hub.requests) == 3
 
 
+@pytest.mark.parametrize("is_renamed", [False, True])
+def test_a_url_resolved_for_one_range_serves_the_others(hub, monkeypatch, is_renamed):
+    url, hub.token = hub.add("owner/model", "weights", DATA), "hf_secret"
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    if is_renamed:
+        url = url.replace("model", "old")
+        hub.then(faults.error(307, "", {"Location": "/owner/model/resolve/main/weights"}))
+    fetcher = safeclient.Fetcher()
+    for start in 5, 600_000, 70:
+        assert fetcher.get(url, start, start + 9) == DATA[start : start + 9]
+    assert (len(hub.requests), len(hub.storage.requests)) == (1 + is_renamed, 3)
+
+
+def test_a_file_that_the_hub_serves_itself_is_asked_for_by_range(hub):
+    url, fetcher = hub.add("owner/model", "small", b"0123456789"), safeclient.Fetcher()
+    assert [fetcher.get(url, start, start + 2) for start in (1, 5)] == [b"12", b"56"]
+    assert [each.headers["Range"] for each in hub.requests] == [None, "bytes=1-2", "bytes=5-6"]
+
+
+def test_a_small_file_is_asked_for_by_range_in_the_hubs_cache(hub):
+    def redirect_to_cache(request, reply):
+        if "/resolve/" in request.target:
+            reply.become_error(307, "", {"Location": "/api/resolve-cache/models/o/n/main/small"})
+
+    url = hub.add("o/n", "small", b"0123456789")
+    hub.always(redirect_to_cache)
+    assert safeclient.Fetcher().get(url, 1, 3) == b"12"
+    assert [each.headers["Range"] for each in hub.requests] == [None, "bytes=1-2"]
+
+
+def test_a_missing_repository_is_told_only_to_one_who_has_a_token(hub, monkeypatch):
+    with pytest.raises(safeclient.AccessDeniedError, match="may not exist"):
+        safeclient.Fetcher().get("hf://owner/absent/file")
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    with pytest.raises(safeclient.NotFoundError) as raised:
+        safeclient.Fetcher().get("hf://owner/absent/file")
+    assert raised.value.code == "NoSuchBucket"
+
+
+def test_variables_in_the_tokens_path_are_expanded(hub, set_variables, tmp_path):
+    url, hub.token = hub.add("owner/model", "file", b"value"), "hf_secret"
+    (tmp_path / "token").write_text(hub.token)
+    set_variables({"SCRATCH": str(tmp_path), "HF_TOKEN_PATH": "$SCRATCH/token"})
+    assert safeclient.Fetcher().get(url) == b"value"
+
+
 @pytest.mark.parametrize("source", ["HF_TOKEN", "file"])
 def test_the_token_goes_to_the_hub_and_nowhere_else(hub, monkeypatch, tmp_path, source):
     url, hub.token = hub.add("owner/model", "weights", DATA), "hf_secret"

@@ -140,6 +140,7 @@ def test_a_query_or_a_password_never_appears_in_a_message(other, caplog, tmp_pat
         (True, "X-Amz-Date={0}&X-Amz-Signature={0}", 2),
         (True, "X-Goog-Date={0}&X-Goog-Signature={0}", 2),
         (True, "se={0}&sig={0}", 2),
+        (True, "skdutid={0}&sduoid={0}&srh={0}&srq={0}&sig={0}", 2),
         (True, "Expires={0}&Signature={0}&Key-Pair-Id=1", 2),
         (True, "se={0}", 4),
         ([" Token "], "token={0}", 2),

@@ -1,7 +1,8 @@
 """The Hugging Face Hub, for reading.
 
 It answers for a small file itself. For a large one it gives the SHA-256 and redirects to a signed
-URL. It limits how often it is asked, so further ranges go straight to that URL.
+URL. It limits how often it is asked, so further ranges go straight to that URL. A URL that
+was asked for with a range may be signed for that range alone, so the Hub is asked for none.
 """
 
 import base64
@@ -22,13 +23,15 @@ from safeclient._errors import (
     from_os_error,
     raise_if_interrupt,
 )
-from safeclient._http.client import Answer, HttpClient, read_body
+from safeclient._http.client import MOST_REDIRECTS, Answer, HttpClient, read_body, redirected
 from safeclient._http.url import HttpUrl, quote
 from safeclient._os.wait import Deadline
 from safeclient._request.checksums import Checksum, first_usable
 from safeclient._request.context import Retries
 from safeclient._request.failures import InvalidResponse, RetryAction
+from safeclient._request.response import REDIRECTS, Headers
 from safeclient._request.status import NO_SUCH_BUCKET, StatusFailure
+from safeclient._util.lru import LRUCache
 from safeclient._util.text import without_secrets
 
 ENDPOINT = "https://huggingface.co"
@@ -40,7 +43,7 @@ _URL = re.compile(
 )
 _ETAG_LENGTH = 40  # a Git hash's, which the cache has room for
 _ADVICE = {
-    "RepoNotFound": "if it is private, set HF_TOKEN",
+    "RepoNotFound": "the repository may not exist; if it is private, set HF_TOKEN",
     "GatedRepo": "accept its terms on the Hub, and set HF_TOKEN",
 }
 
@@ -65,6 +68,8 @@ class HubBackend(WebBackend):
         self._endpoint, self.name = endpoint, str(endpoint).rstrip("/")
         self._authorization = token and f"Bearer {token}"
         self.credentials_source = "a token" if token else "none"
+        # Not empty for a file that the endpoint has sent with no redirect, as a mirror does.
+        self._sent_directly: LRUCache[list[bool]] = LRUCache(256)
 
     def parse(self, url: str, as_prefix: bool = False) -> HubUrl:
         if not (match := _URL.fullmatch(url)):
@@ -84,6 +89,28 @@ class HubBackend(WebBackend):
         path = f"{repository}/resolve/{url.revision}/{urllib.parse.quote(url.path)}"
         return WebUrl(self._endpoint.below(path), self._authorization)
 
+    def ask(self, context: Context, url: WebUrl, headers: Headers, stall_timeout: float) -> Answer:
+        unranged = tuple(each for each in headers if each[0] != "range")
+        if unranged == headers or (sent_directly := self._sent_directly.get(context.url, list)):
+            return super().ask(context, url, headers, stall_timeout)
+        for _ in range(MOST_REDIRECTS):  # a renamed repository leads to another /resolve/
+            response = self._http.get(context, url.place, unranged + url.credentials, stall_timeout)
+            if response.status == 200:
+                response.close()
+                sent_directly[:] = [True]
+                break
+            if response.status not in REDIRECTS or "location" not in response.headers:
+                return Answer(response, url.place, response.headers)
+            response.close()
+            origin, target = url.place.origin, redirected(url.place, response.headers["location"])
+            if target.origin not in {origin, origin.replace("http:", "https:", 1)}:
+                answer = self._http.follow(context, target, headers, stall_timeout)
+                return answer._replace(first_party=response.headers)
+            url = url._replace(place=target)
+            if "/resolve/" not in target.path:  # the Hub's own cache of small files
+                break
+        return super().ask(context, url, headers, stall_timeout)
+
     def etag_in(self, answer: Answer) -> str:
         return f'"{found[:_ETAG_LENGTH]}"' if (found := _hash_in(answer)) else ""
 
@@ -96,11 +123,13 @@ class HubBackend(WebBackend):
     def failure_in(self, status: int, headers: Mapping[str, str]) -> StatusFailure:
         code, message = headers.get("x-error-code", ""), headers.get("x-error-message", "")
         action = RetryAction.NONE if status == 401 else None
-        failure = StatusFailure(status, headers, code, message, action, _ADVICE.get(code, ""))
+        # Without a token, a missing repository looks like a private one, and has no code.
+        advice = _ADVICE.get("RepoNotFound" if status == 401 and not code else code, "")
+        failure = StatusFailure(status, headers, code, message, action, advice)
         if code in {"RepoNotFound", "RevisionNotFound"} and status == 404:
             failure.code = NO_SUCH_BUCKET
-        if reset := re.search(r";\s*t=(\d{1,6})", headers.get("ratelimit", "")):
-            failure.retry_after = failure.retry_after or int(reset[1]) * (status == 429)
+        if status == 429 and (reset := re.search(r";\s*t=(\d{1,6})", headers.get("ratelimit", ""))):
+            failure.retry_after = failure.retry_after or int(reset[1])
         return failure
 
     def list(
@@ -126,9 +155,9 @@ class HubBackend(WebBackend):
         yield from sorted(found, key=lambda info: info.url)  # the Hub gives its folders first
 
     def _page(self, context: Context, url: HttpUrl, stall_timeout: float) -> Any:
-        context.secrets = (self._authorization.rpartition(" ")[2],)
-        credentials = (("authorization", self._authorization),) if self._authorization else ()
-        response, url, _ = self._http.follow(context, url, (), stall_timeout, credentials)
+        located = WebUrl(url, self._authorization)
+        context.secrets = located.secrets
+        response, url, _ = self.ask(context, located, (), stall_timeout)
         if response.status != 200:
             response.close()
             if response.headers.get("x-error-code") == "EntryNotFound":
@@ -149,10 +178,10 @@ def token_in(variables: Mapping[str, str]) -> str:
     """As huggingface_hub finds it, or "" for none."""
     token = variables.get("HF_TOKEN") or variables.get("HUGGING_FACE_HUB_TOKEN") or ""
     if not token.strip():
-        home = (
-            variables.get("HF_HOME") or f"{variables.get('XDG_CACHE_HOME', '~/.cache')}/huggingface"
-        )
-        path = os.path.expanduser(variables.get("HF_TOKEN_PATH") or f"{home}/token")
+        caches = variables.get("XDG_CACHE_HOME", "~/.cache")
+        home = variables.get("HF_HOME") or f"{caches}/huggingface"
+        path = variables.get("HF_TOKEN_PATH") or f"{home}/token"
+        path = os.path.expandvars(os.path.expanduser(path))
         try:
             with open(path, encoding="utf-8-sig", errors="replace") as file:
                 token = file.read()

@@ -50,7 +50,8 @@ _SIGNATURES = {
     "x-goog-signature": "x-goog-algorithm x-goog-credential x-goog-date x-goog-expires "
     "x-goog-signedheaders",
     "signature": "awsaccesskeyid googleaccessid expires x-amz-security-token policy key-pair-id",
-    "sig": "sv ss srt sp se st spr sr si sip sdd ses skoid sktid skt ske sks skv saoid suoid scid",
+    "sig": "sv ss srt sp se st spr sr si sip sdd ses srh srq skoid sktid skt ske sks skv skdutid "
+    "sduoid saoid suoid scid",
 }
 _SECONDS_TO_TRUST_A_REDIRECT = 60.0
 
@@ -61,6 +62,14 @@ class WebUrl(NamedTuple):
 
     def __repr__(self) -> str:
         return str(self.place)
+
+    @property
+    def credentials(self) -> Headers:
+        return (("authorization", self.authorization),) if self.authorization else ()
+
+    @property
+    def secrets(self) -> tuple[str, str]:
+        return self.place.query, self.authorization.rpartition(" ")[2]
 
 
 class _Redirect(NamedTuple):
@@ -102,6 +111,10 @@ class WebBackend(Backend):
     def locate(self, url: Any) -> WebUrl:
         """Where the object is asked for."""
         return url  # type: ignore[no-any-return]
+
+    def ask(self, context: Context, url: WebUrl, headers: Headers, stall_timeout: float) -> Answer:
+        """A GET of what `locate` gave, and its redirects."""
+        return self._http.follow(context, url.place, headers, stall_timeout, url.credentials)
 
     def etag_in(self, answer: Answer) -> str:
         return answer.response.headers.get("etag", "").strip()
@@ -171,8 +184,8 @@ class WebBackend(Backend):
         self, context: Context, request: RangeRequest, headers: Headers, stall_timeout: float
     ) -> Answer:
         """Further ranges go straight to where the first was redirected, until that is refused."""
-        place, authorization = self.locate(context.url)
-        context.secrets = (place.query, authorization.rpartition(" ")[2])
+        located = self.locate(context.url)
+        context.secrets = located.secrets
         is_further = request.version or (request.start > 0 and self.redirects_name_a_version)
         for known in self._redirects.get(context.url, list)[:] if is_further else ():
             is_recent = time.monotonic() < known.seen_at + _SECONDS_TO_TRUST_A_REDIRECT
@@ -182,8 +195,7 @@ class WebBackend(Backend):
                     return answer._replace(first_party=known.first_party)
                 answer.response.close()
                 self._redirects.get(context.url, list).clear()
-        credentials = (("authorization", authorization),) if authorization else ()
-        return self._http.follow(context, place, headers, stall_timeout, credentials)
+        return self.ask(context, located, headers, stall_timeout)
 
     def list(
         self,
