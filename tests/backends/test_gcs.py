@@ -17,6 +17,17 @@ def store(request):
     return make_store(request, "gs", relayed=True)
 
 
+def answer(status, body):
+    """In place of the server's, which never gets the request."""
+    given = Reply(status, {"Content-Length": len(body)}, body)
+    return lambda request, reply: vars(reply).update(vars(given))
+
+
+def refusal(status, reason, message):
+    error = {"message": message, "errors": [{"reason": reason}]}
+    return answer(status, json.dumps({"error": error}).encode())
+
+
 def test_both_directions_agree_with_googles_sdk(gs_root, fake_gcs):
     storage = pytest.importorskip("google.cloud.storage")
     credentials = pytest.importorskip("google.auth.credentials").AnonymousCredentials()
@@ -58,11 +69,8 @@ def test_an_upload_that_is_damaged_on_its_way_stores_nothing(store):
 
 def test_a_copy_goes_on_until_the_server_is_done(store):
     def unfinished(count):
-        body = json.dumps(
-            {"done": False, "rewriteToken": "t", "totalBytesRewritten": count}
-        ).encode()
-        progress = Reply(200, {"Content-Length": len(body)}, body)
-        return lambda request, reply: vars(reply).update(vars(progress))
+        progress = {"done": False, "rewriteToken": "t", "totalBytesRewritten": count}
+        return answer(200, json.dumps(progress).encode())
 
     url = store.put("key", b"value")
     store.relay.then(None, unfinished("1"), unfinished("2"))
@@ -88,9 +96,7 @@ def test_a_listing_follows_its_pages(store):
 
 
 def test_a_missing_bucket_has_the_same_code_as_in_s3(store):
-    text = b"The specified bucket does not exist."
-    missing = Reply(404, {"Content-Length": len(text)}, text)
-    store.relay.then(lambda request, reply: vars(reply).update(vars(missing)))
+    store.relay.then(answer(404, b"The specified bucket does not exist."))
     with pytest.raises(safeclient.NotFoundError) as raised:
         store.fetcher.get("gs://absent/key")
     assert raised.value.code == "NoSuchBucket"
@@ -100,3 +106,32 @@ def test_tags_are_refused_before_anything_is_sent(store):
     store.relay.always(faults.reset())
     with pytest.raises(safeclient.InvalidArgumentError, match="no tags"):
         store.fetcher.put(store.root + "key", b"", tags={"a": "b"})
+
+
+@pytest.mark.parametrize("overwrite", [True, False])
+@pytest.mark.parametrize(
+    ("reason", "message"),
+    [
+        ("orgPolicyConstraintFailed", "Request violates an OrgPolicy constraint."),
+        ("conditionNotMet", "Request violates constraint 'constraints/gcp.restrictNonCmek'"),
+    ],
+)
+def test_a_policys_refusal_is_no_sign_of_an_existing_object(store, reason, message, overwrite):
+    store.relay.always(refusal(412, reason, message))
+    with pytest.raises(safeclient.AccessDeniedError, match="violates"):
+        store.fetcher.put(store.root + "key", b"value", overwrite=overwrite)
+
+
+@pytest.mark.parametrize("status", [404, 410])
+def test_a_lost_upload_is_no_missing_object(store, status):
+    store.relay.then(None, refusal(status, "notFound", "No such upload"))
+    with pytest.raises(safeclient.TransferError, match="No such upload") as raised:
+        store.fetcher.put(store.root + "key", LARGE)
+    assert raised.value.status == status
+
+
+def test_a_lost_copy_is_no_missing_object(store):
+    url = store.put("key", b"value")
+    store.relay.then(None, refusal(410, "gone", "The token has expired"))
+    with pytest.raises(safeclient.TransferError, match="expired"):
+        store.fetcher.copy(url, url + "-copy")

@@ -68,6 +68,10 @@ class RestBackend(HttpBackend):
     def failure_in(self, reply: Reply) -> StatusFailure: ...
 
     @abc.abstractmethod
+    def is_taken(self, refusal: SafeClientError) -> bool:
+        """Whether a create-only write got its 409 or 412 because the object exists."""
+
+    @abc.abstractmethod
     def stored_metadata(self, context: Context) -> Mapping[str, str]: ...
 
     @abc.abstractmethod
@@ -121,9 +125,6 @@ class RestBackend(HttpBackend):
             if context.lost_a_reply and self._is_ours(context, options):
                 return
             raise already_exists(context, error) from None
-
-    def is_taken(self, refusal: SafeClientError) -> bool:
-        return refusal.status == 412
 
     def refuse_if_taken(self, context: Context, options: WriteOptions) -> None:
         """Only to fail early."""

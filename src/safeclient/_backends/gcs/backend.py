@@ -13,10 +13,13 @@ from safeclient._backends.gcs import upload
 from safeclient._backends.keys import check_key
 from safeclient._backends.rest import WRITE_ID, Reply, Request, RestBackend, pages, with_write_id
 from safeclient._errors import (
+    AccessDeniedError,
     InvalidArgumentError,
     NoProgressError,
     NotFoundError,
     ObjectChangedError,
+    SafeClientError,
+    TransferError,
     suppress,
 )
 from safeclient._http.client import HttpClient
@@ -32,6 +35,7 @@ ENDPOINT = "https://storage.googleapis.com"
 _URL = re.compile(r"\s*(?i:gc?s)://([\w.-]{1,222})(?:/(.*))?", re.DOTALL | re.ASCII)
 _CONDITIONS = {"if-match": "generation", "if-none-match": "ifGenerationNotMatch"}
 _THROTTLED = {"rateLimitExceeded", "userRateLimitExceeded"}
+_AGAINST_POLICY = "orgPolicyConstraintFailed"  # or only the message names the policy
 _LISTED = "kind,nextPageToken,prefixes,items(name,size,generation,updated)"
 _COPIED = "cacheControl contentDisposition contentEncoding contentLanguage contentType"
 
@@ -92,17 +96,25 @@ class GcsBackend(RestBackend):
             action = RetryAction.SLOW_DOWN
         elif reply.status == 400 and "match calculated" in message:
             action = RetryAction.A_FEW_TRIES
-        return StatusFailure(reply.status, reply.headers, code, message, action)
+        failure = StatusFailure(reply.status, reply.headers, code, message, action)
+        if reply.status == 410:  # an upload or a copy is gone, never an object
+            failure.error = TransferError
+        elif reply.status == 412 and (code == _AGAINST_POLICY or "constraints/" in message):
+            failure.error = AccessDeniedError
+        return failure
+
+    def is_taken(self, refusal: SafeClientError) -> bool:
+        return isinstance(refusal, ObjectChangedError)
 
     def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
-        query = "alt=media"
-        if headers and (condition := _CONDITIONS.get(headers[0][0])):
-            query, headers = f"{query}&{condition}={quote(headers[0][1])}", headers[1:]
+        conditions = {_CONDITIONS[name]: value for name, value in headers if name in _CONDITIONS}
+        headers = tuple(each for each in headers if each[0] not in _CONDITIONS)
+        query = query_of({"alt": "media", **conditions})
         url = self._endpoint.below(f"/download/storage/v1{context.url.path}", query)
         try:
             return self.read(context, url, headers, stall_timeout)
         except StatusFailure as failure:
-            if failure.status == 404 and "&generation=" in query:
+            if failure.status == 404 and "generation" in conditions:
                 why = "the object was replaced or deleted while it was being read"
                 raise context.error(ObjectChangedError, why) from None
             raise

@@ -18,7 +18,13 @@ from typing import Any
 
 from safeclient._backends.base import Context, Upload, WriteOptions
 from safeclient._backends.rest import Reply, Request, RestBackend, with_write_id
-from safeclient._errors import IntegrityError, InvalidArgumentError
+from safeclient._errors import (
+    IntegrityError,
+    InvalidArgumentError,
+    NotFoundError,
+    TransferError,
+    raise_if_interrupt,
+)
 from safeclient._http.url import HttpUrl, query_of
 from safeclient._os.wait import SLICE, check_cancelled
 from safeclient._request.checksums import Checksum, Digest
@@ -57,6 +63,12 @@ def stored(reply: Reply, crc: str | None = None) -> dict[str, Any]:
         why = f"the server got bytes with the CRC32C checksum {found['crc32c']}, not {crc}"
         raise RequestFailure(RetryAction.A_FEW_TRIES, why, IntegrityError)
     return found
+
+
+def _as_lost_upload(refusal: NotFoundError) -> TransferError:
+    error = TransferError(f"{refusal}; GCS has dropped the upload, so write the object again")
+    error.url, error.status, error.code = refusal.url, refusal.status, refusal.code
+    return error
 
 
 def _upload_url(endpoint: HttpUrl, context: Context, kind: str, options: WriteOptions) -> HttpUrl:
@@ -172,5 +184,9 @@ class ResumableUpload(Upload):
             crc = (("x-goog-hash", f"crc32c={whole_crc}"),) if whole_crc else ()
             rest = chunk.part(self._sent - first, chunk.size)
             request = Request("PUT", self._session, (("content-range", span), *crc), rest)
-            self._sent = self._gcs.call(context, request, received, {200, 201, _INCOMPLETE})
+            try:
+                self._sent = self._gcs.call(context, request, received, {200, 201, _INCOMPLETE})
+            except NotFoundError as error:
+                raise_if_interrupt(error)
+                raise _as_lost_upload(error) from None
             context.deadline.renew()
