@@ -142,6 +142,15 @@ def test_the_folders_of_a_data_lake_are_no_objects(store):
     assert not store.fetcher.exists(store.root + "folder")
 
 
+def test_a_folders_mark_may_have_capitals(store):
+    def capitalize(request, reply):
+        reply.body = reply.body.replace(b"hdi_isfolder", b"Hdi_isfolder")
+
+    store.fetcher.put(store.root + "folder", b"", metadata={"hdi_isfolder": "true"})
+    store.relay.always(capitalize)
+    assert not list(store.fetcher.list(store.root))
+
+
 def test_a_listing_follows_its_pages(store):
     urls = [store.put(str(number), b"") for number in range(5)]
     new_context = requests_of(store.fetcher).contexts(store.root, as_prefix=True)
@@ -177,6 +186,36 @@ def test_a_connection_string_does_not_take_another_accounts_name(set_variables):
         )
 
 
-def test_an_archived_blob_exists(store):
-    store.relay.always(faults.error(409, "BlobArchived"))
+def test_a_connection_strings_sas_comes_before_a_key_in_another_variable(set_variables):
+    text = "BlobEndpoint=https://bbb.blob.core.windows.net/;SharedAccessSignature=sig=1"
+    set_variables({"AZURE_STORAGE_CONNECTION_STRING": text, "AZURE_STORAGE_KEY": AZURE_KEY})
+    found = requests_of(safeclient.Fetcher()).backend_for("az://container/key")
+    assert found.credentials_source == "a SAS"
+
+
+@pytest.mark.parametrize("code", ["BlobArchived", "BlobBeingRehydrated"])
+def test_an_archived_blob_exists(store, code):
+    store.relay.always(faults.error(409, code))
     assert store.fetcher.exists(store.root + "key")
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "expected"),
+    [
+        (409, "PublicAccessNotPermitted", safeclient.AccessDeniedError),
+        (412, "LeaseIdMissing", safeclient.TransferError),
+    ],
+)
+def test_a_code_says_more_than_its_status(store, status, code, expected):
+    store.relay.always(faults.error(status, code))
+    with pytest.raises(expected, match=code) as raised:
+        store.fetcher.put(store.root + "key", b"value")
+    assert type(raised.value) is expected
+
+
+@pytest.mark.parametrize("key", ["../other/key", "a/../../other/key", "a\\..\\key", "a/.."])
+def test_a_key_cannot_climb_out_of_its_folder(key):
+    parse = requests_of(safeclient.Fetcher()).parse
+    with pytest.raises(safeclient.InvalidArgumentError, match="parent folder"):
+        parse(f"az://container/{key}")
+    assert parse("az://container/a..b/..c").key == "a..b/..c"

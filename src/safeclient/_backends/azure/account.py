@@ -10,6 +10,7 @@ PUBLIC_CLOUD = "core.windows.net"
 # The Azure CLI's and adlfs's names, and then mosaicml-streaming's.
 _NAMES = "AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT", "AZURE_ACCOUNT_NAME"
 _KEYS = "AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_KEY", "AZURE_ACCOUNT_ACCESS_KEY"
+_SAS = "AZURE_STORAGE_SAS_TOKEN"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,22 +33,11 @@ def account_in(variables: Mapping[str, str]) -> Account:
     endpoint = fields.get("blobendpoint") or first_set(variables, "AZURE_STORAGE_SERVICE_ENDPOINT")
     endpoint, _, query = endpoint.partition("?")
     host = re.match(r"\w+://(\w+)\.(privatelink\.)?blob\.", endpoint)
-    name = (
-        fields.get("accountname") or (host[1] if host else first_set(variables, *_NAMES))
-    ).lower()
-    if first_set(variables, *_NAMES).lower() not in {
-        "",
-        name,
-    }:  # then their key and SAS are another account's
-        variables = {}
-    sas = (
-        fields.get("sharedaccesssignature")
-        or query
-        or first_set(variables, "AZURE_STORAGE_SAS_TOKEN")
-    )
-    return Account(
-        name,
-        endpoint.rstrip("/") or named(name, fields.get("endpointsuffix", ""), scheme).endpoint,
-        fields.get("accountkey") or first_set(variables, *_KEYS),
-        sas.lstrip("?"),
-    )
+    name_in_variables = first_set(variables, *_NAMES).lower()
+    name = (fields.get("accountname") or (host[1] if host else name_in_variables)).lower()
+    key, sas = fields.get("accountkey", ""), fields.get("sharedaccesssignature", "")
+    # The variables' key and SAS come second, and only if they are not another account's.
+    if not (key or sas) and name_in_variables in {"", name}:
+        key, sas = first_set(variables, *_KEYS), query or first_set(variables, _SAS)
+    endpoint = endpoint or named(name, fields.get("endpointsuffix", ""), scheme).endpoint
+    return Account(name, endpoint.rstrip("/"), key, (sas or query).lstrip("?"))

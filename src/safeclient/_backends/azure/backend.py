@@ -26,6 +26,7 @@ from safeclient._errors import (
     CredentialsError,
     NotFoundError,
     SafeClientError,
+    TransferError,
     suppress,
 )
 from safeclient._http.client import HttpClient
@@ -48,7 +49,7 @@ _ADVICE = {
     "storing an empty blob of that name removes"
 }
 _LARGEST_CLOCK_ERROR = 10 * 60  # the service allows 15 minutes
-_METADATA = upload.METADATA
+_FOLDER_MARK = "hdi_isfolder"  # in metadata, whose names a listing gives in their writer's case
 
 
 class AzureBackend(RestBackend):
@@ -109,8 +110,12 @@ class AzureBackend(RestBackend):
         )
         if code == "ContainerNotFound":
             failure.code = NO_SUCH_BUCKET
-        elif code == "BlobArchived":
+        elif code in {"BlobArchived", "BlobBeingRehydrated"}:
             failure.error, failure.code = AccessDeniedError, ARCHIVED
+        elif code == "PublicAccessNotPermitted":  # a 409
+            failure.error = AccessDeniedError
+        elif code.startswith("Lease"):  # a 412, though the blob has not changed
+            failure.error = TransferError
         elif code == "AuthenticationFailed" and self._key and failure.server_time:
             offset = failure.server_time - time.time()
             was_wrong = abs(offset - self._clock_offset) > _LARGEST_CLOCK_ERROR
@@ -120,7 +125,7 @@ class AzureBackend(RestBackend):
 
     def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
         response = self.read(context, self._blob(context), headers, stall_timeout)
-        if response.headers.get(f"{_METADATA}hdi_isfolder", "").lower() == "true":
+        if response.headers.get(upload.METADATA + _FOLDER_MARK, "").lower() == "true":
             response.close()
             raise context.error(NotFoundError, "it is a folder")
         return response
@@ -130,12 +135,9 @@ class AzureBackend(RestBackend):
         if md5 := headers.get("x-ms-blob-content-md5" if is_ranged else "content-md5"):
             return first_usable({"md5": md5})
         # With its size, since another tool may keep the metadata and change the bytes.
-        stated, _, crc = headers.get(_METADATA + upload.CRC, "").partition(":")
-        return (
-            first_usable({"crc32": crc})
-            if stated == (size or headers.get("content-length"))
-            else None
-        )
+        stated, _, crc = headers.get(upload.METADATA + upload.CRC, "").partition(":")
+        is_current = stated == (size or headers.get("content-length"))
+        return first_usable({"crc32": crc}) if is_current else None
 
     def metadata_in(self, headers: Mapping[str, str]) -> dict[str, str]:
         found = _metadata(headers)
@@ -194,7 +196,13 @@ def _decoded(key: str) -> bytes:
 
 
 def _metadata(headers: Mapping[str, str]) -> dict[str, str]:
-    return {k.removeprefix(_METADATA): v for k, v in headers.items() if k.startswith(_METADATA)}
+    start = upload.METADATA
+    return {k.removeprefix(start): v for k, v in headers.items() if k.startswith(start)}
+
+
+def _is_folder(blob: ElementTree.Element) -> bool:
+    pairs = ((each.tag.lower(), (each.text or "").lower()) for each in blob.iterfind("Metadata/*"))
+    return (_FOLDER_MARK, "true") in pairs
 
 
 def _page(prefix: BlobUrl, reply: Reply) -> tuple[list[ObjectInfo], str | None]:
@@ -206,7 +214,7 @@ def _page(prefix: BlobUrl, reply: Reply) -> tuple[list[ObjectInfo], str | None]:
         url = f"{prefix.root}/{key}"
         if entry.tag == "BlobPrefix":
             found.append(folder_info(url))
-        elif entry.findtext("Metadata/hdi_isfolder", "").lower() != "true":
+        elif not _is_folder(entry):
             told = entry.find("Properties").findtext
             modified = email.utils.parsedate_to_datetime(told("Last-Modified"))
             etag = told("Etag").strip('"')

@@ -46,6 +46,9 @@ def parse_url(text: str, as_prefix: bool, default_account: str) -> BlobUrl:
             f"{without_secrets(text)!r} holds a SAS: put it in AZURE_STORAGE_SAS_TOKEN, or read "
             "the blob by its https:// URL"
         )
-    check_key(text, match["key"] or "", as_prefix, "az://container/key")
-    names = ((match[name] or "").lower() for name in BlobUrl._fields[:4])
-    return BlobUrl(*names, match["key"] or "")  # type: ignore[call-arg]
+    parts = match.groupdict("")
+    check_key(text, key := parts.pop("key"), as_prefix, "az://container/key")
+    # It would reach another folder or container. A prefix is sent in the query, as it is.
+    if ".." in key and not as_prefix and ".." in re.split(r"[/\\]", key):
+        raise InvalidArgumentError(f"Azure would read the '..' in {text!r} as the parent folder")
+    return BlobUrl(key=key, **{name: part.lower() for name, part in parts.items()})
