@@ -37,3 +37,16 @@ def test_a_log_that_grows_is_copied_as_it_was(tmp_path):
         with open(path, "ab") as log:
             log.write(b"more")
         assert reader.read_all() == b"1" * 2**21
+
+
+def test_a_path_below_a_file_is_missing_for_delete_too(tmp_path):
+    (tmp_path / "file").write_bytes(b"")
+    assert not safeclient.Fetcher().exists(tmp_path / "file/below")
+    safeclient.Fetcher().delete(tmp_path / "file/below")
+
+
+@pytest.mark.parametrize("recursive", [True, False])
+def test_a_listing_names_a_link_that_it_cannot_follow(tmp_path, recursive):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(safeclient.SafeClientError, match="cannot list"):
+        list(safeclient.Fetcher().list(tmp_path, recursive=recursive))

@@ -120,7 +120,7 @@ class LocalBackend(Backend):
     def delete(self, contexts: Sequence[Context]) -> Iterator[SafeClientError]:
         for context in contexts:
             try:
-                with suppress(FileNotFoundError):
+                with suppress(FileNotFoundError, NotADirectoryError):
                     os.unlink(context.url)
             except OSError as error:
                 raise_if_interrupt(error)
@@ -243,8 +243,20 @@ def _walk(
                 yield from (
                     _walk(path, "", True, above | {real}) if recursive else [folder_info(path)]
                 )
-            continue
-        with suppress(FileNotFoundError):
-            if stat.S_ISREG((status := os.stat(path)).st_mode) and not PARTIAL_NAME.search(path):
-                modified = datetime.datetime.fromtimestamp(status.st_mtime, datetime.timezone.utc)
-                yield ObjectInfo(path, status.st_size, file_etag(status), modified)
+        elif not PARTIAL_NAME.search(path) and (info := _file_info(path)):
+            yield info
+
+
+def _file_info(path: str) -> ObjectInfo | None:
+    """None if it is gone, or is no regular file."""
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise_if_interrupt(error)
+        if isinstance(error, FileNotFoundError):
+            return None
+        raise from_os_error(error, f"cannot list {path!r}", path) from None
+    if not stat.S_ISREG(status.st_mode):
+        return None
+    modified = datetime.datetime.fromtimestamp(status.st_mtime, datetime.timezone.utc)
+    return ObjectInfo(path, status.st_size, file_etag(status), modified)
