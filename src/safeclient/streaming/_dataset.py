@@ -15,7 +15,7 @@ from safeclient._util.arguments import check_flag, check_optional, check_seconds
 from safeclient._util.sizes import parse_size
 from safeclient._util.text import without_secrets
 from safeclient._util.variables import DEFAULT_TIMEOUT, timeout_in_force
-from safeclient.streaming._compat import accelerate, dataloader, upstream
+from safeclient.streaming._compat import accelerate, dataloader, lightning, upstream
 from safeclient.streaming._compat.dataloader import IteratorId
 from safeclient.streaming._compat.upstream import Ids, Layout
 from safeclient.streaming._download import Downloader, Hook
@@ -135,11 +135,13 @@ class StreamingDataset(upstream.DatasetBase):
         self._worlds_as_set = self._worlds()
         self._is_overruled = False
         dataloader.patch_torch()
+        lightning.patch_lightning()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Touches neither the disk nor the network, so that a checkpoint loads on any machine."""
         super().__setstate__(state)
         dataloader.patch_torch()
+        lightning.patch_lightning()
         if "_coordinator" not in state:  # the first form of pickle, which held no epoch
             self._shard_table = state["_shard_facts"]
             self._shard_table.set_folders(self.streams)

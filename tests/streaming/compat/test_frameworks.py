@@ -124,6 +124,17 @@ def test_lightning_ddp_fork_resumes_in_mid_epoch(launch, remote, tmp_path):
     assert_once_an_epoch(job)
 
 
+@pytest.mark.parametrize("loader", ["streaming", "torchdata", "torch"])
+@pytest.mark.parametrize("workers, by_steps", [(0, False), (1, False), (0, True)])
+def test_lightning_resumes_from_an_epochs_end_with_the_next(
+    launch, tmp_path, loader, workers, by_steps
+):
+    shards = write_shards(tmp_path / "remote", 16)
+    found = launch("lightning_resumes.run", shards, tmp_path, loader, workers, by_steps)
+    assert {"last batch", "validation", "epoch end"} <= found.keys()
+    assert {moment: pair for moment, pair in found.items() if pair[0] != pair[1]} == {}
+
+
 @pytest.mark.long
 def test_lightning_ddp_spawn_sees_every_sample_once_an_epoch(launch, remote, tmp_path):
     job = Job(remote, tmp_path, built="train first", peek=True, workers=2, persistent=True)
