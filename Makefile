@@ -12,7 +12,7 @@ AZURITE = 3.35.0
 # COVERAGE=1 measures branch coverage, in child processes too, and takes longer.
 PYTEST = $(VENV)/bin/python $(if $(COVERAGE),-m coverage run) -m pytest -n 2 --dist loadfile
 BENCHMARKS ?= $(filter-out _%,$(basename $(notdir $(wildcard benchmarks/*.py))))
-SOAKS ?= cache_kills probe_workloads training two_nodes many_workers old_kernel slurm ray_train
+SOAKS ?= cache_kills probe_workloads training two_nodes whole_job many_workers old_kernel slurm ray_train
 
 # The tests start hundreds of processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -49,7 +49,7 @@ bench: $(BENCH_VENV)/.bench .tools/multi-storage-client minio emulators
 	done; $(BENCH_VENV)/bin/python -m benchmarks._plot; \
 	test -z "$$missed" || { echo "Failed or missed a target:$$missed"; exit 1; }
 
-soak: $(VENV)/.soak .tools/old-tokenizers minio
+soak: $(VENV)/.soak .tools/old-tokenizers minio emulators
 	@set -e; for name in $(SOAKS); do $(VENV)/bin/python -m soak.$$name; done
 
 $(VENV)/.demo $(VENV)/.test $(VENV)/.test-core $(VENV)/.soak $(BENCH_VENV)/.bench: pyproject.toml

@@ -1,4 +1,4 @@
-"""MinIO over TLS, behind a proxy that spoils 2% of requests, with keys that expire."""
+"""A store behind a proxy that spoils 2% of requests. MinIO also has TLS and keys that expire."""
 
 import collections
 import contextlib
@@ -7,6 +7,7 @@ import os
 import random
 import re
 import ssl
+import sys
 import threading
 import time
 
@@ -14,8 +15,10 @@ import boto3
 
 from testbed import faults
 from testbed.credential_sources import CredentialServer, in_iso
+from testbed.emulators import Azurite, FakeGcs
 from testbed.environment import ACCESS_KEY, SECRET_KEY, isolate
 from testbed.messages import Reply
+from testbed.relay import GcsRelay, Relay
 from testbed.scripted import ScriptedS3
 from testbed.servers import Minio
 from testbed.tls import Certificates
@@ -43,17 +46,16 @@ class _TemporaryKeys(CredentialServer):
         return keys | {"Token": keys["SessionToken"], "Expiration": in_iso(self.lifetime)}
 
 
-class _Proxy(ScriptedS3):
-    def __init__(self, minio, keys):
-        super().__init__(minio.certificates)
-        self.requests = collections.deque(maxlen=0)  # too many to keep
-        self.counts = collections.Counter()
-        self._minio, self._keys = minio, keys
-        self._trust = ssl.create_default_context(cafile=minio.certificates.ca)
-        self._idle, self._lock, self._chance = [], threading.Lock(), random.Random(0)
+class Spoiler:
+    """Spoils a share of the replies that it is given, and counts what became of them."""
 
-    def answer(self, request):
-        reply, outcome = self._forward(request)
+    def __init__(self):
+        self.counts = collections.Counter()
+        self.on_served = lambda request: None
+        self._lock, self._chance = threading.Lock(), random.Random(0)
+
+    def __call__(self, request, reply):
+        outcome = "served" if reply.status < 300 else f"HTTP {reply.status}"
         if outcome == "served" and self._chance.random() < FAULT_SHARE:
             outcome, fault = self._chance.choice(
                 [
@@ -63,8 +65,29 @@ class _Proxy(ScriptedS3):
                 ]
             )
             fault(request, reply)
+        self.count(outcome)
+        if outcome == "served":
+            self.on_served(request)
+
+    def count(self, outcome):
         with self._lock:
             self.counts[outcome] += 1
+
+
+class _Proxy(ScriptedS3):
+    def __init__(self, minio, keys):
+        super().__init__(minio.certificates)
+        self.spoiler = Spoiler()
+        self.counts = self.spoiler.counts
+        self._minio, self._keys, self._idle = minio, keys, []
+        self._trust = ssl.create_default_context(cafile=minio.certificates.ca)
+
+    def answer(self, request):
+        reply, failure = self._forward(request)
+        if failure:
+            self.spoiler.count(failure)
+        else:
+            self.spoiler(request, reply)
         return reply
 
     def _forward(self, request):
@@ -81,11 +104,15 @@ class _Proxy(ScriptedS3):
         return Reply(0, {}, raw=b"", ending="reset"), "server down"
 
     def _exchange(self, upstream, request):
-        upstream.request(request.method, request.target, headers=dict(request.headers))
+        upstream.request(
+            request.method, request.target, request.body or None, dict(request.headers)
+        )
         response = upstream.getresponse()
         reply = Reply(response.status, dict(response.getheaders()), response.read())
+        if reply.headers.pop("Transfer-Encoding", None):
+            reply.headers["Content-Length"] = len(reply.body)
         self._idle.append(upstream)
-        return reply, "served" if reply.status < 300 else f"HTTP {reply.status}"
+        return reply, None
 
 
 @contextlib.contextmanager
@@ -102,3 +129,21 @@ def bad_network(folder):
         del os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
         os.environ.update(AWS_CONTAINER_CREDENTIALS_FULL_URI=keys.url, OMP_NUM_THREADS="1")
         yield minio, proxy, keys
+
+
+@contextlib.contextmanager
+def bad_store(store, folder):
+    """Points this process's environment at "s3", "gcs" or "azure". Yields a root and a spoiler."""
+    if store == "s3":
+        with bad_network(folder) as (minio, proxy, _):
+            yield minio.new_bucket().url(), proxy.spoiler
+        return
+    isolate()
+    emulator_class, relay_class = {"gcs": (FakeGcs, GcsRelay), "azure": (Azurite, Relay)}[store]
+    if not emulator_class.program():
+        sys.exit(f"{emulator_class.__name__} is not installed: run `make emulators`.")
+    with emulator_class(folder / store) as emulator, relay_class(emulator.endpoint) as relay:
+        relay.requests = collections.deque(maxlen=0)  # too many to keep
+        relay.always(spoiler := Spoiler())
+        os.environ.update(emulator.settings(relay.endpoint), OMP_NUM_THREADS="1")
+        yield emulator.new_root(), spoiler

@@ -39,16 +39,22 @@ def command(
     bucket, folder, limit, *options, launch=("--nproc-per-node=2", "--rdzv-endpoint=127.0.0.1:0")
 ):
     """The job under torchrun, under the probe."""
-    folder.mkdir(exist_ok=True)
+    return torchrun_under_probe(
+        folder,
+        *[*launch, "--rdzv-backend=c10d", "--local-addr=127.0.0.1"],
+        *[Path(__file__).with_name("_job.py"), f"s3://{bucket.name}", folder, f"--limit={limit}"],
+        *options,
+    )
+
+
+def torchrun_under_probe(folder, *arguments):
+    folder.mkdir(parents=True, exist_ok=True)
     reports = [f"--json={folder}/probe.json", f"--record={folder}/recording.jsonl"]
     for earlier in ["probe.json", "recording.jsonl"]:
         (folder / earlier).unlink(missing_ok=True)
     return [
         *[sys.executable, "-m", "safeclient", "probe", *reports, "--"],
-        *[sys.executable, "-m", "torch.distributed.run", *launch],
-        *["--rdzv-backend=c10d", "--local-addr=127.0.0.1"],
-        *[Path(__file__).with_name("_job.py"), f"s3://{bucket.name}", folder, f"--limit={limit}"],
-        *options,
+        *[sys.executable, "-m", "torch.distributed.run", *arguments],
     ]
 
 
