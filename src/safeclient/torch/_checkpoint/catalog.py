@@ -20,6 +20,7 @@ from safeclient.torch._checkpoint.folder import (
     METADATA,
     RANK_METADATA,
     SIDE_FILE,
+    STOCK_DATA,
     Folder,
     Listing,
     fetcher_or_default,
@@ -94,7 +95,9 @@ def _remove(found: _Found, files: set[str], dead: dict[str, int]) -> bool:
         mark_as_ended(folder, save_id)
     folder.delete(name for name in listing if RANK_METADATA.fullmatch(name))
     folder.delete(listing.keys() & {METADATA})
-    folder.delete(files)
+    # For a rank or thread with no items, torch's writer leaves a file that no metadata names.
+    empty = {name for name in listing if STOCK_DATA.fullmatch(name) and not listing[name].size}
+    folder.delete(files | empty)
     leftovers.remove(folder, listing, dead)
     folder.remove_if_empty()
     return True

@@ -10,8 +10,11 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import IO, Any
 
+from torch.distributed._shard._utils import narrow_tensor_by_index as narrowed
 from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
+from torch.distributed.checkpoint.planner_helpers import _create_chunk_list
 from torch.distributed.checkpoint.utils import _DistWrapper as Ranks
+from torch.distributed.tensor import DTensor
 
 from safeclient._errors import suppress
 
@@ -21,6 +24,7 @@ __all__ = [
     "calling_ranks",
     "central_plan",
     "local_size",
+    "narrowed",
     "untransformed",
     "watch_the_call",
 ]
@@ -68,10 +72,10 @@ def central_plan() -> Any:
 
 
 def local_size(value: Any) -> int:
-    """How many elements of a tensor this rank holds."""
-    if hasattr(value, "local_shards"):
-        return sum(shard.tensor.numel() for shard in value.local_shards())
-    return int((value.to_local() if hasattr(value, "to_local") else value).numel())
+    """How many elements of a tensor torch's planner loads on this rank. Padding is not counted."""
+    if isinstance(value, DTensor) and value.device_mesh.get_coordinate() is None:
+        return 0
+    return sum(chunk.sizes.numel() for chunk in _create_chunk_list(value))
 
 
 def untransformed(stream: IO[bytes], descriptors: Sequence[str]) -> bytes:

@@ -5,7 +5,7 @@ import logging
 import pickle
 from typing import NamedTuple
 
-from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 
 from safeclient._errors import NotFoundError, raise_if_interrupt
 from safeclient._os.window import fetch_all
@@ -33,7 +33,10 @@ class Index(NamedTuple):
 
 
 def read_index(folder: Folder, rank: int, ranks: int | None) -> Index:
-    """Where each rank saved its own, it gets its own. Another number of `ranks` gets them all."""
+    """Of a save without collectives, `rank` gets its own part if `ranks` is None or as saved.
+
+    On another number of ranks it gets all the parts, merged.
+    """
     if not (commit := folder.current_commit()):
         raise _missing(folder, METADATA, "there is no complete checkpoint")
     save_id, side = _side_file(folder, commit.name, commit.data)
@@ -44,11 +47,9 @@ def read_index(folder: Folder, rank: int, ranks: int | None) -> Index:
         saved_by = side.ranks
     else:
         saved_by = sum(bool(RANK_METADATA.fullmatch(name)) for name in folder.list())
-    wanted = (
-        [rank]
-        if ranks in {None, saved_by}
-        else sorted(range(saved_by), key=lambda each: each != rank)
-    )
+    wanted = [rank]
+    if ranks not in {None, saved_by}:
+        wanted = sorted(range(saved_by), key=lambda each: each != rank)  # its own comes first
     read = functools.partial(_of_one_rank, folder, save_id)
     (metadata, checksums), *others = fetch_all(read, wanted, _AT_ONCE)
     for more, more_checksums in others:
@@ -101,14 +102,18 @@ def _unpickled(url: str, data: bytes) -> Metadata:
 
 def _merge(metadata: Metadata, more: Metadata) -> None:
     """Shards are added up. Of what several ranks saved alike, the first is kept."""
+    metadata.storage_data = more.storage_data | metadata.storage_data
     for name, entry in more.state_dict_metadata.items():
         known = metadata.state_dict_metadata.setdefault(name, entry)
         if isinstance(known, TensorStorageMetadata) and isinstance(entry, TensorStorageMetadata):
-            offsets = {chunk.offsets for chunk in known.chunks if chunk.sizes.numel()}
-            known.chunks += [
-                each for each in entry.chunks if each.offsets not in offsets and each.sizes.numel()
-            ]
-    metadata.storage_data = more.storage_data | metadata.storage_data
+            chunks = {chunk.offsets: chunk for chunk in known.chunks}
+            for chunk in entry.chunks:
+                first = chunks.get(chunk.offsets)
+                # An empty shard can have the offsets, and so the index, of one that is not.
+                if chunk.sizes.numel() and not (first and first.sizes.numel()):
+                    chunks[chunk.offsets], index = chunk, MetadataIndex(name, chunk.offsets)
+                    metadata.storage_data[index] = more.storage_data[index]
+            known.chunks = list(chunks.values())
     if isinstance(metadata.planner_data, dict):
         metadata.planner_data = more.planner_data | metadata.planner_data
 

@@ -53,7 +53,7 @@ class Lease:
     def end(self) -> None:
         """Stop renewing it. Whoever cleans up removes its file."""
         _held.get().pop(self.save_id, None)
-        self.is_running = bool  # which lets go of the save's frame
+        self.is_running = lambda: False  # which lets go of the save's frame
 
 
 def mark_as_ended(folder: Folder, save_id: str) -> None:

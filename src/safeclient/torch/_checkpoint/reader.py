@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import io
+import itertools
 import math
 import uuid
 from collections.abc import Iterator
@@ -34,7 +35,7 @@ from safeclient.torch._checkpoint import compat
 from safeclient.torch._checkpoint.folder import Folder
 from safeclient.torch._checkpoint.index import Index, read_index
 from safeclient.torch._checkpoint.side_file import crc_of, damaged
-from safeclient.torch._checkpoint.storage import Storage
+from safeclient.torch._checkpoint.storage import CheckpointId, Storage
 from safeclient.torch._checkpoint.tensors import TensorReader
 
 _AT_ONCE = 16
@@ -62,16 +63,23 @@ class CheckpointReader(Storage, StorageReader):
     __module__ = "safeclient.torch"
     _call: Index | SafeClientError | None = None
 
+    def reset(self, checkpoint_id: CheckpointId | None = None) -> None:
+        earlier = self.checkpoint_id
+        super().reset(checkpoint_id)
+        if self.checkpoint_id != earlier:
+            vars(self).pop("_call", None)
+
     @shielded
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        ranks, rank = compat.calling_ranks(), kwargs.get("rank")
-        place = (
-            (ranks.get_rank(), ranks.get_world_size())
-            if ranks
-            else (rank or 0, 1 if rank is None else None)
-        )
+        size: int | None
+        if ranks := compat.calling_ranks():
+            rank, size = ranks.get_rank(), ranks.get_world_size()
+        elif (asked := kwargs.get("rank")) is not None:
+            rank, size = asked, None
+        else:
+            rank, size = 0, 1
         try:
-            self._call = index = read_index(self._folder, *place)
+            self._call = index = read_index(self._folder, rank, size)
         except SafeClientError as error:
             raise_if_interrupt(error)
             if not ranks:
@@ -79,7 +87,8 @@ class CheckpointReader(Storage, StorageReader):
             self._call = error.with_traceback(None)  # here, torch would make it "metadata is None"
             return Metadata({})
         meta = getattr(index.metadata, "storage_meta", None) or StorageMeta()
-        index.metadata.storage_meta = dataclasses.replace(meta, load_id=str(uuid.uuid4()))
+        meta.load_id = str(uuid.uuid4())  # in place, since an older torch's lacks some fields
+        index.metadata.storage_meta = meta
         return index.metadata
 
     def set_up_storage_reader(
@@ -111,11 +120,12 @@ class CheckpointReader(Storage, StorageReader):
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         if self._index.is_by_rank:
             _check_all_is_read(self._folder, self._index.metadata, plan, planner)
-        fetch = functools.partial(_fetch, self._folder, {})
-        window, tensors = Window(fetch, _AT_ONCE, _BUDGET), TensorReader()
-        with contextlib.closing(
-            fetch_in_order(window, _requests(self._index, plan), _AHEAD)
-        ) as tasks:
+        files, tensors = _items_by_file(self._index, plan), TensorReader()
+        for item in itertools.chain.from_iterable(files.values()):
+            if not item.length:  # a planner's own bytes can be empty, and no range asks for none
+                _load(item, memoryview(b""), tensors, planner)
+        window = Window(functools.partial(_fetch, self._folder, {}), _AT_ONCE, _BUDGET)
+        with contextlib.closing(fetch_in_order(window, _requests(files), _AHEAD)) as tasks:
             for task in tasks:
                 for item, data in task.result():
                     _load(item, data, tensors, planner)
@@ -144,16 +154,20 @@ def _check_all_is_read(
             )
 
 
-def _requests(index: Index, plan: LoadPlan) -> Iterator[tuple[str, list[_Item]]]:
-    files: dict[str, dict[int, _Item]] = {}
+def _items_by_file(index: Index, plan: LoadPlan) -> dict[str, list[_Item]]:
+    files: dict[str, dict[tuple[int, int], _Item]] = {}
     for read in plan.items:
         place = index.metadata.storage_data[read.storage_index]
         crc = index.checksums.get(place.relative_path, {}).get(str(place.offset))
         transforms = tuple(getattr(place, "transform_descriptors", None) or ())
         new = _Item(place.offset, place.length, crc, transforms, [])
-        files.setdefault(place.relative_path, {}).setdefault(place.offset, new).reads.append(read)
-    for name, by_offset in files.items():
-        items = list(by_offset.values())
+        items = files.setdefault(place.relative_path, {})
+        items.setdefault((place.offset, place.length), new).reads.append(read)
+    return {name: list(items.values()) for name, items in files.items()}
+
+
+def _requests(files: dict[str, list[_Item]]) -> Iterator[tuple[str, list[_Item]]]:
+    for name, items in files.items():
         spans = [(item.offset, item.offset + item.length) for item in items]
         for group in merged(spans, _LARGEST_GAP, _LARGEST_REQUEST):
             yield name, [items[number] for number in group]
@@ -197,8 +211,7 @@ def _load(item: _Item, data: memoryview, tensors: TensorReader, planner: LoadPla
         return
     saved = tensors.read(data)
     for read in item.reads:
-        spans = zip(read.storage_offsets, read.lengths, strict=True)
-        part = saved[tuple(slice(start, start + length) for start, length in spans)]
+        part = compat.narrowed(saved, read.storage_offsets, read.lengths)
         target = planner.resolve_tensor(read).detach()
         if target.shape != part.shape:
             name = read.storage_index.fqn

@@ -118,14 +118,11 @@ class TensorReader:
         head = first[: _start_of_data(first)]
         if kind := self._kinds.get((head, len(blob))):
             start, size = len(head), kind.storage_size
-            if (
-                shift := ctypes.addressof(ctypes.c_char.from_buffer(blob, start))
-                % kind.dtype.itemsize
-            ):
-                blob[start - shift : start - shift + size] = blob[
-                    start : start + size
-                ]  # to align it
-            flat = torch.frombuffer(blob[start - shift :][:size], dtype=kind.dtype)
+            address = ctypes.addressof(ctypes.c_char.from_buffer(blob, start))
+            aligned = blob[start - address % kind.dtype.itemsize :][:size]
+            if address % kind.dtype.itemsize:
+                aligned[:] = blob[start : start + size]
+            flat = torch.frombuffer(aligned, dtype=kind.dtype)
             return flat.as_strided(kind.shape, kind.stride, kind.offset)
         tensor: torch.Tensor = torch.load(io.BytesIO(blob), map_location="cpu", weights_only=True)
         if sys.byteorder.encode() in head and (kind := _kind_of(tensor)):

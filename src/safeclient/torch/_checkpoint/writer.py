@@ -125,6 +125,7 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
 
     @shielded
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        # A plan from the planner's cache has an earlier save's assignment.
         sent = getattr(compat.central_plan(), "storage_data", None)
         name = own_name(DATA, *(sent if isinstance(sent, _Assignment) else plan.storage_data))
         results: list[WriteResult] = []
@@ -150,10 +151,18 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
 
         def encode() -> None:
             size = ranks.get_world_size() if ranks else len(results)
-            encoded.append(_encode(save, metadata, _places(save, metadata, results), size))
+            metadata.storage_meta = dataclasses.replace(
+                self.storage_meta() or StorageMeta(),  # a subclass may have its own
+                checkpoint_id=save.folder.url,
+                save_id=own_name(SIDE_FILE, save.save_id),
+            )
+            encoded.append(_encode(metadata, _places(save, metadata, results), size))
 
         with undoing(lease):
-            ranks.all_gather("write", encode) if ranks else encode()
+            if ranks:
+                ranks.all_gather("write", encode)  # so that one rank's failure is raised on all
+            else:
+                encode()
         if ranks:
             commit_each_ranks_own(
                 ranks, lease, save.folder, save.save_id, *encoded[0], self.overwrite
@@ -181,13 +190,12 @@ def _places(
 
 
 def _encode(
-    save: _Save, metadata: Metadata, places: dict[MetadataIndex, Place], ranks: int
+    metadata: Metadata, places: dict[MetadataIndex, Place], ranks: int
 ) -> tuple[bytes, SideFile]:
     metadata.storage_data = {index: compat.StorageInfo(*at[:3]) for index, at in places.items()}
-    metadata.storage_meta = StorageMeta(save.folder.url, own_name(SIDE_FILE, save.save_id))
     metadata.version = _FORMAT_VERSION
     items: dict[str, dict[str, int]] = {}
-    for place in places.values():
+    for place in places.values():  # as written, so an empty item yields its offset to the next
         items.setdefault(place.file, {})[str(place.offset)] = place.crc
     pickled = pickle.dumps(metadata, protocol=4)
     return pickled, SideFile(ranks, crc_of(pickled), items)
