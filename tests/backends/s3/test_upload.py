@@ -1,13 +1,17 @@
+import datetime
 import mmap
 import socket
 import subprocess
 import sys
 import threading
 import tracemalloc
+from unittest import mock
 
 import pytest
 
 import safeclient
+from safeclient._backends.s3 import errors, upload
+from safeclient._backends.s3.url import S3Url
 from testbed import faults
 from testbed.messages import Reply, checksum_of
 from testbed.servers import KMS_KEY
@@ -78,6 +82,85 @@ def test_the_server_makes_a_copy_with_the_sources_properties(
     assert ("-4" in found["ETag"]) == (part_size < len(LARGE))
     assert fetcher.get(bucket.url("copy")) == LARGE
     assert "Uploads" not in bucket.server.client.list_multipart_uploads(Bucket=bucket.name)
+
+
+@pytest.mark.minio
+@pytest.mark.parametrize(
+    ("data", "overwrite"), [(b"1", True), (b"1", False), (b"", False)], ids=["copy", "parts", "put"]
+)
+def test_each_way_to_copy_keeps_the_contents_headers(bucket, new_fetcher, data, overwrite):
+    headers = {
+        "CacheControl": "no-cache",
+        "ContentLanguage": "de",
+        "ContentType": "a/b",
+        "Expires": datetime.datetime(2040, 1, 2, tzinfo=datetime.timezone.utc),
+    }
+    new_fetcher().copy(bucket.put("key", data, **headers), bucket.url("copy"), overwrite=overwrite)
+    found = head(bucket, "copy")
+    assert {name: found.get(name) for name in headers} == headers
+
+
+def test_a_small_source_is_not_copied_by_range(scripted):
+    """S3 allows a range only of a source that is over 5 MB."""
+    xml = Reply.xml("CopyPartResult", '<ETag>"00"</ETag>')
+    scripted.always(
+        faults.on("part", lambda request, reply: vars(reply).update(vars(xml))),
+        faults.on("complete", faults.error(403, "AccessDenied")),
+    )
+    with pytest.raises(safeclient.AccessDeniedError):
+        safeclient.S3Fetcher().copy(scripted.put("source", SMALL), URL, overwrite=False)
+    [part] = [request for request in scripted.requests if request.operation == "part"]
+    assert "x-amz-copy-source-range" not in part.headers
+
+
+@pytest.mark.parametrize("bucket_name", ["bucket", "b--euw1-az1--x-s3"])
+def test_unfinished_uploads_are_found_on_any_page_and_in_a_directory_bucket(
+    monkeypatch, bucket_name
+):
+    uploads = [("run/other", "1"), ("run/key", "2"), ("run/key2", "3"), ("run/key", "4")]
+    is_directory, aborted = bucket_name != "bucket", []
+
+    def perform(endpoint, context, operation, **given):
+        if operation == "abort_multipart_upload":
+            return aborted.append((given["Key"], given["UploadId"]))
+        assert given["Prefix"] == ("run/" if is_directory else "run/key")
+        at = int(given.get("KeyMarker", 0))
+        assert given.get("UploadIdMarker") == (None if is_directory or not at else f"id{at}")
+        return {
+            "Uploads": [dict(zip(["Key", "UploadId"], uploads[at], strict=True))],
+            "IsTruncated": at + 1 < len(uploads),
+            "NextKeyMarker": str(at + 1),
+            "NextUploadIdMarker": f"id{at + 1}",
+        }
+
+    monkeypatch.setattr(upload, "perform", perform)
+    upload.abort_all(None, lambda: mock.Mock(url=S3Url(bucket_name, "run/key")))
+    assert aborted == [uploads[1], uploads[3]]
+
+
+def test_a_lost_reply_is_no_failure_where_reads_ask_for_no_checksum(
+    scripted, small_upload_parts, monkeypatch
+):
+    monkeypatch.setenv("AWS_RESPONSE_CHECKSUM_VALIDATION", "when_required")
+    scripted.always(faults.on("complete", faults.reset()))
+    safeclient.S3Fetcher().put(URL, SMALL)
+    assert safeclient.S3Fetcher().get(URL) == SMALL
+
+
+@pytest.mark.parametrize("has_a_winner", [True, False])
+def test_a_completion_that_ends_in_a_conflict_looks_for_the_winner(
+    scripted, small_upload_parts, new_fetcher, monkeypatch, has_a_winner
+):
+    def conflict(request, reply):
+        if has_a_winner:
+            scripted.put("key", b"another's")
+        reply.become_error(409, "ConditionalRequestConflict")
+
+    monkeypatch.delitem(errors._BY_CODE, "ConditionalRequestConflict")  # no second try
+    scripted.always(faults.on("complete", conflict))
+    with pytest.raises(safeclient.AlreadyExistsError if has_a_winner else safeclient.TransferError):
+        new_fetcher().put(URL, SMALL, overwrite=False)
+    assert not scripted.writes.unfinished
 
 
 def test_a_source_that_is_replaced_is_copied_anew(scripted):

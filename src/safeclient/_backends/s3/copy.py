@@ -20,6 +20,7 @@ _INHERITED = [
     "ContentEncoding",
     "ContentLanguage",
     "ContentType",
+    "Expires",
 ]
 
 
@@ -60,16 +61,17 @@ def copy(
                 raise
         _copy_in_parts(new_upload(checksums=False), size, origin)  # MinIO computes none for a copy
     else:
-        options = options._replace(content_type=options.content_type or found.get("ContentType"))
-        upload.put(endpoint, context, UploadSource.of(memoryview(b"")), options)
+        upload.put(endpoint, context, UploadSource.of(memoryview(b"")), options, inherited)
 
 
 def _copy_in_parts(target: upload.MultipartUpload, size: int, origin: dict[str, Any]) -> None:
     step = max(_PART_SIZE, -(-size // MOST_PARTS))
     with PartsInFlight(target, _AT_ONCE) as parts:
         for number, start in enumerate(range(0, size, step), 1):
-            span = range(start, min(start + step, size))
-            parts.add(functools.partial(target.copy_part, number, span, origin))
+            end = min(start + step, size)
+            # S3 refuses a range of a source of 5 MB or less, even one that covers it.
+            span = {"CopySourceRange": f"bytes={start}-{end - 1}"} if size > step else {}
+            parts.add(functools.partial(target.copy_part, number, end - start, origin | span))
 
 
 def _tags(endpoint: Endpoint, source: Context) -> dict[str, str]:

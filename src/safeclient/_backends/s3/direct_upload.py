@@ -3,6 +3,7 @@
 The body is not hashed for the signature. Its CRC is a signed header, which the server checks.
 """
 
+import email.utils
 import html
 import re
 import time
@@ -14,11 +15,7 @@ from safeclient._auth.credentials import Credentials
 from safeclient._backends.base import Context
 from safeclient._backends.s3.direct import error_in, prepare, quoted_path
 from safeclient._backends.s3.endpoint import Endpoint, Route
-from safeclient._backends.s3.errors import (
-    LONGEST_OPERATION,
-    ErrorResponse,
-    error_fields,
-)
+from safeclient._backends.s3.errors import LONGEST_OPERATION, ErrorResponse, error_fields
 from safeclient._backends.s3.signing import BLANK, UNSIGNED_PAYLOAD
 from safeclient._http.hedging import HttpResponse
 from safeclient._http.sending import Sender
@@ -71,6 +68,9 @@ def send(
     for name in parameters:
         if name in _HEADERS:
             headers += ((_HEADERS[name], str(parameters[name])),)
+    if "Expires" in parameters:
+        moment = parameters["Expires"].timestamp()
+        headers += (("expires", email.utils.formatdate(moment, usegmt=True)),)
     if "Metadata" in parameters:
         headers += tuple((f"x-amz-meta-{k}", v) for k, v in parameters["Metadata"].items())
     pays, now = endpoint.settings.pays_for(context.url.bucket), time.time() + endpoint.clock_offset

@@ -16,6 +16,7 @@ from typing import Any
 from safeclient._backends.base import Context, Upload, WriteOptions, already_exists
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.operations import perform
+from safeclient._backends.s3.url import is_directory_bucket
 from safeclient._errors import (
     AccessDeniedError,
     NoProgressError,
@@ -53,13 +54,22 @@ def object_parameters(options: WriteOptions) -> dict[str, Any]:
     return {name: value for name, value in parameters.items() if value}
 
 
-def head(endpoint: Endpoint, context: Context) -> Reply:
-    mode = {"ChecksumMode": "ENABLED"} if endpoint.settings.checksums else {}
+def head(endpoint: Endpoint, context: Context, with_checksum: bool = False) -> Reply:
+    mode = {"ChecksumMode": "ENABLED"} if with_checksum else {}
     return perform(endpoint, context, "head_object", Key=context.url.key, **mode)
 
 
-def put(endpoint: Endpoint, context: Context, source: UploadSource, options: WriteOptions) -> None:
+def put(
+    endpoint: Endpoint,
+    context: Context,
+    source: UploadSource,
+    options: WriteOptions,
+    inherited: dict[str, Any] | None = None,
+) -> None:
+    """`inherited` are the parameters that a copy takes from its source."""
     parameters = {} if options == _PLAIN else object_parameters(options)
+    if inherited:
+        parameters = inherited | parameters
     parameters["Body"], crc = source, ""
     if endpoint.upload_style(context.url.bucket).checksums:
         parameters["ChecksumCRC32"] = crc = str(source.crc32())
@@ -83,7 +93,7 @@ class MultipartUpload(Upload):
         self._write_id = None if options.overwrite else self._parameters["Metadata"][WRITE_ID]
         self._id: str | None = None
         self._parts: dict[int, tuple[str, Crc32 | None, int]] = {}  # ETag, CRC and size
-        self._checksums = checksums
+        self._checksums, self._is_full_object = checksums, False
 
     def begin(self) -> None:
         context = self._new_context()
@@ -93,10 +103,8 @@ class MultipartUpload(Upload):
                 raise already_exists(context)
         self._checksums &= self._s3.upload_style(context.url.bucket).checksums
         reply = self._create() if self._checksums else self._create_with()
-        self._id, self._is_full_object = (
-            reply["UploadId"],
-            reply.get("ChecksumType") == "FULL_OBJECT",
-        )
+        self._id = reply["UploadId"]
+        self._is_full_object = reply.get("ChecksumType") == "FULL_OBJECT"
         if self._checksums and not self._is_full_object:
             _warn_once(context.backend.name)
 
@@ -119,17 +127,11 @@ class MultipartUpload(Upload):
         )
         self._parts[number] = reply["ETag"], crc, source.size
 
-    def copy_part(self, number: int, part: range, source: dict[str, Any]) -> None:
-        span = f"bytes={part.start}-{part.stop - 1}"
-        result = self._send(
-            "upload_part_copy", UploadId=self._id, PartNumber=number, CopySourceRange=span, **source
-        )["CopyPartResult"]
+    def copy_part(self, number: int, size: int, source: dict[str, Any]) -> None:
+        reply = self._send("upload_part_copy", UploadId=self._id, PartNumber=number, **source)
+        result = reply["CopyPartResult"]
         value = self._checksums and result.get("ChecksumCRC32")
-        self._parts[number] = (
-            result["ETag"],
-            Crc32.parse(value, len(part)) if value else None,
-            len(part),
-        )
+        self._parts[number] = result["ETag"], Crc32.parse(value, size) if value else None, size
 
     def commit(self) -> None:
         numbers = sorted(self._parts)
@@ -163,11 +165,21 @@ class MultipartUpload(Upload):
 
 
 def abort_all(endpoint: Endpoint, new_context: Callable[[], Context]) -> None:
-    key = (context := new_context()).url.key
-    found = perform(endpoint, context, "list_multipart_uploads", Prefix=key)
-    for upload in found.get("Uploads", ()):
-        if upload["Key"] == key:
-            _abort(endpoint, new_context(), upload["UploadId"])
+    bucket, key = new_context().url
+    # A directory bucket takes only a folder for a prefix, and no upload's ID for a marker.
+    prefix, markers = key, ["KeyMarker", "UploadIdMarker"]
+    if is_directory_bucket(bucket):
+        prefix, markers = key[: key.rfind("/") + 1], ["KeyMarker"]
+    after: dict[str, str] = {}
+    while True:
+        page = perform(endpoint, new_context(), "list_multipart_uploads", Prefix=prefix, **after)
+        for upload in page.get("Uploads", ()):
+            if upload["Key"] == key:
+                _abort(endpoint, new_context(), upload["UploadId"])
+        following = {name: value for name in markers if (value := page.get(f"Next{name}"))}
+        if not page.get("IsTruncated") or following in ({}, after):
+            return
+        after = following
 
 
 def _abort(endpoint: Endpoint, context: Context, upload_id: str) -> None:
@@ -193,13 +205,14 @@ def _publish(
     except SafeClientError as error:
         raise_if_interrupt(error)
         is_taken = bool(write_id) and (error.status == 412 or error.code == "PreconditionFailed")
-        is_gone = error.code == "NoSuchUpload"
+        is_in_conflict = "UploadId" in parameters and error.code == "ConditionalRequestConflict"
+        is_gone = is_in_conflict or error.code == "NoSuchUpload"  # either way it cannot complete
         may_be_ours = is_taken or is_gone or isinstance(error, NoProgressError)
         # Where two create-only uploads end at once, AWS drops the loser's.
         if (may_be_ours and context.lost_a_reply) or (is_gone and write_id):
             found = None
             with suppress(SafeClientError):
-                found = head(endpoint, context.brief())
+                found = head(endpoint, context.brief(), bool(expected.get("ChecksumCRC32")))
             if found and _is_ours(found, write_id, expected):
                 return
             if not found and is_taken:
