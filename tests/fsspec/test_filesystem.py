@@ -237,6 +237,13 @@ def test_mv_removes_only_what_it_has_copied(scripted, fs):
     assert sorted(stored(scripted)) == ["moved/a", "moved/c", "set/deep/b"]
 
 
+def test_a_recursive_copy_does_not_take_a_lost_upload_for_a_missing_source(scripted, fs):
+    scripted.put("set/a", b"x")
+    scripted.always(faults.on("copy", faults.error(404, "NoSuchUpload")))
+    with pytest.raises(safeclient.NotFoundError, match="NoSuchUpload"):
+        fs.copy("bucket/set", "bucket/copy", recursive=True)
+
+
 def test_a_key_cannot_climb_out_of_the_folder(scripted, fs, tmp_path):
     scripted.put("set/../../out", b"x")
     with pytest.raises(safeclient.InvalidArgumentError, match="outside"):

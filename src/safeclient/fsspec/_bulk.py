@@ -7,10 +7,7 @@ from typing import Any
 import fsspec.utils
 from fsspec.callbacks import DEFAULT_CALLBACK
 
-from safeclient._errors import (
-    SafeClientError,
-    raise_if_interrupt,
-)
+from safeclient._errors import SafeClientError, raise_if_interrupt
 from safeclient._os.wait import Cancelled
 from safeclient._os.window import Window, fetch_all, fetch_in_order
 from safeclient.fsspec._listing import AT_ONCE
@@ -20,11 +17,9 @@ _TRANSFERS_AT_ONCE = 32
 
 
 def as_text(paths: Any) -> Any:
-    return (
-        [*map(as_text, paths)]
-        if isinstance(paths, list | tuple)
-        else fsspec.utils.stringify_path(paths)
-    )
+    if isinstance(paths, list | tuple):
+        return [as_text(path) for path in paths]
+    return fsspec.utils.stringify_path(paths)
 
 
 def outcomes_of(read: Callable[[Any], Any], paths: Iterable[Any], on_error: str) -> list[Any]:

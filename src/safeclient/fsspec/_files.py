@@ -63,7 +63,7 @@ class Writer(ObjectWriter):
         """Raises if a commit is sure to fail."""
         self._store()
         if not self._is_committed:
-            self._in_turn(lambda stream: None)
+            self._in_turn(lambda stream: None)  # raises an earlier failure, if there was one
 
     def discard(self) -> None:
         self.abort()
@@ -127,6 +127,7 @@ class CompressingWriter(io.BufferedIOBase):
         self._beneath.discard()
 
     def _dealloc_warn(self, wrapper: object) -> None:
+        """A dropped `TextIOWrapper` calls this, and then `close`, which must store nothing."""
         self._was_dropped = True
 
     def __del__(self) -> None:

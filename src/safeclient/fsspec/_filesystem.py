@@ -1,4 +1,7 @@
-"""The filesystem: its fetcher, its pickle, its transaction and its open files."""
+"""The filesystem: its fetcher, its pickle, its transaction and its open files.
+
+Its other methods come from a chain of base classes: `Listing`, then `Reading`, then `Writing`.
+"""
 
 import functools
 import hashlib
@@ -12,11 +15,7 @@ import fsspec.core
 import fsspec.spec
 
 from safeclient._backends.base import WriteOptions, already_exists
-from safeclient._errors import (
-    AccessDeniedError,
-    InvalidArgumentError,
-    suppress,
-)
+from safeclient._errors import AccessDeniedError, InvalidArgumentError, suppress
 from safeclient._fetcher.any_store import default_for_any_store
 from safeclient._fetcher.base import needed_store, reader_of, requests_of, writes_of
 from safeclient._fetcher.fsspec_schemes import Schemes
@@ -54,7 +53,8 @@ class FileSystem(Writing):
     ) -> None:
         super().__init__()
         self._transaction = Transaction.of_this_thread()
-        if not check_optional("fetcher", fetcher, S3Fetcher, "a safeclient.Fetcher") or not fetcher:
+        check_optional("fetcher", fetcher, S3Fetcher, "a safeclient.Fetcher")
+        if fetcher is None:
             fetcher = Schemes.current.get_fetcher() if Schemes.current else default_for_any_store()
         has_fixed_parts = storage_options.pop("fixed_upload_size", False)
         self._has_fixed_parts = check_flag("fixed_upload_size", has_fixed_parts)

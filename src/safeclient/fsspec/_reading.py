@@ -126,8 +126,12 @@ class Reading(Listing):
             if not self._cache_blocks:
                 return self.fetcher.get_ranges(url, slices)
             with reader_of(self.fetcher, url, True) as file:
-                spans = (range(*slice(*each).indices(file.version.size)) for each in slices)
-                return [(file.seek(each.start), file.read(len(each)))[1] for each in spans]
+                pieces = []
+                for start, end in slices:
+                    span = range(file.version.size)[start:end]
+                    file.seek(span.start)
+                    pieces.append(file.read(len(span)))
+                return pieces
         except NotFoundError as error:
             raise_if_interrupt(error)
             # zarr takes a FileNotFoundError for a chunk of zeros.

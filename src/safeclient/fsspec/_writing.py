@@ -11,10 +11,7 @@ from fsspec.callbacks import DEFAULT_CALLBACK
 
 from safeclient._backends.file_source import file_source
 from safeclient._backends.stores import shown
-from safeclient._errors import (
-    InvalidArgumentError,
-    NotFoundError,
-)
+from safeclient._errors import InvalidArgumentError, NotFoundError
 from safeclient._fetcher.base import writes_of
 from safeclient._request.status import NO_SUCH_BUCKET
 from safeclient.fsspec._bulk import COPY_SIZE, as_text, transfer_all
@@ -95,14 +92,8 @@ class Writing(Reading):
         on_error: str | None = None,
         **options: Any,
     ) -> None:
-        self._copy(
-            path1,
-            path2,
-            recursive,
-            maxdepth,
-            on_error or ("ignore" if recursive else "raise"),
-            options,
-        )
+        on_error = on_error or ("ignore" if recursive else "raise")
+        self._copy(path1, path2, recursive, maxdepth, on_error, options)
 
     def mv(
         self,
@@ -161,7 +152,8 @@ class Writing(Reading):
                 if not plan.is_known_folder(source) and self._url(source) != self._url(destination):
                     self.cp_file(source, destination, **options)
             except NotFoundError as error:
-                if on_error == "raise" or error.code == NO_SUCH_BUCKET:
+                # Only a source that has gone may be ignored.
+                if on_error == "raise" or error.code in {NO_SUCH_BUCKET, "NoSuchUpload"}:
                     raise
 
         transfer_all(copy_one, plan.pairs, callback)
