@@ -6,6 +6,8 @@ import sys
 import time
 from pathlib import Path
 
+from safeclient.probe._recording import read_recording
+
 ROOT = Path(__file__).parents[2]
 AGENT = ROOT / "src/safeclient/probe/_agent"
 SAFECLIENT = (sys.executable, "-m", "safeclient")
@@ -44,6 +46,8 @@ class Probe:
     def finish(self):
         status = self.process.wait(150)
         assert self.json.exists(), self.log.read_text()
+        if self.recording.is_file():  # the reader has to take all that the probe really writes
+            assert not read_recording(self.recording).damaged_lines
         return status, json.loads(self.json.read_text())
 
     def __enter__(self):

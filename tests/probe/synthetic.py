@@ -198,3 +198,35 @@ def recording(t, *processes, **options):
 
 def heap_recording(t, mib):
     return recording(t, process(anon=mib * MIB))
+
+
+_COUNTS = {"sessions": 9, "clients": 9, "nodes": 200}
+_SIZES = {"size": 99 * MIB, "objects": 99 * MIB, "used": MIB, "pinned": 99 * MIB}
+_HOLDER = {"name": "kept", "item_type": "bytes", "items": 99, "gained": 50, "size": 99 * MIB}
+_TEXTS = {"train.py:1": "kept.append(batch)"}
+# What `--explain` and memray might see in the process that `process()` makes.
+INSIGHT = {
+    "insight": {
+        "pid": 100,
+        "parent": 1,
+        "copied": 0,
+        "frozen": 0,
+        "counts": _COUNTS,
+        "counts_before": _COUNTS,
+        "boto_source": "train.py:1",
+        "graph_source": None,
+        "cycles": [{"source": None, "items": 99, "size": MIB}],
+        "containers": [
+            {"name": "kept", "items": 99_999, "graphs": True, "turns_over": True, **_SIZES}
+        ],
+        "holders": [_HOLDER | {"seconds": 9.5, "rises": 4, "source": "train.py:1", "inside": None}],
+        "lines": [["train.py:1", MIB]],
+        "inside": {"train.py:1": "numpy"},
+        "traced_seconds": 1.5,
+        "texts": _TEXTS,
+    }
+}
+_ALLOCATION = {"source": "train.py:1", "function": "grow", "library": None, "size": MIB}
+ATTACHMENT = {
+    "attachment": {"pid": 100, "seconds": 10, "allocations": [_ALLOCATION], "texts": _TEXTS}
+}

@@ -16,6 +16,7 @@ from safeclient.probe._recording import (
     read_recording,
 )
 from safeclient.probe._results import make_report
+from tests.probe import synthetic
 
 VERSION_1 = Path(__file__).with_name("recording-v1.jsonl")
 
@@ -62,6 +63,60 @@ def test_damage_is_skipped_and_counted(tmp_path):
     assert "Damaged lines in the recording were skipped: 4." in notes
 
 
+def changed(event, **fields):
+    [(kind, content)] = event.items()
+    return json.dumps({kind: content | fields})
+
+
+def write_with_agent(path, *more, **columns):
+    t = np.arange(48.0)
+    main = synthetic.with_agent(in_use=4 * t)
+    worker = synthetic.process(1, "worker", 0, 0, copied=t * 2**22)
+    processes = [(facts, alive, own | columns) for facts, alive, own in (main, worker)]
+    path.write_text("\n".join([*map(json.dumps, synthetic.events(t, *processes)), *more]))
+    return path
+
+
+def test_whole_insights_and_attachments_are_read(tmp_path):
+    failed = '{"attachment":{"pid":100,"error":"no debugger"}}'
+    lines = changed(synthetic.INSIGHT), changed(synthetic.ATTACHMENT), failed
+    recording = read_recording(write_with_agent(tmp_path / "file", *lines))
+    assert recording.damaged_lines == 0
+    assert {"holder", "native", "cycle"} <= {hint.kind for hint in make_report(recording).hints}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        '{"attachment":{}}',
+        '{"attachment":{"pid":100,"allocations":[{}]}}',
+        '{"insight":{"pid":100}}',
+        changed(synthetic.INSIGHT, lines=[[1]]),
+        changed(synthetic.INSIGHT, holders=[{}]),
+        changed(synthetic.INSIGHT, texts=None),
+        changed({"process": synthetic.process()[0]}, command=None),
+        changed({"process": synthetic.process()[0]}, rank="x"),
+        '{"end":{"status":"x"}}',
+        '{"end":{"status":-99999}}',
+        '{"time":48,"step":"x","job":{},"processes":{"0":[1,1,1,1]}}',
+        '{"time":1e308,"job":{},"processes":{"0":[1,1,1,1]}}',
+        '{"time":48,"job":{"memory_left":%s},"processes":{}}' % ("9" * 400),
+        "[" * 100_000,
+    ],
+    ids=lambda line: line[:40],
+)
+def test_json_of_another_shape_is_damage(tmp_path, line):
+    findings, notes = findings_and_notes(write_with_agent(tmp_path / "file", line))
+    assert ("heap", "main", None, 4) in findings
+    assert "Damaged lines in the recording were skipped: 1." in notes
+
+
+@pytest.mark.parametrize("column", ["anon", "file", "other", "malloc_free", "training"])
+def test_a_sample_without_a_reading_that_always_comes_with_the_others_is_damage(tmp_path, column):
+    notes = findings_and_notes(write_with_agent(tmp_path / "file", **{column: None}))[1]
+    assert "Damaged lines in the recording were skipped: 48." in notes
+
+
 def test_a_recording_that_went_through_windows_reads_the_same(tmp_path):
     text = VERSION_1.read_bytes().replace(b"\n", b"\r\n\r\n")
     (tmp_path / "saved").write_bytes(b"\xef\xbb\xbf" + text)
@@ -74,6 +129,9 @@ def test_a_recording_that_went_through_windows_reads_the_same(tmp_path):
         ("", "not a probe recording"),
         ('{"format": 1, "verdict": "stable"}', "not a probe recording"),
         (json.dumps(header("a", 0, "b") | {"format": 2}), "format 2.*upgrade"),
+        (json.dumps(header("a", 1e18, "b")), "not a probe recording"),
+        (json.dumps(header("a", 0, "b") | {"columns": [[]]}), "not a probe recording"),
+        pytest.param("[" * 100_000, "not a probe recording", id="nested"),
     ],
 )
 def test_other_files_are_refused(tmp_path, text, message):

@@ -2,7 +2,7 @@
 
 The first line is the header. Each later one describes a process, holds a sample, holds what
 `--explain` or memray saw inside a process, or ends the recording.
-Readers skip what they do not know.
+Readers skip what they do not know, and count a line as damaged if what they know has another shape.
 
 A pickled `Report` holds these classes, so their module, names and attributes are stored data too.
 """
@@ -13,7 +13,9 @@ import json
 import math
 import os
 import random
+import signal
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -24,6 +26,7 @@ _SIGNATURE = "safeclient probe recording"
 _MAX_LINE_LENGTH = 2**26
 MAX_SAMPLES = 1024
 _MAX_INSIGHTS = 1024
+_DAMAGE = ValueError, TypeError, KeyError, AttributeError, RecursionError
 
 Role = Literal["main", "launcher", "rank", "worker", "other"]
 AgentMode = Literal["off", "on", "explain"]
@@ -137,11 +140,14 @@ class Recording:
         snapshot.ending = self.ending or {"exited": False, "running": True}
         return snapshot
 
+    def named(self, row: list[float | None]) -> dict[str, float]:
+        return {k: v for k, v in zip(self._columns, row, strict=False) if v is not None}
+
     def _add_sample(self, event: Event) -> None:
         ids, values, has_pss = array("q"), array("d"), False
         for key, row in event["processes"].items():
             if int(key) in self.processes:
-                named = {k: v for k, v in zip(self._columns, row, strict=False) if v is not None}
+                named = self.named(row)
                 ids.append(int(key))
                 values.extend(named.get(column, math.nan) for column in COLUMNS)
                 has_pss = has_pss or "pss_anon" in named
@@ -196,6 +202,108 @@ class Recorder:
                 self.close()
 
 
+def _number(low: float, high: float, *kinds: type) -> Callable[[Any], bool]:
+    return lambda value: type(value) in (kinds or (int, float)) and low <= value <= high
+
+
+def _values(shape: Any) -> Callable[[Any], bool]:
+    return lambda value: all(_fits(each, shape) for each in value.values())
+
+
+def _is_row(row: Any) -> bool:
+    return all(value is None or -_LARGEST <= value <= _LARGEST for value in row)
+
+
+def _is_source_and_size(line: Any) -> bool:
+    return len(line) == 2 and _fits(line[0], str) and _NUMBER(line[1])
+
+
+def _fields(names: str, shape: Any) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), shape)
+
+
+# All that the analysis reads, as `_fits` takes it. A name that ends in "?" may be missing.
+_LARGEST = 2**64
+_NUMBER, _AMOUNT = _number(-_LARGEST, _LARGEST), _number(0, _LARGEST)
+_WHOLE, _SECONDS = _number(-(2**63), 2**63 - 1, int), _number(0, 2**36)
+_TEXT = (str, None)
+_COUNTS = _fields("sessions clients nodes", _AMOUNT)
+_HEADER = {"started": _SECONDS, "columns": [str], "agent?": _TEXT}
+_INSIGHT = {
+    **_fields("pid parent", _WHOLE),
+    **_fields("copied frozen? seconds? traced_seconds?", _NUMBER),
+    **_fields("counts counts_before", _COUNTS),
+    **_fields("boto_source graph_source?", _TEXT),
+    **_fields("inside? texts?", _values(_TEXT)),
+    "lines": [_is_source_and_size],
+    "cycles": [_fields("items size", _AMOUNT) | {"source": _TEXT}],
+    "containers": [
+        _fields("items size objects used pinned", _AMOUNT)
+        | {"name": _TEXT, "graphs": bool, "turns_over": bool}
+    ],
+    "holders?": [
+        _fields("items gained size seconds rises", _NUMBER)
+        | _fields("name item_type source inside", _TEXT)
+    ],
+}
+_ALLOCATION = _fields("source function library", _TEXT) | {"size": _AMOUNT}
+_EVENT = {
+    "process?": {
+        **_fields("id pid", _WHOLE),
+        **_fields("parent rank descriptor_limit?", (_WHOLE, None)),
+        **_fields("newest_descriptors? allocator?", _TEXT),
+        "command": str,
+        "forked?": bool,
+    },
+    "time?": _SECONDS,
+    "step?": (_number(0, 2**53, int), None),
+    "job?": _values(_NUMBER),
+    "processes?": _values(_is_row),
+    "insight?": _INSIGHT,
+    "attachment?": (
+        {"pid": _WHOLE, "error": str, "allocations?": ()},
+        {"pid": _WHOLE, "seconds": _SECONDS, "allocations": [_ALLOCATION], "texts?": _values(str)},
+    ),
+    "end?": {"status?": (_number(1 - signal.NSIG, 255, int), None), "oom_kills?": _AMOUNT},
+}
+
+_IN_EVERY_ROW = {"anon", "file", "shared", "swap"}
+_BANDS = {"malloc_used", "malloc_free", "python_used", "python_free", "other"}
+# The columns that are always read along with another.
+_COMPANIONS = {
+    **dict.fromkeys([*_BANDS, "full_collections"], _BANDS),
+    **dict.fromkeys(["place", "training"], frozenset({"place", "training"})),
+    "cuda_reserved": {"cuda"},
+}
+
+
+def _check_columns(row: dict[str, float]) -> None:
+    if _IN_EVERY_ROW.union(*(_COMPANIONS[name] for name in _COMPANIONS.keys() & row)) - row.keys():
+        raise ValueError("a reading is missing")
+
+
+def _fits(value: Any, shape: Any) -> bool:
+    """A shape is a type, None, a test, a tuple of choices, or a list or dict of shapes."""
+    if isinstance(shape, dict):
+        return type(value) is dict and all(
+            _fits(value[key], part) if (key := name.rstrip("?")) in value else key != name
+            for name, part in shape.items()
+        )
+    if isinstance(shape, list):
+        return type(value) is list and all(_fits(each, shape[0]) for each in value)
+    if isinstance(shape, tuple):
+        return any(_fits(value, choice) for choice in shape)
+    if shape is None or isinstance(shape, type):
+        return value is shape or type(value) is shape
+    return bool(shape(value))
+
+
+def _checked(event: Event, shape: Event) -> Event:
+    if not _fits(event, shape):
+        raise ValueError("no probe writes this")
+    return event
+
+
 def read_recording(path: str | os.PathLike[str]) -> Recording:
     """Read as much as is whole. Raises `ProbeError` if the file is not a recording."""
     try:
@@ -204,8 +312,11 @@ def read_recording(path: str | os.PathLike[str]) -> Recording:
             recording = _parse_header(next(lines, ""), path)
             for line in lines:
                 try:
-                    recording.add(json.loads(line))
-                except (ValueError, TypeError, KeyError, AttributeError):
+                    event = _checked(json.loads(line), _EVENT)
+                    for row in event.get("processes", {}).values():
+                        _check_columns(recording.named(row))
+                    recording.add(event)
+                except _DAMAGE:
                     recording.damaged_lines += 1
     except OSError as error:
         raise ProbeError(f"cannot read the recording {path}: {error.strerror}") from error
@@ -221,8 +332,8 @@ def _parse_header(line: str, path: str | os.PathLike[str]) -> Recording:
                     f"{path} is in recording format {first_line['format']}, and this safeclient"
                     f" reads up to {FORMAT}: upgrade it"
                 )
-            return Recording(first_line)
-    except (ValueError, TypeError, KeyError):
+            return Recording(_checked(first_line, _HEADER))
+    except _DAMAGE:
         pass
     raise ProbeError(
         f"{path} is not a probe recording, or was cut off in its first line;"

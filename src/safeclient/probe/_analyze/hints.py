@@ -81,7 +81,7 @@ def _patterns(insight: Event) -> Iterator[Observation]:
             f"Tensors are kept{holder} with their autograd graphs ({now['nodes']:,} nodes), and so"
             " with what the graphs saved. Keep loss.item() or tensor.detach() instead."
         )
-        yield "autograd-graphs", insight["graph_source"], None, message
+        yield "autograd-graphs", insight.get("graph_source"), None, message
 
 
 def _copied_lists(insight: Event, insights: list[Event]) -> Iterator[Observation]:

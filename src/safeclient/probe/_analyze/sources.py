@@ -102,7 +102,7 @@ def _describe_holder(holder: Event, insight: Event) -> Observation:
             f"It has grown by {format_size(size)} in {time}, to {format_size(holder['items'])}."
         )
     if source := holder["source"]:
-        text = insight["texts"].get(source)
+        text = insight.get("texts", {}).get(source)
         message += f" New ones come from {source}" + (f": `{text}`" if text else ".")
     return "holder", name or source, size, message
 
@@ -139,7 +139,7 @@ def _unexplained(
     middle = series.x[0] + series.length / 2
     seen = max(
         sum(h["size"] / max(h["seconds"], 1) for h in insight.get("holders", ())),
-        _kept(insight) / max(insight.get("traced_seconds") or insight["seconds"], 1),
+        _kept(insight) / max(insight.get("traced_seconds") or insight.get("seconds", 0), 1),
         (series.increase("python_used", middle) or 0) / max(series.x[-1] - middle, 1),
     )
     if seen < rate / 4:
