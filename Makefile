@@ -12,7 +12,7 @@ AZURITE = 3.35.0
 # COVERAGE=1 measures branch coverage, in child processes too, and takes longer.
 PYTEST = $(VENV)/bin/python $(if $(COVERAGE),-m coverage run) -m pytest -n 2 --dist loadfile
 BENCHMARKS ?= $(filter-out _%,$(basename $(notdir $(wildcard benchmarks/*.py))))
-SOAKS ?= cache_kills probe_workloads training two_nodes whole_job many_workers old_kernel slurm ray_train
+SOAKS ?= fuzz cache_kills probe_workloads training two_nodes whole_job many_workers old_kernel slurm ray_train
 
 # The tests start hundreds of processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE

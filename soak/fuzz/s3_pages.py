@@ -1,0 +1,37 @@
+"""Our quick reading of an S3 listing's page, against botocore's reading of the same bytes."""
+
+import botocore.handlers
+import botocore.parsers
+import botocore.session
+
+from safeclient._backends.s3.listed_objects import objects_in, parse_contents
+from soak.fuzz.listings import S3_PAGE
+
+_MODEL = botocore.session.Session().get_service_model("s3").operation_model("ListObjectsV2")
+_PARSER = botocore.parsers.create_parser("rest-xml")
+
+
+def seeds():
+    return S3_PAGE, S3_PAGE.replace(b"<EncodingType>url</EncodingType>", b"")
+
+
+def check(data):
+    response, ours = {"status_code": 200, "headers": {}, "body": data}, {}
+    parse_contents(response, ours)
+    if not ours:
+        return False
+    try:
+        expected = _read(data, {})
+    except Exception:
+        return False  # there is nothing to compare with
+    found = _read(response["body"], ours)
+    assert found == expected, (found, expected)
+    return True
+
+
+def _read(body, ours):
+    response = {"status_code": 200, "headers": {}, "body": body}
+    page = _PARSER.parse(response, _MODEL.output_shape) | ours
+    botocore.handlers.decode_list_object_v2(page, {"encoding_type_auto_set": True})
+    rest = {name: value for name, value in page.items() if name not in {"Contents", *ours}}
+    return list(objects_in("bucket", page)), rest
