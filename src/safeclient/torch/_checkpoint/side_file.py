@@ -8,7 +8,7 @@ It is one line of JSON, and then the CRC32 of that line in hexadecimal:
 import json
 from typing import NamedTuple
 
-from safeclient._errors import IntegrityError, TransferError
+from safeclient._errors import IntegrityError, TransferError, suppress
 from safeclient._request.checksums import Crc32
 
 VERSION = 1
@@ -32,13 +32,18 @@ class SideFile(NamedTuple):
         line, _, rest = data.partition(b"\n")
         if rest != b"%08x\n" % crc_of(line):
             raise damaged(url, "it does not match its own checksum")
-        fields = json.loads(line)
-        if (version := fields.pop("version")) != VERSION:
-            raise TransferError(
-                f"{url} has the format version {version!r}, and this safeclient reads {VERSION}: "
-                "upgrade it"
-            )
-        return cls(**fields)
+        with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            fields = json.loads(line)
+            if (version := fields.pop("version")) != VERSION:
+                raise TransferError(
+                    f"{url} has the format version {version!r}, and this safeclient reads "
+                    f"{VERSION}: upgrade it"
+                )
+            side = cls(**fields)
+            crcs = (crc for by_offset in side.items.values() for crc in by_offset.values())
+            if {*map(type, (side.ranks, side.metadata, *crcs))} == {int} and side.ranks > 0:
+                return side
+        raise damaged(url, "it is not a checkpoint's side file")
 
 
 def damaged(url: str, why: str) -> IntegrityError:
