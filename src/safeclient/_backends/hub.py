@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from safeclient._backends.base import Context, ObjectInfo, folder_info
 from safeclient._backends.keys import check_key
-from safeclient._backends.rest import pages
+from safeclient._backends.rest import MALFORMED, listed_size, pages
 from safeclient._backends.web import WebBackend, WebUrl
 from safeclient._errors import (
     CredentialsError,
@@ -169,7 +169,7 @@ class HubBackend(WebBackend):
             link = re.search(r'<([^>]*)>;\s*rel="?next', response.headers.get("link", ""))
             # Our own origin, so that no reply can send the token elsewhere.
             return found, link and url.follow(link[1])._replace(origin=self._endpoint.origin)
-        except (ValueError, LookupError, TypeError) as error:
+        except MALFORMED as error:
             raise_if_interrupt(error)
             raise InvalidResponse("it is no list of files") from None
 
@@ -204,5 +204,5 @@ def _listed(prefix: HubUrl, entry: dict[str, Any]) -> ObjectInfo:
     url = str(prefix._replace(path=entry["path"]))
     if entry["type"] == "directory":
         return folder_info(f"{url}/")
-    etag = (entry.get("lfs") or entry).get("oid", "")[:_ETAG_LENGTH]
-    return ObjectInfo(url, int(entry["size"]), etag, None)
+    etag = (entry.get("lfs") or entry).get("oid", "").strip()[:_ETAG_LENGTH]
+    return ObjectInfo(url, listed_size(entry["size"]), etag, None)

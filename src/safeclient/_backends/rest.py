@@ -39,6 +39,11 @@ T = TypeVar("T")
 
 WRITE_ID = "safeclient_write_id"
 _DELETES_AT_ONCE = 16
+# What comes of taking a reply for JSON or XML of a certain shape, if it is not.
+MALFORMED = (
+    *(ValueError, LookupError, TypeError, AttributeError),
+    *(SyntaxError, OverflowError, RecursionError),
+)
 
 
 class Request(NamedTuple):
@@ -194,11 +199,17 @@ def with_write_id(options: WriteOptions) -> WriteOptions:
 def _understood(understand: Callable[[Reply], T], reply: Reply) -> T:
     try:
         return understand(reply)
-    except (ValueError, LookupError, TypeError, AttributeError, SyntaxError) as error:
+    except MALFORMED as error:
         raise_if_interrupt(error)
         raise InvalidResponse(
             f"HTTP {reply.status} with a body or headers of another kind"
         ) from None
+
+
+def listed_size(value: Any) -> int:
+    if (size := int(value)) < 0:
+        raise ValueError
+    return size
 
 
 def pages(fetch: Callable[[Any], tuple[list[T], Any]], context: Context) -> Iterable[T]:

@@ -20,7 +20,7 @@ from safeclient._backends.azure import signing, upload
 from safeclient._backends.azure.account import Account
 from safeclient._backends.azure.url import BlobUrl, parse_url
 from safeclient._backends.base import Context, ObjectInfo, Upload, WriteOptions, folder_info
-from safeclient._backends.rest import WRITE_ID, Reply, Request, RestBackend, pages
+from safeclient._backends.rest import WRITE_ID, Reply, Request, RestBackend, listed_size, pages
 from safeclient._errors import (
     AccessDeniedError,
     CredentialsError,
@@ -104,7 +104,7 @@ class AzureBackend(RestBackend):
         # What follows a message's first line can echo the signature.
         fields = dict(re.findall(r"<(Code|Message)>([^<\n]*)", reply.body.decode(errors="replace")))
         code = reply.headers.get("x-ms-error-code") or fields.get("Code", "")
-        message, action = html.unescape(fields.get("Message", "")), _BY_CODE.get(code)
+        message, action = html.unescape(fields.get("Message", "")[:1000]), _BY_CODE.get(code)
         failure = StatusFailure(
             reply.status, reply.headers, code, message, action, _ADVICE.get(code, "")
         )
@@ -218,5 +218,5 @@ def _page(prefix: BlobUrl, reply: Reply) -> tuple[list[ObjectInfo], str | None]:
             told = entry.find("Properties").findtext
             modified = email.utils.parsedate_to_datetime(told("Last-Modified"))
             etag = told("Etag").strip('"')
-            found.append(ObjectInfo(url, int(told("Content-Length")), etag, modified))
+            found.append(ObjectInfo(url, listed_size(told("Content-Length")), etag, modified))
     return sorted(found, key=lambda info: info.url), page.findtext("NextMarker")

@@ -11,7 +11,16 @@ from safeclient._auth.tokens import Tokens
 from safeclient._backends.base import Context, ObjectInfo, Upload, WriteOptions, folder_info
 from safeclient._backends.gcs import upload
 from safeclient._backends.keys import check_key
-from safeclient._backends.rest import WRITE_ID, Reply, Request, RestBackend, pages, with_write_id
+from safeclient._backends.rest import (
+    MALFORMED,
+    WRITE_ID,
+    Reply,
+    Request,
+    RestBackend,
+    listed_size,
+    pages,
+    with_write_id,
+)
 from safeclient._errors import (
     AccessDeniedError,
     InvalidArgumentError,
@@ -84,7 +93,7 @@ class GcsBackend(RestBackend):
     def failure_in(self, reply: Reply) -> StatusFailure:
         code, message, action = "", "", None
         if reply.body.startswith(b"{"):
-            with suppress(ValueError, LookupError, TypeError):
+            with suppress(*MALFORMED):
                 error = json.loads(reply.body)["error"]
                 message = str(error["message"])
                 code = str(error["errors"][0]["reason"])
@@ -217,13 +226,20 @@ def _page(bucket: str, reply: Reply) -> tuple[list[ObjectInfo], str | None]:
         moment = re.sub(r"(?<=\.)\d+", lambda digits: f"{digits[0]:0<6.6}", item["updated"])
         modified = datetime.datetime.fromisoformat(moment.replace("Z", "+00:00"))
         url = f"gs://{bucket}/{item['name']}"
-        found.append(ObjectInfo(url, int(item.get("size", 0)), str(item["generation"]), modified))
-    return sorted(found, key=lambda info: info.url), page.get("nextPageToken")
+        found.append(
+            ObjectInfo(url, listed_size(item.get("size", 0)), str(item["generation"]), modified)
+        )
+    return sorted(found, key=lambda info: info.url), _token(page.get("nextPageToken") or "")
+
+
+def _token(value: Any) -> str:
+    """It is sent back in a URL, and JSON can hold text that UTF-8 cannot."""
+    return str(value).encode().decode()
 
 
 def _rewrite_progress(reply: Reply) -> tuple[str | None, int]:
     progress = json.loads(reply.body)
-    token = None if progress["done"] else str(progress["rewriteToken"])
+    token = None if progress["done"] else _token(progress["rewriteToken"])
     return token, int(progress.get("totalBytesRewritten", 0))
 
 
