@@ -1,12 +1,17 @@
 """The same two jobs for each S3 client: read a key of "bucket", and save one to a path."""
 
+import importlib
+import json
 import os
 import re
 import shutil
 import socket
 import ssl
+import sys
+import tempfile
 import time
 import urllib.parse
+from pathlib import Path
 
 import boto3
 import botocore.config
@@ -19,6 +24,9 @@ import safeclient
 from safeclient._auth.credentials import Credentials
 from safeclient._backends.s3.signing import Signer
 from testbed.environment import ACCESS_KEY, SECRET_KEY
+
+# It brings awscrt, which would change boto3 for the other contestants.
+MULTI_STORAGE = Path(__file__).parents[1] / ".tools/multi-storage-client"
 
 
 class Safeclient:
@@ -97,6 +105,25 @@ class Connector:
             shutil.copyfileobj(self.client.get_object("bucket", key), file, 8 * 2**20)
 
 
+class MultiStorage:
+    def __init__(self):
+        options = {"base_path": "bucket", "endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
+        profile = {"storage_provider": {"type": "s3", "options": options}}
+        self._config = tempfile.NamedTemporaryFile("w", suffix=".json")  # noqa: SIM115
+        json.dump({"profiles": {"loopback": profile}}, self._config)
+        self._config.flush()
+        os.environ["MSC_CONFIG"] = self._config.name
+        sys.path.append(str(MULTI_STORAGE))
+        self.msc = importlib.import_module("multistorageclient")
+        self.client = self.msc.resolve_storage_client("msc://loopback/")[0]
+
+    def get(self, key):
+        return self.client.read(key)
+
+    def save(self, key, path):
+        self.client.download_file(key, path)
+
+
 class BareSocket:
     """The floor: signs and receives, and checks, counts and retries nothing."""
 
@@ -129,5 +156,6 @@ READERS = {
     "s3fs": S3fs,
     "obstore": Obstore,
     "s3torchconnector": Connector,
+    "multi-storage-client": MultiStorage,
 }
 SAVERS = READERS | {"streaming": Streaming}

@@ -1,9 +1,6 @@
 """The same jobs for each S3 client: put a key of "bucket", and save and load a checkpoint."""
 
-import importlib
 import io
-import json
-import os
 import tempfile
 from pathlib import Path
 
@@ -116,17 +113,8 @@ class ThreadedConnector(Connector):
     threads = 8
 
 
-class MultiStorage(_Dcp):
+class MultiStorage(_peers.MultiStorage, _Dcp):
     threads = 1
-
-    def __init__(self):
-        options = {"base_path": "bucket", "endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
-        profile = {"storage_provider": {"type": "s3", "options": options}}
-        self._config = tempfile.NamedTemporaryFile("w", suffix=".json")  # noqa: SIM115
-        json.dump({"profiles": {"loopback": profile}}, self._config)
-        self._config.flush()
-        os.environ["MSC_CONFIG"] = self._config.name
-        self.msc = importlib.import_module("multistorageclient")
 
     def put(self, key, data):
         self.msc.write(f"msc://loopback/{key}", data)

@@ -1,13 +1,15 @@
 """The fetcher against its peers, with every byte checked.
 
-python -m benchmarks.fetcher [cpu] [rate] [shard] [batches] [memory]
+python -m benchmarks.fetcher [cpu] [against_obstore] [large] [rate] [shard] [batches] [memory]
 """
 
 import concurrent.futures
+import contextlib
 import functools
 import itertools
 import os
 import random
+import statistics
 import subprocess
 import tempfile
 import time
@@ -64,17 +66,24 @@ def cpu_microseconds(get, batches):
     return spent / batches / len(names) * 1e6
 
 
+@contextlib.contextmanager
+def minio_with(objects, folder, certificates=None):
+    with Minio(folder, certificates) as server:
+        bucket = server.new_bucket("bucket")
+        for name, data in objects.items():
+            bucket.put(name, data)
+        isolate(server.endpoint, certificates)
+        yield
+
+
 def cpu(folder):
     def microseconds(peer):
-        return cpu_microseconds(peer().get, 10 if peer in (_peers.Boto3, _peers.S3fs) else 40)
+        is_slow = peer in (_peers.Boto3, _peers.S3fs, _peers.MultiStorage)
+        return cpu_microseconds(peer().get, 10 if is_slow else 40)
 
     met = []
     for label, certificates in {"HTTP": None, "TLS": Certificates(folder / "tls")}.items():
-        with Minio(folder / label, certificates) as server:
-            bucket = server.new_bucket("bucket")
-            for name, data in SMALL.items():
-                bucket.put(name, data)
-            isolate(server.endpoint, certificates)
+        with minio_with(SMALL, folder / label, certificates):
             if certificates:  # for the peers that are not built on botocore
                 os.environ["SSL_CERT_FILE"] = certificates.ca
                 os.environ.pop("SSL_CERT_DIR", None)
@@ -84,6 +93,39 @@ def cpu(folder):
         for peer, least in {"boto3": 6, "obstore": 1, "s3torchconnector": 1}.items():
             met.append(report(f"{peer} / ours", cost[peer] / cost["safeclient"], at_least=least))
     return all(met)
+
+
+def against_obstore(folder):
+    """Ten runs over plain HTTP, where it is close. In a run the two take many short turns."""
+
+    def ratio():
+        gets = _peers.Obstore().get, _peers.Safeclient().get
+        turns = [[cpu_microseconds(get, 3) for get in gets] for _ in range(15)]
+        return statistics.median(theirs / ours for theirs, ours in turns)
+
+    with minio_with(SMALL, folder):
+        ratios = sorted(in_fresh_process(ratio) for _ in range(10))
+    detail = "obstore / ours: " + " ".join(f"{each:.2f}" for each in ratios)
+    return report("runs of ten below obstore", sum(r > 1 for r in ratios), detail, at_least=9)
+
+
+def large(folder):
+    data = random.Random(0).randbytes(MIB) * 256
+
+    def milliseconds(peer):
+        client = peer()
+        client.get("first")
+        started = time.process_time()
+        body = client.get("large")
+        spent = time.process_time() - started
+        assert bytes(body) == data
+        return spent * 1000
+
+    with minio_with({"first": b"x", "large": data}, folder):
+        cost = race(milliseconds, _peers.READERS)
+    show("Client CPU for a 256 MiB GET, ms", cost, panel="large")
+    ours = cost.pop("safeclient")
+    return report("best peer / ours", min(cost.values()) / ours, at_least=1)
 
 
 def fetch_together(client, in_flight):
@@ -173,4 +215,4 @@ def memory(folder):
 
 
 if __name__ == "__main__":
-    run_parts(cpu, rate, batches, memory, shard)
+    run_parts(cpu, against_obstore, large, rate, batches, memory, shard)

@@ -1,18 +1,25 @@
-"""Listing a wide prefix for a dataset, from a server that takes 100 ms for each page."""
+"""Listing: its CPU on MinIO, and a wide prefix from a server that takes 100 ms for each page.
+
+python -m benchmarks.listing [cpu] [wide]
+"""
 
 import bisect
 import contextlib
+import functools
 import hashlib
 import multiprocessing
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import boto3
 
 import safeclient
+from benchmarks import _peers
 from benchmarks._harness import medians_in_turns, report, run_parts, show
 from safeclient.torch import S3Dataset
 from testbed.environment import isolate
 from testbed.scripted import Reply, ScriptedS3
+from testbed.servers import Minio
 
 COUNT, PAGE_SECONDS = 100_000, 0.1
 NAMES = {
@@ -80,5 +87,49 @@ def wide(folder):
     return all(met)
 
 
+def cpu(folder):
+    keys = [f"data/{NAMES['numbered'](n)}" for n in range(10_000)]
+    listers = {
+        "safeclient": lambda peer: [
+            each.url.removeprefix("s3://bucket/") for each in peer.fetcher.list("s3://bucket/data/")
+        ],
+        "boto3": lambda peer: [
+            each["Key"]
+            for page in peer.client.get_paginator("list_objects_v2").paginate(
+                Bucket="bucket", Prefix="data/"
+            )
+            for each in page["Contents"]
+        ],
+        "obstore": lambda peer: [
+            each["path"] for page in peer.store.list("data/", chunk_size=1000) for each in page
+        ],
+        "s3torchconnector": lambda peer: [
+            each.key
+            for page in peer.client.list_objects("bucket", "data/")
+            for each in page.object_info
+        ],
+        "multi-storage-client": lambda peer: [each.key for each in peer.client.list("data/")],
+    }
+
+    def microseconds(name):
+        peer = _peers.READERS[name]()
+        peer.get(keys[0])
+        started = time.process_time()
+        listed = listers[name](peer)
+        spent = time.process_time() - started
+        assert listed == keys
+        return spent / len(keys) * 1e6
+
+    with Minio(folder) as server:
+        server.new_bucket("bucket")
+        isolate(server.endpoint)
+        put = safeclient.S3Fetcher().put
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda key: put(f"s3://bucket/{key}", b"x"), keys))
+        cost = medians_in_turns({k: functools.partial(microseconds, k) for k in listers}, 3)
+    show("Client CPU for a listed key, µs", cost, panel="listing")
+    return report("boto3 / ours", cost["boto3"] / cost["safeclient"], at_least=6)
+
+
 if __name__ == "__main__":
-    run_parts(wide)
+    run_parts(cpu, wide)

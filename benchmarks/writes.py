@@ -19,15 +19,13 @@ from unittest import mock
 import torch
 
 import safeclient
-from benchmarks import _writers
+from benchmarks import _peers, _writers
 from benchmarks._harness import extra_mebibytes, in_fresh_process, report, show
 from testbed.environment import isolate
 from testbed.servers import Minio
 from testbed.slow_link import slow_link
 
 MIB = 2**20
-# It brings awscrt, which would change boto3 for the other contestants.
-MULTI_STORAGE = Path(__file__).parents[1] / ".tools/multi-storage-client"
 
 warnings.simplefilter("ignore")
 
@@ -36,7 +34,7 @@ def race(measure, peers, rounds=5):
     """Medians of each of the figures that `measure(peer)` gives, taken in turns."""
     spawn, results = multiprocessing.get_context("spawn"), {name: [] for name in peers}
     with concurrent.futures.ProcessPoolExecutor(1, spawn) as apart:
-        with mock.patch.object(sys, "path", [*sys.path, str(MULTI_STORAGE)]):
+        with mock.patch.object(sys, "path", [*sys.path, str(_peers.MULTI_STORAGE)]):
             apart.submit(int).result()
         for _ in range(rounds):
             for name, peer in peers.items():

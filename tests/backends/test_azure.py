@@ -219,3 +219,12 @@ def test_a_key_cannot_climb_out_of_its_folder(key):
     with pytest.raises(safeclient.InvalidArgumentError, match="parent folder"):
         parse(f"az://container/{key}")
     assert parse("az://container/a..b/..c").key == "a..b/..c"
+
+
+def test_a_url_of_another_cloud_is_not_sent_to_the_public_one(monkeypatch):
+    for name in "AZURE_STORAGE_CONNECTION_STRING", "AZURE_STORAGE_SERVICE_ENDPOINT":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_NAME", "acct")
+    backend_for = requests_of(safeclient.Fetcher()).backend_for  # which sends nothing
+    assert "chinacloudapi" in backend_for("abfs://c@acct.dfs.core.chinacloudapi.cn/key").name
+    assert "windows.net" in backend_for("az://c/key").name

@@ -160,3 +160,28 @@ def test_thrashing_is_reported_once(tmp_path, caplog):
     assert "thrashes" not in caplog.text
     fill(cache, 400, 100, prefix="more")
     assert caplog.text.count("thrashes") == 1
+
+
+@pytest.fixture
+def in_its_third_epoch(tmp_path):
+    epochs(cache := Cache(tmp_path, OBJECTS * SIZE // 4), "data", 2)
+    return cache
+
+
+def test_shuffled_epochs_write_few_of_their_misses(in_its_third_epoch):
+    cache, written = in_its_third_epoch, 0
+    before = cache.stats()
+    for name in (f"data-{number}" for number in random.Random(3).sample(range(OBJECTS), OBJECTS)):
+        written += get(cache, name, SIZE) and cache._store.has(name)
+    misses = cache.stats().misses - before.misses
+    assert 0 < written < misses / 4
+    assert misses + cache.stats().hits - before.hits == OBJECTS
+    audit(cache)
+
+
+def test_an_object_that_was_not_written_is_stored_for_its_second_reader(in_its_third_epoch):
+    downloads = [
+        sum(get(in_its_third_epoch, f"new-{n}", SIZE) for _ in range(8)) for n in range(99)
+    ]
+    assert max(downloads) == 2
+    assert set(downloads[-50:]) == {1}

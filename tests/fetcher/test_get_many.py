@@ -131,3 +131,23 @@ def test_a_cached_object_that_must_wait_for_room_is_one_hit(scripted, monkeypatc
     fetcher = safeclient.S3Fetcher(cache=safeclient.Cache(tmp_path, "10mb"))
     assert list(fetcher.get_many(urls)) == list(fetcher.get_many(urls))
     assert fetcher.cache.stats().hits == 16
+
+
+def test_small_hits_need_no_thread_and_misses_among_them_still_come_at_once(
+    scripted, urls, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("safeclient._os.window._SLOW_PEEK", DEADLINE)
+    fetcher = safeclient.S3Fetcher(cache=safeclient.Cache(tmp_path, "10mb"))
+    for url in urls[:16:2]:
+        fetcher.get(url)
+    together = threading.Barrier(8)
+    scripted.then(*[lambda request, reply: together.wait(DEADLINE)] * 8)
+    assert list(fetcher.get_many(urls[:16])) == bodies(16)
+    assert not together.broken
+
+    def threads_after_hits():
+        assert list(fetcher.get_many(urls[:16])) == bodies(16)
+        return threading.active_count()
+
+    assert in_child(threads_after_hits) == 1
+    assert fetcher.cache.stats().hits == 8 + 16

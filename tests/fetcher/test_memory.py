@@ -168,3 +168,15 @@ def test_a_kept_error_holds_no_buffer(scripted, large):
         return len([*kept, raised])
 
     assert measured(keep_errors) == 3
+
+
+def test_a_large_object_is_held_once(scripted, large):
+    def peak():
+        (fetcher := safeclient.S3Fetcher()).get(large[0])
+        tracemalloc.reset_peak()
+        before = tracemalloc.get_traced_memory()[0]
+        assert len(fetcher.get(huge)) == 16 * SIZE
+        return tracemalloc.get_traced_memory()[1] - before
+
+    huge = scripted.put("huge", bytes(16 * SIZE))
+    assert measured(peak) < 28 * SIZE

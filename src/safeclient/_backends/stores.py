@@ -169,7 +169,9 @@ class Stores:
 
     def _azure(self, name: str, cloud: str) -> Backend:
         default = Account(self.endpoints.azure_account, self.endpoints.azure)
-        account = default if name in {"", default.name} else named(name, cloud)
+        # A default that is only a name yields to the cloud in the URL.
+        is_default = not name or (name == default.name and default != named(name))
+        account = default if is_default else named(name, cloud)
         if not account.endpoint:
             raise InvalidArgumentError(
                 "no Azure account is named: set AZURE_STORAGE_ACCOUNT_NAME, or a whole "

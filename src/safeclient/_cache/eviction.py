@@ -78,6 +78,15 @@ class Evictor:
                     break
         return RESIDENT if fits() else PROBATION
 
+    def turn_away(self, digest: bytes, size: int) -> bool:
+        """Leave only its ghost, if it would go on probation. Otherwise its miss is yet to count."""
+        history = self._txn.copy_history()
+        if self.admit(digest, size, was_prefetched=False) == RESIDENT:
+            self._txn.restore_history(history)
+            return False
+        self._txn.count_bypass(digest)
+        return True
+
     def shrink(self) -> None:
         """Evict down to the limit, or as far as pins allow."""
         if self._header.used > self._header.limit > 0:

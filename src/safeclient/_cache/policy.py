@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from safeclient._cache.entry import RESIDENT, Entry
+from safeclient._cache.entry import PROBATION, RESIDENT, Entry
 
 _WINDOW = 0.04
 _PREFETCH_SHARE = 0.25
@@ -31,6 +31,11 @@ _SURVIVED = 0.75  # of a run without hits; its own newcomers are idle for half o
 _RUNS_AN_EPOCH = 6  # keeps the threshold above such a run, through an epoch's decay
 _LEAST_HISTORY = 64
 _LEAST_HITS = 1 / 16  # of the entries
+_USEFUL_WINDOW = 0.06  # hits for each object stored
+_ONE_STORED_IN = 16
+_BYPASS_HISTORY = 256
+_LARGEST_BYPASS = 2**20  # a second download of a larger object costs more than its write
+_ADMITTED_WHILE_FILLING = 4  # in a row
 
 
 class PrefetchOptions(NamedTuple):
@@ -121,6 +126,46 @@ class HitHistory:
         # Residents from before the last hit all go. Their successors get ever longer to earn one,
         # so that few are thrown out just as the next epoch starts to need them.
         return (tick - self.last_hit) / 2
+
+
+class WindowBypass:
+    """Whether one process should leave unwritten what would only pass through the window.
+
+    The window serves objects that are read again soon, as by a second rank. Shuffled epochs have
+    none. A few objects always go in, so that such reads show once they begin. Threads share it
+    without a lock, since it holds only hints.
+    """
+
+    def __init__(self) -> None:
+        self.size = 0  # of the last object that went on probation
+        self.admitted = 0  # in a row, of those that were offered for a bypass
+        self._seen: tuple[int, int] | None = None
+        self._stored = self._hits = 0.0  # on the node, lately
+        self._turn = 0
+
+    def note_stored(self, entry: Entry, correlated_hits: int) -> None:
+        """With the node's running total of the hits that a window alone would have served."""
+        if self._seen:
+            stored = max(entry.tick - self._seen[0], 0) / (_ONE_STORED_IN if self._is_on() else 1)
+            kept = math.exp(-stored / _BYPASS_HISTORY)
+            self._stored = kept * self._stored + stored
+            self._hits = kept * self._hits + max(correlated_hits - self._seen[1], 0)
+        self._seen = entry.tick, correlated_hits
+        if entry.state == PROBATION:
+            self.size, self.admitted = max(entry.size, 1), 0
+
+    def takes_next(self) -> bool:
+        self._turn += 1
+        return self._is_on() and bool(self._turn % _ONE_STORED_IN)
+
+    def _is_on(self) -> bool:
+        is_unused = self._stored >= _LEAST_HISTORY and self._hits < _USEFUL_WINDOW * self._stored
+        is_small = 0 < self.size <= _LARGEST_BYPASS
+        return is_unused and is_small and self.admitted < _ADMITTED_WHILE_FILLING
+
+
+def was_just_read(ghost: Ghost | None, entries: int) -> bool:
+    return ghost is not None and ghost.idle <= max(entries * _WINDOW, _BYPASS_HISTORY)
 
 
 def is_uncorrelated(state: int, idle: int, entries: int) -> bool:

@@ -6,11 +6,12 @@ import math
 import time
 
 from safeclient._cache import policy
+from safeclient._cache.access import write
 from safeclient._cache.access.lookup import Admit, Lookup
 from safeclient._cache.access.pin import Pin
 from safeclient._cache.access.prefetch import Prefetcher
 from safeclient._cache.access.read import Slices, read_slices
-from safeclient._cache.entry import PREFETCHED, PROBATION, RESIDENT, digest_of
+from safeclient._cache.entry import PREFETCHED, PROBATION, RESIDENT, Entry, digest_of
 from safeclient._cache.eviction import Evictor
 from safeclient._cache.layout import Layout, charge
 from safeclient._cache.ledger.file import BRIEF_WAIT, Ledger, LockUnavailableError
@@ -21,6 +22,7 @@ from safeclient._errors import CacheError, NoSpaceError, raise_if_interrupt, sup
 from safeclient._os.fork import ProcessLocal, current_process
 
 _WHOLE = [(None, None)]
+_QUICK_TO_READ = 2**20
 
 
 class Store:
@@ -38,6 +40,7 @@ class Store:
         self._max_age = math.inf if revalidate_after is None else revalidate_after
         self._ledger = ProcessLocal(lambda: Ledger(layout, limit, lru))
         self._prefetcher = Prefetcher()
+        self._bypass = policy.WindowBypass()
         self._warned_in: object = None
 
     @property
@@ -50,18 +53,21 @@ class Store:
         other._max_age = seconds  # noqa: SLF001
         return other
 
-    def peek(self, name: str) -> bytes | None:
-        """The cached bytes; or None, counting nothing, if absent or due for revalidation."""
-        found = self.peek_slices(name, _WHOLE)
+    def peek(self, name: str, if_quick: bool = False) -> bytes | None:
+        """The cached bytes; or None, counting nothing, if absent or due for revalidation.
+
+        With `if_quick`, also None if the object is large, or if reading it would take a lock.
+        """
+        found = self.peek_slices(name, _WHOLE, if_quick)
         return found[0] if found else None
 
-    def peek_slices(self, name: str, slices: Slices) -> list[bytes] | None:
+    def peek_slices(self, name: str, slices: Slices, if_quick: bool = False) -> list[bytes] | None:
         """Like `peek`, for slices of one version."""
         ledger = self._ledger.get()
         try:
             file = ledger.file or ledger.open(BRIEF_WAIT)
             entry, tick, entries = file.lockless_lookup(digest_of(name))
-            if entry is None:
+            if entry is None or (if_quick and (entry.flags or entry.size > _QUICK_TO_READ)):
                 return None
             if self._max_age != math.inf and not 0 <= time.time() - entry.validated < self._max_age:
                 return None
@@ -77,10 +83,16 @@ class Store:
         return found
 
     def get(self, name: str, origin: Origin, timeout: float, has_peeked: bool = False) -> bytes:
-        """The object's bytes, downloaded once for all who ask. Uncached if it cannot be kept."""
+        """The object's bytes, downloaded once for all who ask. Uncached if it cannot be kept.
+
+        A full cache leaves out most objects that it would only evict unread: see `WindowBypass`.
+        """
         lookup = self._lookup(name, timeout)
         lookup.has_peeked = has_peeked
-        data, is_counted = lookup.run(lambda: self._read_through(lookup, origin))
+        if self._bypasses(lookup):
+            data, is_counted = None, True
+        else:
+            data, is_counted = lookup.run(lambda: self._read_through(lookup, origin))
         if data is None:
             fetched = origin.read(None, lambda size: None)
             assert fetched
@@ -89,6 +101,20 @@ class Store:
             with suppress(OSError):
                 lookup.transact(lambda txn: txn.count_miss(uncached=True))
         return data
+
+    def _bypasses(self, lookup: Lookup) -> bool:
+        if (bypass := self._bypass).takes_next():
+            with suppress(OSError):
+                passed = lookup.transact(lambda txn: write.bypass(txn, lookup.digest, bypass.size))
+                bypass.admitted = 0 if passed else bypass.admitted + 1
+                return passed
+        return False
+
+    def _note_stored(self, entry: Entry) -> None:
+        with suppress(OSError):
+            if file := self.ledger.file:
+                hits, uncorrelated, _ = file.hit_counters.totals()
+                self._bypass.note_stored(entry, hits - uncorrelated)
 
     def _read_through(self, lookup: Lookup, origin: Origin) -> tuple[bytes | None, bool]:
         """The bytes if it got them, and whether they are in the cache. The origin's errors pass."""
@@ -106,7 +132,7 @@ class Store:
             fetched = origin.read(lookup.known_version(), claim.progress)
             try:
                 if fetched:
-                    lookup.store(claim, *fetched)
+                    self._note_stored(lookup.store(claim, *fetched))
                     return fetched[0], True
                 lookup.confirm(claim)
             except (SpaceShortfall, OSError) as error:

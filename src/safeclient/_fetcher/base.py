@@ -6,7 +6,7 @@ import functools
 import io
 import operator
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -30,6 +30,7 @@ from safeclient._fetcher.prefetch import Prefetches
 from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.writes import Writes
 from safeclient._os.job_counters import waiting
+from safeclient._os.read_ahead import ReadAhead
 from safeclient._os.thread_pool import MOST_THREADS, Task
 from safeclient._os.wait import shielded
 from safeclient._os.window import Window, fetch_in_order
@@ -72,9 +73,9 @@ def reader_of(fetcher: "BaseFetcher", url: str, cache_blocks: bool) -> ObjectRea
     return ObjectReader(CachedBlocks(new_context, needed_store(fetcher, "cache_blocks")))
 
 
-def read_function_of(fetcher: "BaseFetcher") -> Callable[[str], bytes]:
-    """What `get_many` does with each URL."""
-    return fetcher._read  # noqa: SLF001
+def read_ahead_of(fetcher: "BaseFetcher", concurrency: int, budget: int) -> ReadAhead[str]:
+    """It does with each URL what `get_many` does."""
+    return ReadAhead(fetcher._read, concurrency, budget, fetcher._peek)  # noqa: SLF001
 
 
 def has_stock_method(fetcher: object, name: str) -> bool:
@@ -155,7 +156,7 @@ class BaseFetcher:
         if not isinstance(concurrency, int) or not 1 <= concurrency <= MOST_THREADS:
             raise InvalidArgumentError(f"concurrency must be 1 to {MOST_THREADS}: {concurrency!r}")
         as_values = check_flag("return_exceptions", return_exceptions)
-        window = Window(self._read, concurrency, GET_MANY_BUDGET)
+        window = Window(self._read, concurrency, GET_MANY_BUDGET, peek=self._peek)
         return _outcomes(fetch_in_order(window, urls, concurrency), as_values)
 
     @releasing_frames
@@ -318,6 +319,17 @@ class BaseFetcher:
     def stats(self) -> FetcherStats:
         """What this fetcher has done in this process. A worker counts from zero."""
         return self._request_factory.metrics.get().stats()
+
+    def _peek(self, url: str) -> bytes | None:
+        """A small object in the cache: handing that to a thread costs more than the read."""
+        if self._cache_store is None or self._prefetches.are_used:
+            return None
+        try:
+            name = self._request_factory.cache_name(url)
+        except SafeClientError as error:  # the read raises it, in its turn
+            raise_if_interrupt(error)
+            return None
+        return self._cache_store.peek(name, if_quick=True)
 
     @waiting
     def _read(self, url: str) -> bytes:

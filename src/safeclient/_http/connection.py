@@ -27,6 +27,7 @@ from safeclient._request.failures import InvalidResponse
 WHOLE = 2  # parts of a message
 LONGEST_HEAD = 128 * 1024
 _RECEIVE_SIZE = 256 * 1024
+_LARGEST_IN_PLACE = 2**20  # so that the checksum finds it in the CPU's cache
 _TLS_RECORD = 17 * 1024
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 _AT_ONCE = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
@@ -189,6 +190,20 @@ class Connection:
         finally:
             _spare_buffers.append(buffer)
         return True
+
+    def receive_body(self, room: memoryview, left: int) -> int:
+        """Some of an unencrypted body's last `left` bytes, past the parser. Gives their number."""
+        try:
+            most = min(len(room), left, _LARGEST_IN_PLACE)
+            count = self._socket.recv_into(room, most, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return 0
+        if not count:
+            raise ConnectionResetError("the server closed the connection")
+        if count == left:
+            self._parser = httptools.HttpResponseParser(self.message)  # the old one awaits them
+            self.message.parts_ended.append(None)
+        return count
 
     def _end_at_close(self) -> bool:
         """That is how a reply without a length ends."""

@@ -4,9 +4,10 @@ The calling thread watches all copies of its request, so hedging needs no other 
 copy to bring its headers wins, and the others are closed before any body is passed on.
 """
 
+import functools
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from safeclient._errors import SafeClientError, raise_if_interrupt
 from safeclient._http.connection import WHOLE, Address, Connection, wait_for_any
@@ -14,13 +15,13 @@ from safeclient._http.pool import pool
 from safeclient._os.wait import SLICE, Deadline, check_cancelled
 from safeclient._request.context import RequestContext, Server
 from safeclient._request.failures import from_network_error, stalled
-from safeclient._request.response import Headers
+from safeclient._request.response import Headers, ReceivesInPlace
 
 _MOST_COPIES = 4
 _CONNECT_SECONDS_FOR_A_COPY = 1.0  # the earlier copies go unwatched meanwhile
 
 
-class HttpResponse:
+class HttpResponse(ReceivesInPlace):
     __slots__ = ("_connection", "_deadline", "headers", "status")
 
     def __init__(self, deadline: Deadline, connection: Connection) -> None:
@@ -34,15 +35,31 @@ class HttpResponse:
         while not message.body:
             if len(message.parts_ended) == WHOLE:
                 return b""
-            check_cancelled()
-            if (left := min(stall.left(), self._deadline.left())) <= 0:
-                raise stalled()
-            try:
-                if not connection.receive():
-                    connection.wait(min(left, SLICE))
-            except OSError as error:
-                raise from_network_error(error) from None
+            self._receive(stall, connection.receive)
         return message.body.popleft()
+
+    def read_into(self, stall: Deadline, room: memoryview, left: int) -> bytes | memoryview:
+        connection, headers = self._connection, self.headers
+        is_plain = "content-length" in headers and "transfer-encoding" not in headers
+        has_ended = len(connection.message.parts_ended) == WHOLE
+        if connection.message.body or has_ended or connection.address.secure or not is_plain:
+            return self.read(stall)
+        receive = functools.partial(connection.receive_body, room, left)
+        while not (count := self._receive(stall, receive)):
+            pass
+        return room[:count]
+
+    def _receive(self, stall: Deadline, receive: Callable[[], int]) -> int:
+        """Once, and wait a while if nothing has come."""
+        check_cancelled()
+        if (left := min(stall.left(), self._deadline.left())) <= 0:
+            raise stalled()
+        try:
+            if not (count := receive()):
+                self._connection.wait(min(left, SLICE))
+        except OSError as error:
+            raise from_network_error(error) from None
+        return count
 
     def close(self) -> None:
         if self.status < 200 or self.headers.get("connection", "").lower() == "close":

@@ -1,11 +1,16 @@
 """Large buffers that bypass malloc: each goes back to the system the moment it is dropped."""
 
+import ctypes
 import mmap
 
 from safeclient._errors import suppress
 
 _HUGE_PAGE = 2 * 2**20
-_MADV_HUGEPAGE = 14  # a Python built against old headers lacks the name
+# A Python built against old headers lacks these names.
+_MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def new_buffer(size: int, will_be_filled: bool = True) -> memoryview:
@@ -16,3 +21,11 @@ def new_buffer(size: int, will_be_filled: bool = True) -> memoryview:
         with suppress(OSError):
             mapping.madvise(_MADV_HUGEPAGE, 0, size)
     return memoryview(mapping)[:size]
+
+
+def populate(view: memoryview) -> None:
+    """Get its pages in one call and without the GIL, not by a fault each. From Linux 5.14 on."""
+    if len(view) >= _HUGE_PAGE:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(view))
+        before = address % mmap.PAGESIZE
+        _madvise(address - before, before + len(view), _MADV_POPULATE_WRITE)

@@ -21,6 +21,7 @@ from safeclient._os.window import NoRoom, Window, reserve
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
+_Fetch = Callable[[K], bytes | None]
 
 MOST_AHEAD = 1024
 _PASSES_BEFORE_GIVING_UP = 128  # reads of later keys, after which earlier ones count as skipped
@@ -33,8 +34,8 @@ class Outcome(NamedTuple):
 
 
 class _Jobs(Generic[K]):
-    def __init__(self, fetch: Callable[[K], bytes | None]) -> None:
-        self._fetch, self.lacked_room = fetch, False
+    def __init__(self, fetch: _Fetch[K], peek: _Fetch[K]) -> None:
+        self._fetch, self._peek, self.lacked_room = fetch, peek, False
         self.usual_size: float | None = None
 
     def run(self, key: K) -> Outcome:
@@ -49,6 +50,13 @@ class _Jobs(Generic[K]):
             release_frames(error)
             error.__traceback__ = error.__context__ = None
             return Outcome(key, error)
+        return self._outcome(key, data)
+
+    def peek(self, key: K) -> Outcome | None:
+        data = self._peek(key)
+        return None if data is None else self._outcome(key, data)
+
+    def _outcome(self, key: K, data: bytes | None) -> Outcome:
         size, usual = len(data or b""), self.usual_size
         self.usual_size = size if usual is None else usual + (size - usual) / 8
         return Outcome(key, data)
@@ -57,14 +65,17 @@ class _Jobs(Generic[K]):
 class ReadAhead(Generic[K]):
     """For one process. `fetch` gives None if it keeps the object elsewhere, or raises `NoRoom`."""
 
-    def __init__(self, fetch: Callable[[K], bytes | None], concurrency: int, budget: int) -> None:
-        self.budget, self._fetch, self._concurrency = budget, fetch, concurrency
+    def __init__(
+        self, fetch: _Fetch[K], concurrency: int, budget: int, peek: _Fetch[K] = lambda key: None
+    ) -> None:
+        """`peek` is a `Window`'s."""
+        self.budget, self._fetch, self._concurrency, self._peek = budget, fetch, concurrency, peek
         self._lock, self._is_busy = threading.RLock(), False
         self._begin()
 
     def _begin(self) -> None:
-        self._jobs = _Jobs(self._fetch)
-        self._window = Window(self._jobs.run, self._concurrency, self.budget)
+        self._jobs = _Jobs(self._fetch, self._peek)
+        self._window = Window(self._jobs.run, self._concurrency, self.budget, peek=self._jobs.peek)
         self._backlog = collections.OrderedDict[K, None]()
         self._passes = 0
 

@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 MOST_THREADS = 256
 _IDLE_SECONDS = 20.0
+_NOTHING_TO_CANCEL = wait.CancelScope(None)
 
 _Mailbox = queue.SimpleQueue[Callable[[], object]]
 
@@ -98,6 +99,13 @@ class Task(Generic[T]):
         self._unfinished = threading.Lock()
         self._unfinished.acquire()
 
+    @classmethod
+    def finished(cls, value: T) -> "Task[T]":
+        self = cls.__new__(cls)
+        self.done, self.scope = True, _NOTHING_TO_CANCEL
+        self._job, self._result, self._error = [], [value], []
+        return self
+
     def start(self, urgent: bool = False) -> "Task[T]":
         """If no thread can be had, the job is done by the time that this returns."""
         if not start(self.run, urgent):
@@ -136,8 +144,9 @@ class Task(Generic[T]):
 
     def join(self) -> "Task[T]":
         """Run it here if it has not begun, and wait. The job has to have a deadline of its own."""
-        self.run()
-        while not self.wait():
+        if self._job:
+            self.run()
+        while not (self.done or self.wait()):
             wait.check_cancelled()
         return self
 

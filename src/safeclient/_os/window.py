@@ -14,6 +14,7 @@ import contextlib
 import functools
 import math
 import threading
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -26,6 +27,8 @@ from safeclient._os.wait import Cancelled, CancelScope, current, polls
 K = TypeVar("K")
 T = TypeVar("T")
 _Kinds = type[Exception] | tuple[type[Exception], ...]
+
+_SLOW_PEEK = 0.001
 
 
 class NoRoom(Exception):
@@ -82,12 +85,17 @@ class Window(Generic[K, T]):
         concurrency: int,
         budget: float = math.inf,
         stop_at: _Kinds = (),
+        peek: Callable[[K], T | None] | None = None,
     ) -> None:
-        """An error of a kind in `stop_at` cancels all the other jobs."""
+        """An error of a kind in `stop_at` cancels all the other jobs.
+
+        `peek` runs in the consumer's thread, and gives the result if it is at hand, or None.
+        """
         self.concurrency = concurrency
         self.lacks_threads = False  # whether the latest job was refused one
         self.keys: collections.deque[K] = collections.deque()
         self._fetch, self._limit, self._stop_at = fetch, budget, stop_at
+        self._peek, self._peeks_to_skip = peek, 0
         self._begin()
 
     def _begin(self) -> None:
@@ -113,7 +121,7 @@ class Window(Generic[K, T]):
         self._restart_after_fork()
         number, self._next_number = self._next_number, self._next_number + 1
         self._budget.reserved[number] = 0
-        self._tasks.append(self._submit(key, number))
+        self._tasks.append(self._at_hand(key, number) or self._submit(key, number))
         self._numbers.append(number)
         self.keys.append(key)
 
@@ -126,7 +134,7 @@ class Window(Generic[K, T]):
         self._restart_after_fork()
         if self._budget.has_refused:
             self.resume_postponed()
-        if len(self) > self.concurrency and self._lanes:
+        if self._lanes and len(self.keys) > self.concurrency:
             self._tasks[0].wait(1.0)  # running it here would be one too many at once
         while isinstance(self._tasks[0].join().error, NoRoom):
             self._tasks[0] = self._submit(self.keys[0], self._numbers[0])
@@ -176,6 +184,21 @@ class Window(Generic[K, T]):
         self._budget.release(number)
         self._budget.oldest = self._numbers[0] if self._numbers else self._next_number
         return task
+
+    def _at_hand(self, key: K, number: int) -> Task[T] | None:
+        if self._peeks_to_skip:
+            self._peeks_to_skip -= 1
+        elif self._peek:
+            began, share = time.monotonic(), functools.partial(self._budget.reserve, number)
+            try:
+                found = _run(self._peek, key, share, (), self.scope)
+            except NoRoom:
+                return None
+            if time.monotonic() - began > _SLOW_PEEK:  # a slow disk is better read in parallel
+                self._peeks_to_skip = self.concurrency
+            if found is not None:
+                return Task.finished(found)
+        return None
 
     def _submit(self, key: K, number: int) -> Task[T]:
         budget, lanes = self._budget, self._lanes

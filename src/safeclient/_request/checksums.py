@@ -51,6 +51,13 @@ class Checksum(NamedTuple):
     value: str = ""  # base64
 
 
+def is_crc32_of(checksum: Checksum, data: bytes) -> bool:
+    """The usual case, at a fraction of a `Digest`'s cost."""
+    return checksum.algorithm == "crc32" and checksum.value.encode() == binascii.b2a_base64(
+        zlib_ng.crc32(data).to_bytes(4, "big"), newline=False
+    )
+
+
 def first_usable(values: Mapping[str, str | None]) -> Checksum | None:
     """Of the base64 values that a reply gives for each algorithm, the fastest to check."""
     for algorithm in ALGORITHMS:

@@ -1,5 +1,6 @@
 """The answer to a request, as any sender presents it."""
 
+import abc
 from collections.abc import Mapping
 from typing import Protocol
 
@@ -17,6 +18,17 @@ class Body(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+class ReceivesInPlace(abc.ABC):
+    __slots__ = ()
+
+    @abc.abstractmethod
+    def read_into(self, stall: Deadline, room: memoryview, left: int) -> bytes | memoryview:
+        """Like `read`, but the piece may be the start of `room`. The body has `left` bytes to go.
+
+        Once it has been called, `read` must not be.
+        """
 
 
 class Response(Body, Protocol):

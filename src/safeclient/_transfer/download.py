@@ -20,7 +20,7 @@ from safeclient._os.job_counters import waiting
 from safeclient._os.thread_pool import Task
 from safeclient._os.wait import Cancelled
 from safeclient._os.window import Window, reserve
-from safeclient._request.checksums import Checksum, Digest
+from safeclient._request.checksums import Checksum, Digest, is_crc32_of
 from safeclient._request.retry import NEVER, RetryPolicy, retry
 from safeclient._transfer.range_reader import RangeReader
 from safeclient._transfer.sinks import BufferSink, FileSink, MemorySink, Sink
@@ -118,9 +118,10 @@ def verify(context: Context, digest: Digest) -> None:
 
 
 def verify_bytes(context: Context, checksum: Checksum, data: bytes) -> None:
-    digest = Digest(checksum)
-    digest.update(data)
-    verify(context, digest)
+    if not is_crc32_of(checksum, data):
+        digest = Digest(checksum)
+        digest.update(data)
+        verify(context, digest)
 
 
 def _open(reader: RangeReader) -> tuple[Version, int, Checksum | None]:
@@ -184,9 +185,12 @@ def _copy_in_parallel(
 def _copy(sink: Sink, start: int, checksum: Checksum | None, part: RangeReader) -> Digest | None:
     digest, offset = Digest(checksum) if checksum else None, part.position - start
     with part:
-        while piece := part.read():
-            sink.write(offset, piece)
+        room = sink.view(offset, (part.end or 0) - part.position)
+        while piece := part.read_into(room) if room else part.read():
+            if isinstance(piece, bytes):
+                sink.write(offset, piece)
             offset += len(piece)
+            room = room and room[len(piece) :]
             if digest:
                 digest.update(piece)
     return digest

@@ -3,12 +3,15 @@
 No byte is passed on from a reply that is not of the version first seen.
 """
 
+import functools
+from collections.abc import Callable
+
 from safeclient._backends.base import Context, RangeRequest, Version
 from safeclient._errors import ObjectChangedError
 from safeclient._os.wait import Deadline, check_cancelled
 from safeclient._request.context import Retries
 from safeclient._request.failures import InvalidResponse, RequestFailure, RetryAction
-from safeclient._request.response import Body
+from safeclient._request.response import Body, ReceivesInPlace
 
 _FIRST_STALL_TIMEOUT = 5.0
 
@@ -44,11 +47,18 @@ class RangeReader:
 
     def read(self) -> bytes:
         """The next piece, or b"" at the end. Raises `ObjectChangedError` if the version is gone."""
+        return self._next(self._receive)  # type: ignore[return-value]
+
+    def read_into(self, room: memoryview) -> bytes | memoryview:
+        """Like `read`, but the piece may be the start of `room`, which is for all that is left."""
+        return self._next(functools.partial(self._receive, room))
+
+    def _next(self, receive: Callable[[], bytes | memoryview]) -> bytes | memoryview:
         context = self._context
         assert self.end is not None, "open() comes first"
         if self.position >= self.end:
             return b""
-        piece = self._retries.run(self._receive)
+        piece = self._retries.run(receive)
         if len(piece) > self.end - self.position:
             piece = piece[: self.end - self.position]
         self.position += (count := len(piece))
@@ -69,14 +79,19 @@ class RangeReader:
 
     __exit__ = close
 
-    def _receive(self) -> bytes:
+    def _receive(self, room: memoryview | None = None) -> bytes | memoryview:
         try:
             while True:
                 if not self._body:
                     self._request()
-                if not (piece := self._body and self._body.read(self._stall)):
-                    raise RequestFailure(RetryAction.BACK_OFF, "the reply was cut short")
                 unwanted = self.position - self._body_position  # from a server that ignores ranges
+                if room and not unwanted and isinstance(self._body, ReceivesInPlace):
+                    left = self._body_end - self._body_position
+                    piece = self._body.read_into(self._stall, room, left)
+                else:
+                    piece = self._body.read(self._stall) if self._body else b""
+                if not piece:
+                    raise RequestFailure(RetryAction.BACK_OFF, "the reply was cut short")
                 self._body_position += len(piece)
                 if self._body_position == self._body_end:
                     self.close()

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from safeclient._errors import from_os_error
 from safeclient._os.atomic_file import write_at
+from safeclient._os.buffers import populate
 from safeclient._os.wait import Cancelled
 
 _READ_BACK_SIZE = 2**20
@@ -28,6 +29,10 @@ class Sink:
                 raise Cancelled
             self._write(offset, data)
 
+    def view(self, offset: int, count: int) -> memoryview | None:
+        """Memory to receive a part into. A download that fails drops it, so it needs no lock."""
+        return None
+
     def read_back(self) -> Iterator[bytes]:
         for offset in range(0, self._size, _READ_BACK_SIZE):
             yield self._read(offset, min(_READ_BACK_SIZE, self._size - offset))
@@ -39,34 +44,31 @@ class Sink:
         raise NotImplementedError
 
 
-class MemorySink(Sink):
-    def __init__(self, size: int) -> None:
-        super().__init__(size)
-        # BytesIO takes over a `bytes` that nobody else holds, and hands it out again uncopied.
-        self._buffer = io.BytesIO(bytes(size))
-
-    def value(self) -> bytes:
-        return self._buffer.getvalue()
-
-    def _write(self, offset: int, data: bytes) -> None:
-        self._buffer.seek(offset)
-        self._buffer.write(data)
-
-    def _read(self, offset: int, count: int) -> bytes:
-        self._buffer.seek(offset)
-        return self._buffer.read(count)
-
-
 class BufferSink(Sink):
     def __init__(self, buffer: memoryview) -> None:
         super().__init__(len(buffer))
         self._buffer = buffer
+
+    def view(self, offset: int, count: int) -> memoryview:
+        populate(view := self._buffer[offset : offset + count])
+        return view
 
     def _write(self, offset: int, data: bytes) -> None:
         self._buffer[offset : offset + len(data)] = data
 
     def _read(self, offset: int, count: int) -> bytes:
         return bytes(self._buffer[offset : offset + count])
+
+
+class MemorySink(BufferSink):
+    def __init__(self, size: int) -> None:
+        # BytesIO takes over a `bytes` that nobody else holds, and hands it out again uncopied.
+        self._owner = io.BytesIO(bytes(size))
+        super().__init__(self._owner.getbuffer())
+
+    def value(self) -> bytes:
+        self._buffer.release()
+        return self._owner.getvalue()
 
 
 class FileSink(Sink):

@@ -20,19 +20,20 @@ from safeclient._backends.s3.copy import copy
 from safeclient._backends.s3.delete import delete
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.errors import ErrorResponse
+from safeclient._backends.s3.listed_objects import objects_in
 from safeclient._backends.s3.operations import perform
 from safeclient._backends.s3.url import S3Url, is_directory_bucket, parse_url
 from safeclient._errors import AccessDeniedError, SafeClientError, TransferError
 from safeclient._http.client import redirected
 from safeclient._http.url import parse_http_url
 from safeclient._os.wait import Deadline
-from safeclient._request.checksums import ALGORITHMS, Checksum, first_usable
+from safeclient._request.checksums import ALGORITHMS, Checksum, can_compute
 from safeclient._request.failures import RetryAction
 from safeclient._request.response import Headers, Response
 from safeclient._request.source import UploadSource
 
 _METADATA = "x-amz-meta-"
-_CHECKSUM_HEADERS = {name: f"x-amz-checksum-{name}" for name in ALGORITHMS}
+_CHECKSUM_HEADERS = [(name, f"x-amz-checksum-{name}") for name in ALGORITHMS]
 
 
 class S3Backend(HttpBackend):
@@ -88,8 +89,10 @@ class S3Backend(HttpBackend):
         is_whole = headers.get("x-amz-checksum-type", assumed) == "FULL_OBJECT"
         if not (is_whole and self.endpoint.settings.checksums):
             return None
-        given = {name: headers[each] for name, each in _CHECKSUM_HEADERS.items() if each in headers}
-        return first_usable({name: value for name, value in given.items() if "-" not in value})
+        for algorithm, name in _CHECKSUM_HEADERS:
+            if (value := headers.get(name)) and "-" not in value and can_compute(algorithm):
+                return Checksum(algorithm, value.strip())
+        return None
 
     def metadata_in(self, headers: Mapping[str, str]) -> dict[str, str]:
         names = (name.removeprefix(_METADATA) for name in headers if name.startswith(_METADATA))
@@ -121,7 +124,7 @@ class S3Backend(HttpBackend):
             stuck = page.get("IsTruncated") and token in {None, following.get("ContinuationToken")}
             if stuck or "IsTruncated" not in page:
                 raise context.error(TransferError, "the listing is not one that S3 would give")
-            objects = (_listed(bucket, entry) for entry in page.get("Contents", ()))
+            objects = objects_in(bucket, page)
             names = (str(S3Url(bucket, each["Prefix"])) for each in page.get("CommonPrefixes", ()))
             yield from heapq.merge(objects, map(folder_info, names), key=lambda info: info.url)
             if not page["IsTruncated"]:
@@ -151,8 +154,3 @@ class S3Backend(HttpBackend):
     def prepare_for_workers(self, prefix: S3Url) -> None:
         """Work out the bucket's route, so that forked workers need no boto3 client."""
         self.endpoint.route(prefix.bucket)
-
-
-def _listed(bucket: str, entry: dict[str, Any]) -> ObjectInfo:
-    url, etag = str(S3Url(bucket, entry["Key"])), entry.get("ETag", "").strip('"')
-    return ObjectInfo(url, entry["Size"], etag, entry.get("LastModified"))

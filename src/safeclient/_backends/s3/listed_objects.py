@@ -1,10 +1,28 @@
-"""Reading the objects of a listing's page, at a tenth of the CPU that botocore spends on them."""
+"""The objects of a listing's page, read at a small part of the CPU that botocore spends on them."""
 
 import datetime
+import re
+import urllib.parse
+from collections.abc import Iterator
 from typing import Any
 from xml.etree import ElementTree
 
+from safeclient._backends.base import ObjectInfo
+from safeclient._backends.s3.url import S3Url
 from safeclient._errors import suppress
+
+_COLUMNS = "safeclient columns"
+_OPEN, _CLOSE = "<Contents>", "</Contents>"
+_QUOTE = '(?:&quot;|&#34;|"|)'
+_FIELDS = [
+    re.compile(pattern).findall
+    for pattern in (
+        "<Key>([^<]*)</Key>",
+        "<Size>([0-9]+)</Size>",
+        f'<ETag>{_QUOTE}([^<&"]*){_QUOTE}</ETag>',
+        "<LastModified>([^<Z]*)Z</LastModified>",
+    )
+]
 
 
 def parse_contents(
@@ -13,25 +31,41 @@ def parse_contents(
     """A `before-parse` handler. botocore reads the rest of the page, and all of an unusual one."""
     if response_dict["status_code"] != 200:
         return
-    with suppress(ElementTree.ParseError, KeyError, ValueError, TypeError, AttributeError):
-        page = ElementTree.fromstring(response_dict["body"])
-        namespace = page.tag[: page.tag.find("}") + 1]
-        contents, key, size, etag, time = (
-            namespace + name for name in ("Contents", "Key", "Size", "ETag", "LastModified")
+    with suppress(ElementTree.ParseError, ValueError):
+        page = response_dict["body"].decode()
+        start, end = page.index(_OPEN), page.rindex(_CLOSE) + len(_CLOSE)
+        contents = page[start:end]
+        count = contents.count(_CLOSE + _OPEN) + 1
+        keys, sizes, etags, times = columns = [find(contents) for find in _FIELDS]
+        if (
+            "<!" in page
+            or "\r" in contents
+            or {contents.count(_OPEN), *map(len, columns)} != {count}
+        ):
+            return
+        customized_response_dict[_COLUMNS] = (
+            [_unescaped(key) if "&" in key else key for key in keys],
+            list(map(int, sizes)),
+            etags,
+            [datetime.datetime.fromisoformat(each + "+00:00") for each in times],
         )
-        objects = [
-            {
-                "Key": each.find(key).text or "",  # type: ignore[union-attr]
-                "Size": int(each.findtext(size, "")),
-                "ETag": each.findtext(etag, ""),
-                "LastModified": _time(each.findtext(time, "")),
-            }
-            for each in page.findall(contents)
-        ]
-        page[:] = [each for each in page if each.tag != contents]
-        response_dict["body"] = ElementTree.tostring(page)
-        customized_response_dict["Contents"] = objects
+        response_dict["body"] = (page[:start] + page[end:]).encode()
 
 
-def _time(text: str) -> datetime.datetime:
-    return datetime.datetime.fromisoformat(text.replace("Z", "+00:00"))
+def objects_in(bucket: str, page: dict[str, Any]) -> Iterator[ObjectInfo]:
+    root = str(S3Url(bucket, ""))
+    if _COLUMNS not in page:
+        return (_as_info(root, entry) for entry in page.get("Contents", ()))
+    keys, *others = page[_COLUMNS]
+    if page.get("EncodingType") == "url":
+        keys = [urllib.parse.unquote_plus(k) if "%" in k or "+" in k else k for k in keys]
+    return map(ObjectInfo, map(root.__add__, keys), *others)
+
+
+def _as_info(root: str, entry: dict[str, Any]) -> ObjectInfo:
+    etag = entry.get("ETag", "").strip('"')
+    return ObjectInfo(root + entry["Key"], entry["Size"], etag, entry.get("LastModified"))
+
+
+def _unescaped(text: str) -> str:
+    return ElementTree.fromstring(f"<Key>{text}</Key>").text or ""

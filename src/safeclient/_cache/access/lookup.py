@@ -184,19 +184,21 @@ class Lookup:
             allocate(0)
         return self._publish(claim, version, checksum(claim.fd, claim.size, claim.progress))
 
-    def store(self, claim: Claim, data: bytes, version: str) -> None:
+    def store(self, claim: Claim, data: bytes, version: str) -> Entry:
         """Like `download`, for bytes that are in memory already."""
         crc = zlib_ng.crc32(data)
         if len(data) <= _WRITTEN_UNDER_THE_LOCK:
-            self.transact(lambda txn: write.store(txn, claim, self.options, version, crc, data))
+            entry = self.transact(
+                lambda txn: write.store(txn, claim, self.options, version, crc, data)
+            )
             self.pin, self.claim = claim, None
-            return
+            return entry
         fd, rest = self._reserve(claim, len(data)), memoryview(data)
         while rest:
             written = os.pwrite(fd, rest[:_PIECE], len(data) - len(rest))
             claim.progress(written)
             rest = rest[written:]
-        self._publish(claim, version, crc)
+        return self._publish(claim, version, crc)
 
     def confirm(self, claim: Claim) -> None:
         """Note that the origin still has the stale entry's version."""

@@ -9,7 +9,7 @@ from safeclient._cache.entry import PREFETCHED, RETIRED, UNREAD, Entry, pack_ver
 from safeclient._cache.eviction import Evictor
 from safeclient._cache.layout import BLOCK, charge
 from safeclient._cache.ledger.transaction import SpaceShortfall, Transaction
-from safeclient._cache.policy import PrefetchOptions
+from safeclient._cache.policy import PrefetchOptions, was_just_read
 
 _FILES_PER_SUBDIRECTORY = 1_000_000
 _THRASHING = (
@@ -39,12 +39,12 @@ def store(
     version: str,
     crc: int,
     data: bytes,
-) -> None:
+) -> Entry:
     """Both steps in one transaction, with the writing between them."""
     if len(data) != claim.size:
         reserve(txn, claim, options, len(data))
     syscalls.pwrite(claim.fd, data, 0)
-    publish(txn, claim, options, version, crc)
+    return publish(txn, claim, options, version, crc)
 
 
 def publish(
@@ -83,7 +83,23 @@ def publish(
     txn.publish(entry, download)
     claim.owned = False
     syscalls.flock(claim.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    _warn_if_thrashing(txn)
+    return entry
+
+
+def bypass(txn: Transaction, digest: bytes, size: int) -> bool:
+    """Count a miss as stored and evicted at once, unless an object of `size` would be resident."""
+    if txn.find(digest) or syscalls.stat(txn.layout.download(digest)):
+        return False
+    if was_just_read(txn.ghost(digest), txn.header.entries):  # and more readers may follow
+        return False
+    if not Evictor(txn).turn_away(digest, size):
+        return False
+    _warn_if_thrashing(txn)
+    return True
+
+
+def _warn_if_thrashing(txn: Transaction) -> None:
     if txn.starts_thrashing():
         layout = txn.layout
         txn.deferred.append(lambda: layout.warn(_THRASHING))
-    return entry

@@ -8,7 +8,7 @@ import math
 import struct
 
 from safeclient._cache import syscalls
-from safeclient._cache.entry import RECORD, STATE_AT, Entry
+from safeclient._cache.entry import RECORD, STATE_AT
 from safeclient._cache.ledger.table import SLOTS, Page
 from safeclient._cache.policy import Ghost
 
@@ -28,13 +28,13 @@ def look_up(buckets: tuple[Page, Page], digest: bytes, tick: int) -> Ghost | Non
     return Ghost(idle=(tick - used) % _WRAP, idle_before=before)
 
 
-def add(fd: int, buckets: tuple[Page, Page], entry: Entry, tick: int) -> None:
+def add(fd: int, buckets: tuple[Page, Page], digest: bytes, used: int, tick: int) -> None:
     interval = 0
-    if found := _find(buckets, entry.digest):
-        ticks = (entry.tick - _CELL.unpack_from(found[0].raw, found[1])[2]) % _WRAP
+    if found := _find(buckets, digest):
+        ticks = (used - _CELL.unpack_from(found[0].raw, found[1])[2]) % _WRAP
         interval = 1 + round(_STEPS_TO_DOUBLE * math.log2(ticks + 1))
-    if found := found or _cell_to_replace(buckets, entry.nonce, tick):
-        cell = _CELL.pack(_key(entry.digest), interval, entry.tick % _WRAP)
+    if found := found or _cell_to_replace(buckets, digest[4] + tick, tick):
+        cell = _CELL.pack(_key(digest), interval, used % _WRAP)
         syscalls.pwrite(fd, cell, found[0].offset + found[1])
 
 
@@ -56,11 +56,12 @@ def _find(buckets: tuple[Page, Page], digest: bytes) -> tuple[Page, int] | None:
 
 def _cell_to_replace(buckets: tuple[Page, Page], chance: int, tick: int) -> tuple[Page, int] | None:
     """An empty cell, or else the oldest of one slot's."""
+    lowest = [(page, len(page) + _LEFT_TO_RECORDS) for page in buckets]
     slots = [
         (page, slot * RECORD.size)
-        for slot in reversed(range(min(map(len, buckets)) + _LEFT_TO_RECORDS, SLOTS))
-        for page in buckets
-        if not page.states[slot] and slot >= len(page) + _LEFT_TO_RECORDS
+        for slot in reversed(range(min(lowest[0][1], lowest[1][1]), SLOTS))
+        for page, first in lowest
+        if slot >= first and not page.states[slot]
     ]
     for page, start in slots:
         if page.raw.startswith(_EMPTY, start + _CELLS[-1]):  # cells are taken in order

@@ -87,13 +87,13 @@ class Header:
             self.prefetched += size
 
     def pack(self) -> bytes:
-        body = _BODY.pack(_MAGIC, *_own_fields(self), *_history_fields(self.history))
+        body = _BODY.pack(_MAGIC, *_own_fields(self), *history_fields(self.history))
         return body + zlib_ng.crc32(body).to_bytes(4, "little")
 
 
 _OWN = [field.name for field in dataclasses.fields(Header)][:-1]
 _own_fields = operator.attrgetter(*_OWN)
-_history_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(HitHistory)))
+history_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(HitHistory)))
 _BODY = struct.Struct(f"<8s18qd16s{RECORD.size}s4q2d")
 
 

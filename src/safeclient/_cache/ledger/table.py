@@ -5,6 +5,8 @@ A record lies in either of two buckets, which keeps them from overflowing. Pages
 mapped: a ledger cut short from outside must not kill its readers with SIGBUS.
 """
 
+import functools
+import itertools
 import os
 import struct
 from collections.abc import Iterator
@@ -80,7 +82,10 @@ class Page:
 
     def unused_since(self, state: int, tick: float) -> list[Entry]:
         """The entries in a state whose last use was before `tick`."""
-        slots = enumerate(zip(self.states, _TICKS.unpack_from(self.raw), strict=True))
+        ticks = _TICKS.unpack_from(self.raw)
+        if min(itertools.compress(ticks, self.states), default=tick) >= tick:
+            return []
+        slots = enumerate(zip(self.states, ticks, strict=True))
         return [
             self._entry(n * RECORD.size) for n, (s, used) in slots if used < tick and s == state
         ]
@@ -119,5 +124,6 @@ def write_page(fd: int, bucket: int, entries: list[Entry]) -> None:
     syscalls.pwrite(fd, records.ljust(_END, b"\0") + _stamp(bucket), TABLE_AT + bucket * BLOCK)
 
 
+@functools.lru_cache(maxsize=256)
 def _stamp(bucket: int) -> bytes:
     return (b"bucket %d" % bucket).ljust(BLOCK - _END, b"\0")

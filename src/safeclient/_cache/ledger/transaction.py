@@ -15,7 +15,7 @@ from safeclient._cache import policy, syscalls
 from safeclient._cache.entry import RECORD, RETIRED, UNREAD, Entry, unpack
 from safeclient._cache.layout import BLOCK, Layout, charge
 from safeclient._cache.ledger import ghosts, table
-from safeclient._cache.ledger.header import BUCKET_CHARGE, TABLE_AT, Change, Header
+from safeclient._cache.ledger.header import BUCKET_CHARGE, TABLE_AT, Change, Header, history_fields
 from safeclient._cache.ledger.hit_counters import HitCounters
 from safeclient._cache.ledger.table import Page
 from safeclient._errors import suppress
@@ -140,7 +140,8 @@ class Transaction:
         if entry.flags & UNREAD:
             self.header.prefetches_evicted += 1
         elif not self.lru:
-            ghosts.add(self.fd, self.candidate_buckets(entry.digest), entry, self.header.misses)
+            buckets = self.candidate_buckets(entry.digest)
+            ghosts.add(self.fd, buckets, entry.digest, entry.tick, self.header.misses)
             self._candidates = None
         return True
 
@@ -215,6 +216,19 @@ class Transaction:
         self.header.misses += 1
         self.header.uncached += uncached
 
+    def count_bypass(self, digest: bytes) -> None:
+        self.count_miss()
+        self.header.evictions += 1
+        tick = self.header.misses
+        ghosts.add(self.fd, self.candidate_buckets(digest), digest, tick, tick)
+        self._candidates = None
+
+    def copy_history(self) -> policy.HitHistory:
+        return policy.HitHistory(*history_fields(self.header.history))
+
+    def restore_history(self, history: policy.HitHistory) -> None:
+        self.header.history = history
+
     def count_prefetch(self, size: int) -> None:
         usual = self.header.usual_prefetch or size
         self.header.prefetches += 1
@@ -227,8 +241,10 @@ class Transaction:
     def observe_miss(self, digest: bytes) -> float:
         """Returns how long a resident must have been idle to give way to this object."""
         self.observe_hits()
-        ghost = ghosts.look_up(self.candidate_buckets(digest), digest, self.header.misses)
-        return self.header.history.record_miss(self.header.misses, ghost)
+        return self.header.history.record_miss(self.header.misses, self.ghost(digest))
+
+    def ghost(self, digest: bytes) -> policy.Ghost | None:
+        return ghosts.look_up(self.candidate_buckets(digest), digest, self.header.misses)
 
     def starts_thrashing(self) -> bool:
         """True at most once in a folder's life."""

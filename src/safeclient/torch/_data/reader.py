@@ -60,7 +60,7 @@ class BatchReader:
         if not self._as_paths:
             is_fewer = self.fetcher.cache and batch_size <= _AT_ONCE_THROUGH_A_CACHE
             at_once = _AT_ONCE_THROUGH_A_CACHE if is_fewer else _MOST_AT_ONCE
-            return ReadAhead(base.read_function_of(self.fetcher), at_once, budget)
+            return base.read_ahead_of(self.fetcher, at_once, budget)
         store = base.needed_store(self.fetcher, "as_paths")
         fetch = functools.partial(into_cache, base.requests_of(self.fetcher), store)
         return ReadAhead(fetch, _MOST_FILES_AT_ONCE, budget)
