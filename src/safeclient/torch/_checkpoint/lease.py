@@ -22,6 +22,7 @@ from safeclient._os import thread_pool, wait
 from safeclient._os.fork import ProcessLocal
 from safeclient._os.node import node_id
 from safeclient.torch._checkpoint.folder import LEASE, Folder, Listing, own_name, written_at
+from safeclient.torch._checkpoint.side_file import RANK_COUNTS
 
 RENEW_SECONDS = 60.0
 EXPIRY_SECONDS = 15 * 60.0
@@ -100,9 +101,9 @@ def ranks_if_dead(folder: Folder, save_id: str, now: float) -> int | None:
     if (data := folder.read(name := own_name(LEASE, save_id))) in {None, _ENDED}:
         return 0
     ranks = 0
-    with suppress(ValueError, KeyError, TypeError):
+    with suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError):
         holder = json.loads(data or b"")
-        ranks = int(holder["ranks"])
+        ranks = count if (count := int(holder["ranks"])) in RANK_COUNTS else 0
         if holder["machine"] and holder["machine"] == _machine() and _has_ended(holder["pid"]):
             return ranks
     with suppress(FileNotFoundError):

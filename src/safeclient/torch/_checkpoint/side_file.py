@@ -12,6 +12,7 @@ from safeclient._errors import IntegrityError, TransferError, suppress
 from safeclient._request.checksums import Crc32
 
 VERSION = 1
+RANK_COUNTS = range(1, 2**20 + 1)  # readers do some work for each rank
 
 
 def crc_of(data: bytes | memoryview) -> int:
@@ -41,7 +42,9 @@ class SideFile(NamedTuple):
                 )
             side = cls(**fields)
             crcs = (crc for by_offset in side.items.values() for crc in by_offset.values())
-            if {*map(type, (side.ranks, side.metadata, *crcs))} == {int} and side.ranks > 0:
+            if {*map(type, (side.ranks, side.metadata, *crcs))} == {
+                int
+            } and side.ranks in RANK_COUNTS:
                 return side
         raise damaged(url, "it is not a checkpoint's side file")
 
