@@ -15,7 +15,7 @@ _VALUES = [
 _WORDS = b"% %00 %ff %2F + .. / ? # @ : [ ] \\ \xff \xed\xa0\x80 &#13; &#0; &amp; &x; ]]>".split()
 _WORDS += [b"", b" ", b"\0", b"\r", b"\n", b"<a/>", b"<!--a-->", b"<?a?>", b"&#%s;" % (b"9" * 4400)]
 _SCALAR = rb'(?:"[^"\n]*"|[\w.-]+|\[[^][\n]*\]|\{[^{}\n]*\})'
-_ELEMENT = rb"<(\w+)>.*?</\1>"
+_LEAF = re.compile(rb"<(\w+)>[^<]*</\1>")
 # What to find, and what to put there. None stands for another of the same text's.
 _EDITS = [
     (re.compile(pattern), replacements)
@@ -28,9 +28,11 @@ _EDITS = [
         (rb"\w+", None),
         (rb".*\n", [b""]),
         (rb".*\n", None),
-        (_ELEMENT, [b""]),
-        (rb"<(\w+)>[^<]*</\1>", [b""]),
-        (rb"<(\w+)>[^<]*</\1>", None),
+        (rb"(?=>)", [b" ", b' a="b"', b"/"]),
+        (rb"(?<=>)[^<]+", _WORDS),
+        (rb"<(\w+)>.*?</\1>", [b""]),
+        (_LEAF, [b""]),
+        (_LEAF, None),
     ]
 ]
 
@@ -38,6 +40,9 @@ _EDITS = [
 def mutator(is_text):
     def mutate(data, longest, seed):
         chance = random.Random(seed)
+        if is_text and not seed % 16 and len(leaves := list(_LEAF.finditer(data))) > 1:
+            (a, b), (c, d) = sorted(leaf.span() for leaf in chance.sample(leaves, 2))
+            return data[:a] + data[c:d] + data[b:c] + data[a:b] + data[d:]
         for pattern, replacements in chance.sample(_EDITS, 3) if is_text and seed % 3 else ():
             if matches := list(pattern.finditer(data)):
                 start, end = chance.choice(matches).span()

@@ -21,11 +21,15 @@ def check(data):
     if not ours:
         return False
     try:
-        expected = _read(data, {})
+        expected, expected_rest = _read(data, {})
     except Exception:
         return False  # there is nothing to compare with
-    found = _read(response["body"], ours)
-    assert found == expected, (found, expected)
+    found, rest = _read(response["body"], ours)
+    assert (len(found), rest) == (len(expected), expected_rest), (found, expected)
+    for info, known in zip(found, expected, strict=True):
+        # We also take an ETag or a time from inside another element, where botocore finds none.
+        assert (known.url, known.size) == (info.url, info.size), (info, known)
+        assert known.etag in {"", info.etag} and known.modified in {None, info.modified}, info
     return True
 
 

@@ -35,12 +35,12 @@ def seeds():
 
 def check(data):
     ranks = lease.ranks_if_dead(_Folder(data=data), "0" * 32, 1e12)
-    assert ranks is None or type(ranks) is int
+    assert ranks is None or ranks in range(2**20 + 1)
     for stored in data, b"%s\n%08x\n" % (data, crc_of(data)):
         with contextlib.suppress(safeclient.TransferError):
             side = SideFile.decode(stored, "url")
             numbers = [crc for crcs in side.items.values() for crc in crcs.values()]
             assert {type(each) for each in (side.ranks, side.metadata, *numbers)} == {int}
-            assert side.ranks > 0
+            assert 0 < side.ranks <= 2**20
             return True
     return bool(ranks)
