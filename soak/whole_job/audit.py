@@ -69,8 +69,8 @@ def hits(check, lives, sizes, limit):
         first, *_, last = _events(lives, node, "epoch")
         hit, missed = (last[key] - first[key] for key in ("hits", "misses"))
         rate = hit / (hit + missed)
-        statement = f"node {node}: hits after epoch {first['epoch']} {rate:.1%}, for an optimum of {best:.1%}"
-        check(abs(rate / best - 1) <= 0.1, f"{statement}: {rate / best:.3f}")
+        statement = f"node {node}: hits after epoch {first['epoch']} {rate:.1%}"
+        check(abs(rate / best - 1) <= 0.1, f"{statement}, {rate / best:.3f} of the optimum")
 
 
 def downloads(check, life, served):
