@@ -15,9 +15,12 @@ def python_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
+def anchor_for(heading):
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
 def anchors_of(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    return set(map(anchor_for, re.findall(r"^#+ (.*)", page.read_text(), re.M)))
 
 
 @pytest.mark.parametrize("page", list(filter(python_of, PAGES)), ids=lambda page: page.name)
@@ -42,3 +45,18 @@ def test_each_guarantee_names_a_test_that_exists():
     named = re.findall(r"(tests/[\w/]+\.py)::(\w+)", (ROOT / "docs/guarantees.md").read_text())
     assert len(named) > 30
     assert [name for path, name in named if f"def {name}(" not in (ROOT / path).read_text()] == []
+
+
+def numbers_in(text):
+    return set(re.findall(r"\d[\d,]*\.?\d+|\d", text))
+
+
+def test_each_figure_of_the_readme_is_in_the_section_that_its_row_links_to():
+    _, *parts = re.split(r"^## (.*)", (ROOT / "docs/benchmarks.md").read_text(), flags=re.M)
+    sections = dict(zip(map(anchor_for, parts[::2]), parts[1::2], strict=True))
+    table = re.search(r"## Measured\n.*?--\|\n(\|.*?)\n\n", PAGES[0].read_text(), re.S)[1]
+    assert len(rows := table.splitlines()) > 5
+    for row in rows:
+        anchor, figures = re.search(r"benchmarks\.md#([\w-]+)\)[^|]*(.*)", row).groups()
+        lines = map(numbers_in, re.split(r"\n(?=\|)|\n\n", sections[anchor]))
+        assert any(numbers_in(figures) <= line for line in lines), row
