@@ -55,7 +55,8 @@ def test_each_figure_of_the_readme_is_in_the_section_that_its_row_links_to():
     _, *parts = re.split(r"^## (.*)", (ROOT / "docs/benchmarks.md").read_text(), flags=re.M)
     sections = dict(zip(map(anchor_for, parts[::2]), parts[1::2], strict=True))
     table = re.search(r"## Measured\n.*?--\|\n(\|.*?)\n\n", PAGES[0].read_text(), re.S)[1]
-    assert len(rows := table.splitlines()) > 5
+    rows = table.splitlines()
+    assert len(rows) > 5
     for row in rows:
         anchor, figures = re.search(r"benchmarks\.md#([\w-]+)\)[^|]*(.*)", row).groups()
         lines = map(numbers_in, re.split(r"\n(?=\|)|\n\n", sections[anchor]))
