@@ -48,7 +48,7 @@ def test_each_guarantee_names_a_test_that_exists():
 
 
 def numbers_in(text):
-    return set(re.findall(r"\d[\d,]*\.?\d+|\d", text))
+    return set(re.findall(r"\b\d+(?:[,.]\d+)*", text))
 
 
 def test_each_figure_of_the_readme_is_in_the_section_that_its_row_links_to():

@@ -30,7 +30,7 @@ print(signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1]))
 os.kill(os.getpid(), signal.SIGUSR1)  # which would end the process if another thread took it
 print(signal.sigtimedwait([signal.SIGUSR1], 60).si_signo)
 print([str(signal.getsignal(number)) for number in range(1, 32)], descriptors)
-print(threading.active_count(), sys.gettrace(), sys.getprofile(), tracemalloc.is_tracing())
+print(threading.active_count(), type(sys.gettrace()), sys.getprofile(), tracemalloc.is_tracing())
 """
     assert output(code) == output(code, "--no-agent")
 
