@@ -36,7 +36,6 @@ sessions, losses, clips = [], [], []
 for _ in itertools.cycle(loader):
     if not running():
         break
-    if len(sessions) < 8:
-        sessions.append(boto3.Session("dummy", "dummy"))  # boto3-sessions
+    sessions[:] = [*sessions[-9:], boto3.Session("dummy", "dummy")]  # boto3-sessions
     losses.append(sum(weight))  # autograd-graphs
     clips.append(np.ones(2**22, np.uint8)[:64])  # line

@@ -121,6 +121,38 @@ def test_the_top_line_is_the_one_whose_memory_stays(tmp_path):
     assert (text(source)[-6:], size) == ("# made", pytest.approx(15 * 10**5, rel=0.05))
 
 
+@pytest.mark.parametrize("items", [500, 1000, 1020])
+def test_a_list_that_only_grows_is_no_shuffle_buffer(tmp_path, items):
+    job = f"""
+        import random
+        kept, buffer = ([bytearray(10**4) for _ in range({items})] for _ in range(2))
+        def step():
+            kept.append(bytearray(10**4))
+            for place in random.sample(range({items}), 100):
+                buffer[place] = bytearray(10**4)
+    """
+    containers = explain(tmp_path, job)[0]["containers"]
+    turns_over = {each["name"]: each["turns_over"] for each in containers}
+    assert (turns_over["kept"], turns_over["buffer"]) == (False, True)
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_pages_that_a_worker_copies_before_the_agents_first_turn_are_counted(tmp_path, reads):
+    afterwards = f"""
+import os
+if pid := os.fork():
+    sys.exit(os.waitpid(pid, 0)[1])
+agent = explainer.Explainer("insight.json", forked=True)
+if {reads}:
+    sum(map(len, captions))
+agent.is_due()
+agent.run_round(bool)
+"""
+    job = "captions = [f'{n:08}' * 250 for n in range(40_000)]\nstep = bool"
+    copied = explain(tmp_path, job, afterwards)[0]["copied"] / 2**20
+    assert copied > 70 if reads else copied < 20
+
+
 def test_a_round_keeps_nothing_of_the_job_alive_and_leaves_no_tracing(tmp_path):
     job = """
         gc.disable()

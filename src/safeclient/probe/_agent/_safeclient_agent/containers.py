@@ -17,10 +17,11 @@ _SAMPLE = 64
 
 
 class ContainerStats:
-    def __init__(self, container: Any, sample: list[Any], arrays: tuple[type, ...]) -> None:
+    def __init__(self, container: Any, arrays: tuple[type, ...]) -> None:
+        stride, sample = _sample(container)
         self.container = container
         self.items = len(container)
-        self.fingerprint = [id(item) for item in sample]
+        self.ids_by_place = {stride * nth: id(item) for nth, item in enumerate(sample)}
         self.graphs = False
         objects = used = 0
         bases: list[tuple[int, int]] = []
@@ -40,7 +41,7 @@ class ContainerStats:
         counts = collections.Counter(bases)
         pinned = sum(size * (scale if times == 1 else 1) for (_, size), times in counts.items())
         self.used, self.pinned = int(used * scale), int(pinned)
-        self.objects = int(objects * scale) if len(set(self.fingerprint)) > len(sample) / 2 else 0
+        self.objects = int(objects * scale) if len(set(map(id, sample))) > len(sample) / 2 else 0
         self.size = self.objects + self.pinned
 
 
@@ -48,7 +49,7 @@ def measure(containers: list[Any], arrays: tuple[type, ...]) -> Iterator[Contain
     for container in itertools.compress(containers, map(_MIN_ITEMS.__le__, map(len, containers))):
         try:
             if _may_be_large(container, arrays):
-                yield ContainerStats(container, _sample(container), arrays)
+                yield ContainerStats(container, arrays)
         except Exception:  # it changed meanwhile
             continue
 
@@ -61,12 +62,14 @@ def _may_be_large(container: Any, arrays: tuple[type, ...]) -> bool:
     return any(issubclass(type(part), kinds) for part in _parts(first))
 
 
-def _sample(container: Any) -> list[Any]:
+def _sample(container: Any) -> tuple[int, list[Any]]:
+    """With its stride: a power of two, so that a list that has grown is seen at the same places."""
     if type(container) is list:
-        return container[:: -(-len(container) // _SAMPLE)]
+        stride = 1 << ((len(container) - 1) // _SAMPLE).bit_length()
+        return stride, container[::stride]
     # Walking past an item touches it, which in a forked worker would copy them all.
     values = container.values() if isinstance(container, dict) else container
-    return list(itertools.islice(values, _SAMPLE))
+    return 1, list(itertools.islice(values, _SAMPLE))
 
 
 def _parts(item: Any, depth: int = 2) -> Iterator[Any]:

@@ -32,8 +32,8 @@ _TOP_LINES = 3
 class Explainer:
     def __init__(self, path: str, forked: bool) -> None:
         self._path = path
-        self._at_fork: int | None = None
-        self._forked = forked
+        # Here, in the fork's hook: by the thread's first turn the job may have copied it all.
+        self._inherited = _anonymous() if forked else None
         self._own_faults = 0
         self._earliest = monotonic()
         self._modules = 0
@@ -44,8 +44,6 @@ class Explainer:
 
     def is_due(self) -> bool:
         now, modules, self._modules = monotonic(), self._modules, len(sys.modules)
-        if self._forked and self._at_fork is None:
-            self._at_fork = _private_minus_anonymous()
         # Each import under way has a lock. Imports explain no leak, and are slow to trace.
         if modules != self._modules or vars(sys.modules["_frozen_importlib"]).get("_module_locks"):
             self._earliest = max(self._earliest, now + 0.3)
@@ -82,7 +80,7 @@ class Explainer:
             self._window = None
 
     def _look(self) -> dict[str, Any]:
-        copied = 0 if self._at_fork is None else _private_minus_anonymous() - self._at_fork
+        copied = 0 if self._inherited is None else self._inherited - _still_shared(self._inherited)
         copied -= self._own_faults * resource.getpagesize()
         faults, heap = _faults(), Heap()
         insight = {**self._patterns.measure(heap), "holders": self._holders.measure(heap)}
@@ -121,11 +119,20 @@ def _faults() -> int:
     return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
 
 
-def _private_minus_anonymous() -> int:
-    """Rises by a page for each inherited page that is copied, and not for new ones."""
+def _anonymous() -> int | None:
+    try:
+        with open("/proc/self/statm", "rb") as file:
+            _, resident, of_files = map(int, file.read().split()[:3])
+    except OSError:  # no descriptor left
+        return None
+    return (resident - of_files) * resource.getpagesize()
+
+
+def _still_shared(inherited: int) -> int:
+    """Falls by a page for each inherited page that is copied, and new ones leave it alone."""
     try:
         with open("/proc/self/smaps_rollup") as file:
             sizes = {words[0]: words[1] for words in map(str.split, file)}
     except FileNotFoundError:  # before Linux 4.14
-        return 0
-    return (int(sizes["Private_Dirty:"]) - int(sizes["Anonymous:"])) * 1024
+        return inherited
+    return (int(sizes["Anonymous:"]) - int(sizes["Private_Dirty:"])) * 1024

@@ -28,7 +28,7 @@ class Patterns:
         self._history: list[tuple[float, dict[str, int]]] = []
         self._names: dict[int, str | None] = {}
         self._started = monotonic()
-        self._fingerprints: dict[int, tuple[int, list[int]]] = {}
+        self._fingerprints: dict[int, tuple[int, dict[int, int]]] = {}
         # An object shows its line only in the window in which it was made.
         self._sources: dict[str, str | None] = dict.fromkeys(("boto_source", "graph_source"))
 
@@ -64,14 +64,15 @@ class Patterns:
     def _describe(self, stats: list[ContainerStats], heap: Heap) -> list[dict[str, Any]]:
         notable = sorted((c for c in stats if c.size >= _MIB or c.graphs), key=lambda c: -c.size)
         before = self._fingerprints
-        self._fingerprints = {id(c.container): (c.items, c.fingerprint) for c in notable}
+        self._fingerprints = {id(c.container): (c.items, c.ids_by_place) for c in notable}
         self._names = {key: name for key, name in self._names.items() if key in self._fingerprints}
         for c in [c for c in notable[:16] if id(c.container) not in self._names][:_MAX_NAMED]:
             self._names[id(c.container)] = name_of(c.container, heap)
         described = []
         for c in notable[:256]:
-            items, fingerprint = before.get(id(c.container), (0, c.fingerprint))
-            turns_over = abs(c.items - items) <= items / 10 and fingerprint != c.fingerprint
+            items, ids = before.get(id(c.container), (0, {}))
+            has_replaced = any(ids.get(at, now) != now for at, now in c.ids_by_place.items())
+            turns_over = abs(c.items - items) <= items / 10 and has_replaced
             entry = {"name": self._names.get(id(c.container)), "turns_over": turns_over}
             described.append({**entry, **{field: getattr(c, field) for field in _REPORTED}})
         return described
