@@ -13,6 +13,7 @@ from pathlib import Path
 import boto3
 import botocore.config
 import botocore.exceptions
+import botocore.handlers
 
 from testbed.environment import ACCESS_KEY, SECRET_KEY, reserve_port
 
@@ -87,6 +88,8 @@ class Server(Process):
             verify=certificates.ca if certificates else None,
             config=botocore.config.Config(retries={"total_max_attempts": 1}, proxies={}),
         )
+        # After an empty PUT with this header, an old botocore waits 30 s for the next reply.
+        self.client.meta.events.unregister("before-call.s3", botocore.handlers.add_expect_header)
 
     def is_ready(self):
         try:

@@ -17,6 +17,11 @@ _SAMPLE = 64
 
 
 class ContainerStats:
+    # A __dict__ would be taken for the container's owner.
+    __slots__ = (
+        "container", "graphs", "ids_by_place", "items", "objects", "pinned", "size", "used",
+    )  # fmt: skip
+
     def __init__(self, container: Any, arrays: tuple[type, ...]) -> None:
         stride, sample = _sample(container)
         self.container = container

@@ -27,6 +27,12 @@ class OwnList(list):  # type: ignore[type-arg]
 class Heap:
     """It keeps much of the job alive, so it is dropped as soon as it has been read."""
 
+    # Before Python 3.11 it would find its own __dict__, and that cycle would outlive it.
+    __slots__ = (
+        "_found", "arrays", "botocore_sessions", "clients", "container_classes", "own_classes",
+        "sessions", "tensor",
+    )  # fmt: skip
+
     def __init__(self) -> None:
         self.container_classes = {
             base: [cls for cls in _with_subclasses(base) if cls is not OwnList]
