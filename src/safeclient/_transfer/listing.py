@@ -10,7 +10,6 @@ import functools
 import itertools
 import string
 from collections.abc import Callable, Iterator
-from os.path import commonprefix
 
 from safeclient._backends.base import Context, ObjectInfo
 from safeclient._errors import TransferError
@@ -91,7 +90,7 @@ def _cuts(seen: list[str], count: int, fixed: int) -> Iterator[str]:
     The characters around the first that varies are read as a number, which goes on at its pace.
     """
     first, last = seen[0], seen[-1]
-    varying = len(commonprefix([first, last]))  # noqa: RUF071  # keys are no paths
+    varying = sum(itertools.takewhile(bool, map(str.__eq__, first, last)))
     used = {c for url in seen for c in url[varying:][:_PLACES_AFTER] if c.isalnum()}
     alphabet = next((each for each in _ALPHABETS if used <= set(each)), "".join(sorted(used)))
     places = [at for at in range(fixed, len(last)) if last[at] in alphabet]

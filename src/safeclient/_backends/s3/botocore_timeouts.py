@@ -25,6 +25,7 @@ class ReadTimer:
     seconds: float  # counted from the first receive, so that a long upload does not use them up
     call_deadline: Deadline
     patient_until: float = 0.0  # until then, any byte starts `seconds` again
+    is_upload: bool = False
     deadline: Deadline | None = None
     ran_out: bool = False
     status: int = 0  # botocore turns a 200 that it cannot parse into a 500
@@ -54,8 +55,8 @@ class _TimedReader(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         timer: ReadTimer = _current.timer
-        if not timer.deadline:
-            timer.call_deadline.count_gap()  # connecting and sending block for longer than a slice
+        if timer.is_upload and not timer.deadline:
+            timer.call_deadline.count_gap()  # sending a body blocks for longer than a slice
         deadline = timer.deadline = timer.deadline or Deadline(timer.seconds)
         while (left := deadline.left()) > 0 and not is_cancelled():
             timer.call_deadline.left()  # so that this wait is not taken for a suspension
@@ -113,6 +114,10 @@ class TimedConnection:
 
     def __init_subclass__(cls) -> None:
         compat.OPEN_SOCKET.set(cls, cls._open_socket)
+
+    def connect(self) -> None:
+        super().connect()  # type: ignore[misc]
+        _current.timer.call_deadline.count_gap()  # it blocks for longer than a slice
 
     def _open_socket(self: Any) -> socket.socket:
         connection = connect(compat.DNS_HOST.get(self) or self.host, self.port, self.timeout)

@@ -155,6 +155,7 @@ def _request(
     context.metrics.requested()
     sent_at = time.monotonic()
     timer = ReadTimer(max(min(seconds, context.deadline.left()), 0.01), context.deadline)
+    timer.is_upload = "Body" in parameters
     if operation in SLOW_OPERATIONS:
         timer.patient_until = sent_at + LONGEST_OPERATION
     try:
