@@ -10,7 +10,9 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from soak.probe_jobs import job
+import psutil
+
+from soak.probe_jobs import MIB, job
 from soak.probe_jobs.witness import Clock
 
 OLD_TOKENIZERS = Path(__file__).parents[2] / ".tools/old-tokenizers"
@@ -49,12 +51,23 @@ def varied_batches_leak(seconds):
 
 @library_job("fragmentation")
 def labels_pin_holes(seconds):
+    """Whether they do depends on how the heap happens to lie, so it starts again until they do."""
     torch = quiet_torch()
     network, labels, clock = torch.nn.Linear(24, 640), [], Clock(seconds, 0.05)
-    with torch.inference_mode():
-        while clock:
+
+    @torch.inference_mode()
+    def growth_over(steps):
+        before = psutil.Process().memory_info().rss
+        for _ in range(steps):
             scores = network(torch.rand(random.randint(600, 1800), 24)).relu()
-            labels.append(scores.view(-1, 640)[:48].argmax(1))
+            labels.append(scores[:48].argmax(1))
+        return psutil.Process().memory_info().rss - before
+
+    growth_over(100)
+    if growth_over(100) < 25 * MIB:
+        os.execv(sys.executable, sys.orig_argv)
+    while clock:
+        growth_over(1)
 
 
 def fit_lightning(seconds, reset):
@@ -156,7 +169,7 @@ def tokenizer_caches_in_workers(seconds):
         pass
 
 
-@library_job("heap", holder="tables")
+@library_job("heap", holder=f"{__name__}.tables")
 def arrow_tables_kept(seconds):
     import pyarrow
 

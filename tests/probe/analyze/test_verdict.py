@@ -1,5 +1,7 @@
 """Causes, places and limits, over made-up recordings of whole jobs."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -39,6 +41,14 @@ def workers(count=2, parent=0, rank=None, first=1, **columns):
 def test_each_cause_is_reported_without_its_symptoms(columns, cause, rate, unit):
     report = make_report(recording(T, process(**columns)))
     assert (report.verdict, found(report)) == ("leak", [(cause, "main", None, rate, unit)])
+
+
+def test_the_descriptors_of_kept_labels_do_not_hide_a_leaking_heap():
+    pages = 200 * T * 4090
+    columns = {"descriptors": 200 * T, "shared": pages, "shared_mapped": pages, "anon": LEAKING}
+    job = recording(T, process(**columns))
+    job.processes[0] = dataclasses.replace(job.processes[0], newest_descriptors="files in /dev/shm")
+    assert {each.cause for each in make_report(job).findings} == {"heap", "shared-memory"}
 
 
 @pytest.mark.parametrize(

@@ -21,11 +21,12 @@ _SYMPTOMS: dict[tuple[Metric, Metric], float] = {
     ("cuda", "cuda_free"): 1,
     ("threads", "descriptors"): 4,
     ("threads", "heap"): 16 * MIB,  # a stack and an arena
-    ("shared", "descriptors"): 1 / 4096,  # one for each tensor, of a page or more
+    ("shared", "descriptors"): 1.25 / 4096,  # one for each tensor of a page or more, and noise
     ("shared", "heap"): 0.25,
     ("shared", "shm_files"): 2,  # the same bytes, seen as files
     ("descriptors", "heap"): MIB / 4,  # buffers
 }
+_TENSOR_OBJECT = 2048  # bytes of heap: unlike a file or a socket, it has no buffer there
 _ADVICE: dict[Metric, str] = {
     "heap": "Anonymous memory grows. Something may keep what each step makes, such as a list, a"
     " cache or a boto3 session for each call; or malloc's free space grows. To tell which, and to"
@@ -122,6 +123,8 @@ def _explains(cause: Growth, symptom: Growth) -> bool:
         return symptom.processes[0].parent == cause.processes[0].id
     together = symptom.processes[0] in cause.processes or symptom.metric == "shm_files"
     ratio = _SYMPTOMS.get((cause.metric, symptom.metric), 0)
+    if (cause.metric, cause.processes[0].newest_descriptors) == ("descriptors", _SHM):
+        ratio = min(ratio, _TENSOR_OBJECT)
     return together and symptom.rate <= cause.rate * ratio
 
 

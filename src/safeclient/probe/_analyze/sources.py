@@ -119,7 +119,8 @@ def _top_lines(insight: Event, holders: list[Event]) -> Iterator[Observation]:
     top = (held | traced).most_common(_TOP)
     for source, size in top:
         if size >= top[0][1] / 10:
-            where = f", by way of {inside[source]}," if inside.get(source) else ""
+            library = (inside.get(source) or "").rpartition("-packages/")[2]
+            where = f", by way of {library}," if library else ""
             message = (
                 f"{_quoted(source, insight)}This line allocated{where} about {format_size(size)}"
                 " that was still held when the probe looked again."
