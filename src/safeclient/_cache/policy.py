@@ -186,9 +186,9 @@ def prefetch_budget(capacity: int, is_starved: bool = False) -> float:
     return capacity * _PREFETCH_SHARE * (1 if is_starved else 1 - _KEPT_FOR_THE_STARVED)
 
 
-def displaces_residents(ahead: int, resident: int, capacity: int) -> bool:
-    """Half of the window is left to reads that were not prefetched."""
-    return resident + ahead > capacity * (1 - _WINDOW / 2)
+def room_beside_residents(resident: int, capacity: int) -> float:
+    """For prefetches. Half of the window is left to reads that were not prefetched."""
+    return capacity * (1 - _WINDOW / 2) - resident
 
 
 def is_thrashing(hits: int, evictions: int, entries: int) -> bool:

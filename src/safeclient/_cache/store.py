@@ -159,9 +159,7 @@ class Store:
         self, name: str, origin: Origin, timeout: float, options: PrefetchOptions | None = None
     ) -> bool:
         """Fetch for a later read. False, without waiting, if there is no room for it now."""
-        lookup, options = self._lookup(name, timeout), options or PrefetchOptions()
-        if self.ledger.lru:  # it has no window, so all room is taken from residents
-            options = options._replace(may_displace=True)
+        lookup, options = self._lookup(name, timeout), self._in_force(options or PrefetchOptions())
         fetch = functools.partial(self._prefetcher.fetch, lookup, origin, options)
         try:
             return lookup.run(lambda: self.layout.translating_errors(fetch))
@@ -169,6 +167,17 @@ class Store:
             raise_if_interrupt(error)
             self._warn(error)
             return False
+
+    def prefetch_room(self, options: PrefetchOptions) -> float:
+        """The bytes that could be prefetched just now. Takes no lock."""
+        with suppress(OSError):
+            if header := self.ledger.open(BRIEF_WAIT).read_header():
+                return header.prefetch_room(self._in_force(options))
+        return 0
+
+    def _in_force(self, options: PrefetchOptions) -> PrefetchOptions:
+        """LRU has no window, so all its room is taken from residents."""
+        return options._replace(may_displace=True) if self.ledger.lru else options
 
     def prefetch_budget(self) -> float:
         """The bytes that the node's readers can count on, under the limit now in force."""
@@ -190,8 +199,11 @@ class Store:
         self.renew(name, -math.inf)
         self._prefetcher.nothing_lapsed_at = -math.inf
 
-    def demote(self, name: str) -> bool:
-        """Let prefetches have a resident's room, if they lack any. False if it is no resident."""
+    def demote(self, name: str, epoch_began: float = math.inf) -> bool:
+        """Let prefetches have a resident's room, if they lack any.
+
+        Says whether it was a hit: a resident, and one from before `epoch_began`.
+        """
 
         def put_on_probation(txn: Transaction) -> None:
             if (entry := txn.find(digest_of(name))) and entry.state == RESIDENT:
@@ -202,11 +214,10 @@ class Store:
             seen, header = file.lockless_lookup(digest_of(name))[0], file.read_header()
             if seen and seen.state == RESIDENT and header and not self.ledger.lru:
                 ahead = header.prefetched + header.reserved + charge(header.usual_prefetch)
-                if policy.displaces_residents(
-                    ahead + seen.charge, header.resident, header.capacity
-                ):
+                room = policy.room_beside_residents(header.resident, header.capacity)
+                if ahead + seen.charge > room:
                     self.ledger.run(put_on_probation, BRIEF_WAIT)
-                return True
+                return seen.validated < epoch_began or self._max_age != math.inf
         return False
 
     def _lookup(self, name: str, timeout: float, admit: Admit | None = None) -> Lookup:

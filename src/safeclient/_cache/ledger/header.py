@@ -16,8 +16,8 @@ from safeclient._cache.layout import BLOCK
 from safeclient._cache.policy import (
     HitHistory,
     PrefetchOptions,
-    displaces_residents,
     prefetch_budget,
+    room_beside_residents,
 )
 
 SIZE = 512
@@ -72,10 +72,14 @@ class Header:
         return self.limit - self.overhead
 
     def may_prefetch(self, size: int, options: PrefetchOptions, already_reserved: int = 0) -> bool:
-        ahead = self.prefetched + self.reserved - already_reserved
-        fits = ahead + size <= prefetch_budget(self.capacity, options.is_starved)
-        displaces = displaces_residents(ahead + size, self.resident, self.capacity)
-        return not ahead or (fits and (options.may_displace or not displaces))
+        is_alone = self.prefetched + self.reserved == already_reserved
+        return is_alone or size - already_reserved <= self.prefetch_room(options)
+
+    def prefetch_room(self, options: PrefetchOptions) -> float:
+        most = prefetch_budget(self.capacity, options.is_starved)
+        if not options.may_displace:
+            most = min(most, room_beside_residents(self.resident, self.capacity))
+        return most - self.prefetched - self.reserved
 
     def count(self, entry: Entry, sign: int) -> None:
         size = sign * entry.charge

@@ -48,13 +48,14 @@ class FilePrefetcher:
         self._ahead, self._readers = ahead, readers
         self._store, self._lease = store_of(files.cache), _Lease(dataset.batch_size)
         self._byte_share = self._store.prefetch_budget() / readers
+        self._began = time.time()
         self._planned = self._position = self._reads_without_hits = 0
         self._unread: collections.deque[_File] = collections.deque()
         self._being_read: list[_File] = []
         self._postponed: list[_File] = []  # a heap
         self._unstarted: set[_File] = set()
         self._names: dict[_File, str] = {}  # in the cache, of what has been fetched
-        self._refused = self._closed = False
+        self._refused = self._lacks_room = self._closed = False
         self._window = Window(self._fetch, _MOST_AT_ONCE)
 
     @waiting
@@ -72,8 +73,7 @@ class FilePrefetcher:
         size = self._files.typical_size
         planned = self._plan(max(self._byte_share / size, 1) if size else _BEFORE_SIZES_ARE_KNOWN)
         self._window.concurrency = min(_MOST_AT_ONCE, int(_MOST_BYTES_AT_ONCE / (size or 1)) or 1)
-        # While the budget is full, one file at a time finds out whether it still is.
-        self._start(1 if self._refused else planned + _MOST_AT_ONCE)
+        self._start(self._files_to_start(planned + _MOST_AT_ONCE))
         for file, task in [each for each in self._window.items() if each[0].position <= position]:
             if self._is_too_late(file):
                 task.run()  # which ends it, if it has not begun
@@ -99,8 +99,9 @@ class FilePrefetcher:
         files, self._being_read = self._being_read, []
         for file in files:
             self._forget(file)
-        if self._refused:
-            hits = sum(self._store.demote(self._files.locate(file.url)[0]) for file in files)
+        if self._refused or self._lacks_room:
+            names = (self._files.locate(file.url)[0] for file in files)
+            hits = sum(self._store.demote(name, self._began) for name in names)
             self._reads_without_hits = 0 if hits else self._reads_without_hits + 1
 
     def _forget(self, file: _File) -> None:
@@ -146,6 +147,27 @@ class FilePrefetcher:
             # Any other failure, such as an empty path, is left to the sample's own read.
             return None if type(error) is FileNotFoundError else []
 
+    def _files_to_start(self, most: int) -> int:
+        """A refusal costs a third of a download's CPU, so no more are tried than seem to fit.
+
+        One always is: it may be a hit, or take over the budget of a reader who has paused.
+        """
+        if size := self._files.typical_size:
+            queued = max(len(self._unstarted) - len(self._postponed), 0)
+            fitting = int(self._store.prefetch_room(self._options()) / size) - queued
+            self._lacks_room = fitting < len(self._postponed)
+            most = min(most, fitting)
+        return 1 if self._refused else max(most, 1)
+
+    def _options(self) -> PrefetchOptions:
+        held = len(self._unread) - len(self._unstarted)
+        return PrefetchOptions(
+            self._lease.seconds,
+            is_starved=held <= len(self._unread) / 2,
+            may_displace=held <= _HITS_TO_SPARE * len(self._sample_ids)
+            or self._reads_without_hits >= _READS_WITHOUT_HITS,
+        )
+
     def _start(self, count: int) -> None:
         while count and self._postponed:
             if not self._is_too_late(file := heapq.heappop(self._postponed)):
@@ -160,16 +182,9 @@ class FilePrefetcher:
         if self._is_too_late(file):
             return
         self._unstarted.discard(file)
-        held = len(self._unread) - len(self._unstarted)
-        options = PrefetchOptions(
-            self._lease.seconds,
-            is_starved=held <= len(self._unread) / 2,
-            may_displace=held <= _HITS_TO_SPARE * len(self._sample_ids)
-            or self._reads_without_hits >= _READS_WITHOUT_HITS,
-        )
         with logging_failure(shown(file.url)):
             name, origin = self._files.locate(file.url)
-            admitted = self._store.prefetch(name, origin, self._files.timeout, options)
+            admitted = self._store.prefetch(name, origin, self._files.timeout, self._options())
         self._refused = not admitted
         if not admitted:
             self._unstarted.add(file)
