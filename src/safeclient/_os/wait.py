@@ -121,11 +121,12 @@ def polls(
     progress: Callable[[], object] | None = None,
     longest_pause: float = 0.02,
     cancellable: bool = True,
+    pause_share: float = 1 / 8,
 ) -> Iterator[None]:
     """Yields at once, and then after growing pauses until the time is up.
 
-    The time starts again whenever `progress()` gives another value. A wait that clean-up depends
-    on must not be `cancellable`.
+    A pause is `pause_share` of the wait so far. The time starts again whenever `progress()` gives
+    another value. A wait that clean-up depends on must not be `cancellable`.
     """
     yield
     deadline = timeout if isinstance(timeout, Deadline) else Deadline(timeout)
@@ -134,7 +135,7 @@ def polls(
     while deadline.left() > 0:
         if cancellable:
             check_cancelled()
-        time.sleep(min(0.00005 + (time.monotonic() - began) / 8, longest_pause))
+        time.sleep(min(0.00005 + (time.monotonic() - began) * pause_share, longest_pause))
         yield
         is_due = time.monotonic() - looked > deadline.timeout / _LOOKS_FOR_PROGRESS
         if progress and (is_due or deadline.left() <= 0):

@@ -258,7 +258,9 @@ class Ledger:
         """Wait while the header keeps changing. Clean-up needs the lock, so nothing cancels it."""
         progress = self._opening().read_header
         for seconds in min(timeout, 0.05), timeout:
-            if any(acquire() for _ in polls(seconds, progress, 0.002, cancellable=False)):
+            # A long wait means many waiters, whose polling would take the holder's CPU.
+            looks = polls(seconds, progress, cancellable=False, pause_share=2)
+            if any(acquire() for _ in looks):
                 return
             if progress() == self._stuck_at:  # an earlier call has waited this holder out
                 break
