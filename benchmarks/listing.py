@@ -98,7 +98,7 @@ def cpu(folder):
             for page in peer.client.get_paginator("list_objects_v2").paginate(
                 Bucket="bucket", Prefix="data/"
             )
-            for each in page["Contents"]
+            for each in page.get("Contents", ())
         ],
         "obstore": lambda peer: [
             each["path"] for page in peer.store.list("data/", chunk_size=1000) for each in page

@@ -6,7 +6,7 @@ import functools
 import io
 import operator
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -373,14 +373,12 @@ def _outcomes(
     tasks: Generator[Task[bytes], None, None], errors_as_values: bool
 ) -> Generator[bytes | SafeClientError, None, None]:
     with contextlib.closing(tasks):
-        for task in iter(functools.partial(_next_task, tasks), None):
+        for task in iter(functools.partial(_next_task, tasks, None), None):
             is_value = errors_as_values and isinstance(task.error, SafeClientError)
             yield task.take_error() if is_value else task.result()  # type: ignore[misc]
 
 
-@waiting
-def _next_task(tasks: Iterator[Task[bytes]]) -> Task[bytes] | None:
-    return next(tasks, None)
+_next_task: Callable[[Iterator[Task[bytes]], None], Task[bytes] | None] = waiting(next)
 
 
 def _check_many(urls: Any, if_one: str) -> None:

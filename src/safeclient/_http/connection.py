@@ -27,7 +27,6 @@ from safeclient._request.failures import InvalidResponse
 WHOLE = 2  # parts of a message
 LONGEST_HEAD = 128 * 1024
 _RECEIVE_SIZE = 256 * 1024
-_LARGEST_IN_PLACE = 2**20  # so that the checksum finds it in the CPU's cache
 _TLS_RECORD = 17 * 1024
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 _AT_ONCE = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
@@ -194,8 +193,7 @@ class Connection:
     def receive_body(self, room: memoryview, left: int) -> int:
         """Some of an unencrypted body's last `left` bytes, past the parser. Gives their number."""
         try:
-            most = min(len(room), left, _LARGEST_IN_PLACE)
-            count = self._socket.recv_into(room, most, socket.MSG_DONTWAIT)
+            count = self._socket.recv_into(room, min(len(room), left), socket.MSG_DONTWAIT)
         except BlockingIOError:
             return 0
         if not count:

@@ -25,7 +25,7 @@ def new_buffer(size: int, will_be_filled: bool = True) -> memoryview:
 
 def populate(view: memoryview) -> None:
     """Get its pages in one call and without the GIL, not by a fault each. From Linux 5.14 on."""
-    if len(view) >= _HUGE_PAGE:
+    if len(view) >= 16 * mmap.PAGESIZE:
         address = ctypes.addressof(ctypes.c_char.from_buffer(view))
         before = address % mmap.PAGESIZE
         _madvise(address - before, before + len(view), _MADV_POPULATE_WRITE)

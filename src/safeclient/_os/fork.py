@@ -42,7 +42,7 @@ _adopting: dict[int, threading.RLock] = {}
 
 def current_process() -> object:
     """A token that differs in every process, even where a pid is used again."""
-    return _current()
+    return _process if _process.pid == os.getpid() else _current()
 
 
 def _current() -> _Process:

@@ -43,14 +43,18 @@ class _Budget:
         self.limit, self.oldest, self.latest_size = limit, 0, 0
         self.reserved: dict[int, int] = {}  # by number, for each job that is still in the window
         self.has_refused = False
+        self._largest = 0
         self._lock = threading.RLock()  # a signal handler may read in the middle of a job
 
     def reserve(self, number: int, size: int) -> None:
         with self._lock:
             self.latest_size = size
+            if size > self._largest:
+                self._largest = size
             if number in self.reserved:
                 self.reserved[number] = 0
-                if number > self.oldest and size > self.room():
+                may_be_full = len(self.reserved) * self._largest > self.limit
+                if may_be_full and number > self.oldest and size > self.room():
                     self.has_refused = True
                     raise NoRoom(size)
                 self.reserved[number] = size
@@ -134,6 +138,8 @@ class Window(Generic[K, T]):
         self._restart_after_fork()
         if self._budget.has_refused:
             self.resume_postponed()
+        if self._tasks[0].succeeded:
+            return self.remove(0)
         if self._lanes and len(self.keys) > self.concurrency:
             self._tasks[0].wait(1.0)  # running it here would be one too many at once
         while isinstance(self._tasks[0].join().error, NoRoom):
@@ -189,11 +195,14 @@ class Window(Generic[K, T]):
         if self._peeks_to_skip:
             self._peeks_to_skip -= 1
         elif self._peek:
-            began, share = time.monotonic(), functools.partial(self._budget.reserve, number)
+            began, outer = time.monotonic(), _job.reserve
             try:
-                found = _run(self._peek, key, share, (), self.scope)
+                _job.reserve = functools.partial(self._budget.reserve, number)
+                found = self._peek(key)
             except NoRoom:
                 return None
+            finally:
+                _job.reserve = outer
             if time.monotonic() - began > _SLOW_PEEK:  # a slow disk is better read in parallel
                 self._peeks_to_skip = self.concurrency
             if found is not None:

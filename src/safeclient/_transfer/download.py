@@ -31,6 +31,7 @@ _log = logging.getLogger("safeclient")
 ONE_REQUEST_SIZE = 8 * 2**20
 PARTS_AT_ONCE = 16
 _PART_SIZES = 2 * 2**20, 64 * 2**20
+_ROOM = 2**20  # so that its pages stay in the CPU's cache while they are zeroed, filled and checked
 _START_OVER = RetryPolicy(tries=5, immediate=math.inf)
 
 
@@ -185,8 +186,10 @@ def _copy_in_parallel(
 def _copy(sink: Sink, start: int, checksum: Checksum | None, part: RangeReader) -> Digest | None:
     digest, offset = Digest(checksum) if checksum else None, part.position - start
     with part:
-        room = sink.view(offset, (part.end or 0) - part.position)
-        while piece := part.read_into(room) if room else part.read():
+        room = None
+        while (left := (part.end or 0) - part.position) > 0:
+            room = room or sink.view(offset, min(left, _ROOM))
+            piece = part.read_into(room) if room else part.read()
             if isinstance(piece, bytes):
                 sink.write(offset, piece)
             offset += len(piece)

@@ -50,7 +50,7 @@ class RangeReader:
         return self._next(self._receive)  # type: ignore[return-value]
 
     def read_into(self, room: memoryview) -> bytes | memoryview:
-        """Like `read`, but the piece may be the start of `room`, which is for all that is left."""
+        """Like `read`, but the piece may be the start of `room`."""
         return self._next(functools.partial(self._receive, room))
 
     def _next(self, receive: Callable[[], bytes | memoryview]) -> bytes | memoryview:
