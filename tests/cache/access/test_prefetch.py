@@ -1,8 +1,10 @@
 import itertools
 import random
+import time
 
 from safeclient import Cache
 from safeclient._cache import eviction
+from safeclient._cache.layout import charge
 from safeclient._cache.policy import PrefetchOptions
 from tests.cache import support
 from tests.cache.support import KIB, Signal, Source, audit, child, fill, get, pin, prefetch
@@ -132,3 +134,18 @@ def test_prefetching_keeps_the_hit_rate(tmp_path):
             get(cache, name, 40 * KIB)
     assert cache.stats().hits - hits >= 0.8 * 250
     assert cache.stats().prefetches_evicted == 0
+
+
+def test_the_room_for_prefetches_says_how_many_will_be_admitted(cache):
+    get(cache, "first")
+    room = cache._store.prefetch_room(PrefetchOptions())
+    assert len(use_up_budget(cache)) == room // charge(10 * KIB) > 10
+    assert cache._store.prefetch_room(PrefetchOptions()) < charge(10 * KIB)
+
+
+def test_a_file_stored_in_this_epoch_is_no_hit(cache):
+    get(cache, "earlier")
+    began = time.time()
+    get(cache, "new")
+    hits = [cache._store.demote(name, began) for name in ("earlier", "new", "absent")]
+    assert hits == [True, False, False]
