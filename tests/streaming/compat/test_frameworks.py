@@ -125,14 +125,16 @@ def test_lightning_ddp_fork_resumes_in_mid_epoch(launch, remote, tmp_path):
 
 
 @pytest.mark.parametrize("loader", ["streaming", "torchdata", "torch"])
-@pytest.mark.parametrize("workers, by_steps", [(0, False), (1, False), (0, True)])
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("by_steps", [False, True])
 def test_lightning_resumes_from_an_epochs_end_with_the_next(
     launch, tmp_path, loader, workers, by_steps
 ):
     shards = write_shards(tmp_path / "remote", 16)
     found = launch("lightning_resumes.run", shards, tmp_path, loader, workers, by_steps)
-    assert {"last batch", "validation", "epoch end"} <= found.keys()
-    assert {moment: pair for moment, pair in found.items() if pair[0] != pair[1]} == {}
+    assert {"last batch", "validation", "epoch end", "last batch, epoch end"} <= found.keys()
+    wrong = {moment: pair for moment, pair in found.items() if pair[0] != pair[1]}
+    assert not wrong, "; ".join(wrong)
 
 
 @pytest.mark.long

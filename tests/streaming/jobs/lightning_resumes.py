@@ -1,4 +1,4 @@
-"""One rank under Lightning, which saves at each kind of moment and resumes from each."""
+"""One rank under Lightning, which saves at each kind of moment and resumes from each, twice over."""
 
 import tempfile
 
@@ -16,8 +16,9 @@ LOADERS = {"streaming": StreamingDataLoader, "torchdata": StatefulDataLoader, "t
 
 
 class Model(lightning.LightningModule):
-    def __init__(self, remote, folder, loader, workers):
+    def __init__(self, remote, folder, loader, workers, save_at):
         super().__init__()
+        self.save_at = save_at
         self.remote, self.folder, self.loader, self.workers = remote, folder, loader, workers
         self.layer, self.steps, self.saved = torch.nn.Linear(1, 1), [], {}
 
@@ -49,7 +50,7 @@ class Model(lightning.LightningModule):
     def on_train_batch_end(self, *_):
         self.save("last batch")
         if self.loader != "torch":
-            self.save("mid-epoch", STEPS + 2)
+            self.save("mid-epoch", steps_early=2)
 
     def on_validation_end(self):
         self.save("validation")
@@ -57,16 +58,18 @@ class Model(lightning.LightningModule):
     def on_train_epoch_end(self):
         self.save("epoch end")
 
-    def save(self, moment, step=2 * STEPS):
-        if self.global_step == step and not self.trainer.ckpt_path:
-            self.trainer.save_checkpoint(self.folder / moment)
-            self.saved[moment] = step
+    def save(self, moment, steps_early=0):
+        if self.global_step + steps_early == self.save_at:
+            path = f"{tempfile.mkdtemp(dir=self.folder)}/checkpoint"
+            self.trainer.save_checkpoint(path)
+            self.saved[moment] = path, self.global_step
 
 
 def run(remote, folder, loader, workers, by_steps):
     """For each moment, the steps after resuming and those of an uninterrupted run."""
 
-    def fit(checkpoint=None):
+    def fit(checkpoint=None, save_at=None):
+        model = Model(remote, folder, loader, workers, save_at)
         lightning.Trainer(
             accelerator="cpu",
             logger=False,
@@ -74,11 +77,13 @@ def run(remote, folder, loader, workers, by_steps):
             enable_progress_bar=False,
             enable_model_summary=False,
             **{"max_steps": EPOCHS * STEPS} if by_steps else {"max_epochs": EPOCHS},
-        ).fit(model := Model(remote, folder, loader, workers), ckpt_path=checkpoint)
+        ).fit(model, ckpt_path=checkpoint)
         return model
 
-    whole = fit()
-    return {
-        moment: (fit(folder / moment).steps, whole.steps[step:])
-        for moment, step in whole.saved.items()
-    }
+    whole, found = fit(save_at=2 * STEPS), {}
+    for first, (path, step) in whole.saved.items():
+        resumed = fit(path, save_at=3 * STEPS)
+        found[first] = resumed.steps, whole.steps[step:]
+        for second, (path, step) in resumed.saved.items():
+            found[f"{first}, {second}"] = fit(path).steps, whole.steps[step:]
+    return found

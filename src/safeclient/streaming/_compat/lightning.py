@@ -47,6 +47,20 @@ def _load_loader_states(loop: Any, original: Callable[[Any], None]) -> None:
     original(loop)
 
 
+def _start_epoch(loop: Any, original: Callable[[Any], None]) -> None:
+    """Lightning miscounts the first epoch after such a resume, and would misread later saves."""
+    original(loop)
+    epochs = loop.epoch_progress
+    if "_safeclient_coming" not in vars(loop) or epochs.current.started != epochs.current.processed:
+        return
+    if epochs.current.completed < epochs.current.processed:  # it will end the old epoch again
+        epochs.current.processed -= 1
+        epochs.total.processed -= 1
+    else:
+        epochs.increment_ready()
+        epochs.increment_started()
+
+
 def _end_epoch(loop: Any, original: Callable[[Any], None]) -> None:
     """After a save during validation, Lightning ends the old epoch first, on an unread iterator."""
     original(loop)
@@ -59,6 +73,7 @@ def _end_epoch(loop: Any, original: Callable[[Any], None]) -> None:
 def _patch_fit_loop(module: Any) -> None:
     if hasattr(getattr(module, "_FitLoop", None), "_load_combined_loader_states"):
         wrap(module._FitLoop, "_load_combined_loader_states", _load_loader_states)
+        wrap(module._FitLoop, "on_advance_start", _start_epoch)
         wrap(module._FitLoop, "on_advance_end", _end_epoch)
 
 
