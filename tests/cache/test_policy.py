@@ -185,3 +185,9 @@ def test_an_object_that_was_not_written_is_stored_for_its_second_reader(in_its_t
     ]
     assert max(downloads) == 2
     assert set(downloads[-50:]) == {1}
+
+
+def test_large_objects_after_small_ones_are_written(in_its_third_epoch):
+    cache, size = in_its_third_epoch, 1100 * KIB
+    written = [get(cache, f"large-{n}", size) and cache._store.has(f"large-{n}") for n in range(6)]
+    assert written[1:] == [True] * 5

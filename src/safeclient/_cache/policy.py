@@ -137,7 +137,7 @@ class WindowBypass:
     """
 
     def __init__(self) -> None:
-        self.size = 0  # of the last object that went on probation
+        self.size = 0  # of the last object that went on probation or was bypassed
         self.admitted = 0  # in a row, of those that were offered for a bypass
         self._seen: tuple[int, int] | None = None
         self._stored = self._hits = 0.0  # on the node, lately

@@ -56,7 +56,7 @@ class Store:
     def peek(self, name: str, if_quick: bool = False) -> bytes | None:
         """The cached bytes; or None, counting nothing, if absent or due for revalidation.
 
-        With `if_quick`, also None if the object is large, or if reading it would take a lock.
+        With `if_quick`, also None if the object is large, or its first read needs a transaction.
         """
         found = self.peek_slices(name, _WHOLE, if_quick)
         return found[0] if found else None
@@ -89,7 +89,7 @@ class Store:
         """
         lookup = self._lookup(name, timeout)
         lookup.has_peeked = has_peeked
-        if self._bypasses(lookup):
+        if is_bypassed := self._bypasses(lookup):
             data, is_counted = None, True
         else:
             data, is_counted = lookup.run(lambda: self._read_through(lookup, origin))
@@ -97,6 +97,8 @@ class Store:
             fetched = origin.read(None, lambda size: None)
             assert fetched
             data = fetched[0]
+        if is_bypassed:
+            self._bypass.size = max(len(data), 1)
         if not is_counted:
             with suppress(OSError):
                 lookup.transact(lambda txn: txn.count_miss(uncached=True))
@@ -169,7 +171,7 @@ class Store:
             return False
 
     def prefetch_room(self, options: PrefetchOptions) -> float:
-        """The bytes that could be prefetched just now. Takes no lock."""
+        """The bytes that could be prefetched just now, read without a transaction."""
         with suppress(OSError):
             if header := self.ledger.open(BRIEF_WAIT).read_header():
                 return header.prefetch_room(self._in_force(options))
@@ -202,7 +204,8 @@ class Store:
     def demote(self, name: str, epoch_began: float = math.inf) -> bool:
         """Let prefetches have a resident's room, if they lack any.
 
-        Says whether it was a hit: a resident, and one from before `epoch_began`.
+        Says whether it was a hit: a resident, and one from before `epoch_began`. Revalidation
+        hides a resident's age, so with it every resident is a hit.
         """
 
         def put_on_probation(txn: Transaction) -> None:

@@ -1,7 +1,7 @@
 """Fetching what a reader says it will want, and handing it over in whatever order it asks.
 
 Invariants:
-- The lock covers only bookkeeping. Nobody waits for a job while holding it.
+- The lock covers bookkeeping and quick cache hits. Nobody waits for a job while holding it.
 - A signal handler that comes in the middle of that gets nothing, and so reads for itself.
 - An outcome carries its key, so no interruption can hand over another object.
 - Jobs hold no reference to this, so dropping it frees what they fetched.
@@ -92,6 +92,7 @@ class ReadAhead(Generic[K]):
 
         self._alone(add)
 
+    @waiting
     def replace(self, now: list[K], later: list[K]) -> None:
         """Want only these. `now` starts at once, and `later` as room is known to be there."""
 

@@ -27,7 +27,7 @@ class ReceivesInPlace(abc.ABC):
     def read_into(self, stall: Deadline, room: memoryview, left: int) -> bytes | memoryview:
         """Like `read`, but the piece may be the start of `room`. The body has `left` bytes to go.
 
-        Once it has been called, `read` must not be.
+        Once a piece has come in `room`, `read` must not be called.
         """
 
 

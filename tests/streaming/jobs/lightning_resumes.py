@@ -1,4 +1,4 @@
-"""One rank under Lightning, which saves at each kind of moment and resumes from each, twice over."""
+"""One rank under Lightning, which resumes from each kind of moment, and then again from each."""
 
 import tempfile
 

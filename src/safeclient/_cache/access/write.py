@@ -88,7 +88,10 @@ def publish(
 
 
 def bypass(txn: Transaction, digest: bytes, size: int) -> bool:
-    """Count a miss as stored and evicted at once, unless an object of `size` would be resident."""
+    """Count a miss as stored and evicted at once.
+
+    Not if the object is here, is on its way or was just read, or if one of `size` would reside.
+    """
     if txn.find(digest) or syscalls.stat(txn.layout.download(digest)):
         return False
     if was_just_read(txn.ghost(digest), txn.header.entries):  # and more readers may follow
