@@ -63,6 +63,12 @@ def test_a_malformed_url_is_refused_before_any_request(scripted, url, words):
     assert not scripted.requests
 
 
+def test_a_password_that_is_not_text_is_refused():
+    with pytest.raises(safeclient.InvalidArgumentError, match="must look like") as raised:
+        safeclient.Fetcher().get("http://user:secret\udcf7@127.0.0.1:9/key")
+    assert "secret" not in str(raised.value)
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

@@ -26,10 +26,12 @@ class _Socket(socket.socket):
 
 
 def _connect(*_, **__):
-    if not _replies:
-        raise _NoMoreReplies
+    try:
+        sent = _replies.pop(0)  # a hedge may be connecting too
+    except IndexError:
+        raise _NoMoreReplies from None
     ours, theirs = socket.socketpair()
-    theirs.sendall(_replies.pop(0))
+    theirs.sendall(sent)
     theirs.shutdown(socket.SHUT_WR)
     _ends.append(theirs)
     return _Socket(fileno=ours.detach())

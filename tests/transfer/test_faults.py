@@ -303,6 +303,13 @@ def test_throttled_workers_back_off_and_succeed(scripted, new_fetcher, caplog):
     assert len({record.args[1] for record in caplog.records}) == len(caplog.records)  # jitter
 
 
+def test_an_absurd_date_is_ignored(scripted):
+    url, date = scripted.put("key", SMALL), "Wed, 21 Oct 2015 07:4294967296:00 GMT"
+    scripted.then(faults.error(503, "SlowDown", {"date": date}))
+    assert safeclient.S3Fetcher().get(url) == SMALL
+    assert len(scripted.requests) == 2
+
+
 def test_listing_is_lazy_paged_and_retried(scripted):
     urls = [scripted.put(f"k{number:04}", b"", checksum=None) for number in range(1001)]
     listing = safeclient.S3Fetcher().list("s3://bucket/k")

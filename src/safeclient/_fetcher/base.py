@@ -239,7 +239,7 @@ class BaseFetcher:
         """The object's size, ETag and time. It asks the server, and never the cache."""
         context, modified = self._request_factory.context_for(url), None
         version = current_version(context)
-        with suppress(ValueError):
+        with suppress(ValueError, OverflowError):
             modified = email.utils.parsedate_to_datetime(version.modified)
         return ObjectInfo(str(context.url), version.size, version.etag.strip('"'), modified)
 

@@ -35,6 +35,7 @@ class HttpUrl(NamedTuple):
 def parse_http_url(text: str, relative_to: str = "") -> HttpUrl:
     """Without its fragment, its user and its password."""
     try:
+        text.encode()  # refuses half a surrogate pair, in the password too
         whole = urllib.parse.urljoin(relative_to, text) if relative_to else text.strip()
         parts = urllib.parse.urlsplit(whole)
         host, port = encoded(parts.hostname or "").decode(), parts.port

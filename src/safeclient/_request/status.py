@@ -49,7 +49,7 @@ class StatusFailure(RequestFailure):
         super().__init__(action, description + (f"; {advice}" if advice else ""), error)
         # A server may put anything there, an echo of the request's token included.
         self.status, self.code = status, code if re.fullmatch(r"[\w.]{1,64}", code) else None
-        with _errors.suppress(ValueError):
+        with _errors.suppress(ValueError, OverflowError):
             date = email.utils.parsedate_to_datetime(headers.get("date", ""))
             self.server_time = date.timestamp()
         with _errors.suppress(ValueError):

@@ -23,6 +23,7 @@ def entry(key, etag="&quot;e&quot;", more=TIME):
         entry("a\r\nb"),
         entry("<![CDATA[<Key>a</Key>]]>"),
         entry("a") + "<CommonPrefixes><Prefix>b/</Prefix></CommonPrefixes>" + entry("c"),
+        entry("a") + entry("b").replace("</Contents>", "</Contents >"),
         entry("a", more="") + "\n" + entry("b"),
         entry("a", more="<LastModified>2025-01-02T03:04:05+02:00</LastModified>"),
         entry("a", more="<LastModified>2025-01-02T03:04:05.123456789Z</LastModified>"),
@@ -34,3 +35,24 @@ def test_a_page_reads_as_it_does_in_botocore(scripted, monkeypatch, page):
     ours = list(safeclient.S3Fetcher().list("s3://bucket/"))
     monkeypatch.setattr(endpoint, "parse_contents", lambda **arguments: None)
     assert ours == list(safeclient.S3Fetcher(timeout=59).list("s3://bucket/")) != []
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "<Contents></Contents>",
+        "<Contents><Size>7</Size></Contents><EncodingType>url</EncodingType>",
+        "<CommonPrefixes><Size>0</Size></CommonPrefixes>",
+        entry("a", more="<Key>b</Key>"),
+        entry("a", more="<Key>b</Key>") + "<EncodingType>url</EncodingType>",
+        entry("a", more="<ETag>f</ETag>"),
+        entry("a", more="<Size>8</Size>"),
+        entry("a", more="<LastModified>2015-10-1-1:4294967296:0</LastModified>"),
+        entry("a", more=f"<LastModified>2015-10-21T07:{'9' * 30}</LastModified>"),
+    ],
+)
+def test_a_malformed_page_is_an_error_of_ours(scripted, monkeypatch, page):
+    body = Reply.xml("ListBucketResult", page + "<IsTruncated>false</IsTruncated>")
+    monkeypatch.setattr(scripted, "_list", lambda request: body)
+    with pytest.raises(safeclient.TransferError, match="not one that S3 would give"):
+        list(safeclient.S3Fetcher().list("s3://bucket/"))

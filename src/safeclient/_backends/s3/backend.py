@@ -20,7 +20,7 @@ from safeclient._backends.s3.copy import copy
 from safeclient._backends.s3.delete import delete
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.errors import ErrorResponse
-from safeclient._backends.s3.listed_objects import objects_in
+from safeclient._backends.s3.listed_objects import is_well_formed, objects_in
 from safeclient._backends.s3.operations import perform
 from safeclient._backends.s3.url import S3Url, is_directory_bucket, parse_url
 from safeclient._errors import AccessDeniedError, SafeClientError, TransferError
@@ -122,7 +122,7 @@ class S3Backend(HttpBackend):
             )
             token = page.get("NextContinuationToken")
             stuck = page.get("IsTruncated") and token in {None, following.get("ContinuationToken")}
-            if stuck or "IsTruncated" not in page:
+            if stuck or not is_well_formed(page):
                 raise context.error(TransferError, "the listing is not one that S3 would give")
             objects = objects_in(bucket, page)
             names = (str(S3Url(bucket, each["Prefix"])) for each in page.get("CommonPrefixes", ()))

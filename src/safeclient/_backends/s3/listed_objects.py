@@ -40,6 +40,7 @@ def parse_contents(
         if (
             "<!" in page
             or "\r" in contents
+            or "<Contents" in page[:start] + page[end:]
             or {contents.count(_OPEN), *map(len, columns)} != {count}
         ):
             return
@@ -50,6 +51,16 @@ def parse_contents(
             [datetime.datetime.fromisoformat(each + "+00:00") for each in times],
         )
         response_dict["body"] = (page[:start] + page[end:]).encode()
+
+
+def is_well_formed(page: dict[str, Any]) -> bool:
+    """botocore leaves out an element that is missing, and makes a list of one that is repeated."""
+    kinds = {
+        (type(entry.get("Key")), type(entry.get("Size")), type(entry.get("ETag", "")))
+        for entry in page.get("Contents", ())
+    }
+    folders = {type(each.get("Prefix")) for each in page.get("CommonPrefixes", ())}
+    return "IsTruncated" in page and kinds <= {(str, int, str)} and folders <= {str}
 
 
 def objects_in(bucket: str, page: dict[str, Any]) -> Iterator[ObjectInfo]:

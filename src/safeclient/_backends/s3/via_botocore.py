@@ -54,6 +54,8 @@ _PARAMETERS = {
     "x-amz-checksum-mode": "ChecksumMode",
     "accept-encoding": ACCEPT_ENCODING,
 }
+# What botocore lets out for a reply with a missing or repeated element, or with an absurd date.
+_PARSER_ERRORS = KeyError, TypeError, AttributeError, ArithmeticError, RuntimeError
 _NETWORK_ERRORS = (
     botocore.exceptions.ConnectionError,
     botocore.exceptions.HTTPClientError,
@@ -186,6 +188,7 @@ def _call(context: Context, timer: ReadTimer, action: Callable[[], T]) -> T:
     except Exception as error:
         raise_wrapped_interrupt(error, callers)
         is_foreign = _is_wrapper(error) or isinstance(error, OSError | ValueError)
+        is_foreign = is_foreign or (timer.status > 0 and isinstance(error, _PARSER_ERRORS))
         if isinstance(error, SafeClientError) or not is_foreign:
             raise
         drop_tracebacks(error, callers)
@@ -207,7 +210,7 @@ def _restated(context: Context, timer: ReadTimer, chain: list[BaseException]) ->
         if timer.deadline is None:
             context.deadline.count_gap()  # connecting and sending block for longer than a slice
         return _network_failure(cause)
-    if isinstance(error, botocore.parsers.ResponseParserError | ValueError):
+    if isinstance(error, (botocore.parsers.ResponseParserError, ValueError, *_PARSER_ERRORS)):
         return InvalidResponse(f"botocore cannot read it ({type(error).__name__})")
     if isinstance(error, botocore.exceptions.ParamValidationError):
         return context.error(InvalidArgumentError, error)

@@ -57,7 +57,7 @@ def analyze(recording: Recording) -> Analysis:
         longer = span + missing if missing else 3 * span
         length = f"{longer:.0f} steps" if timeline.by_step else format_duration(longer)
         verdict, reason = "inconclusive", f"{_why_inconclusive(scan)} Run for {length} or more."
-        longer = float(math.ceil(longer * seconds / span if timeline.by_step else longer))
+        longer = float(math.ceil(longer * seconds / max(span, 1) if timeline.by_step else longer))
     else:
         verdict, reason = "stable", "Nothing keeps growing after warm-up."
 
