@@ -117,10 +117,10 @@ def test_a_sample_without_a_reading_that_always_comes_with_the_others_is_damage(
     assert "Damaged lines in the recording were skipped: 48." in notes
 
 
-def test_a_recording_of_one_step_and_no_samples_is_inconclusive(tmp_path):
+def test_a_recording_of_one_step_and_no_readings_is_inconclusive(tmp_path):
     path = write_with_agent(tmp_path / "file")
     lines = [line for line in path.read_text().splitlines() if '"processes"' not in line]
-    path.write_text("\n".join([*lines, '["step",0,48,1]', ""]))
+    path.write_text("\n".join([*lines, '{"time":48,"step":1,"job":{},"processes":{}}', ""]))
     assert make_report(read_recording(path)).verdict == "inconclusive"
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 import safeclient
-from safeclient._backends.s3 import endpoint
+from safeclient._backends.s3 import listed_objects
 from testbed.scripted import Reply
 
 TIME = "<LastModified>2025-01-02T03:04:05.678Z</LastModified>"
@@ -33,8 +33,8 @@ def test_a_page_reads_as_it_does_in_botocore(scripted, monkeypatch, page):
     body = Reply.xml("ListBucketResult", page + "<IsTruncated>false</IsTruncated>")
     monkeypatch.setattr(scripted, "_list", lambda request: body)
     ours = list(safeclient.S3Fetcher().list("s3://bucket/"))
-    monkeypatch.setattr(endpoint, "parse_contents", lambda **arguments: None)
-    assert ours == list(safeclient.S3Fetcher(timeout=59).list("s3://bucket/")) != []
+    monkeypatch.setattr(listed_objects, "_OPEN", "<Absent>")  # which leaves every page to botocore
+    assert ours == list(safeclient.S3Fetcher().list("s3://bucket/")) != []
 
 
 @pytest.mark.parametrize(
