@@ -177,6 +177,12 @@ class Store:
                 return header.prefetch_room(self._in_force(options))
         return 0
 
+    def reclaim_lapsed(self, size: int, options: PrefetchOptions) -> None:
+        """Take budget from paused readers, until there is room to prefetch `size` bytes."""
+        with suppress(OSError):
+            options = self._in_force(options)
+            self.ledger.run(lambda txn: Evictor(txn).reclaim(size, options), BRIEF_WAIT)
+
     def _in_force(self, options: PrefetchOptions) -> PrefetchOptions:
         """LRU has no window, so all its room is taken from residents."""
         return options._replace(may_displace=True) if self.ledger.lru else options

@@ -143,6 +143,16 @@ def test_the_room_for_prefetches_says_how_many_will_be_admitted(cache):
     assert cache._store.prefetch_room(PrefetchOptions()) < charge(10 * KIB)
 
 
+def test_reclaiming_takes_what_is_wanted_and_only_from_leases_that_are_over(cache):
+    store, options, size = cache._store, PrefetchOptions(), charge(10 * KIB)
+    for name in use_up_budget(cache)[:5]:
+        store.renew(name, -1)
+    for wanted, fitting in (3, 3), (10, 5):
+        store.reclaim_lapsed(wanted * size, options)
+        assert store.prefetch_room(options) // size == fitting
+    audit(cache)
+
+
 def test_a_file_stored_in_this_epoch_is_no_hit(cache):
     get(cache, "earlier")
     began = time.time()

@@ -117,6 +117,9 @@ class FilePrefetcher:
             self._store.renew(name, self._lease.seconds)
             if lapsed and file not in self._unstarted:  # others may have taken its room
                 self._postpone(file)
+        if self._lacks_room:  # only what fits is started, so no prefetch would ask for this room
+            wanted = len(self._postponed) * self._files.typical_size
+            self._store.reclaim_lapsed(int(wanted), self._options())
 
     def _postpone(self, file: _File) -> None:
         self._unstarted.add(file)
@@ -150,7 +153,7 @@ class FilePrefetcher:
     def _files_to_start(self, most: int) -> int:
         """A refusal costs a third of a download's CPU, so no more are tried than seem to fit.
 
-        One always is: it may be a hit, or take over the budget of a reader who has paused.
+        One always is, since it may be a hit.
         """
         if size := self._files.typical_size:
             queued = max(len(self._unstarted) - len(self._postponed), 0)
