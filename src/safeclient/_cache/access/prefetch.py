@@ -5,7 +5,7 @@ size, or the true one if it has been refused before, and corrects that when it l
 
 A prefetched object holds its part of the node's budget on a lease, whose end is kept as its time
 of use. Its reader renews the lease, with no lock. Once the lease is over, a prefetch that finds
-the budget full takes that part.
+the budget full takes that part. So does a reader that lacks room, when it renews its own lease.
 """
 
 import math
