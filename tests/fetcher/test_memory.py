@@ -3,14 +3,17 @@
 import contextlib
 import gc
 import itertools
+import threading
 import tracemalloc
 
 import pytest
 
 import safeclient
 from safeclient._fetcher import base
+from safeclient._http.connection import Connection
 from testbed import faults
-from tests.processes import eventually, in_child
+from tests.memory import start_tracing
+from tests.processes import DEADLINE, eventually, in_child, in_threads
 
 MIB = 2**20
 SIZE = MIB  # which comes in parts here
@@ -30,7 +33,7 @@ def measured(function):
 
     def run():
         gc.disable()
-        tracemalloc.start()
+        start_tracing()
         return function()
 
     return in_child(run)
@@ -180,3 +183,21 @@ def test_a_large_object_is_held_once(scripted, large):
 
     huge = scripted.put("huge", bytes(16 * SIZE))
     assert measured(peak) < 28 * SIZE
+
+
+@pytest.mark.usefixtures("no_hedges")
+def test_a_burst_leaves_no_more_than_32_receive_buffers(scripted, monkeypatch):
+    url, parse = scripted.put("empty", b""), Connection._parse
+    all_receiving = threading.Barrier(64)
+
+    def parse_together(self, data):
+        all_receiving.wait(DEADLINE)
+        parse(self, data)
+
+    def burst():
+        (fetcher := safeclient.S3Fetcher()).get(url)
+        monkeypatch.setattr(Connection, "_parse", parse_together)
+        in_threads(64, lambda: fetcher.get(url))
+        return sum(t.size >= 256 * 1024 for t in tracemalloc.take_snapshot().traces)
+
+    assert 0 < measured(burst) <= 32

@@ -11,6 +11,7 @@ import pytest
 import safeclient
 from testbed import faults
 from tests.interrupts import interrupt_at_each_step
+from tests.memory import start_tracing
 from tests.processes import DEADLINE, eventually, in_child, in_threads
 from tests.torch.support import gets, numbered
 
@@ -79,7 +80,7 @@ def test_memory_is_bounded_and_freed_with_the_fetcher(scripted, monkeypatch):
     def read():
         gc.disable()
         (fetcher := safeclient.S3Fetcher()).exists(urls[0])
-        tracemalloc.start()
+        start_tracing()
         fetcher.prefetch(urls)
         eventually(lambda: fetcher.stats().bytes >= 7 * 2**20)
         assert [fetcher.get(url)[0] for url in urls[:40]] == list(range(40))

@@ -14,6 +14,7 @@ streaming = pytest.importorskip("streaming")
 
 import safeclient
 from safeclient.streaming import StreamingFileDataset
+from tests.memory import start_tracing
 from tests.streaming.support import file_arguments, in_child, write_files
 
 KIB = 1024
@@ -61,7 +62,7 @@ def test_memory_is_flat_with_the_collector_off(tmp_path, missing, arguments, wan
         outcomes = {read(dataset) for _ in range(3)}
         gc.collect()
         gc.disable()
-        tracemalloc.start()
+        start_tracing()
         read(dataset)
         before = traced_when_idle()
         outcomes |= {read(dataset) for _ in range(ROUNDS)}

@@ -14,6 +14,7 @@ import pytest
 
 import safeclient
 from testbed.environment import reserve_port
+from tests.memory import start_tracing
 from tests.processes import eventually, in_child
 from tests.torch.support import flat, gets, numbered
 
@@ -89,7 +90,7 @@ def test_what_waits_stays_within_the_budget(scripted):
     def peak():
         gc.disable()
         dataset[0]
-        tracemalloc.start()
+        start_tracing()
         for _ in looking_ahead(dataset, budget="8mb"):
             dataset.fetcher.exists(urls[0])  # time for more than is allowed to come
         return tracemalloc.get_traced_memory()

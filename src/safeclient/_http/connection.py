@@ -45,6 +45,10 @@ class Address(NamedTuple):
 _spare_buffers: collections.deque[memoryview] = collections.deque(maxlen=32)
 
 
+def _new_buffer() -> memoryview:
+    return memoryview(bytearray(_RECEIVE_SIZE + _TLS_RECORD))
+
+
 @functools.lru_cache(maxsize=32)  # a server sends the same names every time
 def _lower_case(names: bytes) -> list[str]:
     return names.decode("latin-1").lower().split("\n")
@@ -173,7 +177,7 @@ class Connection:
         try:
             buffer = _spare_buffers.pop()
         except IndexError:
-            buffer = memoryview(bytearray(_RECEIVE_SIZE + _TLS_RECORD))
+            buffer = _new_buffer()
         try:
             if not (count := self._socket.recv_into(buffer, _RECEIVE_SIZE, socket.MSG_DONTWAIT)):
                 return self._end_at_close()

@@ -16,6 +16,7 @@ from testbed import faults
 from testbed.messages import Reply, checksum_of
 from testbed.servers import KMS_KEY
 from tests.data import noise
+from tests.memory import start_tracing
 from tests.processes import DEADLINE
 
 URL, SMALL = "s3://bucket/key", noise(4500)
@@ -300,7 +301,7 @@ def test_a_completion_may_outlast_the_timeout_while_it_sends_spaces(
 def test_put_copies_nothing(bucket):
     fetcher = safeclient.S3Fetcher()
     fetcher.put(bucket.url("key"), b"")
-    tracemalloc.start()
+    start_tracing()
     try:
         fetcher.put(bucket.url("key"), LARGE)
         assert tracemalloc.get_traced_memory()[1] < 2 * 2**20

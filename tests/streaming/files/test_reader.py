@@ -21,6 +21,7 @@ import safeclient
 from safeclient.streaming import StreamingFileDataset
 from testbed import faults
 from testbed.disk import PeakSize
+from tests.memory import start_tracing
 from tests.streaming.support import (
     content_of,
     disk_use,
@@ -332,7 +333,7 @@ def test_fifty_epochs_leave_nothing_behind(tmp_path, make):
         dataset = make(source, extra_cache_limit="128kb", shuffle=True)
         # With a checkpoint loaded, stock opens more shared memory in every epoch.
         dataset.load_state_dict(dataset.state_dict(0, True) | {"epoch": 0})
-        tracemalloc.start()
+        start_tracing()
         marks = []
         for epochs in (10, 40):
             for number in range(epochs):
