@@ -10,7 +10,7 @@ import pytest
 
 import safeclient
 from safeclient._fetcher import base
-from safeclient._http.connection import Connection
+from safeclient._http.connection import Connection, _spare_buffers
 from testbed import faults
 from tests.memory import start_tracing
 from tests.processes import DEADLINE, eventually, in_child, in_threads
@@ -197,7 +197,8 @@ def test_a_burst_leaves_no_more_than_32_receive_buffers(scripted, monkeypatch):
     def burst():
         (fetcher := safeclient.S3Fetcher()).get(url)
         monkeypatch.setattr(Connection, "_parse", parse_together)
+        _spare_buffers.clear()  # they were made before tracing began
         in_threads(64, lambda: fetcher.get(url))
         return sum(t.size >= 256 * 1024 for t in tracemalloc.take_snapshot().traces)
 
-    assert 0 < measured(burst) <= 32
+    assert measured(burst) == 32
