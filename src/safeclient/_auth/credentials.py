@@ -29,6 +29,7 @@ class Credentials(NamedTuple):
     found_at: float = 0.0
     refresh_at: float = float("inf")
     usable_until: float = float("inf")
+    role: str = ""  # whose keys these are, where the keys rotate
 
     def __repr__(self) -> str:
         return f"<credentials from {self.source}>"
@@ -36,6 +37,10 @@ class Credentials(NamedTuple):
     @property
     def are_from_file(self) -> bool:
         return self.source in {"shared-credentials-file", "config-file"}
+
+    @property
+    def identity(self) -> str:
+        return self.role or self.access_key
 
     def same_secret(self, other: "Credentials") -> bool:
         return self[:3] == other[:3]

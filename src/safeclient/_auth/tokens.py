@@ -33,6 +33,11 @@ class Tokens(SharedLookup):
     extra: str
     advice: str
 
+    def __init__(self, *variables: str) -> None:
+        """`variables` are those that choose whom the library signs in as."""
+        super().__init__()
+        self.identity = ascii([self.library, *map(os.environ.get, variables)])
+
     @abc.abstractmethod
     def _import(self) -> None: ...
 
@@ -71,7 +76,7 @@ class GoogleTokens(Tokens):
     library, extra, advice = "google-auth", "gcs", "pass anonymous=True for a public bucket"
 
     def __init__(self, requester_pays: bool) -> None:
-        super().__init__()
+        super().__init__(_GOOGLES_FILE, "CLOUDSDK_CONFIG")
         self._requester_pays, self._file = requester_pays, os.environ.get(_GOOGLES_FILE)
 
     def _import(self) -> None:
@@ -103,6 +108,9 @@ class GoogleTokens(Tokens):
 class AzureTokens(Tokens):
     library, extra = "azure-identity", "azure"
     advice = "set AZURE_STORAGE_CONNECTION_STRING, or pass anonymous=True for a public container"
+
+    def __init__(self) -> None:
+        super().__init__("AZURE_TENANT_ID", "AZURE_CLIENT_ID", "AZURE_USERNAME", "AZURE_CONFIG_DIR")
 
     def _import(self) -> None:
         import azure.identity  # noqa: F401

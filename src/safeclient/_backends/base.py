@@ -122,6 +122,8 @@ class Backend(abc.ABC):
     always_has_ranges = has_suffix_ranges = True
     ranges_bring_checksums = True
     """Or else only a request for the whole object does."""
+    tells_write_times = True
+    """Whether `Version.modified` is when the bytes were stored. A web server may say "now"."""
 
     def backend_for(self, url: Any) -> "Backend":
         return self
@@ -133,6 +135,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def cache_name(self, url: Any) -> str:
         """Part of the cache's stored format: changing it makes every existing cache cold."""
+
+    def identity(self, context: "Context") -> str:
+        """Who asks, since other credentials may see other objects. It may be a secret."""
+        return ""
 
     @abc.abstractmethod
     def open_range(

@@ -84,6 +84,9 @@ class HubBackend(WebBackend):
     def cache_name(self, url: HubUrl) -> str:
         return "\0".join(["hf", self.name, self._namespace, *url[1:]])
 
+    def identity(self, context: Context) -> str:
+        return self._authorization
+
     def locate(self, url: HubUrl) -> WebUrl:
         repository = f"/{url.kind}/{url.repository}".removeprefix("/models")
         path = f"{repository}/resolve/{url.revision}/{urllib.parse.quote(url.path)}"

@@ -65,6 +65,9 @@ class RestBackend(HttpBackend):
         if tokens:
             self.credentials_source = f"tokens from {tokens.library}"
 
+    def identity(self, context: Context) -> str:
+        return self._tokens.identity if self._tokens else ""
+
     @abc.abstractmethod
     def authorized(self, context: Context, request: Request, token: Credentials | None) -> Request:
         """The request as it is sent."""

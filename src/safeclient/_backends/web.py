@@ -83,7 +83,7 @@ class WebBackend(Backend):
     kind, name = "a web server", "the web"
     credentials_source = "those in the URL, if any"
     is_read_only = True
-    can_copy = always_has_ranges = ranges_bring_checksums = False
+    can_copy = always_has_ranges = ranges_bring_checksums = tells_write_times = False
     redirects_name_a_version = False
     """Whether a redirect leads to bytes that never change."""
 

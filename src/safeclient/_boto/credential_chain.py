@@ -4,6 +4,7 @@ Nothing is kept from one run to the next: botocore's refreshers hold locks and c
 forked child must not inherit, and never notice that a file or variable was rewritten.
 """
 
+import hashlib
 import re
 import sys
 import time
@@ -24,6 +25,22 @@ from safeclient._os.fork import delay_fork
 # Not R2's "auto", Backblaze's "us-west-004" or a private server's own name, where there is no STS.
 _is_aws_region = re.compile(r"[a-z]{2,4}(-[a-z]+)+-[1-9][0-9]?").fullmatch
 
+_ROLE_SOURCES = {
+    "assume-role",
+    "assume-role-with-web-identity",
+    "sso",
+    "container-role",
+    "iam-role",
+}
+_ROLE_VARIABLES = (
+    "AWS_ROLE_ARN",
+    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+    "AWS_CONTAINER_AUTHORIZATION_TOKEN",
+    "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
+    "AWS_EC2_METADATA_SERVICE_ENDPOINT",
+)
+
 
 def look_up(profile: str | None, environment: Environment, regions: Iterable[str]) -> Credentials:
     """`regions` are those of the clients that sign with the result. Raises `LookupFailed`."""
@@ -36,7 +53,7 @@ def look_up(profile: str | None, environment: Environment, regions: Iterable[str
             _apply(environment, chain, profile)
             observer.attach(session, chain)
             if found := chain.load_credentials():
-                return _credentials_of(found)
+                return _credentials_of(found)._replace(role=_role_of(found, session, environment))
         if observer.metadata_trouble:
             raise botocore.exceptions.CredentialRetrievalError(
                 provider="iam-role", error_msg=f"unavailable ({observer.metadata_trouble})"
@@ -72,6 +89,19 @@ def _apply(environment: Environment, chain: Any, profile: str | None) -> None:
         later = chain.providers.pop(0)
         if not environment.profile:
             chain.providers.append(later)
+
+
+def _role_of(found: Any, session: LightSession, environment: Environment) -> str:
+    """The settings that chose the role, or "" if they do not tell whose the keys are.
+
+    Each rank that assumes a role gets keys of its own, and all of them see the same objects.
+    """
+    if found.method not in _ROLE_SOURCES:
+        return ""
+    variables = environment.variables()
+    named = [variables.get(name) for name in _ROLE_VARIABLES]
+    settings = ascii([found.method, sorted(session.get_scoped_config().items()), named])
+    return hashlib.sha256(settings.encode()).hexdigest()
 
 
 def _credentials_of(found: Any) -> Credentials:

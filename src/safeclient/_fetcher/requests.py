@@ -1,6 +1,7 @@
 """What the requests of one fetcher share."""
 
 import functools
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,11 @@ class Requests:
     def cache_name(self, url: Any) -> str:
         backend = self.backend_for(url)
         return backend.cache_name(backend.parse(url))
+
+    def identity(self, url: str) -> str:
+        """A name for the credentials that read `url`. It is no secret, and outlasts keys."""
+        context = self.context_for(url)
+        return hashlib.sha256(ascii(context.backend.identity(context)).encode()).hexdigest()[:16]
 
     def context(self, backend: Backend, parsed: Any, timeout: float | None = None) -> Context:
         seconds = self.timeout if timeout is None else check_seconds("timeout", timeout)

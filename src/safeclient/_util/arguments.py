@@ -3,11 +3,14 @@
 import math
 import numbers
 import os
-from typing import Any, TypeVar
+from typing import Any, Final, Literal, TypeVar
 
 from safeclient._errors import InvalidArgumentError
 
 T = TypeVar("T")
+
+ONCE: Final = "once"
+RevalidateAfter = float | Literal["once"] | None
 
 
 def wrong_type(name: str, wanted: str, value: object) -> InvalidArgumentError:
@@ -37,6 +40,18 @@ def check_seconds(name: str, value: Any) -> float:
     if isinstance(value, numbers.Real) and 0 < float(value) < math.inf:
         return float(value)
     raise InvalidArgumentError(f"{name} must be a positive number of seconds: {value!r}")
+
+
+def check_revalidate_after(value: Any) -> RevalidateAfter:
+    if value is None:
+        return None
+    if isinstance(value, str) and value == ONCE:
+        return ONCE
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) >= 0:
+        return float(value)
+    raise InvalidArgumentError(
+        f"revalidate_after must be 'once', None or seconds from 0 up, not {value!r}"
+    )
 
 
 def check_path(name: str, value: Any) -> str:

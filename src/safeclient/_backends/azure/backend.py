@@ -86,6 +86,9 @@ class AzureBackend(RestBackend):
     def cache_name(self, url: BlobUrl) -> str:
         return f"{self._name_in_cache}\0{url.container}\0{url.key}"
 
+    def identity(self, context: Context) -> str:
+        return self._account.key or self._sas or super().identity(context)
+
     def authorized(self, context: Context, request: Request, token: Credentials | None) -> Request:
         method, url, headers, body = request
         headers += (_VERSION, ("x-ms-date", _date(int(time.time() + self._clock_offset))))

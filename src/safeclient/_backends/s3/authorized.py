@@ -17,14 +17,18 @@ T = TypeVar("T")
 _FIXED_SOURCES = {"env", "explicit"}  # nothing outside this process can renew these
 
 
-def send_authorized(
-    endpoint: Endpoint, context: Context, send: Callable[[Credentials | None], T]
-) -> T:
+def credentials_for(endpoint: Endpoint, context: Context) -> Credentials | None:
     try:
-        credentials = endpoint.credentials(context.deadline)
+        return endpoint.credentials(context.deadline)
     except SafeClientError as error:
         raise_if_interrupt(error)
         raise context.error(type(error), error) from None
+
+
+def send_authorized(
+    endpoint: Endpoint, context: Context, send: Callable[[Credentials | None], T]
+) -> T:
+    credentials = credentials_for(endpoint, context)
     context.secrets = (credentials.secret_key, credentials.token) if credentials else ()
     try:
         return send(credentials)

@@ -15,7 +15,7 @@ from safeclient._backends.base import (
 )
 from safeclient._backends.http_ranges import EXPECTED, HttpBackend
 from safeclient._backends.s3 import direct, upload, via_botocore
-from safeclient._backends.s3.authorized import send_authorized
+from safeclient._backends.s3.authorized import credentials_for, send_authorized
 from safeclient._backends.s3.copy import copy
 from safeclient._backends.s3.delete import delete
 from safeclient._backends.s3.endpoint import Endpoint
@@ -50,6 +50,10 @@ class S3Backend(HttpBackend):
 
     def cache_name(self, url: S3Url) -> str:
         return f"{self._name_in_cache}\0{url.bucket}\0{url.key}"
+
+    def identity(self, context: Context) -> str:
+        credentials = credentials_for(self.endpoint, context)
+        return credentials.identity if credentials else ""
 
     def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
         try:
