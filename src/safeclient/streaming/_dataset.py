@@ -11,7 +11,14 @@ import safeclient
 from safeclient._errors import InvalidArgumentError, releasing_frames, suppress
 from safeclient._os.fork import current_process
 from safeclient._os.window import NoRoom
-from safeclient._util.arguments import check_flag, check_optional, check_seconds
+from safeclient._util.arguments import (
+    ONCE,
+    RevalidateAfter,
+    check_flag,
+    check_optional,
+    check_revalidate_after,
+    check_seconds,
+)
 from safeclient._util.sizes import parse_size
 from safeclient._util.text import without_secrets
 from safeclient._util.variables import DEFAULT_TIMEOUT, timeout_in_force
@@ -71,6 +78,7 @@ class StreamingDataset(upstream.DatasetBase):
     __module__ = "safeclient.streaming"
 
     _gave_share = False
+    _revalidate_after: RevalidateAfter = ONCE  # also for pickles that are older than it
 
     @upstream.showing_arguments_of(upstream.StockDataset)
     def __init__(
@@ -84,6 +92,7 @@ class StreamingDataset(upstream.DatasetBase):
         download_file: Hook | None = None,
         split_across_ranks: bool | None = None,
         epoch_timeout: float = _EPOCH_TIMEOUT,
+        revalidate_after: RevalidateAfter = ONCE,
         stream_name: str = "safeclient",
         stream_config: dict[str, Any] | None = None,
         **arguments: Any,
@@ -92,6 +101,7 @@ class StreamingDataset(upstream.DatasetBase):
         split = split_across_ranks
         split = None if split is None else check_flag("split_across_ranks", split)
         epoch_timeout = check_seconds("epoch_timeout", epoch_timeout)
+        self._revalidate_after = check_revalidate_after(revalidate_after)
         check_optional("streams", streams, Iterable, "a list of Stream objects")
         check_optional("stream_config", stream_config, Mapping, "a dict")
         if bool(streams) == bool(remote or local):
