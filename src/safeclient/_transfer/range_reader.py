@@ -131,10 +131,10 @@ class RangeReader:
         return self._context.error(ObjectChangedError, why)
 
 
-def current_version(context: Context) -> Version:
+def current_version(context: Context, unless: str | None = None) -> Version:
     """By a one-byte GET. A HEAD's refusal has no body, so expired keys would look like a denial."""
     context.may_be_missing = True
-    with RangeReader(context, 0, 1) as reader:
+    with RangeReader(context, 0, 1, unless=unless) as reader:
         version = reader.open()
         reader.read()  # so that the connection can be used again
     return version
