@@ -13,6 +13,8 @@ from pathlib import Path
 
 from safeclient._cache import maintenance
 from safeclient._cache.entry import PREFETCHED, RESIDENT
+from safeclient._cache.origin import WITHOUT_CREDENTIALS
+from safeclient._cache.stamp import Revision
 
 KIB = 1024
 DEADLINE = 60
@@ -35,6 +37,8 @@ def room_for(count, size):
 class Source:
     """An origin in memory. `midway` runs in each download, when half the bytes are written."""
 
+    reader = WITHOUT_CREDENTIALS
+
     def __init__(self, data, midway=None):
         self.data = data
         self.midway = midway or (lambda progress: None)
@@ -45,7 +49,7 @@ class Source:
 
     @property
     def version(self):
-        return f'"{zlib.crc32(self.data):x}"'
+        return Revision.of(f'"{zlib.crc32(self.data):x}"')
 
     def read(self, known_version, progress):
         self.requests += 1

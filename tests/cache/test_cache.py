@@ -6,12 +6,12 @@ import gc
 import io
 import os
 import pickle
+import sys
 import re
 from pathlib import Path
 
 import pytest
 
-import safeclient
 from safeclient import Cache, CacheStats, InvalidArgumentError, SafeClientError
 from safeclient._cache import maintenance
 from tests.cache import support
@@ -44,8 +44,8 @@ def test_a_path_of_bytes_names_the_same_folder(tmp_path):
 def test_a_pickle_names_only_public_classes(tmp_path):
     class OnlyPublic(pickle.Unpickler):
         def find_class(self, module, name):
-            assert module == "safeclient"
-            return getattr(safeclient, name)
+            assert module == "safeclient" or module in sys.stdlib_module_names
+            return super().find_class(module, name)
 
     cache = Cache(tmp_path, "1mb", "lru", revalidate_after=0)
     get(cache, "a")

@@ -83,7 +83,8 @@ def test_a_job_killed_in_mid_download_restarts_warm_and_clean(scripted, cache):
     fetcher = S3Fetcher(cache=Cache(cache.directory, cache.limit))
     assert support.downloads(cache) == []
     assert (fetcher.get(done), fetcher.get(cut)) == (b"done", bytes(900 * KIB))
-    assert [request.key for request in scripted.requests] == ["done", "cut", "cut"]
+    downloads = [each.key for each in scripted.requests if "If-None-Match" not in each.headers]
+    assert downloads == ["done", "cut", "cut"]
     audit(cache)
 
 
@@ -93,7 +94,7 @@ def test_an_overwritten_key_is_noticed_by_a_conditional_get(scripted, tmp_path):
     assert [fetcher.get(url), fetcher.get(url)] == [b"old", b"old"]
     assert scripted.requests[1].headers["If-None-Match"] == scripted.objects["bucket", "a"].etag
     scripted.put("a", b"new")
-    assert S3Fetcher(cache=Cache(tmp_path, "1mb")).get(url) == b"old"
+    assert S3Fetcher(cache=Cache(tmp_path, "1mb", revalidate_after=None)).get(url) == b"old"
     assert fetcher.get(url) == b"new"
     assert (fetcher.cache.stats().hits, fetcher.cache.stats().misses) == (2, 2)
 

@@ -27,7 +27,8 @@ def test_workers_share_each_download_and_then_ask_only_for_the_version(scripted,
     blocks = [each.headers["Range"] for each in scripted.requests if "If-Match" in each.headers]
     assert len(blocks) == len(set(blocks)) == 5
     scripted.forget()
-    assert read(fetcher, url) == DATA
+    next_job = cached(tmp_path)
+    assert [read(each, url) for each in (fetcher, next_job, next_job)] == [DATA] * 3
     assert ["If-None-Match" in each.headers for each in scripted.requests] == [True]
 
 

@@ -1,7 +1,6 @@
 """The public face of the cache."""
 
 import os
-from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +11,8 @@ from safeclient._cache.ledger.header import NO_LIMIT
 from safeclient._cache.stats import CacheStats, read_stats
 from safeclient._cache.store import Store
 from safeclient._errors import InvalidArgumentError, NoSpaceError, suppress
+from safeclient._os.pickling import JobOnly, unwrapped
+from safeclient._util.arguments import ONCE, RevalidateAfter, check_revalidate_after
 from safeclient._util.sizes import format_size, parse_size
 from safeclient._util.variables import CACHE_LIMIT, first_set
 
@@ -31,8 +32,9 @@ class Cache:
         limit: Bytes, or text like "50gb". None is `SAFECLIENT_CACHE_LIMIT`.
         policy: "auto" suits shuffled epochs as well as skewed reads; "lru" evicts the least
             recently used.
-        revalidate_after: Seconds after which an object's version is checked before it is served.
-            None takes objects as immutable.
+        revalidate_after: With "once", an object that was cached before this `Cache` was made is
+            checked with the store before its first use. A number checks any object that was last
+            checked more than that many seconds ago. None never checks.
     """
 
     __module__ = "safeclient"
@@ -42,7 +44,7 @@ class Cache:
         directory: str | os.PathLike[str] | None = None,
         limit: int | str | None = None,
         policy: Literal["auto", "lru"] = "auto",
-        revalidate_after: float | None = None,
+        revalidate_after: float | Literal["once"] | None = "once",
     ) -> None:
         name = "the cache's limit"
         if limit is None:
@@ -60,15 +62,11 @@ class Cache:
         self._policy = str(policy).strip().lower()
         if self._policy not in ("auto", "lru"):
             raise InvalidArgumentError(f"policy must be 'auto' or 'lru', not {policy!r}")
-        age = revalidate_after
-        if age is not None and (isinstance(age, bool) or not (isinstance(age, Real) and age >= 0)):
-            raise InvalidArgumentError(
-                f"revalidate_after must be None or seconds from 0 up, not {revalidate_after!r}"
-            )
+        revalidate_after = check_revalidate_after(revalidate_after)
         digest_of("")  # a Python without the hash fails here, not in a worker
         self._directory = resolve_directory(directory)
         lru = self._policy == "lru"
-        self._store = Store(str(self._directory), self._limit, lru, age and float(age))
+        self._store = Store(str(self._directory), self._limit, lru, revalidate_after)
         # On a full disk, reads go uncached until there is room for the ledger.
         with suppress(NoSpaceError):
             self._store.layout.translating_errors(self._store.layout.create)
@@ -90,20 +88,27 @@ class Cache:
         return read_stats(self._store)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_directory": str(self._directory), "_store": self._store.arguments}
+        # A stored pickle is loaded by another job, which has to check everything again.
+        store = {"_store": self._store.arguments, "began": JobOnly(self._store.began, None)}
+        return vars(self) | {"_directory": str(self._directory)} | store
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _directory=Path(state["_directory"]))
-        if isinstance(state["_store"], tuple):  # the first release's pickles hold the Store itself
-            self._store = Store(*state["_store"])
+        stored = state["_store"]  # the first form of pickle holds the Store itself
+        directory, limit, lru, age = stored if isinstance(stored, tuple) else stored.arguments
+        if age is None and "began" not in state:  # None was the default when that was pickled
+            age = ONCE
+        self._store = Store(directory, limit, lru, age, unwrapped(vars(self).pop("began", None)))
 
     def __repr__(self) -> str:
         return f"Cache({str(self._directory)!r}, {self._limit}, policy={self._policy!r})"
 
 
-def open_keeping_limit(directory: str | os.PathLike[str]) -> Cache:
+def open_keeping_limit(
+    directory: str | os.PathLike[str], revalidate_after: RevalidateAfter = ONCE
+) -> Cache:
     """For a user who names no limit, and so must not lift another's."""
-    return Cache(directory, NO_LIMIT)
+    return Cache(directory, NO_LIMIT, revalidate_after=revalidate_after)
 
 
 def store_of(cache: Cache) -> Store:

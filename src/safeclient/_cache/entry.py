@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
+from safeclient._cache import stamp
 from safeclient._cache.layout import BLOCK, charge
 from safeclient._cache.origin import Progress
 from safeclient._errors import CacheError, raise_if_interrupt
@@ -26,8 +27,7 @@ RETIRED = 4  # replaced or cleared while pinned: counted, but never found
 UNREAD = 1  # its first read is a miss
 UNCHECKED = 2  # may have met a power cut, so its checksum is tested before use
 
-LONGEST_VERSION = 44
-_FACTS = struct.Struct(f"<16sQIIHBBId{LONGEST_VERSION}s")
+_FACTS = struct.Struct(f"<16sQIIHBBId{stamp.SIZE}s")
 USE = struct.Struct("<dQ")  # hits write this without the lock, so the record's CRC leaves it out
 RECORD = struct.Struct(f"{_FACTS.format}4xdQ")
 STATE_AT = 34
@@ -47,7 +47,7 @@ class Entry(NamedTuple):
     flags: int = 0
     prefetcher: int = 0  # the token of the process that asked for it
     validated: float = 0.0
-    version: bytes = b""
+    stamp: bytes = b""
     used: float = 0.0  # while PREFETCHED, the end of its lease
     tick: int = 0  # the node's count of misses at its last use
     offset: int = 0  # of the record in the ledger; not stored
@@ -63,9 +63,6 @@ class Entry(NamedTuple):
 
     def same_file(self, other: "Entry") -> bool:
         return self[:5] == other[:5]
-
-    def known_version(self) -> str | None:
-        return self.version.rstrip(b"\0").decode(errors="surrogatepass") or None
 
     def pack(self) -> bytes:
         facts = _FACTS.pack(*self[:10])
@@ -100,12 +97,6 @@ def digest_of(name: str) -> bytes:
             f"the cache names its files by BLAKE2s, which this Python refuses ({error}): use a"
             " Python that allows it outside of security, or work without a cache"
         ) from error
-
-
-def pack_version(version: str) -> bytes:
-    """A version too long to keep is forgotten, and revalidation then downloads the object."""
-    packed = version.encode(errors="surrogatepass")
-    return packed if len(packed) <= LONGEST_VERSION else b""
 
 
 def checksum(fd: int, size: int, progress: Progress = lambda size: None) -> int:

@@ -1,7 +1,9 @@
 """What the cache needs from whoever fills it."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+from safeclient._cache.stamp import Revision
 
 Progress = Callable[[int], None]
 """Told the size of each piece of the object as it arrives, from any thread."""
@@ -13,17 +15,30 @@ Called before any byte is written, from the calling thread, and again if the dow
 """
 
 
+class Reader(NamedTuple):
+    """Who asks for an object, and which versions of it will do."""
+
+    identity: bytes  # four bytes that stand for the credentials
+    began: float = 0.0  # of a dataset, which wants the version that was current then
+    listed: int | None = None  # the fingerprint that the dataset's listing gave
+
+
+WITHOUT_CREDENTIALS = Reader(b"none")
+
+
 class Origin(Protocol):
-    """One remote object. Both methods return None if its version is still `known_version`.
+    """One remote object. `read` and `write` return None if its version is still `known`.
 
     Whatever `allocate` or `progress` raises passes through. After a method has returned or raised,
     nothing more is written.
     """
 
-    def read(self, known_version: str | None, progress: Progress) -> tuple[bytes, str] | None:
+    reader: Reader
+
+    def read(self, known: Revision | None, progress: Progress) -> tuple[bytes, Revision] | None:
         """Fetch the verified bytes into memory, and return them with their version."""
 
     def write(
-        self, known_version: str | None, allocate: Allocate, progress: Progress
-    ) -> str | None:
+        self, known: Revision | None, allocate: Allocate, progress: Progress
+    ) -> Revision | None:
         """Fetch the verified bytes into the allocated file, and return their version."""

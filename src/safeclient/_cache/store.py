@@ -4,8 +4,9 @@ import copy
 import functools
 import math
 import time
+from collections.abc import Callable
 
-from safeclient._cache import policy
+from safeclient._cache import policy, stamp
 from safeclient._cache.access import write
 from safeclient._cache.access.lookup import Admit, Lookup
 from safeclient._cache.access.pin import Pin
@@ -13,31 +14,40 @@ from safeclient._cache.access.prefetch import Prefetcher
 from safeclient._cache.access.read import Slices, read_slices
 from safeclient._cache.entry import PREFETCHED, PROBATION, RESIDENT, Entry, digest_of
 from safeclient._cache.eviction import Evictor
+from safeclient._cache.freshness import IMMUTABLE, Freshness, doubted
 from safeclient._cache.layout import Layout, charge
 from safeclient._cache.ledger.file import BRIEF_WAIT, Ledger, LockUnavailableError
 from safeclient._cache.ledger.transaction import SpaceShortfall, Transaction
-from safeclient._cache.origin import Origin
+from safeclient._cache.origin import WITHOUT_CREDENTIALS, Origin, Reader
 from safeclient._cache.policy import PrefetchOptions
+from safeclient._cache.stamp import Revision
 from safeclient._errors import CacheError, NoSpaceError, raise_if_interrupt, suppress
 from safeclient._os.fork import ProcessLocal, current_process
+from safeclient._util.arguments import ONCE, RevalidateAfter
 
 _WHOLE = [(None, None)]
 _QUICK_TO_READ = 2**20
 
 
 class Store:
-    """A `limit` of zero keeps the folder's. `name`s are opaque; ranges are slices.
+    """With `limit=0`, use the limit saved in the folder. `name`s are opaque; ranges are slices.
 
     The first release's pickles call this class, by this path and with these arguments.
     """
 
     def __init__(
-        self, directory: str, limit: int, lru: bool = False, revalidate_after: float | None = None
+        self,
+        directory: str,
+        limit: int,
+        lru: bool = False,
+        revalidate_after: RevalidateAfter = ONCE,
+        began: float | None = None,
     ) -> None:
+        """`began` is when the job made its cache: an older check of an object does not count."""
         self.arguments = directory, limit, lru, revalidate_after
-        self.revalidate_after = revalidate_after
+        self.revalidate_after, self.began = revalidate_after, began or time.time()
         self.layout = layout = Layout(directory)
-        self._max_age = math.inf if revalidate_after is None else revalidate_after
+        self._freshness = Freshness.of(revalidate_after, self.began)
         self._ledger = ProcessLocal(lambda: Ledger(layout, limit, lru))
         self._prefetcher = Prefetcher()
         self._bypass = policy.WindowBypass()
@@ -47,21 +57,29 @@ class Store:
     def ledger(self) -> Ledger:
         return self._ledger.get()
 
-    def with_max_age(self, seconds: float) -> "Store":
-        """The same store, for names that are revalidated by a rule of their own."""
+    def for_immutable_names(self) -> "Store":
+        """The same store, for names that hold their object's version."""
         other = copy.copy(self)
-        other._max_age = seconds  # noqa: SLF001
+        other._freshness = IMMUTABLE  # noqa: SLF001
         return other
 
-    def peek(self, name: str, if_quick: bool = False) -> bytes | None:
+    def peek(
+        self, name: str, reader: Reader = WITHOUT_CREDENTIALS, if_quick: bool = False
+    ) -> bytes | None:
         """The cached bytes; or None, counting nothing, if absent or due for revalidation.
 
         With `if_quick`, also None if the object is large, or its first read needs a transaction.
         """
-        found = self.peek_slices(name, _WHOLE, if_quick)
+        found = self.peek_slices(name, _WHOLE, reader, if_quick)
         return found[0] if found else None
 
-    def peek_slices(self, name: str, slices: Slices, if_quick: bool = False) -> list[bytes] | None:
+    def peek_slices(
+        self,
+        name: str,
+        slices: Slices,
+        reader: Reader = WITHOUT_CREDENTIALS,
+        if_quick: bool = False,
+    ) -> list[bytes] | None:
         """Like `peek`, for slices of one version."""
         ledger = self._ledger.get()
         try:
@@ -69,10 +87,10 @@ class Store:
             entry, tick, entries = file.lockless_lookup(digest_of(name))
             if entry is None or (if_quick and (entry.flags or entry.size > _QUICK_TO_READ)):
                 return None
-            if self._max_age != math.inf and not 0 <= time.time() - entry.validated < self._max_age:
+            if not self._freshness.accepts(entry, reader):
                 return None
             if entry.flags:
-                lookup = self._lookup(name, BRIEF_WAIT)
+                lookup = self._lookup(name, reader, BRIEF_WAIT)
                 return lookup.run(lambda: lookup.read(entry, slices))
             found = read_slices(entry.path(self.layout.root), entry.size, slices)
         except OSError as error:
@@ -87,7 +105,7 @@ class Store:
 
         A full cache leaves out most objects that it would only evict unread: see `WindowBypass`.
         """
-        lookup = self._lookup(name, timeout)
+        lookup = self._lookup(name, origin.reader, timeout)
         lookup.has_peeked = has_peeked
         if is_bypassed := self._bypasses(lookup):
             data, is_counted = None, True
@@ -143,9 +161,58 @@ class Store:
                 claim.decline()
                 return fetched[0] if fetched else None, False
 
+    def revalidate_slices(
+        self,
+        name: str,
+        slices: Slices,
+        reader: Reader,
+        is_current: Callable[[Revision], bool],
+        timeout: float,
+    ) -> list[bytes] | None:
+        """Like `peek_slices`, but it checks a copy that is due, and drops one that has changed."""
+        lookup = self._lookup(name, reader, timeout)
+
+        def check_and_read() -> list[bytes] | None:
+            with suppress(OSError):
+                if entry := lookup.find_or_claim():
+                    return lookup.read(entry, slices)
+            claim, known = lookup.claim, lookup.known_version()
+            if not (claim and known):
+                return None
+            is_same = is_current(known)
+            with suppress(OSError):
+                if not is_same:
+                    lookup.drop_stale()
+                    return None
+                lookup.confirm(claim)
+                if entry := lookup.find_or_claim():
+                    return lookup.read(entry, slices)
+            return None
+
+        return lookup.run(check_and_read)
+
+    def note_listed(self, name: str, etag: str, reader: Reader, listed_at: float) -> None:
+        """Take a listing that began at `listed_at` for a check of the cached copy, if any."""
+
+        def update(txn: Transaction) -> None:
+            if seen and (entry := txn.current(seen)):
+                confirmed = self._freshness.at(listed_at).confirmed(entry, reader, listed_at)
+                txn.update(entry, confirmed if is_same else doubted(entry))
+
+        with suppress(OSError):
+            if seen := self.ledger.open(BRIEF_WAIT).lockless_lookup(digest_of(name))[0]:
+                known = stamp.unpack(seen.stamp).revision.fingerprint
+                is_same = known is not None and known == stamp.fingerprint_of(etag)
+                if is_same != self._freshness.accepts(seen, reader):
+                    self.ledger.run(update, BRIEF_WAIT)
+
     def pin(self, name: str, origin: Origin, timeout: float, admit: Admit | None = None) -> Pin:
         """A file with exactly the object's bytes, which stays until the `with` block ends."""
-        return Pin(lambda: self._lookup(name, timeout, admit), origin, self._shrink_if_over_limit)
+        return Pin(
+            lambda: self._lookup(name, origin.reader, timeout, admit),
+            origin,
+            self._shrink_if_over_limit,
+        )
 
     def has(self, name: str) -> bool:
         """Takes no lock, and counts nothing."""
@@ -161,7 +228,8 @@ class Store:
         self, name: str, origin: Origin, timeout: float, options: PrefetchOptions | None = None
     ) -> bool:
         """Fetch for a later read. False, without waiting, if there is no room for it now."""
-        lookup, options = self._lookup(name, timeout), self._in_force(options or PrefetchOptions())
+        lookup = self._lookup(name, origin.reader, timeout)
+        options = self._in_force(options or PrefetchOptions())
         fetch = functools.partial(self._prefetcher.fetch, lookup, origin, options)
         try:
             return lookup.run(lambda: self.layout.translating_errors(fetch))
@@ -210,8 +278,8 @@ class Store:
     def demote(self, name: str, epoch_began: float = math.inf) -> bool:
         """Let prefetches have a resident's room, if they lack any.
 
-        Says whether it was a hit: a resident, and one from before `epoch_began`. Revalidation
-        hides a resident's age, so with it every resident is a hit.
+        Says whether it was a hit: a resident that was downloaded before `epoch_began`, or that
+        has been checked since its download.
         """
 
         def put_on_probation(txn: Transaction) -> None:
@@ -226,11 +294,13 @@ class Store:
                 room = policy.room_beside_residents(header.resident, header.capacity)
                 if ahead + seen.charge > room:
                     self.ledger.run(put_on_probation, BRIEF_WAIT)
-                return seen.validated < epoch_began or self._max_age != math.inf
+                return seen.validated < epoch_began or stamp.unpack(seen.stamp).was_confirmed
         return False
 
-    def _lookup(self, name: str, timeout: float, admit: Admit | None = None) -> Lookup:
-        return Lookup(self.ledger, digest_of(name), timeout, self._max_age, admit)
+    def _lookup(
+        self, name: str, reader: Reader, timeout: float, admit: Admit | None = None
+    ) -> Lookup:
+        return Lookup(self.ledger, digest_of(name), timeout, self._freshness, reader, admit)
 
     def _shrink_if_over_limit(self) -> None:
         with suppress(OSError):

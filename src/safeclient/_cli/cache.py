@@ -29,6 +29,7 @@ from safeclient._errors import (
     NotFoundError,
 )
 from safeclient._fetcher.base import requests_of
+from safeclient._fetcher.listed import checking_cache
 from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._os.thread_pool import MOST_THREADS
@@ -143,16 +144,19 @@ def _warm(arguments: argparse.Namespace) -> int:
         raise InvalidArgumentError(f"{prefix} cannot be listed: put its URLs in a file")
     if (limit := arguments.limit) is None and not first_set(os.environ, CACHE_LIMIT):
         limit = _limit_of(arguments.directory)
-    warmer = Warmer(store_of(Cache(arguments.directory, limit, "lru")))
+    store = store_of(Cache(arguments.directory, limit, "lru"))
+    warmer = Warmer(store)
 
     def add(url: str) -> None:
         if not warmer.is_full:
-            origin = requests.origin(url)
+            origin = requests.origin(url, store)
             warmer.add(origin.name, origin, requests.timeout)
 
     with _progress() as progress:
         bar = progress.add_task("Warming", total=len(listed) if listed else None)
-        urls = itertools.takewhile(lambda _: not warmer.is_full, listed or _under(prefix, fetcher))
+        urls = itertools.takewhile(
+            lambda _: not warmer.is_full, listed or _under(prefix, fetcher, store)
+        )
         batch = Batch(_WOULD_FAIL_THE_REST, progress.console)
         for _ in batch.run(add, urls, arguments.concurrency):
             progress.update(bar, completed=batch.succeeded + batch.failed + 1)
@@ -169,9 +173,10 @@ def _distinct(path: str, requests: Requests) -> list[str]:
     return list({requests.cache_name(url): url for url in read_urls(path, requests)}.values())
 
 
-def _under(prefix: str, fetcher: S3Fetcher) -> Iterable[str]:
+def _under(prefix: str, fetcher: S3Fetcher, store: Store) -> Iterable[str]:
     """Leaves out the empty objects that consoles make to stand for folders."""
-    return (one.url for one in fetcher.list(prefix) if one.size or not one.url.endswith("/"))
+    listing = checking_cache(fetcher.list(prefix), requests_of(fetcher), store)
+    return (one.url for one in listing if one.size or not one.url.endswith("/"))
 
 
 def _limit_of(directory: str) -> int:

@@ -6,6 +6,7 @@ import functools
 import io
 import operator
 import os
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
@@ -24,10 +25,12 @@ from safeclient._errors import (
     suppress,
 )
 from safeclient._fetcher.cached_blocks import CachedBlocks
+from safeclient._fetcher.listed import checking_cache
 from safeclient._fetcher.options import ObjectOptions, combined
 from safeclient._fetcher.origin import BackendOrigin
 from safeclient._fetcher.prefetch import Prefetches
 from safeclient._fetcher.requests import Requests
+from safeclient._fetcher.snapshot import held_in
 from safeclient._fetcher.writes import Writes
 from safeclient._os.job_counters import waiting
 from safeclient._os.read_ahead import ReadAhead
@@ -67,10 +70,19 @@ def writes_of(fetcher: "BaseFetcher") -> Writes:
 
 
 def reader_of(fetcher: "BaseFetcher", url: str, cache_blocks: bool) -> ObjectReader:
-    new_context = requests_of(fetcher).contexts(url)
-    if not check_flag("cache_blocks", cache_blocks):
-        return ObjectReader(Blocks(new_context))
-    return ObjectReader(CachedBlocks(new_context, needed_store(fetcher, "cache_blocks")))
+    requests = requests_of(fetcher)
+    if check_flag("cache_blocks", cache_blocks):
+        return ObjectReader(CachedBlocks(requests, url, needed_store(fetcher, "cache_blocks")))
+    asked_at = time.time()
+    reader = ObjectReader(Blocks(requests.contexts(url)))
+    if held_in(url, fetcher._cache_store):  # noqa: SLF001
+        requests.origin(url).verify(reader.version, asked_at)
+    return reader
+
+
+def checked_listing(fetcher: "BaseFetcher", listing: Iterable[ObjectInfo]) -> Iterator[ObjectInfo]:
+    """Has the listing, which must not have begun, stand for checks of the fetcher's cache."""
+    return checking_cache(listing, requests_of(fetcher), fetcher._cache_store)  # noqa: SLF001
 
 
 def read_ahead_of(fetcher: "BaseFetcher", concurrency: int, budget: int) -> ReadAhead[str]:
@@ -183,7 +195,8 @@ class BaseFetcher:
 
     def local_path(self, url: str) -> contextlib.AbstractContextManager[Path]:
         """The object as a file in the cache, which is not evicted inside the `with` block."""
-        store, origin = needed_store(self, "local_path"), self._request_factory.origin(url)
+        store = needed_store(self, "local_path")
+        origin = self._request_factory.origin(url, store)
         self._prefetches.take(origin.name)
         return store.pin(origin.name, origin, self._request_factory.timeout)
 
@@ -322,32 +335,38 @@ class BaseFetcher:
 
     def _peek(self, url: str) -> bytes | None:
         """A small object in the cache: handing that to a thread costs more than the read."""
-        if self._cache_store is None or self._prefetches.are_used:
+        requests, store = self._request_factory, self._cache_store
+        if store is None or self._prefetches.are_used:
             return None
         try:
-            name = self._request_factory.cache_name(url)
+            parsed = (backend := requests.backend_for(url)).parse(url)
         except SafeClientError as error:  # the read raises it, in its turn
             raise_if_interrupt(error)
             return None
-        return self._cache_store.peek(name, if_quick=True)
+        if not requests.can_name_reader(backend, store):
+            return None
+        reader = requests.reader(backend, parsed, store, held_in(url, store))
+        return store.peek(backend.cache_name(parsed), reader, if_quick=True)
 
     @waiting
     def _read(self, url: str) -> bytes:
-        requests = self._request_factory
+        requests, store = self._request_factory, self._cache_store
         parsed = (backend := requests.backend_for(url)).parse(url)
-        prefetches = self._prefetches
+        prefetches, held = self._prefetches, held_in(url, store)
         if (
             prefetches.are_used
             and (data := prefetches.take(backend.cache_name(parsed))) is not None
         ):
             return data
-        if self._cache_store is None:
+        if store is None and held:
+            return BackendOrigin(requests.context(backend, parsed), held=held).read_uncached()
+        if store is None:
             return download.read(requests.context(backend, parsed))[0]
-        name = backend.cache_name(parsed)
-        if (data := self._cache_store.peek(name)) is not None:
+        name, reader = backend.cache_name(parsed), requests.reader(backend, parsed, store, held)
+        if (data := store.peek(name, reader)) is not None:
             return data
-        origin = BackendOrigin(requests.context(backend, parsed))
-        return self._cache_store.get(name, origin, requests.timeout, has_peeked=True)
+        origin = BackendOrigin(requests.context(backend, parsed), reader, held)
+        return store.get(name, origin, requests.timeout, has_peeked=True)
 
     @waiting
     def _read_slices(self, url: str, ranges: Iterable[Slice]) -> list[bytes]:
@@ -355,8 +374,13 @@ class BaseFetcher:
         parsed = (backend := requests.backend_for(url)).parse(url)
         if not (slices := [_checked(each) for each in ranges]):
             return []
-        name = backend.cache_name(parsed)
-        cached = self._cache_store and self._cache_store.peek_slices(name, slices)
+        cached = None
+        if store := self._cache_store:
+            name, reader = backend.cache_name(parsed), requests.reader(backend, parsed, store)
+            cached = store.peek_slices(name, slices, reader)
+            if not cached and store.has(name):
+                is_current = BackendOrigin(requests.context(backend, parsed)).is_current
+                cached = store.revalidate_slices(name, slices, reader, is_current, requests.timeout)
         return cached or read_slices(requests.context(backend, parsed), slices)
 
     # Last, since it hides the built-in from the annotations below it.
@@ -366,7 +390,8 @@ class BaseFetcher:
         With `recursive=False` it lists one level, and gives each folder as a URL that ends in "/".
         """
         new_context = self._request_factory.contexts(prefix, as_prefix=True)
-        return new_context().backend.list(new_context, check_flag("recursive", recursive))
+        listing = new_context().backend.list(new_context, check_flag("recursive", recursive))
+        return checked_listing(self, listing)
 
 
 def _outcomes(

@@ -1,18 +1,17 @@
 """An open file's blocks, kept in the cache like any object.
 
 A block's name holds its object's version, so it is never stale. The first block, which tells the
-version, is checked with the server at each opening, or as often as the cache's `revalidate_after`
-says. These names and the record of a first block are part of the cache's stored format.
+version, is checked with the server like any object. These names and the record of a first block
+are part of the cache's stored format.
 """
 
 import json
-import math
-from collections.abc import Callable
 from typing import Any
 
 from safeclient._backends.base import Context, Version
 from safeclient._cache.store import Store
 from safeclient._fetcher.origin import BackendOrigin, Fetch
+from safeclient._fetcher.requests import Requests
 from safeclient._request.checksums import Checksum
 from safeclient._transfer import download
 from safeclient._transfer.blocks import HEAD_SIZE, Block, Blocks
@@ -25,25 +24,28 @@ def first_block_name(name: str) -> str:
 class CachedBlocks(Blocks):
     fixed_size = HEAD_SIZE
 
-    def __init__(self, new_context: Callable[[], Context], store: Store) -> None:
-        super().__init__(new_context)
-        context = new_context()
+    def __init__(self, requests: Requests, url: str, store: Store) -> None:
+        super().__init__(requests.contexts(url))
+        context = self.new_context()
         self._name = context.backend.cache_name(context.url)
-        self._immutable = store.with_max_age(math.inf)
-        self._revalidated = store.with_max_age(store.revalidate_after or 0)
+        self._reader = requests.reader(context.backend, context.url, store)
+        self._immutable, self._revalidated = store.for_immutable_names(), store
 
     def first(self) -> Block:
-        def fetch(context: Context, unless: str | None) -> tuple[bytes, str]:
+        def fetch(context: Context, unless: str | None) -> tuple[bytes, Version]:
             block = self.first_unless(context, unless)
-            return _packed(block), block.version.etag
+            return _packed(block), block.version
 
         return _unpacked(self._get(self._revalidated, first_block_name(self._name), fetch))
 
     def head(self, version: Version) -> Block:
-        def fetch(context: Context, unless: str | None) -> tuple[bytes, str]:
-            return _packed(Blocks.head(self, version)), ""
+        def fetch(context: Context, unless: str | None) -> tuple[bytes, Version]:
+            block = Blocks.head(self, version)
+            return _packed(block), block.version
 
-        return _unpacked(self._get(self._immutable, self._name_of(version, "head"), fetch))
+        # Without a strong ETag, the name is the same for every version of that size.
+        store = self._immutable if version.can_be_pinned else self._revalidated
+        return _unpacked(self._get(store, self._name_of(version, "head"), fetch))
 
     def peek(self, version: Version, position: int) -> Block | None:
         start = position - position % HEAD_SIZE
@@ -51,8 +53,8 @@ class CachedBlocks(Blocks):
         return None if data is None else Block(version, start, data)
 
     def fetch(self, version: Version, span: range) -> bytes:
-        def fetch(context: Context, unless: str | None) -> tuple[bytes, str]:
-            return download.read_once(context, span.start, span.stop, version)[0], ""
+        def fetch(context: Context, unless: str | None) -> tuple[bytes, Version]:
+            return download.read_once(context, span.start, span.stop, version)
 
         return self._get(self._immutable, self._name_of(version, span.start), fetch)
 
@@ -66,8 +68,10 @@ class CachedBlocks(Blocks):
         return f"\0block\0{part}\0{version.size}\0{version.etag}\0{self._name}"
 
     def _get(self, store: Store, name: str, fetch: Fetch) -> bytes:
+        if data := store.peek(name, self._reader):
+            return data
         context = self.new_context()
-        return store.peek(name) or store.get(name, BackendOrigin(context, fetch), context.timeout)
+        return store.get(name, BackendOrigin(context, self._reader, fetch=fetch), context.timeout)
 
 
 def _packed(block: Block) -> bytes:

@@ -1,44 +1,120 @@
 """A backend's object as the cache sees it."""
 
+import email.utils
+import functools
+import time
 from collections.abc import Callable
 
-from safeclient._backends.base import Context, NotModified
-from safeclient._cache.origin import Allocate, Progress
+from safeclient._backends.base import Context, NotModified, Version
+from safeclient._cache.origin import WITHOUT_CREDENTIALS, Allocate, Progress, Reader
+from safeclient._cache.stamp import Revision, fingerprint_of
+from safeclient._errors import suppress
+from safeclient._fetcher.snapshot import SnapshotUrl
 from safeclient._transfer import download
+from safeclient._transfer.range_reader import current_version
 
-Fetch = Callable[[Context, str | None], tuple[bytes, str]]
-"""Takes the ETag that is not wanted, and gives the bytes with theirs."""
-
-
-def _whole_object(context: Context, unless: str | None) -> tuple[bytes, str]:
-    data, version = download.read(context, unless)
-    return data, version.etag
+Fetch = Callable[[Context, str | None], tuple[bytes, Version]]
+"""Takes the ETag that is not wanted, and gives the bytes with their version."""
 
 
 class BackendOrigin:
-    def __init__(self, context: Context, fetch: Fetch = _whole_object) -> None:
-        """`fetch` is what `read` does."""
-        self.name = context.backend.cache_name(context.url)
-        self._context, self._fetch = context, fetch
+    def __init__(
+        self,
+        context: Context,
+        reader: Reader = WITHOUT_CREDENTIALS,
+        held: SnapshotUrl | None = None,
+        fetch: Fetch = download.read,
+    ) -> None:
+        """Any version but that of `held` is an error. `fetch` is what `read` does."""
+        self.name, self.reader = context.backend.cache_name(context.url), reader
+        self._context, self._held, self._fetch = context, held, fetch
 
     def __str__(self) -> str:
         return str(self._context.url)
 
-    def read(self, known_version: str | None, progress: Progress) -> tuple[bytes, str] | None:
+    def read(self, known: Revision | None, progress: Progress) -> tuple[bytes, Revision] | None:
+        began = self._begin(progress)
         try:
-            return self._fetch(self._begin(progress), known_version)
+            data, version = self._fetch(self._context, self._unwanted_etag(known))
         except NotModified:
+            self._verified(known)
             return None
+        return data, self._verified(revision_of(self._context, version, began))
 
     def write(
-        self, known_version: str | None, allocate: Allocate, progress: Progress
-    ) -> str | None:
+        self, known: Revision | None, allocate: Allocate, progress: Progress
+    ) -> Revision | None:
+        began = self._begin(progress)
         try:
-            return download.write(self._begin(progress), allocate, known_version).etag
+            version = download.write(self._context, allocate, self._unwanted_etag(known))
         except NotModified:
+            self._verified(known)
             return None
+        return self._verified(revision_of(self._context, version, began))
 
-    def _begin(self, progress: Progress) -> Context:
+    def is_current(self, known: Revision) -> bool:
+        """Downloads one byte at most."""
+        if known.fingerprint is None:
+            return False
+        try:
+            version = current_version(self._context, unless=known.etag or None)
+        except NotModified:
+            return True
+        return revision_of(self._context, version, time.time()).fingerprint == known.fingerprint
+
+    def read_uncached(self) -> bytes:
+        began = time.time()
+        data, version = self._fetch(self._context, None)
+        self.verify(version, began)
+        return data
+
+    def verify(self, version: Version, asked_at: float) -> None:
+        self._verified(revision_of(self._context, version, asked_at))
+
+    def _begin(self, progress: Progress) -> float:
         self._context.on_progress = progress
         self._context.deadline.renew()  # the time so far went on waiting for another's download
-        return self._context
+        return time.time()
+
+    def _unwanted_etag(self, known: Revision | None) -> str | None:
+        """Without an ETag to make a request conditional, the version is compared here."""
+        if known and not known.etag and self.is_current(known):
+            raise NotModified
+        return (known and known.etag) or None
+
+    def _verified(self, revision: Revision | None) -> Revision:
+        assert revision, "only a known version can be unchanged"
+        if self._held:
+            self._held.verify(self._context, revision)
+        return revision
+
+
+def revision_of(context: Context, version: Version, asked_at: float) -> Revision:
+    if version.etag and not context.backend.tells_write_times:
+        return Revision.of(version.etag)
+    age = _most_age(version)
+    if version.etag:
+        return Revision.of(version.etag, 0.0 if age is None else asked_at - age)
+    # A file can change twice within the second that Last-Modified names, but not once that is over.
+    if age is not None and age > 1:
+        return Revision(fingerprint=fingerprint_of(f"{version.modified} {version.size}"))
+    return Revision()
+
+
+def _most_age(version: Version) -> float | None:
+    """How long ago it was stored, at most. Both times are the server's, so our clock may differ."""
+    headers = version.headers
+    modified = _seconds(version.modified)
+    now = time.time() if headers is None else _seconds(headers.get("date", ""))
+    if modified is None or now is None or modified > now:
+        return None
+    in_a_proxy = (headers or {}).get("age", "")
+    return now + 1 - modified + (float(in_a_proxy) if in_a_proxy.isdecimal() else 0)
+
+
+@functools.lru_cache(maxsize=256)
+def _seconds(date: str) -> float | None:
+    with suppress(ValueError, OverflowError):
+        if parsed := email.utils.parsedate_tz(date):
+            return email.utils.mktime_tz(parsed)
+    return None

@@ -49,7 +49,7 @@ class Prefetches:
 
 def into_cache(requests: Requests, store: Store, url: str) -> None:
     """A job for a `ReadAhead`."""
-    origin = requests.origin(url)
+    origin = requests.origin(url, store)
     if not store.prefetch(origin.name, origin, requests.timeout):
         raise NoRoom
 

@@ -6,8 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from safeclient._backends.base import Backend, Context, Router
+from safeclient._cache.origin import WITHOUT_CREDENTIALS, Reader
+from safeclient._cache.store import Store
 from safeclient._errors import SafeClientError, suppress
 from safeclient._fetcher.origin import BackendOrigin
+from safeclient._fetcher.snapshot import SnapshotUrl, held_in
 from safeclient._os.fork import ProcessLocal
 from safeclient._request.context import RequestContext
 from safeclient._request.metrics import Metrics
@@ -20,6 +23,7 @@ class Requests:
     def __init__(self, router: Router, timeout: float) -> None:
         self.backend_for, self.timeout = router.backend_for, check_seconds("timeout", timeout)
         self.metrics = ProcessLocal(Metrics)
+        self._readers: dict[Backend, Reader] = {}
 
     def parse(self, url: Any, as_prefix: bool = False) -> Any:
         return self.backend_for(url).parse(url, as_prefix)
@@ -30,8 +34,22 @@ class Requests:
 
     def identity(self, url: str) -> str:
         """A name for the credentials that read `url`. It is no secret, and outlasts keys."""
-        context = self.context_for(url)
-        return hashlib.sha256(ascii(context.backend.identity(context)).encode()).hexdigest()[:16]
+        return _identity(self.context_for(url)).hex()[:16]
+
+    def reader(
+        self, backend: Backend, parsed: Any, store: Store | None, held: SnapshotUrl | None = None
+    ) -> Reader:
+        """Who asks the cache. The first call for a backend may wait for its credentials."""
+        if store is None or store.revalidate_after is None:
+            return WITHOUT_CREDENTIALS
+        reader = self._readers.get(backend)
+        if reader is None:
+            reader = self._readers[backend] = Reader(_identity(self.context(backend, parsed))[:4])
+        return Reader(reader.identity, held.snapshot.began, held.listed) if held else reader
+
+    def can_name_reader(self, backend: Backend, store: Store) -> bool:
+        """Whether `reader` returns at once."""
+        return backend in self._readers or store.revalidate_after is None
 
     def context(self, backend: Backend, parsed: Any, timeout: float | None = None) -> Context:
         seconds = self.timeout if timeout is None else check_seconds("timeout", timeout)
@@ -46,9 +64,16 @@ class Requests:
         backend = self.backend_for(url)
         return functools.partial(self.context, backend, backend.parse(url, as_prefix))
 
-    def origin(self, url: str, timeout: float | None = None) -> BackendOrigin:
-        return BackendOrigin(self.context_for(url, timeout))
+    def origin(
+        self, url: str, store: Store | None = None, timeout: float | None = None
+    ) -> BackendOrigin:
+        context, held = self.context_for(url, timeout), held_in(url, store)
+        return BackendOrigin(context, self.reader(context.backend, context.url, store, held), held)
 
     def prepare_for_workers(self, prefix: str) -> None:
         with suppress(SafeClientError):  # the first read meets it again
             self.backend_for(prefix).prepare_for_workers(self.parse(prefix, as_prefix=True))
+
+
+def _identity(context: Context) -> bytes:
+    return hashlib.sha256(ascii(context.backend.identity(context)).encode()).digest()

@@ -110,7 +110,7 @@ def test_a_pinned_version_outlives_its_replacement(tmp_path):
     with cache._store.pin("a", Source(b"old"), 5) as old:
         with cache._store.pin("a", Source(b"new"), 5) as new:
             assert (old.read_bytes(), new.read_bytes()) == (b"old", b"new")
-        assert Cache(tmp_path, "1mb")._store.peek("a") == b"new"
+        assert Cache(tmp_path, "1mb", revalidate_after=None)._store.peek("a") == b"new"
     audit(cache)
     assert support.object_files(cache) == [new]
 

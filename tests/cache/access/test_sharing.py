@@ -184,7 +184,8 @@ def test_a_process_stopped_inside_the_ledger_blocks_neither_hits_nor_gets(cache)
 
 
 def hit_twenty(cache, builds_its_own, number):
-    cache = Cache(cache.directory, cache.limit) if builds_its_own else cache
+    if builds_its_own:  # a check would have to be written down
+        cache = Cache(cache.directory, cache.limit, revalidate_after=None)
     assert not any(get(cache, f"object-{n}", timeout=1) for n in range(20))
     with pin(cache, "object-0", timeout=1, midway=support.hang):
         pass

@@ -40,12 +40,22 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("reopen", [False, True])
 def test_a_damaged_ledger_is_rebuilt_and_the_cache_stays_warm(cache, damage, reopen):
+    cache = Cache(cache.directory, cache.limit, revalidate_after=None)
     names = fill(cache, 60)
     DAMAGE[damage](ledger_of(cache))
     if reopen:
-        cache = Cache(cache.directory, cache.limit)
+        cache = Cache(cache.directory, cache.limit, revalidate_after=None)
     assert not any(get(cache, name) for name in names)
     fill(cache, 100, prefix="more")
+    audit(cache)
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_an_object_whose_version_was_lost_is_not_taken_for_current(cache, damage):
+    names = fill(cache, 60)
+    DAMAGE[damage](ledger_of(cache))
+    store = Cache(cache.directory, cache.limit)._store
+    assert {store.peek(name) or store.get(name, Source(b"new"), 5) for name in names} == {b"new"}
     audit(cache)
 
 
@@ -119,7 +129,8 @@ def test_after_a_power_cut_only_whole_files_are_served(cache, monkeypatch):
     monkeypatch.setattr(ledger, "boot_id", lambda: b"the next boot...")
     cache = Cache(cache.directory, cache.limit)
     assert [get(cache, name) for name in ("whole", "empty", "zeros")] == [False, True, True]
-    assert cache._store.peek_slices("zeros, by range", [(0, 10)]) is None
+    ranged = "zeros, by range", [(0, 10)], Source.reader, lambda known: True, 5
+    assert cache._store.revalidate_slices(*ranged) is None
     with pin(cache, "zeros, by path") as path:
         assert path.read_bytes() == content("zeros, by path", 10 * KIB)
     audit(cache)
@@ -130,7 +141,7 @@ def test_a_rebuild_does_not_guess_which_of_two_versions_is_newer(tmp_path):
     with cache._store.pin("a", Source(b"old"), 5):
         cache._store.get("a", Source(b"new"), 5)
         ledger_of(cache).unlink()
-        assert Cache(tmp_path, "1mb")._store.peek("a") is None
+        assert Cache(tmp_path, "1mb", revalidate_after=None)._store.peek("a") is None
     audit(cache)
 
 

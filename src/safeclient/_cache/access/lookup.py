@@ -4,7 +4,6 @@ Invariant: a claim or a pin is stored in `claim` or `pin` before it is locked, a
 both twice over. So a signal handler's exception, which can cut one release short, leaves none held.
 """
 
-import math
 import os
 import time
 from collections.abc import Callable
@@ -12,15 +11,18 @@ from typing import TypeVar
 
 from zlib_ng import zlib_ng
 
+from safeclient._cache import stamp
 from safeclient._cache.access import write
 from safeclient._cache.access.claim import DECLINED, Claim
 from safeclient._cache.access.read import Slices, clear_flags, drop, read_slices
 from safeclient._cache.entry import UNCHECKED, Entry, checksum, matches_checksum
+from safeclient._cache.freshness import Freshness
 from safeclient._cache.ledger.file import Ledger, is_in_transaction
 from safeclient._cache.ledger.transaction import Transaction
-from safeclient._cache.origin import Origin
+from safeclient._cache.origin import Origin, Reader
 from safeclient._cache.policy import PrefetchOptions
 from safeclient._cache.reentry import holders, run_as_holder
+from safeclient._cache.stamp import NOBODY, Revision, Stamp
 from safeclient._errors import suppress
 from safeclient._os.file_locks import Descriptor, try_lock
 from safeclient._os.wait import Deadline, polls
@@ -34,7 +36,13 @@ _WRITTEN_UNDER_THE_LOCK = 128 << 10  # which takes no longer than a second trans
 
 class Lookup:
     def __init__(
-        self, ledger: Ledger, digest: bytes, timeout: float, max_age: float, admit: Admit | None
+        self,
+        ledger: Ledger,
+        digest: bytes,
+        timeout: float,
+        freshness: Freshness,
+        reader: Reader,
+        admit: Admit | None,
     ) -> None:
         self.ledger, self.digest, self.timeout, self._admit = ledger, digest, timeout, admit
         self.options: PrefetchOptions | None = None  # None for a read
@@ -42,8 +50,9 @@ class Lookup:
         self.pin: Descriptor | None = None
         self.size: int | None = None  # once the origin has told it
         self.has_peeked = False  # in vain, just now
-        self._fresh_since = time.time() - max_age
+        self._freshness, self._reader = freshness.at(time.time()), reader
         self._stale: Entry | None = None
+        self._confirmed: Entry | None = None
 
     def run(self, work: Callable[[], T]) -> T:
         """Every use of a claim or a pin belongs in `work`."""
@@ -74,11 +83,11 @@ class Lookup:
         return self.ledger.run(change, self.timeout)
 
     def is_fresh(self, entry: Entry) -> bool:
-        since = self._fresh_since
-        return since == -math.inf or since <= entry.validated <= time.time()
+        is_confirmed = self._confirmed is not None and entry.same_file(self._confirmed)
+        return is_confirmed or self._freshness.accepts(entry, self._reader)
 
-    def known_version(self) -> str | None:
-        return self._stale.known_version() if self._stale else None
+    def known_version(self) -> Revision | None:
+        return stamp.unpack(self._stale.stamp).revision if self._stale else None
 
     def callers_claims(self) -> list[Claim]:
         """Those of the calls that this one has interrupted, which cannot end before it does."""
@@ -184,12 +193,12 @@ class Lookup:
             allocate(0)
         return self._publish(claim, version, checksum(claim.fd, claim.size, claim.progress))
 
-    def store(self, claim: Claim, data: bytes, version: str) -> Entry:
+    def store(self, claim: Claim, data: bytes, version: Revision) -> Entry:
         """Like `download`, for bytes that are in memory already."""
         crc = zlib_ng.crc32(data)
         if len(data) <= _WRITTEN_UNDER_THE_LOCK:
             entry = self.transact(
-                lambda txn: write.store(txn, claim, self.options, version, crc, data)
+                lambda txn: write.store(txn, claim, self.options, self._stamp(version), crc, data)
             )
             self.pin, self.claim = claim, None
             return entry
@@ -205,17 +214,26 @@ class Lookup:
 
         def revalidate(txn: Transaction) -> None:
             if self._stale and (entry := txn.current(self._stale)):
-                txn.update(entry, entry._replace(validated=claim.made))
+                txn.update(entry, self._freshness.confirmed(entry, self._reader, claim.made))
 
-        self.transact(revalidate)
-        self._fresh_since = -math.inf
+        self._confirmed = self._stale
+        with suppress(OSError):  # the next read then asks again
+            self.transact(revalidate)
+
+    def drop_stale(self) -> None:
+        if stale := self._stale:
+            self.transact(lambda txn: (entry := txn.current(stale)) and txn.retire(entry))
+
+    def _stamp(self, version: Revision) -> Stamp:
+        return Stamp(version, (self._reader.identity, NOBODY))
 
     def _reserve(self, claim: Claim, size: int) -> int:
         if size != claim.size:
             self.transact(lambda txn: write.reserve(txn, claim, self.options, size))
         return claim.fd
 
-    def _publish(self, claim: Claim, version: str, crc: int) -> Entry:
-        entry = self.transact(lambda txn: write.publish(txn, claim, self.options, version, crc))
+    def _publish(self, claim: Claim, version: Revision, crc: int) -> Entry:
+        new = self._stamp(version)
+        entry = self.transact(lambda txn: write.publish(txn, claim, self.options, new, crc))
         self.pin, self.claim = claim, None
         return entry

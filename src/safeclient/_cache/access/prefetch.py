@@ -44,7 +44,8 @@ class Prefetcher:
             return has_budget and lookup.transact(lambda txn: _protect_again(txn, entry, options))
         header = file.read_header()
         expected = self._refused.get(lookup.digest, header.usual_prefetch if header else 0)
-        if not self._find_budget(lookup, charge(expected), options):
+        # A cached copy only has to be checked, which takes no room unless it has changed.
+        if not entry and not self._find_budget(lookup, charge(expected), options):
             return False
         try:
             if not lookup.find_or_claim() and lookup.claim:

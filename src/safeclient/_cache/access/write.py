@@ -5,11 +5,12 @@ import time
 
 from safeclient._cache import syscalls
 from safeclient._cache.access.claim import Claim
-from safeclient._cache.entry import PREFETCHED, RETIRED, UNREAD, Entry, pack_version
+from safeclient._cache.entry import PREFETCHED, RETIRED, UNREAD, Entry
 from safeclient._cache.eviction import Evictor
 from safeclient._cache.layout import BLOCK, charge
 from safeclient._cache.ledger.transaction import SpaceShortfall, Transaction
 from safeclient._cache.policy import PrefetchOptions, was_just_read
+from safeclient._cache.stamp import Stamp
 
 _FILES_PER_SUBDIRECTORY = 1_000_000
 _THRASHING = (
@@ -36,7 +37,7 @@ def store(
     txn: Transaction,
     claim: Claim,
     options: PrefetchOptions | None,
-    version: str,
+    stamp: Stamp,
     crc: int,
     data: bytes,
 ) -> Entry:
@@ -44,11 +45,11 @@ def store(
     if len(data) != claim.size:
         reserve(txn, claim, options, len(data))
     syscalls.pwrite(claim.fd, data, 0)
-    return publish(txn, claim, options, version, crc)
+    return publish(txn, claim, options, stamp, crc)
 
 
 def publish(
-    txn: Transaction, claim: Claim, options: PrefetchOptions | None, version: str, crc: int
+    txn: Transaction, claim: Claim, options: PrefetchOptions | None, stamp: Stamp, crc: int
 ) -> Entry:
     """Make the file an entry. The claim's lock becomes a pin."""
     evictor = Evictor(txn, spare_prefetched=bool(options))
@@ -75,7 +76,7 @@ def publish(
         flags=UNREAD if options else 0,
         prefetcher=txn.hit_counters.token,
         validated=claim.made,
-        version=pack_version(version),
+        stamp=stamp.pack(),
         used=time.time() + (options.lease if options else 0),
         tick=txn.header.misses,
         offset=offset,

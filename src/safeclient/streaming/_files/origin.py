@@ -5,7 +5,8 @@ import os
 from collections.abc import Iterator
 
 from safeclient._cache.layout import default_directory
-from safeclient._cache.origin import Allocate, Origin, Progress
+from safeclient._cache.origin import WITHOUT_CREDENTIALS, Allocate, Origin, Progress
+from safeclient._cache.stamp import Revision
 from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.s3 import local_files
 from safeclient._os.atomic_file import staging
@@ -14,11 +15,13 @@ from safeclient.streaming._download import Downloader, shown
 
 
 class HookOrigin:
-    """It has no versions.
+    """Its versions cannot be told apart, so a check of a cached copy downloads it again.
 
     Such a function cannot tell a size beforehand, so it writes to the system's temporary folder,
     and the cache's folder gets a copy once there is room for it.
     """
+
+    reader = WITHOUT_CREDENTIALS
 
     def __init__(self, url: str, downloader: Downloader, timeout: float) -> None:
         self._url, self._downloader, self._timeout = url, downloader, timeout
@@ -26,19 +29,20 @@ class HookOrigin:
     def __str__(self) -> str:
         return shown(self._url)
 
-    def read(self, known_version: str | None, progress: Progress) -> tuple[bytes, str] | None:
+    def read(self, known: Revision | None, progress: Progress) -> tuple[bytes, Revision]:
         with self._downloaded(progress) as file:
-            return file.read(None, progress)
+            fetched = file.read(None, progress)
+        assert fetched
+        return fetched[0], Revision()
 
-    def write(
-        self, known_version: str | None, allocate: Allocate, progress: Progress
-    ) -> str | None:
+    def write(self, known: Revision | None, allocate: Allocate, progress: Progress) -> Revision:
         with self._downloaded(progress) as file:
-            return file.write(None, allocate, progress)
+            file.write(None, allocate, progress)
+        return Revision()
 
     @contextlib.contextmanager
     def _downloaded(self, progress: Progress) -> Iterator[Origin]:
         with staging(str(default_directory()), self._url) as stage:
             path = os.path.join(stage, os.path.basename(self._url) or "file")
             self._downloader.fetch(self._url, path, self._timeout, lambda: progress(PROGRESS_BYTES))
-            yield requests_of(local_files).origin(path, self._timeout)
+            yield requests_of(local_files).origin(path, timeout=self._timeout)

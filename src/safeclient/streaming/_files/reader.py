@@ -22,6 +22,7 @@ from safeclient._errors import (
 )
 from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.s3 import local_files
+from safeclient._fetcher.snapshot import Snapshot
 from safeclient._os.job_counters import waiting
 from safeclient._os.window import Window, fetch_in_order
 from safeclient.streaming._download import (
@@ -37,6 +38,7 @@ from safeclient.streaming._shards.table import PINNING_BYTE, ShardTable
 
 _READS_AT_ONCE = 16
 _SECONDS_TO_HOLD_AND_WAIT = 1.0
+_WAY_OUT = "give the dataset revalidate_after=SECONDS."
 
 
 @dataclass
@@ -89,7 +91,9 @@ class SampleFiles:
             fetcher = self.downloader.fetcher if self.downloader.uses_a_fetcher_for(url) else None
         if not fetcher and (self.downloader.hook is not None or scheme_of(url)):
             return url, HookOrigin(url, self.downloader, self.timeout)
-        origin = requests_of(fetcher or local_files).origin(url, self.timeout)
+        store = store_of(self.cache)
+        held = Snapshot(_WAY_OUT, store.began).url(url)
+        origin = requests_of(fetcher or local_files).origin(held, store, self.timeout)
         return origin.name, origin
 
     def _read_all(self, urls: list[str]) -> list[bytes]:
@@ -102,7 +106,7 @@ class SampleFiles:
     def _read(self, url: str) -> bytes:
         name, origin = self.locate(url)
         store = store_of(self.cache)
-        if (content := store.peek(name)) is None:
+        if (content := store.peek(name, origin.reader)) is None:
             get = functools.partial(store.get, name, origin, self.timeout)
             content = with_retries(get, self.download_retry)
         self._note_size(len(content))
