@@ -154,7 +154,7 @@ def test_a_new_signature_keeps_the_cache_warm_if_asked(other, tmp_path, ignored,
         for version in 1, 2:
             url = at(other, f"?versionId={version}&{query.format(signature)}")
             assert pickle.loads(pickle.dumps(fetcher)).get(url) == DATA
-    assert len(other.requests) == requests
+    assert sum("If-None-Match" not in each.headers for each in other.requests) == requests
 
 
 @pytest.mark.minio

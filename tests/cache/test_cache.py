@@ -6,8 +6,8 @@ import gc
 import io
 import os
 import pickle
-import sys
 import re
+import sys
 from pathlib import Path
 
 import pytest

@@ -99,3 +99,35 @@ def test_a_copy_through_the_client_keeps_the_contents_headers(bucket, gs_root, a
         fetcher.copy(source, destination)
     found = bucket.server.client.get_object(Bucket=bucket.name, Key="last")
     assert (found["Body"].read(), found["ContentEncoding"]) == (data, "gzip")
+
+
+@pytest.mark.parametrize("local", ["s3://bucket/copy", Path("gs://bucket/copy"), "file:///copy"])
+def test_a_url_is_refused_where_a_local_path_belongs(scripted, tmp_path, monkeypatch, local):
+    monkeypatch.chdir(tmp_path)
+    url = scripted.put("key", b"data")
+    for download in safeclient.download_file, safeclient.Fetcher().download_file:
+        with pytest.raises(safeclient.InvalidArgumentError, match=r"not a URL.*copy\("):
+            download(url, local)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_folder_is_refused_where_an_object_belongs(root, tmp_path):
+    fetcher, folder = safeclient.Fetcher(), f"{root}folder/"
+    fetcher.put(f"{folder}a", b"data")
+    with pytest.raises(safeclient.InvalidArgumentError, match=r"folder.*fetcher\.list"):
+        fetcher.delete(folder)
+    for source in folder, folder.rstrip("/"):
+        with pytest.raises(safeclient.SafeClientError):
+            fetcher.copy(source, f"{root}other")
+        with pytest.raises(safeclient.SafeClientError):
+            fetcher.download_file(source, tmp_path / "file")
+    assert [each.url for each in fetcher.list(root)] == [f"{folder}a"]
+
+
+def test_a_folders_marker_can_be_deleted_alone(bucket):
+    for key in "folder/", "folder/a":
+        bucket.put(key, b"")
+    safeclient.Fetcher().delete([bucket.url("folder/"), bucket.url("absent/")])
+    assert [each.url for each in safeclient.Fetcher().list(bucket.url())] == [
+        bucket.url("folder/a")
+    ]

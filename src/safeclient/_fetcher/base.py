@@ -49,6 +49,7 @@ from safeclient._transfer.writer import ObjectWriter
 from safeclient._util.arguments import (
     check_bytes,
     check_flag,
+    check_local_path,
     check_path,
     wrong_type,
 )
@@ -191,7 +192,8 @@ class BaseFetcher:
         Makes parent folders, and replaces an existing file. The cache is not used.
         """
         context = self._request_factory.context_for(check_path("remote", remote), timeout)
-        download.save(context, check_path("local", local))
+        instead = "to store the object there, use Fetcher().copy(source, destination)"
+        download.save(context, check_local_path("local", local, instead))
 
     def local_path(self, url: str) -> contextlib.AbstractContextManager[Path]:
         """The object as a file in the cache, which is not evicted inside the `with` block."""
@@ -322,7 +324,7 @@ class BaseFetcher:
     @releasing_frames
     @shielded
     def delete(self, url_or_urls: str | Iterable[str]) -> None:
-        """Remove one object or many. A missing one is no error.
+        """Remove one object or many. A missing one is no error, but a folder with objects is.
 
         One failure does not stop the rest. The error that is raised at the end has `failures`.
         """

@@ -15,10 +15,12 @@ from safeclient._backends.base import (
 )
 from safeclient._cache.store import Store
 from safeclient._errors import (
+    AccessDeniedError,
     InvalidArgumentError,
     SafeClientError,
     TransferError,
     raise_if_interrupt,
+    suppress,
 )
 from safeclient._fetcher.cached_blocks import first_block_name
 from safeclient._fetcher.options import combined
@@ -107,6 +109,8 @@ class Writes:
             by_backend.setdefault(backend, {})[str(backend.parse(url))] = None
         groups = [list(group) for group in by_backend.values()]
         left = dict.fromkeys(itertools.chain(*groups))
+        if all(url.endswith("/") for url in left):
+            self._refuse_full_folders(left)
         total, step = len(left), DELETES_AT_ONCE
         failures: dict[str, SafeClientError] = {}
         batches = (each[at : at + step] for each in groups for at in range(0, len(each), step))
@@ -132,6 +136,19 @@ class Writes:
             self._cache.forget(name := self._requests.cache_name(url))
             if self._cache.has(first_block_name(name)):
                 self._cache.forget(first_block_name(name))
+
+    def _refuse_full_folders(self, urls: Iterable[str]) -> None:
+        """Such a URL may name a folder's marker. If it does not, nothing would be deleted."""
+        for url in urls:
+            new_context = self._requests.contexts(url, as_prefix=True)
+            with suppress(AccessDeniedError):  # a role need not be allowed to list
+                first = next(new_context().backend.list(new_context, page_size=1), None)
+                if first and first.url != url:
+                    raise new_context().error(
+                        InvalidArgumentError,
+                        "this names a folder: to delete what is in it, write "
+                        "fetcher.delete(each.url for each in fetcher.list(folder))",
+                    )
 
     def _delete_batch(self, urls: list[str]) -> tuple[list[str], list[SafeClientError]]:
         contexts, errors = (

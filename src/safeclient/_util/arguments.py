@@ -3,11 +3,17 @@
 import math
 import numbers
 import os
+import re
 from typing import Any, Final, Literal, TypeVar
 
 from safeclient._errors import InvalidArgumentError
 
 T = TypeVar("T")
+
+# A `Path` leaves a URL with one slash.
+_URL_START = re.compile(
+    r"\s*([a-z][a-z0-9+.-]*://|(s3a?|gc?s|az|azure|abfss?|https?|hf|file):/)", re.I
+)
 
 ONCE: Final = "once"
 RevalidateAfter = float | Literal["once"] | None
@@ -58,6 +64,14 @@ def check_path(name: str, value: Any) -> str:
     if isinstance(value, str | bytes | os.PathLike):
         return os.fsdecode(value)
     raise wrong_type(name, "a path", value)
+
+
+def check_local_path(name: str, value: Any, instead: str) -> str:
+    """A URL would name a local folder such as `s3:`. `instead` is the call that takes one."""
+    path = check_path(name, value)
+    if _URL_START.match(path):
+        raise InvalidArgumentError(f"{name} must be a local path, not a URL: {instead}")
+    return path
 
 
 def check_bytes(taker: str, data: Any) -> memoryview:

@@ -109,9 +109,11 @@ class StreamingFileDataset(StreamingDataset):
             self._sample_files = SampleFiles(
                 os.fspath(extra_remote or ""),
                 dict(columns),
-                open_keeping_limit(extra_local)
+                open_keeping_limit(extra_local, self._revalidate_after)
                 if extra_cache_limit is None
-                else safeclient.Cache(extra_local, extra_cache_limit),
+                else safeclient.Cache(
+                    extra_local, extra_cache_limit, revalidate_after=self._revalidate_after
+                ),
                 Downloader.chosen(fetcher, download_file),
                 settings["download_retry"],
                 self.download_timeout,
