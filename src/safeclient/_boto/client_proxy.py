@@ -6,9 +6,7 @@ so a proxy can be kept anywhere, forked and pickled.
 
 import copy
 import functools
-import hashlib
 import inspect
-import io
 import logging
 import os
 import pickle
@@ -18,41 +16,49 @@ from typing import Any
 import botocore.config
 from boto3.s3.transfer import TransferConfig
 
+from safeclient._boto import given_secrets
+from safeclient._boto.client_arguments import KEYS, POSITIONAL, Arguments
 from safeclient._boto.credentials import shared_credentials
 from safeclient._boto.environment import Changes, Environment, environment_digest
 from safeclient._boto.registry import ResolvedConfig, SharedSession, thread_cache
-from safeclient._errors import InvalidArgumentError
-from safeclient._util.arguments import check_optional, wrong_type
+from safeclient._os.pickling import JobOnly, unwrapped
+from safeclient._util.arguments import check_flag, check_optional, wrong_type
 from safeclient._util.lru import LRUCache
 
 _log = logging.getLogger("safeclient")
-_KEYS = "aws_access_key_id", "aws_secret_access_key", "aws_session_token"
-_ARGUMENTS = "region_name", "api_version", "use_ssl", "verify", "endpoint_url", *_KEYS, "config"
 _TRANSFERS = {"copy", "download_file", "download_fileobj", "upload_file", "upload_fileobj"}
 _FACTORIES = {"get_paginator", "get_waiter"}
 _resolved: LRUCache[ResolvedConfig] = LRUCache(256)
-_unsigned = functools.partial(pkgutil.resolve_name, "botocore:UNSIGNED")
+_unsigned = functools.partial(pkgutil.resolve_name, "botocore:UNSIGNED")  # for old pickles
 
 
-def client(service_name: str, *arguments: Any, profile: str | None = None, **keywords: Any) -> Any:
+def client(
+    service_name: str,
+    *arguments: Any,
+    profile: str | None = None,
+    pickle_keys: bool = False,
+    **keywords: Any,
+) -> Any:
     """A proxy for `boto3.client(...)`, with all its arguments and a `profile`.
 
-    The result is safe to share between threads, to keep across a fork and to pickle. A pickle
-    holds the arguments, keys among them if you passed any, and nothing that was looked up.
+    The result is safe to share between threads, to keep across a fork and to pickle. Keys and
+    passwords among the arguments reach this job's workers, and any other pickle only with
+    `pickle_keys=True`. Keys that were looked up are in no pickle.
     """
     if not isinstance(service_name, str):
         raise wrong_type("service_name", 'a name, such as "s3"', service_name)
-    given = dict(zip(_ARGUMENTS, arguments, strict=False), profile=profile) | keywords
-    for name in "profile", "region_name", "api_version", "endpoint_url", *_KEYS:
+    given = dict(zip(POSITIONAL, arguments, strict=False), profile=profile) | keywords
+    for name in "profile", "region_name", "api_version", "endpoint_url", *KEYS:
         check_optional(name, given.get(name), str, "a str")
     check_optional("config", given.get("config"), botocore.config.Config, "a botocore Config")
-    pickled = io.BytesIO()
-    try:
-        _ArgumentPickler(pickled).dump((service_name, arguments, dict(sorted(keywords.items()))))
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise InvalidArgumentError(f"a client's arguments must be picklable: {error}") from None
-    proxy = _ClientProxy(profile, pickled.getvalue())
+    pickle_keys = check_flag("pickle_keys", pickle_keys)
+    kept = Arguments.of(service_name, arguments, keywords)
+    proxy = _ClientProxy(profile, kept, pickle_keys=pickle_keys)
     proxy.real_object()  # so that bad arguments fail here, as they do in boto3
+    configured = proxy.resolved.get("endpoint_url") or ""
+    if not given.get("endpoint_url") and given_secrets.has_password(configured):
+        # As an argument, its password is kept out of stored pickles.
+        return client(service_name, **given | {"endpoint_url": configured}, pickle_keys=pickle_keys)
     has_endpoint = given.get("endpoint_url") or proxy.resolved.get("endpoint_url")
     if service_name == "s3" and os.environ.get("S3_ENDPOINT_URL") and not has_endpoint:
         _warn_of_ignored_endpoint()
@@ -68,11 +74,6 @@ def _warn_of_ignored_endpoint() -> None:
         'safeclient.client("s3") goes to AWS: like boto3 it ignores S3_ENDPOINT_URL, which '
         "S3Fetcher obeys. Set AWS_ENDPOINT_URL_S3, or pass endpoint_url="
     )
-
-
-class _ArgumentPickler(pickle.Pickler):
-    def reducer_override(self, value: object) -> Any:
-        return (_unsigned, ()) if value is botocore.UNSIGNED else NotImplemented
 
 
 class _Proxy:
@@ -93,14 +94,20 @@ class _ClientProxy(_Proxy):
     def __init__(
         self,
         profile: str | None,
-        pickled: bytes,
+        arguments: JobOnly[tuple[Any, ...]] | tuple[Any, ...] | bytes,
         resolved: ResolvedConfig | None = None,
         environment: Environment | Changes | None = None,
+        pickle_keys: bool = False,
     ) -> None:
-        self._profile, self._pickled = profile, pickled
+        if isinstance(arguments, bytes):  # from an old pickle, with the secrets inside
+            arguments = Arguments.of(*pickle.loads(arguments))
+        self._profile, self._pickle_keys = profile, pickle_keys
+        self._arguments = Arguments(*unwrapped(arguments))
+        for secret in filter(None, self._arguments.secrets.values()):
+            given_secrets.remember(secret, self._arguments.server)
         given = tuple((resolved or {}).items())
         self._environment = Environment.of(environment)
-        digests = hashlib.sha256(pickled).digest(), environment_digest()
+        digests = self._arguments.digest(), environment_digest()
         self._key = profile, self._environment, digests, given
         self.resolved = _resolved.get(self._key, lambda: dict(given))
         self._shared = shared_credentials(profile, self._environment)
@@ -109,15 +116,25 @@ class _ClientProxy(_Proxy):
         return thread_cache().clients.get(self._key, self._build)
 
     def _build(self) -> Any:
-        service_name, arguments, keywords = pickle.loads(self._pickled)
+        service_name, keywords = self._arguments.load()
         session = SharedSession(self._profile, None, self._shared, self._environment, self.resolved)
-        return session.wrap().client(service_name, *arguments, **keywords)
+        return session.wrap().client(service_name, **keywords)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _ClientProxy, (self._profile, self._pickled, self.resolved, self._environment)
+        pickled, secrets, server = self._arguments
+        whole = pickled, self._arguments.secrets_at_hand(), server
+        withheld = pickled, dict.fromkeys(secrets), server
+        arguments = JobOnly(whole, withheld) if secrets and not self._pickle_keys else whole
+        resolved = {
+            name: value
+            for name, value in self.resolved.items()
+            if not given_secrets.has_password(value or "")
+        }
+        kept = self._profile, arguments, resolved, self._environment, self._pickle_keys
+        return _ClientProxy, kept
 
     def __repr__(self) -> str:
-        return f"safeclient.client({pickle.loads(self._pickled)[0]!r})"
+        return f"safeclient.client({self._arguments.service_name!r})"
 
 
 class _MethodProxy:

@@ -8,12 +8,13 @@ from safeclient._auth.credentials import Credentials, cleaned
 from safeclient._backends.base import Router
 from safeclient._backends.local import LocalBackend
 from safeclient._backends.s3.backend import S3Backend
-from safeclient._backends.s3.endpoint import Endpoint, shared_endpoint
+from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.settings import Settings, complete
 from safeclient._backends.s3.url import is_s3
 from safeclient._boto.environment import Environment, environment_digest
 from safeclient._cache.cache import Cache
 from safeclient._errors import InvalidArgumentError
+from safeclient._fetcher import withheld_keys
 from safeclient._fetcher.base import AnyPath, BaseFetcher
 from safeclient._fetcher.options import ObjectOptions
 from safeclient._util.arguments import check_flag, check_optional, check_path
@@ -28,7 +29,8 @@ class S3Fetcher(BaseFetcher):
 
     Settings left out come from the environment and the AWS profile, as in boto3, and are fixed
     when the fetcher is made. A call fails once `timeout` seconds, retries included, have brought
-    less than 64 KiB. A pickle holds keys that you passed in, and none that were looked up.
+    less than 64 KiB. Keys that you pass in reach this job's workers, and any other pickle only
+    with `pickle_keys=True`. Keys that were looked up are in no pickle.
     Fetchers with different `cache_namespace`s share a cache's room, and none of its objects.
     The arguments from `content_type` on apply to every object that it writes.
     """
@@ -50,6 +52,7 @@ class S3Fetcher(BaseFetcher):
         aws_access_key_id: str | None = None,
         aws_secret_access_key: str | None = None,
         aws_session_token: str | None = None,
+        pickle_keys: bool = False,
         addressing_style: str | None = None,
         cache_namespace: str | None = None,
         content_type: str | None = None,
@@ -73,6 +76,7 @@ class S3Fetcher(BaseFetcher):
         )
         if given.keys and given.anonymous:
             raise InvalidArgumentError("pass keys or anonymous=True, not both")
+        self._pickle_keys = check_flag("pickle_keys", pickle_keys)
         check_optional("cache", cache, Cache, "a safeclient.Cache(directory, limit)")
         options = ObjectOptions(
             content_type=content_type,
@@ -96,7 +100,7 @@ class S3Fetcher(BaseFetcher):
     ) -> None:
         # A pickle gives a dict, or None if it is older than that field.
         settings = dataclasses.replace(settings, environment=Environment.of(settings.environment))
-        self._endpoint = shared_endpoint(settings, environment_digest())
+        self._endpoint = withheld_keys.endpoint_for(settings)
         self._s3 = S3Backend(self._endpoint)
         super().__init__(self._router(), timeout, cache, options)
 
@@ -105,26 +109,29 @@ class S3Fetcher(BaseFetcher):
 
     def __getstate__(self) -> dict[str, Any]:
         settings = self._endpoint.settings
-        plain = vars(settings) | {"keys": settings.keys and tuple(settings.keys[:3])}
+        plain = vars(settings) | {"keys": withheld_keys.packed(settings, self._pickle_keys)}
         timeout = self._request_factory.timeout
         options = {
             name: getattr(self._writes.defaults, name) for name in ObjectOptions.__annotations__
         }
         return {
-            "version": 4,
+            "version": 5,
             "settings": plain,
             "timeout": timeout,
             "cache": self._cache,
             "options": options,
+            "pickle_keys": self._pickle_keys,
         }
 
     def __setstate__(self, state: dict[str, Any] | tuple[Settings, float, Cache | None]) -> None:
+        self._pickle_keys = isinstance(state, dict) and state.get("pickle_keys", False)
         if isinstance(state, tuple):  # version 1
-            return self._connect(*state)
-        credentials = state["settings"]["keys"]
-        settings = Settings(
-            **state["settings"] | {"keys": credentials and Credentials(*credentials)}
-        )
+            old, timeout, cache = state
+            keys = withheld_keys.unpacked(old.keys and old.keys[:3], old.endpoint_url)
+            return self._connect(dataclasses.replace(old, keys=keys), timeout, cache)
+        plain = state["settings"]
+        keys = withheld_keys.unpacked(plain["keys"], plain["endpoint_url"])
+        settings = Settings(**plain | {"keys": keys})
         self._connect(settings, state["timeout"], state["cache"], state.get("options"))
 
     def __repr__(self) -> str:
@@ -142,6 +149,21 @@ class S3Fetcher(BaseFetcher):
 
 def endpoint_of(fetcher: S3Fetcher) -> Endpoint:
     return fetcher._endpoint  # noqa: SLF001
+
+
+def name_of_keys(fetcher: S3Fetcher) -> str | None:
+    """What stands for its explicit keys where they must not be stored. None if it has none."""
+    keys = endpoint_of(fetcher).settings.keys
+    return withheld_keys.name_of(keys) if keys else None
+
+
+def with_keys_named(fetcher: S3Fetcher, name: str | None) -> S3Fetcher:
+    """A copy that signs with those keys, or raises at its first request if they are not at hand."""
+    if name is None:
+        return fetcher
+    state, other = fetcher.__getstate__(), object.__new__(type(fetcher))
+    other.__setstate__(state | {"settings": state["settings"] | {"keys": name, "anonymous": False}})
+    return other
 
 
 def _explicit_credentials(
