@@ -210,11 +210,13 @@ class Lookup:
         return self._publish(claim, version, crc)
 
     def confirm(self, claim: Claim) -> None:
-        """Note that the origin still has the stale entry's version."""
+        """Note that the origin still has the stale entry's version, and give up the claim."""
 
         def revalidate(txn: Transaction) -> None:
             if self._stale and (entry := txn.current(self._stale)):
                 txn.update(entry, self._freshness.confirmed(entry, self._reader, claim.made))
+            txn.discard_download(claim.path(), claim.size)  # which saves `release` a transaction
+            claim.owned = False
 
         self._confirmed = self._stale
         with suppress(OSError):  # the next read then asks again
