@@ -228,3 +228,9 @@ def test_a_url_of_another_cloud_is_not_sent_to_the_public_one(monkeypatch):
     backend_for = requests_of(safeclient.Fetcher()).backend_for  # which sends nothing
     assert "chinacloudapi" in backend_for("abfs://c@acct.dfs.core.chinacloudapi.cn/key").name
     assert "windows.net" in backend_for("az://c/key").name
+
+
+@pytest.mark.parametrize("key", ["a\\b", "a."])
+def test_a_key_that_azure_would_change_is_refused(key):
+    with pytest.raises(safeclient.InvalidArgumentError, match="another blob"):
+        requests_of(safeclient.Fetcher()).parse(f"az://container/{key}")

@@ -51,4 +51,9 @@ def parse_url(text: str, as_prefix: bool, default_account: str) -> BlobUrl:
     # It would reach another folder or container. A prefix is sent in the query, as it is.
     if ".." in key and not as_prefix and ".." in re.split(r"[/\\]", key):
         raise InvalidArgumentError(f"Azure would read the '..' in {text!r} as the parent folder")
+    if not as_prefix and ("\\" in key or key.endswith(".")):
+        raise InvalidArgumentError(
+            f"Azure would take {text!r} for another blob: it reads a backslash as a slash, and "
+            "drops a dot at the end of a name"
+        )
     return BlobUrl(key=key, **{name: part.lower() for name, part in parts.items()})
