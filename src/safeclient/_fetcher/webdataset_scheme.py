@@ -4,11 +4,15 @@ It is outside `safeclient.torch` so that a child which never imports webdataset 
 """
 
 import contextlib
+import functools
 import io
+import os
+from collections.abc import Callable
 from typing import Any
 
 from safeclient._fetcher.installation import Installation
 from safeclient._fetcher.s3 import S3Fetcher
+from safeclient._os import launch
 
 
 class Handler(Installation):
@@ -25,6 +29,18 @@ class Handler(Installation):
         # For workers that multiprocessing did not start, or started earlier.
         passenger = {"_safeclient": self}
         library.DataPipeline.__getstate__ = lambda pipeline: vars(pipeline) | passenger
+        if not isinstance(library.utils.pytorch_worker_info, functools.partial):
+            stock = library.utils.pytorch_worker_info
+            library.utils.pytorch_worker_info = functools.partial(_worker_info, stock)
+
+
+def _worker_info(stock: Callable[..., Any], group: Any = None) -> Any:
+    """Without `RANK`, webdataset takes each rank's spawned worker for the only rank's."""
+    rank, ranks, *worker = stock(group=group)
+    is_told = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    if not is_told and not launch.process_group() and (parents := launch.group_of_rank()):
+        rank, ranks = parents.rank, parents.size
+    return rank, ranks, *worker
 
 
 class _PinnedFile(io.FileIO):

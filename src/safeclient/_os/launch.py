@@ -126,18 +126,44 @@ def process_group() -> Group | None:
     if (default := _default_group()) is None:
         return None
     distributed = sys.modules["torch.distributed"]
-    inherited = any(default is group for group in _inherited_group)
+    # A worker that imports this module only after its fork has not noted the group.
+    inherited = _is_loader_worker() or any(default is group for group in _inherited_group)
     store = None if inherited else distributed.distributed_c10d._get_default_store()  # noqa: SLF001
     return Group(int(distributed.get_rank()), int(distributed.get_world_size()), store)
 
 
-def is_spawned_by_a_rank() -> bool:
-    """Such a process inherits no group, but its parent's threads give one away."""
-    if not (parent := multiprocessing.parent_process()) or process_group():
+def group_of_rank() -> Group | None:
+    """`process_group`, or in a process that a rank has spawned, that rank's. It has no store."""
+    return process_group() or _parents_group().group
+
+
+def is_worker_of_unknown_rank() -> bool:
+    """True in a spawned DataLoader worker whose parent had not imported safeclient."""
+    process = multiprocessing.current_process()
+    if not _is_loader_worker() or _parents_group().is_known:
         return False
-    with contextlib.suppress(OSError):
-        names = [path.read_text() for path in Path(f"/proc/{parent.pid}/task").glob("*/comm")]
-        return any(name.startswith(("pt_gloo", "pt_nccl")) for name in names)
+    return (getattr(process, "_start_method", None) or multiprocessing.get_start_method()) != "fork"
+
+
+class _ParentsGroup:
+    """multiprocessing pickles it for each process that it starts without a fork."""
+
+    def __init__(self, is_known: bool = False, group: Group | None = None) -> None:
+        self.is_known, self.group = is_known, group
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        group = group_of_rank()
+        return _ParentsGroup, (True, group and Group(group.rank, group.size, None))
+
+
+def _parents_group() -> _ParentsGroup:
+    config: dict[str, _ParentsGroup] = multiprocessing.current_process()._config  # type: ignore[attr-defined]  # noqa: SLF001
+    return config.setdefault("safeclient group", _ParentsGroup())
+
+
+def _is_loader_worker() -> bool:
+    with contextlib.suppress(KeyError, AttributeError):  # not imported, or not yet wholly
+        return sys.modules["torch.utils.data"].get_worker_info() is not None
     return False
 
 
@@ -155,6 +181,7 @@ def _note_inherited_group() -> None:
 
 
 os.register_at_fork(after_in_child=_note_inherited_group)
+_parents_group()  # now, so that every process that this one spawns is told
 
 
 class LaunchScope(NamedTuple):

@@ -154,10 +154,9 @@ def hidden_by_variables(make, rank, **arguments):
     [
         (torchrun_variables, hidden_by_variables),
         (torchrun_variables, lambda make, rank: make(split_across_ranks=False)),
-        (no_variables, lambda make, rank: make(rank)),
-        (slurm, lambda make, rank: make(rank)),
+        (no_variables, lambda make, rank: make(rank, split_across_ranks=False)),
     ],
-    ids=["WORLD_SIZE=1", "the argument", "own folders", "own folders under Slurm"],
+    ids=["WORLD_SIZE=1", "the argument", "own folders"],
 )
 def test_ranks_that_each_read_their_own_copy_keep_their_order(make, variables, build):
     alone = two_epochs(make("alone"))
@@ -165,23 +164,78 @@ def test_ranks_that_each_read_their_own_copy_keep_their_order(make, variables, b
     assert by_rank == [alone, alone]
 
 
-def test_ranks_with_their_own_data_or_seed_read_all_of_it(make, tmp_path):
+@pytest.mark.parametrize("variables, group", [(no_variables, True), (slurm, True), (slurm, False)])
+def test_ranks_that_differ_in_data_folder_or_seed_have_to_choose(make, tmp_path, variables, group):
     parts = [write_shards(tmp_path / f"part-{n}", 48, first=48 * n) for n in range(2)]
 
     def read(rank):
-        own_data, own_seed = make(f"part-{rank}", remote=parts[rank]), make(shuffle_seed=rank)
-        return len(own_data), sorted(ids(own_data)), sorted(ids(own_seed))
+        own = [
+            {"folder": f"part-{rank}", "remote": parts[rank]},
+            {"folder": f"copy-{rank}"},
+            {"shuffle_seed": rank},
+        ]
+        said = [error_of(lambda each: ids(make(**each)))(each) for each in own]
+        return said, [sorted(ids(make(**each, split_across_ranks=False))) for each in own]
 
-    assert on_ranks(read, variables=no_variables) == [(48, ALL[:48], ALL), (48, ALL[48:], ALL)]
-    for variables in (torchrun_variables, lightning):
-        said = on_ranks(error_of(read), variables=variables)
-        assert all("split_across_ranks=False" in each for each in said)
+    for rank, (said, seen) in enumerate(on_ranks(read, variables=variables, group=group)):
+        for message, cause in zip(said, ["datasets", "`local`", "seed"], strict=True):
+            assert cause in message and "split_across_ranks=False" in message
+        assert seen == [ALL[48 * rank :][:48], ALL, ALL]
+
+
+@pytest.mark.parametrize("variables", [torchrun_variables, lightning])
+def test_so_have_ranks_with_their_own_data_under_a_launchers_variables(make, tmp_path, variables):
+    parts = [write_shards(tmp_path / f"part-{n}", 48, first=48 * n) for n in range(2)]
+    read = error_of(lambda rank: ids(make(rank, remote=parts[rank])))
+    assert all("split_across_ranks=False" in each for each in on_ranks(read, variables=variables))
+
+
+def test_a_world_size_of_one_that_stays_beside_a_group_has_to_be_confirmed(make):
+    def read(rank):
+        os.environ.update(RANK="0", WORLD_SIZE="1")
+        return error_of(lambda rank: ids(make()))(rank), ids(make(split_across_ranks=True))
+
+    said, seen = zip(*on_ranks(read, variables=no_variables), strict=True)
+    assert all("split_across_ranks=False" in each for each in said)
+    assert sorted(itertools.chain(*seen)) == ALL
+
+
+def test_removing_the_launchers_variables_does_not_hide_the_ranks(make):
+    def read(rank):
+        at_start = dict(os.environ)
+        launch.start_environment = lambda: at_start
+        for name in torchrun_variables(0, 1, 1):
+            del os.environ[name]
+        return ids(make())
+
+    assert sorted(itertools.chain(*on_ranks(read))) == ALL
+    assert all("split_across_ranks=False" in s for s in on_ranks(error_of(read), group=False))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_what_began_before_the_group_does_not_go_on_reading_everything(make, workers):
+    def read(rank):
+        dataset = make()
+        batches = loader(dataset, workers, persistent_workers=bool(workers))
+        next(early := iter(batches))
+        dist.init_process_group("gloo", rank=rank, world_size=2)
+        said = error_of(lambda rank: epoch(batches if workers else early))(rank)
+        return said, ids(epoch(loader(dataset, workers)))
+
+    said, seen = zip(*on_ranks(read, variables=no_variables, group=False), strict=True)
+    assert all("after init_process_group" in each for each in said)
+    assert sorted(itertools.chain(*seen)) == ALL
 
 
 @pytest.mark.parametrize("variables, split", [(lightning, None), (no_variables, True)])
 def test_ranks_with_their_own_folders_can_split(make, variables, split):
     by_rank = on_ranks(lambda rank: ids(make(rank, split_across_ranks=split)), variables=variables)
     assert sorted(itertools.chain(*by_rank)) == ALL
+
+
+def test_tasks_with_their_own_folders_and_seeds_cannot_split(make):
+    read = error_of(lambda rank: ids(make(rank, shuffle_seed=rank, split_across_ranks=True)))
+    assert all("would overlap" in s for s in on_ranks(read, variables=slurm, group=False))
 
 
 def test_one_rank_may_read_a_dataset_that_is_not_split(make):

@@ -2,6 +2,7 @@
 
 # ruff: noqa: E402
 import itertools
+import multiprocessing
 import os
 import pickle
 import queue
@@ -16,9 +17,10 @@ streaming = pytest.importorskip("streaming")
 import torch.distributed as dist
 from torch.utils import data
 
+import safeclient
 from safeclient.streaming import Stream, StreamingDataset
 from safeclient.streaming._node import ranks
-from tests.streaming.node.test_ranks import error_of, no_variables, slurm
+from tests.streaming.node.test_ranks import error_of, lightning, no_variables, slurm
 from tests.streaming.support import (
     FORK,
     PATIENCE,
@@ -68,37 +70,33 @@ def halves(dataset):
     return data.ConcatDataset(data.random_split(dataset, [0.5, 0.5], data.dataset.Generator()))
 
 
+@pytest.mark.parametrize("variables", [no_variables, lightning, torchrun_variables])
 @pytest.mark.parametrize("wrap", [ByIndex, halves])
-def test_a_sampler_splits_a_map_style_wrapper(make, wrap):
+def test_a_sampler_splits_a_map_style_wrapper(make, wrap, variables):
     def read(rank):
         whole = wrap(make())
         return ids(epoch(loader(whole, 0, sampler=data.DistributedSampler(whole))))
 
-    assert together(on_ranks(read, variables=no_variables)) == ALL
+    assert together(on_ranks(read, variables=variables)) == ALL
 
 
-def test_indices_made_from_a_share_are_refused(make):
+@pytest.mark.parametrize("variables", [no_variables, torchrun_variables])
+def test_indices_made_from_a_share_are_refused(make, variables):
     def read(rank):
         dataset = make()
         epoch(loader(data.Subset(dataset, range(len(dataset))), 0))
 
-    assert all("Use its `size`" in s for s in on_ranks(error_of(read), variables=no_variables))
+    assert all("Use its `size`" in s for s in on_ranks(error_of(read), variables=variables))
 
 
 @pytest.mark.parametrize("variables, per_node", [(no_variables, 2), (slurm, 1)])
-def test_a_rank_that_alone_validates_reads_all_and_a_latecomer_raises(
-    make, monkeypatch, variables, per_node
-):
+def test_a_rank_that_alone_validates_is_told_what_to_add(make, monkeypatch, variables, per_node):
     def read(rank):
         validation = make("val")
-        seen = [] if rank else sorted(ids(validation))
-        dist.barrier()
-        return seen or error_of(lambda rank: ids(validation))(rank)
+        return "" if rank else error_of(lambda rank: ids(validation))(rank)
 
-    monkeypatch.setattr(ranks, "_SECONDS_BEFORE_READING_ALONE", 0.2)
-    first, late = on_ranks(read, per_node=per_node, variables=variables)
-    assert first == ALL
-    assert "split_across_ranks=True" in late
+    monkeypatch.setattr(ranks, "_SECONDS_FOR_THE_FIRST_MEETING", 0.2)
+    assert "split_across_ranks=False" in on_ranks(read, per_node=per_node, variables=variables)[0]
 
 
 @pytest.mark.parametrize(
@@ -170,13 +168,46 @@ def test_the_state_is_the_same_after_the_group_has_ended(make):
     assert on_ranks(read, variables=no_variables) == [(8, True)] * 2
 
 
-def test_a_process_that_a_rank_spawned_can_tell():
-    def child_knows():
-        ranks.launch.process_group = lambda: None  # as after a spawn
-        return ranks.launch.is_spawned_by_a_rank()
+class BuiltInTheWorker(data.IterableDataset):
+    """Yields a list of the samples, or the error, for each value of `split_across_ranks`."""
 
-    assert on_ranks(lambda rank: in_child(child_knows)) == [True, True]
-    assert not in_child(child_knows)
+    def __init__(self, remote, local):
+        self.arguments = {"remote": remote, "local": local, "batch_size": 4, "shuffle": True}
+
+    def __iter__(self):
+        for split in None, True, False:
+            dataset = StreamingDataset(**self.arguments, split_across_ranks=split)
+            try:
+                yield ids(dataset)
+            except safeclient.InvalidArgumentError as error:
+                yield str(error)
+
+
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
+def test_a_ranks_worker_that_builds_the_dataset_has_to_choose(make, tmp_path, method):
+    def read(rank):
+        built = BuiltInTheWorker(str(tmp_path / "train"), str(tmp_path / "in-worker"))
+        return epoch(loader(built, 1, 1, multiprocessing_context=method))
+
+    unsaid, split, whole = zip(*on_ranks(read, variables=no_variables), strict=True)
+    assert all("split_across_ranks=True" in each for each in unsaid)
+    assert together(split) == ALL
+    assert [sorted(each) for each in whole] == [ALL, ALL]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("has_imported", [True, False])
+def test_without_ranks_a_spawned_worker_reads_all_if_its_parent_could_say_so(
+    make, tmp_path, has_imported
+):
+    def read():
+        if not has_imported:
+            del multiprocessing.current_process()._config["safeclient group"]
+        built = BuiltInTheWorker(str(tmp_path / "train"), str(tmp_path / "in-worker"))
+        return epoch(loader(built, 1, 1, multiprocessing_context="spawn"))[0]
+
+    seen = in_child(read)
+    assert sorted(seen) == ALL if has_imported else "import safeclient there" in seen
 
 
 class Wrapper(data.IterableDataset):

@@ -13,11 +13,12 @@ from safeclient.streaming._compat.upstream import Layout
 from safeclient.streaming._node.epoch_barrier import EpochBarrier, EpochStart, EpochState
 from safeclient.streaming._node.other_nodes import CrossNodeCheck, Read
 from safeclient.streaming._node.position import Bookmark
-from safeclient.streaming._node.ranks import ALONE, Ranks
+from safeclient.streaming._node.ranks import ALONE, Ranks, check_still_alone
 from safeclient.streaming._node.shared_state import ByteLock, digest, path_for
 
 _BATCHES_IN_A_PEEK = 50
 _BATCHES_THAT_COUNT_AS_READING = 200
+_LOADERS_REMEMBERED = 256
 
 # A rank's nth dataset of one fingerprint is every other rank's nth.
 _bindings: ProcessLocal[collections.Counter[str]] = ProcessLocal(collections.Counter)
@@ -34,6 +35,7 @@ class Order(NamedTuple):
 class Coordinator:
     layout: Layout
     _others: CrossNodeCheck | None
+    _lone_loaders: tuple[int, ...] = ()  # whose workers started when no other rank was to be seen
 
     def __init__(self, ranks: Ranks, timeout: float) -> None:
         self.ranks, self.timeout = ranks, timeout
@@ -86,9 +88,11 @@ class Coordinator:
     ) -> "Reading":
         """In the training process, when it makes an iterator whose workers will read."""
         self._announced.append(iterator.loader)
+        if not iterator.reset and self.ranks.has_found_none:
+            self._lone_loaders = (*self._lone_loaders[-_LOADERS_REMEMBERED:], iterator.loader)
         # A replica may make iterators and leave the reading to another, which then broadcasts.
         slot = self.barrier.take_slot(iterator, workers, order.settings, direct, order.replicated)
-        return Reading(slot, self._others, order, direct)
+        return Reading(slot, self._others, order, direct, iterator.loader in self._lone_loaders)
 
     @property
     def is_announced(self) -> bool:
@@ -108,7 +112,8 @@ class Coordinator:
                 return
         own = iterator or IteratorId(secrets.randbits(63), 0)
         slot = self.barrier.take_slot(own, workers, order.settings, arrived=True, read=True)
-        with contextlib.closing(Reading(slot, self._others, order, direct=True)) as reading:
+        reading = Reading(slot, self._others, order, True, self.ranks.has_found_none)
+        with contextlib.closing(reading):
             yield self.barrier.wait(own, later_passes, self.timeout), None if iterator else reading
 
     def _bind(self, layout: Layout, phase: str) -> None:
@@ -129,14 +134,21 @@ class Reading:
     """An iterator's hold on its slot, and how far it has been read. Nothing here waits."""
 
     def __init__(
-        self, held: tuple[Any, ByteLock], others: CrossNodeCheck | None, order: Order, direct: bool
+        self,
+        held: tuple[Any, ByteLock],
+        others: CrossNodeCheck | None,
+        order: Order,
+        direct: bool,
+        began_alone: bool,
     ) -> None:
         (self._slot, self._lock), self._others = held, others
-        self._order, self._direct = order, direct
+        self._order, self._direct, self._began_alone = order, direct, began_alone
         self._read: Read | None = None
 
     def after(self, samples: int) -> None:
         """Called with 0 when the training loop asks for the first batch."""
+        if self._began_alone:
+            check_still_alone()
         if not samples and self._lock.is_open:
             self._slot["read"] = True
         if not self._others:

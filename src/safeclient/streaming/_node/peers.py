@@ -35,7 +35,6 @@ class RankRecord(NamedTuple):
     built: list[Fingerprint]
     started: list[Fingerprint]
     starts: int
-    read_alone: list[str]  # the data that it has read whole, since no other rank came
 
     def nth_started(self, ordinal: int, default: Fingerprint) -> Fingerprint | None:
         """None if it is yet to come, and `default` if it was too long ago."""
@@ -66,7 +65,6 @@ class _History:
     def __init__(self) -> None:
         self.built: collections.deque[Fingerprint] = collections.deque(maxlen=_BUILT_REMEMBERED)
         self.started: collections.deque[Fingerprint] = collections.deque(maxlen=_STARTED_REMEMBERED)
-        self.read_alone: collections.deque[str] = collections.deque(maxlen=_STARTED_REMEMBERED)
         self.starts = 0
         self.has_split = False
 
@@ -75,10 +73,6 @@ class _History:
         self.started.append(fingerprint)
         self.starts += 1
         return self.starts
-
-    def withdraw(self) -> None:
-        self.read_alone.append(self.started.pop().data)
-        self.starts -= 1
 
 
 history = _History()
@@ -116,13 +110,13 @@ def _node_of(group: launch.Group) -> str:
 
 
 def _own_record(node: str) -> bytes:
-    built, started, alone = list(history.built), list(history.started), list(history.read_alone)
-    return json.dumps(RankRecord(node, built, started, history.starts, alone)).encode()
+    record = RankRecord(node, list(history.built), list(history.started), history.starts)
+    return json.dumps(record).encode()
 
 
 def _parse(records: Iterable[bytes]) -> list[RankRecord | None]:
-    def parse(node: str, built: list[Any], started: list[Any], *rest: Any) -> RankRecord:
+    def parse(node: str, built: list[Any], started: list[Any], starts: int) -> RankRecord:
         built, started = ([Fingerprint(*each) for each in some] for some in (built, started))
-        return RankRecord(node, built, started, *rest)
+        return RankRecord(node, built, started, starts)
 
     return [parse(*json.loads(bytes(raw))) if raw else None for raw in records]

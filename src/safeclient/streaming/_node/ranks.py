@@ -1,8 +1,12 @@
 """Over which ranks a dataset is split.
 
 streaming goes by `RANK` and `WORLD_SIZE` alone, at construction. Where those are set and true, so
-do we, which keeps its order. Anywhere else the question is put again whenever it matters, since
-a dataset is often built before its launcher has forked or joined a group.
+do we, which keeps its order. Anywhere else we go by the process group, or else by the launcher's
+variables. That question is put again whenever it matters, since a dataset is often built before
+its launcher has forked or joined a group.
+
+A rank among others reads the whole dataset only if its program has asked for that. The ranks'
+records tell which ranks share a node, and whether to raise. They never turn the split off.
 """
 
 import itertools
@@ -10,7 +14,7 @@ import logging
 import math
 import os
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from safeclient._errors import InvalidArgumentError, NoProgressError, suppress
 from safeclient._os import launch
@@ -24,8 +28,7 @@ from safeclient.streaming._node.shared_state import digest
 
 _log = logging.getLogger("safeclient.streaming")
 
-_SECONDS_FOR_A_LENGTH = 10.0
-_SECONDS_BEFORE_READING_ALONE = 60.0
+_SECONDS_FOR_THE_FIRST_MEETING = 60.0
 _SECONDS_BEFORE_A_WARNING = 120.0
 _CHOOSE = (
     "Pass split_across_ranks=True if the ranks share one dataset, or split_across_ranks=False if "
@@ -33,8 +36,8 @@ _CHOOSE = (
 )
 
 _BUILD_IN_THE_RANK = (
-    "A rank's child process cannot find out how to split this dataset. Build it in the rank, and "
-    "make it an attribute of the dataset that the DataLoader gets."
+    "Build the dataset in the rank, and make it an attribute of the dataset that the DataLoader "
+    "gets. Or pass split_across_ranks=False if this process is to read the whole of it."
 )
 
 _process_id = ProcessLocal(lambda: secrets.token_hex(8))
@@ -64,7 +67,7 @@ def _uneven_nodes() -> InvalidArgumentError:
 
 
 class Ranks:
-    """One dataset's answer. `seen` is what streaming made of the variables when it was built."""
+    """Decides which ranks share a dataset. `seen` is what streaming made of the variables."""
 
     def __init__(self, seen: Layout, fingerprint: Fingerprint, split: bool | None) -> None:
         self._split, self.fingerprint = split, fingerprint
@@ -72,7 +75,6 @@ class Ranks:
         self._built_in = self._asked_in = _process_id.get()
         self._circumstances = _circumstances()
         self._layout: Layout | None = None
-        self._guess: Layout | None = None
         self.declared: Layout | None = None
         self._on_purpose = False
         if split is not False:
@@ -94,21 +96,26 @@ class Ranks:
     @property
     def is_borrowed(self) -> bool:
         """Whether this is a rank's helper process, which goes by that rank's answer."""
-        group = launch.process_group()
+        group = launch.group_of_rank()
         moved = self._asked_in != _process_id.get()
         return moved and not (group and group.store) and self._circumstances == _circumstances()
 
     @property
     def is_inferred(self) -> bool:
-        """Whether it is split only by our finding: streaming would give each rank the whole."""
-        return self._split is None and self.fingerprint.alone and not self.declared
+        """Whether the program has not said if the dataset is to be split."""
+        return self._split is None
+
+    @property
+    def has_found_none(self) -> bool:
+        """Whether the dataset is read whole only because no other rank was to be seen."""
+        return self._split is not False and not self.declared and self._layout == ALONE
 
     def locate(self, timeout: float, size_only: bool = False) -> Layout:
         """May wait for the other ranks to come to their datasets, but only once."""
         if not self.is_borrowed:
             here, circumstances = _process_id.get(), _circumstances()
             known = self._layout if here == self._asked_in else None
-            if size_only and known and known.size > 1 and not launch.process_group():
+            if size_only and known and known.size > 1 and not launch.group_of_rank():
                 return known  # a last checkpoint may be saved after the group's end
             if (here, circumstances) != (self._asked_in, self._circumstances):
                 self._forget()
@@ -119,17 +126,15 @@ class Ranks:
             self._asked_in, self._circumstances = here, circumstances
         if self._layout or self._split is False:
             return self._layout or ALONE
-        if size_only and self._guess:
-            return self._guess
         if self.declared and self._is_true(self.declared):
             if size_only:
                 return self.declared
             self._layout = self._check_node(self.declared, timeout)
             return self._layout
-        return self._guess_size() if size_only else self._discover(timeout)
+        return self._announce()[0] if size_only else self._discover(timeout)
 
     def _forget(self) -> None:
-        self._layout = self._guess = None
+        self._layout = None
         self._ordinal = 0
 
     def _declare(self, seen: Layout) -> None:
@@ -139,9 +144,9 @@ class Ranks:
             self._adopt(seen, on_purpose=changed or seen != variables)
         elif seen.rank < seen.size != _world_size_variable():
             self._adopt(seen, on_purpose=True)  # streaming's own detection has been replaced
-        elif changed and seen.size == 1 and _hides_other_ranks(at_start):
+        elif changed and _world_size_is_one() and self._split is None:
             self._adopt(ALONE, on_purpose=True)
-        elif (group := launch.process_group()) and group.store:
+        elif (group := launch.group_of_rank()) and group.store:
             peers.publish_in_group(group)
         elif (layout := _without_a_group()).per_node > 1:
             peers.publish_on_node(layout)
@@ -149,19 +154,23 @@ class Ranks:
     def _adopt(self, layout: Layout | None, on_purpose: bool) -> None:
         self._on_purpose, self.declared = on_purpose, layout
         if layout and layout.size > 1:
-            self.declared = layout._replace(job=_job(launch.process_group()))
+            self.declared = layout._replace(job=_job(launch.group_of_rank()))
             if layout.per_node > 1:
                 peers.publish_on_node(self.declared)
 
     def _is_true(self, declared: Layout) -> bool:
         """A program may number its ranks as it likes. What it merely inherited can be stale."""
-        group = launch.process_group()
+        group = launch.group_of_rank()
         if not group or group.size == 1:
             return True
         if declared.size > group.size:
             raise InvalidArgumentError(
                 f"WORLD_SIZE is {declared.size}, but torch.distributed has {group.size} ranks, so "
                 "samples would be lost. Correct or unset RANK and WORLD_SIZE."
+            )
+        if declared.size == 1 and self._split is None and _world_size_is_one():
+            raise InvalidArgumentError(
+                f"WORLD_SIZE is 1, but torch.distributed has {group.size} ranks. {_CHOOSE}"
             )
         if _is_left_from_before_lightning(group):
             self.declared = None
@@ -171,7 +180,7 @@ class Ranks:
     def _check_node(self, layout: Layout, timeout: float) -> Layout:
         if layout.size == 1 or self.is_borrowed:
             return layout
-        mine, group = self.fingerprint, launch.process_group()
+        mine, group = self.fingerprint, launch.group_of_rank()
         self._ordinal = self._ordinal or history.start(mine)
         if group and group.store and group.size == layout.size:
             _check_numbering(layout, group, self._ordinal)
@@ -195,117 +204,125 @@ class Ranks:
                 )
         raise _nobody_came(timeout)
 
-    def _guess_size(self) -> Layout:
-        """By what the ranks have built. The first epoch checks it."""
-        (layout, read), mine = _announce(), self.fingerprint
-        # Ranks that were handed one dataset have nothing to compare.
-        must_compare = self._split is None and self._built_in == _process_id.get()
-        ours = {each.data for each in history.built}
-        for records in _watch(read, _SECONDS_FOR_A_LENGTH) if read and must_compare else ():
-            known = [
-                (each.node, found)
-                for each in filter(None, records)
-                for own in [[other for other in each.built if other.data not in ours]]
-                if (found := each.built_like(mine) or next(iter(own), None))
-            ]
-            if self._each_has_its_own(known):
-                layout = ALONE
-            if layout is ALONE or len(known) == len(records):
-                break
-        self._guess = layout
-        return layout
+    def _announce(self) -> tuple[Layout, ReadRecords | None]:
+        """The ranks that there are, and their records where those can be reached."""
+        group = launch.group_of_rank()
+        if not group or group.size == 1:
+            layout = _without_a_group()
+            if layout.size == 1 and not group:
+                self._check_that_it_is_alone()
+            return layout, peers.publish_on_node(layout) if layout.per_node > 1 else None
+        layout = Layout(group.rank, group.size, 1, _job(group))
+        if group.store:
+            return layout, peers.publish_in_group(group)
+        if self._split and self._built_in == _process_id.get():
+            return layout, None
+        raise InvalidArgumentError(
+            "A rank's child process cannot compare its dataset with those of the other ranks. "
+            f"{_BUILD_IN_THE_RANK} If each rank's workers build the same dataset, pass "
+            "split_across_ranks=True."
+        )
+
+    def _check_that_it_is_alone(self) -> None:
+        """Raise where other ranks may exist, though neither a group nor the variables show any."""
+        if launch.is_worker_of_unknown_rank():
+            raise InvalidArgumentError(
+                "This worker cannot tell whether its parent is one of several ranks: import "
+                f"safeclient there before the workers start. {_BUILD_IN_THE_RANK}"
+            )
+        launched = launch.placement(_start_environment())
+        if launched and launched.launcher == "torchrun" and not launch.placement(os.environ):
+            raise InvalidArgumentError(
+                f"This process was started as one of {launched.size} ranks, but its RANK and "
+                "WORLD_SIZE no longer say so. Keep them or join a process group, or pass "
+                "split_across_ranks=False if each rank is to read the whole dataset."
+            )
 
     def _discover(self, timeout: float) -> Layout:
-        mine, (layout, read) = self.fingerprint, _announce()
+        mine, (layout, read) = self.fingerprint, self._announce()
+        is_unconfirmed = self._split is None and mine.alone
         if not read:
-            if layout.size > 1 and self.is_inferred:
+            if layout.size > 1 and is_unconfirmed:
                 raise InvalidArgumentError(
                     f"This is one of {layout.size} tasks, which have no process group to compare "
                     f"their datasets through. {_CHOOSE}"
                 )
             return self._settle(layout)
         self._ordinal = self._ordinal or history.start(mine)
-        # A job that has split nothing yet may be one in which a single rank reads, as it could.
-        may_be_alone = self.is_inferred and not (history.has_split or launch.runs_lightning())
-        wait = min(timeout, _SECONDS_BEFORE_READING_ALONE) if may_be_alone else timeout
-        for records in _watch(_announce()[1] or read, wait):
-            if found := self._judge(layout, records):
-                return self._settle(found)
-        if not may_be_alone:
-            raise _nobody_came(timeout)
-        history.withdraw()
-        ordinal, self._ordinal = self._ordinal, 0
-        # One that came just now may have seen this rank's start, and gone by it.
-        if any(each and each.nth_started(ordinal, mine) for each in (_announce()[1] or read)()):
-            raise _nobody_came(wait)
-        _log.warning("Reading the whole dataset, since no other rank has started it. %s", _CHOOSE)
-        return self._settle(ALONE)
+        # With streaming's own class one rank could read by itself here. Such a program is to get
+        # its error before the other ranks' collectives time out.
+        if is_unconfirmed and not (history.has_split or launch.runs_lightning()):
+            timeout = min(timeout, _SECONDS_FOR_THE_FIRST_MEETING)
+        for records in _watch(self._announce()[1] or read, timeout):
+            known = [
+                (each.node, started)
+                for each in filter(None, records)
+                if (started := each.nth_started(self._ordinal, mine))
+            ]
+            if len(known) == len(records):
+                self._check_alike(known)
+                layout = layout._replace(per_node=_ranks_per_node(known))
+                _check_orders(layout, known)
+                return self._settle(layout)
+        raise _nobody_came(timeout)
 
-    def _judge(self, layout: Layout, records: Sequence[RankRecord | None]) -> Layout | None:
-        """None until all ranks have started. They then all come to the same layout."""
-        mine, present = self.fingerprint, list(filter(None, records))
-        if any(mine.data in each.read_alone for each in present) and not history.read_alone:
-            raise InvalidArgumentError(
-                f"Another rank has waited for this one in vain, and reads all the data. {_CHOOSE}"
-            )
-        known = [(e.node, found) for e in present if (found := e.nth_started(self._ordinal, mine))]
-        if len(known) < len(records):
-            return None
-        if self._each_has_its_own(known):
-            _log.warning(
-                "Each of %d ranks reads the whole dataset, since they differ in its remote, local "
-                "or shuffle_seed. %s",
-                layout.size,
-                _CHOOSE,
-            )
-            return ALONE
-        alike = all(each.data == mine.data for _, each in known)
-        if not alike and self._split is None:
+    def _check_alike(self, known: list[tuple[str, Fingerprint]]) -> None:
+        """`known` has each rank's node and dataset, so all ranks come to the same result."""
+        if self._split:
+            return
+        if len({each.data for _, each in known}) > 1:
             raise InvalidArgumentError(f"The ranks have different datasets. {_CHOOSE}")
-        runs = [len(list(run)) for _, run in itertools.groupby(node for node, _ in known)]
-        even = len(set(runs)) == 1 and len(runs) == len({(at, each.folders) for at, each in known})
-        return layout._replace(per_node=runs[0] if even and alike else 1)
-
-    def _each_has_its_own(self, known: list[tuple[str, Fingerprint]]) -> bool:
-        nodes, folders = {at for at, _ in known}, {(at, each.folders) for at, each in known}
-        differ = len(folders) > len(nodes) or len({(e.data, e.order) for _, e in known}) > 1
-        return differ and self._split is None and all(each.alone for _, each in known)
+        if not all(each.alone for _, each in known):
+            return  # streaming's own class would split it too
+        if len({(node, each.folders) for node, each in known}) > len({node for node, _ in known}):
+            raise InvalidArgumentError(f"A node's ranks pass different `local` folders. {_CHOOSE}")
+        if len({each.order for _, each in known}) > 1:
+            raise InvalidArgumentError(f"The ranks differ in `shuffle` or its seed. {_CHOOSE}")
 
     def _settle(self, layout: Layout) -> Layout:
-        if self._guess and self._guess.size != layout.size:
-            raise InvalidArgumentError(
-                f"len(dataset) was asked before the ranks had met, and was wrong. {_CHOOSE}"
-            )
-        if layout.size > 1 and self._split is None and not launch.process_group():
+        if layout.size > 1 and self._split is None and not launch.group_of_rank():
             _log.warning(
                 "Splitting the dataset over the launcher's %d tasks, which have no group. %s",
                 layout.size,
                 _CHOOSE,
             )
-        elif layout.size == 1 and self._split is None and launch.is_spawned_by_a_rank():
-            _log.warning("%s Each rank's workers now read the whole of it.", _BUILD_IN_THE_RANK)
         history.has_split |= layout.size > 1
         self._layout = layout
         return layout
 
 
+def check_still_alone() -> None:
+    """For an iterator, or workers, that began when no other rank was to be seen."""
+    if (group := launch.process_group()) and group.size > 1:
+        raise InvalidArgumentError(
+            "This iterator, or its persistent workers, started before the process joined a group "
+            f"of {group.size} ranks, so each rank would read the whole dataset. Make the DataLoader"
+            " after init_process_group, or pass split_across_ranks=False if that is what you mean."
+        )
+
+
 def job_name() -> str:
     """Equal in the ranks of one job, before and after they have a group."""
-    variables, group = launch.job_variables(os.environ), launch.process_group()
+    variables, group = launch.job_variables(os.environ), launch.group_of_rank()
     if any(variables):
         return _job(None)
     return _job(group) if group and group.store else _process_id.get()
 
 
-def _announce() -> tuple[Layout, ReadRecords | None]:
-    """The ranks that there are, and their records where those can be reached."""
-    group = launch.process_group()
-    if group and group.size > 1:
-        if not group.store:
-            raise InvalidArgumentError(_BUILD_IN_THE_RANK)
-        return Layout(group.rank, group.size, 1, _job(group)), peers.publish_in_group(group)
-    layout = _without_a_group()
-    return layout, peers.publish_on_node(layout) if layout.per_node > 1 else None
+def _ranks_per_node(known: list[tuple[str, Fingerprint]]) -> int:
+    """1 unless the nodes are of one size, and the ranks of each share their folders."""
+    runs = [len(list(run)) for _, run in itertools.groupby(node for node, _ in known)]
+    is_even = len(set(runs)) == 1 and len(runs) == len({(at, each.folders) for at, each in known})
+    return runs[0] if is_even and len({each.data for _, each in known}) == 1 else 1
+
+
+def _check_orders(layout: Layout, known: list[tuple[str, Fingerprint]]) -> None:
+    """Ranks that share a folder follow their first, and a group compares the others each epoch."""
+    differ = len({each.order for _, each in known}) > 1
+    if differ and layout.per_node == 1 and not launch.process_group():
+        raise InvalidArgumentError(
+            "The ranks' shares would overlap: give every rank the same `shuffle` and shuffle_seed."
+        )
 
 
 def _watch(read: ReadRecords, timeout: float) -> Iterator[list[RankRecord | None]]:
@@ -335,7 +352,7 @@ def _is_left_from_before_lightning(group: Group) -> bool:
 
 
 def _circumstances() -> tuple[object, ...]:
-    group = launch.process_group()
+    group = launch.group_of_rank()
     in_group = group and (group.rank, group.size)
     return in_group, launch.placement(os.environ), launch.job_variables(os.environ)
 
@@ -345,10 +362,8 @@ def _world_size_variable() -> int:
     return size // per_node * per_node
 
 
-def _hides_other_ranks(at_start: dict[str, str]) -> bool:
-    """Whether the program has set or removed the variables so as to look like a job of one."""
-    launched = launch.placement(at_start)
-    return "WORLD_SIZE" in os.environ or bool(launched and launched.launcher == "torchrun")
+def _world_size_is_one() -> bool:
+    return os.environ.get("WORLD_SIZE", "").strip() == "1"
 
 
 def _without_a_group() -> Layout:
@@ -392,5 +407,6 @@ def _check_numbering(layout: Layout, group: Group, dataset: int) -> None:
 def _nobody_came(timeout: float) -> NoProgressError:
     return NoProgressError(
         f"Gave up waiting for the other ranks to start this dataset, after {timeout:g} s. To read "
-        "the whole of it on some ranks only, build it with split_across_ranks=False."
+        "the whole of it on some ranks only, build it with split_across_ranks=False. To wait for "
+        "slow ranks, pass split_across_ranks=True and a longer epoch_timeout."
     )
