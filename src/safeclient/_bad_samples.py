@@ -6,7 +6,16 @@ import numbers
 import sys
 from typing import Any
 
-from safeclient._errors import InvalidArgumentError, NotFoundError, SafeClientError, is_interrupt
+from safeclient._backends.stores import is_web
+from safeclient._errors import (
+    AccessDeniedError,
+    InvalidArgumentError,
+    NoProgressError,
+    NotFoundError,
+    SafeClientError,
+    TransferError,
+    is_interrupt,
+)
 from safeclient._os import counter_table, job_counters
 from safeclient._util.text import printable
 
@@ -26,6 +35,17 @@ _NEVER_THE_SAMPLES = (
 _OF_THE_SYSTEM = errno.errorcode.keys() - {errno.EINVAL}
 _NETWORK_LIBRARIES = ("aiohttp", "azure.", "botocore", "google.api", "http", "requests", "urllib")
 _MISSING_PLACES = {"NoSuchBucket", "ContainerNotFound", "RepoNotFound", "RevisionNotFound"}
+_OF_A_HOST = {
+    None,  # a name that does not resolve, a bad certificate, a redirect loop
+    errno.ECONNABORTED,
+    errno.ECONNREFUSED,
+    errno.ECONNRESET,
+    errno.EHOSTDOWN,
+    errno.EHOSTUNREACH,
+    errno.ENETUNREACH,
+    errno.EPIPE,
+    errno.ETIMEDOUT,
+}
 
 
 def add_to_message(error: Exception, remark: str) -> None:
@@ -52,14 +72,30 @@ def is_the_samples_fault(error: Exception) -> bool:
     chain: list[BaseException] = [error]
     while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
         chain.append(cause)
-    return not any(map(_has_another_cause, chain))
+    for at, each in enumerate(chain):
+        if is_dead_link(each):  # the network's own errors lie behind it
+            behind = (cause for cause in chain[at + 1 :] if isinstance(cause, SafeClientError))
+            return not (is_interrupt(each) or any(map(_has_another_cause, behind)))
+        if _has_another_cause(each):
+            return False
+    return True
+
+
+def is_dead_link(error: BaseException) -> bool:
+    """Whether a web server refused a URL or failed. Changed or damaged data is something else."""
+    kinds = AccessDeniedError, NoProgressError, TransferError  # and none of their subclasses
+    if not (isinstance(error, SafeClientError) and type(error) in kinds):
+        return False
+    return is_web(error.url or "") and (error.status is not None or error.errno in _OF_A_HOST)
 
 
 def _has_another_cause(error: BaseException) -> bool:
     if is_interrupt(error):
         return True
+    if isinstance(error, NotFoundError):
+        return error.code in _MISSING_PLACES
     if isinstance(error, SafeClientError):
-        return not isinstance(error, NotFoundError) or error.code in _MISSING_PLACES
+        return not is_dead_link(error)
     return (
         isinstance(error, _NEVER_THE_SAMPLES)
         or (isinstance(error, OSError) and error.errno in _OF_THE_SYSTEM)
@@ -80,7 +116,7 @@ class FailureLimit:
 
     def __init__(self, rate: float, samples: int) -> None:
         self.rate, self._excess = check_rate(rate), 0.0
-        self._burst = min(max(samples * self.rate, _BURSTS[0]), _BURSTS[1])
+        self.burst = min(max(samples * self.rate, _BURSTS[0]), _BURSTS[1])
 
     def note_success(self) -> None:
         self._excess = max(self._excess - self.rate, 0)
@@ -89,11 +125,11 @@ class FailureLimit:
         """Whether another sample may stand in. If too many have failed, the error says so."""
         if not is_the_samples_fault(error):
             return False
-        self._excess = min(self._excess + 1 - self.rate, self._burst + 1)
-        if self._excess > self._burst:
+        self._excess = min(self._excess + 1 - self.rate, self.burst + 1)
+        if self._excess > self.burst:
             why = f"not replaced: too many samples fail, and max_error_rate is {self.rate:g}"
             add_to_message(error, why)
-        return self._excess <= self._burst
+        return self._excess <= self.burst
 
 
 def check_rate(rate: Any) -> float:

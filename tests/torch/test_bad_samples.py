@@ -5,6 +5,7 @@ import errno
 import io
 import json
 import signal
+import socket
 import traceback
 import urllib.error
 
@@ -14,15 +15,17 @@ import pytest
 import safeclient
 from testbed import faults
 from tests.processes import in_child
-from tests.torch.support import flat, numbered
+from tests.torch.support import flat, gets, numbered
 
 torch = pytest.importorskip("torch")
 from torch.utils.data import (
     DataLoader,
+    DistributedSampler,
     Subset,
+    SubsetRandomSampler,
 )
 
-from safeclient.torch import ConcatDataset, ObjectDataset, S3Dataset
+from safeclient.torch import ConcatDataset, ObjectDataset, PrefetchBatchSampler, S3Dataset
 
 
 def caused_by(cause):
@@ -74,6 +77,7 @@ def damaged(scripted):
 
 def test_a_replacement_is_the_same_everywhere_and_brings_its_label(damaged, caplog):
     dataset = S3Dataset(damaged, int, labels=range(100), with_url=True, on_error=" Replace")
+    dataset.replace_within(range(100))
     before = safeclient.job_stats()
     items = [dataset[n] for n in range(100)]
     assert [n for n, item in enumerate(items) if item[0] != n] == [7, 50]
@@ -85,15 +89,63 @@ def test_a_replacement_is_the_same_everywhere_and_brings_its_label(damaged, capl
     assert len(list(dataset)) == 100  # an index past the end is no bad sample
 
 
-def test_a_substitute_is_from_its_own_split(damaged):
-    dataset = S3Dataset(damaged, int, on_error="replace", max_error_rate=1)
-    for own in [[7, 50, 1, 2], [7, 50, 98, 99]]:
-        for part in (
-            Subset(dataset, own),
-            Subset(dataset + dataset, own),
-            ConcatDataset([Subset(dataset, own)]),
-        ):
-            assert {part[0], part[1], *flat(DataLoader(part, 4))} == set(own[2:])
+OWN = [1, 7, 2, 50, 98, 99]
+GOOD = {1, 2, 98, 99}
+
+
+@pytest.mark.parametrize(
+    "make_loader",
+    [
+        lambda data: DataLoader(data, 3, sampler=SubsetRandomSampler(OWN)),
+        lambda data: DataLoader(data, 2, sampler=OWN, num_workers=2),
+        lambda data: DataLoader(data, 1, sampler=OWN, num_workers=1),
+        lambda data: DataLoader(data, batch_sampler=PrefetchBatchSampler(OWN, 2)),
+        lambda data: DataLoader(Subset(data, OWN), 2),
+        lambda data: DataLoader(Subset(data, range(100)), 2, sampler=OWN),
+        lambda data: DataLoader(Subset(data + data, [n + n % 2 * 100 for n in OWN]), 2),
+        lambda data: DataLoader(ConcatDataset([Subset(data, OWN)]), 2),
+    ],
+)
+def test_a_substitute_is_from_what_its_loader_reads(damaged, make_loader):
+    seen = flat(make_loader(S3Dataset(damaged, int, on_error="replace")))
+    assert (len(seen), set(seen)) == (len(OWN), GOOD)
+
+
+def test_nor_does_a_rank_get_another_ranks_sample(damaged):
+    dataset = S3Dataset(damaged, int, on_error="replace")
+    for rank in range(4):
+        sampler = DistributedSampler(dataset, 4, rank)
+        seen = flat(DataLoader(dataset, 5, sampler=sampler))
+        assert (len(seen), set(seen)) == (25, set(sampler) - {7, 50})
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda data: [data[n] for n in OWN],
+        lambda data: list(Subset(data, OWN)),
+        lambda data: flat(DataLoader(data, 1, sampler=OWN)),
+        lambda data: list(DataLoader(data, None, sampler=OWN)),
+        lambda data: flat(DataLoader(Through(data), 2, sampler=OWN)),
+    ],
+)
+def test_where_no_substitute_is_safe_the_error_gives_the_line_to_add(damaged, read):
+    dataset = S3Dataset(damaged, int, on_error="replace")
+    assert dataset.__getitems__([3, 4]) == [3, 4]  # as a validation loader might have
+    with pytest.raises(safeclient.NotFoundError, match=r"data/7.*dataset\.replace_within\("):
+        read(dataset)
+    dataset.replace_within(range(3, 7), torch.tensor(OWN))
+    seen = read(dataset)
+    assert (len(seen), set(seen)) == (len(OWN), GOOD)
+
+
+@pytest.mark.parametrize(
+    "splits, words",
+    [([[1, 2], [2]], "2 is in two"), ([[100]], "0 to 99"), ([[0.5]], "indices"), ([5], "indices")],
+)
+def test_splits_are_checked(damaged, splits, words):
+    with pytest.raises(safeclient.InvalidArgumentError, match=words):
+        S3Dataset(damaged, on_error="replace").replace_within(*splits)
 
 
 def test_what_a_subclass_adds_is_the_substitutes_too(damaged):
@@ -217,11 +269,23 @@ class Through(torch.utils.data.Dataset):
         return self.dataset[index]
 
 
-def test_a_split_above_a_wrapper_does_not_leak_either(damaged):
-    dataset = S3Dataset(damaged, int, on_error="replace", max_error_rate=1)
-    assert flat(DataLoader(Subset(Through(dataset), [7, 50, 1]), 3)) == [1, 1, 1]
-    with pytest.raises(safeclient.NotFoundError, match="not replaced"):  # its keys are unknown
-        Subset(Through(dataset, 60), [7, 1])[0]
+class LabelledPart(Through):
+    def __getitem__(self, index):
+        return self.dataset[OWN[index]], OWN[index]
+
+
+class ForwardingPart(LabelledPart):
+    def __getattr__(self, name):
+        return getattr(self.dataset, name)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda data: ConcatDataset([LabelledPart(data, 6)]), lambda d: ForwardingPart(d, 6)]
+)
+def test_a_wrappers_split_and_labels_hold_for_the_substitute(damaged, wrap):
+    dataset = S3Dataset(damaged, int, on_error="replace")
+    samples, labels = next(iter(DataLoader(wrap(dataset), 6)))
+    assert samples.tolist() == labels.tolist() and set(labels.tolist()) == GOOD
 
 
 def test_a_key_that_only_the_sampler_can_make_gives_way_to_another_of_its_batch(damaged):
@@ -230,4 +294,74 @@ def test_a_key_that_only_the_sampler_can_make_gives_way_to_another_of_its_batch(
             return super().__getitem__(key[1]), key[1]
 
     dataset = Sized(damaged, int, on_error="replace")
-    assert dataset.__getitems__([(224, 6), (224, 7), (224, 8)]) == [(6, 6), (8, 8), (8, 8)]
+    assert dataset.__getitems__([(224, 6), (224, 7), (224, 8)]) == [(6, 6), (6, 6), (8, 8)]
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        yield unused.getsockname()[1]
+
+
+def links(server, count):
+    return [url.replace("s3:/", server.endpoint) for url in numbered(server, count)]
+
+
+@pytest.mark.parametrize("how", ["plain", "cached", "as_paths"])
+def test_dead_links_are_replaced_without_waiting_for_the_timeout(
+    scripted, closed_port, tmp_path, how
+):
+    urls = links(scripted, 16)
+    urls[4] = f"http://127.0.0.1:{closed_port}/4"
+    scripted.always(
+        faults.on_key("data/1", faults.error(403, "No")),
+        faults.on_key("data/2", faults.error(500, "No")),
+        faults.on_key("data/3", faults.error(302, "Found", {"location": urls[3]})),
+    )
+    cache = None if how == "plain" else safeclient.Cache(tmp_path, "1mb")
+    fetcher = safeclient.Fetcher(timeout=3600, cache=cache)  # longer than a test may take
+    decode = (lambda path: int(path.read_bytes())) if how == "as_paths" else int
+    dataset = ObjectDataset(urls, decode, fetcher, as_paths=how == "as_paths", on_error="replace")
+    seen = flat(DataLoader(dataset, 8))
+    assert (len(seen), set(seen)) == (16, {0, *range(5, 16)})
+    assert gets(scripted)["data/2"] > 1
+
+
+@pytest.mark.parametrize("status", [403, 500])
+def test_an_outage_of_the_web_stops_at_the_error_rate(scripted, status):
+    dataset = ObjectDataset(
+        links(scripted, 64), int, safeclient.Fetcher(timeout=1.5), on_error="replace"
+    )
+    batches = iter(DataLoader(dataset, 16))
+    next(batches)
+    scripted.always(faults.error(status, "No"))
+    with pytest.raises(safeclient.SafeClientError, match="too many samples fail"):
+        next(batches)
+
+
+@pytest.mark.parametrize("batch_size", [2, 16])
+def test_a_short_outage_of_the_web_is_waited_for(scripted, monkeypatch, batch_size):
+    def fail_at_first(request, reply):
+        if gets(scripted)[request.key] <= 2:
+            faults.error(500, "No")(request, reply)
+
+    dataset = ObjectDataset(links(scripted, 16), int, safeclient.Fetcher(), on_error="replace")
+    scripted.always(fail_at_first)
+    monkeypatch.setattr("safeclient._backends.dead_links._SECONDS_OF_RETRIES", 0)
+    assert len(next(iter(DataLoader(dataset, batch_size)))) == batch_size
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_changed_data_is_never_a_bad_sample(scripted, is_wrapped):
+    def decode(data):
+        changed = safeclient.ObjectChangedError("changed")
+        changed.url, changed.status = urls[1], 412
+        if data == b"1":
+            raise caused_by(changed) if is_wrapped else changed
+        return int(data)
+
+    urls = links(scripted, 4)
+    dataset = ObjectDataset(urls, decode, on_error="replace", max_error_rate=1)
+    with pytest.raises(RuntimeError if is_wrapped else safeclient.ObjectChangedError):
+        list(DataLoader(dataset, 4))

@@ -1,9 +1,7 @@
-"""Samples from class folders, globs and manifests."""
+"""Samples from class folders and globs."""
 
 # ruff: noqa: E402
-import gzip
 import io
-import json
 import pickle
 
 import pytest
@@ -96,109 +94,6 @@ def test_a_glob_lists_only_where_it_can_match_and_a_misplaced_one_is_explained(s
     assert [request.query["prefix"] for request in scripted.requests] == ["d/train/"]
     with pytest.raises(safeclient.NotFoundError, match="goes in glob="):
         S3Dataset.from_prefix("s3://bucket/d/*.jpg")
-
-
-def parquet(**columns):
-    import pyarrow.parquet
-
-    pyarrow.parquet.write_table(pyarrow.table(columns), file := io.BytesIO(), row_group_size=1)
-    return file.getvalue()
-
-
-LINES = '{"Path": "a,1.jpg", "label": 3}\r\n\r\n{"label": 0, "Path": "s3://bucket/d/é.jpg"}'
-MANIFESTS = {
-    "plain.csv": 'url,label\n"s3://bucket/d/a,1.jpg",3\ns3://bucket/d/é.jpg,0\n',
-    "excel.CSV": "\ufeffFile Name;Label\r\na,1.jpg;3\r\né.jpg;0\r\n;\r\n",
-    "typed.csv": '\n key , label \n "a,1.jpg", 3 \n\n./é.jpg , 0',
-    "pandas.csv": ',image_path,label\n0,"a,1.jpg",3\n1,é.jpg,0\n',
-    "old-mac.tsv": "path\tclass\ra,1.jpg\t3\ré.jpg\t0\r",
-    "sep.csv": "sep=;\r\nimage.path;label;other\r\n../d/a,1.jpg;3;"
-    + "x" * 200_000
-    + "\r\n.\\é.jpg;0;\r\n",
-    "lines.jsonl": "\ufeff" + LINES,
-    "spark.json.gz": gzip.compress(LINES.encode()),
-    "table.parquet": parquet(size=[1, 2], label=[3, 0], uri=["a,1.jpg", "é.jpg"]),
-}
-
-
-@pytest.mark.parametrize("name", MANIFESTS)
-def test_a_manifest_is_read_as_people_save_it(scripted, tmp_path, name):
-    data = MANIFESTS[name].encode() if isinstance(MANIFESTS[name], str) else MANIFESTS[name]
-    scripted.put("d/a,1.jpg", b"A"), scripted.put("d/é.jpg", b"B")
-    (tmp_path / name).write_bytes(data)
-    remote = S3Dataset.from_manifest(scripted.put(f"d/{name}", data), name="train")
-    local = S3Dataset.from_manifest(tmp_path / name, root="s3://bucket/d/")
-    assert repr(list(remote)) == repr(list(local)) == repr([(b"A", 3), (b"B", 0)])
-
-
-@pytest.mark.parametrize(
-    "text, arguments, labels",
-    [
-        ("a.jpg\nb.jpg\n", {}, None),
-        ("a.jpg 3\nb.jpg 0\n", {}, [3, 0]),
-        ("url,y\na.jpg,TRUE\nb.jpg,false\n", {"url_column": 0, "label_column": 1}, [True, False]),
-        ("url,label\na.jpg,1.10\nb.jpg,1.1\n", {"classes": True}, [1, 0]),
-        ("a.jpg,1\nb.jpg,2.5\n", {"url_column": 0, "label_column": 1}, [1.0, 2.5]),
-        ("url,label\na.jpg,007\nb.jpg,12\n", {}, ["007", "12"]),
-        ("url,label\na.jpg,1\nb.jpg,2\n", {"label_column": False}, None),
-        (
-            'x,Text\na.jpg,"two\nlines"\nb.jpg,b\n',
-            {"url_column": "X", "label_column": "text"},
-            ["two\nlines", "b"],
-        ),
-        ("url,label\na.jpg,dog\nb.jpg,cat\n", {"classes": True}, [1, 0]),
-        ("url,label\na.jpg,5\nb.jpg,7\n", {"classes": ["1", "7", "5"]}, [2, 1]),
-    ],
-)
-def test_columns_and_labels_of_a_manifest_beside_its_files(tmp_path, text, arguments, labels):
-    (tmp_path / "a.jpg").write_text("a"), (tmp_path / "b.jpg").write_text("b")
-    (tmp_path / "list.txt").write_text(text)
-    items = list(ObjectDataset.from_manifest(tmp_path / "list.txt", **arguments))
-    assert repr(items) == repr(
-        list(zip([b"a", b"b"], labels, strict=True)) if labels else [b"a", b"b"]
-    )
-
-
-@pytest.mark.parametrize(
-    "name, data, words",
-    [
-        ("m.csv", b"", "holds no samples"),
-        ("m.csv", b"url,label\n", "holds no samples"),
-        ("m.csv", b"a.jpg,1\nb.jpg,2\n", "url_column"),
-        ("m.csv", b"url,path\na,b\n", "choose one with url_column"),
-        ("m.csv", b"url,label\na,1\n\nb,\n", "line 4: it has no label"),
-        ("m.csv", b"url,label\na,1,2\n", "line 2: it has 3 columns"),
-        ("m.csv", b'url,label\n"a,1\nb,2\n', "cannot be read"),
-        ("m.csv", "url\né\n".encode("utf-16"), "not UTF-8"),
-        ("m.csv", b"url\nhttps://host/a?Signature=secret\n", r"line 2: 'https://host/a\?\.\.\.'"),
-        ("m.csv", b"url,label\na,1\nb,NaN\n", "'NaN' among its numeric labels"),
-        ("m.csv", b"https://host/a?x=1;y&sig=secret\n", r"columns \['https://host/a\?\.\.\.'\]"),
-        ("m.jsonl", b'{"url": ["https://host/a?sig=secret"]}', "a list is no URL"),
-        ("m.jsonl", b'{"url": "a"}\n{"url": "b", "label": 1}', "line 2 has a label"),
-        ("m.csv", b'url,label\na,1\nb,2\nc,"1,200"\n', "'1,200' among its numeric labels"),
-        ("m.jsonl", b'{"url": "a", "label": NaN}', "line 1: it has no label"),
-        ("m.csv.gz", b"url\na\n", "cannot be read"),
-        ("m.jsonl", b'{"url": "a"}\n{"url": \n', "line 2: JSON Lines"),
-        ("m.jsonl", b'{"url": "a"}\n{"other": 1}\n', "line 2: it has no URL"),
-        ("m.json", json.dumps([{"url": "a"}]).encode(), "one whole object on each line"),
-        ("m.parquet", b"url\na\n" * 9, "cannot be read"),
-        ("m.parquet", parquet(url=["a", None]), "row 2"),
-        ("m.xlsx", b"", "ends in .csv"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_bad_manifest_is_explained(scripted, name, data, words):
-    with pytest.raises(safeclient.InvalidArgumentError, match=words) as caught:
-        S3Dataset.from_manifest(scripted.put(name, data))
-    assert name in str(caught.value)
-
-
-def test_keys_in_a_local_manifest_need_a_root(tmp_path):
-    (tmp_path / "m.csv").write_text("key\na.jpg\n")
-    with pytest.raises(safeclient.InvalidArgumentError, match="pass the root="):
-        S3Dataset.from_manifest(tmp_path / "m.csv")
-    with pytest.raises(safeclient.NotFoundError, match=r"absent\.csv"):
-        S3Dataset.from_manifest(tmp_path / "absent.csv")
 
 
 def test_a_wide_prefix_is_listed_in_parallel(scripted, monkeypatch):

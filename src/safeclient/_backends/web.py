@@ -22,6 +22,7 @@ from safeclient._backends.base import (
     WriteOptions,
     refuse_to_write,
 )
+from safeclient._backends.dead_links import DeadLinks, ExpendableUrl
 from safeclient._backends.file_source import restating_errors
 from safeclient._backends.gcs.backend import hashes_in
 from safeclient._backends.http_ranges import (
@@ -37,7 +38,7 @@ from safeclient._http.hedging import HttpResponse
 from safeclient._http.url import HttpUrl, basic_authorization, parse_http_url
 from safeclient._os.wait import Deadline
 from safeclient._request.checksums import Checksum, first_usable
-from safeclient._request.failures import RetryAction
+from safeclient._request.failures import RequestFailure, RetryAction
 from safeclient._request.response import Headers
 from safeclient._request.source import PIECE, UploadSource
 from safeclient._request.status import StatusFailure
@@ -59,6 +60,7 @@ _SECONDS_TO_TRUST_A_REDIRECT = 60.0
 class WebUrl(NamedTuple):
     place: HttpUrl
     authorization: str
+    allowance: int = 0  # of an `ExpendableUrl`
 
     def __repr__(self) -> str:
         return str(self.place)
@@ -93,9 +95,11 @@ class WebBackend(Backend):
         """`ignored` are the names in a query that do not tell objects apart, or True for ours."""
         self._http, self._namespace, self._ignored = http, namespace, ignored
         self._redirects: LRUCache[list[_Redirect]] = LRUCache(256)
+        self._dead_links = DeadLinks()
 
     def parse(self, url: str, as_prefix: bool = False) -> Any:
-        return WebUrl(parse_http_url(url), basic_authorization(url))
+        allowance = url.allowance if isinstance(url, ExpendableUrl) else 0
+        return WebUrl(parse_http_url(url), basic_authorization(url), allowance)
 
     def cache_name(self, url: Any) -> str:
         origin, path, query = url.place
@@ -135,6 +139,18 @@ class WebBackend(Backend):
         return StatusFailure(status, headers, action=RetryAction.NONE if status == 401 else None)
 
     def open_range(
+        self, context: Context, request: RangeRequest, stall_timeout: float
+    ) -> RangeResponse:
+        try:
+            response = self._open_range(context, request, stall_timeout)
+        except RequestFailure as failure:
+            if isinstance(context.url, WebUrl):
+                self._dead_links.limit_retries(failure, context, context.url.allowance)
+            raise
+        self._dead_links.note_answer()
+        return response
+
+    def _open_range(
         self, context: Context, request: RangeRequest, stall_timeout: float
     ) -> RangeResponse:
         ranged = bool(request.start or request.end is not None or request.version)

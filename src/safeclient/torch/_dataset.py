@@ -23,10 +23,12 @@ from safeclient.torch._data.classes import Classes, check_classes
 from safeclient.torch._data.composition import Source, note_read_outside_a_batch
 from safeclient.torch._data.guessing import stop_if_dry_run
 from safeclient.torch._data.listing import Selection, requests_for
-from safeclient.torch._data.manifest import Column, Manifest
+from safeclient.torch._data.manifest.samples import Manifest
+from safeclient.torch._data.manifest.table import Column
 from safeclient.torch._data.reader import BatchReader, reader_for
 from safeclient.torch._data.reading_state import state_of
-from safeclient.torch._data.replacing import replacing
+from safeclient.torch._data.replacing import replacing, url_to_fetch
+from safeclient.torch._data.splits import checked_splits
 
 Self = TypeVar("Self", bound="S3Dataset")
 OnError = Literal["raise", "replace"]
@@ -52,8 +54,8 @@ class S3Dataset(Source):
             `(sample, label)`.
         with_url: Adds the URL as the last element of each item.
         as_paths: `transform` gets a file in the cache, which stays until it returns.
-        on_error: With "replace", another sample takes the place of one that is missing or whose
-            transform fails.
+        on_error: With "replace", another sample of the batch takes the place of one that is
+            missing, is a dead link, or whose transform fails. See also `replace_within`.
         max_error_rate: The share of samples that may be replaced before the error is raised.
     """
 
@@ -62,6 +64,7 @@ class S3Dataset(Source):
     # For pickles that are older than these.
     _as_paths = False
     _max_error_rate: float | None = None
+    _splits: Sequence[Any] = ()
 
     # Only a dataset with classes has these.
     classes: list[Any]
@@ -197,6 +200,8 @@ class S3Dataset(Source):
         url_column: Column | None = None,
         label_column: Column | Literal[False] | None = None,
         classes: Sequence[Any] | bool = False,
+        quoted: bool | None = None,
+        skip_lines: Iterable[int] = (),
         name: str | None = None,
         with_url: bool = False,
         **options: Unpack[Options],
@@ -206,30 +211,27 @@ class S3Dataset(Source):
         Columns with common names, such as `path` and `label`, are found automatically. Keys that
         are not URLs are relative to `root`, by default the manifest's folder. `classes`, as True or
         a list, turns the labels into integers.
+
+        Each row gives one sample, or an error with its line. `quoted` says whether quotation marks
+        enclose cells or are text, where the file leaves that in doubt. `skip_lines` are the numbers
+        of lines that are no samples, such as a total.
         """
         fetcher = cls._check_arguments(transform, fetcher, **options)
-        table = Manifest(fetcher, manifest, root, url_column, label_column)
-        given = None if isinstance(classes, bool) else check_classes(classes)
-        rows = SharedList[Any](iter(table), _name(name, table))
-        if not rows:
-            raise InvalidArgumentError(f"{table.name} holds no samples")
-        urls = SharedList[str]((row[0] for row in rows), _name(name, table, "urls"))
-        labels, found, has_classes = None, None, given is not None or classes is True
-        if len(rows[0]) > 1:
-
-            def values() -> Iterator[Any]:
-                kind = table.type_of_labels((row[1] for row in rows), has_classes)
-                yield from (kind(row[1]) if kind else row[1] for row in rows)
-
-            if has_classes:
-                labels = (found := Classes(values, given, _name(name, table))).targets
-            else:
-                labels = SharedList(values, _name(name, table, "labels"))
-        elif has_classes:
-            raise InvalidArgumentError(f"{table.name} has no labels for classes: pass label_column")
+        table = Manifest(fetcher, manifest, root, url_column, label_column, quoted, skip_lines)
+        urls, labels, found = table.samples(classes, name)
         dataset = cls(urls, transform, fetcher, labels=labels, with_url=with_url, **options)
         vars(dataset).update(vars(found) if found else {})
         return dataset
+
+    def replace_within(self, *splits: Iterable[int]) -> None:
+        """Take a bad sample's substitute from anywhere in its own split, in place of its batch.
+
+        Give the indices of each split, or `range(len(dataset))` if there is only one. With
+        `on_error="replace"`, samples that are read singly need this. Call it before workers start.
+        """
+        if self._max_error_rate is None:
+            raise InvalidArgumentError("replace_within needs a dataset with on_error='replace'")
+        self._splits = checked_splits(splits, len(self))
 
     def __len__(self) -> int:
         return len(self.urls)
@@ -245,10 +247,10 @@ class S3Dataset(Source):
         if isinstance(data, SafeClientError):
             raise copy.copy(data)  # the error itself, kept by this frame, would make a cycle
         if self._as_paths:
-            with self.fetcher.local_path(url) as path:
+            with self.fetcher.local_path(url_to_fetch(self, url)) as path:
                 item = [_transformed(self.transform, path, url)]
         else:
-            data = self.fetcher.get(url) if data is None else data
+            data = self.fetcher.get(url_to_fetch(self, url)) if data is None else data
             item = [_transformed(self.transform, data, url)]
         if self._labels is not None:
             item.append(self._labels(url) if callable(self._labels) else self._labels[index])

@@ -67,13 +67,6 @@ def _loaders_call(frame: FrameType) -> BatchCall:
     return BatchCall(None, fetcher.dataset, names["possibly_batched_index"], fetcher)
 
 
-def subsets() -> list[Subset[Any]]:
-    """Those that the sample is being read through, the outermost first."""
-    frames = (each for each in _frames() if each.f_code.co_name in ("__getitem__", "__getitems__"))
-    owners: Iterator[Any] = (frame.f_locals.get("self") for frame in frames)
-    return [each for each in owners if issubclass(type(each), Subset)][::-1]
-
-
 def batch_consumers() -> tuple[int, bool, int]:
     """The loader's workers, whether they get batches in turn, and the ranks that take turns too."""
     ranks = 1

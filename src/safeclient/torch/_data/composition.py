@@ -21,6 +21,7 @@ from safeclient.torch._data.batch_sampler import Batch
 from safeclient.torch._data.guessing import Guesser, as_index
 from safeclient.torch._data.reader import BatchReader, Fetched
 from safeclient.torch._data.reading_state import Sample, state_of
+from safeclient.torch._data.replacing import is_reading_a_substitute, read_items, url_to_fetch
 from safeclient.torch._data.request import Request, request_of
 
 _StockConcat = torch.utils.data.ConcatDataset
@@ -75,7 +76,7 @@ def note_read_outside_a_batch(dataset: Source) -> None:
 
     That is what `Subset + Subset` gives. Any other wrapper's user is told what to do.
     """
-    call = callers.loaders_call()
+    call = None if is_reading_a_substitute() else callers.loaders_call()
     if not call or len(call.keys) < 2:
         return
     is_torchs = type(call.asked) in (Subset, _StockConcat, ConcatDataset)
@@ -121,8 +122,11 @@ def _read_batch(dataset: Any, indices: Iterable[Any], caller: FrameType | None) 
     try:
         for part in parts.values():
             part.begin()
-        reads = (functools.partial(request.outer.__getitem__, key) for key in request.keys)
-        items = [part.read(at, read) for (part, at), read in zip(order, reads, strict=True)]
+        reads = []
+        for (part, at), key in zip(order, request.keys, strict=True):
+            read = functools.partial(request.outer.__getitem__, key)
+            reads.append((functools.partial(part.read, at, read), part.reads_singly))
+        items = read_items(dataset, request.outer, request.keys, reads)
         failed = False
         return items
     finally:
@@ -132,6 +136,8 @@ def _read_batch(dataset: Any, indices: Iterable[Any], caller: FrameType | None) 
 
 class _Part:
     """One innermost dataset's share of a batch."""
+
+    reads_singly = True
 
     def __init__(self, dataset: Any, request: Request) -> None:
         self.dataset, self.keys = dataset, list[Any]()
@@ -161,6 +167,8 @@ _path = _Path()
 
 class _BatchedPart(_Part):
     """Of a dataset that has its own way to read a batch."""
+
+    reads_singly = False
 
     def read(self, at: int, read: Callable[[], Any]) -> Any:
         if not at:
@@ -200,14 +208,15 @@ class _SourcePart(_Part):
             indices = [as_index(key, len(dataset.urls)) for key in keys]
         self._indices[at:], later = indices[: len(self.keys) - at], indices[len(self.keys) - at :]
         now, coming = (
-            [dataset.urls[i] for i in each if i is not None] for each in (self._indices[at:], later)
+            [url_to_fetch(dataset, dataset.urls[i]) for i in each if i is not None]
+            for each in (self._indices[at:], later)
         )
         self._reader.expect(now, coming, self.outlook.budget if self.outlook else None)
 
     def read(self, at: int, read: Callable[[], Any]) -> Any:
         state, outer, self._asked = self._state, self._state.sample, None
         try:
-            state.sample = Sample(functools.partial(self._take, at), self.keys, at)
+            state.sample = Sample(functools.partial(self._take, at))
             item = read()
         finally:
             state.sample = outer

@@ -1,9 +1,10 @@
 """What one thread keeps about one dataset while it reads. None of it is pickled or inherited."""
 
+import collections
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from safeclient._bad_samples import FailureLimit
@@ -16,14 +17,13 @@ from safeclient.torch._data.reader import BatchReader, Fetched
 
 _log = logging.getLogger("safeclient")
 _SINGLE_READS_BEFORE_A_WARNING = 16
+_RECENT_BATCHES = 8
 
 
 class Sample(NamedTuple):
     """The one of a batch that is being read."""
 
     take: Callable[[int, str], Fetched]  # an object, by its index and URL
-    keys: list[Any]
-    at: int
 
 
 class ReadingState:
@@ -33,6 +33,8 @@ class ReadingState:
         self.failures: FailureLimit | None = None
         self.sample: Sample | None = None
         self.is_replacing = False
+        # Only in a worker: the outermost dataset of each batch, and its good keys, newest first.
+        self.recent_batches = collections.deque[tuple[Any, Sequence[Any]]](maxlen=_RECENT_BATCHES)
         self.replaced = self._single_reads = 0
 
     def keep(self, name: Hashable, reader: BatchReader, epoch: object) -> None:

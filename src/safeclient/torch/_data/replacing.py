@@ -1,27 +1,94 @@
-"""`on_error="replace"`: another sample of the same dataset takes a bad one's place."""
+"""`on_error="replace"`: a sample that the same loader reads takes a bad one's place.
 
+A dataset cannot see how a sampler or a wrapper has split it. So a substitute comes only from the
+split that the user declared, from the same batch, or from an earlier batch of the same worker,
+since a worker serves one loader. A batch reads it through its wrappers, so their labels are right.
+"""
+
+import contextlib
 import functools
+import itertools
 import logging
 import numbers
-import random
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from torch.utils.data import Subset
+from torch.utils.data import get_worker_info
 
-from safeclient._bad_samples import NO_SUBSTITUTE, FailureLimit, add_to_message, count_replacement
+from safeclient._backends.dead_links import ExpendableUrl
+from safeclient._backends.stores import is_web
+from safeclient._bad_samples import (
+    NO_SUBSTITUTE,
+    FailureLimit,
+    add_to_message,
+    count_replacement,
+    is_dead_link,
+)
+from safeclient._errors import release_frames
 from safeclient._util.text import printable
-from safeclient.torch._data import callers
-from safeclient.torch._data.composition import route
 from safeclient.torch._data.guessing import as_index, is_dry_run
-from safeclient.torch._data.reading_state import Sample, state_of
-from safeclient.torch._data.request import parts_of
+from safeclient.torch._data.reading_state import state_of
+from safeclient.torch._data.splits import others_in_split
 
 _log = logging.getLogger("safeclient")
 _MOST_SUBSTITUTES = 32
-_DRAWS = 4096
+_REPLACEABLE = "_safeclient_may_replace"  # marks an error that a dataset leaves to its batch
+_LINE_TO_ADD = (
+    "add dataset.replace_within(range(len(dataset))), or if the dataset is split, "
+    "dataset.replace_within(train_indices, validation_indices)"
+)
+_NONE_IN_THE_BATCH = (
+    f"{NO_SUBSTITUTE} in its batch. To look further, as far as max_error_rate allows, "
+    f"{_LINE_TO_ADD}"
+)
+_NO_BATCH = (
+    "not replaced: it was read by itself, so any substitute might be from another split. Give the "
+    "DataLoader safeclient.torch.ConcatDataset([your_dataset]) and a batch_size. Or, if no wrapper "
+    f"adds labels by index, {_LINE_TO_ADD}"
+)
 
 GetItem = Callable[[Any, Any], Any]
+
+
+class _Reading(threading.local):
+    in_a_batch = False
+    a_substitute = False
+    a_last_try = False
+
+
+_reading = _Reading()
+
+
+@contextlib.contextmanager
+def _while_reading(what: str) -> Iterator[None]:
+    before = getattr(_reading, what)
+    try:
+        setattr(_reading, what, True)
+        yield
+    finally:
+        setattr(_reading, what, before)
+
+
+def is_reading_a_substitute() -> bool:
+    return _reading.a_substitute
+
+
+def url_to_fetch(dataset: Any, url: str) -> str:
+    """A web URL whose sample can be replaced need not be retried for the whole timeout."""
+    if dataset._max_error_rate is None or _reading.a_last_try or not is_web(url):  # noqa: SLF001
+        return url
+    expendable = ExpendableUrl(url)
+    # Less than the whole burst, so that a short outage is waited for and does not end the job.
+    expendable.allowance = int(_failures_of(dataset).burst * 3 / 4)
+    return expendable
+
+
+def _failures_of(dataset: Any) -> FailureLimit:
+    state = state_of(dataset)
+    if state.failures is None:
+        state.failures = FailureLimit(dataset._max_error_rate, len(dataset.urls))  # noqa: SLF001
+    return state.failures
 
 
 def replacing(getitem: GetItem) -> GetItem:
@@ -29,19 +96,27 @@ def replacing(getitem: GetItem) -> GetItem:
 
     @functools.wraps(getitem)
     def wrapper(self: Any, *arguments: Any, **named: Any) -> Any:
-        rate = self._max_error_rate
-        if rate is None or len(arguments) != 1 or named or is_dry_run():
+        if self._max_error_rate is None or len(arguments) != 1 or named or is_dry_run():
             return getitem(self, *arguments, **named)
-        state = state_of(self)
-        if state.is_replacing or _is_past_the_end(self, arguments[0]):
-            return getitem(self, *arguments)
-        state.failures = state.failures or FailureLimit(rate, len(self.urls))
+        state, key = state_of(self), arguments[0]
+        if state.is_replacing or _is_past_the_end(self, key):
+            return getitem(self, key)
+        read = functools.partial(_read_and_count, getitem, self)
         try:
-            state.is_replacing, key = True, arguments[0]
-            others = _substitutes(self, key, state.sample)
-            return _first_good(functools.partial(getitem, self), key, others, state)
+            return read(key)
+        except Exception as error:
+            if not _is_replaceable(error):
+                raise
+            index = as_index(key, len(self))
+            others = None if index is None else others_in_split(self._splits, index)
+            if others is None and _reading.in_a_batch:
+                raise
+            failure = error
+        try:
+            advice = _NO_BATCH if others is None else NO_SUBSTITUTE
+            return _substitute(self, read, key, failure, others or (), advice)
         finally:
-            state.is_replacing = False
+            del failure  # this frame is in its traceback
 
     vars(wrapper)["replaces"] = True
     return wrapper
@@ -52,55 +127,106 @@ def _is_past_the_end(dataset: Any, key: Any) -> bool:
     return isinstance(key, numbers.Integral) and as_index(key, len(dataset)) is None
 
 
-def _first_good(read: Callable[[Any], Any], key: Any, others: Iterator[Any], state: Any) -> Any:
-    failure = None
-    for attempt in range(_MOST_SUBSTITUTES + 1):
-        try:
-            item = read(key)
-            break
-        except Exception as error:
-            if not state.failures.tolerates(error):
-                raise
-            if attempt == _MOST_SUBSTITUTES or (key := next(others, None)) is None:
-                add_to_message(error, NO_SUBSTITUTE)
-                raise
-            failure = failure or printable(f"{type(error).__name__}: {error}")
-    state.failures.note_success()
-    if failure:
-        count_replacement()
-        state.replaced += 1
-        level = logging.WARNING if state.replaced.bit_count() == 1 else logging.INFO
-        _log.log(level, "Replaced a sample (%d in this process): %s", state.replaced, failure)
+def _read_and_count(getitem: GetItem, dataset: Any, key: Any) -> Any:
+    state, failures = state_of(dataset), _failures_of(dataset)
+    try:
+        state.is_replacing = True
+        item = getitem(dataset, key)
+    except Exception as error:
+        vars(error)[_REPLACEABLE] = failures.tolerates(error)
+        raise
+    finally:
+        state.is_replacing = False
+    failures.note_success()
     return item
 
 
-def _substitutes(dataset: Any, key: Any, sample: Sample | None) -> Iterator[Any]:
-    """The same in every rank and run. From the sample's own `Subset`, so that no split leaks."""
-    count = len(dataset)
-    if (index := as_index(key, count)) is None:
-        if sample:  # only the sampler can make such keys
-            yield from sample.keys[sample.at + 1 :] + sample.keys[: sample.at]
-        return
-    chance, subsets = random.Random(index), callers.subsets()
-    for subset in subsets:
-        is_found = False
-        for _ in range(_DRAWS):
-            leaf, other = route(
-                subset.dataset, subset.indices[chance.randrange(len(subset.indices))]
-            )
-            if _passes_keys_to(leaf, dataset) and (other := as_index(other, count)) is not None:
-                is_found = True
-                yield from [other] if other != index else []
-        if is_found:
-            return
-    if not subsets:
-        yield from (other for _ in range(_DRAWS) if (other := chance.randrange(count)) != index)
+def _is_replaceable(error: Exception) -> bool:
+    return bool(vars(error).get(_REPLACEABLE))
 
 
-def _passes_keys_to(wrapper: Any, dataset: Any, depth: int = 4) -> bool:
-    """A wrapper of the same length is taken to leave its keys as they are."""
-    if wrapper is dataset or not depth:
-        return wrapper is dataset
-    parts = (each for each in parts_of(wrapper) if hasattr(type(each), "__getitem__"))
-    leads_to_it = any(_passes_keys_to(each, dataset, depth - 1) for each in parts)
-    return leads_to_it and not isinstance(wrapper, Subset) and len(wrapper) == len(dataset)
+def _give_up(error: Exception, advice: str) -> None:
+    if vars(error).pop(_REPLACEABLE, False):
+        add_to_message(error, advice)
+
+
+def _substitute(
+    dataset: Any,
+    read: Callable[[Any], Any],
+    key: Any,
+    failure: Exception,
+    others: Iterable[Any],
+    advice: str,
+) -> Any:
+    """The first good one of `others`. Without one, `failure` is raised with `advice`."""
+    try:
+        with _while_reading("a_substitute"):
+            for other in itertools.islice(others, _MOST_SUBSTITUTES):
+                try:
+                    item = read(other)
+                except Exception as error:
+                    if not _is_replaceable(error):
+                        raise
+                else:
+                    _report(dataset, failure)
+                    return item
+            if not is_dead_link(failure):
+                raise failure
+            with _while_reading("a_last_try"):  # the link may have been given up in an outage
+                return read(key)
+    except Exception as error:
+        _give_up(error, advice)
+        raise
+    finally:
+        del failure
+
+
+def _report(dataset: Any, failure: Exception) -> None:
+    count_replacement()
+    state = state_of(dataset)
+    state.replaced += 1
+    level = logging.WARNING if state.replaced.bit_count() == 1 else logging.INFO
+    reason = printable(f"{type(failure).__name__}: {failure}")
+    _log.log(level, "Replaced a sample (%d in this process): %s", state.replaced, reason)
+
+
+def read_items(
+    dataset: Any, outer: Any, keys: Sequence[Any], reads: Iterable[tuple[Callable[[], Any], bool]]
+) -> list[Any]:
+    """A batch of `outer`, which is `dataset` or a wrapper of it, with its bad samples replaced.
+
+    `reads` has a function for each key, and whether a failure of it concerns that key alone.
+    """
+    items: list[Any] = []
+    failures: dict[int, Exception] = {}
+    try:
+        with _while_reading("in_a_batch"):
+            for at, (read, is_alone) in enumerate(reads):
+                try:
+                    items.append(read())
+                except Exception as error:
+                    if not (is_alone and _is_replaceable(error)):
+                        _give_up(error, _NO_BATCH)
+                        raise
+                    release_frames(error)
+                    failures[at] = error
+                    items.append(None)
+            good = [key for at, key in enumerate(keys) if at not in failures] if failures else keys
+            for turn, at in enumerate(failures):
+                others = _batch_mates(dataset, outer, good, turn)
+                items[at] = _substitute(
+                    dataset, outer.__getitem__, keys[at], failures[at], others, _NONE_IN_THE_BATCH
+                )
+    finally:
+        failures.clear()  # this frame is in their tracebacks
+    if good and get_worker_info():
+        state_of(dataset).recent_batches.appendleft((outer, good))
+    return items
+
+
+def _batch_mates(dataset: Any, outer: Any, good: Sequence[Any], turn: int) -> Iterator[Any]:
+    """Each `turn` starts at another key, so that one sample does not fill the batch."""
+    earlier = (keys for owner, keys in state_of(dataset).recent_batches if owner is outer)
+    candidates = [*good] or [key for keys in earlier for key in keys]
+    first = turn % len(candidates) if candidates else 0
+    return iter(candidates[first:] + candidates[:first])
