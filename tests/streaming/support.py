@@ -23,6 +23,7 @@ from tests.processes import save_coverage
 
 FORK = multiprocessing.get_context("fork")
 PATIENCE = 60
+RECORD = ".safeclient-versions.jsonl"
 _STOCK_PREFIXES = itertools.count(0, 20)
 
 

@@ -2,7 +2,6 @@
 
 # ruff: noqa: E402
 import itertools
-import os
 
 import pytest
 
@@ -10,7 +9,9 @@ streaming = pytest.importorskip("streaming")
 
 import safeclient.streaming as ours
 from tests.streaming.support import (
+    RECORD,
     content_of,
+    disk_use,
     epoch,
     file_arguments,
     ids,
@@ -36,7 +37,10 @@ def test_core_formats_give_the_samples_and_files_of_stock(tmp_path, writer, comp
             remote=str(tmp_path / "remote"), local=str(local), **arguments
         )
         epochs = [list(dataset), list(dataset)]
-        return epochs, len(dataset), dataset.cache_usage, sorted(os.listdir(local / "train"))
+        assert dataset.cache_usage == disk_use(local)
+        files = {path.name: path.read_bytes() for path in (local / "train").iterdir()}
+        assert bool(files.pop(RECORD, None)) == (module is ours)
+        return epochs, len(dataset), files
 
     result = read(ours)
     assert result == read(streaming)

@@ -57,7 +57,7 @@ def test_a_download_with_its_unzipping_and_eviction(tmp_path):
         assert_unlocked(dataset)
         work()
         assert dataset.cache_usage == sum(
-            f.stat().st_size for f in (tmp_path / "local").glob("[is]*")
+            f.stat().st_size for f in (tmp_path / "local").glob("*.*") if f.is_file()
         )
 
     work()

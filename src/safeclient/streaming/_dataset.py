@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import safeclient
-from safeclient._errors import InvalidArgumentError, releasing_frames, suppress
+from safeclient._errors import InvalidArgumentError, ObjectChangedError, releasing_frames, suppress
 from safeclient._os.fork import current_process
+from safeclient._os.pickling import JobOnly, unwrapped
 from safeclient._os.window import NoRoom
 from safeclient._util.arguments import (
     ONCE,
@@ -35,10 +36,11 @@ from safeclient.streaming._node.position import is_position
 from safeclient.streaming._node.ranks import ALONE, Ranks, by_variables, job_name
 from safeclient.streaming._node.shared_state import digest
 from safeclient.streaming._shards.cache import ShardCache
-from safeclient.streaming._shards.local import local_path, remote_path
+from safeclient.streaming._shards.local import may_change, snapshot_of, source_of
 from safeclient.streaming._shards.prefetch import ShardPrefetcher
 from safeclient.streaming._shards.table import ShardTable
 from safeclient.streaming._stream import Stream, adopt_stream
+from safeclient.streaming._versions.other_ranks import compare_versions
 
 _log = logging.getLogger("safeclient.streaming")
 _NO_STATE = (
@@ -73,12 +75,17 @@ class StreamingDataset(upstream.DatasetBase):
     `split_across_ranks=False` gives every rank the whole, and `True` splits it even where the ranks
     differ in `remote`, `local` or seed. `epoch_timeout` is how many seconds a rank waits for the
     node's others to start an epoch.
+
+    It reads the data as the remote had it when the dataset was made, and raises
+    `ObjectChangedError` rather than mix two versions. With `revalidate_after=None`, what `local`
+    holds is used without a request. With seconds, an earlier check that is younger is trusted.
     """
 
     __module__ = "safeclient.streaming"
 
     _gave_share = False
     _revalidate_after: RevalidateAfter = ONCE  # also for pickles that are older than it
+    _knows_versions: JobOnly[bool] | bool = False  # a stored pickle is read by a later job
 
     @upstream.showing_arguments_of(upstream.StockDataset)
     def __init__(
@@ -117,18 +124,18 @@ class StreamingDataset(upstream.DatasetBase):
             settings |= {"remote": remote, "local": local}
             streams = [_stream_class(stream_name)(**((stream_config or {}) | settings))]
         for stream in streams:
-            adopt_stream(stream, downloader)
+            adopt_stream(stream, downloader, self._revalidate_after)
         if split is not False:
             by_variables()  # streaming's own errors for these name no cause
+        remotes = _remote_by_folder(streams, arguments.get("split"))
+        registration = folders.Registration(remotes, limit, job_name())
+        folders.refuse_clash(registration)  # before the index in another's folder is replaced
+        self._knows_versions = JobOnly(True, False)
         super().__init__(streams=streams, cache_limit=limit, **arguments)
         self._set_up_ranks(split, epoch_timeout)
         if declared := self._coordinator.ranks.declared:
             self._follow(declared)
-        remotes = {
-            os.path.abspath(local_path(each)): each.remote and without_secrets(remote_path(each))
-            for each in self.streams
-        }
-        folders.register(folders.Registration(remotes, limit, job_name()), self)
+        folders.register(registration, self)
         self._shard_table = ShardTable(self)
         self._shard_cache().trim(recount=not self._layout_in_force().local_rank)
 
@@ -150,6 +157,7 @@ class StreamingDataset(upstream.DatasetBase):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Touches neither the disk nor the network, so that a checkpoint loads on any machine."""
         super().__setstate__(state)
+        self._knows_versions = unwrapped(self._knows_versions) and JobOnly(True, False)
         dataloader.patch_torch()
         lightning.patch_lightning()
         if "_coordinator" not in state:  # the first form of pickle, which held no epoch
@@ -270,7 +278,28 @@ class StreamingDataset(upstream.DatasetBase):
         self._shard_cache().evict(None)
 
     def _shard_cache(self) -> ShardCache:
+        if not self._knows_versions:
+            self._check_after_loading()
         return ShardCache(self, self._shard_table)
+
+    def _check_after_loading(self) -> None:
+        """A dataset from a stored pickle reads the data as it is at its first use."""
+        for stream, first, count in zip(
+            self.streams, self.shard_offset_per_stream, self.shards_per_stream, strict=True
+        ):
+            if may_change(stream):
+                ours = upstream.layout_of_shards(self.shards[first : first + count])
+                if upstream.layout_of_shards(self._read_index_again(stream)) != ours:
+                    raise ObjectChangedError(
+                        f"The data has changed: {source_of(stream).shown('index.json')} is not "
+                        "the index that this dataset was pickled with. Build the dataset again."
+                    )
+        self._shard_table.set_folders(self.streams)
+        self._shard_table.note_versions(self)
+        with suppress(FileNotFoundError):  # a stream that is not checked may have no index yet
+            self._shard_table.index_bytes = sum(each.get_index_size() for each in self.streams)
+        self._knows_versions = JobOnly(True, False)
+        self._shard_cache().trim(recount=True)
 
     def _file_prefetcher(self, sample_ids: Ids) -> FilePrefetcher | None:
         return None
@@ -302,7 +331,12 @@ class StreamingDataset(upstream.DatasetBase):
 
     def _settle(self) -> None:
         self._notice_subclass()
+        self._shard_cache()  # in the rank, so that its workers all get one version
         self._follow(self._coordinator.settle())
+        if self._coordinator.layout.size > 1:
+            snapshots = ((each, snapshot_of(each)) for each in self.streams)
+            checked = [(source_of(stream), snapshot) for stream, snapshot in snapshots if snapshot]
+            compare_versions(checked, self._coordinator.layout)
 
     def _count_shares(self) -> int:
         """How many different shares the ranks have. It needs less of them than an epoch does."""
@@ -327,6 +361,7 @@ class StreamingDataset(upstream.DatasetBase):
             self._worlds_as_set = self._worlds()
 
     def _check_loader(self, loader: Any, wrappers: list[object]) -> None:
+        self._shard_cache()  # in the rank, so that its workers all get one version
         if dataloader.is_iterated(loader):
             self._settle()
             coordinator = self._coordinator
@@ -351,6 +386,15 @@ class StreamingDataset(upstream.DatasetBase):
 
     def _start_reading(self, iterator: IteratorId, workers: int, direct: bool) -> Reading:
         return self._coordinator.start_reading(iterator, workers, direct, self._order())
+
+
+def _remote_by_folder(streams: Sequence[Any], default_split: str | None) -> dict[str, str | None]:
+    remotes = {}
+    for stream in streams:
+        split = stream.split or default_split or ""
+        remote = stream.remote and without_secrets(os.path.join(stream.remote, split, ""))
+        remotes[os.path.abspath(os.path.join(stream.local, split))] = remote
+    return remotes
 
 
 def _stream_class(name: str) -> Any:

@@ -29,7 +29,8 @@ from safeclient._errors import (
 )
 from safeclient._fetcher.any_store import Fetcher
 from safeclient._fetcher.base import requests_of
-from safeclient._fetcher.s3 import default_fetcher
+from safeclient._fetcher.requests import Requests
+from safeclient._fetcher.s3 import S3Fetcher, default_fetcher, local_files
 from safeclient._os.atomic_file import staging
 from safeclient._os.partial_files import last_write
 from safeclient._os.thread_pool import Task
@@ -70,6 +71,16 @@ def shown(remote: str) -> str:
 def as_streaming_reads(remote: str) -> str:
     """streaming drops all the slashes between a bucket and its key."""
     return re.sub(r"^((?:s3a?|gs|azure)://[^/]*/)/+", r"\1", remote, flags=re.IGNORECASE)
+
+
+def trying_both_keys(request: Callable[[str], T], remote: str) -> T:
+    """A key may really begin with a slash."""
+    try:
+        return request(as_streaming_reads(remote))
+    except NotFoundError:
+        if as_streaming_reads(remote) == remote:
+            raise
+        return request(remote)
 
 
 def without_file_scheme(remote: str) -> str:
@@ -134,6 +145,17 @@ class Downloader:
         schemes = REMOTE_SCHEMES if isinstance(self.fetcher, Fetcher) else S3_SCHEMES
         return self.hook is None and scheme_of(remote) in schemes
 
+    def requests_for(self, remote: str) -> Requests | None:
+        """None where other code than ours downloads, which tells no versions."""
+        download = type(self.fetcher).download_file if self.fetcher else S3Fetcher.download_file
+        if self.hook or download not in (S3Fetcher.download_file, Fetcher.download_file):
+            return None
+        if scheme_of(remote) in ("", "file"):
+            return requests_of(local_files)
+        if self.uses_a_fetcher_for(remote):
+            return requests_of(self.fetcher or default_fetcher())
+        return None
+
     def prepare_for_workers(self, remote: str) -> None:
         if self.uses_a_fetcher_for(remote):
             requests_of(self.fetcher or default_fetcher()).prepare_for_workers(remote)
@@ -149,12 +171,7 @@ class Downloader:
         is_local = self.hook is None and scheme_of(remote) in ("", "file")
         if is_local or self.uses_a_fetcher_for(remote):
             download = (self.fetcher or safeclient).download_file
-            try:
-                download(as_streaming_reads(remote), staged, timeout)
-            except NotFoundError:
-                if as_streaming_reads(remote) == remote:
-                    raise
-                download(remote, staged, timeout)  # a key may really begin with a slash
+            trying_both_keys(lambda url: download(url, staged, timeout), remote)
             return
         hook = upstream.download_with_streaming if self.hook is None else self.hook
         os.makedirs(os.path.dirname(staged), exist_ok=True)
@@ -180,10 +197,15 @@ class Downloader:
 
     def fetch_whole(self, remote: str, local: str, timeout: float) -> None:
         """Make one attempt, after which `local` is complete or absent."""
-        folder, name = os.path.split(os.path.abspath(local))
-        with staging(folder, name) as stage:
-            self.fetch(remote, os.path.join(stage, name), timeout)
-            os.replace(os.path.join(stage, name), local)
+        whole_or_absent(lambda staged: self.fetch(remote, staged, timeout), local)
+
+
+def whole_or_absent(fetch: Callable[[str], None], local: str) -> None:
+    """Have `fetch` write to a staging folder, and give the result the name `local`."""
+    folder, name = os.path.split(os.path.abspath(local))
+    with staging(folder, name) as stage:
+        fetch(os.path.join(stage, name))
+        os.replace(os.path.join(stage, name), local)
 
 
 def _restate(error: BaseException, failure: str, remote: str) -> Exception:

@@ -7,9 +7,10 @@ its pickle, so a spawned worker needs no `install` of its own and cannot fall ba
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safeclient
+from safeclient._util.arguments import ONCE, RevalidateAfter, check_revalidate_after
 from safeclient.streaming._compat import upstream
 from safeclient.streaming._compat.patch import adopt, wrap
 from safeclient.streaming._dataset import StreamingDataset
@@ -18,16 +19,27 @@ from safeclient.streaming._stream import Stream, adopt_stream
 
 Constructor = Callable[..., None]
 
-_installed: list[Downloader] = []
+
+class _Settings(NamedTuple):
+    downloader: Downloader
+    revalidate_after: RevalidateAfter
 
 
-def install(fetcher: "safeclient.S3Fetcher | None" = None) -> None:
+_installed: list[_Settings] = []
+
+
+def install(
+    fetcher: "safeclient.S3Fetcher | None" = None, *, revalidate_after: RevalidateAfter = ONCE
+) -> None:
     """Make stock datasets and streams built from now on, subclasses included, behave as ours.
 
-    They download with `fetcher`, or the default one. A later call changes it for later objects.
+    They download with `fetcher`, or the default one. `revalidate_after` is as for
+    `StreamingDataset`. A later call changes both for later objects.
     """
     first_call = not _installed
-    _installed[:] = [Downloader.chosen(fetcher, None)]
+    _installed[:] = [
+        _Settings(Downloader.chosen(fetcher, None), check_revalidate_after(revalidate_after))
+    ]
     if first_call:
         wrap(upstream.StockStream, "__init__", _build_stream)
         wrap(upstream.StockDataset, "__init__", _build_dataset)
@@ -39,7 +51,7 @@ def _build_stream(stream: Any, original: Constructor, /, **arguments: Any) -> No
     if isinstance(stream, Stream):
         original(stream, **arguments)
     else:
-        adopt_stream(stream, _installed[0])
+        adopt_stream(stream, *_installed[0])
         Stream.__init__(stream, **arguments)
 
 
@@ -48,7 +60,9 @@ def _build_dataset(dataset: Any, original: Constructor, /, **arguments: Any) -> 
         original(dataset, **arguments)
     else:
         adopt(dataset, StreamingDataset)
-        StreamingDataset.__init__(dataset, fetcher=_installed[0].fetcher, **arguments)
+        downloader, revalidate_after = _installed[0]
+        arguments = {"revalidate_after": revalidate_after} | arguments
+        StreamingDataset.__init__(dataset, fetcher=downloader.fetcher, **arguments)
 
 
 def _build_webvid(dataset: Any, original: Constructor, /, **arguments: Any) -> None:
@@ -56,7 +70,7 @@ def _build_webvid(dataset: Any, original: Constructor, /, **arguments: Any) -> N
     original(dataset, **(arguments | {"extra_remote": None}))
     dataset.extra_remote = arguments.get("extra_remote")
     retry = dataset.streams[0].download_retry
-    download = functools.partial(_download_if_absent, _installed[0], retry)
+    download = functools.partial(_download_if_absent, _installed[0].downloader, retry)
     upstream.WebVidDownloader(download).attach_to(dataset)
 
 

@@ -1,9 +1,10 @@
 """A Stream that downloads through safeclient, and names a shard only once it is checked."""
 
+import contextlib
 import functools
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Final, Literal
 
 import safeclient
 from safeclient._errors import (
@@ -15,27 +16,43 @@ from safeclient._errors import (
 )
 from safeclient._os.atomic_file import is_staged, staging
 from safeclient._os.partial_files import last_staged_write, sweep_staging
+from safeclient._os.pickling import JobOnly
 from safeclient._os.wait import polls
-from safeclient._util.arguments import check_path
+from safeclient._util.arguments import ONCE, RevalidateAfter, check_path, check_revalidate_after
 from safeclient._util.text import printable
 from safeclient.streaming._compat import upstream
 from safeclient.streaming._compat.patch import adopt
-from safeclient.streaming._download import Downloader, Hook, shown, with_retries
+from safeclient.streaming._download import Downloader, Hook, shown, whole_or_absent, with_retries
 from safeclient.streaming._node.folders import use_temporary
-from safeclient.streaming._shards.local import LocalShard, can_fetch_again, local_path, remote_path
+from safeclient.streaming._shards.local import (
+    LocalShard,
+    can_fetch_again,
+    local_path,
+    may_change,
+    remote_path,
+    snapshot_of,
+)
+from safeclient.streaming._versions import check, record
+from safeclient.streaming._versions.snapshot import Snapshot
+from safeclient.streaming._versions.source import Source
 
 _SECONDS_FOR_THE_FIRST_RANK = 2.0
+_INHERIT: Final = "inherit"
 
 
 class Stream(upstream.StreamBase):
     """A `streaming.Stream` for any dataset, with all its arguments and a downloader of its own.
 
     `fetcher` is an `S3Fetcher`; `download_file` is any function of `(remote, local, timeout)`.
-    With neither, the stream follows the safeclient dataset that it is given to.
+    With neither, the stream follows the safeclient dataset that it is given to. So it does for
+    `revalidate_after`, which in a stock dataset is "once" by default.
     """
 
     __module__ = "safeclient.streaming"
     _own_downloader = _inherited_downloader = Downloader()
+    _own_revalidate_after: RevalidateAfter | Literal["inherit"] = _INHERIT
+    _inherited_revalidate_after: RevalidateAfter = ONCE
+    _snapshot: JobOnly[Snapshot | None] | None = None  # a stored pickle is read by a later job
 
     @upstream.showing_arguments_of(upstream.StockStream)
     def __init__(
@@ -45,9 +62,12 @@ class Stream(upstream.StreamBase):
         local: str | os.PathLike[str] | None = None,
         fetcher: "safeclient.S3Fetcher | None" = None,
         download_file: Hook | None = None,
+        revalidate_after: RevalidateAfter | Literal["inherit"] = _INHERIT,
         **arguments: Any,
     ) -> None:
         self._own_downloader = Downloader.chosen(fetcher, download_file)
+        if revalidate_after != _INHERIT:
+            self._own_revalidate_after = check_revalidate_after(revalidate_after)
         remote = None if remote is None else check_path("remote", remote)
         local = None if local is None else check_path("local", local)
         # streaming refuses a scheme that it has no downloader for, so show it a path instead.
@@ -60,9 +80,32 @@ class Stream(upstream.StreamBase):
         super().__init__(remote=self.remote, local=local, **arguments)
         self.remote = remote
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._snapshot = JobOnly(snapshot_of(self), None)
+
     def get_shards(self, world: Any, allow_unsafe_types: bool) -> list[upstream.Shard]:
-        """Load the index, downloading it if need be."""
+        """Load the remote's current index, and note which version each of its shards has."""
         self._chosen_downloader().prepare_for_workers(self.remote or "")
+        if not (may_change(self) and can_fetch_again(self)):
+            self._snapshot = None
+            return self._shards_in_any_index(world, allow_unsafe_types)
+        source, is_guarded = self._source(), upstream.is_building_ours()
+        snapshot = check.take_snapshot(source, self._revalidate_after, is_guarded)
+        self._snapshot = JobOnly(snapshot, None)
+        shards = self._shards_in_any_index(world, allow_unsafe_types)
+        check.confirm_index(source, snapshot)
+        snapshot.note_hashes(shards)
+        if not (snapshot.record.check.index_etag or all(map(snapshot.is_pinned, shards))):
+            check.warn_of_blind_downloads(source)
+        return shards
+
+    def get_index_size(self) -> int:
+        """The bytes in `local` that belong to no shard: the index, and the record of versions."""
+        return int(super().get_index_size()) + record.size_in(local_path(self))
+
+    def _shards_in_any_index(self, world: Any, allow_unsafe_types: bool) -> list[upstream.Shard]:
+        """Downloads the index only if `local` has none."""
         if self.remote and not world.is_local_leader and not self._index_is_coming():
             self._request_file("index.json")
         try:
@@ -94,16 +137,29 @@ class Stream(upstream.StreamBase):
         # Our datasets check each shard at its first read, and other ranks may be reading already.
         if not upstream.is_building_ours():
             for shard in shards:
-                LocalShard(self, shard).drop_if_damaged(by_hash=False)
+                local = LocalShard(self, shard)
+                local.drop_if_outdated()
+                local.drop_if_damaged(by_hash=False)
             super().set_up_local(shards, cache_usage_per_shard)
 
     def prepare_shard(self, shard: upstream.Shard) -> int:
         """Download, check and decompress a shard as needed. Returns the change in bytes on disk."""
-        if upstream.prepares_shards_itself(self):
-            return int(super().prepare_shard(shard))
-        local = LocalShard(self, shard)
+        local, snapshot = LocalShard(self, shard), snapshot_of(self)
+        with snapshot.explaining_failures(self._source()) if snapshot else contextlib.nullcontext():
+            if not upstream.prepares_shards_itself(self):
+                return self._prepare_files(local)
+            change = int(super().prepare_shard(shard))
+        local.stamp()
+        return change
+
+    def _prepare_and_stamp(self, shard: upstream.Shard) -> None:
+        self.prepare_shard(shard)
+        if type(self).prepare_shard is not Stream.prepare_shard:
+            LocalShard(self, shard).stamp()
+
+    def _prepare_files(self, local: LocalShard) -> int:
         before = local.bytes_on_disk()
-        for raw, zipped in shard.file_pairs:
+        for raw, zipped in local.reader.file_pairs:
             if not Path(local.path(raw)).is_file():
                 attempt = functools.partial(self._prepare_file, local, raw, zipped)
                 with_retries(attempt, self.download_retry)
@@ -118,22 +174,40 @@ class Stream(upstream.StreamBase):
                 f"validate_hash is {self.validate_hash!r}, but the hashes written for "
                 f"{shard.url(source)} are {sorted(source.hashes)}"
             )
-        at_hand = shard.path(source)
+        at_hand, snapshot = shard.path(source), snapshot_of(self)
+        version = snapshot.version_of(raw, zipped) if snapshot else ""
+
+        def has_zip() -> bool:
+            return (
+                snapshot.is_current(at_hand, raw, zipped) if snapshot else Path(at_hand).is_file()
+            )
+
+        def publish(staged: str, path: str) -> None:
+            if snapshot:
+                snapshot.stamp(staged, version)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            os.replace(staged, path)
+
         try:
             with staging(local_path(self), shard.label) as stage:
-                staged = os.path.join(stage, os.path.basename(source.basename))
-                if zipped and Path(at_hand).is_file():
+                ready = staged = os.path.join(stage, os.path.basename(source.basename))
+                uses_own_zip = zipped and has_zip()
+                if uses_own_zip:
                     os.symlink(os.path.abspath(at_hand), staged)
                 else:
                     self._request_file(source.basename, os.path.relpath(staged, local_path(self)))
                 if zipped:
-                    self._unzip(shard, zipped, staged, unzipped := f"{staged}.raw")
-                    if self.safe_keep_zip and not Path(staged).is_symlink():
-                        _publish(staged, at_hand)
-                    _publish(unzipped, shard.path(raw))
+                    ready = f"{staged}.raw"
+                    self._unzip(shard, zipped, staged, ready)
                 else:
                     shard.check(raw, staged)
-                    _publish(staged, at_hand)
+                if uses_own_zip and not has_zip():
+                    raise NotFoundError(f"{at_hand} was replaced while it was being decompressed")
+                if snapshot:
+                    snapshot.verify(self._source(), ready, raw, zipped)
+                if zipped and self.safe_keep_zip and not uses_own_zip:
+                    publish(staged, at_hand)
+                publish(ready, shard.path(raw))
         except IntegrityError:
             if zipped and can_fetch_again(self):
                 Path(at_hand).unlink(missing_ok=True)
@@ -154,10 +228,18 @@ class Stream(upstream.StreamBase):
         remote, local = remote_path(self, name), local_path(self, local_name)
         if self.remote is None:
             raise NotFoundError(f"{shown(remote)} does not exist, and there is no remote")
+        snapshot = snapshot_of(self)
+
+        def fetch(staged: str) -> None:
+            if snapshot and name in snapshot.record.etags:
+                snapshot.download(self._source(), name, staged)
+            else:
+                self._chosen_downloader().fetch(remote, staged, self.download_timeout)
+
         if is_staged(local_name):
-            self._chosen_downloader().fetch(remote, local, self.download_timeout)
+            fetch(local)
         else:
-            with_retries(functools.partial(self._fetch_whole, remote, local), self.download_retry)
+            with_retries(functools.partial(whole_or_absent, fetch, local), self.download_retry)
         return local
 
     def _fetch_whole(self, remote: str, local: str, timeout: float | None = None) -> None:
@@ -167,18 +249,30 @@ class Stream(upstream.StreamBase):
         own = self._own_downloader
         return own if own != Downloader() else self._inherited_downloader
 
+    @property
+    def _revalidate_after(self) -> RevalidateAfter:
+        own = self._own_revalidate_after
+        return self._inherited_revalidate_after if own == _INHERIT else own
 
-def adopt_stream(stream: Any, downloader: Downloader) -> None:
-    """Make any stream one of ours, on `downloader` unless it has its own."""
+    def _source(self) -> Source:
+        return Source(
+            remote_path(self),
+            local_path(self),
+            self._chosen_downloader(),
+            self.download_timeout,
+            self.download_retry,
+            self._request_file,
+            upstream.downloads_files_itself(self),
+        )
+
+
+def adopt_stream(stream: Any, downloader: Downloader, revalidate_after: RevalidateAfter) -> None:
+    """Make any stream one of ours, with these settings unless it has its own."""
     if not isinstance(stream, upstream.StockStream):
         raise InvalidArgumentError(f"streams must hold Stream objects, not {type(stream)}")
     adopt(stream, Stream)
     upstream.replace_downloader(stream, downloader if downloader != Downloader() else None)
-
-
-def _publish(staged: str, path: str) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    os.replace(staged, path)
+    stream._inherited_revalidate_after = revalidate_after  # noqa: SLF001
 
 
 if upstream.streams_registry is not None:

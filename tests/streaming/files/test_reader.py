@@ -23,6 +23,7 @@ from testbed import faults
 from testbed.disk import PeakSize
 from tests.memory import start_tracing
 from tests.streaming.support import (
+    RECORD,
     content_of,
     disk_use,
     epoch,
@@ -129,7 +130,8 @@ def test_ranks_at_different_speeds_waste_no_prefetch(tmp_path, make, scripted):
 def test_cache_limit_alone_bounds_shards_and_files_together(tmp_path, make):
     source = write_files(tmp_path / "source", 200, size=8 * KIB)
     dataset = make(source, cache_limit="512kb")
-    assert dataset.cache_limit == disk_use(source / "index")
+    record = next((tmp_path / "local").rglob(RECORD))
+    assert dataset.cache_limit == disk_use(source / "index") + record.stat().st_size
     assert dataset.cache_limit + dataset.cache.limit == 512 * KIB
     with PeakSize(tmp_path / "local", interval=0.002, block=1) as watched:
         assert whole(epoch(loader(dataset)), 8 * KIB) == list(range(200))

@@ -20,6 +20,7 @@ from testbed import faults
 from tests.streaming.support import (
     FORK,
     PATIENCE,
+    RECORD,
     Child,
     epoch,
     ids,
@@ -123,7 +124,7 @@ def test_a_failing_hook_is_retried_and_named(remote, local, error, expected, att
     with pytest.raises(expected, match=SHARD):
         dataset[IN_SHARD]
     assert len(calls) == attempts
-    assert os.listdir(local) == ["index.json"]
+    assert sorted(os.listdir(local)) == [RECORD, "index.json"]
 
 
 def test_a_failed_prefetch_is_logged_and_made_up_for(remote, local, caplog):
@@ -377,7 +378,7 @@ def test_a_shard_that_stays_damaged_raises(remote, local, scripted, damage, vali
     with pytest.raises(safeclient.IntegrityError, match=f"s3://bucket/data/{SHARD} is damaged"):
         dataset[IN_SHARD]
     assert requests_for(scripted, SHARD) == 2
-    assert os.listdir(local) == ["index.json"]
+    assert sorted(os.listdir(local)) == [RECORD, "index.json"]
 
 
 def test_a_damaged_zip_is_replaced_but_never_if_it_is_the_only_copy(tmp_path, local):

@@ -16,6 +16,7 @@ from safeclient.streaming._shards.eviction import Priority, choose_victims
 from testbed.disk import PeakSize
 from tests.streaming.support import (
     FORK,
+    RECORD,
     disk_use,
     epoch,
     ids,
@@ -84,7 +85,7 @@ def test_core_prefetch_never_evicts_what_is_about_to_be_read(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
         assert ids(dataset) == list(range(200))
-    assert len(fetched) == dataset.num_shards
+    assert len(fetched) == 1 + dataset.num_shards  # and the index
 
 
 @pytest.mark.parametrize("predownload, fetched", [(None, 2), (4, 1)])
@@ -148,7 +149,7 @@ def test_core_shards_can_be_prepared_and_evicted_by_hand(tmp_path):
         dataset.prepare_shard(shard_id, blocking)
     dataset.evict_coldest_shard()
     dataset.evict_shard(1)
-    assert sorted(os.listdir(local)) == ["index.json", "shard.00000.mds"]
+    assert sorted(os.listdir(local)) == [RECORD, "index.json", "shard.00000.mds"]
     assert dataset.cache_usage == disk_use(local)
 
 

@@ -197,6 +197,20 @@ def prepares_shards_itself(stream: Any) -> bool:
     return type(stream)._prepare_shard_part is not StockStream._prepare_shard_part
 
 
+def downloads_files_itself(stream: Any) -> bool:
+    return type(stream)._download_file is not StreamBase._download_file
+
+
+def layout_of_shards(shards: Iterable[Shard]) -> list[object]:
+    """What a dataset has taken from its index."""
+    fields = "samples", "column_names", "column_encodings", "column_sizes", "columns"
+    return [
+        [getattr(shard, name, None) for name in fields]
+        + [vars(file) for pair in shard.file_pairs for file in pair if file]
+        for shard in shards
+    ]
+
+
 def replace_downloader(stream: Any, ours: object) -> None:
     vars(stream).pop("_downloader", None)  # it may hold a client, which would not pickle
     if ours:
@@ -298,6 +312,10 @@ class DatasetBase(StockDataset):  # type: ignore[misc]
     def _forget(self, *attributes: str) -> None:
         for name in attributes:
             self.__dict__.pop(name, None)
+
+    def _read_index_again(self, stream: Any) -> list[Shard]:
+        world, is_unsafe = self._unique_rank_world, self.allow_unsafe_types
+        return list(_call_with(_building, True, lambda: stream.get_shards(world, is_unsafe)))
 
     def _layout_in_force(self) -> Layout:
         return self._worlds()[0]

@@ -52,8 +52,7 @@ class Registration:
         )
 
 
-def register(ours: Registration, dataset: object) -> None:
-    """Refuse a clash, or else make it known for as long as this process has the dataset."""
+def refuse_clash(ours: Registration) -> None:
     for _ in polls(_SECONDS_FOR_A_RIVAL_TO_EXIT, longest_pause=0.1):
         if not (rival := next(filter(ours.clashes_with, _registrations()), None)):
             break
@@ -65,6 +64,11 @@ def register(ours: Registration, dataset: object) -> None:
             f"use by process {rival.pid}. Provide a different one. Datasets can share a folder "
             "only with the same remote, and two jobs only with the same streams and cache_limit."
         )
+
+
+def register(ours: Registration, dataset: object) -> None:
+    """Refuse a clash, or else make it known for as long as this process has the dataset."""
+    refuse_clash(ours)
     record = json.dumps(asdict(ours)).encode()
     state = SharedState(path_for("folders", secrets.token_hex()), {"json": (f"S{len(record)}", 1)})
     state["json"][0] = record

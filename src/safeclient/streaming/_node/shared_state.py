@@ -40,7 +40,7 @@ from safeclient._os.wait import polls
 
 ROOT = "/dev/shm"
 _MEMBERS, MUTEX, FIRST_FREE_BYTE = range(3)
-_KINDS = ("epochs", "ranks", "shards", "folders")
+_KINDS = ("epochs", "ranks", "shards", "folders", "versions")
 _LONGEST_WAIT = 300.0
 
 Fields = Mapping[str, tuple[Any, int | tuple[int, ...]]]

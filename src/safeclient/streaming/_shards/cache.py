@@ -7,7 +7,8 @@ Invariants:
 - `cache_usage` counts the indexes and LOCAL shards. A PREPARING shard counts at its peak size, zip
   and raw together, by its state alone, so no reservation can leak.
 - A holder of the mutex that dies leaves `counted` false, and the next counts the disk afresh.
-- A sample is served only from files that still have the size that they had when they were checked.
+- A sample is served only from files that had, before and after its read, the signature with which
+  they were found whole and of the dataset's version. So others may replace them at any time.
 - Shards are deleted only if they can be fetched again.
 """
 
@@ -34,11 +35,18 @@ from safeclient._os.partial_files import last_staged_write, sweep_staging
 from safeclient._os.wait import polls
 from safeclient._os.window import NoRoom
 from safeclient._util.sizes import format_size
-from safeclient.streaming._compat.upstream import LOCAL, PREPARING, REMOTE, DatasetBase, evict_shard
+from safeclient.streaming._compat.upstream import (
+    LOCAL,
+    PREPARING,
+    REMOTE,
+    DatasetBase,
+    Ids,
+    evict_shard,
+)
 from safeclient.streaming._download import stall_timeout
 from safeclient.streaming._node.shared_state import ByteLock
 from safeclient.streaming._shards.eviction import Priority, choose_victims
-from safeclient.streaming._shards.local import LocalShard, local_path
+from safeclient.streaming._shards.local import LocalShard, local_path, snapshot_of, source_of
 from safeclient.streaming._shards.table import FIRST_CLAIM_BYTE, ShardTable
 
 T = TypeVar("T")
@@ -60,7 +68,7 @@ class ShardCache:
     def __init__(self, dataset: DatasetBase, table: ShardTable) -> None:
         self.dataset, self.table, self._state = dataset, table, table.state
         self._states, self._times = self._state["states"], self._state["times"]
-        self._checked_bytes = self._state["checked_bytes"]
+        self._signatures = table.checks["signatures"]
 
     @property
     def limit(self) -> int:
@@ -73,7 +81,7 @@ class ShardCache:
 
     def read(self, shard_id: int, reader: Callable[[], T]) -> T:
         """Takes no lock if the shard is at hand."""
-        if self._checked_bytes[shard_id] and (read := self._try(shard_id, reader, locked=False)):
+        if self._signatures[shard_id] and (read := self._try(shard_id, reader, locked=False)):
             self._times[shard_id] = time.time_ns()
             return read[0]
         return self.prepare(shard_id, reader)
@@ -122,6 +130,11 @@ class ShardCache:
         writes = {n: last_staged_write(local_path(s.stream), s.label) for n, s in shards.items()}
         return writes or time.monotonic()
 
+    def not_ready(self, shard_ids: Ids) -> Ids:
+        """Those that have yet to be downloaded or checked, going by the table alone."""
+        is_ready = (self._states[shard_ids] == LOCAL) & (self._signatures[shard_ids] != 0)
+        return np.compress(~is_ready, shard_ids)
+
     def claim_ahead(self, shard_id: int) -> Claim | None:
         """For `fill`. None if the shard is here or on its way. Raises `NoRoom`."""
         with self._state.lock(), self._counting():
@@ -136,30 +149,49 @@ class ShardCache:
         shard_id, shard = claim.shard_id, self.shard(claim.shard_id)
         try:
             try:
+                shard.refuse_if_rewritten(int(self.table.originals[shard_id]))
+                shard.drop_if_outdated()
                 shard.drop_if_damaged()
                 if not claim.found:
-                    shard.stream.prepare_shard(shard.reader)
+                    shard.prepare()
+                signature = self._vouch(shard_id, shard)
             except SafeClientError as error:
                 self.table.publish_failure(shard_id, error)
                 raise
-            self._checked_bytes[shard_id] = shard.raw_bytes()
+            self._signatures[shard_id] = signature
             return self._try(shard_id, reader, locked=True)
         finally:
             with claim.lock, self._state.lock(), self._counting():
                 self._settle(shard_id)
                 claim.lock.close()
 
+    def _vouch(self, shard_id: int, shard: LocalShard) -> int:
+        """The signature of the shard's files, or 0 if they are gone or of another version."""
+        signature, snapshot = shard.signature(), snapshot_of(shard.stream)
+        if not shard.is_current():
+            return 0
+        if snapshot and not snapshot.is_pinned(shard.reader):
+            # Nothing names its version, so it has to stay what it was at its first read.
+            crcs, crc = self.table.checks["crcs"], shard.crc()
+            if crc and crcs[shard_id] not in (0, crc):
+                raise snapshot.changed(source_of(shard.stream), shard.label)
+            crcs[shard_id] = crcs[shard_id] or crc
+        return signature
+
     def _try(self, shard_id: int, reader: Callable[[], T], locked: bool) -> list[T]:
-        """What `reader` returns, or nothing if the shard was removed or cut meanwhile."""
+        """What `reader` returns, or nothing if the shard was removed or replaced meanwhile."""
+        signature = self._signatures[shard_id]
+        if not signature:
+            return []
         try:
             read = [reader()]
         except Exception as error:
             raise_if_interrupt(error)
             may_be_evicted = isinstance(error, FileNotFoundError) and not locked
-            if may_be_evicted or not self._is_as_checked(shard_id):
+            if may_be_evicted or signature != self.shard(shard_id).signature():
                 return []
             raise
-        return read if self._is_as_checked(shard_id) else []
+        return read if signature == self.shard(shard_id).signature() else []
 
     @releasing_frames
     def evict(self, shard_id: int | None) -> None:
@@ -193,12 +225,9 @@ class ShardCache:
             raise
         counted[0] = True
 
-    def _is_as_checked(self, shard_id: int) -> bool:
-        checked = self._checked_bytes[shard_id]
-        return bool(checked and checked == self.shard(shard_id).raw_bytes())
-
     def _is_ready(self, shard_id: int) -> bool:
-        return bool(self._states[shard_id] == LOCAL) and self._is_as_checked(shard_id)
+        signature = self._signatures[shard_id] if self._states[shard_id] == LOCAL else 0
+        return bool(signature and signature == self.shard(shard_id).signature())
 
     def _is_free(self, shard_id: int) -> bool:
         """Whether no living process is preparing the shard. Clears up after a dead one."""
@@ -216,11 +245,11 @@ class ShardCache:
         if self._states[shard_id] == LOCAL and not shard.bytes_on_disk():
             self._recount()  # it was removed from outside, and others probably with it
         counted = shard.bytes_on_disk() if self._states[shard_id] == LOCAL else 0
-        found, size = bool(shard.raw_bytes()), int(self.table.peak_bytes[shard_id]) - counted
+        found, size = bool(shard.signature()), int(self.table.peak_bytes[shard_id]) - counted
         if not (found and counted) and not self._make_room(size, priority, spare=shard_id):
             return None
         lock = self._state.lock(FIRST_CLAIM_BYTE + int(shard_id))
-        self._states[shard_id], self._checked_bytes[shard_id] = PREPARING, 0
+        self._states[shard_id], self._signatures[shard_id] = PREPARING, 0
         self.dataset.cache_usage -= counted
         self._state["downloads"][shard_id] += not found
         return Claim(shard_id, lock, found)
@@ -252,7 +281,7 @@ class ShardCache:
 
     def _evict(self, shard_id: int) -> None:
         usage, was_counted = self.dataset.cache_usage, self._states[shard_id] == LOCAL
-        self._checked_bytes[shard_id] = 0
+        self._signatures[shard_id] = 0
         # Files can come and go from outside, and streaming raises where its count goes wrong.
         with suppress(FileNotFoundError, RuntimeError):
             evict_shard(self.dataset, shard_id)

@@ -1,12 +1,17 @@
 """Where a stream's files are, and what `local` holds of one shard."""
 
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
 from safeclient._errors import IntegrityError, suppress
+from safeclient._os.pickling import unwrapped
 from safeclient.streaming._compat import upstream
 from safeclient.streaming._download import shown, without_file_scheme
+from safeclient.streaming._versions.snapshot import Snapshot, changed_under_the_job
+from safeclient.streaming._versions.source import Source
+from safeclient.streaming._versions.stamps import matches_hashes
 
 
 def local_path(stream: Any, name: str = "") -> str:
@@ -21,7 +26,24 @@ def can_fetch_again(stream: Any) -> bool:
     """False where the local files are the only copy."""
     if stream.remote is None:
         return False
-    return Path(without_file_scheme(stream.remote)).resolve() != Path(stream.local).resolve()
+    remote = Path(without_file_scheme(stream.remote), stream.split)
+    return remote.resolve() != Path(local_path(stream)).resolve()
+
+
+def may_change(stream: Any) -> bool:
+    """False where the user has said that the data never does."""
+    return stream._revalidate_after is not None  # noqa: SLF001
+
+
+def snapshot_of(stream: Any) -> Snapshot | None:
+    """None for a stream that has no remote, or is not checked against it."""
+    snapshot: Snapshot | None = unwrapped(stream._snapshot)  # noqa: SLF001
+    return snapshot
+
+
+def source_of(stream: Any) -> Source:
+    source: Source = stream._source()  # noqa: SLF001
+    return source
 
 
 class LocalShard:
@@ -41,11 +63,61 @@ class LocalShard:
     def path(self, file: Any) -> str:
         return local_path(self.stream, file.basename)
 
-    def raw_bytes(self) -> int:
-        """The true size of the files that samples are read from, or 0 if one is missing."""
+    def signature(self) -> int:
+        """Changes when a file that samples are read from does. 0 if one is missing."""
+        signature = 0
         with suppress(FileNotFoundError):
-            return sum(os.stat(self.path(raw)).st_size for raw, _ in self.reader.file_pairs)
+            for raw, _ in self.reader.file_pairs:
+                status = os.stat(self.path(raw))
+                signature = hash((signature, status.st_size, status.st_mtime_ns, status.st_ino))
+            return signature or 1
         return 0
+
+    def original_signature(self) -> int:
+        """For a shard with no remote, of the files that the user wrote. 0 if one is missing."""
+        with suppress(FileNotFoundError):
+            found = [os.stat(self.path(zipped or raw)) for raw, zipped in self.reader.file_pairs]
+            return hash(tuple((status.st_size, status.st_mtime_ns) for status in found)) or 1
+        return 0
+
+    def refuse_if_rewritten(self, original_signature: int) -> None:
+        """For a shard with no remote. A hash in the index shows that it was only touched."""
+        if original_signature and self.original_signature() not in (0, original_signature):
+            files = [zipped or raw for raw, zipped in self.reader.file_pairs]
+            if not all(matches_hashes(self.path(file), file.hashes) for file in files):
+                raise changed_under_the_job(self.url())
+
+    def crc(self) -> int:
+        """Of the files that samples are read from. 0 if one is missing."""
+        crc = 0
+        with suppress(FileNotFoundError):
+            for raw, _ in self.reader.file_pairs:
+                with open(self.path(raw), "rb") as file:
+                    while piece := file.read(2**20):
+                        crc = zlib.crc32(piece, crc)
+            return crc + 1
+        return 0
+
+    def is_current(self) -> bool:
+        """Whether the files that samples are read from are of the dataset's version."""
+        snapshot, pairs = snapshot_of(self.stream), self.reader.file_pairs
+        return not snapshot or all(snapshot.is_current(self.path(p[0]), *p) for p in pairs)
+
+    def drop_if_outdated(self) -> None:
+        if snapshot := snapshot_of(self.stream):
+            snapshot.drop_outdated(source_of(self.stream), self.reader)
+
+    def prepare(self) -> None:
+        self.stream._prepare_and_stamp(self.reader)  # noqa: SLF001
+
+    def stamp(self) -> None:
+        """For files that a subclass has just prepared in its own way."""
+        snapshot = snapshot_of(self.stream)
+        for pair in self.reader.file_pairs:
+            for path in map(self.path, filter(None, pair)):
+                with suppress(FileNotFoundError):
+                    if snapshot and not snapshot.is_current(path, *pair):
+                        snapshot.stamp(path, snapshot.version_of(*pair))
 
     def bytes_on_disk(self) -> int:
         files = [file for pair in self.reader.file_pairs for file in pair if file]

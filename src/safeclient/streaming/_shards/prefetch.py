@@ -13,7 +13,7 @@ import numpy as np
 from safeclient._errors import releasing_frames
 from safeclient._os.window import NoRoom, Window
 from safeclient._util.sizes import format_size
-from safeclient.streaming._compat.upstream import LOCAL, Ids
+from safeclient.streaming._compat.upstream import Ids
 from safeclient.streaming._download import logging_failure
 from safeclient.streaming._shards.cache import Claim, ShardCache
 from safeclient.streaming._shards.table import Lookahead
@@ -56,7 +56,7 @@ class ShardPrefetcher:
             coming.update(dict.fromkeys([each for each in beyond if each not in coming][:1]))
         shard_ids = np.fromiter(coming, np.int64)
         self._lookahead.set(shard_ids)
-        self._unclaimed = collections.deque(shard_ids[self._state["states"][shard_ids] != LOCAL])
+        self._unclaimed = collections.deque(self._cache.not_ready(shard_ids))
         self._warn_of_thrashing(shard_ids)
 
     def _warn_of_thrashing(self, shard_ids: Ids) -> None:

@@ -17,9 +17,22 @@ from safeclient import _errors
 from safeclient._errors import SafeClientError, TransferError, from_os_error, suppress
 from safeclient.streaming._compat.dataloader import is_pickled_for_a_child
 from safeclient.streaming._compat.upstream import Ids
-from safeclient.streaming._node.shared_state import FIRST_FREE_BYTE, ByteLock, SharedState, path_for
-from safeclient.streaming._shards.local import can_fetch_again, local_path
+from safeclient.streaming._node.shared_state import (
+    FIRST_FREE_BYTE,
+    ByteLock,
+    SharedState,
+    digest,
+    path_for,
+)
+from safeclient.streaming._shards.local import (
+    LocalShard,
+    can_fetch_again,
+    local_path,
+    may_change,
+    snapshot_of,
+)
 
+_LAYOUT = 2  # of the arrays, so that a job of another release never joins them
 _READERS = 256
 PINNING_BYTE, _LIMIT_BYTE, _FIRST_READER_BYTE = range(FIRST_FREE_BYTE, FIRST_FREE_BYTE + 3)
 FIRST_CLAIM_BYTE = _FIRST_READER_BYTE + _READERS
@@ -31,6 +44,8 @@ _FAILURES = 16
 class ShardTable:
     """It belongs to the folders and not to a job, so it needs no ranks to be found."""
 
+    _checks: SharedState | None
+
     def __init__(self, dataset: Any) -> None:
         keeps_zip = np.array([stream.safe_keep_zip for stream in dataset.streams])
         refetchable = np.array([can_fetch_again(stream) for stream in dataset.streams])
@@ -40,6 +55,18 @@ class ShardTable:
         self.kept_bytes = np.where(keeps_zip[dataset.stream_per_shard], self.peak_bytes, raw_bytes)
         self.index_bytes: int = sum(stream.get_index_size() for stream in dataset.streams)
         self.set_folders(dataset.streams)
+        self.note_versions(dataset)
+
+    def note_versions(self, dataset: Any) -> None:
+        """What the data is now is what the dataset reads from here on."""
+        streams, self._checks = dataset.streams, None
+        self.originals = np.zeros(len(self.peak_bytes), np.int64)
+        for shard_id in np.flatnonzero(~self.evictable):
+            if may_change(stream := streams[dataset.stream_per_shard[shard_id]]):
+                shard = LocalShard(stream, dataset.shards[shard_id])
+                self.originals[shard_id] = shard.original_signature()
+        scopes = [snapshot and snapshot.scope for snapshot in map(snapshot_of, streams)]
+        self._scope = digest(scopes, self.originals.tobytes())
 
     def set_folders(self, streams: Sequence[Any]) -> None:
         """The state is looked up at its next use, on whichever machine that is."""
@@ -48,8 +75,19 @@ class ShardTable:
         self._limit_lock: ByteLock | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        state = self._state if is_pickled_for_a_child() else None
-        return vars(self) | {"_limit_lock": None, "_state": state}
+        shared = {} if is_pickled_for_a_child() else {"_state": None, "_checks": None}
+        return vars(self) | {"_limit_lock": None} | shared
+
+    @property
+    def checks(self) -> SharedState:
+        """What is known of the files, which only readers of the same version share."""
+        if self._checks is None:
+            count = len(self.peak_bytes)
+            self._checks = SharedState(
+                path_for("shards", self.state.path, self._scope),
+                {"signatures": (np.int64, count), "crcs": (np.int64, count)},
+            )
+        return self._checks
 
     @property
     def state(self) -> SharedState:
@@ -57,14 +95,13 @@ class ShardTable:
             count = len(self.peak_bytes)
             folders = [(_identify(folder), remote) for folder, remote in self._folders]
             self._state = SharedState(
-                path_for("shards", folders, self.peak_bytes.tobytes()),
+                path_for("shards", _LAYOUT, folders, self.peak_bytes.tobytes()),
                 {
                     "counted": (np.bool_, 1),
                     "usage": (np.int64, 1),
                     "limit": (np.int64, 1),
                     "states": (np.uint8, count),
                     "times": (np.uint64, count),
-                    "checked_bytes": (np.int64, count),
                     "downloads": (np.int64, count),
                     "expected": (np.int32, (_READERS, min(count, _MOST_EXPECTED))),
                     "expected_until": (np.int64, _READERS),
@@ -107,6 +144,7 @@ class Lookahead:
     def __init__(self, table: ShardTable) -> None:
         self._state = state = table.state
         state.keep()
+        table.checks.keep()
         free = (row for row in range(_READERS) if not state.is_locked(_FIRST_READER_BYTE + row))
         locks = ((row, state.try_lock(_FIRST_READER_BYTE + row)) for row in free)
         self._row, self._lock = next((each for each in locks if each[1]), (0, None))
