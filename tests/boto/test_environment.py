@@ -110,6 +110,39 @@ def test_secrets_in_variables_do_not_travel(monkeypatch, caplog):
     assert in_child(lambda: pickle.loads(sent) and caplog.text).count("as another account") == 1
 
 
+def test_a_worker_with_other_keys_in_its_variables_signs_only_with_renewed_ones(
+    scripted, profiles, monkeypatch
+):
+    def read_in_a_worker(made_with, **worker_has):
+        with monkeypatch.context() as patch:
+            for name, value in {"AWS_SECRET_ACCESS_KEY": "secret", **made_with}.items():
+                patch.setenv(name, value)
+            readers = make_readers()
+            unconcerned = [safeclient.S3Fetcher(profile="data")]
+            for name, value in worker_has.items():
+                patch.setenv(name, value)
+            sent = ForkingPickler.dumps((readers, unconcerned))
+            readers, unconcerned = pickle.loads(sent)
+            read(unconcerned)
+            return [in_child(refusal_of, reader) for reader in readers]
+
+    def refusal_of(reader):
+        try:
+            read([reader])
+        except safeclient.CredentialsError as error:
+            return "aws_access_key_id=" in str(error)
+        return None
+
+    monkeypatch.setattr("safeclient._boto.environment._warn_of_other_keys", lambda: None)
+    first = {"AWS_ACCESS_KEY_ID": "first"}
+    assert read_in_a_worker(first, AWS_ACCESS_KEY_ID="second") == [True] * 3
+    assert read_in_a_worker(first, AWS_ACCESS_KEY_ID="") == [True] * 3
+    assert signers(scripted) == ["data"] * 2
+    temporary = first | {"AWS_SESSION_TOKEN": "token"}
+    assert read_in_a_worker(temporary, AWS_ACCESS_KEY_ID="renewed") == [None] * 3
+    assert signers(scripted)[3:] == ["renewed"] * 3
+
+
 def test_a_checkpoint_uses_the_other_machines_own_files(scripted, profiles, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_PROFILE", "data")
     checkpoint = pickle.dumps(make_readers())

@@ -153,6 +153,14 @@ def test_without_its_keys_it_raises_at_first_use_until_they_are_at_hand(
     assert signers(scripted) == [keys["aws_access_key_id"]] * 12
 
 
+def test_without_its_keys_it_gets_nothing_that_other_keys_have_cached(keys, tmp_path):
+    cache = safeclient.Cache(tmp_path, "1mb")
+    stored = pickle.dumps(safeclient.S3Fetcher(cache=cache, **keys))
+    safeclient.S3Fetcher(cache=cache).get(URL)
+    with pytest.raises(safeclient.CredentialsError):
+        on_another_machine(stored).get(URL)
+
+
 def test_two_servers_may_know_one_id_by_different_secrets():
     def make(port):
         endpoint = f"http://127.0.0.1:{port}"
@@ -160,6 +168,14 @@ def test_two_servers_may_know_one_id_by_different_secrets():
 
     loaded = pickle.loads(pickle.dumps([make("7"), make("9")]))
     assert [each._endpoint.settings.keys.secret_key for each in loaded] == ["7", "9"]
+
+
+def test_ranks_can_tell_accounts_apart_by_a_repr_that_shows_no_key(keys):
+    for kind in safeclient.S3Fetcher, safeclient.Fetcher:
+        accounts = {}, keys, keys | {"aws_access_key_id": "other"}, {"anonymous": True}
+        shown = {repr(kind(**each)) for each in accounts}
+        assert len(shown) == len(accounts)
+        assert not any(value in str(shown) for value in keys.values())
 
 
 def test_on_request_a_pickle_holds_the_keys(keys, scripted):

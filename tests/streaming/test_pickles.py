@@ -1,6 +1,7 @@
 """Frozen pickles: of the first release (v1), and of the form that is written now (v2)."""
 
 # ruff: noqa: E402
+import contextlib
 import pickle
 from pathlib import Path
 
@@ -10,7 +11,17 @@ streaming = pytest.importorskip("streaming")
 
 import safeclient.streaming
 from safeclient.streaming import Stream, StreamingDataset
-from tests.streaming.support import content_of, epoch, ids, in_child, loader, write_files
+from tests.boto.test_credentials import key_of
+from tests.streaming.support import (
+    content_of,
+    epoch,
+    ids,
+    in_child,
+    loader,
+    serve,
+    write_files,
+    write_shards,
+)
 
 ALL = list(range(12))
 CONTENTS = [content_of(n, 100) for n in ALL]
@@ -64,6 +75,20 @@ def test_a_version_2_pickle_goes_on_from_its_epoch(thaw):
     assert found["StreamingDataset"].next_epoch == 1
     assert sorted(ids(epoch(loader(found["StreamingDataset"])))) == ALL
     assert [sample["content"] for sample in found["StreamingFileDataset"]] == CONTENTS
+
+
+def test_a_dataset_leaves_its_keys_out_of_a_pickle_and_of_shared_memory(scripted, tmp_path):
+    remote = serve(scripted, write_shards(tmp_path / "source", len(ALL)))
+    fetcher = safeclient.S3Fetcher(aws_access_key_id="mine", aws_secret_access_key="very-secret")
+    local = tmp_path / "local"
+    dataset = StreamingDataset(remote=remote, local=local, fetcher=fetcher, batch_size=4)
+    stored = pickle.dumps(dataset)
+    assert sorted(ids(epoch(loader(pickle.loads(stored))))) == ALL
+    assert {key_of(request) for request in scripted.requests} == {"mine"}
+    assert b"very-secret" not in stored
+    for path in [*Path("/dev/shm").glob("safeclient-*"), *local.rglob("*")]:
+        with contextlib.suppress(OSError):  # a folder, or another test's that has just gone
+            assert b"very-secret" not in path.read_bytes()
 
 
 @pytest.mark.parametrize("name", ["Stream", "StreamingDataset", "StreamingFileDataset"])

@@ -4,11 +4,14 @@ import copy
 import os
 import pickle
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import safeclient
+from tests.boto.test_credentials import key_of
 from tests.processes import DEADLINE, START_METHODS, in_child
 
 torch = pytest.importorskip("torch")
@@ -74,6 +77,47 @@ def test_lightning_loads_a_dataset_among_the_hyperparameters(make, tmp_path):
     in_child(train)
     model = Model.load_from_checkpoint(next(tmp_path.rglob("*.ckpt")), weights_only=False)
     assert (model.weight.item(), items_of(model.hparams.dataset)) == (3, EXPECTED)
+
+
+WITH_KEYS = """
+import sys, lightning, torch, safeclient, safeclient.torch
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+class Model(lightning.LightningModule):
+    def __init__(self, dataset):
+        super().__init__()
+        self.save_hyperparameters()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+
+    def train_dataloader(self):
+        return StatefulDataLoader(self.hparams.dataset, num_workers=1)
+
+    def training_step(self, batch):
+        return self.weight * batch.sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1)
+
+if __name__ == "__main__":
+    fetcher = safeclient.S3Fetcher(aws_access_key_id="mine", aws_secret_access_key="very-secret")
+    model = Model(safeclient.torch.S3Dataset(sys.argv[2:], int, fetcher))
+    logger = lightning.pytorch.loggers.CSVLogger(sys.argv[1])
+    settings = {"accelerator": "cpu", "devices": 2, "strategy": "ddp_spawn"}
+    lightning.Trainer(max_epochs=1, logger=logger, **settings).fit(model)
+"""
+
+
+@pytest.mark.long
+@pytest.mark.timeout(400)
+def test_keys_reach_lightnings_spawned_ranks_and_none_of_its_files(scripted, tmp_path):
+    urls = [scripted.put(str(number), b"%d" % number) for number in range(4)]
+    (tmp_path / "job.py").write_text(WITH_KEYS)
+    command = [sys.executable, tmp_path / "job.py", tmp_path / "run", *urls]
+    subprocess.run(command, check=True, timeout=4 * DEADLINE)
+    assert [key_of(request) for request in scripted.requests] == ["mine"] * 4
+    files = [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
+    assert {".ckpt", ".yaml"} <= {path.suffix for path in files}
+    assert not any(b"very-secret" in path.read_bytes() for path in files)
 
 
 def test_a_checkpoint_with_only_handles_gives_its_weights(tmp_path):

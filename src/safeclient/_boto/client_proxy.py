@@ -117,6 +117,9 @@ class _ClientProxy(_Proxy):
 
     def _build(self) -> Any:
         service_name, keywords = self._arguments.load()
+        is_unsigned = getattr(keywords.get("config"), "signature_version", "") is botocore.UNSIGNED
+        if not (self._profile or keywords["aws_access_key_id"] or is_unsigned):
+            self._environment.check_keys()
         session = SharedSession(self._profile, None, self._shared, self._environment, self.resolved)
         return session.wrap().client(service_name, **keywords)
 

@@ -13,6 +13,8 @@ import re
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from safeclient._errors import CredentialsError
+
 _log = logging.getLogger("safeclient")
 _SETTING_PREFIXES = ("AWS_", "S3_", "SAFECLIENT_", "MOSAICML_STREAMING_AWS_", "REQUESTS_CA_")
 _ON_ANY_MACHINE = frozenset(
@@ -47,6 +49,7 @@ _KEPT = _ON_ANY_MACHINE | {
     "AWS_EC2_METADATA_SERVICE_ENDPOINT_MODE",
 }
 _KEYS = "keys"  # stands among the variables for AWS_ACCESS_KEY_ID, with a digest for its value
+_TEMPORARY = " with a token"  # ends that digest
 _may_hold_secret = re.compile(r"https?://.*[@?]", re.IGNORECASE).match
 
 Changes = dict[str, str | None]  # what an `Environment` is pickled as. None unsets
@@ -70,12 +73,14 @@ def _read() -> dict[str, str]:
     found = {name: os.environ.get(name, "") for name in os.environ if _is_kept(name)}
     if key := os.environ.get("AWS_ACCESS_KEY_ID"):
         found[_KEYS] = hashlib.sha256(os.fsencode(key)).hexdigest()[:8]
+        found[_KEYS] += _TEMPORARY if os.environ.get("AWS_SESSION_TOKEN") else ""
     return found
 
 
 @dataclasses.dataclass(frozen=True)
 class Environment:
     values: frozenset[tuple[str, str]] = dataclasses.field(repr=False)
+    has_lost_keys: bool = False  # in a worker whose variables have other keys, or none
 
     @classmethod
     def of(cls, changes: "Environment | Changes | None" = None) -> "Environment":
@@ -83,10 +88,24 @@ class Environment:
         if isinstance(changes, Environment):
             return changes
         here = _read()
-        if changes and changes.get(_KEYS) not in {None, here.get(_KEYS)}:
+        then, now = (changes or {}).get(_KEYS), here.get(_KEYS, "")
+        has_lost_keys = False
+        if then and then != now:
             _warn_of_other_keys()
+            # Temporary keys get a new ID each time that a program renews them.
+            has_lost_keys = not (then.endswith(_TEMPORARY) and now.endswith(_TEMPORARY))
         merged = (here | (changes or {})).items()
-        return cls(frozenset((name, value) for name, value in merged if value is not None))
+        values = frozenset((name, value) for name, value in merged if value is not None)
+        return cls(values, has_lost_keys)
+
+    def check_keys(self) -> None:
+        """For a client that is about to sign with whatever the credential chain finds."""
+        if self.has_lost_keys:
+            raise CredentialsError(
+                "This worker's AWS_ACCESS_KEY_ID is not the one that its client or fetcher was "
+                "made with, so it might read as another account. Pass aws_access_key_id= and "
+                "aws_secret_access_key=, or profile=, where it is made."
+            )
 
     @property
     def had_keys(self) -> bool:

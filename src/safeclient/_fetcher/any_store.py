@@ -102,7 +102,7 @@ class Fetcher(S3Fetcher):
     def __repr__(self) -> str:
         """Ranks that share a listing tell fetchers apart by this."""
         others = self._endpoints.gcs, self._endpoints.azure, self._endpoints.hub
-        return f"<Fetcher for {', '.join(filter(None, [self._s3.name, *others]))}>"
+        return f"<Fetcher for {', '.join(filter(None, [self._s3.name, *others]))}{self._account()}>"
 
     download_file = BaseFetcher.download_file
 

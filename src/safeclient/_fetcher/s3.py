@@ -135,7 +135,18 @@ class S3Fetcher(BaseFetcher):
         self._connect(settings, state["timeout"], state["cache"], state.get("options"))
 
     def __repr__(self) -> str:
-        return f"<S3Fetcher for {self._s3.name}>"
+        """Ranks that share a listing tell fetchers apart by this."""
+        return f"<S3Fetcher for {self._s3.name}{self._account()}>"
+
+    def _account(self) -> str:
+        settings = self._endpoint.settings
+        chosen = {
+            "keys": (name_of_keys(self) or "")[-8:],
+            "profile": settings.profile,
+            "anonymous": settings.anonymous,
+            "cache_namespace": settings.cache_namespace,
+        }
+        return "".join(f", {name}={value}" for name, value in chosen.items() if value)
 
     def download_file(self, remote: AnyPath, local: AnyPath, timeout: float | None = None) -> None:
         """Save an object, a local file or a `file://` URL as `local`: whole, or not at all.

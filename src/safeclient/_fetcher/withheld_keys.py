@@ -7,7 +7,7 @@ from safeclient._auth.credentials import Credentials
 from safeclient._backends.s3.endpoint import Endpoint, shared_endpoint
 from safeclient._backends.s3.settings import Settings
 from safeclient._boto import given_secrets
-from safeclient._boto.environment import environment_digest
+from safeclient._boto.environment import Environment, environment_digest
 from safeclient._os.pickling import JobOnly, unwrapped
 from safeclient._os.wait import Deadline
 
@@ -22,7 +22,8 @@ def packed(settings: Settings, is_asked_for: bool) -> Any:
     """A pickle's field for the keys. It loads as the keys, or as their name."""
     if not (keys := settings.keys):
         return None
-    name, found = name_of(keys), tuple(keys[:3])
+    name = name_of(keys)
+    found: tuple[str | None, ...] | str = tuple(keys[:3])
     if keys.source == _WITHHELD:
         found = given_secrets.at_hand(name, settings.endpoint_url) or name
     return found if is_asked_for else JobOnly(found, name)
@@ -43,6 +44,8 @@ def endpoint_for(settings: Settings) -> Endpoint:
         return _EndpointWithoutKeys(settings)
     if settings.keys:
         given_secrets.remember(settings.keys[:3], settings.endpoint_url)
+    elif Environment.of(settings.environment).has_lost_keys:
+        return _EndpointWithoutKeys(settings)
     return shared_endpoint(settings, environment_digest())
 
 
@@ -62,3 +65,5 @@ class _EndpointWithoutKeys(Endpoint):
         if settings.keys and settings.keys.source == _WITHHELD:
             keys = given_secrets.required(settings.keys.access_key, settings.endpoint_url)
             self.settings = dataclasses.replace(settings, keys=Credentials(*keys))
+        elif not (settings.keys or settings.profile or settings.anonymous):
+            self._environment.check_keys()
