@@ -48,7 +48,10 @@ def test_a_validation_set_takes_the_training_sets_classes(scripted):
     dataset = S3Dataset.from_class_folders("s3://bucket/val/", classes=("cat", "dog"), name="val")
     assert pickle.loads(pickle.dumps(dataset))[0] == (b"", 1)
     assert b"safeclient.torch._" not in pickle.dumps(dataset)
+    numbered = S3Dataset.from_class_folders("s3://bucket/val/", classes={"dog": 1, "cat": 0})
+    assert list(numbered.targets) == [1]
     for classes, words in [
+        ({"cat": 1, "dog": 2}, "0, 1, 2"),
         (["cat"], "'dog' is not among"),
         (["dog", "dog"], "twice"),
         ("dog", "a list"),

@@ -5,12 +5,15 @@ import csv
 import gzip
 import io
 import json
+import multiprocessing
+import os
 import random
 import tracemalloc
 
 import pytest
 
 import safeclient
+from tests.processes import DEADLINE, in_children
 from tests.torch.support import gets
 
 torch = pytest.importorskip("torch")
@@ -103,6 +106,9 @@ def test_columns_and_labels_of_a_manifest_beside_its_files(tmp_path, text, argum
         ("m.json", json.dumps([{"url": "a"}]).encode(), "one whole object on each line"),
         ("m.parquet", b"url\na\n" * 9, "cannot be read"),
         ("m.parquet", parquet(url=["a", None]), "row 2"),
+        ("m.csv", b"url;label\na;0,5\nb;1.234,25\n", "line 2: its label '0,5' can be read two"),
+        ("m.csv", b"url;label\na;3\nb;1.500\n", "line 3: its label '1.500' can be read two"),
+        ("m.jsonl", b'{"url": "a", "url": "b"}', "line 1: it has 'url' twice"),
         ("m.xlsx", b"", "ends in .csv"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -338,4 +344,19 @@ def test_a_manifest_is_read_once_and_never_from_the_cache(scripted, tmp_path):
     scripted.forget()
     dataset = S3Dataset.from_manifest(url, fetcher=fetcher, classes=True, name="once")
     assert (list(dataset.urls), dataset.classes) == (["s3://bucket/new.jpg"], ["dog"])
+    assert gets(scripted) == {"m.csv": 1}
+
+
+def test_the_ranks_of_a_node_read_a_named_manifest_once(scripted):
+    url = scripted.put("m.csv", b"path,label\na.jpg,dog\nb.jpg,cat\n")
+    barrier = multiprocessing.get_context("fork").Barrier(3)
+
+    def build():
+        rank = barrier.wait(DEADLINE)
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="3")
+        dataset = S3Dataset.from_manifest(url, classes=True, name="ranks")
+        barrier.wait(DEADLINE)  # the builder keeps its lists until all have them
+        return len(dataset), dataset.classes, list(dataset.targets)
+
+    assert in_children(3, build) == [(2, ["cat", "dog"], [1, 0])] * 3
     assert gets(scripted) == {"m.csv": 1}

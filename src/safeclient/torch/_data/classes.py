@@ -1,6 +1,6 @@
 """Class names as integer labels, under torchvision's attribute names."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from safeclient._errors import InvalidArgumentError
@@ -13,6 +13,11 @@ def check_classes(classes: Any) -> Sequence[Any] | None:
         return None
     if isinstance(classes, str | set | frozenset) or not hasattr(classes, "__len__"):
         raise wrong_type("classes", "a list of names", classes)
+    if isinstance(classes, Mapping):  # such as another dataset's `class_to_idx`
+        by_number = {number: name for name, number in classes.items()}
+        if by_number.keys() != set(range(len(classes))):
+            raise InvalidArgumentError("classes, as a mapping, must number its names 0, 1, 2...")
+        return [by_number[number] for number in range(len(classes))]
     if len(set(names := list(classes))) < len(names):
         raise InvalidArgumentError("classes has a name twice")
     return names
@@ -23,6 +28,7 @@ class Classes:
         self, names: Callable[[], Iterable[Any]], given: Sequence[Any] | None, shared_as: str | None
     ) -> None:
         """`names` gives each sample's class."""
+        given = check_classes(given)
         try:
             self.classes = sorted(set(names())) if given is None else list(given)
         except TypeError:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from safeclient.torch._data.manifest.header import find_start
 from safeclient.torch._data.manifest.keys import looks_like_a_key, only_samples
+from safeclient.torch._data.manifest.labels import Labels
 from safeclient.torch._data.manifest.lines import LONGEST_LINE, Line
 from safeclient.torch._data.manifest.table import NO_LABEL, BadManifest, Layout, Row
 
@@ -34,6 +35,7 @@ class DelimitedTable:
         self._lines, self._layout = lines, layout
         self._put_back = collections.deque[Line]()
         self._is_quoted = layout.quoted
+        self._delimiter = ""
         # The first line of each sort in a TSV, or 0.
         self._with_quoting = 0  # its marks look like quoting
         self._needs_quoting = 0  # it is no row unless they are
@@ -58,8 +60,11 @@ class DelimitedTable:
         yield from only_samples(rows, self._layout, start.header is not None)
         self._settle_the_kind()
 
-    def text_of(self, label: Any) -> str:
-        """A row's label, once all rows have been read."""
+    def values_of(self, labels: Labels, are_names: bool) -> Iterator[Any]:
+        """The rows' labels, once all rows have been read."""
+        return labels.from_text(self._text_of, are_names, self._delimiter)
+
+    def _text_of(self, label: Any) -> str:
         if isinstance(label, _InDoubt):
             return label.unquoted if self._is_quoted else label.as_text
         return str(label)

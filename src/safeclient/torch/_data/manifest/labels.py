@@ -13,6 +13,8 @@ _CHUNK = 8192
 _NO_VALUE = re.compile(r"nan|n/?a|none|null|#n/a|<na>", re.IGNORECASE)
 _INTEGER = re.compile(r"0|-?[1-9]\d*", re.ASCII)
 _DECIMAL = re.compile(r"-?((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.ASCII | re.I)
+_WITH_A_COMMA = re.compile(r"-?\d{1,3}(\d*|([.,\s']\d{3})*),\d+(\.\d+)?")
+_WITH_THOUSANDS_POINTS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 
 class Labels:
@@ -37,9 +39,15 @@ class Labels:
         for chunk in self._all_chunks():
             yield from chunk
 
-    def from_text(self, settle: Callable[[Any], str], are_names: bool) -> Iterator[Any]:
+    def from_text(
+        self, settle: Callable[[Any], str], are_names: bool, delimiter: str
+    ) -> Iterator[Any]:
         """One type for the whole column. `settle` gives the text of a cell that was in doubt."""
         convert = self._type_of_column(settle, are_names)
+        if not are_names and convert is str:
+            self._refuse_local_numbers(settle, _WITH_A_COMMA, _DECIMAL)
+        if convert is float and delimiter == ";":  # as where the comma is the decimal mark
+            self._refuse_local_numbers(settle, _WITH_THOUSANDS_POINTS, _INTEGER)
         for chunk in self._all_chunks():
             values = {cell: convert(settle(cell)) for cell in set(chunk)}
             yield from map(values.__getitem__, chunk)
@@ -47,6 +55,24 @@ class Labels:
     def _all_chunks(self) -> Iterator[list[Any]]:
         yield from map(pickle.loads, self._chunks)
         yield self._last
+
+    def _refuse_local_numbers(
+        self, settle: Callable[[Any], str], local: re.Pattern[str], plain: re.Pattern[str]
+    ) -> None:
+        """A column of numbers whose marks mean one thing in one country and another in the next."""
+        first = None
+        for line, text in zip(self._lines, map(settle, self.as_given()), strict=True):
+            if local.fullmatch(text):
+                first = first or (line, text)
+            elif not plain.fullmatch(text):
+                return
+        if first:
+            raise BadManifest(
+                f"its label {quoted_for_message(first[1])} can be read two ways. Save the table "
+                "with commas between columns, a decimal point and no marks between thousands, or "
+                "pass classes=True if the labels are names",
+                first[0],
+            )
 
     def _type_of_column(
         self, settle: Callable[[Any], str], are_names: bool

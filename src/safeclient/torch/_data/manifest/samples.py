@@ -131,7 +131,7 @@ class Manifest:
                 yield url
             if not line:
                 raise BadManifest("holds no samples")
-            take_labels(labels.from_text(table.text_of, are_names) if table else labels.as_given())
+            take_labels(table.values_of(labels, are_names) if table else labels.as_given())
 
     @contextlib.contextmanager
     def _naming_the_manifest(self) -> Iterator[None]:
