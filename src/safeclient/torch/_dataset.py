@@ -13,10 +13,11 @@ from typing_extensions import Unpack
 from safeclient._backends.stores import shown
 from safeclient._bad_samples import MAX_ERROR_RATE, check_rate, name_object, replaces
 from safeclient._cache.cache import Cache
-from safeclient._errors import InvalidArgumentError, NotFoundError, SafeClientError
+from safeclient._errors import InvalidArgumentError, SafeClientError
 from safeclient._fetcher.any_store import Fetcher
 from safeclient._fetcher.base import needed_store
 from safeclient._fetcher.s3 import S3Fetcher
+from safeclient._os.pickling import JobOnly, unwrapped
 from safeclient._shared_list.shared_list import SharedList
 from safeclient._util.arguments import check_flag, check_optional, wrong_type
 from safeclient.torch._data.classes import Classes, check_classes
@@ -29,6 +30,7 @@ from safeclient.torch._data.reader import BatchReader, reader_for
 from safeclient.torch._data.reading_state import state_of
 from safeclient.torch._data.replacing import replacing, url_to_fetch
 from safeclient.torch._data.splits import checked_splits
+from safeclient.torch._data.versions import DatasetSnapshot
 
 Self = TypeVar("Self", bound="S3Dataset")
 OnError = Literal["raise", "replace"]
@@ -41,6 +43,7 @@ class Options(TypedDict, total=False):
     as_paths: bool
     on_error: OnError
     max_error_rate: float
+    allow_changes: bool
 
 
 class S3Dataset(Source):
@@ -57,14 +60,17 @@ class S3Dataset(Source):
         on_error: With "replace", another sample of the batch takes the place of one that is
             missing, is a dead link, or whose transform fails. See also `replace_within`.
         max_error_rate: The share of samples that may be replaced before the error is raised.
+        allow_changes: Reads an object that has changed since the dataset was made, where the
+            default raises `ObjectChangedError`.
     """
 
     __module__ = "safeclient.torch"
     _default_fetcher: ClassVar[type[S3Fetcher]] = S3Fetcher
     # For pickles that are older than these.
-    _as_paths = False
+    _as_paths = _allows_changes = False
     _max_error_rate: float | None = None
     _splits: Sequence[Any] = ()
+    _snapshot: JobOnly[DatasetSnapshot | None] = JobOnly(None, None)
 
     # Only a dataset with classes has these.
     classes: list[Any]
@@ -82,6 +88,7 @@ class S3Dataset(Source):
         as_paths: bool = False,
         on_error: OnError = "raise",
         max_error_rate: float = MAX_ERROR_RATE,
+        allow_changes: bool = False,
     ) -> None:
         if isinstance(urls, str | os.PathLike):
             raise InvalidArgumentError("urls must be many URLs; for a prefix, use from_prefix")
@@ -90,8 +97,10 @@ class S3Dataset(Source):
             if not (is_many or (name == "labels" and (many is None or callable(many)))):
                 raise wrong_type(name, "an iterable", many)
         self.fetcher: S3Fetcher = self._check_arguments(
-            transform, fetcher, as_paths, on_error, max_error_rate
+            transform, fetcher, as_paths, on_error, max_error_rate, allow_changes
         )
+        self._allows_changes = bool(allow_changes)
+        self._hold_to(DatasetSnapshot())
         self.transform, self._as_paths = transform, bool(as_paths)
         self._max_error_rate = float(max_error_rate) if replaces(on_error) else None
         if replaces(on_error) and not hasattr(type(self).__getitem__, "replaces"):
@@ -124,12 +133,14 @@ class S3Dataset(Source):
         as_paths: bool = False,
         on_error: OnError = "raise",
         max_error_rate: float = MAX_ERROR_RATE,
+        allow_changes: bool = False,
     ) -> S3Fetcher:
         """Also called before a long listing. A wrapper or a mock will do for a fetcher."""
         if fetcher and not (hasattr(fetcher, "get_many") or hasattr(fetcher, "local_path")):
             raise wrong_type("fetcher", "an S3Fetcher", fetcher)
         check_optional("transform", transform, Callable, "a function")
         replaces(on_error), check_rate(max_error_rate)
+        check_flag("allow_changes", allow_changes)
         if not check_flag("as_paths", as_paths):
             return fetcher or cls._default_fetcher()
         if not transform:
@@ -159,8 +170,11 @@ class S3Dataset(Source):
         the prefix matches it. With a `name`, one rank of each node lists and the others share.
         """
         fetcher = cls._check_arguments(transform, fetcher, **options)
-        urls = _listed(Selection(fetcher, prefix, suffix, glob), name)
-        return cls(urls, transform, fetcher, labels=labels, with_url=with_url, **options)
+        selection, snapshot = Selection(fetcher, prefix, suffix, glob), DatasetSnapshot()
+        urls = snapshot.take_listing(selection, _name(name, selection))
+        dataset = cls(urls, transform, fetcher, labels=labels, with_url=with_url, **options)
+        dataset._hold_to(snapshot)
+        return dataset
 
     @classmethod
     def from_class_folders(
@@ -183,10 +197,12 @@ class S3Dataset(Source):
         fetcher = cls._check_arguments(transform, fetcher, **options)
         selection = Selection(fetcher, prefix, suffix, glob, in_folders=True)
         check_classes(classes)
-        urls = _listed(selection, name)
+        snapshot = DatasetSnapshot()
+        urls = snapshot.take_listing(selection, _name(name, selection))
         found = Classes(lambda: map(selection.folder_of, urls), classes, _name(name, selection))
         dataset = cls(urls, transform, fetcher, labels=found.targets, with_url=with_url, **options)
         vars(dataset).update(vars(found))
+        dataset._hold_to(snapshot)
         return dataset
 
     @classmethod
@@ -217,10 +233,12 @@ class S3Dataset(Source):
         of lines that are no samples, such as a total.
         """
         fetcher = cls._check_arguments(transform, fetcher, **options)
+        snapshot = DatasetSnapshot()  # before the manifest, whose labels are of this moment
         table = Manifest(fetcher, manifest, root, url_column, label_column, quoted, skip_lines)
         urls, labels, found = table.samples(classes, name)
         dataset = cls(urls, transform, fetcher, labels=labels, with_url=with_url, **options)
         vars(dataset).update(vars(found) if found else {})
+        dataset._hold_to(snapshot)
         return dataset
 
     def replace_within(self, *splits: Iterable[int]) -> None:
@@ -247,16 +265,30 @@ class S3Dataset(Source):
         if isinstance(data, SafeClientError):
             raise copy.copy(data)  # the error itself, kept by this frame, would make a cycle
         if self._as_paths:
-            with self.fetcher.local_path(url_to_fetch(self, url)) as path:
+            with self.fetcher.local_path(self._url_to_fetch(index)) as path:
                 item = [_transformed(self.transform, path, url)]
         else:
-            data = self.fetcher.get(url_to_fetch(self, url)) if data is None else data
+            data = self.fetcher.get(self._url_to_fetch(index)) if data is None else data
             item = [_transformed(self.transform, data, url)]
         if self._labels is not None:
             item.append(self._labels(url) if callable(self._labels) else self._labels[index])
         if self._with_url:
             item.append(url)
         return tuple(item) if len(item) > 1 else item[0]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._hold_to(unwrapped(self._snapshot) or DatasetSnapshot())
+
+    def _hold_to(self, snapshot: DatasetSnapshot) -> None:
+        """A stored pickle leaves the snapshot out, since another job will load it."""
+        self._snapshot = JobOnly(None if self._allows_changes else snapshot, None)
+
+    def _url_to_fetch(self, index: int) -> str:
+        snapshot = unwrapped(self._snapshot)
+        return url_to_fetch(
+            self, snapshot.url_at(self.urls, index) if snapshot else self.urls[index]
+        )
 
     @property
     def _is_plain(self) -> bool:  # type: ignore[override]
@@ -283,12 +315,6 @@ def _transformed(transform: Transform | None, content: object, url: str) -> Any:
 
 def _name(name: str | None, *what: object) -> str | None:
     return name and repr((name, *what))
-
-
-def _listed(selection: Selection, name: str | None) -> SharedList[str]:
-    if not (urls := SharedList(selection.__iter__, _name(name, selection))):
-        raise NotFoundError(selection.why_empty())
-    return urls
 
 
 def _shared(labels: Iterable[Any], urls: Sequence[str]) -> SharedList[Any]:

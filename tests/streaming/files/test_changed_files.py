@@ -1,6 +1,5 @@
 """Per-sample files that change between two jobs, or under one."""
 
-# ruff: noqa: E402
 import time
 
 import pytest

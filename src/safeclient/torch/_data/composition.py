@@ -21,7 +21,7 @@ from safeclient.torch._data.batch_sampler import Batch
 from safeclient.torch._data.guessing import Guesser, as_index
 from safeclient.torch._data.reader import BatchReader, Fetched
 from safeclient.torch._data.reading_state import Sample, state_of
-from safeclient.torch._data.replacing import is_reading_a_substitute, read_items, url_to_fetch
+from safeclient.torch._data.replacing import is_reading_a_substitute, read_items
 from safeclient.torch._data.request import Request, request_of
 
 _StockConcat = torch.utils.data.ConcatDataset
@@ -47,6 +47,7 @@ class Source(Composable):
     urls: Any
     fetcher: Any
     _new_reader: Callable[[], BatchReader]
+    _url_to_fetch: Callable[[int], str]
     _is_plain: bool  # no subclass has its own `__getitem__`
 
 
@@ -208,7 +209,7 @@ class _SourcePart(_Part):
             indices = [as_index(key, len(dataset.urls)) for key in keys]
         self._indices[at:], later = indices[: len(self.keys) - at], indices[len(self.keys) - at :]
         now, coming = (
-            [url_to_fetch(dataset, dataset.urls[i]) for i in each if i is not None]
+            [dataset._url_to_fetch(i) for i in each if i is not None]  # noqa: SLF001
             for each in (self._indices[at:], later)
         )
         self._reader.expect(now, coming, self.outlook.budget if self.outlook else None)

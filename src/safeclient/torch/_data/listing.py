@@ -67,7 +67,23 @@ class Selection:
         hint = ". A pattern goes in glob=" if has_pattern else ""
         return f"there are no objects{ending}{matching} {where} {self.prefix!r}{hint}"
 
-    def __iter__(self) -> Iterator[str]:
+    def __iter__(self) -> Iterator[ObjectInfo]:
+        example_of: dict[bool, str] = {}  # by whether it is in the folder that the prefix names
+        for info in self._chosen():
+            example_of.setdefault(info.url.startswith(f"{self.root}/"), info.url)
+            if len(example_of) > 1 and not self.root.endswith("/"):
+                raise InvalidArgumentError(self._why_ambiguous(example_of[False]))
+            yield info
+
+    def _why_ambiguous(self, other: str) -> str:
+        parent, _, start = self.root.rpartition("/")
+        return (
+            f"{self.root!r} names a folder, and is also the start of {other!r}. For the folder, "
+            f"write {self.root + '/'!r}. For both, write from_prefix({parent + '/'!r}, "
+            f"glob={f'{{{start}*,{start}*/**}}'!r})"
+        )
+
+    def _chosen(self) -> Iterator[ObjectInfo]:
         matches = _matcher(self._glob) if self._glob else None
         for info in _without_empty_parents(self._listed()):
             url, below = info.url, info.url.removeprefix(self.root)
@@ -76,7 +92,7 @@ class Selection:
             if self._in_folders and (below.find("/") < 1 or _HIDDEN.search(below)):
                 continue
             if url.lower().endswith(self._endings) and (not matches or matches(below.split("/"))):
-                yield url
+                yield info
 
     def folder_of(self, url: str) -> str:
         return url.removeprefix(self.root).partition("/")[0]

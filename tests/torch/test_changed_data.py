@@ -1,0 +1,148 @@
+"""A dataset whose objects change between two jobs, or under one."""
+
+import email.utils
+import pickle
+import time
+from pathlib import Path
+
+import pytest
+
+import safeclient
+from tests.backends.stores import WRITABLE, make_store
+from tests.cache.support import wait_until
+from tests.processes import DEADLINE, START_METHODS
+
+pytest.importorskip("torch")
+from torch.utils.data import DataLoader, SequentialSampler
+
+from safeclient.torch import ObjectDataset, PrefetchBatchSampler, S3Dataset
+
+COUNT = 8
+
+
+def publish(server, data):
+    urls = [server.put(f"d/class/{number}", data) for number in range(COUNT)]
+    server.put("rows.csv", "\n".join(["url", *urls]).encode())
+    for stored in server.objects.values():
+        stored.modified = time.time()
+    return urls
+
+
+def makers(urls):
+    return {
+        "prefix": lambda **named: S3Dataset.from_prefix("s3://bucket/d/", **named),
+        "folders": lambda **named: S3Dataset.from_class_folders("s3://bucket/d/", **named),
+        "manifest": lambda **named: S3Dataset.from_manifest("s3://bucket/rows.csv", **named),
+        "urls": lambda **named: S3Dataset(urls, **named),
+    }
+
+
+def epoch(dataset, **options):
+    options = options if "batch_sampler" in options else {"batch_size": 4} | options
+    items = [item for batch in DataLoader(dataset, collate_fn=list, **options) for item in batch]
+    return [item[0] if isinstance(item, tuple) else item for item in items]
+
+
+@pytest.fixture
+def cached(tmp_path, no_hedges):
+    return lambda **named: safeclient.Fetcher(
+        cache=safeclient.Cache(tmp_path / "c", "9mb", **named)
+    )
+
+
+@pytest.mark.parametrize("arguments", [{}, {"as_paths": True, "transform": Path.read_bytes}])
+@pytest.mark.parametrize("source", makers([]))
+def test_a_new_dataset_gets_new_data_also_through_an_old_cache(scripted, cached, source, arguments):
+    make, fetcher = makers(publish(scripted, b"old"))[source], cached()
+    assert epoch(make(fetcher=fetcher, **arguments)) == [b"old"] * COUNT
+    publish(scripted, b"new")
+    assert epoch(make(fetcher=fetcher, **arguments)) == [b"new"] * COUNT
+
+
+@pytest.mark.parametrize(
+    ("source", "checks"), [("prefix", 0), ("folders", 0), ("manifest", COUNT), ("urls", COUNT)]
+)
+def test_a_second_job_checks_once_and_not_at_all_after_a_listing(scripted, cached, source, checks):
+    make = makers(publish(scripted, b"same"))[source]
+    epoch(make(fetcher=cached()))
+    dataset = make(fetcher=cached())
+    scripted.forget()
+    workers = {"num_workers": 2, "multiprocessing_context": "fork", "shuffle": True}
+    assert epoch(dataset, **workers) == epoch(dataset, **workers) == [b"same"] * COUNT
+    assert ["If-None-Match" in each.headers for each in scripted.requests] == [True] * checks
+
+
+@pytest.mark.parametrize("name", WRITABLE)
+def test_each_stores_listing_tells_a_change_at_once(request, name, cached):
+    store = make_store(request, name)
+    store.put("d/same", b"old"), store.put("d/changed", b"old")
+    dataset = ObjectDataset.from_prefix(f"{store.root}d/", fetcher=cached())
+    store.put("d/changed", b"new")
+    assert dataset[1] == b"old"
+    with pytest.raises(safeclient.ObjectChangedError, match=r"changed.*allow_changes=True"):
+        dataset[0]
+
+
+def test_data_that_changes_under_a_job_is_an_error_by_every_route(scripted, cached):
+    sources = makers(publish(scripted, b"old"))
+    ways = [
+        {},
+        {"on_error": "replace"},
+        {"fetcher": cached()},
+        {"fetcher": cached(), "as_paths": True, "transform": Path.read_bytes},
+    ]
+    held = [make(**way) for make in sources.values() for way in ways]
+    ways = [{"allow_changes": True}, {"fetcher": cached(revalidate_after=0)}]
+    free = [make(**way) for make in sources.values() for way in ways]
+    stored, made = pickle.dumps(held), time.time()
+    wait_until(lambda: time.time() > made + 2)  # the store's times are in whole seconds
+    urls = publish(scripted, b"new")
+    for _ in "from the store", "from the cache, which a later job has filled":
+        for dataset in held:
+            ahead = PrefetchBatchSampler(SequentialSampler(dataset), 2, False)
+            for options in {}, {"batch_size": 1}, {"batch_sampler": ahead}:
+                with pytest.raises(safeclient.ObjectChangedError, match="mix two versions"):
+                    epoch(dataset, **options)
+        assert list(cached().get_many(urls)) == [b"new"] * COUNT
+    assert all(epoch(each) == [b"new"] * COUNT for each in free + pickle.loads(stored))
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+def test_workers_are_held_to_their_ranks_listing(scripted, method):
+    dataset = makers(publish(scripted, b"old"))["prefix"]()
+    publish(scripted, b"new")
+    with pytest.raises(safeclient.ObjectChangedError):
+        epoch(dataset, num_workers=1, multiprocessing_context=method, timeout=DEADLINE)
+
+
+def test_a_server_that_lists_other_etags_than_it_serves_is_no_change(scripted, no_hedges):
+    def other_etag(request, reply):
+        reply.headers["ETag"] = '"served"'
+
+    scripted.always(other_etag)
+    dataset = makers(publish(scripted, b"same"))["prefix"]()
+    assert [dataset[index] for index in range(COUNT)] == [b"same"] * COUNT
+    assert len(scripted.requests) == COUNT + 2  # the listing, and one more to be sure
+
+
+@pytest.mark.parametrize("hours", [-5, 5])
+def test_a_servers_clock_may_be_wrong(scripted, hours):
+    def other_clock(request, reply):
+        reply.headers["Date"] = email.utils.formatdate(time.time() + hours * 3600, usegmt=True)
+
+    urls = publish(scripted, b"same")
+    for stored in scripted.objects.values():
+        stored.modified += hours * 3600
+    scripted.always(other_clock)
+    assert epoch(S3Dataset(urls)) == [b"same"] * COUNT
+
+
+def test_a_prefix_that_is_a_folder_and_the_start_of_other_names_is_refused(scripted):
+    for key in "train/a", "train-old/a", "train.txt", "val/a", "part-1", "part-2":
+        scripted.put(key, key.encode())
+    with pytest.raises(safeclient.InvalidArgumentError, match=r"train-old.*train/'") as raised:
+        S3Dataset.from_prefix("s3://bucket/train")
+    both = eval(f"S3Dataset.{str(raised.value).partition('For both, write ')[2]}")
+    assert epoch(both) == [b"train-old/a", b"train.txt", b"train/a"]
+    assert epoch(S3Dataset.from_prefix("s3://bucket/val")) == [b"val/a"]
+    assert epoch(S3Dataset.from_prefix("s3://bucket/part-")) == [b"part-1", b"part-2"]
