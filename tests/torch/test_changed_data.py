@@ -1,6 +1,7 @@
 """A dataset whose objects change between two jobs, or under one."""
 
 import email.utils
+import io
 import pickle
 import time
 from pathlib import Path
@@ -8,14 +9,16 @@ from pathlib import Path
 import pytest
 
 import safeclient
+from safeclient._cli.main import main
 from tests.backends.stores import WRITABLE, make_store
 from tests.cache.support import wait_until
-from tests.processes import DEADLINE, START_METHODS
+from tests.processes import DEADLINE, START_METHODS, in_child
 
 pytest.importorskip("torch")
+import webdataset
 from torch.utils.data import DataLoader, SequentialSampler
 
-from safeclient.torch import ObjectDataset, PrefetchBatchSampler, S3Dataset
+from safeclient.torch import ObjectDataset, PrefetchBatchSampler, S3Dataset, install_webdataset
 
 COUNT = 8
 
@@ -146,3 +149,40 @@ def test_a_prefix_that_is_a_folder_and_the_start_of_other_names_is_refused(scrip
     assert epoch(both) == [b"train-old/a", b"train.txt", b"train/a"]
     assert epoch(S3Dataset.from_prefix("s3://bucket/val")) == [b"val/a"]
     assert epoch(S3Dataset.from_prefix("s3://bucket/part-")) == [b"part-1", b"part-2"]
+
+
+def publish_shards(server, data):
+    for number in range(2):
+        with io.BytesIO() as shard:
+            with webdataset.TarWriter(shard) as writer:
+                writer.write({"__key__": str(number), "bin": data})
+            server.put(f"{number}.tar", shard.getvalue())
+        server.objects["bucket", f"{number}.tar"].modified = time.time()
+
+
+def read_shards():
+    pipeline = webdataset.WebDataset("s3://bucket/{0..1}.tar", shardshuffle=False)
+    samples = DataLoader(pipeline, None, num_workers=1, multiprocessing_context="fork")
+    return [sample["bin"] for sample in samples]
+
+
+@pytest.mark.parametrize("has_cache", [False, True])
+def test_webdataset_gets_new_shards_in_a_new_job_and_never_mixes(scripted, cached, has_cache):
+    def new_job(**named):
+        install_webdataset(cached() if has_cache else None, **named)
+
+    def first_job():
+        new_job()
+        assert read_shards() == [b"old"] * 2
+        began = time.time()
+        wait_until(lambda: time.time() > began + 2)
+        writer = safeclient.S3Fetcher()
+        writer.put("s3://bucket/1.tar", writer.get("s3://bucket/0.tar"))
+        main(["cache", "clear", str(cached().cache.directory)])  # as eviction would
+        with pytest.raises(safeclient.ObjectChangedError, match="allow_changes"):
+            read_shards()
+
+    publish_shards(scripted, b"old")
+    in_child(first_job)
+    publish_shards(scripted, b"new")
+    assert in_child(lambda: (new_job(), read_shards())[1]) == [b"new"] * 2

@@ -6,23 +6,39 @@ It is outside `safeclient.torch` so that a child which never imports webdataset 
 import contextlib
 import functools
 import io
+import mmap
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
 from safeclient._fetcher.installation import Installation
 from safeclient._fetcher.s3 import S3Fetcher
+from safeclient._fetcher.snapshot import Snapshot
 from safeclient._os import launch
+
+_WAY_OUT = "call install_webdataset with allow_changes=True."
 
 
 class Handler(Installation):
     library = "webdataset"
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        # Shared with forks, so that every epoch's workers hold to the same moment.
+        self._first_read = memoryview(mmap.mmap(-1, 8)).cast("d")
+
     def __call__(self, url: str, mode: str = "rb", *_: Any, **__: Any) -> io.BufferedIOBase:
         fetcher = self.get_fetcher()
         if mode != "rb":
             return fetcher.open(url, mode)  # type: ignore[call-overload, no-any-return]
+        url = self._held(url)
         return io.BufferedReader(_PinnedFile(fetcher, url)) if fetcher.cache else fetcher.open(url)
+
+    def _held(self, url: str) -> str:
+        """A pipeline does not tell us when it is made, and a job may write its shards first."""
+        self._first_read[0] = self._first_read[0] or time.time()
+        return Snapshot(_WAY_OUT, self._first_read[0]).url(url)
 
     def register(self, library: Any) -> None:
         library.gopen_schemes.update(dict.fromkeys(self.schemes, self))
@@ -32,6 +48,11 @@ class Handler(Installation):
         if not isinstance(library.utils.pytorch_worker_info, functools.partial):
             stock = library.utils.pytorch_worker_info
             library.utils.pytorch_worker_info = functools.partial(_worker_info, stock)
+
+
+class HandlerAllowingChanges(Handler):
+    def _held(self, url: str) -> str:
+        return url
 
 
 def _worker_info(stock: Callable[..., Any], group: Any = None) -> Any:

@@ -278,14 +278,14 @@ class S3Dataset(Source):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._hold_to(unwrapped(self._snapshot) or DatasetSnapshot())
+        self._hold_to(unwrapped(state.get("_snapshot")) or DatasetSnapshot())
 
     def _hold_to(self, snapshot: DatasetSnapshot) -> None:
         """A stored pickle leaves the snapshot out, since another job will load it."""
         self._snapshot = JobOnly(None if self._allows_changes else snapshot, None)
 
     def _url_to_fetch(self, index: int) -> str:
-        snapshot = unwrapped(self._snapshot)
+        snapshot = self._snapshot.value
         return url_to_fetch(
             self, snapshot.url_at(self.urls, index) if snapshot else self.urls[index]
         )

@@ -3,17 +3,18 @@
 from safeclient._backends.stores import REMOTE_SCHEMES
 from safeclient._fetcher.any_store import Fetcher
 from safeclient._fetcher.s3 import S3Fetcher
-from safeclient._fetcher.webdataset_scheme import Handler
-from safeclient._util.arguments import wrong_type
+from safeclient._fetcher.webdataset_scheme import Handler, HandlerAllowingChanges
+from safeclient._util.arguments import check_flag, wrong_type
 
 _WEBDATASETS_OWN = ("gs", "http", "https", "hf")  # through gsutil and curl
 
 
-def install_webdataset(fetcher: S3Fetcher | None = None) -> None:
+def install_webdataset(fetcher: S3Fetcher | None = None, *, allow_changes: bool = False) -> None:
     """Make webdataset use `fetcher` for its shards, here and in workers started later.
 
     A `Fetcher` reads every store, and an `S3Fetcher` only S3. The default reads S3 and Azure.
-    Shards are streamed, or kept in the fetcher's cache if it has one.
+    Shards are streamed, or kept in the fetcher's cache if it has one. A shard that is written
+    after the job has read its first raises `ObjectChangedError`, unless `allow_changes` is set.
     """
     import webdataset  # noqa: F401  # optional, even where torch is installed
 
@@ -23,7 +24,8 @@ def install_webdataset(fetcher: S3Fetcher | None = None) -> None:
     if not fetcher:
         schemes = tuple(each for each in REMOTE_SCHEMES if each not in _WEBDATASETS_OWN)
     chosen = fetcher or Fetcher()
-    Handler(lambda: chosen, schemes).install()
+    kind = HandlerAllowingChanges if check_flag("allow_changes", allow_changes) else Handler
+    kind(lambda: chosen, schemes).install()
 
 
 install_webdataset.__module__ = "safeclient.torch"
