@@ -1,7 +1,6 @@
 """Frozen pickles: of the first release (v1), and of the form that is written now (v2)."""
 
 # ruff: noqa: E402
-import contextlib
 import pickle
 from pathlib import Path
 
@@ -86,9 +85,11 @@ def test_a_dataset_leaves_its_keys_out_of_a_pickle_and_of_shared_memory(scripted
     assert sorted(ids(epoch(loader(pickle.loads(stored))))) == ALL
     assert {key_of(request) for request in scripted.requests} == {"mine"}
     assert b"very-secret" not in stored
-    for path in [*Path("/dev/shm").glob("safeclient-*"), *local.rglob("*")]:
-        with contextlib.suppress(OSError):  # a folder, or another test's that has just gone
-            assert b"very-secret" not in path.read_bytes()
+    shared = [fd for fd in Path("/proc/self/fd").iterdir() if "/dev/shm/" in str(fd.resolve())]
+    assert shared
+    for path in filter(Path.is_file, [*shared, *local.rglob("*")]):
+        with path.open("rb") as file:
+            assert b"very-secret" not in file.read(2**24)  # a shared file is sparse, and huge
 
 
 @pytest.mark.parametrize("name", ["Stream", "StreamingDataset", "StreamingFileDataset"])
