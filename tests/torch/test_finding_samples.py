@@ -105,3 +105,12 @@ def test_a_wide_prefix_is_listed_in_parallel(scripted, monkeypatch):
     urls = [scripted.put(f"data/{n:04}", b"x") for n in range(500)]
     barrier = only_together(scripted, 5, after=2)
     assert (list(S3Dataset.from_prefix("s3://bucket/data/").urls), barrier.broken) == (urls, False)
+
+
+def test_a_doubled_slash_changes_no_label_and_loses_no_sample(scripted, tmp_path):
+    for key in "cat/1", "dog/1":
+        safeclient.Fetcher().put(f"{tmp_path}/{key}", b"x")
+    scripted.put("d//cat/1", b"x"), scripted.put("d/dog/1", b"x")
+    for prefix in f"{tmp_path}//", f"file://{tmp_path}//", "s3://bucket/d/":
+        dataset = ObjectDataset.from_class_folders(prefix)
+        assert (dataset.classes, list(dataset.targets)) == (["cat", "dog"], [0, 1])

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 
 from safeclient._backends.base import ObjectInfo
+from safeclient._backends.stores import scheme_of
 from safeclient._errors import InvalidArgumentError
 from safeclient._fetcher.any_store import default_for_any_store
 from safeclient._fetcher.base import has_stock_method, requests_of
@@ -54,6 +55,8 @@ class Selection:
         self.root = str(requests_for(fetcher).parse(prefix, as_prefix=True))
         if (glob or in_folders) and self.root and not self.root.endswith("/"):
             self.root += "/"
+        if not scheme_of(self.root) or scheme_of(self.root) == "file":
+            self.root = re.sub(r"(?<=[^/:])/+\Z", "/", self.root)  # as a folder's listing has it
 
     def __repr__(self) -> str:
         """Ranks that ask for different objects must not get each other's."""
@@ -89,13 +92,13 @@ class Selection:
             url, below = info.url, info.url.removeprefix(self.root)
             if _MARKER.search(url) or _OF_A_JOB.search(below):
                 continue
-            if self._in_folders and (below.find("/") < 1 or _HIDDEN.search(below)):
+            if self._in_folders and ("/" not in below.lstrip("/") or _HIDDEN.search(below)):
                 continue
             if url.lower().endswith(self._endings) and (not matches or matches(below.split("/"))):
                 yield info
 
     def folder_of(self, url: str) -> str:
-        return url.removeprefix(self.root).partition("/")[0]
+        return url.removeprefix(self.root).lstrip("/").partition("/")[0]
 
     def _listed(self) -> Iterable[ObjectInfo]:
         fetcher, requests = self._fetcher, requests_for(self._fetcher)
