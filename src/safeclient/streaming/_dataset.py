@@ -243,7 +243,7 @@ class StreamingDataset(upstream.DatasetBase):
                     shards.advance(position)
                     if files:
                         files.advance(position)
-                    sample = self[sample_id]
+                    sample = self._read_in_epoch(sample_id)
                     if reading:
                         reading.after(position + 1)
                     place.samples += 1
@@ -276,6 +276,9 @@ class StreamingDataset(upstream.DatasetBase):
     def evict_coldest_shard(self) -> None:
         """Evict the shard that was read longest ago."""
         self._shard_cache().evict(None)
+
+    def _read_in_epoch(self, sample_id: int) -> Any:
+        return self[sample_id]
 
     def _shard_cache(self) -> ShardCache:
         if not self._knows_versions:

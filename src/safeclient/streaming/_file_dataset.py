@@ -1,11 +1,13 @@
 """A dataset whose samples point to files outside its shards."""
 
 import contextlib
+import itertools
 import logging
 import os
 import random
+import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, Literal
 
 import safeclient
@@ -13,6 +15,7 @@ from safeclient import _bad_samples as bad_samples
 from safeclient._cache.cache import open_keeping_limit
 from safeclient._errors import InvalidArgumentError, NotFoundError, raise_if_interrupt
 from safeclient._os.fork import ProcessLocal
+from safeclient._splits import checked_splits, others_in_split
 from safeclient._util.arguments import check_flag, check_optional
 from safeclient._util.sizes import format_size, parse_size
 from safeclient._util.text import printable
@@ -33,10 +36,22 @@ _SUBSTITUTES_FROM_SHARD, _SUBSTITUTES = 8, 64
 _SMALLEST_FILE_CACHE = 64 * 1024
 _LEAST_AHEAD = 128
 _FILES_NAMED = 4
+_READ_BY_INDEX = (
+    "not replaced: it was read by its index, so any substitute might be from another split. Add "
+    "dataset.replace_within(range(dataset.size)), or if the dataset is split, "
+    "dataset.replace_within(train_indices, validation_indices)"
+)
 
 _failure_limits: ProcessLocal[MutableMapping[object, bad_samples.FailureLimit]] = ProcessLocal(
     weakref.WeakKeyDictionary
 )
+
+
+class _Epoch(threading.local):
+    dataset: object = None  # the one whose own iterator is reading a sample
+
+
+_epoch = _Epoch()
 
 
 class StreamingFileDataset(StreamingDataset):
@@ -55,6 +70,7 @@ class StreamingFileDataset(StreamingDataset):
 
     __module__ = "safeclient.streaming"
     _max_error_rate: float | None = None  # also for pickles that are older than it
+    _splits: Sequence[Any] = ()
 
     @upstream.showing_arguments_of(StreamingDataset, **_ORDER)
     def __init__(
@@ -132,6 +148,21 @@ class StreamingFileDataset(StreamingDataset):
         """How many reads on this node have been given another sample."""
         return self._coordinator.barrier.replaced_samples
 
+    def replace_within(self, *splits: Iterable[int]) -> None:
+        """Let `dataset[i]` replace a bad sample with another of its split. Iterating needs no call.
+
+        Give the indices of each split, or `range(dataset.size)` if there is only one.
+        """
+        self._splits = checked_splits(splits, self.size)
+
+    def _read_in_epoch(self, sample_id: int) -> Any:
+        outer = _epoch.dataset
+        try:
+            _epoch.dataset = self
+            return self[sample_id]
+        finally:
+            _epoch.dataset = outer
+
     def get_item(self, sample_id: int, retry: int = 7) -> Any:
         """Return a sample with the content of its files, through `transform` if there is one."""
         first_error, failures = None, self._failure_limit()
@@ -150,6 +181,9 @@ class StreamingFileDataset(StreamingDataset):
                 is_missing = isinstance(error, NotFoundError) and not is_filled
                 is_replaced = is_missing and self._replaces_missing
                 if not (is_replaced or (failures and failures.tolerates(error))):
+                    raise
+                if _epoch.dataset is not self and self._others_in_split(sample_id) is None:
+                    bad_samples.add_to_message(error, _READ_BY_INDEX)
                     raise
                 if attempt == _SUBSTITUTES and not is_missing:
                     bad_samples.add_to_message(error, bad_samples.NO_SUBSTITUTE)
@@ -180,9 +214,15 @@ class StreamingFileDataset(StreamingDataset):
             self._coordinator, bad_samples.FailureLimit(self._max_error_rate, self.size)
         )
 
+    def _others_in_split(self, sample_id: int) -> Iterator[int] | None:
+        return others_in_split(self._splits, int(sample_id))
+
     def _sample_and_substitutes(self, sample_id: int) -> Iterator[int]:
         """Depends on nothing but the sample. Its own shard comes first, being at hand."""
         yield sample_id
+        if _epoch.dataset is not self:
+            yield from itertools.islice(self._others_in_split(sample_id) or (), _SUBSTITUTES)
+            return
         chance = random.Random(int(sample_id))
         shard = self.spanner[sample_id][0]
         stream = self.stream_per_shard[shard]

@@ -19,6 +19,7 @@ from safeclient._fetcher.base import needed_store
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._os.pickling import JobOnly, unwrapped
 from safeclient._shared_list.shared_list import SharedList
+from safeclient._splits import checked_splits
 from safeclient._util.arguments import check_flag, check_optional, wrong_type
 from safeclient.torch._data.classes import Classes, check_classes
 from safeclient.torch._data.composition import Source, note_read_outside_a_batch
@@ -29,7 +30,6 @@ from safeclient.torch._data.manifest.table import Column
 from safeclient.torch._data.reader import BatchReader, reader_for
 from safeclient.torch._data.reading_state import state_of
 from safeclient.torch._data.replacing import replacing, url_to_fetch
-from safeclient.torch._data.splits import checked_splits
 from safeclient.torch._data.versions import DatasetSnapshot
 
 Self = TypeVar("Self", bound="S3Dataset")

@@ -106,4 +106,13 @@ def test_when_no_substitute_is_good_the_error_keeps_its_type(tmp_path):
     arguments = file_arguments(write_files(tmp_path / "source", 100), tmp_path)
     arguments |= {"on_error": "replace", "max_error_rate": 1}
     with pytest.raises(ZeroDivisionError, match="no good sample"):
-        StreamingFileDataset(**arguments, transform=failing_at(range(100)))[0]
+        list(StreamingFileDataset(**arguments, batch_size=1, transform=failing_at(range(100))))
+
+
+def test_a_sample_that_is_read_by_index_is_replaced_only_within_its_split(tmp_path):
+    arguments = file_arguments(write_files(tmp_path / "source", 40), tmp_path)
+    dataset = StreamingFileDataset(**arguments, transform=failing_at({7}), on_error="replace")
+    with pytest.raises(ZeroDivisionError, match=r"dataset\.replace_within\("):
+        dataset[7]
+    dataset.replace_within(range(7), [7, 30])
+    assert ids([dataset[7]]) == [30]

@@ -257,12 +257,12 @@ def test_missing_files_can_be_replaced_so_that_ranks_stay_in_step(source, make, 
     assert (len(first), len(second), count) == (60, 60, len(missing))
     assert set(whole(first + second)) == set(range(120)) - missing
     alone = make(source, "alone", on_missing="replace")
-    assert sorted(ids(alone[:])) == whole(first + second)
+    assert sorted(ids(alone)) == whole(first + second)
 
 
 def test_replacement_hides_no_other_failure(source, make, scripted):
     with pytest.raises(FileNotFoundError, match="check extra_remote"):
-        make(source, "a", extra_remote=source / "typo", on_missing="replace")[0]
+        list(make(source, "a", extra_remote=source / "typo", on_missing="replace"))
     with pytest.raises(FileNotFoundError, match="nowhere"):
         make(source, "b", on_missing="replace", transform=lambda _: os.stat(source / "nowhere"))[0]
     dataset = make(serve(scripted, source), on_missing="replace")

@@ -26,10 +26,10 @@ from safeclient._bad_samples import (
     is_dead_link,
 )
 from safeclient._errors import release_frames
+from safeclient._splits import others_in_split
 from safeclient._util.text import printable
 from safeclient.torch._data.guessing import as_index, is_dry_run
 from safeclient.torch._data.reading_state import state_of
-from safeclient.torch._data.splits import others_in_split
 
 _log = logging.getLogger("safeclient")
 _MOST_SUBSTITUTES = 32
