@@ -7,23 +7,26 @@ import os
 import shutil
 import sys
 import urllib.parse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from safeclient._backends.base import ObjectInfo
 from safeclient._backends.stores import is_web, scheme_of, shown
 from safeclient._cli.connection import add_connection_arguments, fetcher_from
-from safeclient._cli.copying import copy_all
+from safeclient._cli.copying import LocalDestination, copy_all
 from safeclient._cli.url_file import parse_url, read_urls
 from safeclient._errors import (
     AccessDeniedError,
     InvalidArgumentError,
     NotFoundError,
     SafeClientError,
+    suppress,
 )
 from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.s3 import S3Fetcher
+from safeclient._os.local_tree import as_local_path
 from safeclient._transfer import download
 
 
@@ -32,6 +35,8 @@ class _Copy(NamedTuple):
     folder: Path
     name: str  # relative to the folder; may come from a key, so it is not to be trusted
     size: int | None = None
+    refusal: str = ""  # why it is skipped, to be reported in its turn
+    destination: LocalDestination | None = None  # of one among many
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,15 +57,28 @@ def run(arguments: argparse.Namespace) -> int:
     fetcher = fetcher_from(arguments)
     if arguments.destination == "-":
         return _to_standard_output(fetcher, arguments.source)
-    copies = _plan(fetcher, arguments.source, arguments.destination)
+    advice = "to copy between stores, use `safeclient get URL - | safeclient put - URL`"
+    copies = _plan(fetcher, arguments.source, as_local_path("DEST", arguments.destination, advice))
     return copy_all(functools.partial(_copy, fetcher), copies)
 
 
 def _to_standard_output(fetcher: S3Fetcher, url: str) -> int:
     parse_url(requests_of(fetcher), url)
     with fetcher.open(url) as file:
+        if not file.peek(1) and _is_a_folder(fetcher, url):
+            raise InvalidArgumentError(f"{url} is a folder: give a folder to save it in, not -")
         shutil.copyfileobj(file, sys.stdout.buffer)
     return 0
+
+
+def _is_a_folder(fetcher: S3Fetcher, url: str) -> bool:
+    """An object's name can be a folder's too, as Hadoop's empty markers are."""
+    if is_web(url):
+        return False
+    new_context = requests_of(fetcher).contexts(url.removesuffix("/") + "/", as_prefix=True)
+    with suppress(AccessDeniedError, NotFoundError):  # one who may only read can still get a file
+        return any(new_context().backend.list(new_context, recursive=False, page_size=1))
+    return False
 
 
 def _check_is_a_folder(target: Path) -> None:
@@ -80,12 +98,11 @@ def _plan(fetcher: S3Fetcher, source: str, destination: str) -> Iterator[_Copy]:
         try:
             size = None if is_web(source) else fetcher.stat(source).size  # the web has no folders
         except NotFoundError as error:
-            missing, url = error, f"{url}/"
+            missing = error
         else:
-            if target.is_dir() or destination.endswith("/"):
-                name = _name_of(requests, source).rpartition("/")[2]
-                return iter([_Copy(source, target, name, size)])
-            return iter([_Copy(source, target.parent, target.name, size)])
+            if size != 0 or not _is_a_folder(fetcher, source):
+                return iter([_one_object(requests, source, destination, size)])
+        url = f"{url}/"
     files = (info for info in fetcher.list(url) if info.size or not info.url.endswith("/"))
     try:
         first = next(files, None)
@@ -96,10 +113,33 @@ def _plan(fetcher: S3Fetcher, source: str, destination: str) -> Iterator[_Copy]:
     if first is None:
         raise missing
     _check_is_a_folder(target)
+    local = LocalDestination(target, None if scheme_of(url) else url)
     return (
-        _Copy(info.url, target, _file_name(info.url.removeprefix(url)), info.size)
-        for info in itertools.chain([first], files)
+        _Copy(info.url, target, _file_name(info.url.removeprefix(url)), info.size, refusal, local)
+        for info, refusal in _without_markers(itertools.chain([first], files))
     )
+
+
+def _one_object(requests: Requests, url: str, destination: str, size: int | None) -> _Copy:
+    target = Path(destination)
+    if target.is_dir() or destination.endswith("/"):
+        return _Copy(url, target, _name_of(requests, url).rpartition("/")[2], size)
+    return _Copy(url, target.parent, target.name, size)
+
+
+def _without_markers(listing: Iterable[ObjectInfo]) -> Iterator[tuple[ObjectInfo, str]]:
+    """Each object, and why it cannot be saved. An empty one with a folder's name only marks it."""
+    waiting: list[ObjectInfo] = []  # "a" waits while "a.txt" passes, since "a/b" may still come
+    for info in listing:
+        while waiting and not waiting[-1].url < info.url < f"{waiting[-1].url}/":
+            earlier = waiting.pop()
+            if not info.url.startswith(f"{earlier.url}/"):
+                yield earlier, ""
+            elif earlier.size:
+                yield earlier, "a folder has the same name. Get this object under another name"
+        waiting.append(info)
+    for info in waiting:
+        yield info, ""
 
 
 def _from_a_list(requests: Requests, path: str, target: Path) -> Iterator[_Copy]:
@@ -110,7 +150,8 @@ def _from_a_list(requests: Requests, path: str, target: Path) -> Iterator[_Copy]
             raise InvalidArgumentError(
                 f"{shown(other)} and {shown(url)} would both be saved as {name}"
             )
-    return (_Copy(url, target, name) for name, url in by_name.items())
+    local = LocalDestination(target, None)
+    return (_Copy(url, target, name, destination=local) for name, url in by_name.items())
 
 
 def _name_of(requests: Requests, url: str) -> str:
@@ -127,11 +168,15 @@ def _file_name(key: str) -> str:
 
 def _path_inside(copy: _Copy) -> Path:
     path = copy.folder / copy.name
-    if {"", ".", ".."} & set(copy.name.split("/")) or "\0" in copy.name:
+    if copy.refusal:
+        why = copy.refusal
+    elif {"", ".", ".."} & set(copy.name.split("/")) or "\0" in copy.name:
         why = "its key has an empty, '.' or '..' part"
     elif not Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(copy.folder)):
         why = f"a link leads out of {copy.folder}"
     else:
+        if copy.destination:
+            copy.destination.check(path)
         return path
     raise InvalidArgumentError(f"skipped {shown(copy.url)}: {why}")
 
@@ -140,4 +185,8 @@ def _copy(fetcher: S3Fetcher, copy: _Copy, on_progress: Callable[[int], object])
     path, context = _path_inside(copy), requests_of(fetcher).context_for(copy.url)
     context.on_progress = on_progress
     download.save(context, path)
+    if copy.size and not copy.destination and _is_a_folder(fetcher, copy.url):
+        raise InvalidArgumentError(
+            f"saved the object {copy.url}, but skipped the folder of that name: get {copy.url}/"
+        )
     return path.stat().st_size

@@ -1,11 +1,13 @@
 """The `safeclient` command: parses arguments, runs a subcommand and reports its failure."""
 
 import argparse
+import contextlib
 import importlib
 import os
 import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 
 from safeclient._errors import InvalidArgumentError, SafeClientError
@@ -41,7 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             subparser.set_defaults(run=command.run)
     arguments = parser.parse_args(words)
     try:
-        status = int(arguments.run(arguments))
+        with _stopping_like_ctrl_c():
+            status = int(arguments.run(arguments))
         sys.stdout.flush()
         return status
     except BrokenPipeError:  # as after `| head`, which is nothing to report
@@ -50,5 +53,32 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (SafeClientError, OSError) as error:
         print(f"safeclient: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InvalidArgumentError) else 1
+    except _Stopped as stop:
+        return 128 + int(stop.args[0])
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+
+
+class _Stopped(KeyboardInterrupt):
+    """Its argument is the signal."""
+
+
+@contextlib.contextmanager
+def _stopping_like_ctrl_c() -> Iterator[None]:
+    """SIGTERM and SIGHUP unwind the command, so that it removes its parts and partial files."""
+
+    def stop(number: int, frame: object) -> None:
+        for each in taken:  # a launcher or a shell may send another, in mid-clean-up
+            signal.signal(each, lambda number, frame: None)
+        raise _Stopped(number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    wanted = [signal.SIGTERM, signal.SIGHUP] if is_main else []
+    taken = [each for each in wanted if signal.getsignal(each) is signal.SIG_DFL]  # not nohup's
+    try:
+        for each in taken:
+            signal.signal(each, stop)
+        yield
+    finally:
+        for each in taken:
+            signal.signal(each, signal.SIG_DFL)

@@ -16,12 +16,14 @@ from safeclient._backends.stores import scheme_of
 from safeclient._cache.cache import open_keeping_limit, resolve_directory
 from safeclient._cli.cache import existing_cache
 from safeclient._cli.connection import add_connection_arguments, fetcher_from
-from safeclient._cli.copying import Progress, copy_all
+from safeclient._cli.copying import LocalDestination, Progress, copy_all
 from safeclient._cli.url_file import parse_url
-from safeclient._errors import InvalidArgumentError, NotFoundError, from_os_error, suppress
+from safeclient._errors import InvalidArgumentError, NotFoundError, suppress
 from safeclient._fetcher.base import requests_of, writes_of
 from safeclient._fetcher.options import ObjectOptions
 from safeclient._fetcher.writes import Writes
+from safeclient._os import local_tree
+from safeclient._transfer.upload import refuse_a_folder
 from safeclient._transfer.writer import ObjectWriter
 
 
@@ -30,6 +32,7 @@ class _Copy(NamedTuple):
     url: str
     size: int | None = None
     error: Exception | None = None  # to be reported in its turn
+    destination: LocalDestination | None = None  # of a folder that goes to file://
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,6 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
     if (context := requests_of(fetcher).contexts(url, as_prefix=True)()).backend.is_read_only:
         refuse_to_write(context)
     if arguments.source == "-":
+        refuse_a_folder(context)
         with writes.open(url, options, None, ObjectWriter) as file:
             shutil.copyfileobj(sys.stdin.buffer, file)
         return 0
@@ -84,26 +88,20 @@ def run(arguments: argparse.Namespace) -> int:
 def _plan(source: str, url: str) -> Iterator[_Copy]:
     if not os.path.isdir(source):
         return iter([_file(source, url + _key(Path(source).name) * url.endswith("/"))])
-    copies = _walk(source, url.removesuffix("/") + "/", frozenset())
+    local = None if scheme_of(url) else LocalDestination(url, source)
+    copies = _walk(source, url.removesuffix("/") + "/", local)
     if (first := next(copies, None)) is None:
         raise NotFoundError(f"there are no files under {source}")
     return itertools.chain([first], copies)
 
 
-def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[_Copy]:
-    """Links are followed, except back to a folder that they lie in."""
-    if (real := os.path.realpath(folder)) in above:
-        return
-    try:
-        names = sorted(os.listdir(folder))
-    except OSError as error:
-        yield _Copy(folder, prefix, error=from_os_error(error, f"cannot list {folder!r}"))
-        return
-    for name in names:
-        if os.path.isdir(path := os.path.join(folder, name)):
-            yield from _walk(path, f"{prefix}{_key(name)}/", above | {real})
-        else:
-            yield _file(path, prefix + _key(name))
+def _walk(folder: str, prefix: str, local: LocalDestination | None) -> Iterator[_Copy]:
+    start = len(os.path.join(folder, ""))
+    for found in local_tree.walk(folder, follow_links=True):
+        if found.error:
+            yield _Copy(found.path, prefix, error=found.error)
+        elif not found.is_folder:
+            yield _file(found.path, prefix + _key(found.path[start:]))._replace(destination=local)
 
 
 def _file(path: str, url: str) -> _Copy:
@@ -120,6 +118,8 @@ def _key(name: str) -> str:
 def _copy(writes: Writes, options: WriteOptions, copy: _Copy, on_progress: Progress) -> int:
     if copy.error:
         raise copy.error
+    if copy.destination:
+        copy.destination.check(Path(copy.url))
     with file_source(copy.path) as source:
         writes.upload(copy.url, source, options, on_progress)
     return source.size
