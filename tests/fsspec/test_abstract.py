@@ -1,11 +1,27 @@
 """fsspec's own suite for any filesystem."""
 
+import functools
 import posixpath
 
 import pytest
 from fsspec.tests import abstract
 
 import safeclient.fsspec
+
+
+class Quiet(safeclient.fsspec.FileSystem):
+    """The suite wants a folder without `recursive` to be skipped in silence, and we refuse it."""
+
+    def _quietly(self, call, *arguments, **options):
+        try:
+            getattr(super(), call)(*arguments, **options)
+        except safeclient.InvalidArgumentError as error:
+            if options.get("recursive") or "recursive=True" not in str(error):
+                raise
+
+    copy = functools.partialmethod(_quietly, "copy")
+    get = functools.partialmethod(_quietly, "get")
+    put = functools.partialmethod(_quietly, "put")
 
 
 class Fixtures(abstract.AbstractFixtures):
@@ -15,7 +31,7 @@ class Fixtures(abstract.AbstractFixtures):
 
     @pytest.fixture
     def fs(self, fs_path):
-        return safeclient.fsspec.FileSystem()
+        return Quiet()
 
     @pytest.fixture
     def fs_join(self):

@@ -72,7 +72,7 @@ def test_find_glob_du_and_rm_take_one_flat_listing(scripted, fs):
     scripted.forget()
     fs.rm("bucket/set", recursive=True)
     assert ([each.operation for each in scripted.requests], stored(scripted)) == (
-        ["list", "delete"],
+        ["list", "get", "delete"],
         {"setting": b"x"},
     )
 
@@ -104,7 +104,7 @@ def test_ranges_and_errors_come_in_their_places(scripted, tmp_path):
         assert isinstance(missing, FileNotFoundError)
     scripted.forget()
     assert fs.cat_file("bucket/key", 10, 2_000_000) == data[10:2_000_000]
-    assert ["If-None-Match" in each.headers for each in scripted.requests] == [True]
+    assert not scripted.requests
     assert fs.cat(paths, on_error="omit") == {"bucket/key": data}
 
 

@@ -56,11 +56,35 @@ def test_the_standard_library_writes_through_it(fetcher):
     assert fetcher.get(URL) == b"a,b\r\ncd"
 
 
-@pytest.mark.parametrize("wrap", [io.TextIOWrapper, io.BufferedWriter, contextlib.closing])
-def test_an_exception_in_a_wrappers_block_stores_nothing(scripted, fetcher, wrap):
-    with pytest.raises(KeyError), wrap(fetcher.open(URL, "wb")) as file:
+@pytest.mark.parametrize(
+    ("wrap", "raised", "seen"),
+    [
+        (io.TextIOWrapper, KeyError, KeyError),
+        (io.TextIOWrapper, SystemExit, safeclient.TransferError),  # which would be exit status 0
+        (io.BufferedWriter, KeyError, safeclient.TransferError),
+        (contextlib.closing, KeyError, safeclient.TransferError),
+        (contextlib.closing, KeyboardInterrupt, KeyboardInterrupt),
+    ],
+)
+def test_an_exception_in_a_wrappers_block_stores_nothing(scripted, fetcher, wrap, raised, seen):
+    with pytest.raises(seen), wrap(fetcher.open(URL, "wb")) as file:
         file.write("text" * 4000 if wrap is io.TextIOWrapper else DATA * 4)
+        raise raised
+    assert is_untouched(scripted)
+
+
+def test_a_close_that_stores_nothing_raises_every_time(scripted, fetcher):
+    def write_last_words():
+        log.write(b"crashed")
+        log.close()
+
+    log = fetcher.open(URL, "wb")
+    with pytest.raises(safeclient.TransferError, match="commit"), contextlib.ExitStack() as stack:
+        stack.callback(write_last_words)
         raise KeyError
+    for call in log.close, log.commit:
+        with pytest.raises(safeclient.TransferError, match="not stored"):
+            call()
     assert is_untouched(scripted)
 
 
@@ -78,6 +102,7 @@ def test_a_save_because_of_an_exception_is_stored(scripted, fetcher):
         with saving_on_failure():
             raise KeyError
     except KeyError:
+        log.commit()
         log.close()
     assert (fetcher.get(URL), fetcher.get(f"{URL}.log")) == (DATA, b"")
 
@@ -132,7 +157,7 @@ def test_a_swallowed_failure_comes_again_at_the_close(scripted, fetcher):
     with pytest.raises(safeclient.AccessDeniedError):
         for _ in range(10_000):
             file.write(DATA[:1000])
-    for call in lambda: file.write(b"more"), file.close:
+    for call in lambda: file.write(b"more"), file.close, file.close:
         with pytest.raises(safeclient.AccessDeniedError):
             call()
     assert file.closed and is_untouched(scripted)

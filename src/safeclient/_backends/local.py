@@ -243,11 +243,11 @@ def _walk(
                 yield from (
                     _walk(path, "", True, above | {real}) if recursive else [folder_info(path)]
                 )
-        elif not PARTIAL_NAME.search(path) and (info := _file_info(path)):
+        elif not PARTIAL_NAME.search(path) and (info := file_info(path)):
             yield info
 
 
-def _file_info(path: str) -> ObjectInfo | None:
+def file_info(path: str) -> ObjectInfo | None:
     """None if it is gone, or is no regular file."""
     try:
         status = os.stat(path)

@@ -8,10 +8,12 @@ from collections.abc import Callable
 
 from safeclient._os.fork import ProcessLocal
 
+first: ProcessLocal[set[Callable[[], object]]] = ProcessLocal(set)
 pending: ProcessLocal[set[Callable[[], object]]] = ProcessLocal(set)
 
 
 @atexit.register
 def _clean_up() -> None:
-    for action in pending.get().copy():
-        action()
+    for actions in first, pending:
+        for action in actions.get().copy():
+            action()

@@ -3,19 +3,19 @@
 Invariants:
 - Any exception in a write, a signal handler's too, ends the upload: part of the data is missing.
   Every later `write` and `close` raises, so a caller that swallowed the first cannot miss it.
+- A `close` that returns has stored the object, unless the caller has aborted it. A wrapper closes
+  the file alike whether or not its block has failed, so during an exception `close` stores nothing.
 - Threads take turns under one lock. A signal handler that comes into a call is refused.
 - A forked child can neither store nor abort its parent's upload.
 """
 
 import copy
-import dis
 import io
 import logging
 import sys
 import threading
-import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from safeclient._errors import (
     InvalidArgumentError,
@@ -29,12 +29,12 @@ from safeclient._transfer.stream import UploadStream
 from safeclient._util.arguments import check_bytes
 
 _log = logging.getLogger("safeclient")
-_LEAVES_A_WITH_BLOCK = dis.opmap["WITH_EXCEPT_START"]
 
 
 class ObjectWriter(io.BufferedIOBase):
     mode = "wb"
     _stream: UploadStream | None = None
+    _is_committed = False
 
     def __init__(
         self, url: str, stream: UploadStream, committing: Callable[[Callable[[], None]], None]
@@ -45,6 +45,7 @@ class ObjectWriter(io.BufferedIOBase):
         self._is_closed = self._is_busy = self._wrapper_was_dropped = False
         self._failure: SafeClientError | None = None
         self._size, self._handled_at_open = 0, sys.exc_info()[1]
+        self._was_flushed_in_flight = False
         self._stream = stream
 
     @property
@@ -59,6 +60,7 @@ class ObjectWriter(io.BufferedIOBase):
 
     def flush(self) -> None:
         """Nothing shows on the server before `close`."""
+        self._was_flushed_in_flight = self._in_flight() is not None
 
     @releasing_frames
     @shielded
@@ -69,30 +71,55 @@ class ObjectWriter(io.BufferedIOBase):
 
     def _write(self, stream: UploadStream, view: memoryview) -> None:
         stream.write(view)
-        self._size = stream.size
+        self._size, self._was_flushed_in_flight = stream.size, False
 
     @releasing_frames
     @shielded
     def close(self) -> None:
-        """Store the object, and return once the server has it."""
+        """Store the object, and return once the server has it.
+
+        While an exception newer than the `open` is being handled, it stores nothing and raises.
+        """
         if self._wrapper_was_dropped:
             self._wrapper_was_dropped = False
-        elif not self._is_closed and self._is_closed_by_a_failing_block():
-            _log.warning("%r is not stored: it was closed because of an exception", self.name)
-            self.abort()
+        elif not self._is_closed and self._in_flight() is not None:
+            self._refuse_to_close()
         else:
             self._store()
 
+    @releasing_frames
+    @shielded
+    def commit(self) -> None:
+        """Close the file and store it, even while an exception is being handled."""
+        if self._stream is None and not self._is_committed:
+            raise self._why_closed()
+        self._store()
+
     def _store(self) -> None:
         try:
-            if not self._is_closed:
+            if self._failure or not self._is_closed:
                 self._in_turn(self._commit)
         finally:
             self._is_closed, self._handled_at_open = self._stream is None, None
 
+    def _refuse_to_close(self) -> NoReturn:
+        if self._process is not current_process():
+            raise self._not_ours()
+        kind = type(self._in_flight()).__name__
+        self._failure = self._failure or TransferError(
+            f"{self.name!r} is not stored: it was closed while {kind} was being handled, so it "
+            "may be incomplete. To store it all the same, call commit() in place of close()"
+        )
+        self.abort()
+        # A wrapper flushes and then closes. Its block must end in the exception that it met.
+        if _must_go_on(sys.exc_info()[1], self._was_flushed_in_flight):
+            _log.warning("%s", str(self._failure))
+            raise
+        raise self._why_closed()
+
     def _commit(self, stream: UploadStream) -> None:
         self._committing(stream.commit)
-        self._stream = None
+        self._stream, self._is_committed = None, True
 
     @shielded
     def abort(self) -> None:
@@ -123,22 +150,25 @@ class ObjectWriter(io.BufferedIOBase):
         """A dropped `TextIOWrapper` calls this, and then `close`, which nobody asked for."""
         self._wrapper_was_dropped = True
 
-    def _is_closed_by_a_failing_block(self) -> bool:
-        """A wrapper's `with` block closes us alike, whether or not it ends in an exception."""
+    def _in_flight(self) -> BaseException | None:
+        """The exception that is being handled, if it came after the `open`."""
         error = sys.exc_info()[1]
-        if error is None or error is self._handled_at_open:
-            return False
-        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-        return any(each.f_code.co_code[each.f_lasti] == _LEAVES_A_WITH_BLOCK for each in frames)
+        return None if error is self._handled_at_open else error
+
+    def _why_closed(self) -> SafeClientError:
+        return copy.copy(self._failure or InvalidArgumentError(f"{self.name!r} is closed"))
+
+    def _not_ours(self) -> SafeClientError:
+        return InvalidArgumentError(f"{self.name!r} belongs to the process that opened it")
 
     def _in_turn(self, action: Callable[[UploadStream], None]) -> None:
         if self._process is not current_process():
-            raise InvalidArgumentError(f"{self.name!r} belongs to the process that opened it")
+            raise self._not_ours()
         with self._lock:
             if self._is_busy:
                 raise InvalidArgumentError(f"{self.name!r} is in the middle of another call")
             if not (stream := self._stream):
-                raise copy.copy(self._failure or InvalidArgumentError(f"{self.name!r} is closed"))
+                raise self._why_closed()
             try:
                 self._is_busy = True
                 action(stream)
@@ -150,3 +180,10 @@ class ObjectWriter(io.BufferedIOBase):
                 stream.abort()
                 raise
             self._is_busy = False
+
+
+def _must_go_on(error: BaseException | None, is_a_wrappers: bool) -> bool:
+    """Whether `close` raises `error` again. One that ends quietly would hide the lost file."""
+    if isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
+        return False
+    return is_a_wrappers or not isinstance(error, Exception)

@@ -4,10 +4,9 @@ import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import fsspec.utils
 from fsspec.callbacks import DEFAULT_CALLBACK
 
-from safeclient._errors import SafeClientError, raise_if_interrupt
+from safeclient._errors import InvalidArgumentError, SafeClientError, raise_if_interrupt
 from safeclient._os.wait import Cancelled
 from safeclient._os.window import Window, fetch_all, fetch_in_order
 from safeclient.fsspec._listing import AT_ONCE
@@ -16,10 +15,9 @@ COPY_SIZE = 8 * 2**20
 _TRANSFERS_AT_ONCE = 32
 
 
-def as_text(paths: Any) -> Any:
-    if isinstance(paths, list | tuple):
-        return [as_text(path) for path in paths]
-    return fsspec.utils.stringify_path(paths)
+def check_on_error(on_error: str, *choices: str) -> None:
+    if on_error not in choices:
+        raise InvalidArgumentError(f"on_error must be one of {choices}, not {on_error!r}")
 
 
 def outcomes_of(read: Callable[[Any], Any], paths: Iterable[Any], on_error: str) -> list[Any]:
@@ -34,14 +32,22 @@ def outcomes_of(read: Callable[[Any], Any], paths: Iterable[Any], on_error: str)
 
 
 def transfer_all(
-    move: Callable[[Any, Any], None], pairs: list[tuple[Any, Any]], callback: Any = DEFAULT_CALLBACK
+    move: Callable[[Any, Any], None],
+    rounds: list[list[tuple[Any, Any]]],
+    callback: Any = DEFAULT_CALLBACK,
 ) -> None:
-    """The first failure stops the rest, and is raised once they have cleaned up."""
-    callback.set_size(len(pairs))
-    window: Window[tuple[Any, Any], None]
-    window = Window(lambda pair: move(*pair), _TRANSFERS_AT_ONCE, stop_at=Exception)
-    with contextlib.closing(fetch_in_order(window, pairs, 1000, wait_at_close=True)) as tasks:
-        for task in tasks:
-            if not isinstance(task.error, Cancelled):  # by a later one, which comes in its turn
-                task.result()
-                callback.relative_update()
+    """One round after another. The first failure stops the rest, and is raised once they end."""
+    callback.set_size(sum(map(len, rounds)))
+    for pairs in rounds:
+        window: Window[tuple[Any, Any], None]
+        window = Window(lambda pair: move(*pair), _TRANSFERS_AT_ONCE, stop_at=Exception)
+        was_cancelled = False
+        with contextlib.closing(fetch_in_order(window, pairs, 1000, wait_at_close=True)) as tasks:
+            for task in tasks:
+                if isinstance(task.error, Cancelled):  # by a later one, which comes in its turn
+                    was_cancelled = True
+                else:
+                    task.result()
+                    callback.relative_update()
+        if was_cancelled:  # by the caller's own job
+            raise Cancelled

@@ -1,17 +1,30 @@
-"""The fetcher's files with what fsspec adds: attributes, and writes that wait for a commit."""
+"""The fetcher's files with what fsspec adds: attributes, commits, and storing what is dropped."""
 
 import contextlib
 import io
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from safeclient._errors import AccessDeniedError, InvalidArgumentError
+from safeclient._errors import (
+    AccessDeniedError,
+    InvalidArgumentError,
+    ObjectChangedError,
+    SafeClientError,
+    TransferError,
+    suppress,
+)
+from safeclient._os.fork import current_process
 from safeclient._os.wait import shielded
 from safeclient._transfer.file import BUFFER_SIZE, ObjectReader
 from safeclient._transfer.stream import UploadStream
 from safeclient._transfer.writer import ObjectWriter
+from safeclient.fsspec import _dropped
+from safeclient.fsspec._transaction import Transaction
 
+# The collector must not finalise a codec while a text wrapper may still flush into it.
+_open_codecs: dict[int, Any] = {}
 _log = logging.getLogger("safeclient")
 
 
@@ -29,7 +42,7 @@ class Reader(io.BufferedReader):
     def __init__(self, raw: ObjectReader, fs: Any, path: str) -> None:
         super().__init__(raw, BUFFER_SIZE)
         self.fs, self.path, self.size = fs, path, raw.version.size
-        self.full_name = raw.name
+        self.full_name, self._etag = raw.name, raw.version.etag
 
     def info(self) -> dict[str, Any]:
         return {"name": self.path, "size": self.size, "type": "file"}
@@ -41,23 +54,37 @@ class Reader(io.BufferedReader):
         raise AttributeError("blockcache:: cannot wrap safeclient's files: use cache_blocks=True")
 
     def __reduce__(self) -> Any:
-        """It is opened again, in whatever version the object then has."""
-        return self.fs.open, (self.path,), self.tell()
+        return self.fs.open, (self.path,), {"position": self.tell(), "etag": self._etag}
 
-    def __setstate__(self, position: int) -> None:
-        self.seek(position)
+    def __setstate__(self, state: dict[str, Any] | int) -> None:
+        if isinstance(state, int):  # version 1
+            state = {"position": state, "etag": self._etag}
+        if state["position"] and state["etag"] != self._etag:
+            raise ObjectChangedError(f"{self.full_name!r} was replaced while it was being read")
+        self.seek(state["position"])
 
 
 class Writer(ObjectWriter):
     autocommit, path = True, ""
     fs: Any = None
-    _is_committed = False
+    _transaction: Transaction | None = None
+    _is_handed_out = _was_written_in_flight = False
+    _uncaught_at_open: BaseException | None = None
+
+    def hand_out(self, mode: str, autocommit: bool, transaction: Transaction | None) -> None:
+        """From here on, dropping the file stores it."""
+        if transaction:
+            transaction.add(self, mode)
+        self.autocommit, self._transaction = autocommit, transaction
+        self._is_handed_out, self._uncaught_at_open = True, _last_uncaught()
+        _dropped.watch(self)
 
     @shielded
     def commit(self) -> None:
+        """Close it and store it, whatever is being handled. A transaction's waits for the end."""
         self.prepare()
-        if not self._is_committed:
-            self._in_turn(self._commit)
+        if not self._transaction:
+            self.publish()
 
     def prepare(self) -> None:
         """Raises if a commit is sure to fail."""
@@ -65,39 +92,81 @@ class Writer(ObjectWriter):
         if not self._is_committed:
             self._in_turn(lambda stream: None)  # raises an earlier failure, if there was one
 
-    def discard(self) -> None:
+    @shielded
+    def publish(self) -> None:
+        if not self._is_committed:
+            self._in_turn(self._commit)
+
+    @property
+    def is_pending(self) -> bool:
+        return self._stream is not None
+
+    def discard(self, why: str = "") -> None:
+        """With a reason, a later `close` raises it."""
+        if why and self._stream:
+            self._failure = TransferError(f"{self.name!r} is not stored: {why}")
         self.abort()
 
     def flush(self, force: bool = False) -> None:
-        """Nothing shows on the server before `close`."""
+        super().flush()
 
     def write(self, data: Any) -> int:
         if self.closed and not self._failure:
             raise InvalidArgumentError(f"{self.name!r} is closed")
+        self._was_written_in_flight = self.is_in_an_exception
         return super().write(data)
 
+    @property
+    def is_in_an_exception(self) -> bool:
+        return self._in_flight() is not None
+
+    def may_be_incomplete(self) -> bool:
+        """A gzip file's block that fails still writes a trailer, and drops this file later."""
+        uncaught = _last_uncaught()
+        has_crashed = uncaught is not None and uncaught is not self._uncaught_at_open
+        return has_crashed or self._was_written_in_flight or self.is_in_an_exception
+
+    def finish_dropped(self) -> None:
+        self._store()
+
+    def __del__(self) -> None:
+        if not self._stream or self._process is not current_process():
+            return
+        if not self._is_handed_out:
+            self.abort()
+        elif self.autocommit or self._transaction:
+            _dropped.on_drop(self)
+        elif not sys.is_finalizing():
+            _log.warning("%r is not stored: it was dropped without a commit()", self.name)
+            self.abort()
+
     def _store(self) -> None:
-        if self.autocommit:
+        if self.autocommit or self._failure:
             super()._store()
         elif not self._is_closed:
             self._is_closed = True
             self._in_turn(UploadStream.finish)
-
-    def _commit(self, stream: UploadStream) -> None:
-        super()._commit(stream)
-        self._is_committed = True
+            if self._transaction:
+                self._transaction.take_over(self)
 
     def _in_turn(self, action: Callable[[UploadStream], None]) -> None:
-        with logging_denial() if self._stream else contextlib.nullcontext():
-            super()._in_turn(action)
+        try:
+            with logging_denial() if self._stream else contextlib.nullcontext():
+                super()._in_turn(action)
+        finally:
+            if self._transaction and not self._stream and self._transaction.is_open:
+                self._transaction.take_over(self)
 
 
 class CompressingWriter(io.BufferedIOBase):
-    """A codec's own file leaves the one beneath it open, which would then never be stored."""
+    """A codec's own file leaves the one beneath it open. This one closes both."""
 
     def __init__(self, codec: Any, beneath: Writer) -> None:
-        self._codec, self._beneath, self.name = codec, beneath, beneath.name
-        self._was_dropped = False
+        self._beneath, self.name = beneath, beneath.name
+        self._was_dropped, self._process = False, current_process()
+        self.may_be_incomplete = beneath.may_be_incomplete
+        _open_codecs[id(self)] = codec
+        _dropped.watch(self)
 
     @property
     def closed(self) -> bool:
@@ -107,28 +176,61 @@ class CompressingWriter(io.BufferedIOBase):
         return True
 
     def write(self, data: Any) -> int:
-        self._codec.write(data)
+        _open_codecs.get(id(self), self._beneath).write(data)  # the closed file says what is wrong
         return memoryview(data).nbytes
 
-    def close(self) -> None:
-        if not (self._was_dropped or self.closed):
-            self._codec.close()
-            self._beneath.close()
+    def flush(self) -> None:
+        self._beneath.flush()
 
-    def prepare(self) -> None:
-        self.close()
-        self._beneath.prepare()
+    def close(self) -> None:
+        if self._was_dropped:
+            self._was_dropped = False
+            return
+        try:
+            if not self._beneath.is_in_an_exception:
+                self._close_codec()
+            self._beneath.close()
+        except BaseException:
+            self.discard("closing it has failed")
+            raise
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        self.discard() if kind else self.finish_dropped()
 
     def commit(self) -> None:
-        self.close()
+        self._close_codec()
         self._beneath.commit()
 
-    def discard(self) -> None:
-        self._beneath.discard()
+    def finish_dropped(self) -> None:
+        self._close_codec()
+        self._beneath.finish_dropped()
+
+    def discard(self, why: str = "") -> None:
+        self._beneath.discard(why)
+        with suppress(SafeClientError):  # it has nowhere to write its trailer
+            self._close_codec()
+
+    def _close_codec(self) -> None:
+        codec = _open_codecs.pop(id(self), None)
+        try:
+            if codec is not None:
+                codec.close()
+        except BaseException:
+            self._beneath.discard("its compressor has failed")
+            raise
 
     def _dealloc_warn(self, wrapper: object) -> None:
-        """A dropped `TextIOWrapper` calls this, and then `close`, which must store nothing."""
+        """A dropped `TextIOWrapper` calls this, and then `close`, which nobody asked for."""
         self._was_dropped = True
 
     def __del__(self) -> None:
-        """Unlike `IOBase`, it does not close."""
+        if self.closed or self._process is not current_process():
+            with suppress(SafeClientError):
+                self._close_codec()
+        else:
+            _dropped.on_drop(self)
+
+
+def _last_uncaught() -> BaseException | None:
+    """Python keeps the exception that ended the program, or a notebook's cell."""
+    return getattr(sys, "last_value", None)

@@ -1,37 +1,33 @@
 """The filesystem: its fetcher, its pickle, its transaction and its open files.
 
-Its other methods come from a chain of base classes: `Listing`, then `Reading`, then `Writing`.
+Its other methods come from a chain of base classes: `Listing`, `Selecting`, `Planning`, `Reading`,
+`Writing` and `Moving`.
 """
 
 import functools
 import hashlib
 import io
 import pickle
-import shutil
 from typing import Any
 
 import fsspec.compression
 import fsspec.core
 import fsspec.spec
 
-from safeclient._backends.base import WriteOptions, already_exists
+from safeclient._backends.base import already_exists
 from safeclient._errors import AccessDeniedError, InvalidArgumentError, suppress
 from safeclient._fetcher.any_store import default_for_any_store
 from safeclient._fetcher.base import needed_store, reader_of, requests_of, writes_of
 from safeclient._fetcher.fsspec_schemes import Schemes
-from safeclient._fetcher.s3 import S3Fetcher
-from safeclient._transfer.copy import inherited
+from safeclient._fetcher.s3 import S3Fetcher, name_of_keys
 from safeclient._util.arguments import check_flag, check_optional
-from safeclient.fsspec._bulk import COPY_SIZE
-from safeclient.fsspec._files import CompressingWriter, Reader, Writer
-from safeclient.fsspec._options import check_reading, fetcher_with, object_options
-from safeclient.fsspec._transaction import Transaction
-from safeclient.fsspec._writing import Writing
-
-_FIXED_PART_SIZE = 50 * 2**20  # as in s3fs
+from safeclient.fsspec._files import CompressingWriter, Reader
+from safeclient.fsspec._moving import Moving
+from safeclient.fsspec._options import check_unused, fetcher_with, object_options, without_keys
+from safeclient.fsspec._transaction import Transaction, Transactions
 
 
-class FileSystem(Writing):
+class FileSystem(Moving):
     """An fsspec filesystem for `bucket/key` in S3, and for the whole URL of any other store.
 
     Args:
@@ -52,7 +48,7 @@ class FileSystem(Writing):
         **storage_options: Any,
     ) -> None:
         super().__init__()
-        self._transaction = Transaction.of_this_thread()
+        self._transactions = Transactions()
         check_optional("fetcher", fetcher, S3Fetcher, "a safeclient.Fetcher")
         if fetcher is None:
             fetcher = Schemes.current.get_fetcher() if Schemes.current else default_for_any_store()
@@ -71,25 +67,34 @@ class FileSystem(Writing):
     def _fs_token(self) -> str:
         return hashlib.sha256(pickle.dumps(self)).hexdigest()[:32]
 
-    def to_dict(self, *, include_password: bool = True) -> dict[str, Any]:
+    def to_dict(self, *, include_password: bool = False) -> dict[str, Any]:
+        """Without `include_password`, keys are left out, and a name that is no secret stands in."""
         found: dict[str, Any] = super().to_dict(include_password=include_password)
-        secret = () if include_password else ("secret", "token", "client_kwargs")
-        return {name: value for name, value in found.items() if name not in secret}
+        if include_password:
+            return found
+        public = without_keys(found)
+        if public != found and (name := name_of_keys(self.fetcher)):
+            public["withheld_keys"] = name
+        return public
+
+    def to_json(self, *, include_password: bool = False) -> str:
+        return str(super().to_json(include_password=include_password))
 
     @property
     def transaction(self) -> Transaction:
-        if self._transaction.is_used_up:
-            self._transaction = Transaction.of_this_thread()
-        return self._transaction
+        return self._transactions.own()
 
     def start_transaction(self) -> Transaction:
         return self.transaction.__enter__()
 
     def end_transaction(self) -> None:
-        self._transaction.complete()
+        (self._transactions.current() or self.transaction).complete()
 
     # fsspec's own methods set it too.
-    _intrans = property(lambda self: self._transaction.is_open, lambda self, value: None)
+    _intrans = property(lambda self: self._transactions.are_open, lambda self, value: None)
+
+    def invalidate_cache(self, path: Any = None) -> None:
+        """No listing is ever cached."""
 
     def open(
         self,
@@ -100,50 +105,38 @@ class FileSystem(Writing):
         compression: str | None = None,
         **options: Any,
     ) -> Any:
-        if "b" not in mode or "r" in mode or not compression:
+        if "r" in mode:
             return super().open(path, mode, block_size, cache_options, compression, **options)
-        codec = fsspec.core.get_compression(self._strip_protocol(path), compression)
-        file = super().open(path, mode, **options)
-        if codec:
-            beneath = file
-            file = CompressingWriter(fsspec.compression.compr[codec](beneath, mode="w"), beneath)
-            if not beneath.autocommit:
-                self.transaction.files[-1] = file
-        return file
+        name = self._name_to_write(path)
+        codec = fsspec.core.get_compression(name, compression)
+        text = {key: options.pop(key, None) for key in ("encoding", "errors", "newline")}
+        file: Any = self._open(name, mode.replace("t", "").replace("b", "") + "b", **options)
+        try:
+            if codec:
+                file = CompressingWriter(fsspec.compression.compr[codec](file, mode="w"), file)
+            return file if "b" in mode else io.TextIOWrapper(file, **text)
+        except BaseException:
+            file.discard()
+            raise
 
     def _open(
-        self, path: str, mode: str = "rb", autocommit: bool = True, **options: Any
+        self, path: str, mode: str = "rb", autocommit: bool | None = None, **options: Any
     ) -> io.BufferedIOBase:
         url, cache_blocks = self._url(path), options.pop("cache_blocks", self._cache_blocks)
         if mode == "rb":
-            check_reading(options)
+            check_unused(options)
             return Reader(reader_of(self.fetcher, url, cache_blocks), self, path)
         if mode not in {"wb", "xb", "ab"}:
             raise InvalidArgumentError(f"an object is opened to read, write or append: {mode!r}")
+        transaction = None if autocommit else self._transactions.current()
         with suppress(AccessDeniedError):  # this is only to fail early
             if mode == "xb" and self.fetcher.exists(url):
                 raise already_exists(requests_of(self.fetcher).context_for(url))
         chosen = writes_of(self.fetcher).options(object_options(options), overwrite=mode != "xb")
-        file = self._appending(url, chosen) if mode == "ab" else self._writer(url, chosen)
-        file.autocommit, file.fs, file.path = autocommit, self, path
-        return file
-
-    def _writer(self, url: str, options: WriteOptions) -> Writer:
-        part_size = _FIXED_PART_SIZE if self._has_fixed_parts else None
-        return writes_of(self.fetcher).open(url, options, part_size, Writer)
-
-    def _appending(self, url: str, options: WriteOptions) -> Writer:
-        context = requests_of(self.fetcher).context_for(url)
-        if self._intrans and any(file.name == str(context.url) for file in self.transaction.files):
-            raise context.error(InvalidArgumentError, "this transaction has written it already")
-        if not self.fetcher.exists(url):
-            return self._writer(url, options)
-        with reader_of(self.fetcher, url, False) as old:
-            backend = context.backend
-            file = self._writer(url, inherited(old.version, backend, backend, options))
-            try:
-                shutil.copyfileobj(old, file, COPY_SIZE)
-            except BaseException:
-                file.abort()
-                raise
+        if mode == "ab" and self.fetcher.exists(url):
+            file = self._copy_of(url, url, chosen)
+        else:
+            file = self._writer(url, chosen)
+        file.fs, file.path = self, path
+        file.hand_out(mode, not transaction and autocommit is not False, transaction)
         return file

@@ -1,9 +1,11 @@
 """Files and folders as fsspec sees them, from a store that has only keys.
 
-An outage or a refusal is always raised. fsspec's own methods would take it for a missing file.
+No listing is cached. An outage or a refusal is always raised.
+fsspec's own methods would take it for a missing file.
 """
 
 import datetime
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -12,11 +14,28 @@ import fsspec
 
 from safeclient._backends.base import ObjectInfo
 from safeclient._backends.stores import is_web, scheme_of, shown
-from safeclient._errors import InvalidArgumentError, NotFoundError, raise_if_interrupt, suppress
-from safeclient._fetcher.base import requests_of
+from safeclient._errors import (
+    AccessDeniedError,
+    AlreadyExistsError,
+    InvalidArgumentError,
+    NotFoundError,
+    raise_if_interrupt,
+    suppress,
+)
+from safeclient._fetcher.base import checked_listing, requests_of
 from safeclient._fetcher.s3 import S3Fetcher
+from safeclient._os.local_tree import as_local_path
 from safeclient._os.window import fetch_all
-from safeclient.fsspec._plan import Info
+from safeclient.fsspec._names import is_local, quoted
+from safeclient.fsspec._options import check_unused
+from safeclient.fsspec._tree import (
+    Info,
+    Tree,
+    describe_file,
+    describe_folder,
+    tree_of_keys,
+    tree_of_local,
+)
 
 AT_ONCE = 64
 _MOST_MADE_FOLDERS = 10_000
@@ -45,30 +64,53 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
         return name if is_whole else f"{self.protocol[0]}://{name}"
 
     def _url(self, path: Any) -> str:
-        if not (name := self._strip_protocol(path)):
-            raise InvalidArgumentError("name a bucket: they cannot be listed or matched by a glob")
-        return name if scheme_of(name) else f"{self._scheme}://{name}"
+        return self._url_of(self._strip_protocol(path))
 
-    def info(self, path: Any, **_: Any) -> Info:
+    def _url_of(self, name: str) -> str:
+        if not name:
+            raise InvalidArgumentError("name a bucket: they cannot be listed or matched by a glob")
+        return name if is_local(name) or scheme_of(name) else f"{self._scheme}://{name}"
+
+    def _names(self, paths: Any) -> Any:
+        """Of one path or many, as `_names.py` has them, each with its final slash."""
+        if isinstance(paths, list | tuple):
+            return [self._names(path) for path in paths]
+        text = fsspec.utils.stringify_path(paths)
+        name = self._strip_protocol(text)
+        if scheme_of(name) == "file":
+            name = as_local_path("a file:// URL's path", name, "write file:///path")
+        return f"{name}/" if name and text.endswith("/") and not is_web(name) else name
+
+    def info(self, path: Any, **options: Any) -> Info:
+        """An empty object that has a folder's name only marks that folder, as Hadoop's do."""
+        check_unused(options)
         name, url = self._strip_protocol(path), self._url(path)
         if is_web(url):
-            return _file(name, self.fetcher.stat(url))
-        if not (is_root := self._is_root(name)):
-            try:
-                return _file(name, self.fetcher.stat(url))
-            except NotFoundError as error:
-                raise_if_interrupt(error)
-                missing = error.with_traceback(None)
-        if next(self._under(name, recursive=False, page_size=1), None) or is_root:
-            return _folder(name)
-        if self._made(name) in _made_folders:
-            return _folder(name)
+            return describe_file(name, self.fetcher.stat(url))
+        if self._is_root(name):
+            next(self._under(name, recursive=False, page_size=1), None)  # raises if it is missing
+            return describe_folder(name)
+        try:
+            found = self.fetcher.stat(url)
+        except NotFoundError as error:
+            raise_if_interrupt(error)
+            missing = error.with_traceback(None)
+        else:
+            with suppress(AccessDeniedError):  # one who may not list can still see a file
+                if not found.size and self._is_folder(self._names(name)):
+                    return describe_folder(name)
+            return describe_file(name, found)
+        if self._is_folder(self._names(name)):
+            return describe_folder(name)
         raise missing
 
-    def ls(self, path: Any, detail: bool = False, **_: Any) -> list[Any]:
+    def ls(self, path: Any, detail: bool = False, **options: Any) -> list[Any]:
+        check_unused(options)
         name = self._strip_protocol(path)
-        listed = [] if is_web(name) else list(self._under(name, recursive=False))
-        found = [_folder(key[:-1]) if key[-1] == "/" else _file(key, each) for key, each in listed]
+        found = [
+            describe_folder(key[:-1]) if key[-1] == "/" else describe_file(key, each)
+            for key, each in (() if is_web(name) else self._under(name, recursive=False))
+        ]
         if not found and (itself := self.info(name))["type"] == "file":
             found = [itself]
         found = [info for info in found if info["name"] != name or info["type"] == "file"]
@@ -81,37 +123,38 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
         withdirs: bool = False,
         detail: bool = False,
         prefix: str = "",
-        **_: Any,
+        **options: Any,
     ) -> Any:
         """One flat listing, of the names under `path` that start with `prefix`."""
-        if maxdepth is not None and maxdepth < 1:
-            raise InvalidArgumentError("maxdepth must be at least 1")
-        root, found, is_empty = self._strip_protocol(path), dict[str, Info](), True
-        with suppress(NotFoundError):
-            for key, listed in () if is_web(root) else self._under(root, maxdepth != 1, prefix):
-                *folders, last = key[len(root) + 1 :].split("/")
-                is_empty = False
-                for depth in range(len(folders[:maxdepth]) + 1 if withdirs else 0):
-                    if (name := "/".join([root, *folders[:depth]])) not in found:
-                        found[name] = _folder(name)
-                if maxdepth is None or len(folders) + bool(last) <= maxdepth:
-                    if last:
-                        found[key] = _file(key, listed)
-                    elif withdirs and listed.etag:
-                        found[key[:-1]]["has_marker"] = True
-        if is_empty and not prefix:
+        check_unused(options)
+        check_maxdepth(maxdepth)
+        root, prefix = self._strip_protocol(path), prefix or ""
+        name = self._names(root)
+        tree = Tree() if is_web(root) else self._tree(name, maxdepth, prefix)
+
+        def spelled(each: str) -> str:
+            return root + quoted(each[len(name) :]) if is_local(name) else each
+
+        found = {spelled(each): describe_folder(spelled(each)) for each in tree.folders if withdirs}
+        for each, listed in tree.files.items():
+            if listed and (listed.size or spelled(each) not in found):
+                found[spelled(each)] = describe_file(spelled(each), listed)
+        if not tree.folders and not prefix:
             with suppress(NotFoundError):
                 if (itself := self.info(root))["type"] == "file" or withdirs:
                     found[root] = itself
+        if prefix:
+            found.pop(root, None)
         names = sorted(found)
-        return {name: found[name] for name in names} if detail else names
+        return {each: found[each] for each in names} if detail else names
 
     def glob(self, path: Any, maxdepth: int | None = None, **options: Any) -> Any:
+        check_unused({key: options[key] for key in options.keys() - {"detail", "withdirs"}})
         text = fsspec.utils.stringify_path(path)
         if is_web(name := self._strip_protocol(text)):  # its "?" is no wildcard
             return self.find(name, detail=options.get("detail", False))
-        if literal := re.match(r"[^*?[]*?([^/*?[]*)[*?[]", name):
-            options["prefix"] = literal[1]
+        if (start := literal_start(name)) and "%" not in start:
+            options["prefix"] = start
         return super().glob(text, maxdepth, **options)
 
     def walk(
@@ -122,20 +165,30 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
         on_error: Any = None,
         **options: Any,
     ) -> Any:
-        return super().walk(path, maxdepth, topdown, on_error or _raise_unless_missing, **options)
+        if not callable(on_error) and on_error not in {None, "omit", "raise"}:
+            raise InvalidArgumentError("on_error must be 'omit', 'raise' or a function")
+        walker = _Walker(self, on_error or _raise_unless_missing)
+        return walker.walk(path, maxdepth, topdown, **options)
 
-    def makedirs(self, path: Any, exist_ok: bool = False) -> None:
+    def makedirs(self, path: Any, exist_ok: bool | None = None) -> None:
         """Stores nothing. The folder is there for this process until it is removed."""
+        if exist_ok is False and self.exists(path):
+            raise AlreadyExistsError(f"{shown(self._url(path))!r} exists already")
         self.mkdir(name := self._strip_protocol(path))
         while name and not self._is_root(name):
-            _made_folders[self._made(name)] = None
+            _made_folders[self._made(self._names(name))] = None
             name = name.rpartition("/")[0]
+            if name == "file://":
+                break
         if len(_made_folders) > _MOST_MADE_FOLDERS:
             for oldest in list(_made_folders)[:-_MOST_MADE_FOLDERS]:
                 _made_folders.pop(oldest, None)
 
-    def mkdir(self, path: Any, create_parents: bool = True, **_: Any) -> None:
+    mkdirs = makedirs
+
+    def mkdir(self, path: Any, create_parents: bool = True, **options: Any) -> None:
         """Does nothing, as in s3fs, but refuses a bucket that is missing."""
+        check_unused(options)
         if (name := self._strip_protocol(path)) and self._is_root(name) and not self.exists(name):
             raise NotFoundError(f"there is no bucket {name!r}, and safeclient makes none")
 
@@ -145,10 +198,10 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
             _made_folders.pop(made, None)
 
     def _made(self, name: str) -> str:
-        return f"{self.fetcher!r} {self._url(name)}/"
+        return f"{self.fetcher!r} {self._url_of(name)}/"
 
     def _is_root(self, name: str) -> bool:
-        url = self._url(name)
+        url = self._url_of(name)
         return is_web(url) or str(requests_of(self.fetcher).parse(url, True)).endswith("/")
 
     def split_path(self, path: Any) -> tuple[str, str, None]:
@@ -156,14 +209,23 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
         bucket, _, key = self._strip_protocol(path).partition("/")
         return bucket, key, None
 
-    def exists(self, path: Any, **_: Any) -> bool:
-        return self._type(path) is not None
+    def exists(self, path: Any, **options: Any) -> bool:
+        check_unused(options)
+        return self.isfile(path) or self.isdir(path)
 
     def isdir(self, path: Any) -> bool:
-        return self._type(path) == "directory"
+        name = self._names(self._strip_protocol(path))
+        try:
+            return not name or self._is_folder(name)
+        except AccessDeniedError as error:
+            raise_if_interrupt(error)
+            if self.isfile(path):  # one who may not list can still see a file
+                return False
+            raise
 
     def isfile(self, path: Any) -> bool:
-        return self._type(path) == "file"
+        name = self._names(self._strip_protocol(path))
+        return bool(name and self._object(name))
 
     def sizes(self, paths: list[Any]) -> list[int]:
         return fetch_all(self.size, paths, AT_ONCE)
@@ -174,9 +236,10 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
         total: bool = True,
         maxdepth: int | None = None,
         withdirs: bool = False,
-        **_: Any,
+        **options: Any,
     ) -> Any:
-        found = self.find(path, maxdepth, withdirs, detail=True)
+        options["detail"] = True
+        found = self.find(path, maxdepth, withdirs, **options)
         sizes = {name: info["size"] for name, info in found.items()}
         return sum(sizes.values()) if total else sizes
 
@@ -185,36 +248,71 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
             raise InvalidArgumentError(f"the store gives no time for {shown(self._url(path))!r}")
         return moment  # type: ignore[no-any-return]
 
-    def _type(self, path: Any) -> str | None:
+    def _object(self, name: str) -> ObjectInfo | None:
         with suppress(NotFoundError):
-            return str(self.info(path)["type"]) if self._strip_protocol(path) else "directory"
+            if is_web(name) or not self._is_root(name):
+                return self.fetcher.stat(self._url_of(name))
         return None
+
+    def _is_folder(self, name: str) -> bool:
+        if is_web(name):
+            return False
+        if is_local(name):
+            return os.path.isdir(name) or self._made(name) in _made_folders
+        with suppress(NotFoundError):
+            has_keys = any(self._under(name, recursive=False, page_size=1))
+            return has_keys or self._is_root(name) or self._made(name) in _made_folders
+        return False
+
+    def _tree(
+        self, name: str, depth: int | None, start: str = "", follow_links: bool = True
+    ) -> Tree:
+        """What lies under the folder `name`, and the folder itself if it is there."""
+        if is_local(name):
+            return tree_of_local(name, depth, start, follow_links)
+        with suppress(NotFoundError):
+            listing = self._under(name, depth != 1 or "/" in start, start)
+            return tree_of_keys(name, listing, depth)
+        return Tree()
 
     def _under(
         self, name: str, recursive: bool, prefix: str = "", page_size: int | None = None
     ) -> Iterator[tuple[str, ObjectInfo]]:
-        """Each entry with its path, which is spelled as `name` is."""
-        requests, folder = requests_of(self.fetcher), f"{self._url(name)}/"
+        """Each entry with its path, which is spelled as `name` is. Every listing comes here."""
+        requests, folder = requests_of(self.fetcher), f"{self._url_of(name)}/"
         start = len(str(requests.parse(folder, as_prefix=True)))
         new_context = requests.contexts(folder + prefix, as_prefix=True)
-        listed = new_context().backend.list(new_context, recursive, page_size)
-        return ((f"{name}/{info.url[start:]}", info) for info in listed)
+        listing = new_context().backend.list(new_context, recursive, page_size)
+        spelled = quoted if scheme_of(name) == "file" else str
+        for info in checked_listing(self.fetcher, listing):
+            yield f"{name}/{spelled(info.url[start:])}", info
+
+
+class _Walker(fsspec.AbstractFileSystem):  # type: ignore[misc]
+    """fsspec's `walk`, which by itself applies `on_error` to the first folder only."""
+
+    cachable = False
+
+    def __init__(self, fs: Any, on_error: Any) -> None:
+        super().__init__()
+        self.ls, self._on_error = fs.ls, on_error
+        self._strip_protocol = fs._strip_protocol  # noqa: SLF001
+
+    def walk(self, path: Any, maxdepth: int | None, topdown: bool, **options: Any) -> Any:
+        return super().walk(path, maxdepth, topdown, self._on_error, **options)
+
+
+def check_maxdepth(maxdepth: int | None) -> None:
+    if maxdepth is not None and maxdepth < 1:
+        raise InvalidArgumentError("maxdepth must be at least 1")
+
+
+def literal_start(pattern: str) -> str:
+    """What comes before the first wildcard, in that part of the path."""
+    match = re.match(r"[^*?[]*?([^/*?[]*)[*?[]", pattern)
+    return match[1] if match else ""
 
 
 def _raise_unless_missing(error: OSError) -> None:
     if not isinstance(error, FileNotFoundError):
         raise error
-
-
-def _folder(name: str) -> Info:
-    return {"name": name, "size": 0, "type": "directory"}
-
-
-def _file(name: str, found: ObjectInfo) -> Info:
-    info: Info = {"name": name, "size": found.size, "type": "file"}
-    if found.etag:
-        info["ETag"] = f'"{found.etag}"'
-    if found.modified:  # in whole seconds, which is all that a single object's headers tell
-        info["LastModified"] = moment = found.modified.replace(microsecond=0)
-        info["mtime"] = moment.timestamp()
-    return info

@@ -11,7 +11,7 @@ from safeclient._errors import InvalidArgumentError
 from safeclient._fetcher.any_store import Fetcher
 from safeclient._fetcher.base import requests_of, writes_of
 from safeclient._fetcher.options import ObjectOptions
-from safeclient._fetcher.s3 import S3Fetcher, endpoint_of
+from safeclient._fetcher.s3 import S3Fetcher, endpoint_of, name_of_keys, with_keys_named
 from safeclient._util.arguments import check_optional
 from safeclient._util.lru import LRUCache
 
@@ -27,6 +27,8 @@ _IGNORED = {
     *("config_kwargs.user_agent_extra", "client_kwargs.trust_env"),
     *("client_kwargs.requote_redirect_url", "encoding", "errors"),  # which datasets adds
 }
+# They change no result of a call that reads, lists or removes.
+_HARMLESS = {"refresh", "expand_info", "cache_blocks", "concurrency", "newline", "autocommit"}
 _ALREADY_SO: dict[str, list[object]] = {
     "version_aware": [False],
     "acl": [False, ""],
@@ -49,6 +51,7 @@ _OF_S3 = {
     **dict(zip(("key", "secret", "token"), _KEYS, strict=True)),
     **dict(zip(("username", "password"), _KEYS, strict=False)),
     **{name: name for name in ("profile", "endpoint_url", "use_ssl")},
+    **{name: name for name in ("pickle_keys", "withheld_keys")},
     **{f"client_kwargs.{name}": name for name in (*_KEYS, "endpoint_url", "verify", "use_ssl")},
     **{f"s3_additional_kwargs.{theirs}": ours for theirs, ours in _OF_AN_OBJECT.items()},
     "s3_additional_kwargs.RequestPayer": "requester_pays",
@@ -93,10 +96,22 @@ def object_options(options: Mapping[str, Any]) -> dict[str, Any]:
     )
 
 
-def check_reading(options: Mapping[str, Any]) -> None:
-    for name in "version_id", "VersionId", "SSECustomerKey":
-        if options.get(name):
+def check_unused(options: Mapping[str, Any]) -> None:
+    """Refuse any further argument that could change a read, a listing or a removal."""
+    for name, value in _flattened(options).items() if options else ():
+        is_for_writing = name.removeprefix("s3_additional_kwargs.") in _OF_AN_OBJECT
+        is_unset = value is False or (isinstance(value, str) and not value)
+        if not (is_unset or is_for_writing or name in _IGNORED or name in _HARMLESS):
             raise _refusal(name)
+
+
+def without_keys(options: Mapping[str, Any]) -> dict[str, Any]:
+    public = {name: value for name, value in options.items() if _OF_S3.get(name) not in _KEYS}
+    if options.get("token") == "anon":  # gcsfs's way to ask for no credentials
+        public["token"] = options["token"]
+    if nested := public.get("client_kwargs"):
+        public["client_kwargs"] = {name: nested[name] for name in nested if name not in _KEYS}
+    return public
 
 
 def _flattened(options: Mapping[str, Any], above: str = "") -> dict[str, Any]:
@@ -136,6 +151,7 @@ def _derive(base: S3Fetcher, changes: dict[str, Any]) -> S3Fetcher:
     kept = "endpoint_url region requester_pays direct addressing_style cache_namespace"
     arguments = {name: getattr(settings, name) for name in kept.split()}
     arguments |= {"timeout": requests_of(base).timeout, "cache": base.cache}
+    arguments["pickle_keys"] = state["pickle_keys"]
     arguments |= {name: getattr(writes_of(base).defaults, name) for name in state["options"]}
     if settings.verify is not True:
         arguments["verify"] = settings.verify
@@ -144,14 +160,18 @@ def _derive(base: S3Fetcher, changes: dict[str, Any]) -> S3Fetcher:
         for name in "endpoint_url", "region", "verify":
             if getattr(settings, name) == getattr(unchosen, name):
                 arguments[name] = None
+    changes = dict(changes)
+    keys_name = changes.pop("withheld_keys", None)  # from `to_dict`
     if changes.get("anonymous"):  # as in s3fs, it wins over keys
         changes = {name: value for name, value in changes.items() if name not in _KEYS}
-    elif not changes.keys() & {"profile", *_KEYS}:
+        keys_name = None
+    elif not keys_name and not changes.keys() & {"profile", *_KEYS}:
         arguments |= {"profile": settings.profile, "anonymous": settings.anonymous}
-        arguments |= dict(zip(_KEYS, settings.keys or (), strict=False))
+        keys_name = name_of_keys(base)
     arguments |= changes
     if not arguments.pop("use_ssl", True) and not arguments["endpoint_url"]:
         raise InvalidArgumentError("use_ssl=False needs an endpoint_url that starts with http://")
     if isinstance(base, Fetcher):
-        return Fetcher(**arguments, ignore_signatures=state["ignore_signatures"])
-    return S3Fetcher(**arguments)
+        derived = Fetcher(**arguments, ignore_signatures=state["ignore_signatures"])
+        return with_keys_named(derived, keys_name)
+    return with_keys_named(S3Fetcher(**arguments), keys_name)

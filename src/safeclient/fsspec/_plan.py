@@ -1,69 +1,250 @@
-"""What a bulk call comes to, by fsspec's own rules for globs and folders, without doing it."""
+"""What a bulk copy comes to, by fsspec's rules for destinations, worked out before any write.
 
-import posixpath
+Every source is copied as it was before the call. What cannot be done that way is refused.
+"""
+
+import collections
+import dataclasses
+import os
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
-import fsspec
+from fsspec.utils import common_prefix
 
-from safeclient._backends.stores import is_web
-from safeclient._errors import AccessDeniedError, InvalidArgumentError, suppress
+from safeclient._backends.stores import is_web, shown
+from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError, suppress
+from safeclient._fetcher.base import requests_of
 from safeclient._http.url import parse_http_url
+from safeclient.fsspec._names import as_argument, is_local
+from safeclient.fsspec._selecting import Selecting, is_pattern, missing, only_a_folder
+from safeclient.fsspec._tree import Tree, parents_of
 
-Info = dict[str, Any]
+Pair = tuple[str, str]
 
 
-class Plan(fsspec.AbstractFileSystem):  # type: ignore[misc]
-    """Call `get`, `put` or `copy`, and read `pairs`. What a listing has told is not asked again."""
+@dataclasses.dataclass
+class Plan:
+    sources: Tree = dataclasses.field(default_factory=Tree)
+    rounds: list[list[Pair]] = dataclasses.field(default_factory=list)
+    """The files. A round replaces nothing that it or a later round reads."""
+    folders: list[Pair] = dataclasses.field(default_factory=list)
+    """Those to make: all that go to a disk, and those with a marker that go to a store."""
+    unchanged: set[Pair] = dataclasses.field(default_factory=set)
+    """The files whose destination is the source itself."""
+    kept: set[str] = dataclasses.field(default_factory=set)
+    """The sources that are destinations too. A folder's name ends in "/" here."""
 
-    cachable = False
+    def refuse_specials(self, but: Iterable[str] = ()) -> None:
+        if specials := self.sources.specials.difference(but):
+            path = min(specials)
+            if not os.path.exists(path):
+                raise NotFoundError(f"nothing is copied: {path!r} is a broken link")
+            raise InvalidArgumentError(f"nothing is copied: {path!r} is not a regular file")
 
-    def __init__(self, fs: Any) -> None:
-        super().__init__()
-        self._fs, self._strip_protocol = fs, fs._strip_protocol  # noqa: SLF001
-        self.pairs: list[tuple[str, str]] = []
-        self.known: dict[str, Info] = {}
 
-    def is_known_folder(self, path: str) -> bool:
-        return path in self.known and self.known[path]["type"] == "directory"
+class Planning(Selecting):
+    def _plan(
+        self,
+        call: str,
+        sources: str | list[str],
+        destination: str | list[str],
+        recursive: bool,
+        maxdepth: int | None,
+        follow_links: bool = True,
+        may_skip: bool = False,
+    ) -> Plan:
+        plan, files, folders = Plan(), list[Pair](), list[Pair]()
+        for name, tree, targets in self._groups(
+            sources, destination, recursive, maxdepth, follow_links
+        ):
+            if not recursive and tree.folders and not (tree.files or tree.specials):
+                raise only_a_folder(name, call)
+            if not targets and not may_skip:
+                raise missing(name)
+            if not recursive or maxdepth is not None:
+                tree.folders, tree.markers = set(), {}
+            plan.sources.update(tree)
+            for source, target in targets.items():
+                if source in tree.files or source in tree.specials:
+                    files.append((source, target))
+                if source in (tree.folders if is_local(target) else tree.markers):
+                    folders.append((source, target))
+        if sources and not (files or folders or may_skip):
+            raise missing(name)
+        places, files = _Places(self), self._fit_for_a_disk(plan.sources, files, folders)
+        plan.rounds, plan.folders = _in_safe_order(files, places), folders
+        plan.unchanged = {pair for pair in files if places.of(pair[1]) in places.read_by(pair[0])}
+        taken = {places.of(target) for _, target in files}
+        taken |= {places.of_folder(target) for _, target in folders}
+        plan.kept = {source for source, _ in files if places.of(source) in taken}
+        plan.kept |= {f"{source}/" for source, _ in folders if places.of_folder(source) in taken}
+        return plan
 
-    def find(self, path: str, detail: bool = False, **options: Any) -> Any:
-        path = self._strip_protocol(path)
-        if path in self.known and not self.is_known_folder(path):
-            return {path: self.known[path]} if detail else [path]
-        return self._noted(self._fs.find(path, detail=True, **options), detail)
+    def _groups(
+        self,
+        sources: str | list[str],
+        destination: str | list[str],
+        recursive: bool,
+        maxdepth: int | None,
+        follow_links: bool,
+    ) -> Iterator[tuple[str, Tree, dict[str, str]]]:
+        """Each source as it was given, what it stands for, and the destination of each of those."""
+        if isinstance(sources, str):
+            tree = self._select(sources, recursive, maxdepth, follow_links)
+            if not recursive and not is_pattern(sources) and self._is_a_stores_folder(sources):
+                tree = Tree(folders=set(tree.files))
+            has_folders = recursive and maxdepth is None
+            names = sorted(tree.names() if has_folders else {*tree.files, *tree.specials})
+            if isinstance(destination, list):
+                _check_lengths(names, destination)
+                yield sources, tree, dict(zip(names, map(_file_name, destination), strict=True))
+            else:
+                yield sources, tree, self._targets(sources, tree, names, destination)
+        elif isinstance(destination, str):
+            trees = self._select_all(sources, recursive, maxdepth, follow_links)
+            for name, tree in zip(sources, trees, strict=True):
+                yield name, tree, {n: _under(destination, f"/{_last(n)}") for n in tree.names()}
+        else:
+            _check_lengths(sources, destination)
+            for name, to in zip(sources, destination, strict=True):
+                tree = self._named(name, recursive, maxdepth, follow_links)
+                start = len(name.rstrip("/"))
+                targets = {each: _under(to, each[start:]) for each in tree.names()}
+                if not tree.folders:
+                    targets = dict.fromkeys(
+                        targets, _under(to, f"/{_last(name)}") if to.endswith("/") else to
+                    )
+                yield name, tree, targets
 
-    def glob(self, path: str, detail: bool = False, **options: Any) -> Any:
-        return self._noted(self._fs.glob(path, detail=True, **options), detail)
+    def _targets(
+        self, source: str, tree: Tree, names: list[str], destination: str
+    ) -> dict[str, str]:
+        bare = source.rstrip("/")
+        if not names:
+            return {}
+        if is_pattern(source) and bare not in tree.names():
+            base, goes_inside = common_prefix(names), len(names) == 1
+        else:
+            base = bare
+            is_contents = source.endswith("/") and bare in tree.folders
+            goes_inside = not is_contents and self._takes_files(destination)
+        if is_web(source):
+            return {source: _under(destination, f"/{_last(source)}" * goes_inside)}
+        if goes_inside:
+            base = base.rsplit("/", 1)[0]
+        if not base and not is_local(source):
+            return {name: _under(destination, f"/{name}") for name in names}
+        return {name: _under(destination, name[len(base) :]) for name in names}
 
-    def exists(self, path: str, **_: Any) -> bool:
-        return self._strip_protocol(path) in self.known or bool(self._fs.exists(path))
+    def _takes_files(self, destination: str) -> bool:
+        if is_local(destination) and os.path.isdir(destination):
+            return True
+        return destination.endswith("/") or self._is_a_stores_folder(destination)
 
-    def isdir(self, path: str) -> bool:
-        known = self.known.get(self._strip_protocol(path))
-        with suppress(AccessDeniedError):  # one who may only write can still name a file
-            return bool(known["type"] == "directory" if known else self._fs.isdir(path))
+    def _is_a_stores_folder(self, name: str) -> bool:
+        if not is_local(name) and not is_web(name):
+            with suppress(
+                AccessDeniedError, NotFoundError
+            ):  # one who may only write can name a file
+                return bool(self.info(name)["type"] == "directory")
         return False
 
-    def add_web(self, sources: Any, destination: Any, is_folder: Callable[[str], bool]) -> bool:
-        """Says whether they are web URLs, whose "?" is no wildcard and no part of a name."""
-        urls = self._strip_protocol([sources] if isinstance(sources, str) else sources)
-        if isinstance(destination, list) or not any(map(is_web, urls)):
-            return False
-        if not all(map(is_web, urls)):
-            raise InvalidArgumentError("give web URLs in a call of their own")
-        into = not isinstance(sources, str) or destination.endswith("/") or is_folder(destination)
-        for url in urls:
-            name = urllib.parse.unquote(parse_http_url(url).path).rpartition("/")[2]
-            self.pairs.append((url, posixpath.join(destination, name) if into else destination))
-        return True
+    def _fit_for_a_disk(self, sources: Tree, files: list[Pair], folders: list[Pair]) -> list[Pair]:
+        """A disk has no file and folder of one name. An empty object only marks its folder."""
+        needed = {to for _, to in folders if is_local(to)}
+        needed.update(parent for _, to in files if is_local(to) for parent in parents_of(to))
+        if not (clashing := [source for source, to in files if to in needed]):
+            return files
+        marked = sources.folders.union(*map(parents_of, sources.files))
+        for source in clashing:
+            found = source in marked and (sources.files.get(source) or self._object(source))
+            if not found or found.size:
+                raise InvalidArgumentError(
+                    f"nothing is copied: {shown(source)!r} and a folder would have one name on "
+                    "the disk. Copy that file under another name, and the folder's files by a list"
+                )
+        return [(source, to) for source, to in files if to not in needed]
 
-    def get_file(self, source: str, destination: str, **_: Any) -> None:
-        self.pairs.append((source, destination))
 
-    put_file = cp_file = get_file
+class _Places:
+    """Tells when two names are one object or one entry of a folder, however they are spelled."""
 
-    def _noted(self, found: dict[str, Info], detail: bool) -> Any:
-        self.known |= found
-        return found if detail else list(found)
+    def __init__(self, fs: Any) -> None:
+        self._fs = fs
+        self._folders: dict[str, Hashable] = {}
+        self._objects: dict[str, str] = {}
+
+    def of(self, name: str) -> Hashable:
+        if is_local(name):
+            folder, last = os.path.split(name)
+            return self.of_folder(folder), last
+        if name not in self._objects:
+            url = self._fs._url_of(name)  # noqa: SLF001
+            self._objects[name] = requests_of(self._fs.fetcher).cache_name(url)
+        return self._objects[name]
+
+    def of_folder(self, name: str) -> Hashable:
+        if not is_local(name):  # by a name in it, since a bucket has no name of an object
+            return self.of(f"{name}/_"), "/"
+        if name not in self._folders:
+            self._folders[name] = os.path.realpath(name)
+            with suppress(OSError):  # a folder can be mounted in two places
+                status = os.stat(name)
+                self._folders[name] = status.st_dev, status.st_ino
+        return self._folders[name]
+
+    def read_by(self, source: str) -> set[Hashable]:
+        if is_local(source) and os.path.islink(source):
+            return {self.of(source), self.of(os.path.realpath(source))}
+        return {self.of(source)}
+
+
+def _in_safe_order(pairs: list[Pair], places: _Places) -> list[list[Pair]]:
+    writers: dict[Hashable, Pair] = {}
+    for source, to in pairs:
+        other, _ = writers.setdefault(places.of(to), (source, to))
+        if places.of(other) != places.of(source):
+            raise InvalidArgumentError(
+                f"nothing is copied: {shown(other)!r} and {shown(source)!r} would be copied to "
+                f"the same name, {as_argument(to)!r}"
+            )
+    reads = {place: places.read_by(source) - {place} for place, (source, _) in writers.items()}
+    readers = collections.Counter(place for each in reads.values() for place in each)
+    rounds, ready = [], [place for place in writers if not readers[place]]
+    while ready:
+        rounds.append([writers.pop(place) for place in ready])
+        freed = [place for done in ready for place in reads[done]]
+        readers.subtract(freed)
+        ready = [place for place in dict.fromkeys(freed) if place in writers and not readers[place]]
+    if writers:
+        source, _ = min(writers.values())
+        raise InvalidArgumentError(
+            f"nothing is copied: {shown(source)!r} and others would replace each other in a "
+            "circle. Move one of them to a spare name first"
+        )
+    return rounds
+
+
+def _check_lengths(sources: list[str], destinations: list[str]) -> None:
+    if len(sources) != len(destinations):
+        raise InvalidArgumentError(
+            f"there are {len(sources):,} sources, but {len(destinations):,} destinations"
+        )
+
+
+def _file_name(name: str) -> str:
+    return name.rstrip("/")
+
+
+def _last(name: str) -> str:
+    """A web URL's query is no part of its name."""
+    path = urllib.parse.unquote(parse_http_url(name).path) if is_web(name) else name
+    return path.rstrip("/").rpartition("/")[2]
+
+
+def _under(destination: str, rest: str) -> str:
+    """`rest` is empty or starts with "/". It may come from a key, so it is not to be trusted."""
+    if is_local(destination) and ".." in rest.split("/"):
+        raise InvalidArgumentError(f"{rest[1:]!r} would be saved outside of {destination!r}")
+    return destination.rstrip("/") + rest or destination

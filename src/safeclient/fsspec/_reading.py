@@ -10,39 +10,46 @@ import fsspec.utils
 from fsspec.callbacks import DEFAULT_CALLBACK
 
 from safeclient._backends.s3.url import is_s3
-from safeclient._backends.stores import is_web
 from safeclient._errors import (
+    AccessDeniedError,
     InvalidArgumentError,
     NotFoundError,
     TransferError,
     raise_if_interrupt,
+    suppress,
 )
 from safeclient._fetcher.base import reader_of, requests_of
 from safeclient._request.status import NO_SUCH_BUCKET
 from safeclient._transfer import download
 from safeclient._transfer.ranges import Slice
-from safeclient.fsspec._bulk import COPY_SIZE, as_text, outcomes_of, transfer_all
-from safeclient.fsspec._listing import Listing
-from safeclient.fsspec._options import check_reading
-from safeclient.fsspec._plan import Plan
+from safeclient.fsspec._bulk import COPY_SIZE, check_on_error, outcomes_of, transfer_all
+from safeclient.fsspec._names import as_argument, local_names
+from safeclient.fsspec._options import check_unused
+from safeclient.fsspec._plan import Planning
+from safeclient.fsspec._selecting import is_pattern, missing, only_a_folder
+
+_NOT_A_URL = "to store it there, use copy"
 
 
-class Reading(Listing):
+class Reading(Planning):
     _cache_blocks: bool
 
     def cat_file(
         self, path: Any, start: int | None = None, end: int | None = None, **options: Any
     ) -> bytes:
-        check_reading(options)
+        check_unused(options)
         return self._read(path, [(start, end)])[0]
 
     def cat(
         self, path: Any, recursive: bool = False, on_error: str = "raise", **options: Any
     ) -> Any:
-        plan, paths = self._expanded(path, recursive, options.pop("maxdepth", None))
-        if not isinstance(path, list | tuple) and paths == [self._strip_protocol(path)]:
+        check_on_error(on_error, "raise", "return", "omit")
+        maxdepth, is_one = options.pop("maxdepth", None), not isinstance(path, list | tuple)
+        if is_one and not recursive and not is_pattern(self._names(path)):
             return self.cat_file(path, **options)
-        paths = [each for each in paths if not plan.is_known_folder(each)]
+        paths = self._files_to_read([path] if is_one else path, recursive, maxdepth)
+        if is_one and paths == [self._strip_protocol(path)]:
+            return self.cat_file(path, **options)
         found = outcomes_of(functools.partial(self.cat_file, **options), paths, on_error)
         pairs = zip(paths, found, strict=True)
         return {name: data for name, data in pairs if on_error != "omit" or isinstance(data, bytes)}
@@ -57,7 +64,8 @@ class Reading(Listing):
         **options: Any,
     ) -> list[Any]:
         """The ranges of one file are of one version, and those that lie close share a request."""
-        check_reading(options)
+        check_on_error(on_error, "raise", "return")
+        check_unused(options)
         starts, ends = (
             list(each) if isinstance(each, Iterable) else [each] * len(paths)
             for each in (starts, ends)
@@ -80,20 +88,23 @@ class Reading(Listing):
         outfile: Any = None,
         **options: Any,
     ) -> None:
-        check_reading(options)
-        if outfile or fsspec.utils.isfilelike(lpath):
+        check_unused(options)
+        if outfile is not None or fsspec.utils.isfilelike(lpath):
             with self.open(rpath) as file:
-                return shutil.copyfileobj(file, outfile or lpath, COPY_SIZE)
+                callback.set_size(file.size)
+                shutil.copyfileobj(file, lpath if outfile is None else outfile, COPY_SIZE)
+                callback.relative_update(file.size)
+            return
+        path = local_names(lpath, _NOT_A_URL)
         context = requests_of(self.fetcher).context_for(self._url(rpath))
         if callback is not DEFAULT_CALLBACK:
             callback.set_size(self.size(rpath))
             context.on_progress = callback.relative_update
         try:
-            download.save(context, lpath)
+            download.save(context, path)
         except NotFoundError:
-            if not self.isdir(rpath):
-                raise
-            os.makedirs(lpath, exist_ok=True)
+            self._refuse_a_folder(rpath, "get")
+            raise
 
     def get(
         self,
@@ -104,19 +115,40 @@ class Reading(Listing):
         maxdepth: int | None = None,
         **options: Any,
     ) -> None:
-        plan, (rpath, lpath) = Plan(self), map(as_text, (rpath, lpath))
-        if not plan.add_web(rpath, lpath, os.path.isdir):
-            plan.get(rpath, lpath, recursive, maxdepth=maxdepth)
-        for source in (source for source, _ in plan.pairs if source in plan.known):
-            if ".." in source.split("/"):
-                raise InvalidArgumentError(f"{source!r} would be saved outside of its folder")
+        check_unused(options)
+        destination = local_names(lpath, _NOT_A_URL)
+        plan = self._plan("get", self._names(rpath), destination, recursive, maxdepth)
+        plan.refuse_specials()
 
-        def get_one(source: str, destination: str) -> None:
-            if plan.is_known_folder(source):
-                return os.makedirs(destination, exist_ok=True)
-            self.get_file(source, destination, **options)
+        def get_one(source: str, to: str) -> None:
+            if (source, to) not in plan.unchanged:
+                self.get_file(as_argument(source), to, **options)
 
-        transfer_all(get_one, plan.pairs, callback)
+        transfer_all(get_one, plan.rounds, callback)
+        for _, folder in plan.folders:
+            os.makedirs(folder, exist_ok=True)
+
+    def _refuse_a_folder(self, path: Any, call: str) -> None:
+        with suppress(AccessDeniedError):
+            if self.isdir(path):
+                raise only_a_folder(self._names(path), call) from None
+
+    def _files_to_read(self, paths: Any, recursive: bool, maxdepth: int | None) -> list[str]:
+        """A missing file stays among them, so that its error comes in its place."""
+        found, names = set[str](), self._names(paths)
+        trees = self._select_all(names, recursive, maxdepth)
+        for path, name, tree in zip(paths, names, trees, strict=True):
+            if not is_pattern(name) and not (recursive and tree.folders):
+                found.add(self._strip_protocol(path))
+            elif tree.folders and not tree.files and not recursive:
+                raise only_a_folder(name, "cat")
+            elif not tree.names() and len(names) == 1:
+                raise missing(name)
+            elif not tree.names():
+                found.add(self._strip_protocol(path))
+            else:
+                found.update(map(as_argument, tree.files))
+        return sorted(found)
 
     def _read(self, path: Any, slices: list[Slice]) -> list[bytes]:
         url = self._url(path)
@@ -140,9 +172,3 @@ class Reading(Listing):
                 vars(other).update(vars(error))
                 raise other from None
             raise
-
-    def _expanded(self, path: Any, recursive: bool, maxdepth: int | None) -> tuple[Plan, list[str]]:
-        names = self._strip_protocol(path if isinstance(path, list | tuple) else [path])
-        plan, web = Plan(self), [name for name in names if is_web(name)]
-        others = [name for name in names if not is_web(name)]
-        return plan, web + (plan.expand_path(others, recursive, maxdepth) if others else [])

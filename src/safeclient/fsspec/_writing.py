@@ -1,39 +1,59 @@
-"""fsspec's calls that store, copy and remove whole files."""
+"""fsspec's calls that store whole files."""
 
 import functools
 import mimetypes
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from fsspec.callbacks import DEFAULT_CALLBACK
 
+from safeclient._backends.base import WriteOptions
 from safeclient._backends.file_source import file_source
 from safeclient._backends.stores import shown
-from safeclient._errors import InvalidArgumentError, NotFoundError
-from safeclient._fetcher.base import writes_of
-from safeclient._request.status import NO_SUCH_BUCKET
-from safeclient.fsspec._bulk import COPY_SIZE, as_text, transfer_all
-from safeclient.fsspec._files import logging_denial
+from safeclient._errors import InvalidArgumentError
+from safeclient._fetcher.base import reader_of, requests_of, writes_of
+from safeclient._transfer.copy import inherited
+from safeclient.fsspec._bulk import COPY_SIZE, transfer_all
+from safeclient.fsspec._files import Writer, logging_denial
+from safeclient.fsspec._names import as_argument, is_local, local_names
 from safeclient.fsspec._options import object_options
 from safeclient.fsspec._plan import Plan
 from safeclient.fsspec._reading import Reading
+from safeclient.fsspec._selecting import only_a_folder
+from safeclient.fsspec._transaction import Transactions
+
+_FIXED_PART_SIZE = 50 * 2**20  # as in s3fs
+_NOT_A_URL = "to copy from there, use copy"
 
 
 class Writing(Reading):
+    _transactions: Transactions
+    _has_fixed_parts: bool
+
     def pipe_file(self, path: Any, value: Any, mode: str = "overwrite", **options: Any) -> None:
-        if self._intrans:
-            with self.open(path, _open_mode(mode), **options) as file:
+        name, open_mode = self._name_to_write(path), _open_mode(mode)
+        if self._transactions.current() or options.get("compression"):
+            with self.open(name, open_mode, **options) as file:
                 file.write(value)
             return
         with logging_denial():
-            overwrite = _open_mode(mode) == "wb"
-            self.fetcher.put(self._url(path), value, overwrite=overwrite, **object_options(options))
+            overwrite = open_mode == "wb"
+            self.fetcher.put(self._url(name), value, overwrite=overwrite, **object_options(options))
 
-    def pipe(self, path: Any, value: Any = None, **options: Any) -> None:
+    def pipe(
+        self, path: Any, value: Any = None, callback: Any = DEFAULT_CALLBACK, **options: Any
+    ) -> None:
+        if isinstance(path, Mapping) and value is not None:
+            raise InvalidArgumentError("pipe takes a dict, or a path and a value")
         pairs = list(path.items()) if isinstance(path, Mapping) else [(path, value)]
-        transfer_all(functools.partial(self.pipe_file, **options), pairs)
+        requests = requests_of(self.fetcher)
+        objects = {requests.cache_name(self._url(self._name_to_write(each))) for each, _ in pairs}
+        if len(objects) < len(pairs):
+            raise InvalidArgumentError("nothing is stored: two of these paths name one object")
+        pipe_one = self._transactions.lending(functools.partial(self.pipe_file, **options))
+        transfer_all(pipe_one, [pairs], callback)
 
     def put_file(
         self,
@@ -43,14 +63,15 @@ class Writing(Reading):
         mode: str = "overwrite",
         **options: Any,
     ) -> None:
+        lpath, rpath = local_names(lpath, _NOT_A_URL), self._name_to_write(rpath)
         if os.path.isdir(lpath):
-            return
+            raise only_a_folder(lpath, "put")
         guessed, encoding = mimetypes.guess_type(lpath)
         if not (encoding or writes_of(self.fetcher).defaults.content_type):
             options = {"content_type": guessed} | object_options(options)
-        with file_source(os.fspath(lpath)) as source:
+        with file_source(lpath) as source:
             callback.set_size(source.size)
-            if self._intrans:
+            if self._transactions.current():
                 with self.open(rpath, _open_mode(mode), **options) as file:
                     for piece in source.pieces():
                         callback.relative_update(file.write(piece))
@@ -69,109 +90,71 @@ class Writing(Reading):
         maxdepth: int | None = None,
         **options: Any,
     ) -> None:
-        (plan := Plan(self)).put(as_text(lpath), as_text(rpath), recursive, maxdepth=maxdepth)
-        transfer_all(functools.partial(self.put_file, **options), plan.pairs, callback)
+        sources = local_names(lpath, _NOT_A_URL)
+        plan = self._plan("put", sources, self._names(rpath), recursive, maxdepth)
+        plan.refuse_specials()
 
-    def cp_file(self, path1: Any, path2: Any, **options: Any) -> None:
-        try:
-            if self._intrans:
-                with self.open(path1) as source, self.open(path2, "wb", **options) as file:
-                    return shutil.copyfileobj(source, file, COPY_SIZE)
-            with logging_denial():
-                self.fetcher.copy(self._url(path1), self._url(path2), **object_options(options))
-        except NotFoundError:
-            if not self.isdir(path1):
-                raise
+        def put_one(source: str, to: str) -> None:
+            if (source, to) not in plan.unchanged:
+                self.put_file(source, as_argument(to), **options)
 
-    def copy(
-        self,
-        path1: Any,
-        path2: Any,
-        recursive: bool = False,
-        maxdepth: int | None = None,
-        on_error: str | None = None,
-        **options: Any,
-    ) -> None:
-        on_error = on_error or ("ignore" if recursive else "raise")
-        self._copy(path1, path2, recursive, maxdepth, on_error, options)
-
-    def mv(
-        self,
-        path1: Any,
-        path2: Any,
-        recursive: bool = False,
-        maxdepth: int | None = None,
-        **options: Any,
-    ) -> None:
-        """Removes exactly what it has copied."""
-        self._refuse_in_a_transaction("move")
-        if self._strip_protocol(path1) != self._strip_protocol(path2):
-            plan = self._copy(path1, path2, recursive, maxdepth, "raise", options)
-            kept = {self._url(destination) for _, destination in plan.pairs}
-            self._remove(plan, [each for each, _ in plan.pairs if self._url(each) not in kept])
-
-    def rm_file(self, path: Any) -> None:
-        self._remove(Plan(self), [], [path])
-
-    def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any) -> None:
-        paths = as_text(path if isinstance(path, list | tuple) else [path])
-        markers = [each for each in paths if each.endswith("/") and not recursive]
-        others = [each for each in paths if recursive or not each.endswith("/")]
-        self._remove(*self._expanded(others, recursive, maxdepth), markers)
-
-    def rmdir(self, path: Any) -> None:
-        if self.ls(path):
-            raise InvalidArgumentError(f"{shown(self._url(path))!r} is not an empty folder")
-        self.rm(path, recursive=True)
+        transfer_all(self._transactions.lending(put_one), plan.rounds, callback)
+        self._make_folders(plan)
 
     def touch(self, path: Any, truncate: bool = True, **options: Any) -> None:
-        """Without `truncate`, an object that exists stays as it is."""
-        if truncate or not self.exists(path):
-            self.pipe_file(path, b"", "overwrite" if truncate else "create", **options)
+        """A path that ends in "/" makes a folder's marker."""
+        if (name := self._names(path)).endswith("/"):
+            return self._make_folder(name.rstrip("/"), object_options(options))
+        if not truncate and self.exists(path):
+            raise InvalidArgumentError(f"an object's time cannot be set: {shown(name)!r} exists")
+        self.pipe_file(path, b"", "overwrite" if truncate else "create", **options)
 
-    def _copy(
-        self,
-        path1: Any,
-        path2: Any,
-        recursive: bool,
-        maxdepth: int | None,
-        on_error: str,
-        options: dict[str, Any],
-    ) -> Plan:
-        plan, callback = Plan(self), options.pop("callback", DEFAULT_CALLBACK)
-        if not plan.add_web(as_text(path1), as_text(path2), plan.isdir):
-            plan.copy(as_text(path1), as_text(path2), recursive, maxdepth)
-        files = [(source, to) for source, to in plan.pairs if not plan.is_known_folder(source)]
-        if len(dict(files)) > len({self._url(to) for _, to in files}):
-            raise InvalidArgumentError("two of these files would be copied to the same name")
+    def _name_to_write(self, path: Any) -> str:
+        if (name := self._names(path)).endswith("/"):
+            raise InvalidArgumentError(f"{name!r} names a folder: add the file's name")
+        return str(self._strip_protocol(path))
 
-        def copy_one(source: str, destination: str) -> None:
-            if plan.known.get(source, {}).get("has_marker") and not self._intrans:
-                self.fetcher.put(f"{self._url(destination)}/", b"")
+    def _make_folders(self, plan: Plan) -> None:
+        def make(source: str, to: str) -> None:
+            if not plan.sources.markers.get(source) or is_local(to):
+                self._make_folder(to, {})
+            else:  # this marker holds data
+                self._copy_object(f"{self._url_of(source)}/", f"{self._url_of(to)}/", {})
+
+        transfer_all(self._transactions.lending(make), [plan.folders])
+
+    def _make_folder(self, name: str, options: dict[str, Any]) -> None:
+        transaction, url = self._transactions.current(), f"{self._url_of(name)}/"
+        if is_local(name):
+            os.makedirs(name, exist_ok=True)
+        elif not self._is_root(name):
+            with self._writer(url, writes_of(self.fetcher).options(options)) as file:
+                file.hand_out("wb", not transaction, transaction)
+
+    def _copy_object(self, source: str, url: str, options: dict[str, Any]) -> None:
+        if transaction := self._transactions.current():
+            with self._copy_of(source, url, writes_of(self.fetcher).options(options)) as file:
+                file.hand_out("wb", False, transaction)
+            return
+        with logging_denial():
+            self.fetcher.copy(source, url, **options)
+
+    def _writer(self, url: str, options: WriteOptions) -> Writer:
+        part_size = _FIXED_PART_SIZE if self._has_fixed_parts else None
+        return writes_of(self.fetcher).open(url, options, part_size, Writer)
+
+    def _copy_of(self, source: str, url: str, options: WriteOptions) -> Writer:
+        """An open file at `url` that has the source's bytes, content type and metadata."""
+        backend_for = requests_of(self.fetcher).backend_for
+        with reader_of(self.fetcher, source, False) as old:
+            chosen = inherited(old.version, backend_for(source), backend_for(url), options)
+            file = self._writer(url, chosen)
             try:
-                if not plan.is_known_folder(source) and self._url(source) != self._url(destination):
-                    self.cp_file(source, destination, **options)
-            except NotFoundError as error:
-                # Only a source that has gone may be ignored.
-                if on_error == "raise" or error.code in {NO_SUCH_BUCKET, "NoSuchUpload"}:
-                    raise
-
-        transfer_all(copy_one, plan.pairs, callback)
-        return plan
-
-    def _remove(self, plan: Plan, paths: list[str], as_typed: Iterable[Any] = ()) -> None:
-        """Of those `as_typed`, one that ends in "/" is a folder's marker."""
-        self._refuse_in_a_transaction("remove")
-        typed = [self._url(path) + "/" * as_text(path).endswith("/") for path in as_typed]
-        for folder in filter(plan.is_known_folder, paths):
-            self._forget_folder(folder)
-        files = [self._url(path) for path in paths if not plan.is_known_folder(path)]
-        marked = [path for path in paths if plan.known.get(path, {}).get("has_marker")]
-        self.fetcher.delete([*typed, *files, *(f"{self._url(path)}/" for path in marked)])
-
-    def _refuse_in_a_transaction(self, verb: str) -> None:
-        if self._intrans:
-            raise InvalidArgumentError(f"cannot {verb} in a transaction, which could not undo it")
+                shutil.copyfileobj(old, file, COPY_SIZE)
+            except BaseException:
+                file.abort()
+                raise
+        return file
 
 
 def _open_mode(mode: str) -> str:

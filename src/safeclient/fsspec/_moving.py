@@ -1,0 +1,223 @@
+"""fsspec's calls that copy, move and remove. A removal never goes through a link."""
+
+import errno
+import os
+from typing import Any
+
+from fsspec.callbacks import DEFAULT_CALLBACK
+
+from safeclient._backends.base import refuse_to_write
+from safeclient._backends.file_source import restating_errors
+from safeclient._backends.stores import is_web, shown
+from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError, suppress
+from safeclient._fetcher.base import requests_of, writes_of
+from safeclient._os import atomic_file
+from safeclient._os.window import fetch_all
+from safeclient._request.status import NO_SUCH_BUCKET
+from safeclient.fsspec._bulk import check_on_error, transfer_all
+from safeclient.fsspec._listing import AT_ONCE
+from safeclient.fsspec._names import as_argument, is_local
+from safeclient.fsspec._options import check_unused, object_options
+from safeclient.fsspec._plan import Plan
+from safeclient.fsspec._selecting import is_pattern, missing, only_a_folder
+from safeclient.fsspec._tree import Tree, parents_of
+from safeclient.fsspec._writing import Writing
+
+
+class Moving(Writing):
+    def cp_file(self, path1: Any, path2: Any, **options: Any) -> None:
+        url = self._url(self._name_to_write(path2))
+        if is_local(name := self._names(path1)) and os.path.isdir(name):
+            raise only_a_folder(name, "copy")
+        try:
+            self._copy_object(self._url(path1), url, object_options(options))
+        except NotFoundError:
+            self._refuse_a_folder(path1, "copy")
+            raise
+
+    def copy(
+        self,
+        path1: Any,
+        path2: Any,
+        recursive: bool = False,
+        maxdepth: int | None = None,
+        on_error: str | None = None,
+        callback: Any = DEFAULT_CALLBACK,
+        **options: Any,
+    ) -> None:
+        """With `on_error="ignore"`, a source that has gone is skipped, as is a broken link."""
+        check_on_error(on_error or "raise", "raise", "ignore")
+        sources, destination = self._names(path1), self._names(path2)
+        may_skip = on_error == "ignore"
+        plan = self._plan("copy", sources, destination, recursive, maxdepth, may_skip=may_skip)
+        if not may_skip:
+            plan.refuse_specials()
+
+        def copy_one(source: str, to: str) -> None:
+            try:
+                self._copy_one(plan, source, to, options)
+            except NotFoundError as error:
+                if not may_skip or error.code == NO_SUCH_BUCKET or self._object(source):
+                    raise
+
+        transfer_all(self._transactions.lending(copy_one), plan.rounds, callback)
+        self._make_folders(plan)
+
+    def mv(
+        self,
+        path1: Any,
+        path2: Any,
+        recursive: bool = False,
+        maxdepth: int | None = None,
+        callback: Any = DEFAULT_CALLBACK,
+        **options: Any,
+    ) -> None:
+        """Removes only what it has copied. Between local folders, a link moves as a link."""
+        self._refuse_in_a_transaction("move")
+        sources, destination = self._names(path1), self._names(path2)
+        self._refuse_to_remove(_as_list(sources))
+        is_same = isinstance(sources, str) and sources.rstrip("/") == str(destination).rstrip("/")
+        if is_same and not options and self.exists(path1):
+            return
+        keeps_links = all(map(is_local, _as_list(destination)))
+        plan = self._plan("mv", sources, destination, recursive, maxdepth, not keeps_links)
+        tree = plan.sources
+        links = tree.links if keeps_links else set()
+        plan.refuse_specials(but=links)
+        for source, to in plan.folders:
+            if tree.markers.get(source) and is_local(to):
+                raise InvalidArgumentError(f"nothing is moved: the key {source}/ holds data")
+
+        def move_one(source: str, to: str) -> None:
+            if source not in links:
+                self._copy_one(plan, source, to, options)
+            elif (source, to) not in plan.unchanged:
+                _copy_link(source, to)
+                writes_of(self.fetcher).forget(to)
+
+        transfer_all(self._transactions.lending(move_one), plan.rounds, callback)
+        self._make_folders(plan)
+        moved = tree.only({name for name in tree.names() if not tree.is_behind_a_link(name)})
+        moved.specials |= moved.folders & moved.links
+        moved.specials -= plan.kept
+        moved.files = {name: None for name in moved.files if name not in plan.kept}
+        moved.folders = {name for name in moved.folders if f"{name}/" not in plan.kept}
+        moved.markers = {name: 0 for name in moved.markers if name in moved.folders}
+        self._remove(moved)
+
+    def rm_file(self, path: Any) -> None:
+        self._refuse_in_a_transaction("remove")
+        self._remove(self._named_for_removal([self._names(path)]))
+
+    def rm(
+        self, path: Any, recursive: bool = False, maxdepth: int | None = None, **options: Any
+    ) -> None:
+        """Raises if none of the paths exists. A name that ends in "/" is a folder's marker."""
+        check_unused(options)
+        self._refuse_in_a_transaction("remove")
+        names = _as_list(self._names(path))
+        wide = [name for name in names if recursive or is_pattern(name)]
+        tree = Tree()
+        for name, found in zip(
+            wide, self._select_all(wide, recursive, maxdepth, False), strict=True
+        ):
+            if not recursive and found.folders:
+                if not (found.files or found.specials or found.markers):
+                    raise only_a_folder(name, "rm")
+                found.folders = set(found.markers)
+            tree.update(found)
+        if plain := [name for name in names if not (recursive or is_pattern(name))]:
+            tree.update(self._named_for_removal(plain, must_exist=not tree.names()))
+        if names and not tree.names():
+            raise missing(names[0])
+        self._remove(tree)
+
+    def rmdir(self, path: Any) -> None:
+        self._refuse_in_a_transaction("remove")
+        name = self._names(self._strip_protocol(path))
+        if not self.isdir(path):
+            raise NotFoundError(f"there is no folder {shown(self._url(path))!r}")
+        tree = self._tree(name, 1, follow_links=False)
+        if tree.names() - {name} or (is_local(name) and os.path.islink(name)):
+            raise InvalidArgumentError(f"{shown(self._url(path))!r} is not an empty folder")
+        self._remove(Tree(folders={name}, markers=tree.markers))
+
+    def _copy_one(self, plan: Plan, source: str, to: str, options: dict[str, Any]) -> None:
+        if (source, to) not in plan.unchanged or (options and not is_local(to)):
+            self.cp_file(as_argument(source), as_argument(to), **options)
+        elif not plan.sources.files.get(source):
+            self.fetcher.stat(self._url_of(source))  # raises if it is missing
+
+    def _named_for_removal(self, names: list[str], must_exist: bool = True) -> Tree:
+        """Deleting a missing key succeeds, so the names are looked up, until some are objects."""
+        self._refuse_to_remove(names)
+        emptied = {parent for name in names for parent in parents_of(name.rstrip("/"))}
+
+        def exists(name: str) -> bool:
+            bare = name.rstrip("/")
+            if is_local(name):
+                is_folder = os.path.isdir(bare) and not os.path.islink(bare)
+                is_object = os.path.lexists(bare) and not is_folder
+            else:
+                is_object, is_folder = True, False
+                with suppress(AccessDeniedError):  # a role may delete and not read
+                    is_object = self._has_key(name)
+                    is_folder = not is_object and self._is_folder(bare)
+            if is_folder and bare not in emptied:
+                raise only_a_folder(name, "rm")
+            return is_object
+
+        batches = (names[at : at + AT_ONCE] for at in range(0, len(names), AT_ONCE))
+        if not any(any(fetch_all(exists, batch, AT_ONCE)) for batch in batches) and must_exist:
+            raise missing(names[0])
+        tree = Tree()
+        for name in names:
+            if is_local(name):
+                tree.update(self._named(name, False, None, follow_links=False))
+            elif name.endswith("/"):
+                tree.update(Tree(folders={name[:-1]}, markers={name[:-1]: 0}))
+            else:
+                tree.files[name] = None
+        return tree
+
+    def _has_key(self, name: str) -> bool:
+        return not self._is_root(name.rstrip("/")) and self.fetcher.exists(self._url_of(name))
+
+    def _remove(self, tree: Tree) -> None:
+        names = [*tree.files, *tree.specials, *(f"{name}/" for name in tree.markers)]
+        self.fetcher.delete([self._url_of(name) for name in names])
+        for folder in sorted(tree.folders, reverse=True):
+            if tree.folders.isdisjoint(parents_of(folder)):
+                self._forget_folder(folder)
+            if is_local(folder):
+                _remove_if_empty(folder)
+
+    def _refuse_to_remove(self, names: list[str]) -> None:
+        requests = requests_of(self.fetcher)
+        for url in map(self._url_of, names):
+            if requests.backend_for(url).is_read_only:
+                refuse_to_write(requests.contexts(url, as_prefix=not is_web(url))())
+
+    def _refuse_in_a_transaction(self, verb: str) -> None:
+        if self._transactions.current():
+            raise InvalidArgumentError(f"cannot {verb} in a transaction, which could not undo it")
+
+
+def _as_list(names: str | list[str]) -> list[str]:
+    return [names] if isinstance(names, str) else names
+
+
+def _copy_link(source: str, to: str) -> None:
+    restated = restating_errors(f"cannot move {source!r}", source)
+    with restated, atomic_file.staging(*os.path.split(to)) as stage:
+        os.symlink(os.readlink(source), f"{stage}/link")
+        os.replace(f"{stage}/link", to)
+
+
+def _remove_if_empty(folder: str) -> None:
+    with restating_errors(f"cannot remove {folder!r}", folder):
+        try:
+            os.rmdir(folder)
+        except OSError as error:
+            if error.errno not in {errno.ENOTEMPTY, errno.ENOENT, errno.ENOTDIR, errno.EBUSY}:
+                raise

@@ -1,0 +1,105 @@
+"""The files and folders under a name. A store can have both an object and a folder of one name."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from safeclient._backends.base import ObjectInfo
+from safeclient._backends.local import file_info
+from safeclient._os import local_tree
+
+Info = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Tree:
+    files: dict[str, ObjectInfo | None] = dataclasses.field(default_factory=dict)
+    """None for a name that was given, and was not looked up."""
+    folders: set[str] = dataclasses.field(default_factory=set)
+    markers: dict[str, int] = dataclasses.field(default_factory=dict)
+    """The folders that have an object "folder/", and its size."""
+    specials: set[str] = dataclasses.field(default_factory=set)
+    """Local names with no bytes to read: pipes, and links that are broken or not followed."""
+    links: set[str] = dataclasses.field(default_factory=set)
+    """The local links that were met, on the way to these names too."""
+
+    def names(self) -> set[str]:
+        return {*self.files, *self.folders, *self.specials}
+
+    def update(self, other: "Tree") -> None:
+        self.files |= other.files
+        self.folders |= other.folders
+        self.markers |= other.markers
+        self.specials |= other.specials
+        self.links |= other.links
+
+    def only(self, names: set[str]) -> "Tree":
+        files = {name: found for name, found in self.files.items() if name in names}
+        markers = {name: size for name, size in self.markers.items() if name in names}
+        return Tree(files, self.folders & names, markers, self.specials & names, self.links)
+
+    def is_behind_a_link(self, name: str) -> bool:
+        return bool(self.links) and not self.links.isdisjoint(parents_of(name))
+
+    def add_local(self, path: str, is_link: bool, is_folder: bool, follow_links: bool) -> None:
+        if is_link:
+            self.links.add(path)
+        if is_folder:
+            self.folders.add(path)
+        elif is_link and not (follow_links and os.path.isfile(path)):
+            self.specials.add(path)
+        elif found := file_info(path):
+            self.files[path] = found
+        else:
+            self.specials.add(path)
+
+
+def parents_of(name: str) -> Iterator[str]:
+    while name := name.rpartition("/")[0]:
+        yield name
+
+
+def tree_of_keys(root: str, listing: Iterable[tuple[str, ObjectInfo]], depth: int | None) -> Tree:
+    tree, last_folders = Tree(), None
+    for name, found in listing:
+        *folders, last = name[len(root) + 1 :].split("/")
+        if folders != last_folders:
+            last_folders, levels = folders, range(len(folders[:depth]) + 1)
+            tree.folders.update("/".join([root, *folders[:level]]) for level in levels)
+        if depth is not None and len(folders) + bool(last) > depth:
+            continue
+        if last:
+            tree.files[name] = found
+        elif found.etag:
+            tree.markers[name[:-1]] = found.size
+    return tree
+
+
+def tree_of_local(root: str, depth: int | None, start: str, follow_links: bool) -> Tree:
+    tree = Tree()
+    if not os.path.isdir(root):
+        return tree
+    folder, start = os.path.split(os.path.join(root, start))
+    levels = depth and depth - folder[len(root) :].count("/")
+    if os.path.isdir(folder) and (levels is None or levels > 0):
+        for found in local_tree.walk(folder, follow_links, levels, start):
+            if found.error:
+                raise found.error
+            tree.add_local(found.path, found.is_link, found.is_folder, follow_links)
+    tree.folders.add(root)
+    return tree
+
+
+def describe_folder(name: str) -> Info:
+    return {"name": name, "size": 0, "type": "directory"}
+
+
+def describe_file(name: str, found: ObjectInfo) -> Info:
+    info: Info = {"name": name, "size": found.size, "type": "file"}
+    if found.etag:
+        info["ETag"] = f'"{found.etag}"'
+    if found.modified:  # in whole seconds, which is all that a single object's headers tell
+        info["LastModified"] = moment = found.modified.replace(microsecond=0)
+        info["mtime"] = moment.timestamp()
+    return info
