@@ -1,6 +1,6 @@
 """safeclient.streaming against mosaicml-streaming's own classes, on the slow link.
 
-python -m benchmarks.streaming [files] [videos] [shards] [disk] [epochs]
+python -m benchmarks.streaming [files] [videos] [shards] [disk] [epochs] [rerun]
 """
 
 import argparse
@@ -22,14 +22,18 @@ from streaming.multimodal import StreamingOutsideGIWebVid
 
 import safeclient.streaming as ours
 from benchmarks._harness import report, show
+from testbed import faults
 from testbed.disk import PeakSize
 from testbed.environment import isolate
+from testbed.scripted import ScriptedS3
 from testbed.slow_link import slow_link
 from tests.streaming.support import (
     file_arguments,
     in_child,
     keep_stock_apart,
     loader,
+    on_ranks,
+    serve,
     write_files,
 )
 
@@ -253,7 +257,41 @@ def epochs(source, scratch):
         yield report(f"growth of {name} over 50 epochs", after / before, detail, at_most=1.1)
 
 
-PARTS = {part.__name__: part for part in (files, videos, shards, disk, epochs)}
+def rerun(source, scratch):
+    """Counted at a server of its own, since the slow link keeps no record of its requests."""
+    count = 200
+    write_shards(source, count, 256 * KIB)
+    replies = []
+
+    def refuse_listings(request, reply):
+        if "list-type" in request.query:
+            faults.error(403, "AccessDenied")(request, reply)
+
+    def note(request, reply):
+        replies.append(len(reply.body) if request.key else 0)
+
+    def job(rank):
+        dataset = ours.StreamingDataset(remote=url, local=local, batch_size=2)
+        return [samples_per_second(loader(dataset, 2, 2)) for _ in range(2)]
+
+    yield
+    with ScriptedS3() as server:
+        isolate(server.endpoint)
+        url = serve(server, source)
+        # Without the right to list: the refused listing, and then the index and each shard once.
+        for fault, role, most in (None, "", 1), (refuse_listings, ", no listing", count + 2):
+            server.always(fault, note)
+            local = tempfile.mkdtemp(dir=scratch)
+            on_ranks(job)
+            replies.clear()
+            on_ranks(job)
+            name = f"a second job on {count} unchanged shards{role}"
+            detail = "two ranks of two workers, two epochs"
+            yield report(f"{name}, requests", len(replies), detail, at_most=most)
+            yield report(f"{name}, bytes of objects", sum(replies), at_most=0)
+
+
+PARTS = {part.__name__: part for part in (files, videos, shards, disk, epochs, rerun)}
 
 
 def run(part):

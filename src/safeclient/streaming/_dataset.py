@@ -4,13 +4,14 @@ import functools
 import json
 import logging
 import os
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import safeclient
 from safeclient._errors import InvalidArgumentError, ObjectChangedError, releasing_frames, suppress
 from safeclient._os.fork import current_process
-from safeclient._os.pickling import JobOnly, unwrapped
+from safeclient._os.pickling import JobOnly
 from safeclient._os.window import NoRoom
 from safeclient._util.arguments import (
     ONCE,
@@ -39,8 +40,9 @@ from safeclient.streaming._shards.cache import ShardCache
 from safeclient.streaming._shards.local import may_change, snapshot_of, source_of
 from safeclient.streaming._shards.prefetch import ShardPrefetcher
 from safeclient.streaming._shards.table import ShardTable
-from safeclient.streaming._stream import Stream, adopt_stream
+from safeclient.streaming._stream import Stream, adopt_stream, source_of_files
 from safeclient.streaming._versions.other_ranks import compare_versions
+from safeclient.streaming._versions.webvid import refresh_file
 
 _log = logging.getLogger("safeclient.streaming")
 _NO_STATE = (
@@ -85,7 +87,8 @@ class StreamingDataset(upstream.DatasetBase):
 
     _gave_share = False
     _revalidate_after: RevalidateAfter = ONCE  # also for pickles that are older than it
-    _knows_versions: JobOnly[bool] | bool = False  # a stored pickle is read by a later job
+    # When it was made, or first used after it was loaded from a stored pickle. Until then, None.
+    _began: JobOnly[float | None] | None = None
 
     @upstream.showing_arguments_of(upstream.StockDataset)
     def __init__(
@@ -130,7 +133,7 @@ class StreamingDataset(upstream.DatasetBase):
         remotes = _remote_by_folder(streams, arguments.get("split"))
         registration = folders.Registration(remotes, limit, job_name())
         folders.refuse_clash(registration)  # before the index in another's folder is replaced
-        self._knows_versions = JobOnly(True, False)
+        self._began = JobOnly(time.time(), None)
         super().__init__(streams=streams, cache_limit=limit, **arguments)
         self._set_up_ranks(split, epoch_timeout)
         if declared := self._coordinator.ranks.declared:
@@ -157,7 +160,8 @@ class StreamingDataset(upstream.DatasetBase):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Touches neither the disk nor the network, so that a checkpoint loads on any machine."""
         super().__setstate__(state)
-        self._knows_versions = unwrapped(self._knows_versions) and JobOnly(True, False)
+        began = self._time_of_start()
+        self._began = JobOnly(began, None) if began else None
         dataloader.patch_torch()
         lightning.patch_lightning()
         if "_coordinator" not in state:  # the first form of pickle, which held no epoch
@@ -222,7 +226,17 @@ class StreamingDataset(upstream.DatasetBase):
         """Return a sample, waiting for its shard if need be. No eviction can make it fail."""
         shard_id, index = self.spanner[sample_id]
         reader = functools.partial(self.shards[shard_id].__getitem__, index)
-        return self._shard_cache().read(shard_id, reader)
+        sample = self._shard_cache().read(shard_id, reader)
+        if self._is_webvid:  # which reads the file next
+            self._refresh_webvid_file(sample)
+        return sample
+
+    def _refresh_webvid_file(self, sample: Mapping[str, Any]) -> None:
+        began, remote, local = self._time_of_start(), self.extra_remote, self.extra_local
+        if began and remote and local and self._revalidate_after is not None:
+            places = os.fspath(remote), os.fspath(local)
+            source = source_of_files(self.streams[0], *places, self.download_timeout)
+            refresh_file(source, sample["content_path"], began)
 
     def __iter__(self) -> Iterator[Any]:
         if not isinstance(self.batch_size, int):
@@ -281,12 +295,16 @@ class StreamingDataset(upstream.DatasetBase):
         return self[sample_id]
 
     def _shard_cache(self) -> ShardCache:
-        if not self._knows_versions:
+        if not self._began:
             self._check_after_loading()
         return ShardCache(self, self._shard_table)
 
+    def _time_of_start(self) -> float | None:
+        return self._began.value if isinstance(self._began, JobOnly) else self._began
+
     def _check_after_loading(self) -> None:
         """A dataset from a stored pickle reads the data as it is at its first use."""
+        began = time.time()
         for stream, first, count in zip(
             self.streams, self.shard_offset_per_stream, self.shards_per_stream, strict=True
         ):
@@ -301,7 +319,7 @@ class StreamingDataset(upstream.DatasetBase):
         self._shard_table.note_versions(self)
         with suppress(FileNotFoundError):  # a stream that is not checked may have no index yet
             self._shard_table.index_bytes = sum(each.get_index_size() for each in self.streams)
-        self._knows_versions = JobOnly(True, False)
+        self._began = JobOnly(began, None)
         self._shard_cache().trim(recount=True)
 
     def _file_prefetcher(self, sample_ids: Ids) -> FilePrefetcher | None:

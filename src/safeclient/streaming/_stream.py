@@ -266,6 +266,17 @@ class Stream(upstream.StreamBase):
         )
 
 
+def source_of_files(stream: Stream, remote: str, local: str, timeout: float) -> Source:
+    """Per-sample files that come by the downloader of the stream's dataset."""
+    downloader, retry = stream._inherited_downloader, stream.download_retry  # noqa: SLF001
+
+    def request_file(name: str, local_name: str) -> None:
+        paths = os.path.join(remote, name), os.path.join(local, local_name)
+        with_retries(lambda: downloader.fetch_whole(*paths, timeout), retry)
+
+    return Source(remote, local, downloader, timeout, retry, request_file, is_redirected=False)
+
+
 def adopt_stream(stream: Any, downloader: Downloader, revalidate_after: RevalidateAfter) -> None:
     """Make any stream one of ours, with these settings unless it has its own."""
     if not isinstance(stream, upstream.StockStream):

@@ -11,6 +11,7 @@ import pickle
 import shutil
 import signal
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,7 @@ import torch.distributed as dist
 import safeclient
 from safeclient import ObjectChangedError
 from safeclient.streaming import Stream, StreamingDataset, install
-from safeclient.streaming._versions import source, stamps
+from safeclient.streaming._versions import snapshot, source, stamps
 from safeclient.streaming._versions.record import Record
 from testbed import faults
 from testbed.environment import DEAD_ENDPOINT
@@ -34,11 +35,13 @@ from tests.streaming.support import (
     Child,
     disk_use,
     epoch,
+    file_arguments,
     in_child,
     loader,
     on_ranks,
     serve,
     wait_until,
+    write_files,
 )
 
 COUNT = 48
@@ -259,6 +262,44 @@ def test_core_stock_classes_get_new_data_through_our_stream_or_install(publish, 
     assert in_child(lambda: installed(revalidate_after=None)) == {2: COUNT}
 
 
+@pytest.mark.parametrize("kind", ["StreamingOutsideGIWebVid", "StreamingOutsideDTWebVid"])
+def test_webvid_classes_get_current_files_under_install(scripted, tmp_path, kind):
+    def job(**setting):
+        install(**setting)
+        dataset = getattr(streaming.multimodal, kind)(**arguments, batch_size=4)
+        first, second = (
+            {each["id"]: each["content"] for each in epoch(loader(dataset))} for _ in range(2)
+        )
+        assert first == second
+        return first
+
+    arguments = file_arguments(serve(scripted, write_files(tmp_path / "source", 8)), tmp_path)
+    old = in_child(job)
+    scripted.put("data/files/5.bin", b"fixed")
+    scripted.requests.clear()
+    assert in_child(lambda: job(revalidate_after=None)) == old and not scripted.requests
+    assert in_child(job) == old | {5: b"fixed"}
+    assert [each.key for each in scripted.requests if "Range" not in each.headers and each.key] == [
+        "data/files/5.bin"
+    ]
+    assert len(gets(scripted)) == 8 + 1
+
+
+def test_a_webvid_file_that_changes_under_the_job_raises(tmp_path):
+    def job():
+        install()
+        dataset = streaming.multimodal.StreamingOutsideGIWebVid(**file_arguments(files, tmp_path))
+        began = time.time()
+        wait_until(lambda: time.time() > began + 2.1)  # Last-Modified counts whole seconds
+        (files / "files/3.bin").write_bytes(b"new")
+        assert dataset[2]["content"]
+        with pytest.raises(ObjectChangedError, match=CHANGED):
+            dataset[3]
+
+    files = write_files(tmp_path / "source", 8)
+    in_child(job)
+
+
 @pytest.mark.parametrize(
     "options, keep_zip, is_provable",
     [
@@ -314,8 +355,7 @@ def test_file_systems_with_coarse_times(folder, make, monkeypatch, step):
     for version in 1, 2:
         remote = folder(version)
         assert versions(make(remote=remote)) == {version: COUNT}
-    save = source.Source.save
-    monkeypatch.setattr(source.Source, "save", lambda *given: saved.append(1) or save(*given))
+    monkeypatch.setattr(snapshot, "save", lambda *given: saved.append(1) or source.save(*given))
     assert versions(make(remote=remote)) == {2: COUNT}
     assert bool(saved) == (not step)
 

@@ -309,6 +309,10 @@ class DatasetBase(StockDataset):  # type: ignore[misc]
         self.__dict__.update(state)
         self._forget(*_STOCK_SHARED_STATE)
 
+    @functools.cached_property
+    def _is_webvid(self) -> bool:
+        return isinstance(self, tuple(WEBVID_CLASSES))
+
     def _forget(self, *attributes: str) -> None:
         for name in attributes:
             self.__dict__.pop(name, None)

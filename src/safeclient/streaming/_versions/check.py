@@ -120,7 +120,7 @@ def _can_be_trusted(
 
 
 def _is_a_rank() -> bool:
-    group = launch.process_group()
+    group = launch.group_of_rank()
     return bool(launch.placement(os.environ) or (group and group.size > 1))
 
 

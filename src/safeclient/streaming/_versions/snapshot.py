@@ -26,7 +26,7 @@ from safeclient._errors import (
 from safeclient.streaming._compat.upstream import Shard
 from safeclient.streaming._versions import stamps
 from safeclient.streaming._versions.record import Check, Record, bare
-from safeclient.streaming._versions.source import INDEX, Source
+from safeclient.streaming._versions.source import INDEX, Source, save
 from safeclient.streaming._versions.users import Hold
 
 START_AGAIN = "An epoch never mixes two versions, so build the dataset again to read the new one."
@@ -118,7 +118,8 @@ class Snapshot:
 
     def download(self, source: Source, name: str, staged: str) -> None:
         """Make one attempt at a file whose ETag is known."""
-        is_same = bare(source.save(name, staged)) == bare(self.record.etags[name])
+        version = source.request(lambda context: save(context, staged), name)
+        is_same = bare(version.etag) == bare(self.record.etags[name])
         if not (is_same or stamps.matches_hashes(staged, self._hashes.get(name, {}))):
             raise self.changed(source, name)
 
@@ -169,8 +170,7 @@ class Snapshot:
 
     def _versions_of(self, raw: Any, zipped: Any) -> list[str]:
         if etag := self._etag(raw, zipped):
-            where = "" if stamps.is_like_a_hash(etag) else self.record.check.source
-            return [f"etag {etag} {where}"]
+            return [stamps.version_named(etag, self.record.check.source)]
         if raw.hashes:
             return [f"hash {raw.hashes[stamps.fastest_hash(raw.hashes)]}"]
         return [f"check {each}" for each in self._check_ids]

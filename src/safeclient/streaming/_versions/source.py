@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from safeclient._backends.base import Context, NotModified
+from safeclient._backends.base import Context, NotModified, Version
 from safeclient._errors import (
     AccessDeniedError,
     CredentialsError,
@@ -91,7 +91,7 @@ class Source:
         """Its bytes, and its ETag if that can be known."""
         if not self.tells_versions:
             return with_retries(self._read_index_blindly, self.download_retry), ""
-        read = functools.partial(self._request, download.read, INDEX)
+        read = functools.partial(self.request, download.read, INDEX)
         data, version = with_retries(read, self.download_retry)
         return data, version.etag
 
@@ -104,16 +104,6 @@ class Source:
         except OSError as error:
             raise from_os_error(error, f"Cannot read {self.shown(INDEX)}") from error.__cause__
 
-    def save(self, name: str, staged: str) -> str:
-        """Make one attempt to download into a staging folder. Returns the ETag of what came."""
-        with Descriptor(staged, os.O_RDWR | os.O_CREAT, 0o666) as file:
-            write = functools.partial(
-                download.write, allocate=lambda _: atomic_file.emptied(file.fd)
-            )
-            etag = self._request(write, name).etag
-            os.close(os.dup(file.fd))  # NFS reports a failed write only on a close
-        return etag
-
     def etag_of(self, name: str, last_seen: str | None = None) -> str:
         """By a request that is conditional on `last_seen`, and brings one byte at most."""
 
@@ -123,7 +113,7 @@ class Source:
             except NotModified:
                 return last_seen or ""
 
-        return with_retries(functools.partial(self._request, ask, name), self.download_retry)
+        return with_retries(functools.partial(self.request, ask, name), self.download_retry)
 
     def asked_etags(self, names: Collection[str], last_seen: Mapping[str, str]) -> dict[str, str]:
         """By a request each. A file that is missing or refused is left out: its read will raise."""
@@ -184,7 +174,9 @@ class Source:
     def _url(self, name: str) -> str:
         return os.path.join(self.remote, name)
 
-    def _request(self, call: Callable[[Context], T], name: str) -> T:
+    def request(self, call: Callable[[Context], T], name: str) -> T:
+        """Make `call` on the context of one file."""
+
         def at(url: str) -> T:
             requests = self.downloader.requests_for(url)
             assert requests, "only for a source that tells versions"
@@ -193,3 +185,11 @@ class Source:
             return call(context)
 
         return trying_both_keys(at, self._url(name))
+
+
+def save(context: Context, staged: str) -> Version:
+    """Make one attempt to download into a staging folder. Returns the version that came."""
+    with Descriptor(staged, os.O_RDWR | os.O_CREAT, 0o666) as file:
+        version = download.write(context, lambda size: atomic_file.emptied(file.fd))
+        os.close(os.dup(file.fd))  # NFS reports a failed write only on a close
+    return version

@@ -49,9 +49,9 @@ def _stamps(version: str) -> tuple[int, int]:
     return 1 + number % (_SECOND - 1), (_YEAR_1980 + 2 * (number % _COARSE_STAMPS)) * _SECOND
 
 
-def is_like_a_hash(etag: str) -> bool:
-    """Such an ETag names the same bytes in any bucket. A counter or a time does not."""
-    return bool(_MD5_ETAG.fullmatch(etag))
+def version_named(etag: str, place: str) -> str:
+    """An ETag that is a hash names the same bytes in any place. A counter or a time does not."""
+    return f"etag {etag} {'' if _MD5_ETAG.fullmatch(etag) else place}"
 
 
 def matches_etag(path: str, etag: str) -> bool:
