@@ -19,6 +19,7 @@ import webdataset
 from torch.utils.data import DataLoader, SequentialSampler
 
 from safeclient.torch import ObjectDataset, PrefetchBatchSampler, S3Dataset, install_webdataset
+from safeclient.torch._data.listing import Selection
 
 COUNT = 8
 
@@ -186,3 +187,11 @@ def test_webdataset_gets_new_shards_in_a_new_job_and_never_mixes(scripted, cache
     in_child(first_job)
     publish_shards(scripted, b"new")
     assert in_child(lambda: (new_job(), read_shards())[1]) == [b"new"] * 2
+
+
+def test_ranks_with_other_keys_in_their_variables_do_not_share_a_listing(scripted, monkeypatch):
+    names = set()
+    for key in "a", "b", "a":
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", key)
+        names.add(repr(Selection(safeclient.S3Fetcher(), "s3://bucket/", "", None)))
+    assert len(names) == 2

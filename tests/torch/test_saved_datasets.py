@@ -6,6 +6,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ from tests.processes import DEADLINE, START_METHODS, in_child
 torch = pytest.importorskip("torch")
 from torch.utils.data import DataLoader  # noqa: E402
 
-from safeclient.torch import S3Dataset  # noqa: E402
+from safeclient.torch import ObjectDataset, S3Dataset  # noqa: E402
 
 EXPECTED = [(number, f"label {number}") for number in range(3)]
 
@@ -139,3 +140,18 @@ def test_workers_share_the_lists_of_a_loaded_dataset(make, method):
     dataset = pickle.loads(in_child(lambda: pickle.dumps(make())))
     options = {"multiprocessing_context": method, "collate_fn": memory_files, "timeout": DEADLINE}
     assert list(DataLoader(dataset, 3, num_workers=1, **options)) == [memory_files(None, dataset)]
+
+
+@pytest.mark.parametrize("form", ["http://me:SECRET@{}", "http://{}?a=1&X-Amz-Signature=SECRET"])
+def test_a_signed_url_reaches_workers_and_no_stored_pickle_unasked(scripted, form):
+    scripted.put("key", b"7")
+    place = f"{scripted.endpoint.removeprefix('http://')}/bucket/key"
+    urls = [f"http://{place}?width=3", form.format(place)]
+    dataset = ObjectDataset(urls, int)
+    loaded = pickle.loads(pickle.dumps(dataset))
+    assert ("SECRET" in "".join(loaded.urls), loaded[0]) == (False, 7)
+    with pytest.raises(safeclient.CredentialsError, match="pickle_keys=True"):
+        loaded[1]
+    asked = pickle.dumps(ObjectDataset(urls, int, safeclient.Fetcher(pickle_keys=True)))
+    for whole in ForkingPickler.loads(ForkingPickler.dumps(dataset)), pickle.loads(asked):
+        assert (list(whole.urls), items_of(copy.deepcopy(whole))) == (urls, [7, 7])

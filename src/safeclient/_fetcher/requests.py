@@ -32,9 +32,9 @@ class Requests:
         backend = self.backend_for(url)
         return backend.cache_name(backend.parse(url))
 
-    def identity(self, url: str) -> str:
+    def identity(self, url: str, as_prefix: bool = False) -> str:
         """A name for the credentials that read `url`. It is no secret, and outlasts keys."""
-        return _identity(self.context_for(url)).hex()[:16]
+        return _identity(self.contexts(url, as_prefix)()).hex()[:16]
 
     def reader(
         self, backend: Backend, parsed: Any, store: Store | None, held: SnapshotUrl | None = None

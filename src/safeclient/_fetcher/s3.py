@@ -162,6 +162,10 @@ def endpoint_of(fetcher: S3Fetcher) -> Endpoint:
     return fetcher._endpoint  # noqa: SLF001
 
 
+def pickles_keys(fetcher: S3Fetcher) -> bool:
+    return fetcher._pickle_keys  # noqa: SLF001
+
+
 def name_of_keys(fetcher: S3Fetcher) -> str | None:
     """What stands for its explicit keys where they must not be stored. None if it has none."""
     keys = endpoint_of(fetcher).settings.keys

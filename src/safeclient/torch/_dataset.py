@@ -16,11 +16,12 @@ from safeclient._cache.cache import Cache
 from safeclient._errors import InvalidArgumentError, SafeClientError
 from safeclient._fetcher.any_store import Fetcher
 from safeclient._fetcher.base import needed_store
-from safeclient._fetcher.s3 import S3Fetcher
+from safeclient._fetcher.s3 import S3Fetcher, pickles_keys
 from safeclient._os.pickling import JobOnly, unwrapped
 from safeclient._shared_list.shared_list import SharedList
 from safeclient._splits import checked_splits
 from safeclient._util.arguments import check_flag, check_optional, wrong_type
+from safeclient.torch._data import signed_urls
 from safeclient.torch._data.classes import Classes, check_classes
 from safeclient.torch._data.composition import Source, note_read_outside_a_batch
 from safeclient.torch._data.guessing import stop_if_dry_run
@@ -276,8 +277,14 @@ class S3Dataset(Source):
             item.append(url)
         return tuple(item) if len(item) > 1 else item[0]
 
+    def __getstate__(self) -> dict[str, Any]:
+        may_be_signed = issubclass(type(self.fetcher), Fetcher) and not pickles_keys(self.fetcher)
+        return vars(self) | ({"urls": signed_urls.for_pickle(self.urls)} if may_be_signed else {})
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if "urls" in state:
+            self.urls = unwrapped(state["urls"])
         self._hold_to(unwrapped(state.get("_snapshot")) or DatasetSnapshot())
 
     def _hold_to(self, snapshot: DatasetSnapshot) -> None:
@@ -286,9 +293,9 @@ class S3Dataset(Source):
 
     def _url_to_fetch(self, index: int) -> str:
         snapshot = self._snapshot.value
-        return url_to_fetch(
-            self, snapshot.url_at(self.urls, index) if snapshot else self.urls[index]
-        )
+        url = snapshot.url_at(self.urls, index) if snapshot else self.urls[index]
+        signed_urls.check_is_whole(url)
+        return url_to_fetch(self, url)
 
     @property
     def _is_plain(self) -> bool:  # type: ignore[override]

@@ -59,8 +59,10 @@ class Selection:
             self.root = re.sub(r"(?<=[^/:])/+\Z", "/", self.root)  # as a folder's listing has it
 
     def __repr__(self) -> str:
-        """Ranks that ask for different objects must not get each other's."""
-        return repr((self._fetcher, self.root, self._endings, self._glob, self._in_folders))
+        """Ranks that ask for different objects, or with other keys, must not get each other's."""
+        identity = requests_for(self._fetcher).identity(self.prefix, as_prefix=True)
+        chosen = self.root, self._endings, self._glob, self._in_folders
+        return repr((self._fetcher, identity, *chosen))
 
     def why_empty(self) -> str:
         ending = f" that end in {self._suffix!r}" if self._suffix else ""

@@ -75,7 +75,8 @@ class Manifest:
         given = None if isinstance(classes, bool) else check_classes(classes)
         has_classes = given is not None or classes is True
         # Ranks that ask for different samples must not get each other's.
-        identity = name, self._fetcher, self.name, self._root, self._layout, has_classes
+        tenant = name and is_s3(self._path) and requests_for(self._fetcher).identity(self._path)
+        identity = name, self._fetcher, tenant, self.name, self._root, self._layout, has_classes
         built: list[SharedList[Any]] = []
 
         def shared(part: str) -> str | None:
