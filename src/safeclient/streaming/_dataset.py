@@ -390,7 +390,7 @@ class StreamingDataset(upstream.DatasetBase):
             if hasattr(loader, "snapshot_every_n_steps") and not hasattr(
                 loader.dataset, "state_dict"
             ):
-                _log.warning(_NO_STATE, type(loader.dataset).__name__)
+                self._object_to_hidden_state(loader)
             if self._is_split():
                 shares = self._shares_in_force()
                 accelerate.refuse_second_split(wrappers, shares, bool(loader.num_workers))
@@ -404,6 +404,16 @@ class StreamingDataset(upstream.DatasetBase):
                 "miss the rest. Use its `size` for those and pass split_across_ranks=True, or pass "
                 "split_across_ranks=False."
             )
+
+    def _object_to_hidden_state(self, loader: Any) -> None:
+        """A program that has set `next_epoch` itself resumes in the right order."""
+        wrapper = type(loader.dataset).__name__
+        if getattr(loader, "next_iter_state", None) and self.shuffle and not self.next_epoch:
+            raise InvalidArgumentError(
+                f"{_NO_STATE % wrapper} This state was saved without them, so resume without the "
+                "loader's state, at the start of an epoch: dataset.next_epoch = epoch."
+            )
+        _log.warning(_NO_STATE, wrapper)
 
     def _start_reading(self, iterator: IteratorId, workers: int, direct: bool) -> Reading:
         return self._coordinator.start_reading(iterator, workers, direct, self._order())

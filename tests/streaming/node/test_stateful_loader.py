@@ -113,3 +113,15 @@ def test_a_state_that_cannot_be_right_is_refused(make):
 def test_a_wrapper_that_hides_the_state_is_warned_of(make, caplog):
     iter(StatefulDataLoader(ChainDataset([make(0).dataset]), 4))
     assert "resume ChainDataset in the order of its first epoch" in caplog.text
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_such_a_wrapper_is_not_resumed_in_another_epochs_order(make, workers):
+    def wrapped():
+        return StatefulDataLoader(ChainDataset([make(0).dataset]), 4, num_workers=workers)
+
+    first, second = wrapped(), wrapped()
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(safeclient.InvalidArgumentError, match="saved without them"):
+        iter(second)
