@@ -7,6 +7,7 @@ Its other methods come from a chain of base classes: `Listing`, `Selecting`, `Pl
 import functools
 import hashlib
 import io
+import json
 import pickle
 from typing import Any
 
@@ -69,7 +70,7 @@ class FileSystem(Moving):
 
     def to_dict(self, *, include_password: bool = False) -> dict[str, Any]:
         """Without `include_password`, keys are left out, and a name that is no secret stands in."""
-        found: dict[str, Any] = super().to_dict(include_password=include_password)
+        found: dict[str, Any] = super().to_dict()
         if include_password:
             return found
         public = without_keys(found)
@@ -78,7 +79,7 @@ class FileSystem(Moving):
         return public
 
     def to_json(self, *, include_password: bool = False) -> str:
-        return str(super().to_json(include_password=include_password))
+        return json.dumps(self.to_dict(include_password=include_password))
 
     @property
     def transaction(self) -> Transaction:
