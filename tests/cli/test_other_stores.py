@@ -27,7 +27,8 @@ def test_each_command_takes_each_store(root, run, tmp_path):
     run("get", url + "set/a", tmp_path / "one")
     assert [(tmp_path / name).read_text() for name in ("back/sub/b c", "one")] == ["sub/b c", "a"]
     assert "2 objects" in run("cache", "warm", tmp_path / "cache", url + "set/", "--limit", "1mb")
-    fetcher = safeclient.Fetcher(cache=safeclient.Cache(tmp_path / "cache", "1mb"))
+    warmed = safeclient.Cache(tmp_path / "cache", "1mb", revalidate_after=None)
+    fetcher = safeclient.Fetcher(cache=warmed)
     assert (fetcher.get(root + "set/a"), fetcher.stats().requests) == (b"a", 0)
     assert "the object has 1 B" in run("doctor", url + "set/")
     assert "no objects" in run("ls", url + "absent", status=1)
