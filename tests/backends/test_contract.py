@@ -234,7 +234,8 @@ def test_blocks_that_were_read_come_from_the_cache(source, tmp_path):
 
     assert 2**20 < epoch().bytes < len(data)
     again = in_child(epoch)
-    assert (again.bytes, again.requests) == (0, 1 + (source.kind == "hf"))
+    # A file's ETag is too long for the ledger, so its check reads a byte.
+    assert (again.bytes, again.requests) == (source.kind == "local", 1 + (source.kind == "hf"))
     source.put("key", data := data[::-1])
     assert epoch().bytes > 2**20
 

@@ -4,6 +4,7 @@ import copy
 import functools
 import hashlib
 import multiprocessing
+import os
 import pickle
 import shutil
 from pathlib import Path
@@ -146,6 +147,18 @@ def test_a_listing_stands_for_the_checks(request, name, tmp_path):
     assert all(read(job, same) == OLD for read in ROUTES.values())
     assert job.stats().requests == before
     assert job.get(changed) == by_blocks(job, changed) == NEW
+
+
+def test_a_file_that_is_rewritten_with_its_old_size_and_time_is_new(new_job, tmp_path):
+    path = tmp_path / "file"
+    for data in b"old", b"new":
+        before = path.stat().st_ctime_ns if path.exists() else 0
+        while (
+            not path.exists() or path.stat().st_ctime_ns == before
+        ):  # the kernel's clock is coarse
+            path.write_bytes(data)
+        os.utime(path, (0, 0))
+        assert new_job().get(str(path)) == data
 
 
 def test_warm_replaces_what_has_changed_and_asks_nothing_of_the_rest(scripted, new_job, tmp_path):

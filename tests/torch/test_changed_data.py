@@ -119,6 +119,16 @@ def test_workers_are_held_to_their_ranks_listing(scripted, method):
         epoch(dataset, num_workers=1, multiprocessing_context=method, timeout=DEADLINE)
 
 
+def test_what_the_fetcher_has_prefetched_is_held_to_the_listing_too(scripted, no_hedges):
+    dataset = makers(publish(scripted, b"old"))["prefix"]()
+    scripted.put("d/class/1", b"new")
+    scripted.forget()
+    dataset.fetcher.prefetch(dataset.urls[:2])
+    assert (dataset[0], [each.key for each in scripted.requests].count("d/class/0")) == (b"old", 1)
+    with pytest.raises(safeclient.ObjectChangedError):
+        dataset[1]
+
+
 def test_a_server_that_lists_other_etags_than_it_serves_is_no_change(scripted, no_hedges):
     def other_etag(request, reply):
         reply.headers["ETag"] = '"served"'
@@ -179,6 +189,8 @@ def test_webdataset_gets_new_shards_in_a_new_job_and_never_mixes(scripted, cache
         wait_until(lambda: time.time() > began + 2)
         writer = safeclient.S3Fetcher()
         writer.put("s3://bucket/1.tar", writer.get("s3://bucket/0.tar"))
+        writer.put("s3://bucket/features.tar", writer.get("s3://bucket/0.tar"))
+        assert len(list(webdataset.WebDataset("s3://bucket/features.tar", shardshuffle=False))) == 1
         main(["cache", "clear", str(cached().cache.directory)])  # as eviction would
         with pytest.raises(safeclient.ObjectChangedError, match="allow_changes"):
             read_shards()

@@ -54,10 +54,12 @@ def restating_errors(action: str, path: str) -> Iterator[None]:
 
 
 def file_etag(status: os.stat_result) -> str:
-    return f"{status.st_ino:x}-{status.st_mtime_ns:x}-{status.st_size:x}"
+    """With the time of the inode's change, since tar can put back all the rest with new bytes."""
+    return f"{status.st_ino:x}-{status.st_mtime_ns:x}-{status.st_size:x}-{status.st_ctime_ns:x}"
 
 
 def is_still(version: Version, status: os.stat_result) -> bool:
     """A file that has grown is taken for a log, and is read up to the size first seen."""
     has_grown = status.st_size > version.size and version.etag.startswith(f"{status.st_ino:x}-")
-    return has_grown or file_etag(status) == version.etag
+    # A rename over the file or a chmod changes the last field, and leaves the open file's bytes.
+    return has_grown or file_etag(status).rpartition("-")[0] == version.etag.rpartition("-")[0]

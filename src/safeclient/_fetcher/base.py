@@ -357,7 +357,7 @@ class BaseFetcher:
         prefetches, held = self._prefetches, held_in(url, store)
         if (
             prefetches.are_used
-            and (data := prefetches.take(backend.cache_name(parsed))) is not None
+            and (data := prefetches.take(backend.cache_name(parsed), held)) is not None
         ):
             return data
         if store is None and held:

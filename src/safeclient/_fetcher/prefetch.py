@@ -1,21 +1,30 @@
 """What `fetcher.prefetch` has been asked for: on its way into the cache, or else into memory."""
 
+import collections
 import dataclasses
 import functools
 import itertools
+import time
 from collections.abc import Iterable
 
+from safeclient._cache.stamp import Revision
 from safeclient._cache.store import Store
 from safeclient._errors import InvalidArgumentError
+from safeclient._fetcher.origin import revision_of
 from safeclient._fetcher.requests import Requests
+from safeclient._fetcher.snapshot import SnapshotUrl
 from safeclient._os.fork import ProcessLocal
-from safeclient._os.read_ahead import ReadAhead
+from safeclient._os.read_ahead import MOST_AHEAD, ReadAhead
 from safeclient._os.window import NoRoom
 from safeclient._transfer import download
 
 MOST_URLS = 10_000_000
 MEMORY_BUDGET = 256 * 2**20
 _AT_ONCE = 32
+
+
+_Revisions = collections.OrderedDict[str, Revision]
+"""Of the objects that are in memory, by name."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -26,7 +35,8 @@ class _Wanted:
 
 class Prefetches:
     def __init__(self, requests: Requests, store: Store | None) -> None:
-        self._requests, fetch = requests, functools.partial(_fetch, requests, store)
+        self._requests, self._revisions = requests, _Revisions()
+        fetch = functools.partial(_fetch, requests, store, self._revisions)
         self._ahead = ProcessLocal(lambda: ReadAhead(fetch, _AT_ONCE, MEMORY_BUDGET))
         self.are_used = False  # so that other readers pay nothing
 
@@ -37,10 +47,17 @@ class Prefetches:
         self.are_used = True
         self._ahead.get().extend(wanted)
 
-    def take(self, name: str) -> bytes | None:
+    def take(self, name: str, held: SnapshotUrl | None = None) -> bytes | None:
         """Wait for it. None if it is in the cache now, has failed or was not asked for."""
         outcome = ahead.take(_Wanted(name)) if (ahead := self._ahead.peek()) else None
-        return outcome.value if outcome and isinstance(outcome.value, bytes) else None
+        revision = self._revisions.pop(name, None)
+        if not (outcome and isinstance(outcome.value, bytes)):
+            return None
+        if held is None:
+            return outcome.value
+        if revision is None or not held.is_surely(revision):
+            return None  # the dataset's own read decides
+        return outcome.value
 
     def forget(self, name: str) -> None:
         if ahead := self._ahead.peek():
@@ -54,8 +71,15 @@ def into_cache(requests: Requests, store: Store, url: str) -> None:
         raise NoRoom
 
 
-def _fetch(requests: Requests, store: Store | None, wanted: _Wanted) -> bytes | None:
+def _fetch(
+    requests: Requests, store: Store | None, revisions: _Revisions, wanted: _Wanted
+) -> bytes | None:
     if store is None:
-        return download.read(requests.context_for(wanted.url))[0]
+        context, asked_at = requests.context_for(wanted.url), time.time()
+        data, version = download.read(context)
+        revisions[wanted.name] = revision_of(context, version, asked_at)
+        if len(revisions) > 2 * MOST_AHEAD:  # some were dropped unread
+            revisions.popitem(last=False)
+        return data
     into_cache(requests, store, wanted.url)
     return None

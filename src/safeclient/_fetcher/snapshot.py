@@ -31,13 +31,19 @@ class SnapshotUrl(str):
     snapshot: Snapshot
     listed: int | None
 
+    def is_surely(self, revision: Revision) -> bool:
+        """Whether the dataset began with this version, as far as that can be told at no cost."""
+        if self.listed is None:
+            return revision.written <= self.snapshot.began
+        return self.listed == revision.fingerprint
+
     def verify(self, context: Context, revision: Revision) -> None:
         """Raise unless the dataset began with this version."""
-        if self.listed is not None and self.listed == revision.fingerprint:
+        if self.is_surely(revision):
             return
         if self.listed is not None and _listed_now(context) == self.listed:
             self.snapshot.listing_is_comparable = False
-        elif self.listed is not None or revision.written > self.snapshot.began:
+        else:
             raise context.error(
                 ObjectChangedError,
                 "the data has changed since this job began to read it, and going on would mix two "

@@ -6,12 +6,11 @@ It is outside `safeclient.torch` so that a child which never imports webdataset 
 import contextlib
 import functools
 import io
-import mmap
 import os
-import time
 from collections.abc import Callable
 from typing import Any
 
+from safeclient._fetcher.first_reads import FirstReads
 from safeclient._fetcher.installation import Installation
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._fetcher.snapshot import Snapshot
@@ -25,8 +24,7 @@ class Handler(Installation):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        # Shared with forks, so that every epoch's workers hold to the same moment.
-        self._first_read = memoryview(mmap.mmap(-1, 8)).cast("d")
+        self._first_reads = FirstReads()
 
     def __call__(self, url: str, mode: str = "rb", *_: Any, **__: Any) -> io.BufferedIOBase:
         fetcher = self.get_fetcher()
@@ -37,8 +35,7 @@ class Handler(Installation):
 
     def _held(self, url: str) -> str:
         """A pipeline does not tell us when it is made, and a job may write its shards first."""
-        self._first_read[0] = self._first_read[0] or time.time()
-        return Snapshot(_WAY_OUT, self._first_read[0]).url(url)
+        return Snapshot(_WAY_OUT, self._first_reads.of(url)).url(url)
 
     def register(self, library: Any) -> None:
         library.gopen_schemes.update(dict.fromkeys(self.schemes, self))

@@ -14,7 +14,8 @@ def install_webdataset(fetcher: S3Fetcher | None = None, *, allow_changes: bool 
 
     A `Fetcher` reads every store, and an `S3Fetcher` only S3. The default reads S3 and Azure.
     Shards are streamed, or kept in the fetcher's cache if it has one. A shard that is written
-    after the job has read its first raises `ObjectChangedError`, unless `allow_changes` is set.
+    after the job has begun to read its series raises `ObjectChangedError`, unless `allow_changes`
+    is set.
     """
     import webdataset  # noqa: F401  # optional, even where torch is installed
 
