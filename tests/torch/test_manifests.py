@@ -246,6 +246,12 @@ def test_a_title_or_comments_above_the_header_are_skipped(rows_of, title, delimi
     [
         ("m.txt", "# made by find\n#1.jpg\nb.jpg\n", ["#1.jpg", "b.jpg"]),
         ("m.txt", "# key, class\na b.jpg 1\n", [("a b.jpg", 1)]),
+        ("m.txt", "\ufeffa.jpg\n\ufeffb.jpg\n\ufeff", ["a.jpg", "b.jpg"]),
+        ("m.csv", "path\nREADME\na.jpg\nLICENSE\nb.jpg\n", ["README", "a.jpg", "LICENSE", "b.jpg"]),
+        ("m.csv", "path\nnone\nmean\nyes\n", ["none", "mean", "yes"]),
+        ("m.csv", "path,label\n1,total\n2,sum\n", [("1", "total"), ("2", "sum")]),
+        ("m.csv", "path,label\nlabel,a\ntag,b\n", [("label", "a"), ("tag", "b")]),
+        ("m.csv", "path,label\nREADME,doc\na.md,doc\n", [("README", "doc"), ("a.md", "doc")]),
         ("m.csv", "Manifest\npath\na.jpg\n", ["a.jpg"]),
         ("m.csv", "#,path,label\n1,a.jpg,image\n", [("a.jpg", "image")]),
         ("m.csv", 'path,label,"Notes\n(optional)"\n"a.jpg" ,1,x\n', [("a.jpg", 1)]),
@@ -267,6 +273,19 @@ def test_samples_are_not_taken_for_something_else(rows_of, name, text, expected)
         ("m.csv", "path,label\na.jpg,x\npath,label\nb.jpg,y\n", 3),
         ("m.csv", "a.jpg,1\npath,label\nb.jpg,2\nc.jpg,2\n", 1),
         ("m.csv", "path,label\na.jpg,1\nb.jpg,2\nEnd of report\n", 4),
+        ("m.csv", "\ufeffpath,label\na.jpg,x\n\ufeffpath,label\nb.jpg,y\n", 3),
+        ("m.csv", '\ufeff"path",label\na.jpg,x\n\ufeff"path",label\nb.jpg,y\n', 3),
+        ("m.csv", "path,label\nfirst,max\na.jpg,x\nb.jpg,y\n", 2),
+        ("m.csv", "path,label\nstring,text\nimg1,x\nimg2,y\n", 2),
+        ("m.csv", "path,label\n----,-----\na.jpg,x\nb.jpg,y\n", 2),
+        ("m.csv", "path,label\na.jpg,1\n#N/A,1\nb.jpg,2\n", 3),
+        ("m.csv", "path,label\na,1\n#DIV/0!,1\nb,2\n", 3),
+        ("m.csv", "path,label\na.jpg,1\nnan,1\nb.jpg,2\n", 3),
+        ("m.csv", "path,label\na.jpg,1\nb.jpg,2\nAvg.,1.5\n", 4),
+        ("m.csv", "path,label\na.jpg,1\nb.jpg,2\nDurchschn.,1.5\n", 4),
+        ("m.csv", "path,label\nimg1,1\nimg2,2\nYhteensä,3\n", 4),
+        ("m.csv", "id,path,label\n1,a.jpg,1\nTotal,1,1\n2,b.jpg,2\n", 3),
+        ("m.csv", "kind,path,label\ncat,img1,1\ncat Total,1,1\ndog,img2,2\n", 3),
         ("m.txt", "a.jpg\n# b.jpg\nc.jpg\n", 2),
         ("m.txt", "a.jpg 1\nb.jpg 2\nTotal 3\n", 3),
         ("m.jsonl", '{"url": "a"}\n{"url": "b"}\n{"url": "Total"}\n', 3),
@@ -292,6 +311,40 @@ def test_a_row_that_is_no_sample_is_an_error_that_gives_the_argument(rows_of, na
 def test_rows_above_a_word_such_as_image_are_not_dropped_as_a_title(rows_of, text):
     with pytest.raises(safeclient.InvalidArgumentError):
         rows_of("m.csv", text)
+
+
+@pytest.mark.parametrize("label", ["key", "video", "label"])
+@pytest.mark.parametrize("key", ["a/{}.jpg", "n00{}", "{}"])
+@pytest.mark.parametrize("place", [0, 1, 2])
+@pytest.mark.parametrize("header", ["", "path,kind\n"])
+def test_a_label_such_as_video_does_not_make_its_row_a_header(rows_of, label, key, place, header):
+    rows = [(key.format(n), label if n == place else "dog") for n in range(3)]
+    text = header + "".join(f"{key},{label}\n" for key, label in rows)
+    assert rows_of("m.csv", text, url_column=0, label_column=1) == rows
+
+
+def test_a_first_row_that_may_be_a_header_is_an_error(rows_of):
+    columns = {"url_column": 0, "label_column": 1}
+    with pytest.raises(safeclient.InvalidArgumentError, match=r"line 1: .*header or a sample"):
+        rows_of("m.csv", "intro,video\nsong,sound\n", **columns)
+    assert len(rows_of("m.csv", "./intro,video\nsong,sound\n", **columns)) == 2
+    assert rows_of("m.csv", "clip,video\nn1,x\n", **columns) == [("n1", "x")]
+    with pytest.raises(safeclient.InvalidArgumentError, match="url_column"):
+        rows_of("m.csv", "a.jpg,key\nb.jpg,lock\n")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,label\na.jpg,cat\nlabel,path\ndog,b.jpg\n",
+        "path,text\na.jpg,cat\nText,Path\ndog,b.jpg\n",
+        "path,label,split\na.jpg,cat,test\npath,split,label\nb.jpg,test,dog\n",
+    ],
+)
+def test_a_second_header_in_another_order_is_not_to_be_skipped(rows_of, text):
+    with pytest.raises(safeclient.InvalidArgumentError, match=r"line 3: .*another order") as caught:
+        rows_of("m.csv", text)
+    assert "skip_lines" not in str(caught.value)
 
 
 def zstd_parquet(keys):

@@ -36,6 +36,7 @@ class DelimitedTable:
         self._put_back = collections.deque[Line]()
         self._is_quoted = layout.quoted
         self._delimiter = ""
+        self._cells: list[Any] = []  # of the latest row
         # The first line of each sort in a TSV, or 0.
         self._with_quoting = 0  # its marks look like quoting
         self._needs_quoting = 0  # it is no row unless they are
@@ -57,7 +58,8 @@ class DelimitedTable:
             if start.header[1].count(self._delimiter + '"') or start.header[1].startswith('"'):
                 self._with_quoting = start.header[0]
         rows = self._spaced_rows() if start.delimiter == " " else self._rows()
-        yield from only_samples(rows, self._layout, start.header is not None)
+        has_header = start.header is not None
+        yield from only_samples(rows, self._layout, has_header, self._latest_cells, names)
         self._settle_the_kind()
 
     def values_of(self, labels: Labels, are_names: bool) -> Iterator[Any]:
@@ -69,13 +71,16 @@ class DelimitedTable:
             return label.unquoted if self._is_quoted else label.as_text
         return str(label)
 
+    def _latest_cells(self) -> list[str]:
+        return [self._text_of(cell).strip() for cell in self._cells]
+
     def _spaced_rows(self) -> Iterator[Row]:
         for number, line in self._lines:
             if not (cells := line.strip().rsplit(None, 1)):
                 continue
             if len(cells) == 1:
                 raise BadManifest("it lacks the space and label that follow the first key", number)
-            key = cells[self._url].strip('"')
+            key, self._cells = cells[self._url].strip('"'), cells
             yield number, key, NO_LABEL if self._label is None else cells[self._label].strip('"')
 
     def _rows(self) -> Iterator[Row]:
@@ -96,6 +101,7 @@ class DelimitedTable:
                 if not self._fits(cells):
                     raise self._wrong_width(number, len(cells))
                 key = cells[url].strip()
+            self._cells = cells
             value = NO_LABEL if label is None else cells[label]
             yield number, key, value.strip() if isinstance(value, str) else value
 

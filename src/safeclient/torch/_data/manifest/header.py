@@ -6,12 +6,13 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from safeclient.torch._data.manifest.keys import is_comment, looks_like_a_key
+from safeclient.torch._data.manifest.keys import is_comment, looks_like_a_key, not_a_sample
 from safeclient.torch._data.manifest.lines import LONGEST_LINE, Line
 from safeclient.torch._data.manifest.table import BadManifest, Layout
 
 _MOST_LINES_ABOVE = 1000
 _DELIMITERS = ";,|"
+_DIGITS = re.compile(r"\d+")
 _KEY_AND_NUMBER = re.compile(r"\.\w+ +-?\d+\Z")  # ImageNet's and Caffe's lists
 
 
@@ -68,6 +69,12 @@ def find_start(lines: Iterator[Line], layout: Layout) -> Start | None:
         return Start(first.delimiter, [""] * len(first.cells), None, rest)
     # The widest line is the likeliest header, and the caller's error lists its names.
     widest = max(cuts[cuts.index(first) :][:10], key=lambda cut: len(cut.filled))
+    if any(map(layout.names_the_urls, widest.cells)):
+        raise BadManifest(
+            "it looks like a sample, and there is no header above it. Give the number of the "
+            "column with the objects as url_column, or the name if this is the header",
+            widest.line[0],
+        )
     return Start(widest.delimiter, widest.cells, widest.line, rest)
 
 
@@ -87,7 +94,12 @@ def _header_among(cuts: list[_Cut], layout: Layout) -> _Cut | None:
         has_keys = any(map(looks_like_a_key, others))
         return has_keys, cut.is_comment, not any(map(layout.names_the_labels, others)), not others
 
-    named = [cut for cut in cuts if any(map(layout.names_the_urls, cut.cells))]
+    named = [
+        cut
+        for at, cut in enumerate(cuts)
+        if any(map(layout.names_the_urls, cut.cells))
+        and not _is_a_row(cut, cuts[max(at - 1, 0) : at] + cuts[at + 1 : at + 2], layout)
+    ]
     if not named:
         return None
     header = min(named, key=unlikeliness)
@@ -98,6 +110,7 @@ def _header_among(cuts: list[_Cut], layout: Layout) -> _Cut | None:
     is_sure = not any(unlikeliness(header))
     above = [cut for cut in cuts[:place] if not cut.is_comment]
     if not (row := _row_among(above, header, cuts[place + 1 : place + 2], is_sure, layout)):
+        _refuse_if_maybe_a_row(header, cuts[place + 1 : place + 2], layout)
         return header
     is_headless = isinstance(layout.url_column, int) or len(row.cells) == 1
     if is_headless and unlikeliness(header)[0]:
@@ -107,6 +120,40 @@ def _header_among(cuts: list[_Cut], layout: Layout) -> _Cut | None:
         f"header first, or pass skip_lines=[{row.line[0]}] if this line is no sample",
         row.line[0],
     )
+
+
+def _key_in(cut: _Cut, column: int) -> str:
+    return cut.cells[column] if 0 <= column < len(cut.cells) else ""
+
+
+def _is_a_row(cut: _Cut, neighbours: list[_Cut], layout: Layout) -> bool:
+    """Whether a word such as "video" in it is a sample's label, and no column's name."""
+    if isinstance(column := layout.url_column, int):
+        key = _key_in(cut, column)
+        if layout.names_the_urls(key) or isinstance(layout.label_column, str):
+            return False
+        if looks_like_a_key(key):
+            return True
+        if any(map(layout.names_the_labels, cut.cells)):
+            return False
+        are_numbered = (_DIGITS.search(_key_in(other, column)) for other in neighbours)
+        return bool(_DIGITS.search(key) and any(are_numbered))
+    if layout.url_column is not None or any(map(layout.names_the_labels, cut.cells)):
+        return False
+    keys = [looks_like_a_key(cell) and not layout.names_the_urls(cell) for cell in cut.cells]
+    return any(keys) and any([*map(looks_like_a_key, other.cells)] == keys for other in neighbours)
+
+
+def _refuse_if_maybe_a_row(header: _Cut, below: list[_Cut], layout: Layout) -> None:
+    """With columns given by number, only a name in another column speaks for this header."""
+    if not isinstance(column := layout.url_column, int):
+        return
+    key = _key_in(header, column)
+    if not key or layout.names_the_urls(key) or any(map(layout.names_the_labels, header.cells)):
+        return
+    next_key = _key_in(below[0], column) if below else ""
+    if not (looks_like_a_key(next_key) or (_DIGITS.search(next_key) and not _DIGITS.search(key))):
+        raise not_a_sample(header.line[0], key, "either a header or a sample")
 
 
 def _could_follow(header: _Cut, cut: _Cut) -> bool:

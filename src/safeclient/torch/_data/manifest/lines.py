@@ -25,7 +25,7 @@ def numbered_lines(file: IO[bytes], is_zipped: bool, skipped: Collection[int]) -
                     limit = f"{LONGEST_LINE // 2**20} MiB"
                     raise BadManifest(f"it is longer than the limit of {limit}", number)
                 if number not in skipped:
-                    yield number, line
+                    yield number, line.removeprefix("\ufeff") or "\n"  # joined files have more BOMs
         except UnicodeDecodeError as error:
             number += len((error.object[: error.start] + b".").splitlines())
             raise BadManifest("it is not UTF-8: save the file again as UTF-8", number) from None
