@@ -12,6 +12,7 @@ from safeclient._errors import (
     InvalidArgumentError,
     NoProgressError,
     NotFoundError,
+    ObjectChangedError,
     SafeClientError,
     TransferError,
     is_interrupt,
@@ -82,8 +83,13 @@ def is_the_samples_fault(error: Exception) -> bool:
 
 
 def is_dead_link(error: BaseException) -> bool:
-    """Whether a web server refused a URL or failed. Changed or damaged data is something else."""
-    kinds = AccessDeniedError, NoProgressError, TransferError  # and none of their subclasses
+    """Whether a web server refused a URL or failed. A failed checksum is something else.
+
+    No snapshot holds a web URL. So there `ObjectChangedError` never means that the dataset has
+    changed, but a 412, or a body that is always cut short and cannot be resumed.
+    """
+    # None of their subclasses.
+    kinds = AccessDeniedError, NoProgressError, ObjectChangedError, TransferError
     if not (isinstance(error, SafeClientError) and type(error) in kinds):
         return False
     return is_web(error.url or "") and (error.status is not None or error.errno in _OF_A_HOST)

@@ -15,12 +15,13 @@ import pytest
 import safeclient
 from testbed import faults
 from tests.processes import in_child
-from tests.torch.support import flat, gets, numbered
+from tests.torch.support import flat, gets, numbered, only_together
 
 torch = pytest.importorskip("torch")
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
+    StackDataset,
     Subset,
     SubsetRandomSampler,
 )
@@ -99,6 +100,8 @@ GOOD = {1, 2, 98, 99}
         lambda data: DataLoader(data, 3, sampler=SubsetRandomSampler(OWN)),
         lambda data: DataLoader(data, 2, sampler=OWN, num_workers=2),
         lambda data: DataLoader(data, 1, sampler=OWN, num_workers=1),
+        lambda data: DataLoader(data, 1, sampler=OWN),
+        lambda data: DataLoader(Subset(data, [1, 2, 98, 99, 7, 50]), 5),
         lambda data: DataLoader(data, batch_sampler=PrefetchBatchSampler(OWN, 2)),
         lambda data: DataLoader(Subset(data, OWN), 2),
         lambda data: DataLoader(Subset(data, range(100)), 2, sampler=OWN),
@@ -124,7 +127,7 @@ def test_nor_does_a_rank_get_another_ranks_sample(damaged):
     [
         lambda data: [data[n] for n in OWN],
         lambda data: list(Subset(data, OWN)),
-        lambda data: flat(DataLoader(data, 1, sampler=OWN)),
+        lambda data: flat(DataLoader(data, 1, sampler=[7, 1, 2, 50, 98, 99])),
         lambda data: list(DataLoader(data, None, sampler=OWN)),
         lambda data: flat(DataLoader(Through(data), 2, sampler=OWN)),
     ],
@@ -137,6 +140,15 @@ def test_where_no_substitute_is_safe_the_error_gives_the_line_to_add(damaged, re
     dataset.replace_within(range(3, 7), torch.tensor(OWN))
     seen = read(dataset)
     assert (len(seen), set(seen)) == (len(OWN), GOOD)
+
+
+def test_loaders_that_take_turns_in_one_process_keep_to_their_own_samples(damaged):
+    dataset = S3Dataset(damaged, int, on_error="replace")
+    train, validation = (DataLoader(dataset, 2, sampler=own) for own in ([1, 2, 7], [98, 99, 50]))
+    seen = [(a.tolist(), b.tolist()) for a, b in zip(train, validation, strict=True)]
+    assert seen == [([1, 2], [98, 99]), ([1], [98])]
+    with pytest.raises(safeclient.NotFoundError, match="replace_within"):
+        list(DataLoader(dataset, 2, sampler=[7]))
 
 
 @pytest.mark.parametrize(
@@ -166,6 +178,7 @@ def test_what_a_subclass_adds_is_the_substitutes_too(damaged):
         (faults.error(403, "AccessDenied"), safeclient.AccessDeniedError),
         (faults.error(503, "ServiceUnavailable"), safeclient.NoProgressError),
         (faults.error(404, "NoSuchBucket"), safeclient.NotFoundError),
+        (faults.error(412, "PreconditionFailed"), safeclient.ObjectChangedError),
         (faults.flip_byte(), safeclient.IntegrityError),
     ],
 )
@@ -288,6 +301,49 @@ def test_a_wrappers_split_and_labels_hold_for_the_substitute(damaged, wrap):
     assert samples.tolist() == labels.tolist() and set(labels.tolist()) == GOOD
 
 
+class Batching(Through):
+    def __getitems__(self, indices):
+        return self.dataset.__getitems__(indices)
+
+
+STACKS = {
+    "labels": lambda data: StackDataset(data, range(100)),
+    "labels first": lambda data: StackDataset(range(100), data),
+    "named": lambda data: StackDataset(image=data, label=range(100)),
+    "masks": lambda data: StackDataset(data, S3Dataset([data.urls[0]] * 100, labels=range(100))),
+    "twice": lambda data: StackDataset(data, data, range(100)),
+    "in a subset": lambda data: Subset(StackDataset(data, range(100)), range(12)),
+    "of a subset": lambda data: StackDataset(Subset(data, range(12)), range(12)),
+    "of a sum": lambda data: StackDataset(data + data, range(200)),
+    "of a wrapper": lambda data: StackDataset(Through(data), range(100)),
+    "of one that batches": lambda data: StackDataset(Batching(data), range(100)),
+    "in a wrapper": lambda data: Through(StackDataset(data, range(100))),
+    "in one that batches": lambda data: Batching(StackDataset(data, range(100))),
+}
+
+
+@pytest.mark.parametrize("has_splits", [False, True])
+@pytest.mark.parametrize("name", STACKS)
+def test_a_stack_has_whole_pairs_replaced_or_the_error_gives_the_line(damaged, name, has_splits):
+    dataset = S3Dataset(damaged, int, on_error="replace")
+    if has_splits:
+        dataset.replace_within(range(100))
+    stack = STACKS[name](dataset)
+    with pytest.raises(safeclient.NotFoundError, match=r"data/7.*ConcatDataset\(\[your_dataset"):
+        list(DataLoader(stack, 4, sampler=[5, 6, 7, 8]))
+    loader = DataLoader(ConcatDataset([stack]), 4, sampler=[5, 6, 7, 8, 7], collate_fn=list)
+    assert list(loader) == [[stack[n] for n in (5, 6, 5, 8)], [stack[5]]]
+
+
+def test_the_pairs_of_a_batch_are_fetched_at_once(scripted, no_hedges):
+    images = S3Dataset(numbered(scripted, 8), int, on_error="replace")
+    masks = S3Dataset(numbered(scripted, 8, first=8), int)
+    barrier = only_together(scripted, 16)
+    batch = next(iter(DataLoader(ConcatDataset([StackDataset(images, masks)]), 8)))
+    assert [each.tolist() for each in batch] == [[*range(8)], [*range(8, 16)]]
+    assert (barrier.broken, gets(scripted).total()) == (False, 16)
+
+
 def test_a_key_that_only_the_sampler_can_make_gives_way_to_another_of_its_batch(damaged):
     class Sized(S3Dataset):
         def __getitem__(self, key):
@@ -328,7 +384,23 @@ def test_dead_links_are_replaced_without_waiting_for_the_timeout(
     assert gets(scripted)["data/2"] > 1
 
 
-@pytest.mark.parametrize("status", [403, 500])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        faults.error(412, "PreconditionFailed"),
+        faults.raw(b"HTTP/1.1 200 OK\r\nContent-Length: 100\r\nConnection: close\r\n\r\n1"),
+    ],
+)
+def test_a_link_that_seems_to_change_under_every_read_is_dead(scripted, fault):
+    urls, fetcher = links(scripted, 4), safeclient.Fetcher(timeout=6)
+    scripted.always(faults.on_key("data/3", fault))
+    with pytest.raises(safeclient.ObjectChangedError):
+        ObjectDataset(urls, int, fetcher)[3]
+    dataset = ObjectDataset(urls, int, fetcher, on_error="replace")
+    assert flat(DataLoader(dataset, 4)) == [0, 1, 2, 0]
+
+
+@pytest.mark.parametrize("status", [403, 412, 500])
 def test_an_outage_of_the_web_stops_at_the_error_rate(scripted, status):
     dataset = ObjectDataset(
         links(scripted, 64), int, safeclient.Fetcher(timeout=1.5), on_error="replace"
@@ -361,7 +433,7 @@ def test_changed_data_is_never_a_bad_sample(scripted, is_wrapped):
             raise caused_by(changed) if is_wrapped else changed
         return int(data)
 
-    urls = links(scripted, 4)
+    urls = numbered(scripted, 4)
     dataset = ObjectDataset(urls, decode, on_error="replace", max_error_rate=1)
     with pytest.raises(RuntimeError if is_wrapped else safeclient.ObjectChangedError):
         list(DataLoader(dataset, 4))

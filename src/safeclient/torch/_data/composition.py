@@ -8,12 +8,12 @@ import bisect
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
 import torch.utils.data
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import Dataset, StackDataset, Subset
 
 from safeclient._errors import suppress
 from safeclient.torch._data import callers
@@ -21,8 +21,9 @@ from safeclient.torch._data.batch_sampler import Batch
 from safeclient.torch._data.guessing import Guesser, as_index
 from safeclient.torch._data.reader import BatchReader, Fetched
 from safeclient.torch._data.reading_state import Sample, state_of
-from safeclient.torch._data.replacing import is_reading_a_substitute, read_items
+from safeclient.torch._data.replacing import is_reading_a_substitute, note_wrapper, read_items
 from safeclient.torch._data.request import Request, request_of
+from safeclient.torch._data.stacks import members_of, paired_in
 
 _StockConcat = torch.utils.data.ConcatDataset
 
@@ -48,6 +49,7 @@ class Source(Composable):
     fetcher: Any
     _new_reader: Callable[[], BatchReader]
     _url_to_fetch: Callable[[int], str]
+    _max_error_rate: float | None  # None if it replaces nothing
     _is_plain: bool  # no subclass has its own `__getitem__`
 
 
@@ -64,6 +66,22 @@ def route(dataset: Any, key: Any) -> tuple[Any, Any]:
     return dataset, key
 
 
+def _unstacked(dataset: Any, key: Any) -> Iterator[tuple[Any, Any]]:
+    """As `route`, and on into each member of a stack."""
+    dataset, key = route(dataset, key)
+    if getattr(type(dataset), "__getitem__", None) is StackDataset.__getitem__:
+        for member in members_of(dataset):
+            yield from _unstacked(member, key)
+    else:
+        yield dataset, key
+
+
+def _pairs_what_is_replaced(dataset: Any) -> bool:
+    """Such a dataset's own `__getitems__` cannot replace a whole pair, so it is not used."""
+    sources = (each for each in paired_in(dataset) if issubclass(type(each), Source))
+    return any(each._max_error_rate is not None for each in sources)  # noqa: SLF001
+
+
 def _part_of(joined: Any, key: Any) -> tuple[Any, int]:
     ends = joined.cumulative_sizes
     if (index := as_index(key, ends[-1])) is None:
@@ -78,6 +96,8 @@ def note_read_outside_a_batch(dataset: Source) -> None:
     That is what `Subset + Subset` gives. Any other wrapper's user is told what to do.
     """
     call = None if is_reading_a_substitute() else callers.loaders_call()
+    if call:
+        note_wrapper(dataset, call.asked)
     if not call or len(call.keys) < 2:
         return
     is_torchs = type(call.asked) in (Subset, _StockConcat, ConcatDataset)
@@ -95,39 +115,58 @@ def _read_batch(dataset: Any, indices: Iterable[Any], caller: FrameType | None) 
     is_direct = request.outer is dataset and (
         not is_joined or type(dataset).__getitem__ is _StockConcat.__getitem__
     )
-    parts: dict[int, _Part] = {}
+    parts: dict[tuple[int, bool], _Part] = {}
+    has_pairs: dict[int, bool] = {}
 
-    def place(key: Any) -> tuple[_Part, Any]:
+    def place(key: Any) -> list[tuple[_Part, Any]]:
         leaf = dataset
         if is_joined:
             with suppress(IndexError):
                 leaf, key = route(*_part_of(dataset, key))
-        if id(leaf) not in parts:
-            own = getattr(type(leaf), "__getitems__", None)
-            if is_direct and leaf is not dataset and own not in (None, Composable.__getitems__):
-                parts[id(leaf)] = _BatchedPart(leaf, request)
+        if id(leaf) not in has_pairs:
+            is_ours = leaf is dataset or isinstance(leaf, Source)
+            has_pairs[id(leaf)] = not is_ours and _pairs_what_is_replaced(leaf)
+        if has_pairs[id(leaf)]:
+            return [(part_for(member, False), own) for member, own in _unstacked(leaf, key)]
+        return [(part_for(leaf, True), key)]
+
+    def part_for(leaf: Any, may_batch: bool) -> _Part:
+        # A dataset may be both in a pair and by itself, and then is read in both ways.
+        own = getattr(type(leaf), "__getitems__", None)
+        has_its_own = leaf is not dataset and own not in (None, Composable.__getitems__)
+        is_batched = may_batch and is_direct and has_its_own
+        name = id(leaf), is_batched
+        if name not in parts:
+            if is_batched:
+                parts[name] = _BatchedPart(leaf, request)
             elif isinstance(leaf, Source):
-                parts[id(leaf)] = _SourcePart(leaf, request, is_direct)
+                parts[name] = _SourcePart(leaf, request, is_direct)
             else:
-                parts[id(leaf)] = _Part(leaf, request)
-        return parts[id(leaf)], key
+                parts[name] = _Part(leaf, request)
+        return parts[name]
 
     order = []
-    for part, key in map(place, keys):
-        order.append((part, len(part.keys)))
-        part.keys.append(key)
+    for places in map(place, keys):
+        shares = []
+        for part, key in places:
+            shares.append((part, len(part.keys)))
+            part.keys.append(key)
+        order.append(shares)
     for number, batch in enumerate(request.outlook.batches if request.outlook else ()):
-        for part, key in map(place, batch):
-            part.coming[number].append(key)
+        for places in map(place, batch):
+            for part, key in places:
+                part.coming[number].append(key)
     failed = True
     try:
         for part in parts.values():
             part.begin()
         reads = []
-        for (part, at), key in zip(order, request.keys, strict=True):
+        for shares, key in zip(order, request.keys, strict=True):
             read = functools.partial(request.outer.__getitem__, key)
-            reads.append((functools.partial(part.read, at, read), part.reads_singly))
-        items = read_items(dataset, request.outer, request.keys, reads)
+            for part, at in shares:
+                read = functools.partial(part.read, at, read)
+            reads.append((read, shares[0][0].reads_singly))
+        items = read_items(dataset, request, reads)
         failed = False
         return items
     finally:

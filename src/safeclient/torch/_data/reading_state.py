@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+from torch.utils.data import get_worker_info
+
 from safeclient._bad_samples import FailureLimit
 from safeclient._os.counter_table import Shared
 from safeclient._os.fork import ProcessLocal
@@ -18,6 +20,9 @@ from safeclient.torch._data.reader import BatchReader, Fetched
 _log = logging.getLogger("safeclient")
 _SINGLE_READS_BEFORE_A_WARNING = 16
 _RECENT_BATCHES = 8
+
+# The outermost dataset of each batch, and its good keys, newest first.
+RecentBatches = collections.deque[tuple[Any, Sequence[Any]]]
 
 
 class Sample(NamedTuple):
@@ -33,9 +38,15 @@ class ReadingState:
         self.failures: FailureLimit | None = None
         self.sample: Sample | None = None
         self.is_replacing = False
-        # Only in a worker: the outermost dataset of each batch, and its good keys, newest first.
-        self.recent_batches = collections.deque[tuple[Any, Sequence[Any]]](maxlen=_RECENT_BATCHES)
+        self._recent_batches = weakref.WeakKeyDictionary[Any, RecentBatches]()
         self.replaced = self._single_reads = 0
+
+    def recent_batches(self, loaders_fetcher: Any) -> RecentBatches:
+        """Those of one loader alone, since another may read another split. A worker serves one."""
+        loader = self if get_worker_info() else loaders_fetcher
+        if loader is None:
+            return RecentBatches()
+        return self._recent_batches.setdefault(loader, RecentBatches(maxlen=_RECENT_BATCHES))
 
     def keep(self, name: Hashable, reader: BatchReader, epoch: object) -> None:
         """Until the next batch. Or until the epoch is dropped, if that is in this process."""

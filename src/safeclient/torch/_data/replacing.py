@@ -1,8 +1,9 @@
 """`on_error="replace"`: a sample that the same loader reads takes a bad one's place.
 
 A dataset cannot see how a sampler or a wrapper has split it. So a substitute comes only from the
-split that the user declared, from the same batch, or from an earlier batch of the same worker,
-since a worker serves one loader. A batch reads it through its wrappers, so their labels are right.
+split that the user declared, from the same batch, or from an earlier batch of the same loader.
+A batch reads it through its wrappers, so their labels are right. A dataset inside a `StackDataset`
+never replaces a sample itself: only a batch that reads whole pairs may.
 """
 
 import contextlib
@@ -13,8 +14,6 @@ import numbers
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
-
-from torch.utils.data import get_worker_info
 
 from safeclient._backends.dead_links import ExpendableUrl
 from safeclient._backends.stores import is_web
@@ -29,7 +28,9 @@ from safeclient._errors import release_frames
 from safeclient._splits import others_in_split
 from safeclient._util.text import printable
 from safeclient.torch._data.guessing import as_index, is_dry_run
-from safeclient.torch._data.reading_state import state_of
+from safeclient.torch._data.reading_state import RecentBatches, state_of
+from safeclient.torch._data.request import Request
+from safeclient.torch._data.stacks import paired_in
 
 _log = logging.getLogger("safeclient")
 _MOST_SUBSTITUTES = 32
@@ -45,7 +46,12 @@ _NONE_IN_THE_BATCH = (
 _NO_BATCH = (
     "not replaced: it was read by itself, so any substitute might be from another split. Give the "
     "DataLoader safeclient.torch.ConcatDataset([your_dataset]) and a batch_size. Or, if no wrapper "
-    f"adds labels by index, {_LINE_TO_ADD}"
+    f"adds labels by index, as StackDataset does, {_LINE_TO_ADD}"
+)
+_IN_A_STACK = (
+    "not replaced: StackDataset would pair the substitute with the bad sample's partners. Give the "
+    "DataLoader safeclient.torch.ConcatDataset([your_dataset]), which replaces whole pairs, and a "
+    "batch_size above 1. Or give the dataset its labels as labels="
 )
 
 GetItem = Callable[[Any, Any], Any]
@@ -55,6 +61,7 @@ class _Reading(threading.local):
     in_a_batch = False
     a_substitute = False
     a_last_try = False
+    wrappers: tuple[Any, ...] = ()  # that are known to be around what is being read
 
 
 _reading = _Reading()
@@ -68,6 +75,26 @@ def _while_reading(what: str) -> Iterator[None]:
         yield
     finally:
         setattr(_reading, what, before)
+
+
+@contextlib.contextmanager
+def _inside(*wrappers: Any) -> Iterator[None]:
+    before = _reading.wrappers
+    try:
+        _reading.wrappers = *before, *wrappers
+        yield
+    finally:
+        _reading.wrappers = before
+
+
+def note_wrapper(dataset: Any, wrapper: Any) -> None:
+    """For the rest of the sample that `dataset` is reading."""
+    if state_of(dataset).is_replacing:
+        _reading.wrappers = *_reading.wrappers, wrapper
+
+
+def _is_paired(dataset: Any) -> bool:
+    return any(each is dataset for each in paired_in(*_reading.wrappers))
 
 
 def is_reading_a_substitute() -> bool:
@@ -102,6 +129,7 @@ def replacing(getitem: GetItem) -> GetItem:
         if state.is_replacing or _is_past_the_end(self, key):
             return getitem(self, key)
         read = functools.partial(_read_and_count, getitem, self)
+        wrappers = _reading.wrappers
         try:
             return read(key)
         except Exception as error:
@@ -109,12 +137,17 @@ def replacing(getitem: GetItem) -> GetItem:
                 raise
             index = as_index(key, len(self))
             others = None if index is None else others_in_split(self._splits, index)
+            advice = _NO_BATCH if others is None else NO_SUBSTITUTE
+            if _is_paired(self):
+                others, advice = None, _IN_A_STACK
             if others is None and _reading.in_a_batch:
                 raise
             failure = error
+        finally:
+            _reading.wrappers = wrappers
         try:
-            advice = _NO_BATCH if others is None else NO_SUBSTITUTE
-            return _substitute(self, read, key, failure, others or (), advice)
+            with _inside():
+                return _substitute(self, read, key, failure, others or (), advice)
         finally:
             del failure  # this frame is in its traceback
 
@@ -191,16 +224,18 @@ def _report(dataset: Any, failure: Exception) -> None:
 
 
 def read_items(
-    dataset: Any, outer: Any, keys: Sequence[Any], reads: Iterable[tuple[Callable[[], Any], bool]]
+    dataset: Any, request: Request, reads: Iterable[tuple[Callable[[], Any], bool]]
 ) -> list[Any]:
-    """A batch of `outer`, which is `dataset` or a wrapper of it, with its bad samples replaced.
+    """A batch of `dataset`, or of a wrapper of it, with its bad samples replaced.
 
     `reads` has a function for each key, and whether a failure of it concerns that key alone.
     """
+    outer, keys = request.outer, request.keys
+    recent = state_of(dataset).recent_batches(request.loaders_fetcher)
     items: list[Any] = []
     failures: dict[int, Exception] = {}
     try:
-        with _while_reading("in_a_batch"):
+        with _while_reading("in_a_batch"), _inside(outer, *request.wrappers):
             for at, (read, is_alone) in enumerate(reads):
                 try:
                     items.append(read())
@@ -213,20 +248,24 @@ def read_items(
                     items.append(None)
             good = [key for at, key in enumerate(keys) if at not in failures] if failures else keys
             for turn, at in enumerate(failures):
-                others = _batch_mates(dataset, outer, good, turn)
+                others = () if _is_paired(dataset) else _batch_mates(recent, outer, good, turn)
+                has_pairs = any(True for _ in paired_in(*_reading.wrappers))
+                advice = _IN_A_STACK if has_pairs else _NONE_IN_THE_BATCH
                 items[at] = _substitute(
-                    dataset, outer.__getitem__, keys[at], failures[at], others, _NONE_IN_THE_BATCH
+                    dataset, outer.__getitem__, keys[at], failures[at], others, advice
                 )
     finally:
         failures.clear()  # this frame is in their tracebacks
-    if good and get_worker_info():
-        state_of(dataset).recent_batches.appendleft((outer, good))
+    if good:
+        recent.appendleft((outer, good))
     return items
 
 
-def _batch_mates(dataset: Any, outer: Any, good: Sequence[Any], turn: int) -> Iterator[Any]:
+def _batch_mates(
+    recent: RecentBatches, outer: Any, good: Sequence[Any], turn: int
+) -> Iterator[Any]:
     """Each `turn` starts at another key, so that one sample does not fill the batch."""
-    earlier = (keys for owner, keys in state_of(dataset).recent_batches if owner is outer)
+    earlier = (keys for owner, keys in recent if owner is outer)
     candidates = [*good] or [key for keys in earlier for key in keys]
     first = turn % len(candidates) if candidates else 0
     return iter(candidates[first:] + candidates[:first])

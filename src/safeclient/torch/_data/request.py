@@ -24,6 +24,8 @@ class Request(NamedTuple):
     outer: Any  # the dataset whose items are wanted
     keys: list[Any]  # its keys
     outlook: Outlook | None  # in keys of the dataset that was called
+    wrappers: tuple[Any, ...]  # those further out that are known to be reading this batch
+    loaders_fetcher: Any  # stands for one epoch of one loader, if a loader asks
 
 
 def request_of(dataset: Any, indices: Any, keys: list[Any], frame: FrameType | None) -> Request:
@@ -47,12 +49,15 @@ def request_of(dataset: Any, indices: Any, keys: list[Any], frame: FrameType | N
     else:
         if holder is not None and (forwarder := _forwarder_in(holder, inner)) is not None:
             outer, outer_keys = forwarder, given
+    wrappers: tuple[Any, ...] = () if holder is None else (holder,)
+    loaders_fetcher = calls[-1].loaders_fetcher if calls else None
     if holder is not None and (loaders := callers.loaders_call()):
         _refuse_if_forwarding(loaders.asked, holder)
+        wrappers, loaders_fetcher = (holder, loaders.asked), loaders.loaders_fetcher
     outlook = indices.outlook if isinstance(indices, Batch) else None
     for subset in subsets:
         outlook = outlook and outlook.mapped(subset.indices.__getitem__)
-    return Request(outer, outer_keys, outlook)
+    return Request(outer, outer_keys, outlook, wrappers, loaders_fetcher)
 
 
 def _are_equal(first: Any, second: list[Any]) -> bool:
