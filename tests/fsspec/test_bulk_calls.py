@@ -296,3 +296,47 @@ def test_no_listing_is_older_than_its_call(scripted):
     for each in fs, copy:
         assert each.ls("bucket/set") == each.glob("bucket/set/*") == ["bucket/set/new"]
         assert (each.exists("bucket/set/old"), each.du("bucket/set")) == (False, 2)
+
+
+@pytest.mark.parametrize("others", [0, 300])
+def test_a_folder_anywhere_in_a_long_list_is_refused(scripted, fs, others):
+    names = [f"bucket/many/{number}" for number in range(70)]
+    for key in [*(f"many/{n}" for n in range(70)), "few/z/a", *(f"few/{n}" for n in range(others))]:
+        scripted.put(key, b"x")
+    with pytest.raises(safeclient.InvalidArgumentError, match="few/z' is a folder"):
+        fs.rm([*names, "bucket/few/gone", "bucket/few/z"])
+    assert len(stored(scripted)) == 71 + others
+    before = len(scripted.requests)
+    fs.rm(names)
+    assert (len(stored(scripted)), len(scripted.requests) - before) == (1 + others, 2)
+    with pytest.raises(FileNotFoundError):
+        fs.rm(names)
+
+
+@pytest.mark.parametrize("search", ["find", "glob"])
+def test_what_a_search_found_behind_a_link_is_not_removed(fs, tmp_path, search):
+    make(tmp_path, {"data/a": b"a", "run/own": b"own"})
+    (tmp_path / "run/link").symlink_to(tmp_path / "data")
+    run = f"file://{tmp_path}/run"
+    found = fs.find(run) if search == "find" else fs.glob(f"{run}/**")
+    for call in (
+        lambda: fs.rm(found, recursive=True),
+        lambda: fs.rm_file(f"{run}/link/a"),
+        lambda: fs.mv(found, f"file://{tmp_path}/new/"),
+    ):
+        with pytest.raises(safeclient.InvalidArgumentError, match="behind the link"):
+            call()
+    assert (tmp_path / "data/a").exists() and (tmp_path / "run/own").exists()
+    fs.rm(fs.find(f"{run}/link"))  # here the caller has named the link
+    assert not (tmp_path / "data/a").exists()
+
+
+def test_a_long_list_is_removed_from_any_store(root):
+    fs = FileSystem()
+    root = root.rstrip("/") if "://" in root else f"file://{root.rstrip('/')}"
+    names = [f"{root}/.{number}" for number in range(70)]
+    fs.pipe(dict.fromkeys([names[0], f"{root}/.z/a"], b"x"))
+    with pytest.raises(safeclient.InvalidArgumentError, match="is a folder"):
+        fs.rm([*names, f"{root}/.z"])
+    fs.rm(names)
+    assert len(fs.find(root)) == 1

@@ -7,6 +7,7 @@ import gzip
 import pickle
 import subprocess
 import sys
+import textwrap
 import threading
 
 import fsspec
@@ -162,3 +163,98 @@ def test_keys_stay_out_of_stored_forms_unless_asked_for(scripted, options):
     for each in FileSystem.from_json(fs.to_json()), FileSystem(fs.fetcher, requester_pays=True):
         each.touch("bucket/key")
         assert "own-id/" in scripted.requests[-1].headers["Authorization"]
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_a_text_file_can_be_committed_or_aborted(scripted, fs, compression):
+    kept, aborted = (fs.open(f"bucket/{name}", "w", compression=compression) for name in "ab")
+    for file in kept, aborted:
+        file.write("crashed")
+    try:
+        raise KeyError
+    except KeyError:
+        kept.commit()
+    aborted.abort()
+    for file in kept, aborted:
+        file.close()
+    assert texts(scripted) == {"a": b"crashed"}
+
+
+def test_a_lost_file_does_not_pass_for_the_end_of_a_loop(scripted, fs, caplog):
+    def save(rows):
+        file = fs.open("bucket/key", "w")
+        try:
+            file.write(next(rows))
+        finally:
+            file.close()
+
+    with pytest.raises(safeclient.TransferError, match="not stored"):
+        list(map(save, [iter([])]))
+    with pytest.raises(SystemExit), fs.open("bucket/exit", "wb"):
+        sys.exit(0)
+    assert "exit' is not stored" in caplog.text
+    assert not stored(scripted)
+
+
+@pytest.mark.parametrize("old", [b"", b"old "])
+def test_an_append_does_not_replace_what_came_after_its_open(root, old):
+    fs, url = FileSystem(), f"{root.rstrip('/')}/log"
+    url = url if "://" in url else f"file://{url}"
+    if old:
+        fs.pipe(url, old)
+    first, second = fs.open(url, "ab"), fs.open(url, "ab")
+    first.write(b"first")
+    second.write(b"second")
+    first.close()
+    with pytest.raises(safeclient.ObjectChangedError, match="append again"):
+        second.close()
+    assert fs.cat(url) == old + b"first"
+
+
+def test_of_threads_that_append_at_once_each_is_kept_or_told(scripted, fs):
+    together = threading.Barrier(8)
+
+    def append(number):
+        with contextlib.suppress(safeclient.ObjectChangedError):
+            with fs.open("bucket/log", "ab") as file:
+                file.write(b"%d" % number)
+                together.wait(DEADLINE)
+            return b"%d" % number
+        return b""
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        kept = b"".join(pool.map(append, range(8)))
+    assert stored(scripted) == {"log": kept}
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_a_worker_stores_what_it_left_open(scripted, tmp_path, method):
+    program = """
+        import fsspec, gzip, multiprocessing, sys, threading
+
+        def write_late():
+            threading.main_thread().join()
+            file.write(" late")
+
+        def work(ending):
+            global file
+            file = gzip.open(fsspec.filesystem("safeclient").open(f"bucket/{ending}", "wb"), "wt")
+            file.write("rows")
+            if ending == "thread":
+                threading.Thread(target=write_late).start()
+            elif ending != "return":
+                sys.exit(ending)
+
+        if __name__ == "__main__":
+            context = multiprocessing.get_context(sys.argv[1])
+            for ending in "return", "thread", 0, 1:
+                worker = context.Process(target=work, args=[ending])
+                worker.start()
+                worker.join()
+    """
+    (tmp_path / "job.py").write_text(textwrap.dedent(program))
+    subprocess.run([sys.executable, tmp_path / "job.py", method], timeout=DEADLINE, check=True)
+    found = texts(scripted)
+    if sys.version_info >= (3, 12, 4):  # its workers' exceptions are over before they clean up
+        found.pop("1", None)
+    assert found == {"return": b"rows", "thread": b"rows late", "0": b"rows"}

@@ -135,6 +135,8 @@ class ObjectWriter(io.BufferedIOBase):
     @releasing_frames
     @shielded
     def __exit__(self, kind: object, error: object, trace: object) -> None:
+        if self._stream and self._process is current_process() and _ends_quietly(error):
+            _log.warning("%r is not stored: %s left its block", self.name, type(error).__name__)
         self.abort() if kind else self._store()
 
     def __del__(self) -> None:
@@ -184,6 +186,10 @@ class ObjectWriter(io.BufferedIOBase):
 
 def _must_go_on(error: BaseException | None, is_a_wrappers: bool) -> bool:
     """Whether `close` raises `error` again. One that ends quietly would hide the lost file."""
-    if isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
-        return False
-    return is_a_wrappers or not isinstance(error, Exception)
+    return not _ends_quietly(error) and (is_a_wrappers or not isinstance(error, Exception))
+
+
+def _ends_quietly(error: object) -> bool:
+    if isinstance(error, SystemExit):
+        return not error.code
+    return isinstance(error, GeneratorExit | StopIteration | StopAsyncIteration)

@@ -6,13 +6,18 @@ Invariants:
   that is there only meanwhile, since Python ignores a Ctrl-C that lands in one.
 - At exit, files are finished after the program's own exit handlers, and before the unfinished
   uploads are aborted. Python finalises their wrappers only later, so we close those first.
+- A forked multiprocessing worker runs no exit handlers of ours, so its files are finished once its
+  threads have ended.
 - A failure here has no caller to reach, and is logged.
 """
 
 import gc
 import io
 import logging
+import multiprocessing
+import multiprocessing.util
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -29,10 +34,33 @@ _open_files = ProcessLocal(weakref.WeakValueDictionary)
 _collected: ProcessLocal[list[Any]] = ProcessLocal(list)
 
 
+class _WorkerExit:
+    def __init__(self) -> None:
+        self.has_failed = False
+        multiprocessing.util.Finalize(None, self._begin, exitpriority=0)
+
+    def _begin(self) -> None:
+        error = sys.exc_info()[1]
+        self.has_failed = bool(error.code if isinstance(error, SystemExit) else error is not None)
+        if self is not _worker_exit.peek():  # threads that race may each make one
+            return
+        if multiprocessing.get_start_method() == "spawn":  # it runs the exit handlers
+            return
+        if threading.main_thread().is_alive():  # older Pythons wait for threads only after this
+            threading.Thread(target=_finish_after_threads, daemon=False).start()
+        else:
+            _finish_at_exit()
+
+
+_worker_exit = ProcessLocal(_WorkerExit)
+
+
 def watch(file: Any) -> None:
     """`file` has `name`, `closed`, `may_be_incomplete`, `discard` and `finish_dropped`."""
     _open_files.get()[id(file)] = file
     at_exit.first.get().add(_finish_at_exit)
+    if multiprocessing.parent_process():
+        _worker_exit.get()
 
 
 def on_drop(file: Any) -> None:
@@ -56,7 +84,8 @@ def _after_collection(phase: str, info: object) -> None:
 def _finish(file: Any, store: Callable[[], None]) -> None:
     if file.closed:
         return
-    if file.may_be_incomplete():
+    worker_has_failed = multiprocessing.parent_process() and _worker_exit.get().has_failed
+    if worker_has_failed or file.may_be_incomplete():
         _log.warning("%r is not stored: it was left open, and there was an exception", file.name)
         file.discard("it was left open, and there was an exception")
         return
@@ -65,6 +94,18 @@ def _finish(file: Any, store: Callable[[], None]) -> None:
     if task.error:
         _log.error("%r was left open, and could not be stored: %s", file.name, str(task.error))
         file.discard("storing it has failed")
+
+
+def _finish_after_threads() -> None:
+    """It waits for no thread that Python would not wait for."""
+    this = threading.current_thread()
+    while others := [
+        each
+        for each in threading.enumerate()
+        if not each.daemon and each.is_alive() and each != this
+    ]:
+        others[0].join()
+    _finish_at_exit()
 
 
 def _finish_at_exit() -> None:

@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -15,7 +16,7 @@ from safeclient._errors import (
     TransferError,
     suppress,
 )
-from safeclient._os.fork import current_process
+from safeclient._os.fork import ProcessLocal, current_process
 from safeclient._os.wait import shielded
 from safeclient._transfer.file import BUFFER_SIZE, ObjectReader
 from safeclient._transfer.stream import UploadStream
@@ -25,6 +26,8 @@ from safeclient.fsspec._transaction import Transaction
 
 # The collector must not finalise a codec while a text wrapper may still flush into it.
 _open_codecs: dict[int, Any] = {}
+# This process's appends to one object take turns from their check to their commit.
+_append_locks = ProcessLocal(lambda: [threading.RLock() for _ in range(256)])
 _log = logging.getLogger("safeclient")
 
 
@@ -70,6 +73,8 @@ class Writer(ObjectWriter):
     _transaction: Transaction | None = None
     _is_handed_out = _was_written_in_flight = False
     _uncaught_at_open: BaseException | None = None
+    is_base_current: Callable[[], bool] | None = None
+    """For an append: whether the object is still the one that was read."""
 
     def hand_out(self, mode: str, autocommit: bool, transaction: Transaction | None) -> None:
         """From here on, dropping the file stores it."""
@@ -90,7 +95,7 @@ class Writer(ObjectWriter):
         """Raises if a commit is sure to fail."""
         self._store()
         if not self._is_committed:
-            self._in_turn(lambda stream: None)  # raises an earlier failure, if there was one
+            self._in_turn(self._check_base)  # also raises an earlier failure, if there was one
 
     @shielded
     def publish(self) -> None:
@@ -148,6 +153,21 @@ class Writer(ObjectWriter):
             self._in_turn(UploadStream.finish)
             if self._transaction:
                 self._transaction.take_over(self)
+
+    def _commit(self, stream: UploadStream) -> None:
+        if not self.is_base_current:
+            return super()._commit(stream)
+        locks = _append_locks.get()
+        with locks[hash(self.name) % len(locks)]:
+            self._check_base(stream)
+            super()._commit(stream)
+
+    def _check_base(self, stream: UploadStream) -> None:
+        if self.is_base_current and not self.is_base_current():
+            raise ObjectChangedError(
+                f"nothing is appended to {self.name!r}: it was changed after this file was opened. "
+                "Open it and append again"
+            )
 
     def _in_turn(self, action: Callable[[UploadStream], None]) -> None:
         try:
@@ -210,6 +230,9 @@ class CompressingWriter(io.BufferedIOBase):
         with suppress(SafeClientError):  # it has nowhere to write its trailer
             self._close_codec()
 
+    def abort(self) -> None:
+        self.discard()
+
     def _close_codec(self) -> None:
         codec = _open_codecs.pop(id(self), None)
         try:
@@ -229,6 +252,22 @@ class CompressingWriter(io.BufferedIOBase):
                 self._close_codec()
         else:
             _dropped.on_drop(self)
+
+
+class TextWriter(io.TextIOWrapper):
+    """It holds back text, which a commit of the file beneath it would leave out."""
+
+    buffer: Any
+
+    def commit(self) -> None:
+        if not self.closed:
+            self.flush()
+        self.buffer.commit()
+
+    def discard(self) -> None:
+        self.buffer.discard()
+
+    abort = discard
 
 
 def _last_uncaught() -> BaseException | None:

@@ -16,13 +16,13 @@ import fsspec.core
 import fsspec.spec
 
 from safeclient._backends.base import already_exists
-from safeclient._errors import AccessDeniedError, InvalidArgumentError, suppress
+from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError, suppress
 from safeclient._fetcher.any_store import default_for_any_store
 from safeclient._fetcher.base import needed_store, reader_of, requests_of, writes_of
 from safeclient._fetcher.fsspec_schemes import Schemes
 from safeclient._fetcher.s3 import S3Fetcher, name_of_keys
 from safeclient._util.arguments import check_flag, check_optional
-from safeclient.fsspec._files import CompressingWriter, Reader
+from safeclient.fsspec._files import CompressingWriter, Reader, TextWriter
 from safeclient.fsspec._moving import Moving
 from safeclient.fsspec._options import check_unused, fetcher_with, object_options, without_keys
 from safeclient.fsspec._transaction import Transaction, Transactions
@@ -49,7 +49,7 @@ class FileSystem(Moving):
         **storage_options: Any,
     ) -> None:
         super().__init__()
-        self._transactions = Transactions()
+        self._transactions, self._followed_links = Transactions(), set()
         check_optional("fetcher", fetcher, S3Fetcher, "a safeclient.Fetcher")
         if fetcher is None:
             fetcher = Schemes.current.get_fetcher() if Schemes.current else default_for_any_store()
@@ -115,7 +115,7 @@ class FileSystem(Moving):
         try:
             if codec:
                 file = CompressingWriter(fsspec.compression.compr[codec](file, mode="w"), file)
-            return file if "b" in mode else io.TextIOWrapper(file, **text)
+            return file if "b" in mode else TextWriter(file, **text)
         except BaseException:
             file.discard()
             raise
@@ -134,10 +134,16 @@ class FileSystem(Moving):
             if mode == "xb" and self.fetcher.exists(url):
                 raise already_exists(requests_of(self.fetcher).context_for(url))
         chosen = writes_of(self.fetcher).options(object_options(options), overwrite=mode != "xb")
-        if mode == "ab" and self.fetcher.exists(url):
-            file = self._copy_of(url, url, chosen)
-        else:
-            file = self._writer(url, chosen)
+        base = self._version_of(url) if mode == "ab" else None
+        file = self._copy_of(url, url, chosen) if base else self._writer(url, chosen)
+        if mode == "ab":
+            file.is_base_current = lambda: self._version_of(url) == base
         file.fs, file.path = self, path
         file.hand_out(mode, not transaction and autocommit is not False, transaction)
         return file
+
+    def _version_of(self, url: str) -> tuple[int, str | None] | None:
+        with suppress(NotFoundError):
+            found = self.fetcher.stat(url)
+            return found.size, found.etag
+        return None

@@ -33,6 +33,7 @@ from safeclient.fsspec._tree import (
     Tree,
     describe_file,
     describe_folder,
+    parents_of,
     tree_of_keys,
     tree_of_local,
 )
@@ -49,6 +50,8 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
     protocol: tuple[str, ...]
     fetcher: S3Fetcher
     _scheme = "s3"
+    _followed_links: set[str]
+    """The links to folders that `find` has gone through, though its caller had not named them."""
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
@@ -131,6 +134,8 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
         root, prefix = self._strip_protocol(path), prefix or ""
         name = self._names(root)
         tree = Tree() if is_web(root) else self._tree(name, maxdepth, prefix)
+        self._followed_links -= {name, *parents_of(name)}
+        self._followed_links |= tree.links & tree.folders
 
         def spelled(each: str) -> str:
             return root + quoted(each[len(name) :]) if is_local(name) else each

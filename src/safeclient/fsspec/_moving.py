@@ -1,6 +1,8 @@
 """fsspec's calls that copy, move and remove. A removal never goes through a link."""
 
+import collections
 import errno
+import itertools
 import os
 from typing import Any
 
@@ -9,7 +11,13 @@ from fsspec.callbacks import DEFAULT_CALLBACK
 from safeclient._backends.base import refuse_to_write
 from safeclient._backends.file_source import restating_errors
 from safeclient._backends.stores import is_web, shown
-from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError, suppress
+from safeclient._errors import (
+    AccessDeniedError,
+    InvalidArgumentError,
+    NotFoundError,
+    raise_if_interrupt,
+    suppress,
+)
 from safeclient._fetcher.base import requests_of, writes_of
 from safeclient._os import atomic_file
 from safeclient._os.window import fetch_all
@@ -22,6 +30,8 @@ from safeclient.fsspec._plan import Plan
 from safeclient.fsspec._selecting import is_pattern, missing, only_a_folder
 from safeclient.fsspec._tree import Tree, parents_of
 from safeclient.fsspec._writing import Writing
+
+_LISTED_FOR_A_NAME = 100  # beyond that, looking each name up is cheaper than listing its folder
 
 
 class Moving(Writing):
@@ -76,6 +86,7 @@ class Moving(Writing):
         self._refuse_in_a_transaction("move")
         sources, destination = self._names(path1), self._names(path2)
         self._refuse_to_remove(_as_list(sources))
+        self._refuse_behind_links(_as_list(sources))
         is_same = isinstance(sources, str) and sources.rstrip("/") == str(destination).rstrip("/")
         if is_same and not options and self.exists(path1):
             return
@@ -107,7 +118,9 @@ class Moving(Writing):
 
     def rm_file(self, path: Any) -> None:
         self._refuse_in_a_transaction("remove")
-        self._remove(self._named_for_removal([self._names(path)]))
+        names = [self._names(path)]
+        self._refuse_behind_links(names)
+        self._remove(self._named_for_removal(names))
 
     def rm(
         self, path: Any, recursive: bool = False, maxdepth: int | None = None, **options: Any
@@ -116,6 +129,7 @@ class Moving(Writing):
         check_unused(options)
         self._refuse_in_a_transaction("remove")
         names = _as_list(self._names(path))
+        self._refuse_behind_links(names)
         wide = [name for name in names if recursive or is_pattern(name)]
         tree = Tree()
         for name, found in zip(
@@ -149,7 +163,7 @@ class Moving(Writing):
             self.fetcher.stat(self._url_of(source))  # raises if it is missing
 
     def _named_for_removal(self, names: list[str], must_exist: bool = True) -> Tree:
-        """Deleting a missing key succeeds, so the names are looked up, until some are objects."""
+        """Deleting a missing key succeeds, so the names are looked up."""
         self._refuse_to_remove(names)
         emptied = {parent for name in names for parent in parents_of(name.rstrip("/"))}
 
@@ -167,8 +181,8 @@ class Moving(Writing):
                 raise only_a_folder(name, "rm")
             return is_object
 
-        batches = (names[at : at + AT_ONCE] for at in range(0, len(names), AT_ONCE))
-        if not any(any(fetch_all(exists, batch, AT_ONCE)) for batch in batches) and must_exist:
+        has_objects, unsure = self._sift(names) if len(names) > AT_ONCE else (False, names)
+        if not any(fetch_all(exists, unsure, AT_ONCE)) and not has_objects and must_exist:
             raise missing(names[0])
         tree = Tree()
         for name in names:
@@ -179,6 +193,48 @@ class Moving(Writing):
             else:
                 tree.files[name] = None
         return tree
+
+    def _sift(self, names: list[str]) -> tuple[bool, list[str]]:
+        """Whether their folders' listings show any as an object, and those still to look up."""
+        unsure, by_folder = [], collections.defaultdict(list)
+        for name in names:
+            folder, _, last = name.rpartition("/")
+            if is_local(name) or not folder or not last or folder.endswith("/"):
+                unsure.append(name)
+            else:
+                by_folder[folder].append(name)
+
+        def sift(folder: str) -> tuple[bool, list[str]]:
+            group, listed = by_folder[folder], set[str]()
+            shared = os.path.commonprefix(group)  # noqa: RUF071
+            start = shared[len(folder) + 1 :].rstrip(".")  # MinIO lists no "folder/."
+            most = _LISTED_FOR_A_NAME * len(group)
+            try:
+                with suppress(NotFoundError):
+                    listing = self._under(folder, False, start)
+                    listed.update(name for name, _ in itertools.islice(listing, most))
+            except AccessDeniedError as error:  # a role may delete and not list
+                raise_if_interrupt(error)
+                return True, []
+            rest = [name for name in group if name not in listed]
+            is_whole = len(listed) < most
+            left = [name for name in rest if not is_whole or f"{name}/" in listed]
+            return len(rest) < len(group), left
+
+        sifted = fetch_all(sift, by_folder, AT_ONCE)
+        unsure += [name for _, left in sifted for name in left]
+        return any(has_objects for has_objects, _ in sifted), unsure
+
+    def _refuse_behind_links(self, names: list[str]) -> None:
+        """A name that `find` gave does not show that it lies outside the searched folder."""
+        for name in names if self._followed_links else ():
+            for parent in parents_of(name.rstrip("/")):
+                if parent in self._followed_links and os.path.islink(parent):
+                    raise InvalidArgumentError(
+                        f"nothing is removed: {name!r} lies behind the link {parent!r}. Use "
+                        "rm(folder, recursive=True), which removes only the link, or name the "
+                        f"file as {os.path.realpath(name)!r}"
+                    )
 
     def _has_key(self, name: str) -> bool:
         return not self._is_root(name.rstrip("/")) and self.fetcher.exists(self._url_of(name))
