@@ -1,19 +1,27 @@
 """Frozen pickles: of the first release (v1), and of the form that is written now (v2)."""
 
 # ruff: noqa: E402
+import copy
+import io
 import pickle
+import shutil
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import pytest
 
 streaming = pytest.importorskip("streaming")
 
+import torch
+import yaml
+
 import safeclient.streaming
-from safeclient.streaming import Stream, StreamingDataset
+from safeclient.streaming import Stream, StreamingDataset, StreamingFileDataset
 from tests.boto.test_credentials import key_of
 from tests.streaming.support import (
     content_of,
     epoch,
+    file_arguments,
     ids,
     in_child,
     loader,
@@ -90,6 +98,92 @@ def test_a_dataset_leaves_its_keys_out_of_a_pickle_and_of_shared_memory(scripted
     for path in filter(Path.is_file, [*shared, *local.rglob("*")]):
         with path.open("rb") as file:
             assert b"very-secret" not in file.read(2**24)  # a shared file is sparse, and huge
+
+
+SIGNED = [
+    "https://user:very-secret@host.invalid/{}",
+    "https://very-secret@host.invalid/{}",
+    "https://host.invalid/{}?sig=very-secret",
+    "sftp://user:very-secret@host.invalid/{}",
+    "mine://host.invalid/{}?token=very-secret",
+]
+
+
+def download_with_secret(remote, local, timeout):
+    assert "very-secret" in remote
+    folder, name = remote.replace("?", "/").split("/")[3], remote.rpartition("/")[2]
+    shutil.copyfile(Path("source", folder, name), local)
+
+
+def stored_forms(thing):
+    torch.save(thing, checkpoint := io.BytesIO())
+    return [pickle.dumps(thing), checkpoint.getvalue(), yaml.dump(thing).encode()]
+
+
+@pytest.fixture
+def make_signed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_files(Path("source"), len(ALL), size=100)
+
+    def make(url, place):
+        arguments = {
+            "download_file": download_with_secret,
+            "batch_size": 4,
+            "num_canonical_nodes": 1,
+        }
+        index = {"remote": url.format("index"), "local": "local"}
+        if place == "extra_remote":
+            index = {"local": "source/index", "extra_remote": url.format("files")}
+            return StreamingFileDataset(**index, extra_local="files", **arguments)
+        if place == "remote":
+            return StreamingDataset(**index, **arguments)
+        return StreamingDataset(streams=[Stream(**index)], **arguments)
+
+    return make
+
+
+@pytest.mark.parametrize("place", ["remote", "Stream", "extra_remote"])
+@pytest.mark.parametrize("url", SIGNED)
+def test_a_secret_in_a_url_reaches_the_job_and_no_stored_pickle(make_signed, url, place):
+    dataset = make_signed(url, place)
+    copies = pickle.loads(ForkingPickler.dumps(dataset)), copy.deepcopy(dataset), copy.copy(dataset)
+    for each in (*copies, dataset):
+        assert sorted(ids(each)) == ALL
+        assert not any(b"very-secret" in form for form in stored_forms(each))
+    loaded = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(dataset))))
+    for use in (ids, lambda loaded: loaded[0], lambda loaded: epoch(loader(loaded, 1))):
+        with pytest.raises(safeclient.CredentialsError, match="pickle_keys=True"):
+            use(loaded)
+
+
+@pytest.mark.long
+def test_a_secret_in_a_url_reaches_a_spawned_worker(make_signed):
+    batches = loader(make_signed(SIGNED[0], "remote"), 1, multiprocessing_context="spawn")
+    assert sorted(ids(epoch(batches))) == ALL
+
+
+def test_a_loaded_stream_without_its_secret_is_refused(tmp_path):
+    stream = Stream(remote=SIGNED[0], local=tmp_path, download_file=download_with_secret)
+    loaded = pickle.loads(pickle.dumps(stream))
+    with pytest.raises(safeclient.CredentialsError, match="pickle_keys=True"):
+        StreamingDataset(streams=[loaded], batch_size=4)
+
+
+def test_a_secret_in_a_url_is_stored_on_request(scripted, tmp_path):
+    serve(scripted, write_files(tmp_path / "source", len(ALL), size=100))
+    remote = f"{scripted.endpoint}/bucket/data".replace("://", "://user:very-secret@")
+    fetcher = safeclient.Fetcher(pickle_keys=True)
+    arguments = file_arguments(remote, tmp_path / "local")
+    dataset = StreamingFileDataset(**arguments, fetcher=fetcher, batch_size=4)
+    assert [sample["content"] for sample in pickle.loads(pickle.dumps(dataset))] == CONTENTS
+
+
+@pytest.mark.parametrize(
+    "remote", ["sftp://user@host.invalid/a", "oci://bucket@space/a", "s3://bucket/a:b@c?key=1"]
+)
+def test_a_url_with_no_secret_is_stored_whole(tmp_path, remote):
+    stream = Stream(remote=remote, local=tmp_path, download_file=download_with_secret)
+    assert pickle.loads(pickle.dumps(stream)).remote == remote
 
 
 @pytest.mark.parametrize("name", ["Stream", "StreamingDataset", "StreamingFileDataset"])

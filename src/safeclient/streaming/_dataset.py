@@ -11,7 +11,8 @@ from typing import Any
 import safeclient
 from safeclient._errors import InvalidArgumentError, ObjectChangedError, releasing_frames, suppress
 from safeclient._os.fork import current_process
-from safeclient._os.pickling import JobOnly
+from safeclient._os.pickling import JobOnly, unwrapped
+from safeclient._os.signed_urls import check_is_whole
 from safeclient._os.window import NoRoom
 from safeclient._util.arguments import (
     ONCE,
@@ -157,9 +158,16 @@ class StreamingDataset(upstream.DatasetBase):
         dataloader.patch_torch()
         lightning.patch_lightning()
 
+    def __getstate__(self) -> Any:
+        state = getattr(super(), "__getstate__", vars(self).copy)()  # object has none before 3.11
+        downloader = self.streams[0]._inherited_downloader  # noqa: SLF001
+        return downloader.withholding_secret(state, "extra_remote")
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Touches neither the disk nor the network, so that a checkpoint loads on any machine."""
         super().__setstate__(state)
+        if "extra_remote" in state:
+            self.extra_remote = unwrapped(state["extra_remote"])
         began = self._time_of_start()
         self._began = JobOnly(began, None) if began else None
         dataloader.patch_torch()
@@ -304,6 +312,8 @@ class StreamingDataset(upstream.DatasetBase):
 
     def _check_after_loading(self) -> None:
         """A dataset from a stored pickle reads the data as it is at its first use."""
+        for remote in (*(each.remote for each in self.streams), vars(self).get("extra_remote")):
+            check_is_whole(remote)
         began = time.time()
         for stream, first, count in zip(
             self.streams, self.shard_offset_per_stream, self.shards_per_stream, strict=True

@@ -10,7 +10,7 @@ import urllib.parse
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import safeclient
 from safeclient._backends.stores import REMOTE_SCHEMES
@@ -30,7 +30,8 @@ from safeclient._errors import (
 from safeclient._fetcher.any_store import Fetcher
 from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.requests import Requests
-from safeclient._fetcher.s3 import S3Fetcher, default_fetcher, local_files
+from safeclient._fetcher.s3 import S3Fetcher, default_fetcher, local_files, pickles_keys
+from safeclient._os import signed_urls
 from safeclient._os.atomic_file import staging
 from safeclient._os.partial_files import last_write
 from safeclient._os.thread_pool import Task
@@ -159,6 +160,13 @@ class Downloader:
     def prepare_for_workers(self, remote: str) -> None:
         if self.uses_a_fetcher_for(remote):
             requests_of(self.fetcher or default_fetcher()).prepare_for_workers(remote)
+
+    def withholding_secret(self, state: Any, name: str) -> Any:
+        """A pickle's state, in which the secret of one URL reaches only the job's workers."""
+        is_asked_for = self.fetcher is not None and pickles_keys(self.fetcher)
+        if is_asked_for or not isinstance(state, dict) or name not in state:
+            return state
+        return state | {name: signed_urls.for_pickle(state[name])}
 
     def fetch(
         self,

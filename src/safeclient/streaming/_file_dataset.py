@@ -15,6 +15,7 @@ from safeclient import _bad_samples as bad_samples
 from safeclient._cache.cache import open_keeping_limit
 from safeclient._errors import InvalidArgumentError, NotFoundError, raise_if_interrupt
 from safeclient._os.fork import ProcessLocal
+from safeclient._os.signed_urls import let_reach_workers
 from safeclient._splits import checked_splits, others_in_split
 from safeclient._util.arguments import check_flag, check_optional
 from safeclient._util.sizes import format_size, parse_size
@@ -116,6 +117,7 @@ class StreamingFileDataset(StreamingDataset):
         settings = upstream.defaults_of(upstream.StockDataset, ["download_retry"]) | arguments
         self.download_timeout = settings["download_timeout"]
         self.extra_remote, self.extra_local = extra_remote, extra_local
+        let_reach_workers(extra_remote)
         self._finish_sample = transform
         self._gives_paths, self._replaces_missing = as_paths, replaces_missing
         self._sample_files = None

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import safeclient
+from safeclient._os.signed_urls import let_reach_workers
 from safeclient._util.arguments import ONCE, RevalidateAfter, check_revalidate_after
 from safeclient.streaming._compat import upstream
 from safeclient.streaming._compat.patch import adopt, wrap
@@ -69,6 +70,7 @@ def _build_webvid(dataset: Any, original: Constructor, /, **arguments: Any) -> N
     # The constructor would only make a downloader for it, or refuse its scheme.
     original(dataset, **(arguments | {"extra_remote": None}))
     dataset.extra_remote = arguments.get("extra_remote")
+    let_reach_workers(dataset.extra_remote)
     retry = dataset.streams[0].download_retry
     download = functools.partial(_download_if_absent, _installed[0].downloader, retry)
     upstream.WebVidDownloader(download).attach_to(dataset)

@@ -14,9 +14,10 @@ from safeclient._errors import (
     from_os_error,
     raise_if_interrupt,
 )
+from safeclient._os import signed_urls
 from safeclient._os.atomic_file import is_staged, staging
 from safeclient._os.partial_files import last_staged_write, sweep_staging
-from safeclient._os.pickling import JobOnly
+from safeclient._os.pickling import JobOnly, unwrapped
 from safeclient._os.wait import polls
 from safeclient._util.arguments import ONCE, RevalidateAfter, check_path, check_revalidate_after
 from safeclient._util.text import printable
@@ -79,13 +80,20 @@ class Stream(upstream.StreamBase):
             use_temporary(local := self._default_folder(), self)
         super().__init__(remote=self.remote, local=local, **arguments)
         self.remote = remote
+        signed_urls.let_reach_workers(remote)
+
+    def __getstate__(self) -> Any:
+        state = getattr(super(), "__getstate__", vars(self).copy)()  # object has none before 3.11
+        return self._chosen_downloader().withholding_secret(state, "remote")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
+        self.remote = unwrapped(self.remote)
         self._snapshot = JobOnly(snapshot_of(self), None)
 
     def get_shards(self, world: Any, allow_unsafe_types: bool) -> list[upstream.Shard]:
         """Load the remote's current index, and note which version each of its shards has."""
+        signed_urls.check_is_whole(self.remote)
         self._chosen_downloader().prepare_for_workers(self.remote or "")
         if not (may_change(self) and can_fetch_again(self)):
             self._snapshot = None
@@ -144,6 +152,7 @@ class Stream(upstream.StreamBase):
 
     def prepare_shard(self, shard: upstream.Shard) -> int:
         """Download, check and decompress a shard as needed. Returns the change in bytes on disk."""
+        signed_urls.check_is_whole(self.remote)
         local, snapshot = LocalShard(self, shard), snapshot_of(self)
         with snapshot.explaining_failures(self._source()) if snapshot else contextlib.nullcontext():
             if not upstream.prepares_shards_itself(self):
@@ -281,6 +290,9 @@ def adopt_stream(stream: Any, downloader: Downloader, revalidate_after: Revalida
     """Make any stream one of ours, with these settings unless it has its own."""
     if not isinstance(stream, upstream.StockStream):
         raise InvalidArgumentError(f"streams must hold Stream objects, not {type(stream)}")
+    remote = getattr(stream, "remote", None)  # `install` adopts a stream before it is built
+    signed_urls.check_is_whole(remote)
+    signed_urls.let_reach_workers(remote)
     adopt(stream, Stream)
     upstream.replace_downloader(stream, downloader if downloader != Downloader() else None)
     stream._inherited_revalidate_after = revalidate_after  # noqa: SLF001

@@ -18,6 +18,7 @@ from safeclient._fetcher.any_store import Fetcher
 from safeclient._fetcher.base import needed_store
 from safeclient._fetcher.s3 import S3Fetcher, pickles_keys
 from safeclient._os.pickling import JobOnly, unwrapped
+from safeclient._os.signed_urls import check_is_whole
 from safeclient._shared_list.shared_list import SharedList
 from safeclient._splits import checked_splits
 from safeclient._util.arguments import check_flag, check_optional, wrong_type
@@ -294,7 +295,7 @@ class S3Dataset(Source):
     def _url_to_fetch(self, index: int) -> str:
         snapshot = self._snapshot.value
         url = snapshot.url_at(self.urls, index) if snapshot else self.urls[index]
-        signed_urls.check_is_whole(url)
+        check_is_whole(url)
         return url_to_fetch(self, url)
 
     @property

@@ -24,6 +24,7 @@ from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.s3 import local_files
 from safeclient._fetcher.snapshot import Snapshot
 from safeclient._os.job_counters import waiting
+from safeclient._os.pickling import unwrapped
 from safeclient._os.window import Window, fetch_in_order
 from safeclient.streaming._download import (
     Downloader,
@@ -68,6 +69,12 @@ class SampleFiles:
             requests_of(self._s3).prepare_for_workers(self.remote)
         # An estimate for pacing, so a lost update does no harm.
         self.typical_size = 0.0
+
+    def __getstate__(self) -> Any:
+        return self.downloader.withholding_secret(vars(self), "remote")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, remote=unwrapped(state["remote"]))
 
     def urls_of(self, sample: Mapping[str, Any]) -> list[str]:
         values = [self._value(sample, column) for column in self.columns]

@@ -15,6 +15,7 @@ import numpy.typing as npt
 
 from safeclient import _errors
 from safeclient._errors import SafeClientError, TransferError, from_os_error, suppress
+from safeclient._os.signed_urls import as_stored
 from safeclient.streaming._compat.dataloader import is_pickled_for_a_child
 from safeclient.streaming._compat.upstream import Ids
 from safeclient.streaming._node.shared_state import (
@@ -70,7 +71,7 @@ class ShardTable:
 
     def set_folders(self, streams: Sequence[Any]) -> None:
         """The state is looked up at its next use, on whichever machine that is."""
-        self._folders = [(local_path(stream), stream.remote) for stream in streams]
+        self._folders = [(local_path(stream), as_stored(stream.remote)) for stream in streams]
         self._state: SharedState | None = None
         self._limit_lock: ByteLock | None = None
 
