@@ -3,7 +3,10 @@ import datetime
 import importlib
 import multiprocessing
 import tempfile
+import threading
+import time
 import traceback
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -11,8 +14,10 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
+import safeclient
 from safeclient.torch import CheckpointReader, CheckpointWriter
-from tests.processes import DEADLINE
+from safeclient.torch._checkpoint import lease, order
+from tests.processes import DEADLINE, in_background
 
 URL = "s3://bucket/run/last"
 
@@ -61,6 +66,47 @@ def files(scripted, url=URL):
 
 def kinds(scripted, url=URL):
     return sorted(name.rpartition(".")[2] for name in files(scripted, url))
+
+
+@contextlib.contextmanager
+def on_another_machine(clock=0):
+    """This process forgets what it has seen of any run, and saves with a clock that is off."""
+    order._runs.get().clear()
+    with (
+        mock.patch.object(lease, "node_id", lambda: "another machine"),
+        mock.patch.object(order, "time", mock.Mock(time=lambda: time.time() + clock)),
+    ):
+        yield
+    order._runs.get().clear()
+
+
+class Held:
+    """A call in another thread, whose request of this number waits at the server for `finish`.
+
+    With `answer_late`, the server also looks at its objects only then.
+    """
+
+    def __init__(self, scripted, number, call, *arguments, answer_late=False):
+        def hold(request, reply):
+            reached.set()
+            self._released.wait(DEADLINE)
+            if answer_late:
+                vars(reply).update(vars(scripted.reply_to(request)))
+
+        reached, self._released = threading.Event(), threading.Event()
+        scripted.then(*[None] * number, hold)
+        self._call = in_background(call, *arguments)
+        while not (reached.wait(0.002) or self._call.done()):
+            pass
+        self.was_reached = reached.is_set()
+        if not self.was_reached:
+            scripted.forget()
+
+    def finish(self, may_fail=False):
+        self._released.set()
+        with contextlib.suppress(*[safeclient.TransferError] * may_fail):
+            return self._call.result(DEADLINE)
+        return None
 
 
 class Ranks(contextlib.AbstractContextManager):

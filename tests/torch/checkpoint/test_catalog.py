@@ -40,14 +40,6 @@ def test_the_latest_is_kept_on_a_real_server_and_no_cache_answers(bucket, tmp_pa
         latest_checkpoint("s3://no-such-bucket/run")
 
 
-def test_the_order_is_that_of_the_commits_and_then_of_the_numbers(scripted):
-    urls = save_steps(10, 9)
-    assert latest_checkpoint(RUN) == urls[1]
-    for stored in scripted.objects.values():
-        stored.modified = 1e9
-    assert latest_checkpoint(RUN) == urls[0]
-
-
 @pytest.mark.parametrize("collectives", [True, False])
 def test_a_checkpoint_that_lacks_a_file_is_passed_over_and_not_counted(scripted, collectives):
     (whole,), broken = save_steps(1), f"{RUN}/step-2"
@@ -79,30 +71,30 @@ class RunsCode:
 def test_prune_deletes_nothing_that_is_not_a_checkpoints(scripted, tmp_path):
     dcp.save(state(0), checkpoint_id=tmp_path / "stock")
     for path in (tmp_path / "stock").iterdir():
-        for folder in "stock", "nested/deeper", "../run-2/stock":
+        for folder in "step-0", "nested/deeper", "../run-2/stock":
             scripted.put(os.path.normpath(f"run/{folder}/{path.name}"), path.read_bytes())
-    for key in ["notes.txt", "stock/config.json", "step-1/logs/a", "step-1/", "live/__0_0.distcp"]:
+    for key in ["notes.txt", "step-0/config.json", "step-1/logs/a", "step-1/", "live/__0_0.distcp"]:
         scripted.put(f"run/{key}", b"mine")
     scripted.put("run/editor/.metadata", b"mine")
     scripted.put("run/trap/.metadata", pickle.dumps(RunsCode(f"{tmp_path}/ran")))
     others = set(scripted.objects) - {
-        ("bucket", f"run/stock/{n}") for n in [".metadata", "__0_0.distcp"]
+        ("bucket", f"run/step-0/{n}") for n in [".metadata", "__0_0.distcp"]
     }
     urls = save_steps(1, 2)
-    assert sorted(prune_checkpoints(RUN, 1)) == [urls[0], f"{RUN}/stock"]
+    assert sorted(prune_checkpoints(RUN, 1)) == [f"{RUN}/step-0", urls[0]]
     assert {key for key in scripted.objects if "step-2" not in key[1]} == others
     assert not (tmp_path / "ran").exists()
 
 
 def test_a_prune_that_fails_at_any_request_leaves_only_whole_checkpoints(scripted):
     urls, before = save_steps(1, 2), dict(scripted.objects)
-    for number in range(20):
+    for number in range(30):
         scripted.objects.update(before)
         scripted.then(*[None] * number, *[faults.error(400, "Refused")] * 9)
         try:
             prune_checkpoints(RUN, 1)
         except safeclient.TransferError:
-            assert number < 19
+            assert number < 29
         scripted.forget()
         assert ".metadata" not in files(scripted, urls[0]) or load(urls[0]) == 1
         prune_checkpoints(RUN, 1)

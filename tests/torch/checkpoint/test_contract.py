@@ -134,7 +134,7 @@ def test_a_reader_that_is_reset_verifies_the_new_checkpoint(scripted):
 def test_pruning_removes_the_empty_files_of_torchs_writer(scripted, tmp_path):
     dcp.save({"t": torch.ones(1)}, storage_writer=dcp.FileSystemWriter(tmp_path, thread_count=3))
     for path in sorted(tmp_path.iterdir(), reverse=True):
-        scripted.put(f"run/a/{path.name}", path.read_bytes())
-    save(1)
-    assert prune_checkpoints("s3://bucket/run", keep=1) == ["s3://bucket/run/a"]
-    assert not files(scripted, "s3://bucket/run/a")
+        scripted.put(f"run/step-0/{path.name}", path.read_bytes())
+    save(1, "s3://bucket/run/step-1")
+    assert prune_checkpoints("s3://bucket/run", keep=1) == ["s3://bucket/run/step-0"]
+    assert not files(scripted, "s3://bucket/run/step-0")

@@ -1,190 +1,229 @@
-"""Finding the complete checkpoints under a prefix, and removing the old ones."""
+"""`latest_checkpoint` and `prune_checkpoints`: which series under a prefix is the run's.
 
-import io
-import logging
+A look at a run is many requests, and others save and prune meanwhile. So an answer counts only if
+nothing was seen to be changing, or if the next look gives it again.
+"""
+
 import numbers
-import pickle
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from safeclient._errors import IntegrityError, InvalidArgumentError, raise_if_interrupt, suppress
+from safeclient._errors import InvalidArgumentError, ObjectChangedError, suppress
 from safeclient._fetcher.base import BaseFetcher
 from safeclient._os.wait import shielded
-from safeclient._os.window import fetch_all
-from safeclient.torch._checkpoint import leftovers
-from safeclient.torch._checkpoint.folder import (
-    DATA,
-    INDEX,
-    LEASE,
-    METADATA,
-    RANK_METADATA,
-    SIDE_FILE,
-    STOCK_DATA,
-    Folder,
-    Listing,
-    fetcher_or_default,
-    own_name,
-    rank_metadata,
-    save_ids_in,
-    written_at,
-)
-from safeclient.torch._checkpoint.lease import EXPIRY_SECONDS, mark_as_ended, server_time
-from safeclient.torch._checkpoint.side_file import SideFile, crc_of
+from safeclient._util.arguments import check_optional
+from safeclient.torch._checkpoint import names, pruning
+from safeclient.torch._checkpoint.folder import Folder, fetcher_or_default, saves_in
+from safeclient.torch._checkpoint.ranking import Series, in_doubt, is_surely_later
+from safeclient.torch._checkpoint.run import Changed, Run, Step
 
-_log = logging.getLogger("safeclient")
-_AT_ONCE = 16
+_MOST_LOOKS = 20
+_OWN_PREFIX = "If it is no checkpoint of this run, give the run a prefix of its own."
 
 
-class _Found(NamedTuple):
-    folder: Folder
-    listing: Listing
-
-    @property
-    def commit(self) -> str | None:
-        return next((name for name in (METADATA, rank_metadata(0)) if name in self.listing), None)
+class _Wanted(NamedTuple):
+    series: str | None
+    parts: frozenset[str] | None
 
 
 @shielded
-def latest_checkpoint(prefix: str, fetcher: BaseFetcher | None = None) -> str | None:
-    """The URL of the complete checkpoint that was committed last, or None if there is none.
+def latest_checkpoint(
+    prefix: str,
+    fetcher: BaseFetcher | None = None,
+    *,
+    series: str | None = None,
+    parts: Iterable[str] | None = None,
+) -> str | None:
+    """The URL of the whole step under `prefix` that was saved last, or None if there is none.
 
-    It looks at the folders directly under `prefix`, and at `prefix` itself.
+    Where that is in doubt it raises `TransferError`, which says what to do. `series`, such as
+    "step-*", chooses among several. `parts`, such as ["model", "optimizer"], names the folders that
+    a whole step has.
     """
-    root = Folder(prefix, fetcher_or_default(fetcher))
-    itself = _Found(root, root.list())
-    return next((found.folder.url for found, _ in _complete([itself, *_under(itself)])), None)
+    root, wanted = Folder(prefix, fetcher_or_default(fetcher)), _checked(series, parts)
+    answers, thorough = [], False
+    for _ in range(_MOST_LOOKS):
+        try:
+            run = Run(root, thorough)
+            step = _latest(run, wanted)
+        except Changed:
+            thorough = True
+            continue
+        url = step.folder.url if step else None
+        if step and all(each.committed for each in run.numbered):
+            _check_for_later_weights(run, step)
+            return url
+        # A step without a commit may have been pruned just now, for a save that was not seen.
+        answers.append((url, [(each.name, each.order, each.time) for each in run.numbered]))
+        if len(answers) > 1 and _agree(*answers[-2:]):
+            if step:
+                _check_for_later_weights(run, step)
+            else:
+                _check_nothing_to_resume(run, wanted)
+            return url
+    raise _keeps_changing(root)
 
 
 @shielded
-def prune_checkpoints(prefix: str, keep: int, fetcher: BaseFetcher | None = None) -> list[str]:
-    """Remove all but the `keep` latest checkpoints directly under `prefix`, and return their URLs.
+def prune_checkpoints(
+    prefix: str,
+    keep: int,
+    fetcher: BaseFetcher | None = None,
+    *,
+    series: str | None = None,
+    parts: Iterable[str] | None = None,
+) -> list[str]:
+    """Remove the steps that were saved before the `keep` latest whole ones, and return their URLs.
 
-    It also removes the files that killed saves have left. It skips a folder that is being saved to,
-    and any file that is not part of a checkpoint.
+    It also removes the files that killed saves have left. It leaves alone names outside the series,
+    such as `best/`, a folder that is being saved to, and any file that is not part of a checkpoint.
+    Where the order is in doubt it raises and deletes nothing. `series` and `parts` are as for
+    `latest_checkpoint`.
     """
     if isinstance(keep, bool) or not isinstance(keep, numbers.Integral) or keep < 1:
         raise InvalidArgumentError(f"keep must be a whole number, 1 or more: {keep!r}")
-    root = Folder(prefix, fetcher_or_default(fetcher))
-    everything = _under(_Found(root, root.list()))
-    now, removed = server_time(*(found.listing for found in everything)), []
-    old = {found.folder: files for found, files in list(_complete(everything))[keep:]}
-    for found in everything:
-        folder, listing = found
-        dead = leftovers.dead_saves(folder, saves := leftovers.saves_in(listing), now)
-        if folder in old and len(dead) == len(saves) and _remove(found, old[folder], dead):
-            removed.append(folder.url)
-        elif not found.commit:
-            # Recent files with no lease may be a checkpoint that is being copied here.
-            is_recent = any(now - written_at(info) < EXPIRY_SECONDS for info in listing.values())
-            known = {
-                k: v for k, v in dead.items() if own_name(LEASE, k) in listing or not is_recent
-            }
-            leftovers.remove_unneeded(folder, listing, known)
-        elif len(saves) > 1 or any(name.endswith(LEASE) for name in listing):
-            leftovers.remove_unneeded(folder, listing, dead)
-    return removed
+    root, wanted = Folder(prefix, fetcher_or_default(fetcher)), _checked(series, parts)
+    for look in range(_MOST_LOOKS):
+        with suppress(Changed):
+            run = Run(root, thorough=look > 0)
+            old = _superseded(run, wanted, keep)
+            break
+    else:
+        raise _keeps_changing(root)
+    return pruning.prune(run, old)
 
 
-def _remove(found: _Found, files: set[str], dead: dict[str, int]) -> bool:
-    """The commit goes first, so that no reader finds a checkpoint with files missing."""
-    folder, listing = found
-    if folder.list() != listing:  # a save has begun meanwhile
-        return False
-    for save_id in dead:
-        mark_as_ended(folder, save_id)
-    folder.delete(name for name in listing if RANK_METADATA.fullmatch(name))
-    folder.delete(listing.keys() & {METADATA})
-    # For a rank or thread with no items, torch's writer leaves a file that no metadata names.
-    empty = {name for name in listing if STOCK_DATA.fullmatch(name) and not listing[name].size}
-    folder.delete(files | empty)
-    leftovers.remove(folder, listing, dead)
-    folder.remove_if_empty()
-    return True
+def _checked(series: Any, parts: Any) -> _Wanted:
+    series = check_optional("series", series, str, 'a name such as "step-*"')
+    if series is not None and "*" not in names.series_of(series):
+        raise InvalidArgumentError(f'series has a * for each number, as in "step-*": {series!r}')
+    paths = None
+    if parts is not None:
+        given = list(parts) if isinstance(parts, Iterable) and not isinstance(parts, str) else []
+        if not given or not all(isinstance(each, str) for each in given):
+            raise InvalidArgumentError(f'parts must be a list such as ["model", "ema"]: {parts!r}')
+        paths = frozenset(f"{each.strip('/')}/".removeprefix("./").lstrip("/") for each in given)
+    return _Wanted(series and names.series_of(series), paths)
 
 
-def _under(root: _Found) -> list[_Found]:
-    def look(name: str) -> _Found:
-        folder = Folder(root.folder / name, root.folder.fetcher)
-        return _Found(folder, folder.list())
-
-    return fetch_all(look, (name for name in root.listing if name.endswith("/")), _AT_ONCE)
+def _agree(earlier: tuple[str | None, object], later: tuple[str | None, object]) -> bool:
+    """Two looks can each miss a job's only checkpoint, so None needs a run that stood still."""
+    return earlier == later or (later[0] is not None and earlier[0] is not None)
 
 
-def _complete(everything: list[_Found]) -> Iterator[tuple[_Found, set[str]]]:
-    """The latest first, each with its data files."""
-
-    def age(found: _Found) -> tuple[float, list[Any]]:
-        pieces = re.split(r"([0-9]+)", found.folder.url)  # so that step-10 follows step-9
-        name = [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)]
-        return written_at(found.listing[found.commit or ""]), name
-
-    for found in sorted((each for each in everything if each.commit), key=age, reverse=True):
-        if (files := _files_if_complete(found)) is None:  # or replaced since it was listed
-            found = _Found(found.folder, found.folder.list())
-            files = _files_if_complete(found)
-        if files is not None:
-            yield found, files
-        elif found.commit:
-            _log.warning("%r is passed over: it is no complete checkpoint", found.folder.url)
+def _keeps_changing(root: Folder) -> ObjectChangedError:
+    return ObjectChangedError(f"the checkpoints under {root.url} keep being replaced: try again")
 
 
-def _files_if_complete(found: _Found) -> set[str] | None:
-    (folder, listing), commit = found, found.commit
-    if not commit or (data := folder.read(commit)) is None:
-        return None
-    if (sizes := _least_sizes(data)) is None:
-        return None
-    ranks = None
-    for save_id in save_ids_in(data):
-        if (side := folder.read(name := own_name(SIDE_FILE, save_id))) is not None:
-            with suppress(IntegrityError):
-                if (checksums := SideFile.decode(side, folder / name)).metadata == crc_of(data):
-                    ranks = checksums.ranks
-                    break
-            return None
-    needed = dict(sizes)
-    if commit != METADATA:
-        if ranks is None:  # nothing says how many ranks took part
-            return None
-        for rank in range(ranks):
-            own = (own_name(kind, save_id, rank) for kind in (DATA, SIDE_FILE, INDEX))
-            needed = dict.fromkeys(own, 0) | needed
-    is_whole = all(name in listing and listing[name].size >= size for name, size in needed.items())
-    return set(sizes) if is_whole else None
+def _numbered_series(run: Run, wanted: _Wanted, best: bool = False) -> list[Series]:
+    """Those that have a commit. `best-100` is set aside, like `best`, unless it is asked for."""
+    by_name: dict[str, list[Step]] = {}
+    for step in run.numbered:
+        name = names.series_of(step.name)
+        if name == wanted.series or (not wanted.series and names.is_called_best(name) == best):
+            by_name.setdefault(name, []).append(step)
+    found = [Series(run.root, steps, wanted.parts) for steps in by_name.values()]
+    return [each for each in found if each.committed]
 
 
-def _least_sizes(metadata: bytes) -> dict[str, int] | None:
-    """Of the files that it names, or None if it is not torch's. None of the pickle's code runs."""
-    try:
-        places = _InertUnpickler(io.BytesIO(metadata)).load().state["storage_data"].values()
-        sizes: dict[str, int] = {}
-        for place in (each.state for each in places):
-            end, name = place["offset"] + place["length"], place["relative_path"]
-            sizes[name] = max(sizes.get(name, 0), end)
-    except Exception as error:
-        raise_if_interrupt(error)
-        return None
-    return sizes if b"torch.distributed.checkpoint" in metadata else None
+def _latest_of_the_series(found: list[Series], count: int) -> tuple[Series, list[Step]]:
+    """A lone name beside a series, such as `step-100.bak`, is no rival unless it is later."""
+    rivals = [each for each in found if len(each.committed) > 1] or found
+    chosen = rivals[0].latest(count) if len(rivals) == 1 else []
+    lone = [step for each in found if each not in rivals for step in each.latest(1)]
+    is_ahead = all(chosen and is_surely_later(chosen[0], step) for step in lone)
+    if len(rivals) > 1 or not is_ahead:
+        listed = ", ".join(sorted(each.name for each in found)[:10])
+        why = f"there are several series ({listed}). Choose one, as with series={rivals[0].name!r}."
+        raise in_doubt(rivals[0].root, why)
+    return rivals[0], chosen
 
 
-class _Inert:
-    """Stands for any class or function that a pickle names."""
+def _latest(run: Run, wanted: _Wanted) -> Step | None:
+    """A numbered step, or else the prefix itself, or else another name. `best` comes last."""
+    found = _numbered_series(run, wanted)
+    itself = [] if wanted.series else Series(run.root, [run.itself], None).latest(1)
+    if itself:  # its numbered folders may be its own parts, such as optimizer_0
+        found = [each for each in found if names.is_called_a_step(each.steps[0].name)]
+    steps = _latest_of_the_series(found, 1)[1] if found else []
+    if steps and itself:
+        steps = Series(run.root, itself + steps, None).latest(1)
+    if steps or itself or wanted.series:
+        return next(iter(steps or itself), None)
+    for best in False, True:
+        if best and (found := _numbered_series(run, wanted, best)):
+            steps = _latest_of_the_series(found, 1)[1]
+        others = [step for step in run.unnumbered if names.is_called_best(step.name) == best]
+        if others and not steps:
+            steps = Series(run.root, others, wanted.parts).latest(1)
+        if steps:
+            return steps[0]
+    return None
 
-    state: Any = None
 
-    def __init__(self, *arguments: object, **named: object) -> None:
-        pass
+def _superseded(run: Run, wanted: _Wanted, keep: int) -> list[Step]:
+    found = _numbered_series(run, wanted)
+    if not found and not any(step.committed for step in run.unnumbered):
+        found = _numbered_series(run, wanted, best=True)
+        if not found and not any(step.parts for step in [run.itself, *run.numbered]):
+            _check_for_other_kinds(run, wanted)
+    if all(len(each.steps) <= keep for each in found):
+        return []
+    series, kept = _latest_of_the_series(found, keep)
+    others = [step for step in series.steps if step not in kept and not run.is_linked(step)]
+    return pruning.superseded(others, kept) if len(kept) == keep else []
 
-    def __setstate__(self, state: object) -> None:
-        self.state = state
 
-    __call__ = __setitem__ = append = extend = __init__
+def _in_scope(run: Run, wanted: _Wanted) -> list[Step]:
+    if wanted.series:
+        return [step for step in run.numbered if names.series_of(step.name) == wanted.series]
+    return [run.itself, *run.numbered, *run.unnumbered]
 
 
-class _InertUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type:
-        return _Inert
+def _check_nothing_to_resume(run: Run, wanted: _Wanted) -> None:
+    """No step is whole. That is no error only if what is there is a first save, live or killed."""
+    steps = [step for step in _in_scope(run, wanted) if step.parts]
+    for step in steps:
+        for part in step.parts.values():
+            is_copied = saves_in(part.head) and not part.has_a_lease
+            # torch's writer leaves no lease, so one folder of its files may be a killed save.
+            is_one_of_many = len(steps) > 1 and not part.has_a_lease and not step.committed
+            if part.contents.flaw and (part.commit or is_copied or is_one_of_many):
+                raise in_doubt(
+                    run.root,
+                    f"none is whole, and as for {part.folder.url}, {part.contents.flaw}. If a "
+                    "copy is under way, let it finish. To start afresh, remove that folder.",
+                )
+    if len(committed := [step for step in steps if step.committed]) > 1:
+        why = f"{committed[0].name} and {committed[1].name} each lack a part. If a copy is under "
+        raise in_doubt(run.root, why + "way, let it finish. To start afresh, remove them.")
+    if wanted.series and not steps and (others := _numbered_series(run, _Wanted(None, None))):
+        why = f"there is no {wanted.series}, but there is {others[0].name}. {_OWN_PREFIX}"
+        raise in_doubt(run.root, why)
+    _check_for_other_kinds(run, wanted)
+
+
+def _check_for_other_kinds(run: Run, wanted: _Wanted) -> None:
+    for step in _in_scope(run, wanted):
+        if step.other_weights and not step.parts:
+            raise _other_kind(run, step)
+
+
+def _check_for_later_weights(run: Run, latest: Step) -> None:
+    """A later step in another format. Files that the latest has too are only a save's beginning."""
+    for step in run.numbered:
+        is_higher = names.series_of(step.name) == names.series_of(latest.name) and (
+            step.numbers > latest.numbers
+        )
+        for path, time in step.other_weights.items() if is_higher and not step.parts else ():
+            if time >= latest.time and not run.root.fetcher.exists(latest.folder / path):
+                raise _other_kind(run, step)
+
+
+def _other_kind(run: Run, step: Step) -> Exception:
+    url = step.folder / min(step.other_weights)
+    why = f"{url} is not in the format of torch.distributed.checkpoint, so load it by its URL."
+    return in_doubt(run.root, f"{why} {_OWN_PREFIX}")
 
 
 latest_checkpoint.__module__ = prune_checkpoints.__module__ = "safeclient.torch"

@@ -1,11 +1,11 @@
 """The end of a save: its side file, the one write that commits it, and the clean-up after that.
 
 Until that write, readers see the earlier checkpoint, whose files no save touches. A save whose
-commit may have been stored never removes its own files.
+commit may have been stored never removes its own files. `lease.py` has what keeps a suspended save
+safe, and `pruning.py` what keeps a commit safe from a prune that is under way.
 """
 
 import contextlib
-import functools
 import logging
 from collections.abc import Iterator
 
@@ -15,15 +15,18 @@ from safeclient._errors import (
     SafeClientError,
     TransferError,
     raise_if_interrupt,
-    suppress,
 )
 from safeclient._os.thread_pool import Task
 from safeclient.torch._checkpoint import leftovers
 from safeclient.torch._checkpoint.compat import Ranks
 from safeclient.torch._checkpoint.folder import (
+    BACKUP,
+    COMMITTING,
     INDEX,
     METADATA,
+    PRUNE_NAME,
     RANK_METADATA,
+    REVOKED,
     SIDE_FILE,
     STOCK_DATA,
     Folder,
@@ -31,6 +34,7 @@ from safeclient.torch._checkpoint.folder import (
     own_name,
     rank_metadata,
     save_ids_in,
+    saves_in,
     written_at,
 )
 from safeclient.torch._checkpoint.lease import Lease, server_time
@@ -43,9 +47,8 @@ def commit(lease: Lease, metadata: bytes, side: SideFile, overwrite: bool) -> No
     """On the coordinator, for all ranks."""
     folder = lease.folder
     with undoing(lease):
-        looking = Task(functools.partial(_checked_listing, folder, set(side.items))).start()
         folder.write(own_name(SIDE_FILE, lease.save_id), side.encode())
-        listing = looking.join().result()
+        listing = _prepare_to_commit(lease, set(side.items), metadata)
     with _ending(lease):
         folder.write(METADATA, metadata, overwrite)
     _clean_up(lease, listing, set(side.items), ranks_with_metadata=0)
@@ -72,6 +75,10 @@ def commit_each_ranks_own(
         folder.write(index_name := own_name(INDEX, save_id, rank), metadata)
         return [*side.items, side_name, index_name]
 
+    def check() -> None:
+        assert lease
+        listing.update(_prepare_to_commit(lease, names, metadata))
+
     def publish(is_its_turn: bool) -> None:
         if is_its_turn:
             folder.write(rank_metadata(rank), metadata, overwrite)
@@ -79,7 +86,7 @@ def commit_each_ranks_own(
     with undoing(lease):
         names = {name for each in ranks.all_gather("write", prepare) for name in each}
         listing: Listing = {}
-        ranks.broadcast("check", lambda: listing.update(_checked_listing(folder, names)))
+        ranks.broadcast("check", check)
     with _ending(lease):
         ranks.all_gather("commit", lambda: publish(rank == 0))
         ranks.all_gather("commit", lambda: publish(rank != 0))
@@ -120,17 +127,27 @@ def _ending(lease: Lease | None) -> Iterator[None]:
             lease.end()
 
 
-def _checked_listing(folder: Folder, needed: set[str]) -> Listing:
-    """Empty for those who may write, and not list."""
-    with suppress(AccessDeniedError):
+def _prepare_to_commit(lease: Lease, needed: set[str], metadata: bytes) -> Listing:
+    """Checks that the save is whole, and gives the listing: empty for a role that may not list."""
+    folder = lease.folder
+    folder.write(own_name(COMMITTING, lease.save_id), b"")
+    try:
         listing = folder.list()
-        if missing := sorted(needed - listing.keys()):
-            raise TransferError(
-                f"{folder.url} is not saved: {missing[0]} was written, and is not there. Either "
-                "the ranks have different URLs, or the job was suspended and taken for dead."
-            )
-        return listing
-    return {}
+    except AccessDeniedError as error:
+        raise_if_interrupt(error)
+        return {}
+    if missing := sorted(needed - listing.keys()):
+        raise TransferError(
+            f"{folder.url} is not saved: {missing[0]} was written, and is not there. Either "
+            "the ranks have different URLs, or the job was suspended and taken for dead."
+        )
+    if own_name(REVOKED, lease.save_id) in listing or lease.name not in listing:
+        raise TransferError(
+            f"{folder.url} is not saved: the job was suspended, and taken for dead. Save again."
+        )
+    if any(map(PRUNE_NAME.fullmatch, listing)):
+        folder.write(own_name(BACKUP, lease.save_id), metadata)
+    return listing
 
 
 def _clean_up(lease: Lease, listing: Listing, needed: set[str], ranks_with_metadata: int) -> None:
@@ -138,18 +155,18 @@ def _clean_up(lease: Lease, listing: Listing, needed: set[str], ranks_with_metad
     folder, missing = lease.folder, False
     looking = Task(folder.list).start() if listing else None
     with _only_warning(folder):
-        folder.delete([lease.name])
+        folder.delete([lease.name, own_name(COMMITTING, lease.save_id)])
     with _only_warning(folder):
         now = looking.join().result() if looking else {}
-        # A job can be suspended, and taken for dead, between its check and its commit.
+        # Another tool can remove files between the check and the commit.
         if looking and needed - now.keys():
             commit = folder.current_commit()
             missing = bool(commit and lease.save_id in save_ids_in(commit.data))
         else:
-            others = leftovers.saves_in(now) - {lease.save_id}
+            others = saves_in(now) - {lease.save_id}
             dead = leftovers.dead_saves(folder, others, server_time(now))
             # What a save has committed since ours is not among what ours replaced.
-            if len(dead) == len(others) and others <= leftovers.saves_in(listing):
+            if len(dead) == len(others) and others <= saves_in(listing):
                 folder.delete(_replaced(listing, ranks_with_metadata))
             leftovers.remove_unneeded(folder, now, dead)
     if missing:

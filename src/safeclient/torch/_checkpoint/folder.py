@@ -4,13 +4,14 @@ All that a save writes has the save's ID in its name, but for the metadata that 
 """
 
 import datetime
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from safeclient._backends.base import ObjectInfo
-from safeclient._backends.stores import is_web
-from safeclient._errors import InvalidArgumentError, NotFoundError, raise_if_interrupt
+from safeclient._backends.stores import is_web, scheme_of
+from safeclient._errors import InvalidArgumentError, NotFoundError, raise_if_interrupt, suppress
 from safeclient._fetcher.any_store import default_for_any_store
 from safeclient._fetcher.base import BaseFetcher, requests_of
 from safeclient._request.status import NO_SUCH_BUCKET
@@ -18,10 +19,18 @@ from safeclient._transfer import download
 from safeclient._util.arguments import check_optional, check_path
 
 METADATA = ".metadata"
-DATA, SIDE_FILE, INDEX, LEASE = "distcp", "checksums", "index", "lease"
-OWN_NAME = re.compile(rf"__(\d+)_0\.([0-9a-f]{{32}})\.({DATA}|{SIDE_FILE}|{INDEX}|{LEASE})")
+DATA, SIDE_FILE, INDEX, BACKUP = "distcp", "checksums", "index", "backup"
+LEASE, COMMITTING, REVOKED = MARKS = "lease", "committing", "revoked"
+PRUNING = "pruning"  # under an ID of the prune's own
+_KINDS = "|".join([DATA, SIDE_FILE, INDEX, BACKUP, *MARKS])
+OWN_NAME = re.compile(rf"__(\d+)_0\.([0-9a-f]{{32}})\.({_KINDS})")
+PRUNE_NAME = re.compile(rf"__0_0\.([0-9a-f]{{32}})\.{PRUNING}")
 RANK_METADATA = re.compile(r"__(\d+)\.metadata")
 STOCK_DATA = re.compile(r"__\d+_\d+\.distcp")
+
+_END_OF_HEAD = "__0_1"  # sorts after the commit and rank 0's files, and before other ranks'
+_HEAD_PAGE = 32
+_MOST_OTHER_NAMES = 5000  # of a folder that shows no sign of a save
 
 Listing = dict[str, ObjectInfo]
 
@@ -45,6 +54,36 @@ def save_id_of(name: str) -> str | None:
     return match[2] if match else None
 
 
+def saves_in(listing: Listing) -> set[str]:
+    return set(filter(None, map(save_id_of, listing)))
+
+
+def saves_with(kind: str, listing: Listing) -> list[str]:
+    """The saves that have a file of this kind."""
+    return sorted(each for each in saves_in(listing) if own_name(kind, each) in listing)
+
+
+def is_of_a_save(name: str) -> bool:
+    """Whether our writer, torch's or a prune has made a file of this name."""
+    patterns = OWN_NAME, PRUNE_NAME, STOCK_DATA, RANK_METADATA
+    return name == METADATA or any(pattern.fullmatch(name) for pattern in patterns)
+
+
+def commit_in(listing: Listing) -> str | None:
+    """The file that commits the checkpoint. A backup stands in for one that a prune has hit."""
+    for name in METADATA, rank_metadata(0):
+        if name in listing:
+            return name
+    backups = [own_name(BACKUP, each) for each in saves_with(BACKUP, listing)]
+    return max(backups, key=lambda name: written_at(listing[name]), default=None)
+
+
+def is_by_rank(commit: str, listing: Listing) -> bool:
+    """Whether the save that this file commits had `use_collectives=False`."""
+    backed_up = save_id_of(commit)
+    return own_name(INDEX, backed_up) in listing if backed_up else commit != METADATA
+
+
 def save_ids_in(metadata: bytes) -> set[str]:
     """Without running the pickle. It names its side file, as well as its data."""
     return {match[1].decode() for match in re.finditer(rb"_0\.([0-9a-f]{32})\.", metadata)}
@@ -66,10 +105,54 @@ class Folder:
     def __truediv__(self, name: str) -> str:
         return f"{self.url}/{name}"
 
+    def child(self, name: str) -> "Folder":
+        """`name` is as a listing gives it, or "" for this folder."""
+        return Folder(self / name, self.fetcher)
+
+    @property
+    def is_local(self) -> bool:
+        return not scheme_of(self.url)
+
+    @property
+    def place(self) -> str:
+        """The same for each spelling of a local path."""
+        return os.path.realpath(self.url) if self.is_local else self.url
+
     def list(self) -> Listing:
         """One level. A folder's name ends in "/"."""
-        found = self.fetcher.list(self / "", recursive=False)
-        return {info.url.removeprefix(self / ""): info for info in found if info.url != self / ""}
+        return dict(self._entries())
+
+    def head(self, page_size: int | None = _HEAD_PAGE) -> Listing:
+        """The start of `list`, with the commit and rank 0's files: one request for any save."""
+        is_sorted = self.backend.lists_in_order(self.backend.parse(self / "", as_prefix=True))
+        head: Listing = {}
+        has_a_save = False
+        for name, info in self._entries(page_size if is_sorted else None):
+            if has_a_save and name >= _END_OF_HEAD:
+                if is_sorted:
+                    break
+                continue
+            has_a_save = has_a_save or is_of_a_save(name)
+            head[name] = info
+            if not has_a_save and len(head) >= _MOST_OTHER_NAMES and name >= _END_OF_HEAD:
+                break
+            if is_sorted and len(head) == page_size:  # small pages would be slow from here on
+                return self.head(None)
+        return head
+
+    def links(self) -> dict[str, str]:
+        """Each link to a folder in a local folder, with its target. A listing leaves them out."""
+        if self.is_local:
+            with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self / "") as entries:
+                linked = [each for each in entries if each.is_symlink() and os.path.isdir(each)]
+                return {f"{each.name}/": os.path.realpath(each) for each in linked}
+        return {}
+
+    def _entries(self, page_size: int | None = None) -> Iterator[tuple[str, ObjectInfo]]:
+        contexts = self.requests.contexts(self / "", as_prefix=True)
+        for info in self.backend.list(contexts, False, page_size):
+            if info.url != self / "":
+                yield info.url.removeprefix(self / ""), info
 
     def read(self, name: str) -> bytes | None:
         try:
@@ -85,6 +168,11 @@ class Folder:
         for name in METADATA, rank_metadata(0):
             if (data := self.read(name)) is not None:
                 return Commit(name, data)
+        listing: Listing = {}
+        with suppress(AccessDeniedError):
+            listing = {} if self.backend.is_read_only else self.head()
+        if (found := commit_in(listing)) and (data := self.read(found)) is not None:
+            return Commit(rank_metadata(0) if is_by_rank(found, listing) else METADATA, data)
         return None
 
     def write(self, name: str, data: bytes, overwrite: bool = True) -> None:

@@ -6,48 +6,80 @@ Invariants:
 - A pool thread stores it again every minute, for as long as the save runs.
 - On the saver's own machine its process is looked for. Elsewhere only the lease's age counts, and
   every doubt falls on the side of "live".
+- A save whose lease is old may only be suspended. A save stores a `COMMITTING` mark, and then
+  commits if it finds no `REVOKED` mark. Others store a `REVOKED` mark, and then take the save for
+  dead if they find no `COMMITTING` mark. However late a request lands, one sees the other's mark.
+- A prune announces itself with a lease of the kind `PRUNING`: see `pruning.py`.
 """
 
+import contextlib
 import json
 import os
-import secrets
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import psutil
 
-from safeclient._errors import AccessDeniedError, SafeClientError, suppress
+from safeclient._errors import (
+    AccessDeniedError,
+    NoSpaceError,
+    SafeClientError,
+    raise_if_interrupt,
+    suppress,
+)
 from safeclient._os import thread_pool, wait
 from safeclient._os.fork import ProcessLocal
 from safeclient._os.node import node_id
-from safeclient.torch._checkpoint.folder import LEASE, Folder, Listing, own_name, written_at
-from safeclient.torch._checkpoint.side_file import RANK_COUNTS
+from safeclient.torch._checkpoint.folder import (
+    COMMITTING,
+    LEASE,
+    PRUNING,
+    REVOKED,
+    Folder,
+    Listing,
+    own_name,
+    save_ids_in,
+    written_at,
+)
+from safeclient.torch._checkpoint.side_file import RANK_COUNTS, crc_of
 
 RENEW_SECONDS = 60.0
 EXPIRY_SECONDS = 15 * 60.0
+PRUNE_EXPIRY_SECONDS = 24 * 3600.0
+COMMIT_EXPIRY_SECONDS = 7 * 24 * 3600.0
 _ENDED = b'{"ended": true}'
+_INSUFFICIENT_STORAGE = 507
+_MALFORMED = ValueError, KeyError, TypeError, OverflowError, RecursionError
 _LARGEST_CLOCK_ERROR = 24 * 3600.0
 
 _held: ProcessLocal[dict[str, "weakref.ref[Lease]"]] = ProcessLocal(dict)
 
 
 class Lease:
-    def __init__(self, folder: Folder, ranks: int, is_running: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        save_id: str,
+        ranks: int = 0,
+        is_running: Callable[[], bool] = lambda: True,
+        kind: str = LEASE,
+    ) -> None:
         self.is_running = is_running
-        self.folder, self.ranks, self.save_id = folder, ranks, secrets.token_hex(16)
-        self.name = own_name(LEASE, self.save_id)
+        self.folder, self.ranks, self.save_id = folder, ranks, save_id
+        self.name = own_name(kind, save_id)
         _held.get()[self.save_id] = weakref.ref(self)
         try:
             self.renew()
         except BaseException:
             self.end()
             raise
-        save_id = self.save_id
-        thread_pool.start(lambda: _keep_alive(save_id), urgent=True)
+        if kind == LEASE:
+            thread_pool.start(lambda: _keep_alive(save_id), urgent=True)
 
     def renew(self) -> None:
         holder = {"machine": _machine(), "pid": os.getpid(), "ranks": self.ranks}
+        holder["folder"] = _folder_id(self.folder)
         self.folder.write(self.name, json.dumps(holder).encode())
         self.renewed_at = time.monotonic()
 
@@ -59,8 +91,20 @@ class Lease:
 
 def mark_as_ended(folder: Folder, save_id: str) -> None:
     """Before a checkpoint is removed, so that what a kill leaves of it is known for leftovers."""
-    with suppress(AccessDeniedError):
+    with if_there_is_room():
         folder.write(own_name(LEASE, save_id), _ENDED)
+
+
+@contextlib.contextmanager
+def if_there_is_room() -> Iterator[None]:
+    """For a mark ahead of a removal. A full store, or a role that only deletes, goes without."""
+    try:
+        yield
+    except SafeClientError as error:
+        raise_if_interrupt(error)
+        is_full = error.status == _INSUFFICIENT_STORAGE or "quota" in (error.code or "").lower()
+        if not (is_full or isinstance(error, NoSpaceError | AccessDeniedError)):
+            raise
 
 
 def _own(save_id: str) -> Lease | None:
@@ -95,21 +139,69 @@ def server_time(*listings: Listing) -> float:
 
 
 def ranks_if_dead(folder: Folder, save_id: str, now: float) -> int | None:
-    """None while the save is live. Else how many ranks it had, or 0 if it has left no lease."""
+    """None while the save is live. Else how many ranks it had, or 0 if it has left no lease.
+
+    A save whose lease is old is revoked here, so that it cannot commit if it wakes up.
+    """
     if _own(save_id):
         return None
-    if (data := folder.read(name := own_name(LEASE, save_id))) in {None, _ENDED}:
+    data = folder.read(name := own_name(LEASE, save_id))
+    if data is None or data == _ENDED:
         return 0
     ranks = 0
-    with suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError):
-        holder = json.loads(data or b"")
-        ranks = count if (count := int(holder["ranks"])) in RANK_COUNTS else 0
-        if holder["machine"] and holder["machine"] == _machine() and _has_ended(holder["pid"]):
-            return ranks
+    with suppress(*_MALFORMED):
+        ranks = count if (count := int(json.loads(data)["ranks"])) in RANK_COUNTS else 0
+    if _holder_has_ended(data):
+        return ranks
+    if _is_younger(folder, name, now, EXPIRY_SECONDS) or _may_commit(folder, save_id, now):
+        return None
+    with if_there_is_room():
+        folder.write(own_name(REVOKED, save_id), b"")
+    return None if _may_commit(folder, save_id, now) else ranks
+
+
+def prune_is_dead(folder: Folder, prune_id: str, now: float) -> bool:
+    name = own_name(PRUNING, prune_id)
+    if _own(prune_id):
+        return False
+    if _holder_has_ended(folder.read(name) or b""):
+        return True
+    return not _is_younger(folder, name, now, PRUNE_EXPIRY_SECONDS)
+
+
+def was_stored_here(folder: Folder, save_id: str) -> bool:
+    """False if the save has no lease, or its lease came with a copy of the folder."""
+    if (data := folder.read(own_name(LEASE, save_id))) is None:
+        return False
+    with suppress(*_MALFORMED):
+        return bool(json.loads(data)["folder"] == _folder_id(folder))
+    return True
+
+
+def _folder_id(folder: Folder) -> int:
+    return crc_of(os.fsencode(folder.place))
+
+
+def _may_commit(folder: Folder, save_id: str, now: float) -> bool:
+    """Whether the request that commits the save may be on its way."""
+    if not _is_younger(folder, own_name(COMMITTING, save_id), now, COMMIT_EXPIRY_SECONDS):
+        return False
+    commit = folder.current_commit()
+    return not (commit and save_id in save_ids_in(commit.data))
+
+
+def _is_younger(folder: Folder, name: str, now: float, seconds: float) -> bool:
     with suppress(FileNotFoundError):
-        if now - written_at(folder.fetcher.stat(folder / name)) < EXPIRY_SECONDS:
-            return None
-    return ranks
+        return now - written_at(folder.fetcher.stat(folder / name)) < seconds
+    return False
+
+
+def _holder_has_ended(lease: bytes) -> bool:
+    with suppress(*_MALFORMED):
+        holder = json.loads(lease)
+        if holder["machine"] and holder["machine"] == _machine():
+            return _has_ended(holder["pid"])
+    return False
 
 
 def _has_ended(pid: int) -> bool:

@@ -10,8 +10,10 @@ from collections.abc import Iterable
 from safeclient._errors import AccessDeniedError, TransferError, suppress
 from safeclient._os.window import fetch_all
 from safeclient.torch._checkpoint.folder import (
+    BACKUP,
     DATA,
-    LEASE,
+    MARKS,
+    PRUNE_NAME,
     Folder,
     Listing,
     own_name,
@@ -21,10 +23,6 @@ from safeclient.torch._checkpoint.folder import (
 from safeclient.torch._checkpoint.lease import ranks_if_dead
 
 _AT_ONCE = 16
-
-
-def saves_in(listing: Listing) -> set[str]:
-    return set(filter(None, map(save_id_of, listing)))
 
 
 def dead_saves(folder: Folder, save_ids: Iterable[str], now: float) -> dict[str, int]:
@@ -39,17 +37,20 @@ def remove_unneeded(folder: Folder, listing: Listing, dead: dict[str, int]) -> N
     if commit and not needed and b".distcp" not in commit.data:
         return  # nobody can say what it needs
     remove(folder, listing, {each: dead[each] for each in dead.keys() - needed})
-    folder.delete(listing.keys() & {own_name(LEASE, each) for each in needed & dead.keys()})
+    spent = {own_name(kind, each) for each in needed & dead.keys() for kind in MARKS}
+    if commit and commit.name in listing and not any(map(PRUNE_NAME.fullmatch, listing)):
+        spent |= {own_name(BACKUP, each) for each in needed & dead.keys()}
+    folder.delete(listing.keys() & spent)
 
 
 def remove(folder: Folder, listing: Listing, dead: dict[str, int]) -> None:
-    """The leases go last, so that whoever comes after a kill finds the uploads too."""
+    """The leases and marks go last, so that whoever comes after a kill finds the uploads too."""
     data = (own_name(DATA, each, rank) for each, ranks in dead.items() for rank in range(ranks))
     unfinished = (name for name in data if name not in listing)
     fetch_all(functools.partial(_abort, folder), unfinished, _AT_ONCE)
-    names = [name for name in listing if save_id_of(name) in dead]
-    folder.delete(name for name in names if not name.endswith(LEASE))
-    folder.delete(own_name(LEASE, each) for each in dead)
+    marks = [own_name(kind, each) for each in dead for kind in MARKS]
+    folder.delete(name for name in listing if save_id_of(name) in dead and name not in marks)
+    folder.delete(marks)
 
 
 def _abort(folder: Folder, name: str) -> None:

@@ -40,6 +40,7 @@ from safeclient.torch._checkpoint.folder import (
     save_id_of,
 )
 from safeclient.torch._checkpoint.lease import Lease
+from safeclient.torch._checkpoint.order import new_save_id
 from safeclient.torch._checkpoint.side_file import SideFile, crc_of
 from safeclient.torch._checkpoint.storage import CheckpointId, Storage
 
@@ -50,6 +51,10 @@ _FORMAT_VERSION = "1.0.0"  # torch's
 class _Assignment(NamedTuple):
     save_id: str
     rank: int
+
+
+# What this process has been told to write. A fork inherits it, as it inherits torch's cached plans.
+_used: set[_Assignment] = set()
 
 
 class _Save(threading.local):
@@ -120,16 +125,17 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
         for name in () if self.overwrite else (METADATA, rank_metadata(0)):
             if folder.fetcher.exists(folder / name):
                 raise AlreadyExistsError(f"{folder.url} has a checkpoint, and overwrite is False")
-        self._save.lease = lease = Lease(folder, ranks, compat.watch_the_call())
+        self._save.lease = lease = Lease(
+            folder, new_save_id(folder), ranks, compat.watch_the_call()
+        )
         return lease.save_id
 
     @shielded
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        # A plan from the planner's cache has an earlier save's assignment.
-        sent = getattr(compat.central_plan(), "storage_data", None)
-        name = own_name(DATA, *(sent if isinstance(sent, _Assignment) else plan.storage_data))
+        name = "a rank's file"
         results: list[WriteResult] = []
         try:
+            name = own_name(DATA, *_new_assignment(self._save.folder, plan))
             if plan.items or self._save.ranks_on_their_own:
                 results = write_items(self._save.folder, name, plan.items, planner)
         except Exception as error:
@@ -170,6 +176,19 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
         else:
             assert lease
             commit(lease, *encoded[0], self.overwrite)
+
+
+def _new_assignment(folder: Folder, plan: SavePlan) -> _Assignment:
+    """Never the same twice, since that would write over an earlier save's data."""
+    # A plan from the planner's cache has an earlier save's assignment.
+    for assignment in getattr(compat.central_plan(), "storage_data", None), plan.storage_data:
+        if isinstance(assignment, _Assignment) and assignment not in _used:
+            _used.add(assignment)
+            return assignment
+    raise InvalidArgumentError(
+        f"{folder.url} is not saved: the planner gave a plan that is not this save's. With torch "
+        f"{torch.__version__}, pass enable_plan_caching=False, and keep each plan's storage_data."
+    )
 
 
 def _places(

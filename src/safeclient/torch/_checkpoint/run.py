@@ -1,0 +1,197 @@
+"""What lies under a run's prefix: its steps and their parts, at one short listing for each.
+
+Nothing here decides which step is the latest. Metadata is read only when a caller asks whether a
+part is whole, or when the names in a folder do not tell which save it holds.
+"""
+
+import functools
+from collections.abc import Iterator
+
+from safeclient._errors import AccessDeniedError, raise_if_interrupt
+from safeclient._os.fork import ProcessLocal
+from safeclient._os.window import fetch_all
+from safeclient.torch._checkpoint import names
+from safeclient.torch._checkpoint.contents import Contents, examine
+from safeclient.torch._checkpoint.folder import (
+    LEASE,
+    SIDE_FILE,
+    STOCK_DATA,
+    Folder,
+    Listing,
+    commit_in,
+    is_of_a_save,
+    save_ids_in,
+    saves_in,
+    saves_with,
+    written_at,
+)
+from safeclient.torch._checkpoint.order import highest_order
+
+AT_ONCE = 16
+_MOST_REMEMBERED = 10_000
+
+# By folder and a hash of its listing, so that a job's prunes read each kept checkpoint once.
+_whole: ProcessLocal[dict[tuple[str, int], Contents]] = ProcessLocal(dict)
+
+
+class Changed(Exception):
+    """A folder is not as its short listing said. A thorough look at the run will settle it."""
+
+
+class Part:
+    """A folder with the files of a save."""
+
+    def __init__(self, folder: Folder, head: Listing, thorough: bool) -> None:
+        self.folder, self.head, self.commit = folder, head, commit_in(head)
+        self.order = highest_order(self._committed_saves(thorough))
+        self.time = written_at(head[self.commit]) if self.commit else 0.0
+        self._contents: Contents | None = None
+
+    def _committed_saves(self, thorough: bool) -> set[str]:
+        if not self.commit:
+            return set()
+        saves, is_stock = saves_in(self.head), any(map(STOCK_DATA.fullmatch, self.head))
+        is_ours = len(saves) == 1 and saves_with(SIDE_FILE, self.head) and not is_stock
+        if not thorough and (is_ours or (is_stock and not saves)):
+            return saves
+        return save_ids_in(self.folder.read(self.commit) or b"")
+
+    @property
+    def has_a_lease(self) -> bool:
+        return bool(saves_with(LEASE, self.head))
+
+    @property
+    def contents(self) -> Contents:
+        """Without its files. Raises `Changed` if another save has been committed here."""
+        # Before Python 3.12, `cached_property` would hold one lock for all threads meanwhile.
+        self._contents = self._contents or self._examine()
+        return self._contents
+
+    def _examine(self) -> Contents:
+        listing, known = self.folder.list() if self.commit else {}, _whole.get()
+        key = self.folder.url, hash(frozenset(listing.values()))
+        contents = known.get(key) or examine(self.folder, listing)._replace(files=frozenset())
+        if self.commit and not self.is_still_in(listing):
+            raise Changed
+        if contents.flaw:
+            # A save that has replaced this one since the listing makes it look broken.
+            if self.commit and not self.is_still_in(self.folder.head()):
+                raise Changed
+            return contents
+        if contents.order != self.order:
+            raise Changed
+        if len(known) >= _MOST_REMEMBERED:
+            known.clear()
+        known[key] = contents
+        return contents
+
+    def is_still_in(self, listing: Listing) -> bool:
+        """Whether a later listing has the same commit, or still none."""
+        commit = commit_in(listing)
+        return commit == self.commit and (not commit or listing[commit] == self.head[commit])
+
+
+class Step:
+    """A folder directly under the prefix. Its parts go by their paths in it, and it may be one."""
+
+    def __init__(self, folder: Folder, name: str) -> None:
+        self.folder, self.name, self.numbers = folder, name, names.numbers_in(name)
+        self.parts: dict[str, Part] = {}
+        self.committed: dict[str, Part] = {}
+        self.order: int | None = None  # that of its first part, if every part has one
+        self.time = 0.0  # of its last commit
+        self.other_weights: dict[str, float] = {}  # a few files of other formats, with their times
+
+    def add(self, path: str, listing: Listing, thorough: bool) -> None:
+        if any(map(is_of_a_save, listing)):
+            self._add_part(path, Part(self.folder.child(path), listing, thorough))
+            return
+        prefix = f"{self.name}/" if self.name else ""
+        for name, info in listing.items():
+            is_file = not name.endswith("/") and len(self.other_weights) < AT_ONCE
+            if is_file and names.may_be_weights(prefix + path + name):
+                self.other_weights[path + name] = written_at(info)
+
+    def _add_part(self, path: str, part: Part) -> None:
+        self.parts[path] = part
+        if part.commit:
+            self.committed[path] = part
+            self.order = min(each.order or 0 for each in self.committed.values()) or None
+            self.time = max(self.time, part.time)
+
+
+def read_step(root: Folder, name: str, thorough: bool = False, nested: bool = False) -> Step:
+    """With `nested`, it also looks for parts inside a folder that is a part itself."""
+    step = Step(root.child(name), name.removesuffix("/"))
+    paths = [""]
+    for path in paths:
+        folder = step.folder.child(path)
+        try:
+            listing = folder.head()
+            is_a_part = any(map(is_of_a_save, listing))
+            inside = {} if is_a_part else listing
+            if is_a_part and nested:
+                inside = folder.list()
+        except AccessDeniedError as error:
+            raise_if_interrupt(error)
+            if step.numbers:
+                raise
+            continue  # such as lost+found
+        step.add(path, listing, thorough)
+        if path.count("/") < names.PART_DEPTH:
+            paths += [path + each for each in inside if each.endswith("/") and each != "/"]
+    return step
+
+
+class Run:
+    def __init__(self, root: Folder, thorough: bool) -> None:
+        self.root, self._thorough = root, thorough
+        self.listing, self.links = root.list(), root.links()
+        self.itself = Step(root, "")
+        self.itself.add("", self.listing, thorough)
+        folders = {name for name in self.listing if name.endswith("/") and name != "/"}
+        # A link to a step beside it is only another name for that step.
+        places = {root.child(name).place for name in folders - self.links.keys() if self.links}
+        folders |= self.links.keys()
+        folders -= {name for name, target in self.links.items() if target in places}
+        self._unnumbered = sorted(name for name in folders if not names.numbers_in(name))
+        self._unnumbered_steps: list[Step] | None = None
+        self.numbered = self._read_numbered(folders.difference(self._unnumbered))
+
+    def _read_numbered(self, folders: set[str]) -> list[Step]:
+        read = functools.partial(read_step, self.root, thorough=self._thorough)
+        steps = fetch_all(read, sorted(folders, key=names.numbers_in), AT_ONCE)
+        # Finding a part inside a part takes a whole listing, so a few steps speak for all.
+        with_a_save = [step for step in steps if "" in step.parts]
+        latest = sorted(with_a_save, key=lambda step: (step.order or 0, step.time))[-2:]
+        samples = {f"{step.name}/" for step in with_a_save[-2:] + latest}
+        read = functools.partial(read, nested=True)
+        if any(len(step.parts) > 1 for step in fetch_all(read, samples, AT_ONCE)):
+            return fetch_all(read, [f"{step.name}/" for step in steps], AT_ONCE)
+        return steps
+
+    @property
+    def unnumbered(self) -> list[Step]:
+        """Read only on demand, since logs and data lie in such folders too."""
+        if self._unnumbered_steps is None:
+            read = functools.partial(read_step, self.root, thorough=self._thorough)
+            self._unnumbered_steps = fetch_all(read, self._unnumbered, AT_ONCE)
+        return self._unnumbered_steps
+
+    def unnumbered_parts(self) -> Iterator[Part]:
+        """Those directly under the prefix, at one listing each."""
+
+        def look(name: str) -> Part | None:
+            try:
+                head = self.root.child(name).head()
+            except AccessDeniedError as error:
+                raise_if_interrupt(error)
+                return None
+            return Part(self.root.child(name), head, False) if saves_in(head) else None
+
+        return filter(None, fetch_all(look, set(self._unnumbered) - self.links.keys(), AT_ONCE))
+
+    def is_linked(self, step: Step) -> bool:
+        """Whether the step is a link, or a link beside it, such as `best`, leads into it."""
+        inside = f"{step.folder.place}/" if self.links else ""
+        return any(f"{target}/".startswith(inside) for target in self.links.values())

@@ -1,0 +1,176 @@
+"""A request of a save, a prune or a search is held up, while other jobs go on."""
+
+import errno
+import itertools
+import os
+import threading
+
+import pytest
+import torch.distributed.checkpoint as dcp
+
+import safeclient
+from safeclient.torch import CheckpointWriter, latest_checkpoint, prune_checkpoints
+from safeclient.torch._checkpoint import compat, lease
+from testbed import faults
+from tests.processes import DEADLINE, in_background
+from tests.torch.checkpoint.support import (
+    URL,
+    Held,
+    Ranks,
+    failure_of,
+    files,
+    kinds,
+    load,
+    on_another_machine,
+    save,
+    state,
+)
+
+RUN = "s3://bucket/run"
+FIRST, SECOND = f"{RUN}/step-1", f"{RUN}/step-2"
+
+
+def restore(scripted, objects):
+    scripted.forget()
+    scripted.objects.clear()
+    scripted.objects.update(objects)
+
+
+@pytest.mark.parametrize("then_fails", [False, True])
+@pytest.mark.parametrize("collectives", [True, False])
+def test_a_save_outlives_a_prune_that_is_held_up_at_any_request(scripted, collectives, then_fails):
+    save(1, FIRST, use_collectives=collectives)
+    save(2, SECOND)
+    before, commit = dict(scripted.objects), ".metadata" if collectives else "__0.metadata"
+    for number in itertools.count():
+        restore(scripted, before)
+        held = Held(scripted, number, prune_checkpoints, RUN, 1)
+        if not held.was_reached:
+            break
+        save(3, FIRST, use_collectives=collectives)
+        if then_fails:
+            scripted.always(faults.error(400, "Refused"))
+        held.finish(may_fail=then_fails)
+        scripted.forget()
+        assert (latest_checkpoint(RUN), load(FIRST)) == (FIRST, 3), number
+        assert then_fails or commit in files(scripted, FIRST)
+        prune_checkpoints(RUN, 1)
+        assert len(files(scripted, RUN)) == (3 if collectives else 4), files(scripted, RUN)
+        assert load(FIRST) == 3
+    assert number > 15
+
+
+def test_a_search_that_is_held_up_at_any_request_finds_a_step(scripted):
+    save(1, FIRST)
+    before = dict(scripted.objects)
+    for number in itertools.count():
+        restore(scripted, before)
+        held = Held(scripted, number, latest_checkpoint, RUN, answer_late=True)
+        if not held.was_reached:
+            break
+        save(2, SECOND)
+        assert prune_checkpoints(RUN, 1) == [FIRST]
+        assert held.finish() in {FIRST, SECOND}
+    assert number > 4
+
+
+@pytest.mark.parametrize("other", ["prunes", "saves"])
+def test_a_save_that_is_suspended_at_any_request_loses_no_commit(scripted, other):
+    def suspend(request, reply):
+        reached.set()
+        released.wait(DEADLINE)
+
+    outcomes = set()
+    for number in itertools.count():
+        restore(scripted, {})
+        save(0)
+        reached, released = threading.Event(), threading.Event()
+        scripted.then(*[None] * number, suspend)
+        with Ranks(1, lambda: bool(failure_of(save, 1))) as ranks:
+            ended = in_background(ranks.outcomes)
+            while not (reached.wait(0.01) or ended.done()):
+                pass
+            if not reached.is_set():
+                break
+            for stored in scripted.objects.values():
+                stored.modified -= 2 * 86400
+            with on_another_machine():
+                save(2) if other == "saves" else prune_checkpoints(RUN, 1)
+            released.set()
+            ((failed, _),) = ended.result(DEADLINE)
+        outcomes.add(failed)
+        earlier = 2 if other == "saves" else 0
+        assert load() in ({earlier} if failed else {1, earlier or 1}), number
+    assert outcomes == {True, False}
+
+
+def test_a_revoked_save_does_not_commit_while_its_files_are_being_removed(scripted):
+    def hold(request, reply):
+        """The save waits for the prune to start deleting, and that waits for the save to end."""
+        if request.key.endswith("checksums") and not paused.is_set():
+            paused.set()
+            deleting.wait(DEADLINE)
+        elif request.operation == "delete" and not deleting.is_set():
+            deleting.set()
+            saving.result(DEADLINE)
+
+    save(0)
+    paused, deleting = threading.Event(), threading.Event()
+    scripted.always(hold)
+    with Ranks(1, lambda: str(failure_of(save, 1))) as ranks:
+        saving = in_background(ranks.outcomes)
+        assert paused.wait(DEADLINE)
+        for stored in scripted.objects.values():
+            stored.modified -= 2 * 86400
+        with on_another_machine():
+            prune_checkpoints(RUN, 1)
+        assert "taken for dead" in saving.result(DEADLINE)[0][0]
+    assert (load(), kinds(scripted)) == (0, ["checksums", "distcp", "metadata"])
+
+
+def test_a_save_that_died_as_it_committed_is_removed_in_the_end(scripted):
+    save(0)
+    scripted.always(faults.on_key("run/last/.metadata", faults.error(400, "Refused")))
+    assert failure_of(save, 1)
+    scripted.forget()
+    for seconds, count in (86400 * 2, 7), (lease.COMMIT_EXPIRY_SECONDS, 3):
+        for stored in scripted.objects.values():
+            stored.modified -= seconds
+        with on_another_machine():
+            prune_checkpoints(RUN, 1)
+        assert (len(files(scripted)), load()) == (count, 0)
+
+
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EDQUOT])
+def test_a_prune_makes_room_on_a_full_disk(tmp_path, monkeypatch, number):
+    def refuse(*arguments, **named):
+        raise OSError(number, os.strerror(number))
+
+    for step in 1, 2, 3:
+        save(step, tmp_path / f"step-{step}")
+    monkeypatch.setattr(os, "pwrite", refuse)
+    with pytest.raises(safeclient.NoSpaceError):
+        safeclient.Fetcher().put(f"{tmp_path}/log", b"line")
+    assert len(prune_checkpoints(tmp_path, 1)) == 2
+    assert [path.name for path in tmp_path.iterdir()] == ["step-3"]
+
+
+def test_a_prune_makes_room_in_a_bucket_at_its_quota(scripted):
+    save(1, FIRST)
+    save(2, SECOND)
+    scripted.always(faults.on("put", faults.error(400, "XMinioAdminBucketQuotaExceeded")))
+    assert (prune_checkpoints(RUN, 1), files(scripted, FIRST)) == ([FIRST], [])
+
+
+def test_no_save_id_is_written_twice_when_torchs_internals_move(scripted, monkeypatch):
+    class Caching(dcp.DefaultSavePlanner):
+        """Its class has a cache of its own."""
+
+    def save_with_cached_plans(step):
+        planner = Caching(enable_plan_caching=True)
+        dcp.save(state(step), storage_writer=CheckpointWriter(URL), planner=planner)
+
+    monkeypatch.setattr(compat, "_CALLERS", set())
+    save_with_cached_plans(1)
+    assert "enable_plan_caching=False" in str(failure_of(save_with_cached_plans, 2))
+    assert (load(), kinds(scripted)) == (1, ["checksums", "distcp", "metadata"])
