@@ -80,7 +80,7 @@ class Model:
         try:
             prune_checkpoints(self.url, self.pruned_to(1))
         except safeclient.TransferError as error:
-            assert "Refused" in str(error)  # noqa: PT017
+            assert "Refused" in str(error)
         self.server.forget()
 
     def save_during_a_prune(self):
@@ -115,7 +115,7 @@ class Model:
             url = latest_checkpoint(self.url, series="step-*", parts=parts)
             prune_checkpoints(self.url, self.pruned_to(2), parts=parts)
         except safeclient.TransferError as error:
-            assert "cannot tell" in str(error)  # noqa: PT017
+            assert "cannot tell" in str(error)
         else:
             assert not url or len({load(url + part) for part in self.parts}) == 1
 

@@ -11,7 +11,13 @@ from typing import Any, NamedTuple
 
 from safeclient._backends.base import ObjectInfo
 from safeclient._backends.stores import is_web, scheme_of
-from safeclient._errors import InvalidArgumentError, NotFoundError, raise_if_interrupt, suppress
+from safeclient._errors import (
+    AccessDeniedError,
+    InvalidArgumentError,
+    NotFoundError,
+    raise_if_interrupt,
+    suppress,
+)
 from safeclient._fetcher.any_store import default_for_any_store
 from safeclient._fetcher.base import BaseFetcher, requests_of
 from safeclient._request.status import NO_SUCH_BUCKET

@@ -61,8 +61,8 @@ def _split(folder: Folder) -> tuple[Folder, str, str]:
     if folder.is_local:
         root, names = "", folder.place.split("/")[1:]
     else:
-        scheme, _, bucket, *names = folder.url.split("/")
-        root = f"{scheme}//{bucket}"
+        key = folder.backend.parse(folder / "", as_prefix=True).key
+        root, names = (folder / "").removesuffix(f"/{key}"), key.split("/")[:-1]
     inner_first = range(len(names))[::-1][: PART_DEPTH + 1]
     if not inner_first:
         return folder, "", ""
