@@ -402,12 +402,17 @@ def test_a_manifest_is_read_once_and_never_from_the_cache(scripted, tmp_path):
 
 def test_the_ranks_of_a_node_read_a_named_manifest_once(scripted):
     url = scripted.put("m.csv", b"path,label\na.jpg,dog\nb.jpg,cat\n")
-    barrier = multiprocessing.get_context("fork").Barrier(3)
+    fork = multiprocessing.get_context("fork")
+    barrier, two_are_done = fork.Barrier(3), fork.Barrier(3)
 
     def build():
         rank = barrier.wait(DEADLINE)
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="3")
+        if rank == 2:
+            two_are_done.wait(DEADLINE)
         dataset = S3Dataset.from_manifest(url, classes=True, name="ranks")
+        if rank != 2:
+            two_are_done.wait(DEADLINE)
         barrier.wait(DEADLINE)  # the builder keeps its lists until all have them
         return len(dataset), dataset.classes, list(dataset.targets)
 

@@ -7,6 +7,7 @@ import itertools
 import math
 import numbers
 import os
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -100,6 +101,8 @@ class Manifest:
         if not labels:
             raise InvalidArgumentError(f"{self.name} has no labels for classes: pass label_column")
         found = Classes(labels.__iter__, given, shared("targets"))
+        if name:  # a rank that comes later needs the labels to find the classes
+            weakref.finalize(found.targets, lambda kept: None, labels)
         return Samples(urls, found.targets, found)
 
     def _urls(
