@@ -23,6 +23,9 @@ class _Folder(types.SimpleNamespace):
     def read(self, name):
         return self.data
 
+    def write(self, name, data):
+        pass
+
     def __truediv__(self, name):
         return name
 

@@ -258,9 +258,10 @@ def test_a_copy_that_keeps_old_times_loses_nothing_to_a_prune_half_way(run, into
 
 
 @pytest.mark.parametrize("missing", [".metadata", "*.distcp"])
-def test_a_run_of_which_nothing_has_arrived_whole_is_not_none(run, missing):
-    save_all(run, "step-1")
-    next((run / "step-1").glob(missing)).unlink()
+@pytest.mark.parametrize("names", [["step-1"], ["step-1", "best"], ["last", "best"]], ids=str)
+def test_a_run_of_which_no_step_has_arrived_whole_is_not_none_or_best(run, missing, names):
+    save_all(run, *names)
+    next((run / names[0]).glob(missing)).unlink()
     with pytest.raises(safeclient.TransferError, match="let it finish"):
         latest(run)
 

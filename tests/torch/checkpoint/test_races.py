@@ -62,6 +62,7 @@ def test_a_save_outlives_a_prune_that_is_held_up_at_any_request(scripted, collec
 
 def test_a_search_that_is_held_up_at_any_request_finds_a_step(scripted):
     save(1, FIRST)
+    save(0, f"{RUN}/best")
     before = dict(scripted.objects)
     for number in itertools.count():
         restore(scripted, before)
@@ -139,6 +140,16 @@ def test_a_save_that_died_as_it_committed_is_removed_in_the_end(scripted):
         with on_another_machine():
             prune_checkpoints(RUN, 1)
         assert (len(files(scripted)), load()) == (count, 0)
+
+
+def test_a_first_save_that_is_live_or_dead_leaves_nothing_to_resume(scripted):
+    held = Held(scripted, 4, save, 1, FIRST)
+    assert ("lease" in kinds(scripted, FIRST), latest_checkpoint(RUN)) == (True, None)
+    scripted.always(faults.error(400, "Refused"))
+    assert failure_of(held.finish)
+    scripted.forget()
+    assert ("distcp" in kinds(scripted, FIRST), latest_checkpoint(RUN)) == (True, None)
+    assert (prune_checkpoints(RUN, 1), files(scripted, RUN)) == ([], [])
 
 
 @pytest.mark.parametrize("number", [errno.ENOSPC, errno.EDQUOT])

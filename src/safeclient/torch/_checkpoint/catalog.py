@@ -41,26 +41,23 @@ def latest_checkpoint(
     a whole step has.
     """
     root, wanted = Folder(prefix, fetcher_or_default(fetcher)), _checked(series, parts)
-    answers, thorough = [], False
+    earlier_step, earlier_view, thorough = None, None, False
     for _ in range(_MOST_LOOKS):
         try:
             run = Run(root, thorough)
-            step = _latest(run, wanted)
+            step = _latest_step(run, wanted)
+            view = [(each.name, each.order, each.time) for each in run.numbered]
+            # A step without a commit may have been pruned just now, for a save that was not seen.
+            if step and (earlier_step or all(each.committed for each in run.numbered)):
+                _check_for_later_weights(run, step)
+                return step.folder.url
+            # Two looks can each miss a job's only step, so "none" needs a run that stood still.
+            if not step and view == earlier_view:
+                step = _without_a_step(run, wanted)
+                return step.folder.url if step else None
+            earlier_step, earlier_view = step, view
         except Changed:
             thorough = True
-            continue
-        url = step.folder.url if step else None
-        if step and all(each.committed for each in run.numbered):
-            _check_for_later_weights(run, step)
-            return url
-        # A step without a commit may have been pruned just now, for a save that was not seen.
-        answers.append((url, [(each.name, each.order, each.time) for each in run.numbered]))
-        if len(answers) > 1 and _agree(*answers[-2:]):
-            if step:
-                _check_for_later_weights(run, step)
-            else:
-                _check_nothing_to_resume(run, wanted)
-            return url
     raise _keeps_changing(root)
 
 
@@ -106,11 +103,6 @@ def _checked(series: Any, parts: Any) -> _Wanted:
     return _Wanted(series and names.series_of(series), paths)
 
 
-def _agree(earlier: tuple[str | None, object], later: tuple[str | None, object]) -> bool:
-    """Two looks can each miss a job's only checkpoint, so None needs a run that stood still."""
-    return earlier == later or (later[0] is not None and earlier[0] is not None)
-
-
 def _keeps_changing(root: Folder) -> ObjectChangedError:
     return ObjectChangedError(f"the checkpoints under {root.url} keep being replaced: try again")
 
@@ -139,8 +131,8 @@ def _latest_of_the_series(found: list[Series], count: int) -> tuple[Series, list
     return rivals[0], chosen
 
 
-def _latest(run: Run, wanted: _Wanted) -> Step | None:
-    """A numbered step, or else the prefix itself, or else another name. `best` comes last."""
+def _latest_step(run: Run, wanted: _Wanted) -> Step | None:
+    """Of the run's series, or the prefix itself."""
     found = _numbered_series(run, wanted)
     itself = [] if wanted.series else Series(run.root, [run.itself], None).latest(1)
     if itself:  # its numbered folders may be its own parts, such as optimizer_0
@@ -148,16 +140,27 @@ def _latest(run: Run, wanted: _Wanted) -> Step | None:
     steps = _latest_of_the_series(found, 1)[1] if found else []
     if steps and itself:
         steps = Series(run.root, itself + steps, None).latest(1)
-    if steps or itself or wanted.series:
-        return next(iter(steps or itself), None)
-    for best in False, True:
-        if best and (found := _numbered_series(run, wanted, best)):
-            steps = _latest_of_the_series(found, 1)[1]
-        others = [step for step in run.unnumbered if names.is_called_best(step.name) == best]
-        if others and not steps:
-            steps = Series(run.root, others, wanted.parts).latest(1)
-        if steps:
-            return steps[0]
+    return next(iter(steps or itself), None)
+
+
+def _without_a_step(run: Run, wanted: _Wanted) -> Step | None:
+    """Another name such as `last`, or else `best`: but never in place of what is half copied."""
+    scope = _in_scope(run, wanted)
+    best = [step for step in scope if names.is_called_best(step.name) and not wanted.series]
+    numbered = [step for step in scope if step.numbers and step not in best]
+    others = [step for step in scope if not step.numbers and step not in best]
+    _check_only_a_first_save(run, numbered)
+    if wanted.series and not numbered and (found := _numbered_series(run, _Wanted(None, None))):
+        why = f"there is no {wanted.series}, but there is {found[0].name}. {_OWN_PREFIX}"
+        raise in_doubt(run.root, why)
+    if others and (steps := Series(run.root, others, wanted.parts).latest(1)):
+        return steps[0]
+    _check_only_a_first_save(run, others)
+    _check_for_other_kinds(run, numbered + others)
+    if best and (steps := Series(run.root, best, wanted.parts).latest(1)):
+        return steps[0]
+    _check_only_a_first_save(run, best)
+    _check_for_other_kinds(run, best)
     return None
 
 
@@ -166,7 +169,7 @@ def _superseded(run: Run, wanted: _Wanted, keep: int) -> list[Step]:
     if not found and not any(step.committed for step in run.unnumbered):
         found = _numbered_series(run, wanted, best=True)
         if not found and not any(step.parts for step in [run.itself, *run.numbered]):
-            _check_for_other_kinds(run, wanted)
+            _check_for_other_kinds(run, _in_scope(run, wanted))
     if all(len(each.steps) <= keep for each in found):
         return []
     series, kept = _latest_of_the_series(found, keep)
@@ -180,9 +183,9 @@ def _in_scope(run: Run, wanted: _Wanted) -> list[Step]:
     return [run.itself, *run.numbered, *run.unnumbered]
 
 
-def _check_nothing_to_resume(run: Run, wanted: _Wanted) -> None:
-    """No step is whole. That is no error only if what is there is a first save, live or killed."""
-    steps = [step for step in _in_scope(run, wanted) if step.parts]
+def _check_only_a_first_save(run: Run, steps: list[Step]) -> None:
+    """None of them is whole. That is no error only if they hold a first save, live or killed."""
+    steps = [step for step in steps if step.parts]
     for step in steps:
         for part in step.parts.values():
             is_copied = saves_in(part.head) and not part.has_a_lease
@@ -197,14 +200,10 @@ def _check_nothing_to_resume(run: Run, wanted: _Wanted) -> None:
     if len(committed := [step for step in steps if step.committed]) > 1:
         why = f"{committed[0].name} and {committed[1].name} each lack a part. If a copy is under "
         raise in_doubt(run.root, why + "way, let it finish. To start afresh, remove them.")
-    if wanted.series and not steps and (others := _numbered_series(run, _Wanted(None, None))):
-        why = f"there is no {wanted.series}, but there is {others[0].name}. {_OWN_PREFIX}"
-        raise in_doubt(run.root, why)
-    _check_for_other_kinds(run, wanted)
 
 
-def _check_for_other_kinds(run: Run, wanted: _Wanted) -> None:
-    for step in _in_scope(run, wanted):
+def _check_for_other_kinds(run: Run, steps: list[Step]) -> None:
+    for step in steps:
         if step.other_weights and not step.parts:
             raise _other_kind(run, step)
 
@@ -212,10 +211,10 @@ def _check_for_other_kinds(run: Run, wanted: _Wanted) -> None:
 def _check_for_later_weights(run: Run, latest: Step) -> None:
     """A later step in another format. Files that the latest has too are only a save's beginning."""
     for step in run.numbered:
-        is_higher = names.series_of(step.name) == names.series_of(latest.name) and (
-            step.numbers > latest.numbers
-        )
-        for path, time in step.other_weights.items() if is_higher and not step.parts else ():
+        is_of_the_series = names.series_of(step.name) == names.series_of(latest.name)
+        if step.parts or not is_of_the_series or step.numbers <= latest.numbers:
+            continue
+        for path, time in step.other_weights.items():
             if time >= latest.time and not run.root.fetcher.exists(latest.folder / path):
                 raise _other_kind(run, step)
 
