@@ -5,6 +5,7 @@ exception, and then nobody could end the lease and remove the other ranks' files
 """
 
 import dataclasses
+import functools
 import logging
 import pickle
 import threading
@@ -25,6 +26,7 @@ from safeclient._errors import (
     raise_if_interrupt,
 )
 from safeclient._fetcher.base import BaseFetcher
+from safeclient._os.thread_pool import Task
 from safeclient._os.wait import shielded
 from safeclient._util.arguments import check_flag
 from safeclient.torch._checkpoint import compat
@@ -62,6 +64,7 @@ class _Save(threading.local):
 
     folder: Folder
     named: Folder | None = None  # by this save's `checkpoint_id`
+    choosing_id: Task[str]  # on the coordinator, while torch plans
     save_id: str
     lease: Lease | None = None
     ranks_on_their_own: compat.Ranks | None = None  # with use_collectives=False
@@ -95,6 +98,7 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
     def storage_meta(self) -> StorageMeta:
         return StorageMeta(checkpoint_id=self.checkpoint_id)
 
+    @shielded
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         save, alone = self._save, not kwargs.get("use_collectives", True)
         save.folder, save.named, save.lease = save.named or self._folder, None, None
@@ -104,6 +108,8 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
                 f"use_collectives=False cannot be atomic here, with torch {torch.__version__}: "
                 "leave it out"
             )
+        if is_coordinator:
+            save.choosing_id = Task(functools.partial(new_save_id, save.folder)).start()
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
@@ -121,13 +127,11 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
         ]
 
     def _begin(self, ranks: int) -> str:
-        folder = self._save.folder
+        folder, save_id = self._save.folder, self._save.choosing_id.join().result()
         for name in () if self.overwrite else (METADATA, rank_metadata(0)):
             if folder.fetcher.exists(folder / name):
                 raise AlreadyExistsError(f"{folder.url} has a checkpoint, and overwrite is False")
-        self._save.lease = lease = Lease(
-            folder, new_save_id(folder), ranks, compat.watch_the_call()
-        )
+        self._save.lease = lease = Lease(folder, save_id, ranks, compat.watch_the_call())
         return lease.save_id
 
     @shielded
