@@ -30,13 +30,12 @@ from safeclient.streaming._compat.dataloader import IteratorId
 from safeclient.streaming._compat.upstream import Ids, Layout
 from safeclient.streaming._download import Downloader, Hook
 from safeclient.streaming._files.prefetch import FilePrefetcher
+from safeclient.streaming._fingerprint import fingerprint_of
 from safeclient.streaming._node import folders, sample_order
 from safeclient.streaming._node.coordinator import Coordinator, Order, Reading
 from safeclient.streaming._node.epoch_barrier import EpochStart
-from safeclient.streaming._node.peers import Fingerprint
 from safeclient.streaming._node.position import is_position
 from safeclient.streaming._node.ranks import ALONE, Ranks, by_variables, job_name
-from safeclient.streaming._node.shared_state import digest
 from safeclient.streaming._shards.cache import ShardCache
 from safeclient.streaming._shards.local import may_change, snapshot_of, source_of
 from safeclient.streaming._shards.prefetch import ShardPrefetcher
@@ -144,14 +143,9 @@ class StreamingDataset(upstream.DatasetBase):
         self._shard_cache().trim(recount=not self._layout_in_force().local_rank)
 
     def _set_up_ranks(self, split: bool | None, timeout: float) -> None:
-        seen, streams = self._layout_in_force(), self.streams
-        sources = [(stream.remote or stream.local, stream.split) for stream in streams]
-        fingerprint = Fingerprint(
-            data=digest(sources, self.samples_per_shard.tobytes()),
-            folders=digest([os.path.abspath(stream.local) for stream in streams]),
-            order=digest(self.shuffle and self.shuffle_seed),
-            alone=seen.size == 1,
-        )
+        seen = self._layout_in_force()
+        may_read = split is not False and bool(self._began)  # not while an old pickle loads
+        fingerprint = fingerprint_of(self, seen.size == 1, may_read)
         self._coordinator = Coordinator(Ranks(seen, fingerprint, split), timeout)
         self._worlds_as_set = self._worlds()
         self._is_overruled = False
@@ -368,6 +362,7 @@ class StreamingDataset(upstream.DatasetBase):
             snapshots = ((each, snapshot_of(each)) for each in self.streams)
             checked = [(source_of(stream), snapshot) for stream, snapshot in snapshots if snapshot]
             compare_versions(checked, self._coordinator.layout)
+            self._coordinator.ranks.compare_with_other_nodes(self._coordinator.layout)
 
     def _count_shares(self) -> int:
         """How many different shares the ranks have. It needs less of them than an epoch does."""

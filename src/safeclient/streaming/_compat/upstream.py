@@ -54,6 +54,7 @@ _NEEDED = {
     "Stream._prepare_shard_part": "self",
     "Stream.prepare_shard": "self shard",
     "base.world.World": "num_nodes ranks_per_node workers_per_rank worker",
+    "base.world.World.detect": "",
     "base.world.World.detect_workers": "self",
     "base.world.World.replicate": "self replication",
 }
@@ -430,6 +431,12 @@ def _memory(
     return types.SimpleNamespace(buf=memoryview(checkpoint))
 
 
+def _detect_world(cls: Any, original: Callable[[Any], Any]) -> Any:
+    """A program that sets only `WORLD_SIZE=1` leaves variables that streaming cannot divide by."""
+    world = original(cls)
+    return cls(1, 1, 1, 0) if _building.get() and world.rank >= world.num_ranks else world
+
+
 def _loader_state(loader: Any, original: Callable[..., Any]) -> Any:
     """streaming counts the ranks by `WORLD_SIZE`, which most launchers do not set."""
     if not isinstance(dataset := loader.dataset, DatasetBase):
@@ -444,5 +451,7 @@ def _patch_streaming() -> None:
     wrap(module, "get_shm_prefix", _prefix)
     module.SharedMemory = _base.shared.array.SharedMemory = _memory
     module.maybe_init_dist = lambda: not _building.get() and start_group()
+    world = _base.world.World
+    world.detect = classmethod(functools.partial(_detect_world, original=world.detect.__func__))
     module.dist = _Distributed(module.dist)
     wrap(streaming.StreamingDataLoader, "state_dict", _loader_state)

@@ -1,4 +1,4 @@
-"""Noticing that nodes are in different epochs. It never waits for another node.
+"""Noticing that nodes have different datasets or epochs. It never waits for another node.
 
 Nodes agree as long as they make the same iterators. Where they do not, each would read its share
 of another shuffle, so samples would be lost without a sign. An epoch that one node has only peeked
@@ -8,13 +8,32 @@ at is no such sign, so each node posts its first outcome of each epoch: left at 
 import collections
 
 from safeclient._errors import SafeClientError
-from safeclient._os import launch
+from safeclient.streaming._node import peers
+from safeclient.streaming._node.group_store import first_posted
+from safeclient.streaming._node.peers import Fingerprint
 
 _RULE = "Every rank has to make the same iterators over the dataset, and load the same state."
 _MOST_SKIPS_POSTED = 4
 
 Read = tuple[int, int]
 """An epoch, and how often the node has begun it before."""
+
+
+def difference_from_first(
+    mine: Fingerprint, ordinal: int, ranks: int, are_copies: bool
+) -> str | None:
+    """How this rank's nth dataset to be read differs from that of the first node to start it."""
+    own = peers.own_record()
+    posted = first_posted(f"dataset/{ordinal}", own.decode(), ranks).encode()
+    ours, first = peers.parse_records([own, posted])
+    assert ours and first
+    theirs = first.nth_started(ordinal, mine) or mine
+    # A node that peeks at a dataset by itself starts its datasets in another order.
+    if first.may_have_built(lambda each: not mine.difference(each, are_copies)):
+        return None
+    if ours.may_have_built(lambda each: not theirs.difference(each, are_copies)):
+        return None
+    return mine.difference(theirs, are_copies)
 
 
 class CrossNodeCheck:
@@ -66,9 +85,4 @@ class CrossNodeCheck:
                 )
 
     def _first(self, key: str, value: str) -> str:
-        """The value that the first node to get here gave."""
-        group = launch.process_group()
-        if not (group and group.store and group.size == self._ranks):
-            return value
-        found = group.store.compare_set(f"safeclient/{self._dataset}/{key}", "", value)
-        return bytes(found).decode()
+        return first_posted(f"{self._dataset}/{key}", value, self._ranks)

@@ -18,7 +18,12 @@ from safeclient.streaming._compat.upstream import Layout
 from safeclient.streaming._node.shared_state import ROOT, SharedState, digest, path_for
 
 _BUILT_REMEMBERED, _STARTED_REMEMBERED = 64, 16
-_RECORD_BYTES = 8192
+_RECORD_BYTES = 16384
+
+MIXES_DIFFER = "differ in epoch_size, replication, or the streams' weights or sampling"
+ORDERS_DIFFER = (
+    "differ in `shuffle`, its seed or another setting of the order, such as num_canonical_nodes"
+)
 
 
 class Fingerprint(NamedTuple):
@@ -28,6 +33,29 @@ class Fingerprint(NamedTuple):
     folders: str
     order: str
     alone: bool  # whether the variables that streaming reads showed no other rank
+    # Older pickles lack these.
+    mix: str = ""  # how many samples an epoch takes from each stream, and how
+    shards: str = ""  # their sizes
+    remotes: str = ""  # whatever their order
+    contents: str = ""  # equal for copies of the data, where that can be told
+
+    @property
+    def on_node(self) -> tuple[str, ...]:
+        """Equal in ranks that share a folder. Their first rank decides the order."""
+        return self.data, self.folders, self.mix
+
+    def difference(self, other: "Fingerprint", are_copies: bool) -> str | None:
+        """Why ranks with folders of their own cannot share one epoch of these two datasets."""
+        is_reordered = self.remotes == other.remotes and self.data != other.data
+        if self.shards != other.shards or is_reordered:
+            return "have different datasets, or list their streams in another order"
+        if self.mix != other.mix:
+            return MIXES_DIFFER
+        if self.order != other.order:
+            return ORDERS_DIFFER
+        if self.contents != other.contents and not are_copies:
+            return "have different datasets, unless their remotes are copies of each other"
+        return None
 
 
 class RankRecord(NamedTuple):
@@ -43,13 +71,9 @@ class RankRecord(NamedTuple):
             return None
         return self.started[-1 - back] if back < len(self.started) else default
 
-    def built_like(self, ours: Fingerprint) -> Fingerprint | None:
-        """Its nearest dataset with the same data, or `ours` if that may have been forgotten."""
-        alike = [each for each in self.built if each.data == ours.data]
-        forgotten = ours if len(self.built) == _BUILT_REMEMBERED else None
-        return max(
-            alike, key=lambda each: (each[:3] == ours[:3], each[:2] == ours[:2]), default=forgotten
-        )
+    def may_have_built(self, is_alike: Callable[[Fingerprint], bool]) -> bool:
+        """True also where it has built too many datasets to remember."""
+        return len(self.built) == _BUILT_REMEMBERED or any(map(is_alike, self.built))
 
 
 ReadRecords = Callable[[], list[RankRecord | None]]
@@ -80,8 +104,8 @@ history = _History()
 
 def publish_in_group(group: launch.Group) -> ReadRecords:
     store, keys = group.store, [f"safeclient/datasets/{rank}" for rank in range(group.size)]
-    store.set(keys[group.rank], _own_record(_node_of(group)))
-    return lambda: _parse(store.multi_get(keys) if store.check(keys) else [b""] * len(keys))
+    store.set(keys[group.rank], own_record(_node_of(group)))
+    return lambda: parse_records(store.multi_get(keys) if store.check(keys) else [b""] * len(keys))
 
 
 @releasing_frames
@@ -90,12 +114,12 @@ def publish_on_node(layout: Layout) -> ReadRecords:
     fields = {"records": (f"S{_RECORD_BYTES}", layout.per_node)}
     state = _node_records.get().setdefault(path, SharedState(path, fields))
     with state.lock():
-        state["records"][layout.local_rank] = _own_record(node="")
+        state["records"][layout.local_rank] = own_record()
 
     @releasing_frames
     def read() -> list[RankRecord | None]:
         with state.lock():
-            return _parse(state["records"])
+            return parse_records(state["records"])
 
     return read
 
@@ -109,12 +133,12 @@ def _node_of(group: launch.Group) -> str:
     return digest(lock_scope(ROOT), first_rank)
 
 
-def _own_record(node: str) -> bytes:
+def own_record(node: str = "") -> bytes:
     record = RankRecord(node, list(history.built), list(history.started), history.starts)
     return json.dumps(record).encode()
 
 
-def _parse(records: Iterable[bytes]) -> list[RankRecord | None]:
+def parse_records(records: Iterable[bytes]) -> list[RankRecord | None]:
     def parse(node: str, built: list[Any], started: list[Any], starts: int) -> RankRecord:
         built, started = ([Fingerprint(*each) for each in some] for some in (built, started))
         return RankRecord(node, built, started, starts)

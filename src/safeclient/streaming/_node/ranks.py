@@ -15,6 +15,7 @@ import math
 import os
 import secrets
 from collections.abc import Iterator
+from typing import Any
 
 from safeclient._errors import InvalidArgumentError, NoProgressError, suppress
 from safeclient._os import launch
@@ -23,6 +24,8 @@ from safeclient._os.launch import Group
 from safeclient._os.wait import Deadline, polls
 from safeclient.streaming._compat.upstream import Layout
 from safeclient.streaming._node import peers
+from safeclient.streaming._node.group_store import first_posted
+from safeclient.streaming._node.other_nodes import difference_from_first
 from safeclient.streaming._node.peers import Fingerprint, RankRecord, ReadRecords, history
 from safeclient.streaming._node.shared_state import digest
 
@@ -69,6 +72,8 @@ def _uneven_nodes() -> InvalidArgumentError:
 class Ranks:
     """Decides which ranks share a dataset. `seen` is what streaming made of the variables."""
 
+    _ended_group: Layout | None = None  # which this process was in when it last had the dataset
+
     def __init__(self, seen: Layout, fingerprint: Fingerprint, split: bool | None) -> None:
         self._split, self.fingerprint = split, fingerprint
         self._ordinal = 0
@@ -86,7 +91,7 @@ class Ranks:
         history.built.append(self.fingerprint)
         if not in_a_child:
             self._forget()
-            self._asked_in, self._circumstances = "", ()
+            self._asked_in, self._circumstances, self._ended_group = "", (), None
 
     def overrule(self, layout: Layout) -> None:
         """Follow a subclass that has set streaming's idea of the ranks itself."""
@@ -114,11 +119,15 @@ class Ranks:
         """May wait for the other ranks to come to their datasets, but only once."""
         if not self.is_borrowed:
             here, circumstances = _process_id.get(), _circumstances()
-            known = self._layout if here == self._asked_in else None
-            if size_only and known and known.size > 1 and not launch.group_of_rank():
-                return known  # a last checkpoint may be saved after the group's end
-            if (here, circumstances) != (self._asked_in, self._circumstances):
+            has_no_group = here == self._asked_in and not launch.group_of_rank()
+            # The ranks are still there after their group's end.
+            stays_split = has_no_group and self._layout and self._layout.size > 1
+            if (here, circumstances) != (self._asked_in, self._circumstances) and not stays_split:
                 self._forget()
+                if not has_no_group:
+                    self._ended_group = None
+                elif self._circumstances[0]:
+                    self._ended_group = Layout(*self._circumstances[0])
                 if here != self._built_in and self._split is not False:
                     self._adopt(by_variables(), on_purpose=False)
                 elif here != self._built_in and any(circumstances[:2]):
@@ -132,6 +141,13 @@ class Ranks:
             self._layout = self._check_node(self.declared, timeout)
             return self._layout
         return self._announce()[0] if size_only else self._discover(timeout)
+
+    def compare_with_other_nodes(self, layout: Layout) -> None:
+        """Nodes that differ would each read a share of another epoch. Never waits."""
+        speaks_for_node = layout.size > layout.per_node and not layout.local_rank
+        if speaks_for_node and self._ordinal:
+            mine, are_copies = self.fingerprint, bool(self._split)
+            _refuse(difference_from_first(mine, self._ordinal, layout.size, are_copies))
 
     def _forget(self) -> None:
         self._layout = None
@@ -180,28 +196,41 @@ class Ranks:
     def _check_node(self, layout: Layout, timeout: float) -> Layout:
         if layout.size == 1 or self.is_borrowed:
             return layout
-        mine, group = self.fingerprint, launch.group_of_rank()
-        self._ordinal = self._ordinal or history.start(mine)
-        if group and group.store and group.size == layout.size:
-            _check_numbering(layout, group, self._ordinal)
-        if layout.per_node == 1:
-            return layout
+        self._ordinal = self._ordinal or history.start(self.fingerprint)
+        _check_number(layout, self._ordinal)
+        if layout.per_node > 1 and not self._shares_folders(layout, timeout):
+            layout = layout._replace(per_node=1)
+        per_node = str(layout.per_node)
+        if first_posted(f"ranks-per-node/{self._ordinal}", per_node, layout.size) != per_node:
+            raise _uneven_nodes()
+        return layout
+
+    def _shares_folders(self, layout: Layout, timeout: float) -> bool:
+        """False where the node's ranks have copies of their own, and were told to split them."""
+        mine = self.fingerprint
+
+        def is_alike(each: Fingerprint | None) -> bool:
+            return bool(each and each.on_node == mine.on_node)
+
         for records in _watch(peers.publish_on_node(layout), timeout):
             started = [each and each.nth_started(self._ordinal, mine) for each in records]
-            built = [each and each.built_like(mine) for each in records]
             lacking = [
-                pair[0]
-                for pair in zip(started, built, strict=True)
-                if not any(each and each[:2] == mine[:2] for each in pair)
+                theirs
+                for record, theirs in zip(records, started, strict=True)
+                if not (is_alike(theirs) or (record and record.may_have_built(is_alike)))
             ]
             if not lacking:
-                return layout
-            if any(lacking):
+                return True
+            others = list(filter(None, lacking))
+            self._check_shares(layout, others)
+            if others and not self._split:
                 raise InvalidArgumentError(
                     "The ranks of this node have different datasets. Give every rank of a node the "
-                    "same `remote` and `local`, or pass split_across_ranks=False if each is to "
-                    "read the whole of its own."
+                    f"same `remote` and `local`, or say what is meant. {_CHOOSE}"
                 )
+            if len(others) == len(lacking):
+                self._check_shares(layout._replace(per_node=1), others)
+                return False
         raise _nobody_came(timeout)
 
     def _announce(self) -> tuple[Layout, ReadRecords | None]:
@@ -210,6 +239,8 @@ class Ranks:
         if not group or group.size == 1:
             layout = _without_a_group()
             if layout.size == 1 and not group:
+                if self._ended_group:
+                    return self._ended_group, None
                 self._check_that_it_is_alone()
             return layout, peers.publish_on_node(layout) if layout.per_node > 1 else None
         layout = Layout(group.rank, group.size, 1, _job(group))
@@ -262,7 +293,7 @@ class Ranks:
             if len(known) == len(records):
                 self._check_alike(known)
                 layout = layout._replace(per_node=_ranks_per_node(known))
-                _check_orders(layout, known)
+                self._check_shares(layout, [each for _, each in known])
                 return self._settle(layout)
         raise _nobody_came(timeout)
 
@@ -270,14 +301,26 @@ class Ranks:
         """`known` has each rank's node and dataset, so all ranks come to the same result."""
         if self._split:
             return
-        if len({each.data for _, each in known}) > 1:
+        # Each node may mount the data elsewhere.
+        are_copies = len({(each.shards, each.contents) for _, each in known}) == 1
+        are_the_same = len({each.data for _, each in known}) == 1
+        if not (are_the_same or (are_copies and _agree_on_nodes(known))):
             raise InvalidArgumentError(f"The ranks have different datasets. {_CHOOSE}")
         if not all(each.alone for _, each in known):
             return  # streaming's own class would split it too
         if len({(node, each.folders) for node, each in known}) > len({node for node, _ in known}):
             raise InvalidArgumentError(f"A node's ranks pass different `local` folders. {_CHOOSE}")
         if len({each.order for _, each in known}) > 1:
-            raise InvalidArgumentError(f"The ranks differ in `shuffle` or its seed. {_CHOOSE}")
+            raise InvalidArgumentError(f"The ranks {peers.ORDERS_DIFFER}. {_CHOOSE}")
+
+    def _check_shares(self, layout: Layout, started: list[Fingerprint]) -> None:
+        """Ranks that share a folder follow their first, and a group compares the others later."""
+        mine = self.fingerprint
+        for each in started:
+            if each.data == mine.data and each.mix != mine.mix:
+                _refuse(peers.MIXES_DIFFER)
+            if layout.per_node == 1 and not launch.process_group():
+                _refuse(mine.difference(each, are_copies=bool(self._split)))
 
     def _settle(self, layout: Layout) -> Layout:
         if layout.size > 1 and self._split is None and not launch.group_of_rank():
@@ -313,15 +356,20 @@ def _ranks_per_node(known: list[tuple[str, Fingerprint]]) -> int:
     """1 unless the nodes are of one size, and the ranks of each share their folders."""
     runs = [len(list(run)) for _, run in itertools.groupby(node for node, _ in known)]
     is_even = len(set(runs)) == 1 and len(runs) == len({(at, each.folders) for at, each in known})
-    return runs[0] if is_even and len({each.data for _, each in known}) == 1 else 1
+    return runs[0] if is_even and _agree_on_nodes(known) else 1
 
 
-def _check_orders(layout: Layout, known: list[tuple[str, Fingerprint]]) -> None:
-    """Ranks that share a folder follow their first, and a group compares the others each epoch."""
-    differ = len({each.order for _, each in known}) > 1
-    if differ and layout.per_node == 1 and not launch.process_group():
+def _agree_on_nodes(known: list[tuple[str, Fingerprint]]) -> bool:
+    """Whether the ranks of each node name the same data."""
+    return len({(node, each.data) for node, each in known}) == len({node for node, _ in known})
+
+
+def _refuse(difference: str | None) -> None:
+    if difference:
         raise InvalidArgumentError(
-            "The ranks' shares would overlap: give every rank the same `shuffle` and shuffle_seed."
+            f"The ranks {difference}, so their shares would overlap and samples would be lost. "
+            "Give every rank the same arguments, or pass split_across_ranks=False if each is to "
+            "read the whole of its own. Copies of one dataset need split_across_ranks=True."
         )
 
 
@@ -351,7 +399,7 @@ def _is_left_from_before_lightning(group: Group) -> bool:
     )
 
 
-def _circumstances() -> tuple[object, ...]:
+def _circumstances() -> tuple[Any, ...]:
     group = launch.group_of_rank()
     in_group = group and (group.rank, group.size)
     return in_group, launch.placement(os.environ), launch.job_variables(os.environ)
@@ -359,7 +407,7 @@ def _circumstances() -> tuple[object, ...]:
 
 def _world_size_variable() -> int:
     size, per_node = (int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
-    return size // per_node * per_node
+    return size // per_node * per_node or 1
 
 
 def _world_size_is_one() -> bool:
@@ -391,17 +439,14 @@ def _job(group: Group | None) -> str:
     return digest(launch.job_variables(os.environ), network)
 
 
-def _check_numbering(layout: Layout, group: Group, dataset: int) -> None:
-    def is_first_or_same(key: str, value: int) -> bool:
-        return bool(int(group.store.compare_set(f"safeclient/{key}", "", str(value))) == value)
-
-    if not is_first_or_same(f"rank/{dataset}/{layout.rank}", group.rank):
+def _check_number(layout: Layout, dataset: int) -> None:
+    group = launch.process_group()
+    own = str(group and group.rank)
+    if first_posted(f"rank/{dataset}/{layout.rank}", own, layout.size) != own:
         raise InvalidArgumentError(
             f"Two ranks have RANK={layout.rank}, and would read the same samples. Set RANK to "
             "torch.distributed.get_rank(), or unset RANK and WORLD_SIZE."
         )
-    if not is_first_or_same(f"ranks-per-node/{dataset}", layout.per_node):
-        raise _uneven_nodes()
 
 
 def _nobody_came(timeout: float) -> NoProgressError:
