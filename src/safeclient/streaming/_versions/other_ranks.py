@@ -1,13 +1,12 @@
 """Noticing that a job's ranks began on either side of a change. It never waits for another rank."""
 
 import collections
-import os
 from collections.abc import Sequence
 
 from safeclient._errors import ObjectChangedError
-from safeclient._os import launch
 from safeclient._os.fork import ProcessLocal
 from safeclient.streaming._compat.upstream import Layout
+from safeclient.streaming._node.group_store import first_posted
 from safeclient.streaming._node.shared_state import digest
 from safeclient.streaming._versions.snapshot import START_AGAIN, Snapshot
 from safeclient.streaming._versions.source import Source
@@ -28,17 +27,13 @@ def compare_versions(streams: Streams, layout: Layout) -> None:
             _look_at_folders_again(streams)
         first.comparison = _compared.get()[remotes]
         _compared.get()[remotes] += 1
-    group = launch.process_group()
-    if not (group and group.store and group.size == layout.size):
-        return
     indexes = [snapshot.record.check.index_sha256 for _, snapshot in streams]
     # Each node may have its own copy of a folder, or its own mirror, with ETags of their own.
     stored = [snapshot.record for source, snapshot in streams if not source.is_a_folder]
     servers = [record.check.source for record in stored]
-    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun keeps its store over one
     for place, ours in (None, indexes), (servers, [record.version for record in stored]):
-        key = f"safeclient/versions/{digest(restarts, remotes, first.comparison, place)}"
-        if bytes(group.store.compare_set(key, "", digest(ours))).decode() != digest(ours):
+        key = f"versions/{digest(remotes, first.comparison, place)}"
+        if first_posted(key, digest(ours), layout.size) != digest(ours):
             names = ", ".join(source.shown() for source, _ in streams[:4])
             raise ObjectChangedError(
                 f"The data has changed while this job started: rank {layout.rank} has another "
