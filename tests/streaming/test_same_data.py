@@ -119,7 +119,8 @@ def test_core_resumption_mid_epoch_matches_stock(tmp_path):
         return numbers(itertools.islice(first, 10)), first.state_dict()
 
     head, state = interrupted(ours)
-    assert (head, state) == interrupted(streaming)
+    stock_head, stock_state = interrupted(streaming)
+    assert (head, state) == (stock_head, stock_state | {"samples_per_stream": [120]})
     resumed, stock = batches(ours, state), batches(streaming, state)
     tail = numbers(resumed)
     assert sorted(head + tail) == list(range(120))

@@ -62,6 +62,7 @@ _ORDER = (
     "shuffle_block_size",
     "shuffle_seed",
 )
+_SIZES = "samples_per_stream"  # in a state. streaming ignores it, and its own states lack it.
 _PER_STREAM = ("split", "download_retry", "download_timeout", "validate_hash", "keep_zip")
 
 
@@ -127,7 +128,7 @@ class StreamingDataset(upstream.DatasetBase):
             settings |= {"remote": remote, "local": local}
             streams = [_stream_class(stream_name)(**((stream_config or {}) | settings))]
         for stream in streams:
-            adopt_stream(stream, downloader, self._revalidate_after)
+            adopt_stream(stream, downloader, self._revalidate_after, is_whole=split is False)
         if split is not False:
             by_variables()  # streaming's own errors for these name no cause
         remotes = _remote_by_folder(streams, arguments.get("split"))
@@ -204,7 +205,11 @@ class StreamingDataset(upstream.DatasetBase):
                 self._coordinator.barrier, self._split_settings()
             )
         self._count_shares()
-        return dict(super().state_dict(num_samples, from_beginning))
+        state = dict(super().state_dict(num_samples, from_beginning))
+        # Not in a fresh state, all of whose keys `dcp.load` would demand of an older checkpoint.
+        if state["sample_in_epoch"]:
+            state[_SIZES] = self.samples_per_stream.tolist()
+        return state
 
     def load_state_dict(self, obj: dict[str, Any]) -> None:
         """Have the next iterator go on from this state."""
@@ -213,7 +218,15 @@ class StreamingDataset(upstream.DatasetBase):
             return coordinator.bookmark.load(obj, coordinator.barrier, self._split_settings())
         if not (isinstance(obj, dict) and {"epoch", "sample_in_epoch"} <= obj.keys()):
             raise InvalidArgumentError("This is not what a streaming dataset's state_dict returns")
-        self._coordinator.barrier.load_checkpoint(json.dumps(obj, sort_keys=True).encode())
+        state, sizes = dict(obj), self.samples_per_stream.tolist()
+        saved = list(state.pop(_SIZES, sizes))
+        if state["sample_in_epoch"] and saved != sizes:
+            raise InvalidArgumentError(
+                f"This state is a position in data of {saved} samples, and now there are {sizes}, "
+                "so the epoch would repeat some and miss others. To go on with the next epoch, "
+                'first call state.update(epoch=state["epoch"] + 1, sample_in_epoch=0).'
+            )
+        self._coordinator.barrier.load_checkpoint(json.dumps(state, sort_keys=True).encode())
 
     def __len__(self) -> int:
         """The number of samples that this rank gets in an epoch."""

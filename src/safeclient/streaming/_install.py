@@ -52,7 +52,7 @@ def _build_stream(stream: Any, original: Constructor, /, **arguments: Any) -> No
     if isinstance(stream, Stream):
         original(stream, **arguments)
     else:
-        adopt_stream(stream, *_installed[0])
+        adopt_stream(stream, *_installed[0], is_whole=False)
         Stream.__init__(stream, **arguments)
 
 

@@ -33,7 +33,7 @@ from safeclient.streaming._shards.local import (
     remote_path,
     snapshot_of,
 )
-from safeclient.streaming._versions import check, record
+from safeclient.streaming._versions import check, record, stamps
 from safeclient.streaming._versions.snapshot import Snapshot
 from safeclient.streaming._versions.source import Source
 
@@ -53,6 +53,7 @@ class Stream(upstream.StreamBase):
     _own_downloader = _inherited_downloader = Downloader()
     _own_revalidate_after: RevalidateAfter | Literal["inherit"] = _INHERIT
     _inherited_revalidate_after: RevalidateAfter = ONCE
+    _is_whole = False  # its dataset is not split across ranks
     _snapshot: JobOnly[Snapshot | None] | None = None  # a stored pickle is read by a later job
 
     @upstream.showing_arguments_of(upstream.StockStream)
@@ -97,9 +98,11 @@ class Stream(upstream.StreamBase):
         self._chosen_downloader().prepare_for_workers(self.remote or "")
         if not (may_change(self) and can_fetch_again(self)):
             self._snapshot = None
+            if can_fetch_again(self):
+                check.hold_unchecked(self._source(), self)
             return self._shards_in_any_index(world, allow_unsafe_types)
         source, is_guarded = self._source(), upstream.is_building_ours()
-        snapshot = check.take_snapshot(source, self._revalidate_after, is_guarded)
+        snapshot = check.take_snapshot(source, self._revalidate_after, is_guarded, self._is_whole)
         self._snapshot = JobOnly(snapshot, None)
         shards = self._shards_in_any_index(world, allow_unsafe_types)
         check.confirm_index(source, snapshot)
@@ -172,7 +175,7 @@ class Stream(upstream.StreamBase):
             if not Path(local.path(raw)).is_file():
                 attempt = functools.partial(self._prepare_file, local, raw, zipped)
                 with_retries(attempt, self.download_retry)
-            if zipped and not self.safe_keep_zip:
+            if zipped and not (self.safe_keep_zip or local.is_only_copy(zipped)):
                 Path(local.path(zipped)).unlink(missing_ok=True)
         return local.bytes_on_disk() - before
 
@@ -184,7 +187,7 @@ class Stream(upstream.StreamBase):
                 f"{shard.url(source)} are {sorted(source.hashes)}"
             )
         at_hand, snapshot = shard.path(source), snapshot_of(self)
-        version = snapshot.version_of(raw, zipped) if snapshot else ""
+        version = snapshot.version_of(raw, zipped) if snapshot else shard.version_of_zip(zipped)
 
         def has_zip() -> bool:
             return (
@@ -194,6 +197,8 @@ class Stream(upstream.StreamBase):
         def publish(staged: str, path: str) -> None:
             if snapshot:
                 snapshot.stamp(staged, version)
+            elif version:
+                stamps.stamp(staged, version)
             os.makedirs(os.path.dirname(path), exist_ok=True)
             os.replace(staged, path)
 
@@ -208,17 +213,16 @@ class Stream(upstream.StreamBase):
                 if zipped:
                     ready = f"{staged}.raw"
                     self._unzip(shard, zipped, staged, ready)
-                else:
-                    shard.check(raw, staged)
                 if uses_own_zip and not has_zip():
                     raise NotFoundError(f"{at_hand} was replaced while it was being decompressed")
+                shard.check(raw, ready, by_hash=not (zipped and self.validate_hash))
                 if snapshot:
-                    snapshot.verify(self._source(), ready, raw, zipped)
+                    snapshot.verify(self._source(), raw, zipped)
                 if zipped and self.safe_keep_zip and not uses_own_zip:
                     publish(staged, at_hand)
                 publish(ready, shard.path(raw))
         except IntegrityError:
-            if zipped and can_fetch_again(self):
+            if zipped and not shard.is_only_copy(zipped):
                 Path(at_hand).unlink(missing_ok=True)
             raise
         except OSError as error:
@@ -286,7 +290,9 @@ def source_of_files(stream: Stream, remote: str, local: str, timeout: float) -> 
     return Source(remote, local, downloader, timeout, retry, request_file, is_redirected=False)
 
 
-def adopt_stream(stream: Any, downloader: Downloader, revalidate_after: RevalidateAfter) -> None:
+def adopt_stream(
+    stream: Any, downloader: Downloader, revalidate_after: RevalidateAfter, is_whole: bool
+) -> None:
     """Make any stream one of ours, with these settings unless it has its own."""
     if not isinstance(stream, upstream.StockStream):
         raise InvalidArgumentError(f"streams must hold Stream objects, not {type(stream)}")
@@ -296,6 +302,7 @@ def adopt_stream(stream: Any, downloader: Downloader, revalidate_after: Revalida
     adopt(stream, Stream)
     upstream.replace_downloader(stream, downloader if downloader != Downloader() else None)
     stream._inherited_revalidate_after = revalidate_after  # noqa: SLF001
+    stream._is_whole = is_whole  # noqa: SLF001
 
 
 if upstream.streams_registry is not None:

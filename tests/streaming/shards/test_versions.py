@@ -357,7 +357,7 @@ def test_file_systems_with_coarse_times(folder, make, monkeypatch, step):
         assert versions(make(remote=remote)) == {version: COUNT}
     monkeypatch.setattr(snapshot, "save", lambda *given: saved.append(1) or source.save(*given))
     assert versions(make(remote=remote)) == {2: COUNT}
-    assert bool(saved) == (not step)
+    assert not saved  # with no stamp, a shard is compared with the folder's file
 
 
 @pytest.mark.parametrize("revalidate_after", ["once", 3600])

@@ -88,6 +88,7 @@ REMOTE, PREPARING, LOCAL = (
     int(_base.dataset._ShardState[name]) for name in ("REMOTE", "PREPARING", "LOCAL")
 )
 get_hash: Callable[[str, bytes], str] = _base.hashing.get_hash
+is_hash: Callable[[str], bool] = _base.hashing.is_hash
 
 T = TypeVar("T")
 Ids = npt.NDArray[np.int64]

@@ -58,6 +58,12 @@ def refuse_clash(ours: Registration) -> None:
             break
         if rival.pid == ours.pid:
             gc.collect()
+    if rival and rival.pid == ours.pid:
+        raise InvalidArgumentError(
+            f"Reused local directory: {ours.remote_by_folder} vs {rival.remote_by_folder} of a "
+            "dataset that this process still has. If the new one replaces it, first drop it and "
+            "its loaders, as in `dataset = loader = None`. Otherwise give each its own `local`."
+        )
     if rival:
         raise InvalidArgumentError(
             f"Reused local directory: {ours.remote_by_folder} vs {rival.remote_by_folder}, in "

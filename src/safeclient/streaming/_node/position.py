@@ -63,6 +63,12 @@ class Bookmark:
         if state[_MARK] != _VERSION:
             raise InvalidArgumentError("This state is from a newer safeclient: upgrade it")
         for name, value in split.items():
+            if state[name] != value and name == "samples_per_stream":
+                raise InvalidArgumentError(
+                    f"This state was saved with {name}={state[name]}, and now it is {value}. To "
+                    "go on with the next epoch, leave the loader's state out and set "
+                    f"dataset.next_epoch = {state['epoch'] + 1}."
+                )
             if state[name] != value:
                 raise InvalidArgumentError(
                     f"This state was saved with {name}={state[name]}, and now it is {value}. To "

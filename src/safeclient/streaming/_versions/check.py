@@ -10,6 +10,8 @@ import logging
 import os
 import secrets
 import time
+import weakref
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,10 +26,13 @@ from safeclient._errors import (
     suppress,
 )
 from safeclient._os import launch
+from safeclient._os.fork import ProcessLocal
 from safeclient._os.node import node_id
+from safeclient._os.window import fetch_all
 from safeclient._util.arguments import RevalidateAfter
 from safeclient.streaming._download import stall_timeout
 from safeclient.streaming._node.ranks import job_name
+from safeclient.streaming._node.shared_state import digest
 from safeclient.streaming._versions.record import Check, Record, bare, write_whole
 from safeclient.streaming._versions.snapshot import Snapshot, sha256
 from safeclient.streaming._versions.source import INDEX, Source
@@ -35,10 +40,12 @@ from safeclient.streaming._versions.users import Users
 
 _log = logging.getLogger("safeclient.streaming")
 _TRIES = 4
+_FILES_HASHED_AT_ONCE = 4
 _WITHOUT_A_CHECK = "to read what `local` has without asking the remote, pass revalidate_after=None"
 
 # The check that this process last used for each folder. A forked child has used its parent's.
 _last_used: dict[str, str] = {}
+_used_here: ProcessLocal[set[str]] = ProcessLocal(set)
 
 
 class _Index(NamedTuple):
@@ -46,19 +53,24 @@ class _Index(NamedTuple):
     etag: str
 
 
-@releasing_frames
-def take_snapshot(source: Source, revalidate_after: RevalidateAfter, is_guarded: bool) -> Snapshot:
-    """Bring the index in `local` up to date, and delete the shards that are known to be outdated.
+class _File(NamedTuple):
+    basename: str
+    hashes: Mapping[str, str]
 
-    `is_guarded` says that the dataset notices a shard that is replaced in `local`.
+
+@releasing_frames
+def take_snapshot(
+    source: Source, revalidate_after: RevalidateAfter, is_guarded: bool, is_whole: bool
+) -> Snapshot:
+    """Bring the index in `local` up to date, and delete the shards of any other version.
+
+    `is_guarded` says that the dataset notices a shard that is replaced in `local`, and `is_whole`
+    that it is not split across ranks.
     """
-    made, folder, job = time.time(), source.local, job_name()
-    try:
-        os.makedirs(folder, exist_ok=True)
-        users = Users(folder, job)
-    except OSError as error:
-        raise from_os_error(error, f"Cannot keep shards in {folder}") from error.__cause__
-    with users.turn(max(source.download_retry, 1) * stall_timeout(source.timeout)) as report:
+    made, folder, users = time.time(), source.local, _users_of(source)
+    # One rank may make a whole dataset alone, so its check is not for the others' split ones.
+    job = digest(job_name(), is_whole)
+    with users.turn(_patience(source)) as report:
         source.on_progress = report
         earlier, at_hand = Record.load(folder), _local_index(source)
         is_intact = earlier and at_hand and sha256(at_hand) == earlier.check.index_sha256
@@ -75,6 +87,7 @@ def take_snapshot(source: Source, revalidate_after: RevalidateAfter, is_guarded:
             if at_hand:
                 add_to_message(error, _WITHOUT_A_CHECK)
             raise
+        snapshot = Snapshot(record)
         if record is not earlier:
             if earlier and earlier.version != record.version and users.has_rival(earlier.version):
                 raise ObjectChangedError(
@@ -82,9 +95,38 @@ def take_snapshot(source: Source, revalidate_after: RevalidateAfter, is_guarded:
                     f"dataset reads in {folder}, and a folder holds one version. Wait for that job "
                     "to end, or give this one another `local`."
                 )
-            _replace(source, earlier, at_hand, record, index)
+            outdated = _outdated_files(source, earlier, at_hand, snapshot, index)
+            if (outdated or at_hand not in (b"", index)) and users.has_unchecked_reader():
+                raise ObjectChangedError(
+                    f"The data may have changed: a running dataset with revalidate_after=None "
+                    f"reads files in {folder} that are not known to be those of {source.shown()}. "
+                    "Wait for its job to end, or `del` it if it is this program's. Or give this "
+                    "one another `local`, or revalidate_after=None too."
+                )
+            _replace(source, outdated, at_hand, record, index)
         _last_used[folder] = record.check.id
-        return Snapshot(record, users.hold(record.version, is_guarded))
+        _used_here.get().add(folder)
+        snapshot.holds = users.hold(record.version, is_guarded)
+        return snapshot
+
+
+def hold_unchecked(source: Source, stream: object) -> None:
+    """Keep every check on this node from replacing files in `local`, while `stream` lives."""
+    users = _users_of(source)
+    with users.turn(_patience(source)):
+        weakref.finalize(stream, lambda kept_until_now: None, users.hold_unchecked())
+
+
+def _users_of(source: Source) -> Users:
+    try:
+        os.makedirs(source.local, exist_ok=True)
+        return Users(source.local, job_name())
+    except OSError as error:
+        raise from_os_error(error, f"Cannot keep shards in {source.local}") from error.__cause__
+
+
+def _patience(source: Source) -> float:
+    return max(source.download_retry, 1) * stall_timeout(source.timeout)
 
 
 def confirm_index(source: Source, snapshot: Snapshot) -> None:
@@ -114,8 +156,9 @@ def _can_be_trusted(
     if check.node != now.node:
         return False
     # A job's ranks come one after another, and share the first one's check. A rank that comes a
-    # second time is making a new dataset.
-    is_another_ranks = _is_a_rank() and check.job == now.job and _last_used.get(folder) != check.id
+    # second time asks again: it cannot tell which of another rank's datasets a check was for.
+    is_first = folder not in _used_here.get() and _last_used.get(folder) != check.id
+    is_another_ranks = is_first and _is_a_rank() and check.job == now.job
     return check.began > made or (is_another_ranks and users.is_read_by_our_job(known.version))
 
 
@@ -132,7 +175,7 @@ def _ask(source: Source, now: Check, known: Record | None, at_hand: bytes) -> tu
         may_read = known.check.identity == now.identity  # a role may list and yet not read
     for _ in range(_TRIES):
         index = index or _Index(*source.read_index())
-        names = [pair[-1] for pair in _files_in(index.data, source)]
+        names = [pair[-1].basename for pair in _files_in(index.data, source)]
         etags = {}
         if index.etag:
             etags = source.listed_etags([INDEX, *names])
@@ -154,27 +197,51 @@ def _ask(source: Source, now: Check, known: Record | None, at_hand: bytes) -> tu
     raise ObjectChangedError(f"{source.shown(INDEX)} keeps changing. Wait until it is written.")
 
 
-def _replace(
-    source: Source, earlier: Record | None, old_index: bytes, record: Record, index: bytes
-) -> None:
-    """A kill between the steps leaves files without the right stamps, which are never read."""
-    old_etags = earlier.etags if earlier and earlier.check.source == record.check.source else {}
-    outdated: set[str] = set()
-    if not earlier or earlier.version != record.version or index != old_index:
-        files = _files_in(index, source)
-        with suppress(InvalidArgumentError):  # nothing would ever evict what the new index drops
-            outdated = {name for pair in _files_in(old_index, source) for name in pair}
-            outdated -= {name for pair in files for name in pair}
-        for pair in files:
-            old, new = old_etags.get(pair[-1]), record.etags.get(pair[-1])
-            if old and new and bare(old) != bare(new):
-                outdated.update(pair)
-    folder = Path(source.local).resolve()
-    for name in outdated:
+def _outdated_files(
+    source: Source, earlier: Record | None, old_index: bytes, snapshot: Snapshot, index: bytes
+) -> list[Path]:
+    """All at once and not as each is read, so that `local` never holds two versions."""
+    check = snapshot.record.check
+    is_same = earlier and earlier.version == snapshot.record.version and index == old_index
+    if earlier and is_same and check.index_etag and earlier.check.source == check.source:
+        return []
+    old_etags = earlier.etags if earlier and earlier.check.source == check.source else {}
+
+    def outdated_of(pair: list[_File]) -> list[str]:
+        source.on_progress()
+        old, new = old_etags.get(pair[-1].basename), snapshot.record.etags.get(pair[-1].basename)
+        if old and new and bare(old) != bare(new):
+            return [file.basename for file in pair]
+        raw, zipped = pair[0], pair[1] if pair[1:] else None
+        with suppress(OSError, ValueError):  # its read will name the cause
+            return [
+                file.basename for file in pair if snapshot.is_outdated(source, file, raw, zipped)
+            ]
+        return []
+
+    pairs, names = _files_in(index, source), set()
+    with suppress(InvalidArgumentError):  # nothing would ever evict what the new index drops
+        names = {file.basename for pair in _files_in(old_index, source) for file in pair}
+        names -= {file.basename for pair in pairs for file in pair}
+    at_hand = [pair for pair in pairs if any(os.path.exists(source.path(f.basename)) for f in pair)]
+    names.update(*fetch_all(outdated_of, at_hand, _FILES_HASHED_AT_ONCE))
+    folder, outdated = Path(source.local).resolve(), []
+    for name in names:
         path = Path(source.path(name))
         with suppress(OSError, ValueError):
-            if path.parent.resolve().is_relative_to(folder) and not source.is_original(name):
-                path.unlink()
+            is_ours = path.parent.resolve().is_relative_to(folder) and not source.is_original(name)
+            if is_ours and os.path.lexists(path):
+                outdated.append(path)
+    return outdated
+
+
+def _replace(
+    source: Source, outdated: list[Path], old_index: bytes, record: Record, index: bytes
+) -> None:
+    """The record comes last, so that the next check makes up for a kill between the steps."""
+    for path in outdated:
+        with suppress(OSError):
+            path.unlink()
     if index != old_index:
         write_whole(source.path(INDEX), index)
     record.store(source.local)
@@ -186,15 +253,19 @@ def _local_index(source: Source) -> bytes:
     return b""
 
 
-def _files_in(index: bytes, source: Source) -> list[list[str]]:
-    """Each raw file's name, followed by that of its compressed form if it has one."""
+def _files_in(index: bytes, source: Source) -> list[list[_File]]:
+    """Each raw file, followed by its compressed form if it has one."""
     try:
         pairs = [
             [shard.get(f"raw_{part}"), shard.get(f"zip_{part}")]
             for shard in json.loads(index)["shards"]
             for part in ("meta", "data")
         ]
-        return [[str(file["basename"]) for file in pair if file] for pair in pairs if any(pair)]
+        return [
+            [_File(str(file["basename"]), dict(file.get("hashes") or {})) for file in pair if file]
+            for pair in pairs
+            if any(pair)
+        ]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise_if_interrupt(error)
         raise InvalidArgumentError(

@@ -4,6 +4,7 @@ Invariants:
 - A file is stamped only once it is known to be of the version that the stamp names.
 - A file's version is its ETag on the remote. Without one it is its hash in the index, and without
   that the check after which it was downloaded, so that every later check downloads it again.
+- An ETag's stamp also names the file's hash in the index, with which it was compared.
 - A file in `local` is deleted only if the remote can replace it.
 """
 
@@ -35,8 +36,9 @@ START_AGAIN = "An epoch never mixes two versions, so build the dataset again to 
 class Snapshot:
     """In its methods, `raw` and `zipped` are one of a shard's `file_pairs`."""
 
-    def __init__(self, record: Record, holds: list[Hold]) -> None:
-        self.record, self._holds = record, holds
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self.holds: list[Hold] = []
         self.comparison: int | None = None
         """How many datasets of the same streams the ranks had compared before this one."""
         self._hashes: dict[str, Mapping[str, str]] = {}
@@ -44,7 +46,7 @@ class Snapshot:
         self._unstamped: dict[tuple[int, int], str] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Snapshot, (self.record, []), {"_hashes": self._hashes}
+        return Snapshot, (self.record,), {"_hashes": self._hashes}
 
     def note_hashes(self, shards: Iterable[Shard]) -> None:
         """They tell a file that was touched, or uploaded again, from one that has changed."""
@@ -63,7 +65,7 @@ class Snapshot:
 
     def is_pinned(self, shard: Shard) -> bool:
         """Whether a download of another version would be noticed."""
-        return all(self._etag(raw, zipped) or raw.hashes for raw, zipped in shard.file_pairs)
+        return all(self._etag(raw, zipped) or _hash(raw) for raw, zipped in shard.file_pairs)
 
     def is_current(self, path: str, raw: Any, zipped: Any) -> bool:
         """By its stamp. False if there is no such file."""
@@ -106,15 +108,37 @@ class Snapshot:
             if etag and file.basename == name:
                 raise self.changed(source, name)
             return self._remember(path, self.version_of(raw, zipped))
-        with suppress(FileNotFoundError):
-            before = os.stat(path)
-            is_as_stored = file is (zipped or raw) and stamps.matches_etag(path, etag)
-            is_proven = is_as_stored or stamps.matches_hashes(path, file.hashes)
-            if is_proven and file_etag(os.stat(path)) == file_etag(before):
-                return self.stamp(path, self.version_of(raw, zipped))
+        if self._prove(source, file, raw, zipped):
+            return None
         if self.record.check.index_etag and not etag:
             source.etag_of(name)  # raises if the remote still lacks it: this may be the last copy
         Path(path).unlink(missing_ok=True)
+
+    def is_outdated(self, source: Source, file: Any, raw: Any, zipped: Any) -> bool:
+        """Whether `local` has the file, not provably of this version, and it can be replaced."""
+        path = source.path(file.basename)
+        if not os.path.exists(path) or self.is_current(path, raw, zipped):
+            return False
+        is_lost = self.record.check.index_etag and not self._etag(raw, zipped)
+        if is_lost or source.is_original(file.basename):
+            return False
+        return not self._prove(source, file, raw, zipped)
+
+    def _prove(self, source: Source, file: Any, raw: Any, zipped: Any) -> bool:
+        """Stamp the file if its bytes show that it is of this version."""
+        path, etag = source.path(file.basename), self._etag(raw, zipped)
+        with suppress(FileNotFoundError):
+            before = os.stat(path)
+            is_proven = stamps.matches_hashes(path, file.hashes)
+            # A zip's content is compared with the index when it is decompressed.
+            if not is_proven and (file is zipped or not (zipped or _hash(raw))):
+                is_proven = stamps.matches_etag(path, etag) or source.is_copy_of(
+                    file.basename, etag
+                )
+            if is_proven and file_etag(os.stat(path)) == file_etag(before):
+                self.stamp(path, self.version_of(raw, zipped))
+                return True
+        return False
 
     def download(self, source: Source, name: str, staged: str) -> None:
         """Make one attempt at a file whose ETag is known."""
@@ -123,16 +147,9 @@ class Snapshot:
         if not (is_same or stamps.matches_hashes(staged, self._hashes.get(name, {}))):
             raise self.changed(source, name)
 
-    def verify(self, source: Source, staged: str, raw: Any, zipped: Any) -> None:
-        """Look for other signs of a change in a raw file whose download no ETag has vouched for."""
-        if self._etag(raw, zipped):
-            return
-        if raw.hashes and not stamps.matches_hashes(staged, raw.hashes):
-            error = self.changed(source, (zipped or raw).basename, f"its hash in {INDEX} differs")
-            error.url = None  # so that it is tried again, in case the transfer spoilt it
-            raise error
-        is_late = bool(self.record.check.index_etag)  # the remote lacked it at the check
-        if is_late or os.path.getsize(staged) != raw.bytes:
+    def verify(self, source: Source, raw: Any, zipped: Any) -> None:
+        """After a download. A file that the remote lacked at the check may be another index's."""
+        if self.record.check.index_etag and not self._etag(raw, zipped):
             self._raise_if_index_changed(source)
 
     @contextlib.contextmanager
@@ -145,9 +162,9 @@ class Snapshot:
             self._raise_if_index_changed(source)
             raise
 
-    def changed(self, source: Source, name: str, sign: str = "") -> ObjectChangedError:
+    def changed(self, source: Source, name: str) -> ObjectChangedError:
         self.record.expire(source.local)
-        return changed_under_the_job(source.shown(name), sign)
+        return changed_under_the_job(source.shown(name))
 
     def _raise_if_index_changed(self, source: Source) -> None:
         check, has_changed = self.record.check, False
@@ -170,16 +187,20 @@ class Snapshot:
 
     def _versions_of(self, raw: Any, zipped: Any) -> list[str]:
         if etag := self._etag(raw, zipped):
-            return [stamps.version_named(etag, self.record.check.source)]
-        if raw.hashes:
-            return [f"hash {raw.hashes[stamps.fastest_hash(raw.hashes)]}"]
+            return [stamps.version_named(etag, self.record.check.source) + _hash(raw)]
+        if _hash(raw):
+            return [f"hash {_hash(raw)}"]
         return [f"check {each}" for each in self._check_ids]
 
 
-def changed_under_the_job(url: str, sign: str = "") -> ObjectChangedError:
+def _hash(file: Any) -> str:
+    return str(file.hashes.get(stamps.fastest_hash(file.hashes), ""))
+
+
+def changed_under_the_job(url: str) -> ObjectChangedError:
     error = ObjectChangedError(
         f"The data has changed under this job: {url} is not the version that the dataset began "
-        f"with{sign and f' ({sign})'}. {START_AGAIN}"
+        f"with. {START_AGAIN}"
     )
     error.url = url
     return error

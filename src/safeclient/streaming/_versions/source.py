@@ -1,6 +1,7 @@
 """Asking a stream's remote for its index, its files and their ETags."""
 
 import collections
+import filecmp
 import functools
 import itertools
 import os
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from safeclient._backends.base import Context, NotModified, Version
+from safeclient._backends.file_source import file_etag
 from safeclient._errors import (
     AccessDeniedError,
     CredentialsError,
@@ -18,6 +20,7 @@ from safeclient._errors import (
     SafeClientError,
     from_os_error,
     raise_if_interrupt,
+    suppress,
 )
 from safeclient._os import atomic_file
 from safeclient._os.file_locks import Descriptor
@@ -86,6 +89,17 @@ class Source:
             return False
         ours = os.path.join(os.path.realpath(folder), base)
         return os.path.realpath(without_file_scheme(url)) == ours
+
+    def is_copy_of(self, name: str, etag: str) -> bool:
+        """For a remote that is a folder: whether `local` has the bytes of that version."""
+        if not (self.is_a_folder and etag):
+            return False
+        original = without_file_scheme(self._url(name))
+        with suppress(OSError):
+            filecmp.clear_cache()  # which goes by sizes and times
+            is_same = filecmp.cmp(original, self.path(name), shallow=False)
+            return is_same and file_etag(os.stat(original)) == etag
+        return False
 
     def read_index(self) -> tuple[bytes, str]:
         """Its bytes, and its ETag if that can be known."""

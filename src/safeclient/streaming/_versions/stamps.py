@@ -17,7 +17,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from safeclient._errors import suppress
-from safeclient.streaming._compat.upstream import get_hash
+from safeclient.streaming._compat.upstream import get_hash, is_hash
 
 _SECOND = 10**9
 _YEAR_1980, _COARSE_STAMPS = 315_532_800, 360_000_000  # FAT has no earlier and no odd seconds
@@ -69,12 +69,12 @@ def matches_etag(path: str, etag: str) -> bool:
 
 
 def fastest_hash(hashes: Mapping[str, str]) -> str:
-    return min(hashes, key=lambda name: (not name.startswith("xxh"), name))
+    """Empty if there is none that streaming can compute here."""
+    known = filter(is_hash, hashes)
+    return min(known, key=lambda name: (not name.startswith("xxh"), name), default="")
 
 
 def matches_hashes(path: str, hashes: Mapping[str, str]) -> bool:
     """Whether `index.json` has a hash of the file, and the file has that hash."""
-    if not hashes:
-        return False
     name = fastest_hash(hashes)
-    return get_hash(name, Path(path).read_bytes()) == hashes[name]
+    return bool(name) and get_hash(name, Path(path).read_bytes()) == hashes[name]

@@ -6,6 +6,7 @@ the same few descriptors for any number of streams.
 Invariants:
 - A process that reads a version holds two bytes, shared: the version's, and that of its job's use
   of the version.
+- A process that reads the folder without a check holds one byte, shared, that names no version.
 - A turn only saves requests. A process that has waited in vain goes on without it.
 """
 
@@ -30,6 +31,7 @@ from safeclient.streaming._node.shared_state import (
 
 _SECONDS_FOR_A_RIVAL_TO_EXIT = 2.0
 _COUNTERS = 64
+_UNCHECKED = "any version"
 _UNGUARDED = "a stock dataset"  # in place of a job: it would not notice that its files are replaced
 
 
@@ -88,6 +90,19 @@ class Users:
         holds, users = self._locks.holds, ["", self._job] + [_UNGUARDED] * (not is_guarded)
         bytes_ = [self._byte(version, user) for user in users]
         return [holds.get(at) or holds.setdefault(at, Hold(self._locks, at)) for at in bytes_]
+
+    def hold_unchecked(self) -> list[Hold]:
+        """Make it known that this process reads whatever files the folder has."""
+        return self.hold(_UNCHECKED, is_guarded=True)
+
+    def has_unchecked_reader(self) -> bool:
+        """In any job, ours too: it would not notice that its files are replaced."""
+        for _ in polls(_SECONDS_FOR_A_RIVAL_TO_EXIT, longest_pause=0.1):
+            if not self._is_held(_UNCHECKED, ""):
+                return False
+            if self._byte(_UNCHECKED, "") in self._locks.holds:
+                gc.collect()
+        return True
 
     def is_read_by_our_job(self, version: str) -> bool:
         return self._is_held(version, self._job)
