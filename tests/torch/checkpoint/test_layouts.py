@@ -204,9 +204,105 @@ def test_a_step_that_is_half_saved_again_is_neither_counted_nor_pruned(run):
     assert latest(run) == "step-2"
 
 
-def test_a_folder_of_runs_is_not_taken_for_a_run(run):
-    save_all(run, "seed-1/step-5", "seed-2/step-5")
+@pytest.mark.parametrize("save_export", [save_all, save_stock])
+@pytest.mark.parametrize("parts", [["model", "optimizer"], ["."]], ids=str)
+@pytest.mark.parametrize("named", [False, True])
+def test_an_export_into_an_old_step_does_not_make_it_the_latest(run, save_export, parts, named):
+    options = {"parts": parts} if named else {}
+    save_all(run, *(f"step-{n}/{part}".rstrip("/.") for n in (1, 2) for part in parts))
+    time.sleep(0.01)
+    save_export(run, "step-1/export")
+    assert latest(run, **options) == "step-2"
+    if save_export is save_all:
+        assert latest(copy(run, "step-1", "step-2"), **options) == "step-2"
+    assert "step-2" not in pruned(run, 1, **options)
+    assert latest(run, **options) == "step-2"
+
+
+def test_an_export_into_an_old_step_of_torchs_writer_does_not_make_it_the_latest(run):
+    save_stock(run, "step-1/model", "step-2/model", "step-1/export")
+    assert (latest(run), pruned(run, 1)) == ("step-2", ["step-1"])
+
+
+@pytest.mark.parametrize("parts", [("a", "b"), ("", "b"), ("a/weights", "b/weights")], ids=str)
+def test_a_part_from_a_fast_clock_is_not_taken_for_an_export(run, parts):
+    for clock, name in (0, f"1/{parts[0]}"), (86400, f"1/{parts[1]}"), (0, f"2/{parts[0]}"):
+        with on_another_machine(clock=clock):
+            save_all(run, f"step-{name}")
+        time.sleep(0.01)
+    assert (latest(run), pruned(run, 1)) == ("step-1", [])
+
+
+def test_a_rollback_wins_though_its_step_still_has_an_earlier_export(run):
+    save_all(run, "step-1/model", "step-1/export", "step-2/model", "step-1/model")
+    assert (latest(run, parts=["model"]), pruned(run, 1, parts=["model"])) == ("step-1", ["step-2"])
+
+
+def test_a_prune_never_leaves_an_old_step_with_an_extra_part_looking_like_the_latest(run):
+    save_all(run, "step-1", "step-1/ema", "step-2")
+    for step in 3, 4, 5:
+        save_all(run, f"step-{step}")
+        pruned(run, 1)
+        assert latest(run) == f"step-{step}"
+    assert sorted(path.name for path in run.iterdir()) == ["step-1", "step-4", "step-5"]
+
+
+def test_a_loss_in_a_name_is_one_number_however_it_prints(run):
+    names = [f"{n}-loss={loss}" for n, loss in enumerate([2.5, 1, 1e-5, -0.25, float("nan")])]
+    save_all(run, *names)
+    assert latest(run) == latest(run, series="*-loss=*.*") == names[-1]
+    assert pruned(run, 1) == names[:-1]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("loss=0.9-step=1", "loss=0.1-step=2"), ("ckpt_9e2", "ckpt_1e3"), ("ckpt_9E2", "ckpt_1E3")],
+    ids=str,
+)
+def test_a_copy_of_an_old_run_is_ordered_by_the_value_of_the_steps_number(run, names):
+    save_stock(run, *names)
+    check_in_doubt(copy(run, *sorted(names)), "no common record")
+    assert latest(copy(run, *names)) == names[-1]
+
+
+def test_a_spare_copy_of_the_latest_step_is_no_rival(run):
+    save_all(run, "step-1", "step-2")
+    shutil.copytree(run / "step-2", run / "step-2.bak")
+    assert (latest(run), pruned(run, 1)) == ("step-2", ["step-1"])
+
+
+@pytest.mark.parametrize(
+    "name", ["seed-{}/step-5", "seed-{}/last", "version_{}/checkpoints/best", "{}/step-5"]
+)
+def test_a_folder_of_runs_is_not_taken_for_a_run(run, name):
+    save_all(run, name.format(1), name.format(2))
     check_in_doubt(run, "holds? a run of its own")
+
+
+@pytest.mark.parametrize("name", ["day/time/checkpoints/step-5", "step-5/a/b/c", "a/b/c/d/e/f"])
+def test_a_checkpoint_far_below_the_prefix_is_not_none(run, name):
+    safeclient.Fetcher().put(f"{run}/logs/a/b/c/d/e/f/g/out.txt", b"text")
+    assert latest(run) is None
+    save_all(run, name)
+    with pytest.raises(safeclient.TransferError, match=f"{name} lies too deep"):
+        latest(run)
+
+
+def test_a_misspelled_part_is_not_none(run):
+    save_all(run, "step-1/model")
+    with pytest.raises(safeclient.TransferError, match="none of the parts"):
+        latest(run, parts=["modl"])
+
+
+def test_a_later_step_in_one_file_is_an_error_unless_each_step_has_such_a_file(run):
+    save_all(run, "step-1")
+    safeclient.Fetcher().put(f"{run}/step-2.log", b"text")
+    assert latest(run) == "step-1"
+    safeclient.Fetcher().put(f"{run}/step-2.pt", b"weights")
+    with pytest.raises(safeclient.TransferError, match="not in the format"):
+        latest(run)
+    safeclient.Fetcher().put(f"{run}/step-1.pt", b"weights")
+    assert latest(run) == "step-1"
 
 
 @pytest.mark.parametrize(

@@ -13,11 +13,12 @@ from safeclient._fetcher.base import BaseFetcher
 from safeclient._os.wait import shielded
 from safeclient._util.arguments import check_optional
 from safeclient.torch._checkpoint import names, pruning
-from safeclient.torch._checkpoint.folder import Folder, fetcher_or_default, saves_in
+from safeclient.torch._checkpoint.folder import Folder, fetcher_or_default, saves_in, written_at
 from safeclient.torch._checkpoint.ranking import Series, in_doubt, is_surely_later
-from safeclient.torch._checkpoint.run import Changed, Run, Step
+from safeclient.torch._checkpoint.run import Changed, Run, Step, has_other_parts, read_step
 
 _MOST_LOOKS = 20
+_SEARCH_DEPTH = 5  # below a folder of the prefix, before the answer is None
 _OWN_PREFIX = "If it is no checkpoint of this run, give the run a prefix of its own."
 
 
@@ -123,6 +124,8 @@ def _latest_of_the_series(found: list[Series], count: int) -> tuple[Series, list
     rivals = [each for each in found if len(each.committed) > 1] or found
     chosen = rivals[0].latest(count) if len(rivals) == 1 else []
     lone = [step for each in found if each not in rivals for step in each.latest(1)]
+    if chosen and chosen[0].order:  # the same order means a copy of the same save
+        lone = [step for step in lone if step.order != chosen[0].order]
     is_ahead = all(chosen and is_surely_later(chosen[0], step) for step in lone)
     if len(rivals) > 1 or not is_ahead:
         listed = ", ".join(sorted(each.name for each in found)[:10])
@@ -150,6 +153,7 @@ def _without_a_step(run: Run, wanted: _Wanted) -> Step | None:
     numbered = [step for step in scope if step.numbers and step not in best]
     others = [step for step in scope if not step.numbers and step not in best]
     _check_only_a_first_save(run, numbered)
+    _check_the_parts_exist(run, numbered + others, wanted)
     if wanted.series and not numbered and (found := _numbered_series(run, _Wanted(None, None))):
         why = f"there is no {wanted.series}, but there is {found[0].name}. {_OWN_PREFIX}"
         raise in_doubt(run.root, why)
@@ -161,6 +165,7 @@ def _without_a_step(run: Run, wanted: _Wanted) -> Step | None:
         return steps[0]
     _check_only_a_first_save(run, best)
     _check_for_other_kinds(run, best)
+    _check_for_deeper_checkpoints(run, scope)
     return None
 
 
@@ -174,7 +179,12 @@ def _superseded(run: Run, wanted: _Wanted, keep: int) -> list[Step]:
         return []
     series, kept = _latest_of_the_series(found, keep)
     others = [step for step in series.steps if step not in kept and not run.is_linked(step)]
-    return pruning.superseded(others, kept) if len(kept) == keep else []
+    old = pruning.superseded(others, kept) if len(kept) == keep else []
+    # A step with a part of its own stays. With only the latest step beside it, that one would
+    # look cut short, so one more stays between them.
+    if keep == 1 and not wanted.parts and any(has_other_parts(run.root, step) for step in old[:-1]):
+        return old[:-1]
+    return old
 
 
 def _in_scope(run: Run, wanted: _Wanted) -> list[Step]:
@@ -202,10 +212,29 @@ def _check_only_a_first_save(run: Run, steps: list[Step]) -> None:
         raise in_doubt(run.root, why + "way, let it finish. To start afresh, remove them.")
 
 
+def _check_the_parts_exist(run: Run, steps: list[Step], wanted: _Wanted) -> None:
+    for step in steps:
+        if wanted.parts and step.committed and wanted.parts.isdisjoint(step.parts):
+            present = sorted(path.removesuffix("/") or "." for path in step.committed)[:8]
+            why = f"{step.folder.url} has none of the parts that were asked for, but {present!r}."
+            raise in_doubt(run.root, f"{why} Correct `parts`, or remove it to start afresh.")
+
+
+def _check_for_deeper_checkpoints(run: Run, steps: list[Step]) -> None:
+    """The prefix may lie far above the run, as `outputs` does above `DAY/TIME/ckpt/step-5`."""
+    for step in steps:
+        if step.goes_deeper and not step.parts:
+            deeper = read_step(run.root, f"{step.name}/", depth=_SEARCH_DEPTH)
+            if deeper.committed:
+                url = step.folder.child(min(deeper.committed)).url
+                why = f"{url} lies too deep to be a step. Pass the folder that holds the steps."
+                raise in_doubt(run.root, f"{why} {_OWN_PREFIX}")
+
+
 def _check_for_other_kinds(run: Run, steps: list[Step]) -> None:
     for step in steps:
         if step.other_weights and not step.parts:
-            raise _other_kind(run, step)
+            raise _other_kind(run, step.folder / min(step.other_weights))
 
 
 def _check_for_later_weights(run: Run, latest: Step) -> None:
@@ -216,11 +245,17 @@ def _check_for_later_weights(run: Run, latest: Step) -> None:
             continue
         for path, time in step.other_weights.items():
             if time >= latest.time and not run.root.fetcher.exists(latest.folder / path):
-                raise _other_kind(run, step)
+                raise _other_kind(run, step.folder / path)
+    for name, info in run.listing.items():  # a single file, such as step-200.pt
+        stem, suffix = names.stem_and_suffix(name)
+        if not suffix or names.series_of(stem) != names.series_of(latest.name):
+            continue
+        is_later = names.numbers_in(stem) > latest.numbers and written_at(info) >= latest.time
+        if is_later and latest.name + suffix not in run.listing:
+            raise _other_kind(run, run.root / name)
 
 
-def _other_kind(run: Run, step: Step) -> Exception:
-    url = step.folder / min(step.other_weights)
+def _other_kind(run: Run, url: str) -> Exception:
     why = f"{url} is not in the format of torch.distributed.checkpoint, so load it by its URL."
     return in_doubt(run.root, f"{why} {_OWN_PREFIX}")
 

@@ -51,6 +51,10 @@ def new_save_id(folder: Folder) -> str:
     peers = _peers(run, step, part, seen)
     found = fetch_all(functools.partial(_highest_in, run), peers, _AT_ONCE)
     seen.folders.update(peers)
+    if part and any(found):  # the step before this one may have later parts than this part
+        before = peers[found.index(max(found))].partition("/")[0] + "/"
+        others = set() if before == step else set(_parts_of(run, before)).difference(peers)
+        found += fetch_all(functools.partial(_highest_in, run), others, _AT_ONCE)
     order = max(int(time.time() * 1000), max([seen.highest, *found]) + 1)
     seen.highest = order = min(order, 16**_DIGITS - 1)
     return f"{_TAG}{order:0{_DIGITS}x}{secrets.token_hex(6)}"
@@ -85,10 +89,15 @@ def _peers(run: Folder, step: str, part: str, seen: _Seen) -> list[str]:
     if step in names:
         wanted = wanted | {step + part}
         if part:  # and the step's other parts, which other machines may have saved
-            with _if_readable(run):
-                inside = [name for name in run.child(step).head() if name.endswith("/")]
-                wanted |= {step, *(step + name for name in inside[:_AT_ONCE])}
+            wanted |= set(_parts_of(run, step))
     return sorted(wanted)
+
+
+def _parts_of(run: Folder, step: str) -> list[str]:
+    with _if_readable(run):
+        inside = [name for name in run.child(step).head() if name.endswith("/")]
+        return [step, *(step + name for name in inside[:_AT_ONCE])]
+    return []
 
 
 def _highest_in(run: Folder, path: str) -> int:

@@ -50,7 +50,7 @@ from safeclient.torch._checkpoint.lease import (
 )
 from safeclient.torch._checkpoint.order import highest_order, order_of
 from safeclient.torch._checkpoint.ranking import is_surely_later, was_saved_again_after
-from safeclient.torch._checkpoint.run import Part, Run, Step, read_step
+from safeclient.torch._checkpoint.run import Part, Run, Step, has_other_parts
 
 
 def superseded(steps: list[Step], kept: list[Step]) -> list[Step]:
@@ -109,17 +109,10 @@ def _remove_step(run: Run, step: Step, now: float) -> bool:
         # A broken checkpoint may still be arriving, or may be another tool's.
         if part.commit and contents.flaw and not (part.order and _is_quiet(listing, now)):
             return False
-        if _has_other_parts(run, step, listing):
+        if any(name.endswith("/") for name in listing) and has_other_parts(run.root, step):
             return False
         doomed.append((folder, listing, contents.files, dead))
     return all(_remove(*each, now) for each in doomed)
-
-
-def _has_other_parts(run: Run, step: Step, listing: Listing) -> bool:
-    """Such as a copy that somebody keeps inside the step."""
-    if not any(name.endswith("/") for name in listing):
-        return False
-    return read_step(run.root, f"{step.name}/", nested=True).parts.keys() > step.parts.keys()
 
 
 def _remove(

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 from safeclient._errors import TransferError
 from safeclient.torch._checkpoint import names
 from safeclient.torch._checkpoint.contents import UNKNOWN_RANKS
-from safeclient.torch._checkpoint.folder import Folder
+from safeclient.torch._checkpoint.folder import Folder, saves_in
+from safeclient.torch._checkpoint.order import highest_order
 from safeclient.torch._checkpoint.run import Step
 
 _log = logging.getLogger("safeclient")
@@ -35,7 +36,7 @@ def is_surely_later(step: Step, other: Step) -> bool:
     return bool(step.order) and is_higher and not _has_its_own_times(other)
 
 
-def _by_time(step: Step) -> tuple[float, tuple[int, ...], str]:
+def _by_time(step: Step) -> tuple[float, tuple[float, ...], str]:
     return step.time, step.numbers, step.name
 
 
@@ -60,6 +61,8 @@ class Series:
     def __init__(self, root: Folder, steps: list[Step], parts: frozenset[str] | None) -> None:
         self.root, self.steps, self._given_parts = root, steps, parts
         self.committed = [step for step in steps if step.committed]
+        for step in self.committed if parts else ():
+            step.rank_by(parts)
 
     @property
     def name(self) -> str:
@@ -93,7 +96,16 @@ class Series:
             return self._given_parts
         if not self.steps[0].numbers:  # `last` need not have the parts of `final`
             return frozenset()
-        return frozenset(path for step in self.steps for path in step.parts)
+        paths = {path for step in self.steps for path in step.parts}
+        return frozenset(filter(self._is_saved_with_a_step, paths))
+
+    def _is_saved_with_a_step(self, path: str) -> bool:
+        """An export that was put into an old step afterwards is no part that later steps lack."""
+        lacking = [step for step in self.committed if path not in step.parts]
+        return any(
+            path in step.parts and not any(_was_added_after(step, path, each) for each in lacking)
+            for step in self.steps
+        )
 
     def _flaw(self, step: Step, needed: frozenset[str], later: list[Step]) -> str | None:
         for path in sorted(step.parts.keys() | needed if self._given_parts is None else needed):
@@ -130,12 +142,8 @@ class Series:
     def _check_parts_are_no_steps(self) -> None:
         """`exp-1/step-5` is a run's step, and pruning `exp-1` as a step would remove the run."""
         for step in self.steps if self._given_parts is None else ():
-            paths = [path for path in step.parts if path]
-            has_a_series = len(set(map(names.series_of, paths))) < len(paths)
-            is_a_step = names.is_called_a_step(step.name)
-            named_steps = [path for path in paths if names.is_called_a_step(path)]
-            if not is_a_step and (has_a_series or named_steps):
-                inner = (named_steps or paths)[0].removesuffix("/").rpartition("/")[0]
+            if paths := names.paths_of_a_run(step.name, [path for path in step.parts if path]):
+                inner = paths[0].removesuffix("/").rpartition("/")[0]
                 raise in_doubt(
                     self.root,
                     f"{step.name} seems to hold a run of its own. Pass that run's prefix, "
@@ -150,6 +158,18 @@ class Series:
             "times, which a copy changes, do not settle it. Load the one that you want by its URL: "
             "the next save with CheckpointWriter settles the latest. Or move the others away.",
         )
+
+
+def _was_added_after(step: Step, path: str, other: Step) -> bool:
+    """Whether `step` came before `other`, and yet its part `path` came after."""
+    if not step.committed or not is_surely_later(other, step):
+        return False
+    part = step.parts[path]
+    if order := part.order or highest_order(saves_in(part.head)):
+        # A save does not look into every part of the step before it, so a fast clock can mislead.
+        is_later = order > (other.order or 0)
+        return is_later and not (part.time < other.time and part.contents.has_its_own_times)
+    return part.time > other.time and part.contents.has_its_own_times
 
 
 def was_saved_again_after(step: Step, other: Step) -> bool:

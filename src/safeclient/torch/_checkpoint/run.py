@@ -98,8 +98,9 @@ class Step:
         self.folder, self.name, self.numbers = folder, name, names.numbers_in(name)
         self.parts: dict[str, Part] = {}
         self.committed: dict[str, Part] = {}
-        self.order: int | None = None  # that of its first part, if every part has one
-        self.time = 0.0  # of its last commit
+        self.order: int | None = None  # of the first part that has one
+        self.time = 0.0  # of its first commit
+        self.goes_deeper = False  # it has folders that were not looked into
         self.other_weights: dict[str, float] = {}  # a few files of other formats, with their times
 
     def add(self, path: str, listing: Listing, thorough: bool) -> None:
@@ -116,11 +117,23 @@ class Step:
         self.parts[path] = part
         if part.commit:
             self.committed[path] = part
-            self.order = min(each.order or 0 for each in self.committed.values()) or None
-            self.time = max(self.time, part.time)
+            self.rank_by(None)
+
+    def rank_by(self, paths: frozenset[str] | None) -> None:
+        """The first of these parts gives the step its place, so a later export cannot move it."""
+        parts = [part for path, part in self.committed.items() if not paths or path in paths]
+        if parts:
+            self.order = min((part.order for part in parts if part.order), default=None)
+            self.time = min(part.time for part in parts)
 
 
-def read_step(root: Folder, name: str, thorough: bool = False, nested: bool = False) -> Step:
+def read_step(
+    root: Folder,
+    name: str,
+    thorough: bool = False,
+    nested: bool = False,
+    depth: int = names.PART_DEPTH,
+) -> Step:
     """With `nested`, it also looks for parts inside a folder that is a part itself."""
     step = Step(root.child(name), name.removesuffix("/"))
     paths = [""]
@@ -138,9 +151,17 @@ def read_step(root: Folder, name: str, thorough: bool = False, nested: bool = Fa
                 raise
             continue  # such as lost+found
         step.add(path, listing, thorough)
-        if path.count("/") < names.PART_DEPTH:
-            paths += [path + each for each in inside if each.endswith("/") and each != "/"]
+        folders = [path + each for each in inside if each.endswith("/") and each != "/"]
+        if path.count("/") < depth:
+            paths += folders
+        elif folders:
+            step.goes_deeper = True
     return step
+
+
+def has_other_parts(root: Folder, step: Step) -> bool:
+    """Inside its parts, such as a copy that somebody keeps there."""
+    return read_step(root, f"{step.name}/", nested=True).parts.keys() > step.parts.keys()
 
 
 class Run:
