@@ -265,10 +265,11 @@ def test_a_copy_of_an_old_run_is_ordered_by_the_value_of_the_steps_number(run, n
     assert latest(copy(run, *names)) == names[-1]
 
 
-def test_a_spare_copy_of_the_latest_step_is_no_rival(run):
+@pytest.mark.parametrize("name", ["step-1", "step-2"])
+def test_a_spare_copy_of_a_step_is_no_rival(run, name):
     save_all(run, "step-1", "step-2")
-    shutil.copytree(run / "step-2", run / "step-2.bak")
-    assert (latest(run), pruned(run, 1)) == ("step-2", ["step-1"])
+    shutil.copytree(run / name, run / f"{name}.bak")
+    assert (latest(run), pruned(run, 1), latest(run)) == ("step-2", ["step-1"], "step-2")
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,11 @@ def _numbered_series(run: Run, wanted: _Wanted, best: bool = False) -> list[Seri
 
 def _latest_of_the_series(found: list[Series], count: int) -> tuple[Series, list[Step]]:
     """A lone name beside a series, such as `step-100.bak`, is no rival unless it is later."""
-    rivals = [each for each in found if len(each.committed) > 1] or found
+    rivals = [each for each in found if len(each.committed) > 1]
+    if not rivals:  # a prune may have left one step, and `step-*.bak` only adds to its name
+        shortest = min(found, key=lambda each: len(each.name))
+        is_the_stem = all(each.name.startswith(shortest.name) for each in found)
+        rivals = [shortest] if is_the_stem else found
     chosen = rivals[0].latest(count) if len(rivals) == 1 else []
     lone = [step for each in found if each not in rivals for step in each.latest(1)]
     if chosen and chosen[0].order:  # the same order means a copy of the same save
