@@ -3,7 +3,7 @@
 import concurrent.futures.thread  # noqa: F401  # boto3 needs it, and it cannot be imported at exit
 from typing import TYPE_CHECKING
 
-from safeclient import _old_paths
+from safeclient import _migrations
 from safeclient._errors import (
     AccessDeniedError,
     AlreadyExistsError,
@@ -85,5 +85,5 @@ __all__ = [
     "job_stats",
 ]
 
-_old_paths.register()
+_migrations.register()
 _job_counters.pass_on_to_children()

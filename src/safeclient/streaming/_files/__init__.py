@@ -1,5 +1,5 @@
 """The files that samples point to."""
 
-from safeclient._old_paths import old_names
+from safeclient._migrations import old_names
 
 __getattr__ = old_names(__name__)

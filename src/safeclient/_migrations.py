@@ -24,7 +24,7 @@ _MOVED = {
     },
     "streaming._adopt": {"_blank": ".streaming._compat.patch:_blank"},
     "streaming._files": {"SampleFiles": ".streaming._files.reader:SampleFiles"},
-    "streaming._job": {"Job": "._old_paths:_nothing", "Segment": "._old_paths:_nothing"},
+    "streaming._job": {"Job": "._migrations:_nothing", "Segment": "._migrations:_nothing"},
     "streaming._shards": {"ShardFacts": ".streaming._shards.table:ShardTable"},
     "streaming._stock": {"WebVidDownloader": ".streaming._compat.upstream:WebVidDownloader"},
     "_shared_list.holders": {"_attach": "._shared_list.pickling:_load"},
