@@ -1,13 +1,21 @@
-"""Where stored pickles look for what has since been moved or renamed."""
+"""What opens the pickles of earlier releases: names that have moved, and old forms of state.
+
+A class passes its loaded state through its function here, and then knows only today's form.
+"""
 
 import functools
+import pickle
 import pkgutil
 import sys
 import types
 from collections.abc import Callable
+from typing import Any, NoReturn
+
+from safeclient._errors import NotFoundError
 
 # For each old module, its old names and what they are now.
 _MOVED = {
+    "_boto.client_proxy": {"_unsigned": "._migrations:_unsigned"},
     "_fetcher.fetcher": {"S3Fetcher": ":S3Fetcher", "download_file": ":download_file"},
     "_fetcher.objects": {"ObjectInfo": ":ObjectInfo"},
     "_s3.meter": {"FetcherStats": ":FetcherStats"},
@@ -20,7 +28,7 @@ _MOVED = {
         "_Client": "._boto.client_proxy:_ClientProxy",
         "_Method": "._boto.client_proxy:_MethodProxy",
         "_Product": "._boto.client_proxy:_HelperProxy",
-        "_unsigned": "._boto.client_proxy:_unsigned",
+        "_unsigned": "._migrations:_unsigned",
     },
     "streaming._adopt": {"_blank": ".streaming._compat.patch:_blank"},
     "streaming._files": {"SampleFiles": ".streaming._files.reader:SampleFiles"},
@@ -29,13 +37,13 @@ _MOVED = {
     "streaming._stock": {"WebVidDownloader": ".streaming._compat.upstream:WebVidDownloader"},
     "_shared_list.holders": {"_attach": "._shared_list.pickling:_load"},
 }
-# Modules that are packages now. Each one's `__init__` sets `__getattr__ = old_names(__name__)`.
-_NOW_PACKAGES = ("streaming._files", "streaming._shards")
+# Modules that still exist. Each one sets `__getattr__ = old_names(__name__)`.
+_STILL_THERE = ("_boto.client_proxy", "streaming._files", "streaming._shards")
 
 
 def register() -> None:
     """`import` looks in `sys.modules` again once it has imported this package."""
-    for path in _MOVED.keys() - _NOW_PACKAGES:
+    for path in _MOVED.keys() - _STILL_THERE:
         package, _, _ = path.rpartition(".")
         if package in ("_s3", "_sessions"):
             vars(_module(package))["__path__"] = []
@@ -58,3 +66,63 @@ def _find(names: dict[str, str], name: str) -> object:
 
 def _nothing(*arguments: object) -> None:
     """Takes the place of what is made anew after loading."""
+
+
+def _unsigned() -> object:
+    return pkgutil.resolve_name("botocore:UNSIGNED")
+
+
+def fetcher_state(state: dict[str, Any] | tuple[Any, ...]) -> dict[str, Any]:
+    """Settings that an old pickle lacks get the defaults of `Settings`."""
+    if isinstance(state, tuple):  # version 1
+        settings, timeout, cache = state
+        keys = settings.keys and settings.keys[:3]
+        state = {"settings": vars(settings) | {"keys": keys}, "timeout": timeout, "cache": cache}
+    return {"options": None, "pickle_keys": False} | state
+
+
+def cache_state(state: dict[str, Any]) -> dict[str, Any]:
+    if "began" in state:
+        return state
+    store = state["_store"]  # the first form holds the Store itself
+    directory, limit, lru, revalidate_after = store if isinstance(store, tuple) else store.arguments
+    if revalidate_after is None:  # the default when this was pickled
+        revalidate_after = "once"
+    return state | {"_store": (directory, limit, lru, revalidate_after), "began": None}
+
+
+def client_arguments(arguments: Any, from_call: Callable[..., Any]) -> Any:
+    """The first forms hold a pickle of the call to `client`, with its secrets inside."""
+    return from_call(*pickle.loads(arguments)) if isinstance(arguments, bytes) else arguments
+
+
+def open_file_state(state: dict[str, Any] | int, current_etag: str) -> dict[str, Any]:
+    """The first form of a filesystem's open file is its position alone."""
+    return {"position": state, "etag": current_etag} if isinstance(state, int) else state
+
+
+def buffer_of_handle(
+    label: str, identity: bytes, pieces: object, find: Callable[[str, bytes], Any]
+) -> Any:
+    """The first form of a SharedList has a path in place of `pieces`. None for today's form."""
+    if not isinstance(pieces, str):
+        return None
+    return find(label, identity) or LostBuffer(label, identity)
+
+
+class LostBuffer:
+    """Stands for a handle's lost items, so that the checkpoint around it still loads and saves."""
+
+    def __init__(self, label: str, identity: bytes) -> None:
+        self.label, self.identity = label, identity
+
+    def raw(self, index: int = 0) -> NoReturn:
+        raise NotFoundError(
+            "this SharedList's items are gone: an earlier safeclient pickled only a handle to them,"
+            " and no process here holds the list. Build the list, or its S3Dataset, again"
+        )
+
+    count = property(raw)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ([self.label, self.identity, ""],)

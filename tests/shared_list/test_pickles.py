@@ -6,8 +6,7 @@ import tracemalloc
 
 import pytest
 
-from safeclient import NotFoundError, SharedList
-from safeclient._shared_list import pickling
+from safeclient import NotFoundError, SharedList, _migrations
 from tests.cache.support import DEADLINE, FORK, Signal, child, in_parallel, kill
 from tests.pickles import names_in
 from tests.processes import START_METHODS, in_child, open_descriptors
@@ -129,7 +128,7 @@ def test_a_handle_still_attaches_while_a_process_holds_the_list():
     def hold():
         shared = SharedList(range(3))
         held = shared._buffer
-        shared._buffer = pickling.LostBuffer(held.label, held.identity)
+        shared._buffer = _migrations.LostBuffer(held.label, held.identity)
         sent.send(pickle.dumps(shared))
         Signal().then_hang()
 

@@ -9,13 +9,12 @@ import functools
 import inspect
 import logging
 import os
-import pickle
-import pkgutil
 from typing import Any
 
 import botocore.config
 from boto3.s3.transfer import TransferConfig
 
+from safeclient import _migrations
 from safeclient._boto import given_secrets
 from safeclient._boto.client_arguments import KEYS, POSITIONAL, Arguments
 from safeclient._boto.credentials import shared_credentials
@@ -29,7 +28,7 @@ _log = logging.getLogger("safeclient")
 _TRANSFERS = {"copy", "download_file", "download_fileobj", "upload_file", "upload_fileobj"}
 _FACTORIES = {"get_paginator", "get_waiter"}
 _resolved: LRUCache[ResolvedConfig] = LRUCache(256)
-_unsigned = functools.partial(pkgutil.resolve_name, "botocore:UNSIGNED")  # for old pickles
+__getattr__ = _migrations.old_names(__name__)
 
 
 def client(
@@ -94,13 +93,12 @@ class _ClientProxy(_Proxy):
     def __init__(
         self,
         profile: str | None,
-        arguments: JobOnly[tuple[Any, ...]] | tuple[Any, ...] | bytes,
+        arguments: JobOnly[tuple[Any, ...]] | tuple[Any, ...],
         resolved: ResolvedConfig | None = None,
         environment: Environment | Changes | None = None,
         pickle_keys: bool = False,
     ) -> None:
-        if isinstance(arguments, bytes):  # from an old pickle, with the secrets inside
-            arguments = Arguments.of(*pickle.loads(arguments))
+        arguments = _migrations.client_arguments(arguments, Arguments.of)
         self._profile, self._pickle_keys = profile, pickle_keys
         self._arguments = Arguments(*unwrapped(arguments))
         for secret in filter(None, self._arguments.secrets.values()):

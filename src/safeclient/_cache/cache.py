@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
+from safeclient import _migrations
 from safeclient._cache import maintenance
 from safeclient._cache.entry import digest_of
 from safeclient._cache.layout import default_directory, warn_once_if_unsuitable
@@ -93,12 +94,10 @@ class Cache:
         return vars(self) | {"_directory": str(self._directory)} | store
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _directory=Path(state["_directory"]))
-        stored = state["_store"]  # the first form of pickle holds the Store itself
-        directory, limit, lru, age = stored if isinstance(stored, tuple) else stored.arguments
-        if age is None and "began" not in state:  # None was the default when that was pickled
-            age = ONCE
-        self._store = Store(directory, limit, lru, age, unwrapped(vars(self).pop("began", None)))
+        vars(self).update(_migrations.cache_state(state), _directory=Path(state["_directory"]))
+        directory, limit, lru, revalidate_after = vars(self)["_store"]
+        began = unwrapped(vars(self).pop("began"))
+        self._store = Store(directory, limit, lru, revalidate_after, began)
 
     def __repr__(self) -> str:
         return f"Cache({str(self._directory)!r}, {self._limit}, policy={self._policy!r})"

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from safeclient import _migrations
 from safeclient._auth.credentials import Credentials, cleaned
 from safeclient._backends.base import Router
 from safeclient._backends.local import LocalBackend
@@ -123,16 +124,13 @@ class S3Fetcher(BaseFetcher):
             "pickle_keys": self._pickle_keys,
         }
 
-    def __setstate__(self, state: dict[str, Any] | tuple[Settings, float, Cache | None]) -> None:
-        self._pickle_keys = isinstance(state, dict) and state.get("pickle_keys", False)
-        if isinstance(state, tuple):  # version 1
-            old, timeout, cache = state
-            keys = withheld_keys.unpacked(old.keys and old.keys[:3], old.endpoint_url)
-            return self._connect(dataclasses.replace(old, keys=keys), timeout, cache)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = _migrations.fetcher_state(state)
+        self._pickle_keys = state["pickle_keys"]
         plain = state["settings"]
         keys = withheld_keys.unpacked(plain["keys"], plain["endpoint_url"])
         settings = Settings(**plain | {"keys": keys})
-        self._connect(settings, state["timeout"], state["cache"], state.get("options"))
+        self._connect(settings, state["timeout"], state["cache"], state["options"])
 
     def __repr__(self) -> str:
         """Ranks that share a listing tell fetchers apart by this."""

@@ -11,11 +11,11 @@ import multiprocessing.reduction
 import os
 import weakref
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 from zlib_ng import zlib_ng
 
-from safeclient._errors import NotFoundError
+from safeclient import _migrations
 from safeclient._shared_list import build_lock, discovery
 from safeclient._shared_list.buffer import Buffer, rebuild
 
@@ -24,23 +24,6 @@ _PIECE = 1 << 20  # bounds the memory of both ends; torch.save's protocol holds 
 _FAST = 2  # level 1 leaves a list of URLs half as large again
 
 _passed: "weakref.WeakKeyDictionary[object, Iterator[int]]" = weakref.WeakKeyDictionary()
-
-
-class LostBuffer(Buffer):
-    """Stands for a handle's lost items, so that the checkpoint around it still loads and saves."""
-
-    def __init__(self, label: str, identity: bytes) -> None:
-        self.label, self.identity = label, identity
-
-    @property
-    def count(self) -> NoReturn:  # type: ignore[override]
-        raise NotFoundError(
-            "this SharedList's items are gone: an earlier safeclient pickled only a handle to them,"
-            " and no process here holds the list. Build the list, or its S3Dataset, again"
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ([self.label, self.identity, ""],)
 
 
 def _reduce(buffer: Buffer) -> tuple[Any, ...]:
@@ -57,8 +40,8 @@ def _reduce(buffer: Buffer) -> tuple[Any, ...]:
 copyreg.pickle(Buffer, _reduce)
 
 
-def restore(loaded: Buffer | tuple[str, bytes, list[bytes] | str]) -> Buffer:
-    return loaded if isinstance(loaded, Buffer) else _load(*loaded)
+def restore(loaded: Buffer | tuple[str, bytes, list[bytes]]) -> Buffer:
+    return _load(*loaded) if isinstance(loaded, tuple) else loaded
 
 
 def _inherit(passed: Any, label: str) -> Buffer:
@@ -67,10 +50,11 @@ def _inherit(passed: Any, label: str) -> Buffer:
     return discovery.remember(Buffer(fd, label))
 
 
-def _load(label: str, identity: bytes, pieces: list[bytes] | str) -> Buffer:
-    """Stored pickles hold a buffer's layout. The first form was a handle: a path and no items."""
-    if isinstance(pieces, str):
-        return discovery.find(label, identity) or LostBuffer(label, identity)
+def _load(label: str, identity: bytes, pieces: list[bytes]) -> Buffer:
+    """Stored pickles hold a buffer's layout."""
+    old: Buffer | None = _migrations.buffer_of_handle(label, identity, pieces, discovery.find)
+    if old is not None:
+        return old
     # Locked, so that ranks which load one checkpoint at the same moment end with one copy.
     with build_lock.acquire(f"safeclient-load-{identity.hex()}", label, "a pickled SharedList"):
         found = discovery.find(label, identity)

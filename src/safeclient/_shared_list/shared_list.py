@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast, overload
 
 from safeclient._errors import InvalidArgumentError, suppress
+from safeclient._migrations import LostBuffer
 from safeclient._shared_list import build_lock, discovery, naming, pickling
 from safeclient._shared_list.buffer import Buffer, build, decode, encode
 
@@ -67,7 +68,7 @@ class SharedList(Sequence[T]):
         return map(decode, map(self._buffer.raw, range(self._buffer.count)))
 
     def __repr__(self) -> str:
-        if isinstance(self._buffer, pickling.LostBuffer):
+        if isinstance(self._buffer, LostBuffer):
             return f"<{type(self).__name__} whose items are gone>"
         return f"<{type(self).__name__} of {len(self):,} items>"
 

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from safeclient import _migrations
 from safeclient._errors import (
     AccessDeniedError,
     InvalidArgumentError,
@@ -59,9 +60,8 @@ class Reader(io.BufferedReader):
     def __reduce__(self) -> Any:
         return self.fs.open, (self.path,), {"position": self.tell(), "etag": self._etag}
 
-    def __setstate__(self, state: dict[str, Any] | int) -> None:
-        if isinstance(state, int):  # version 1
-            state = {"position": state, "etag": self._etag}
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = _migrations.open_file_state(state, self._etag)
         if state["position"] and state["etag"] != self._etag:
             raise ObjectChangedError(f"{self.full_name!r} was replaced while it was being read")
         self.seek(state["position"])
