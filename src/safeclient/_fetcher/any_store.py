@@ -90,9 +90,9 @@ class Fetcher(S3Fetcher):
     def _router(self) -> Router:
         return Stores(self._s3, self._endpoints, self._ignored, self._s3_fault)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _settings_state(self) -> dict[str, Any]:
         own = {"endpoints": dataclasses.asdict(self._endpoints), "ignore_signatures": self._ignored}
-        return super().__getstate__() | own | {"s3_fault": self._s3_fault}
+        return super()._settings_state() | own | {"s3_fault": self._s3_fault}
 
     def __setstate__(self, state: Any) -> None:
         self._endpoints, self._ignored = Endpoints(**state["endpoints"]), state["ignore_signatures"]

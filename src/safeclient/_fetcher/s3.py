@@ -1,6 +1,7 @@
 """`S3Fetcher`, and the `download_file` hook on a default one."""
 
 import dataclasses
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +24,10 @@ from safeclient._util.lru import LRUCache
 from safeclient._util.variables import DEFAULT_TIMEOUT, timeout_in_force
 
 local_files = BaseFetcher(LocalBackend())
+# Those of `BaseFetcher`, `S3Fetcher` and `Fetcher`. Loading a pickle makes them anew.
+_OUR_ATTRIBUTES = frozenset(
+    [*vars(local_files), "_endpoint", "_s3", "_pickle_keys", "_endpoints", "_ignored", "_s3_fault"]
+)
 
 
 class S3Fetcher(BaseFetcher):
@@ -109,6 +114,10 @@ class S3Fetcher(BaseFetcher):
         return self._s3
 
     def __getstate__(self) -> dict[str, Any]:
+        added = added_attributes(self)
+        return self._settings_state() | ({"added": added} if added else {})
+
+    def _settings_state(self) -> dict[str, Any]:
         settings = self._endpoint.settings
         plain = vars(settings) | {"keys": withheld_keys.packed(settings, self._pickle_keys)}
         timeout = self._request_factory.timeout
@@ -131,6 +140,8 @@ class S3Fetcher(BaseFetcher):
         keys = withheld_keys.unpacked(plain["keys"], plain["endpoint_url"])
         settings = Settings(**plain | {"keys": keys})
         self._connect(settings, state["timeout"], state["cache"], state["options"])
+        for name, value in state.get("added", {}).items():
+            object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
         """Ranks that share a listing tell fetchers apart by this."""
@@ -158,6 +169,23 @@ class S3Fetcher(BaseFetcher):
 
 def endpoint_of(fetcher: S3Fetcher) -> Endpoint:
     return fetcher._endpoint  # noqa: SLF001
+
+
+def settings_state(fetcher: S3Fetcher) -> dict[str, Any]:
+    """The state in its pickle, less what a subclass adds."""
+    return fetcher._settings_state()  # noqa: SLF001
+
+
+def added_attributes(fetcher: S3Fetcher) -> dict[str, Any]:
+    """What a user's subclass keeps on the fetcher, in its dictionary or in slots."""
+    if type(fetcher).__module__ == "safeclient":
+        return {}
+    added = {name: value for name, value in vars(fetcher).items() if name not in _OUR_ATTRIBUTES}
+    for kind in type(fetcher).__mro__:
+        for name, member in vars(kind).items():
+            if isinstance(member, types.MemberDescriptorType) and hasattr(fetcher, name):
+                added[name] = getattr(fetcher, name)
+    return added
 
 
 def pickles_keys(fetcher: S3Fetcher) -> bool:

@@ -20,7 +20,7 @@ from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFound
 from safeclient._fetcher.any_store import default_for_any_store
 from safeclient._fetcher.base import needed_store, reader_of, requests_of, writes_of
 from safeclient._fetcher.fsspec_schemes import Schemes
-from safeclient._fetcher.s3 import S3Fetcher, name_of_keys
+from safeclient._fetcher.s3 import S3Fetcher, name_of_keys, settings_state
 from safeclient._util.arguments import check_flag, check_optional
 from safeclient.fsspec._files import CompressingWriter, Reader, TextWriter
 from safeclient.fsspec._moving import Moving
@@ -66,7 +66,10 @@ class FileSystem(Moving):
 
     @functools.cached_property
     def _fs_token(self) -> str:
-        return hashlib.sha256(pickle.dumps(self)).hexdigest()[:32]
+        # Not the whole fetcher, since what a subclass adds may change, or refuse to be pickled.
+        kinds = type(self), type(self.fetcher)
+        parts = kinds, settings_state(self.fetcher), self._cache_blocks, self._has_fixed_parts
+        return hashlib.sha256(pickle.dumps(parts)).hexdigest()[:32]
 
     def to_dict(self, *, include_password: bool = False) -> dict[str, Any]:
         """Without `include_password`, keys are left out, and a name that is no secret stands in."""
