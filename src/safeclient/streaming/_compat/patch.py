@@ -33,7 +33,9 @@ def _combine(theirs: type, ours: type) -> type:
         state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
         return _blank, (theirs, ours), state
 
-    members = {"__module__": theirs.__module__, "__reduce_ex__": reduce}
+    # If this class claimed to be in the main script, dill would swap it for `theirs` on loading.
+    is_in_main = theirs.__module__ in ("__main__", "__mp_main__")
+    members = {"__module__": __name__ if is_in_main else theirs.__module__, "__reduce_ex__": reduce}
     return type(theirs)(theirs.__name__, (theirs, ours), members)
 
 
