@@ -42,7 +42,8 @@ def test_every_package_that_we_import_is_declared():
     packages = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
     project = (ROOT / "pyproject.toml").read_text()
     for_users = project[project.index("dependencies = [") : project.index("\ndemo = ")]
-    declared = set(re.findall(r'"([\w-]+)', for_users)) | {"safeclient", "_safeclient_agent"}
+    ours = {"safeclient", "_safeclient_agent", "_safeclient_startup"}
+    declared = set(re.findall(r'"([\w-]+)', for_users)) | ours
     assert {DISTRIBUTIONS.get(name, name) for name in packages} - declared == set()
 
 

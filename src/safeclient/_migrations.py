@@ -17,6 +17,8 @@ from safeclient._errors import NotFoundError
 _MOVED = {
     "_boto.client_proxy": {"_unsigned": "._migrations:_unsigned"},
     "_fetcher.fetcher": {"S3Fetcher": ":S3Fetcher", "download_file": ":download_file"},
+    "_fetcher.installation": {"_install_pickled": "._installers.installation:_install_pickled"},
+    "_fetcher.webdataset_scheme": {"Handler": "._installers.webdataset_scheme:Handler"},
     "_fetcher.objects": {"ObjectInfo": ":ObjectInfo"},
     "_s3.meter": {"FetcherStats": ":FetcherStats"},
     "_s3.settings": {"Settings": "._backends.s3.settings:Settings"},

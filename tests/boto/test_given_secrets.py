@@ -1,9 +1,9 @@
 """Secrets that were passed as arguments reach the job's workers, and other pickles on request."""
 
-import base64
 import concurrent.futures
 import copy
 import io
+import json
 import multiprocessing
 import os
 import pickle
@@ -216,10 +216,9 @@ def test_no_variable_for_children_holds_a_secret(keys):
 
     def variable():
         safeclient.fsspec.install(safeclient.Fetcher(**keys, pickle_keys=True))
-        return os.environ["SAFECLIENT_FSSPEC"].partition(";")[2]
+        return os.environ["SAFECLIENT_FSSPEC"]
 
-    carried = in_child(variable)
-    assert SECRET.encode() not in carried.encode() + base64.b64decode(carried)
+    assert json.loads(in_child(variable)) == {"schemes": ["s3", "s3a"], "fetcher": "withheld"}
 
 
 def test_old_pickles_keep_their_keys_and_do_not_pass_them_on():

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -7,6 +8,8 @@ import pytest
 
 import safeclient
 import safeclient.fsspec
+from safeclient._cache.cache import store_of
+from safeclient._installers.fsspec_schemes import install_from_the_variable
 from tests.processes import DEADLINE, in_child
 
 JOB = """
@@ -51,7 +54,10 @@ def test_it_reaches_workers_however_they_are_started(scripted, tmp_path, keys):
     assert output.count("value False\n") == 4 - len(keys)
     if keys:
         assert "call install in this process too" in output
-        assert output.endswith("\ns3,s3a;withheld\n")
+        assert json.loads(output.splitlines()[-1]) == {
+            "schemes": ["s3", "s3a"],
+            "fetcher": "withheld",
+        }
 
 
 def test_the_package_takes_nobodys_scheme_and_a_variable_does():
@@ -62,7 +68,10 @@ def test_the_package_takes_nobodys_scheme_and_a_variable_does():
     )
     assert python("-c", code) == "False False\n['safeclient']\n"
     loaded, names = python("-c", code, SAFECLIENT_FSSPEC=" S3, gs://").splitlines()
-    assert (loaded, sorted(eval(names))) == ("True False", ["gcs", "gs", "s3", "s3a", "safeclient"])
+    assert (loaded, sorted(eval(names))) == (
+        "False False",
+        ["gcs", "gs", "s3", "s3a", "safeclient"],
+    )
 
 
 def test_without_a_fetcher_it_follows_the_environment(scripted, monkeypatch):
@@ -73,7 +82,61 @@ def test_without_a_fetcher_it_follows_the_environment(scripted, monkeypatch):
         return repr(fsspec.filesystem("s3").fetcher), os.environ["SAFECLIENT_FSSPEC"]
 
     fetcher, variable = in_child(job)
-    assert (scripted.endpoint in fetcher, variable) == (True, "s3,s3a;")
+    assert scripted.endpoint in fetcher
+    assert json.loads(variable) == {"schemes": ["s3", "s3a"], "fetcher": None}
+
+
+@pytest.mark.parametrize("value", ["1", '{"schemes": 1}', "{"])
+def test_a_mistake_in_the_variable_is_one_line_when_fsspec_is_imported(value):
+    code = "import sys; print('started', file=sys.stderr); import fsspec; fsspec.open('memory://a')"
+    environment = os.environ | {"SAFECLIENT_FSSPEC": value}
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, env=environment, capture_output=True, timeout=DEADLINE)
+    first, second = done.stderr.decode().splitlines()
+    assert (done.returncode, first) == (0, "started")
+    assert second.startswith("SAFECLIENT_FSSPEC is ignored: ")
+
+
+class WithoutAttributes(safeclient.Fetcher):
+    pass
+
+
+def through_the_variable(fetcher):
+    safeclient.fsspec.install(fetcher)
+    install_from_the_variable(fsspec)
+    return fsspec.filesystem("s3").fetcher
+
+
+@pytest.mark.parametrize("kind", [safeclient.S3Fetcher, safeclient.Fetcher, WithoutAttributes])
+def test_the_variable_has_every_setting_and_the_jobs_start(scripted, tmp_path, monkeypatch, kind):
+    monkeypatch.setenv("MOSAICML_STREAMING_AWS_REQUESTER_PAYS", "a,b")
+    monkeypatch.setenv("AWS_USE_DUALSTACK_ENDPOINT", "false")
+    named = {} if kind is safeclient.S3Fetcher else {"ignore_signatures": ["token"]}
+
+    def whole(fetcher):
+        cache, store = fetcher.cache, store_of(fetcher.cache)
+        state = fetcher.__getstate__() | {"cache": (repr(cache), store.arguments, store.began)}
+        return type(fetcher), state
+
+    def job():
+        cache = safeclient.Cache(tmp_path, "1mb", "lru", revalidate_after=5)
+        given = kind(timeout=7, cache=cache, tags={"a": "b"}, cache_namespace="team", **named)
+        found = through_the_variable(given)
+        assert found is not given
+        assert whole(found) == whole(given)
+
+    in_child(job)
+
+
+def test_a_subclasss_attributes_stay_out_of_the_variable(scripted):
+    def job():
+        fetcher = WithoutAttributes()
+        fetcher.password = "hunter2"
+        with pytest.raises(safeclient.InvalidArgumentError, match="call install in this process"):
+            through_the_variable(fetcher)
+        assert "hunter2" not in os.environ["SAFECLIENT_FSSPEC"]
+
+    in_child(job)
 
 
 def test_other_stores_are_taken_on_request(gs_root, az_root):

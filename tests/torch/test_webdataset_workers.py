@@ -5,12 +5,13 @@ import pickle
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import pytest
 
 import safeclient
 from safeclient._boto import given_secrets
-from safeclient._fetcher.webdataset_scheme import Handler
+from safeclient._installers.webdataset_scheme import Handler
 from tests.boto.test_credentials import key_of
 from tests.processes import DEADLINE, in_child
 
@@ -124,6 +125,20 @@ def test_a_stored_pipeline_uses_no_other_keys_but_yields_to_the_jobs_own_call(sc
 
     assert in_child(later_job) == [b"text"]
     assert {key_of(request) for request in scripted.requests} == {"newer"}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_frozen_pipeline_opens_with_its_fetcher(version):
+    webdataset = pytest.importorskip("webdataset")
+
+    def load():
+        multiprocessing.current_process()._config.pop("safeclient webdataset", None)
+        frozen = Path(__file__).with_name(f"pipeline-v{version}.pickle").read_bytes()
+        return list(pickle.loads(frozen)), repr(webdataset.gopen_schemes["s3"].get_fetcher())
+
+    shards, fetcher = in_child(load)
+    assert shards == [{"url": "s3://bucket/0.tar"}]
+    assert fetcher == "<S3Fetcher for http://127.0.0.1:9, anonymous=True>"
 
 
 RANKS = """

@@ -19,8 +19,8 @@ from safeclient._backends.base import already_exists
 from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError, suppress
 from safeclient._fetcher.any_store import default_for_any_store
 from safeclient._fetcher.base import needed_store, reader_of, requests_of, writes_of
-from safeclient._fetcher.fsspec_schemes import Schemes
 from safeclient._fetcher.s3 import S3Fetcher, name_of_keys, settings_state
+from safeclient._installers.fsspec_schemes import Schemes
 from safeclient._util.arguments import check_flag, check_optional
 from safeclient.fsspec._files import CompressingWriter, Reader, TextWriter
 from safeclient.fsspec._moving import Moving

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 
 from safeclient._errors import InvalidArgumentError
 from safeclient._fetcher.any_store import Fetcher
-from safeclient._fetcher.fsspec_schemes import Schemes, checked, default_fetcher, export
-from safeclient._fetcher.s3 import S3Fetcher, endpoint_of
+from safeclient._fetcher.s3 import S3Fetcher
+from safeclient._installers.fsspec_schemes import Schemes, checked, default_fetcher, export
 from safeclient._util.arguments import check_optional, wrong_type
 
 
@@ -26,7 +26,7 @@ def install(fetcher: S3Fetcher | None = None, protocols: str | Iterable[str] = "
     chosen = None if get_fetcher is default_fetcher else get_fetcher()
     if chosen and not isinstance(chosen, Fetcher) and set(schemes) - {"s3", "s3a"}:
         raise InvalidArgumentError("an S3Fetcher takes only s3://: pass a safeclient.Fetcher")
-    export(schemes, chosen, has_keys=bool(chosen and endpoint_of(chosen).settings.keys))
+    export(schemes, chosen)
     Schemes(get_fetcher, schemes).install()
 
 

@@ -3,7 +3,7 @@
 from safeclient._backends.stores import REMOTE_SCHEMES
 from safeclient._fetcher.any_store import Fetcher
 from safeclient._fetcher.s3 import S3Fetcher
-from safeclient._fetcher.webdataset_scheme import Handler, HandlerAllowingChanges
+from safeclient._installers.webdataset_scheme import Handler, HandlerAllowingChanges
 from safeclient._util.arguments import check_flag, wrong_type
 
 _WEBDATASETS_OWN = ("gs", "http", "https", "hf")  # through gsutil and curl

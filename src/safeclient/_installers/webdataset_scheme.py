@@ -1,7 +1,4 @@
-"""webdataset's handler for our URLs.
-
-It is outside `safeclient.torch` so that a child which never imports webdataset imports no torch.
-"""
+"""webdataset's handler for our URLs."""
 
 import contextlib
 import functools
@@ -10,10 +7,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from safeclient._fetcher.first_reads import FirstReads
-from safeclient._fetcher.installation import Installation
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._fetcher.snapshot import Snapshot
+from safeclient._installers.first_reads import FirstReads
+from safeclient._installers.installation import Installation
 from safeclient._os import launch
 
 _WAY_OUT = "call install_webdataset with allow_changes=True."
@@ -39,7 +36,7 @@ class Handler(Installation):
 
     def register(self, library: Any) -> None:
         library.gopen_schemes.update(dict.fromkeys(self.schemes, self))
-        # For workers that multiprocessing did not start, or started earlier.
+        # A pickled pipeline brings its fetcher: to Ray, a checkpoint, or a pool that began earlier.
         passenger = {"_safeclient": self}
         library.DataPipeline.__getstate__ = lambda pipeline: vars(pipeline) | passenger
         if not isinstance(library.utils.pytorch_worker_info, functools.partial):

@@ -1,4 +1,10 @@
-"""A fetcher that takes over some of a library's URL schemes, here and in the processes we start."""
+"""A fetcher that takes over some of a library's URL schemes, here and in the job's workers.
+
+An installation is pickled as any other object of the job is, so `_os/pickling.py` decides whether
+keys go along, and loading it installs it. multiprocessing pickles it for each process it spawns.
+A variable cannot do that work: it must hold no keys, and a fork server's children get the variables
+that the server began with.
+"""
 
 import abc
 import multiprocessing
@@ -15,8 +21,6 @@ if TYPE_CHECKING:
 
 
 class Installation(abc.ABC):
-    """Unpickling one installs it. One from a stored pickle yields to the job's own."""
-
     library: str
     is_from_storage = False
 
@@ -44,7 +48,7 @@ class Installation(abc.ABC):
         return self
 
 
-class PickledFetcher:
+class _PickledFetcher:
     """Loaded at the first use, so that a process which reads nothing cannot fail by it."""
 
     def __init__(self, data: bytes, is_for_the_job: bool = False) -> None:
@@ -66,7 +70,7 @@ class _AsBytes:
         get = self._get_fetcher
         if not self._for_the_job:  # made anew, since the bytes that came here may hold keys
             return bytes, (pickle.dumps(get()),)
-        if isinstance(get, PickledFetcher) and get.is_for_the_job:
+        if isinstance(get, _PickledFetcher) and get.is_for_the_job:
             return bytes, (get.data,)
         return bytes, (bytes(ForkingPickler.dumps(get())),)
 
@@ -79,7 +83,8 @@ def _process_config() -> dict[str, Any]:
 def _install_pickled(
     kind: type[Installation], fetcher: bytes, schemes: tuple[str, ...], is_for_the_job: bool = False
 ) -> Installation:
-    installation = kind(PickledFetcher(fetcher, is_for_the_job), schemes)
+    """Stored pipelines name this function. Their installation yields to the job's own."""
+    installation = kind(_PickledFetcher(fetcher, is_for_the_job), schemes)
     installation.is_from_storage = not is_for_the_job
     current = _process_config().get(f"safeclient {kind.library}")
     if is_for_the_job or current is None or current.is_from_storage:
