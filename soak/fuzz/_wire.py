@@ -5,7 +5,6 @@ import os
 import socket
 
 import safeclient
-from safeclient._backends.s3 import botocore_timeouts
 from safeclient._http import connection
 from safeclient._request import retry
 
@@ -37,7 +36,7 @@ def _connect(*_, **__):
     return _Socket(fileno=ours.detach())
 
 
-connection.connect = botocore_timeouts.connect = _connect
+connection.connect = _connect
 retry.sleep = lambda *_: None
 os.environ.update(
     STORAGE_EMULATOR_HOST=ENDPOINT,

@@ -2,10 +2,6 @@ import base64
 import hashlib
 import logging
 import pickle
-import select
-import socket
-import socketserver
-import threading
 import traceback
 
 import pytest
@@ -177,35 +173,3 @@ def test_an_s3_gateway_that_redirects_works(scripted, other, new_fetcher, small_
     with pytest.raises(safeclient.AccessDeniedError) as raised:
         new_fetcher().get("s3://bucket/key")
     assert "hunter2hunter2" not in str(raised.value)
-
-
-class _Tunnel(socketserver.StreamRequestHandler):
-    def handle(self):
-        head = b"".join(iter(self.rfile.readline, b"\r\n")).decode()
-        if f"Basic {base64.b64encode(b'me:pass').decode()}" not in head:
-            return self.wfile.write(b"HTTP/1.1 407 No\r\n\r\n")
-        self.server.heads.append(head)
-        with socket.create_connection(("127.0.0.1", int(head.split()[1].split(":")[1]))) as far:
-            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
-            ends = {far: self.connection, self.connection: far}
-            while (ready := select.select(ends, [], [], 5)[0]) and (data := ready[0].recv(65536)):
-                ends[ready[0]].sendall(data)
-
-
-def test_the_environments_proxies_are_used(tls_scripted, other, certificates, monkeypatch):
-    tls_scripted.put("key", DATA)
-    monkeypatch.setenv("HTTP_PROXY", other.endpoint)
-    assert safeclient.Fetcher().get("http://127.0.0.1:9/bucket/key") == DATA
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), _Tunnel) as proxy:
-        proxy.heads, proxy.daemon_threads, proxy.block_on_close = [], True, False
-        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setenv("HTTPS_PROXY", f"me:pass@127.0.0.1:{proxy.server_address[1]}")
-        assert safeclient.Fetcher(verify=certificates.ca).get(at(tls_scripted)) == DATA
-        monkeypatch.setenv("HTTPS_PROXY", f"http://127.0.0.1:{proxy.server_address[1]}")
-        with pytest.raises(safeclient.TransferError, match=r"proxy .* 407"):
-            safeclient.Fetcher(verify=certificates.ca).get(at(tls_scripted))
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        assert safeclient.Fetcher(verify=certificates.ca).get(at(tls_scripted)) == DATA
-        proxy.shutdown()
-    assert len(proxy.heads) == 1
-    assert not any("Proxy-Authorization" in each.headers for each in tls_scripted.requests)

@@ -115,7 +115,7 @@ def test_doctor_names_a_proxy_without_its_password(scripted, monkeypatch, capsys
     monkeypatch.setenv("HTTP_PROXY", scripted.endpoint.replace("//", "//me:hunter2@"))
     assert main(["doctor", scripted.put("key", b"")]) == 0
     out = capsys.readouterr().out
-    assert "botocore, through the proxy" in out
+    assert f"Proxy        127.0.0.1:{scripted.server_port}" in out
     assert "hunter2" not in out
 
 

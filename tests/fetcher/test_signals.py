@@ -1,7 +1,6 @@
 """A signal at any step: its exception arrives, its handler may read, and time stays true."""
 
 import fcntl
-import http.client
 import multiprocessing
 import os
 import signal
@@ -126,18 +125,6 @@ def test_time_spent_suspended_is_no_stall(scripted, new_fetcher, waits_for):
         assert job.exitcode == 0
     finally:
         job.kill()
-
-
-def test_a_suspension_just_after_botocore_has_sent_is_no_stall(scripted, monkeypatch):
-    def getresponse(connection):
-        if len(scripted.requests) < 2:
-            time.sleep(1.2)  # a gap between two looks at the deadline, as SIGSTOP makes
-        return original(connection)
-
-    url, original = scripted.put("key", SMALL), http.client.HTTPConnection.getresponse
-    monkeypatch.setattr(http.client.HTTPConnection, "getresponse", getresponse)
-    scripted.then(faults.error(503, "SlowDown"))
-    assert safeclient.S3Fetcher(timeout=1, direct=False).get(url) == SMALL
 
 
 def test_a_handlers_upload_is_not_cancelled_with_the_job_below_it(scripted):

@@ -23,7 +23,7 @@ from safeclient._errors import (
     raise_if_interrupt,
     suppress,
 )
-from safeclient._http.client import HttpClient, read_body, read_error
+from safeclient._http.client import HttpClient, Reply, read_body, read_error
 from safeclient._http.hedging import HttpResponse
 from safeclient._http.sending import Sender
 from safeclient._http.url import HttpUrl
@@ -51,12 +51,6 @@ class Request(NamedTuple):
     url: HttpUrl
     headers: Headers = ()
     body: UploadSource = UploadSource.of(b"")
-
-
-class Reply(NamedTuple):
-    status: int
-    headers: Mapping[str, str]
-    body: bytes
 
 
 class RestBackend(HttpBackend):

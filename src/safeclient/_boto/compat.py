@@ -48,13 +48,10 @@ CREDENTIALS = PrivateName("_credentials")
 REGISTER_INTERNAL = PrivateName("_register_internal_component")
 CHOOSE_ENDPOINT = PrivateName("_add_configured_endpoint_provider")
 
-# Of a client, a connection and a response's body
+# Of a client
 POOL_CLASSES = PrivateName("_endpoint.http_session._pool_classes_by_scheme")
 POOLS = PrivateName("_endpoint.http_session._manager.pools", "reads in a signal handler may hang")
 SIGNS_WITH = PrivateName("_request_signer._credentials", "a client may miss renewed credentials")
-OPEN_SOCKET = PrivateName("_new_conn", "each of a host's addresses gets the whole connect timeout")
-DNS_HOST = PrivateName("_dns_host", "a host name's final dot is ignored")
-RAW_STREAM = PrivateName("_raw_stream")
 
 # Of refreshable credentials, and of the providers in the credential chain
 FROZEN = PrivateName("_frozen_credentials", "short-lived credentials are fetched twice")

@@ -61,14 +61,14 @@ class _LockFreePools(dict[object, object]):
             self.pop(oldest, None)
 
 
-def use_safe_connections(client: Any, *mixins: type) -> None:
-    """Call before the client's first request. `mixins` are added to the connections' classes."""
+def use_safe_connections(client: Any) -> None:
+    """Call before the client's first request."""
     for scheme, pool in ("http", AWSHTTPConnectionPool), ("https", AWSHTTPSConnectionPool):
-        compat.POOL_CLASSES.get(client)[scheme] = _pool_class(pool, mixins)
+        compat.POOL_CLASSES.get(client)[scheme] = _pool_class(pool)
     compat.POOLS.set(client, _LockFreePools())
 
 
 @functools.cache
-def _pool_class(pool: Any, mixins: tuple[type, ...]) -> type:
-    connection = type("Connection", (*mixins, _SafeConnection, pool.ConnectionCls), {})
+def _pool_class(pool: Any) -> type:
+    connection = type("Connection", (_SafeConnection, pool.ConnectionCls), {})
     return type(pool.__name__, (pool,), {"ConnectionCls": connection, "QueueCls": _LockFreeQueue})

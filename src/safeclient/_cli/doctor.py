@@ -6,8 +6,6 @@ import re
 import time
 from pathlib import Path
 
-import botocore.utils
-
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.url import S3Url, is_s3
 from safeclient._backends.stores import is_web
@@ -18,9 +16,10 @@ from safeclient._cli.url_file import parse_url
 from safeclient._errors import InvalidArgumentError, SafeClientError
 from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.s3 import S3Fetcher, endpoint_of
+from safeclient._http.url import parse_http_url
 from safeclient._os.wait import Deadline
 from safeclient._util.sizes import format_size
-from safeclient._util.text import printable, without_secrets
+from safeclient._util.text import printable
 
 _SOURCES = {
     "env": "the AWS_ACCESS_KEY_ID variable",
@@ -135,7 +134,9 @@ def _check_s3(arguments: argparse.Namespace, fetcher: S3Fetcher, url: S3Url) -> 
             "TLS",
             trusted[settings.verify] if isinstance(settings.verify, bool) else settings.verify,
         )
-    _show("GET path", _get_path(endpoint, url, client.meta.endpoint_url))
+    _show("GET path", _get_path(endpoint, url))
+    if proxy := endpoint.http.host(parse_http_url(client.meta.endpoint_url).origin).address.proxy:
+        _show("Proxy", f"{proxy.host}:{proxy.port}")
     try:
         credentials = endpoint.credentials(Deadline(arguments.timeout))
         _show(
@@ -160,13 +161,11 @@ def _show(label: str, value: object) -> None:
     print(f"{label:<12} {printable(str(value))}", flush=True)
 
 
-def _get_path(endpoint: Endpoint, url: S3Url, endpoint_url: str) -> str:
+def _get_path(endpoint: Endpoint, url: S3Url) -> str:
     if route := endpoint.route(url.bucket):
         return f"direct, to {route.host_header}{route.path_prefix}"
     if not endpoint.settings.direct:
         return "botocore, since SAFECLIENT_DIRECT turns the direct path off"
-    if proxy := botocore.utils.get_environ_proxies(endpoint_url).get(endpoint_url.split(":")[0]):
-        return f"botocore, through the proxy {without_secrets(proxy)}"
     return "botocore, which this kind of bucket or signature needs"
 
 

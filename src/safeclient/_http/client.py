@@ -4,6 +4,7 @@ Credentials go only to the origin that the caller named, and never after a redir
 """
 
 import dataclasses
+import time
 import urllib.parse
 import urllib.request
 from collections.abc import Callable, Mapping
@@ -24,7 +25,14 @@ from safeclient._request.status import LONGEST_ERROR_BODY
 from safeclient._util.lru import LRUCache
 
 MOST_REDIRECTS = 10
+_DEFAULT_HEADERS = (("accept-encoding", "identity"), ("user-agent", "safeclient"))
 _LONGEST_BODY = 64 * 2**20  # of a listing's page
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
 
 
 class Answer(NamedTuple):
@@ -34,18 +42,24 @@ class Answer(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Host:
+class Host:
+    """An origin, and the way to it."""
+
     address: Address
-    before_path: str  # a proxy is told the origin too
-    header_lines: str
+    name: str  # as the Host header has it
+    before_path: str = ""  # a proxy that forwards is told the origin too
+    proxy_lines: str = ""  # and its password
     has_answered: bool = False
 
     def head(self, method: str, url: HttpUrl, headers: Headers) -> bytes:
+        """`headers` are Latin-1 text."""
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers)
-        if "accept-encoding: " not in lines:
-            lines += "accept-encoding: identity\r\n"
+        for name, value in _DEFAULT_HEADERS:
+            if f"{name}: " not in lines:
+                lines += f"{name}: {value}\r\n"
         target = f"{self.before_path}{url.path}{'?' if url.query else ''}{url.query}"
-        return f"{method} {target} HTTP/1.1\r\n{self.header_lines}{lines}\r\n".encode("latin-1")
+        start = f"{method} {target} HTTP/1.1\r\nhost: {self.name}\r\n{self.proxy_lines}"
+        return f"{start}{lines}\r\n".encode("latin-1")
 
     def ask(self, send: Callable[[], HttpResponse]) -> HttpResponse:
         try:
@@ -63,12 +77,12 @@ class HttpClient:
 
     def __init__(self, ca_bundle: str | None) -> None:
         self._ca_bundle = ca_bundle
-        self._hosts: LRUCache[_Host] = LRUCache(256)
+        self._hosts: LRUCache[Host] = LRUCache(256)
 
     def get(
         self, context: RequestContext[Server], url: HttpUrl, headers: Headers, stall_timeout: float
     ) -> HttpResponse:
-        host = self._host(url.origin)
+        host = self.host(url.origin)
         request = HedgedRequest(context, host.address, host.head("GET", url, headers), headers)
         return host.ask(lambda: request.send(stall_timeout))
 
@@ -103,25 +117,24 @@ class HttpClient:
         body: UploadSource,
         stall_timeout: float,
     ) -> HttpResponse:
-        """Any method but HEAD. It is not hedged."""
-        host = self._host(url.origin)
+        """It is not hedged."""
+        host = self.host(url.origin)
         if method != "GET":
             headers += (("content-length", str(body.size)),)
         head = host.head(method, url, headers)
         return host.ask(lambda: sender.send(host.address, head, body, stall_timeout))
 
-    def _host(self, origin: str) -> _Host:
+    def host(self, origin: str) -> Host:
         return self._hosts.get(origin, lambda: self._find(origin))
 
-    def _find(self, origin: str) -> _Host:
+    def _find(self, origin: str) -> Host:
         parts = urllib.parse.urlsplit(origin)
         port, secure = parts.port or DEFAULT_PORTS[parts.scheme], parts.scheme == "https"
         proxy = None if urllib.request.proxy_bypass(parts.netloc) else _proxy_for(parts.scheme)
         address = Address(parts.hostname or "", port, secure, self._ca_bundle, proxy)
-        lines = f"host: {parts.netloc}\r\nuser-agent: safeclient\r\n"
         if proxy and not secure:
-            return _Host(address, origin, lines + proxy.header_lines)
-        return _Host(address, "", lines)
+            return Host(address, parts.netloc, origin, proxy.header_lines)
+        return Host(address, parts.netloc)
 
 
 def redirected(url: HttpUrl, location: str) -> HttpUrl:
@@ -134,12 +147,14 @@ def redirected(url: HttpUrl, location: str) -> HttpUrl:
     return target
 
 
-def read_body(response: HttpResponse, stall: Deadline) -> bytes:
-    """All of it, and close it."""
-    body = bytearray()
+def read_body(response: HttpResponse, stall: Deadline, patience: float = 0.0) -> bytes:
+    """Read all of it, and close it. For `patience` seconds, any byte counts as progress."""
+    body, patient_until = bytearray(), time.monotonic() + patience
     try:
         while piece := response.read(stall):
             stall.advance(len(piece))
+            if time.monotonic() < patient_until:
+                stall.renew()
             body += piece
             if len(body) > _LONGEST_BODY:
                 raise InvalidResponse("it is too long")
@@ -165,9 +180,12 @@ def read_error(response: HttpResponse, stall: Deadline) -> bytes:
 def _proxy_for(scheme: str) -> Proxy | None:
     if not (text := urllib.request.getproxies().get(scheme, "").strip()):
         return None
-    text = text if "://" in text else f"http://{text}"
-    if not text.lower().startswith("http://"):
-        raise InvalidArgumentError(f"the proxy in {scheme.upper()}_PROXY must start with http://")
+    text = text if "://" in text else f"http://{text.removeprefix('//')}"
+    if not text.lower().startswith(("http://", "https://")):
+        raise InvalidArgumentError(
+            f"the proxy in {scheme.upper()}_PROXY must start with http:// or https://"
+        )
     parts, password = urllib.parse.urlsplit(parse_http_url(text).origin), basic_authorization(text)
     lines = f"proxy-authorization: {password}\r\n" if password else ""
-    return Proxy(parts.hostname or "", parts.port or 80, lines)
+    port = parts.port or DEFAULT_PORTS[parts.scheme]
+    return Proxy(parts.hostname or "", port, parts.scheme == "https", lines)

@@ -6,6 +6,7 @@ A store's name can have eight or more, and `socket.create_connection` gives each
 import re
 import socket
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from safeclient._errors import is_interrupt
@@ -21,6 +22,7 @@ _LONGEST_PROXY_REPLY = 16 * 1024
 class Proxy(NamedTuple):
     host: str
     port: int
+    secure: bool
     header_lines: str  # with its password, if it has one
 
 
@@ -47,19 +49,13 @@ def connect(host: str, port: int, timeout: float) -> socket.socket:
     raise TimeoutError
 
 
-def open_tunnel(
-    connection: socket.socket, proxy: Proxy, host: str, port: int, timeout: float
-) -> None:
+def open_tunnel(exchange: Callable[[bytes], bytes], proxy: Proxy, host: str, port: int) -> None:
+    """`exchange` sends bytes to the proxy, and returns the next bytes that come from it."""
     place = (f"[{host}]" if ":" in host else encoded(host).decode()) + f":{port}"
     request = f"CONNECT {place} HTTP/1.1\r\nhost: {place}\r\n{proxy.header_lines}\r\n"
-    connection.sendall(request.encode())
-    reply, deadline = b"", time.monotonic() + timeout
+    reply = exchange(request.encode())
     while b"\r\n\r\n" not in reply and len(reply) < _LONGEST_PROXY_REPLY:
-        if time.monotonic() > deadline:
-            raise TimeoutError
-        if not (piece := connection.recv(_LONGEST_PROXY_REPLY)):
-            raise ConnectionResetError("the proxy closed the connection")
-        reply += piece
+        reply += exchange(b"")
     status = int(match[1]) if (match := re.match(rb"HTTP/1\.\d (\d{3})", reply)) else 0
     if not 200 <= status < 300:
         action = RetryAction.BACK_OFF if status >= 500 else RetryAction.NONE

@@ -13,7 +13,7 @@ import ssl
 import struct
 import termios
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import httptools
@@ -46,7 +46,7 @@ _spare_buffers: collections.deque[memoryview] = collections.deque(maxlen=32)
 
 
 def _new_buffer() -> memoryview:
-    return memoryview(bytearray(_RECEIVE_SIZE + _TLS_RECORD))
+    return memoryview(bytearray(_RECEIVE_SIZE + 2 * _TLS_RECORD))  # a record for each layer
 
 
 @functools.lru_cache(maxsize=32)  # a server sends the same names every time
@@ -85,6 +85,43 @@ class Message:
         return dict(zip(_lower_case(b"\n".join(raw)), values, strict=False))
 
 
+class _Tls:
+    """One layer of TLS. A tunnel through an https:// proxy has two."""
+
+    def __init__(self, context: ssl.SSLContext, host: str) -> None:
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._state = context.wrap_bio(self._incoming, self._outgoing, False, encoded(host))
+        self.has_ended = False  # the server has said goodbye
+
+    def shake_hands(self, exchange: Callable[[bytes], bytes]) -> None:
+        while True:
+            try:
+                return self._state.do_handshake()  # its last flight leaves with the first request
+            except ssl.SSLWantReadError:
+                pass
+            self._incoming.write(exchange(self._outgoing.read()))
+
+    def encrypt(self, pieces: list[bytes | memoryview]) -> bytes:
+        for piece in pieces:
+            self._state.write(piece)
+        return self._outgoing.read()
+
+    def decrypt(self, buffer: memoryview, count: int) -> int:
+        """Replaces the buffer's first `count` bytes with their plain text, and gives its length."""
+        incoming, state, filled = self._incoming, self._state, 0
+        incoming.write(buffer[:count])
+        try:
+            while incoming.pending:
+                read: int = state.read(_TLS_RECORD, buffer[filled:])  # type: ignore[assignment]
+                if not read:
+                    self.has_ended = True
+                    break
+                filled += read
+        except ssl.SSLWantReadError:
+            pass
+        return filled
+
+
 class Connection:
     def __init__(self, address: Address, timeout: float) -> None:
         self.address = address
@@ -92,18 +129,16 @@ class Connection:
         self.sent_at = self.idle_since = 0.0
         self._parser = httptools.HttpResponseParser(self.message)
         self._spoilt = False
-        self._tls: ssl.SSLObject | None = None
-        context = tls_context(address.ca_bundle, "direct") if address.secure else None
+        self._layers: list[_Tls] = []  # the outermost first
+        first_hop = address.proxy or address
+        self.is_encrypted = address.secure or first_hop.secure
+        context = tls_context(address.ca_bundle, "direct") if self.is_encrypted else None
         with delay_fork(CONNECT_SECONDS):
-            self._socket = connect(*(address.proxy or address)[:2], timeout)
+            self._socket = connect(first_hop.host, first_hop.port, timeout)
             try:
                 self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 if context:
-                    if address.proxy:
-                        open_tunnel(
-                            self._socket, address.proxy, address.host, address.port, timeout
-                        )
-                    self._shake_hands(context, time.monotonic() + timeout)
+                    self._start_tls(context, time.monotonic() + timeout)
                 self._socket.setblocking(True)
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_TIMEOUT)
             except BaseException:
@@ -112,27 +147,36 @@ class Connection:
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
 
-    def _shake_hands(self, context: ssl.SSLContext, deadline: float) -> None:
-        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._tls = context.wrap_bio(
-            self._incoming, self._outgoing, False, encoded(self.address.host)
-        )
-        while True:
-            try:
-                return self._tls.do_handshake()  # its last flight leaves with the first request
-            except ssl.SSLWantReadError:
-                pass
-            if (left := deadline - time.monotonic()) <= 0:
-                raise TimeoutError
-            self._socket.settimeout(left)
-            self._socket.sendall(self._outgoing.read())
-            if not (data := self._socket.recv(_TLS_RECORD)):
-                raise ConnectionResetError("the server hung up during the TLS handshake")
-            self._incoming.write(data)
+    def _start_tls(self, context: ssl.SSLContext, deadline: float) -> None:
+        address, exchange = self.address, functools.partial(self._exchange, deadline)
+
+        def add_layer(host: str) -> None:
+            layer = _Tls(context, host)
+            layer.shake_hands(exchange)
+            self._layers.append(layer)
+
+        if address.proxy and address.proxy.secure:
+            add_layer(address.proxy.host)
+        if address.secure:
+            if address.proxy:
+                open_tunnel(exchange, address.proxy, address.host, address.port)
+            add_layer(address.host)
+
+    def _exchange(self, deadline: float, data: bytes) -> bytes:
+        """Send `data` through the layers made so far, and wait for the next bytes, if any."""
+        if (left := deadline - time.monotonic()) <= 0:
+            raise TimeoutError
+        self._socket.settimeout(left)
+        if data:
+            self._socket.sendall(self.encrypted([data]) if self._layers else data)
+        buffer = memoryview(bytearray(2 * _TLS_RECORD))
+        if not (count := self._socket.recv_into(buffer, _TLS_RECORD)):
+            raise ConnectionResetError("the server hung up during the TLS handshake")
+        return bytes(buffer[: self._decrypt(buffer, count)])
 
     def send(self, request: bytes) -> None:
         self.expect_reply()
-        self._socket.sendall(self.encrypted([request]) if self._tls else request, _NO_SIGNAL)
+        self._socket.sendall(self.encrypted([request]) if self._layers else request, _NO_SIGNAL)
 
     def expect_reply(self) -> None:
         self.message.reset()
@@ -140,10 +184,10 @@ class Connection:
 
     def encrypted(self, pieces: list[bytes | memoryview]) -> bytes:
         """To be sent in the order of these calls."""
-        assert self._tls
-        for piece in pieces:
-            self._tls.write(piece)
-        return self._outgoing.read()
+        for layer in reversed(self._layers):
+            data = layer.encrypt(pieces)
+            pieces = [data]
+        return data
 
     def send_some(self, framed: list[bytes | memoryview]) -> int:
         """As many bytes as fit, without waiting."""
@@ -181,8 +225,8 @@ class Connection:
         try:
             if not (count := self._socket.recv_into(buffer, _RECEIVE_SIZE, socket.MSG_DONTWAIT)):
                 return self._end_at_close()
-            if self._tls:
-                count = self._decrypt(self._tls, buffer, count)
+            if self._layers:
+                count = self._decrypt(buffer, count)
             self._parse(buffer[:count])
         except BlockingIOError:
             return False
@@ -203,9 +247,20 @@ class Connection:
         if not count:
             raise ConnectionResetError("the server closed the connection")
         if count == left:
-            self._parser = httptools.HttpResponseParser(self.message)  # the old one awaits them
-            self.message.parts_ended.append(None)
+            self._end_message()
         return count
+
+    def end_at_head(self) -> None:
+        """The reply to a HEAD states the length of a body that does not follow."""
+        if self.message.body:
+            self._spoilt = True
+            self.message.body.clear()
+        if len(self.message.parts_ended) < WHOLE:
+            self._end_message()
+
+    def _end_message(self) -> None:
+        self._parser = httptools.HttpResponseParser(self.message)  # the old one awaits a body
+        self.message.parts_ended.append(None)
 
     def _end_at_close(self) -> bool:
         """That is how a reply without a length ends."""
@@ -216,19 +271,11 @@ class Connection:
         message.parts_ended.append(None)
         return True
 
-    def _decrypt(self, tls: ssl.SSLObject, buffer: memoryview, count: int) -> int:
-        incoming, filled = self._incoming, 0
-        incoming.write(buffer[:count])
-        try:
-            while incoming.pending:
-                read: int = tls.read(_TLS_RECORD, buffer[filled:])  # type: ignore[assignment]
-                if not read:
-                    self._spoilt = True  # the server has said goodbye
-                    break
-                filled += read
-        except ssl.SSLWantReadError:
-            pass
-        return filled
+    def _decrypt(self, buffer: memoryview, count: int) -> int:
+        for layer in self._layers:
+            count = layer.decrypt(buffer, count)
+            self._spoilt |= layer.has_ended
+        return count
 
     def _parse(self, data: memoryview) -> None:
         message = self.message

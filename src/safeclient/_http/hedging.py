@@ -42,7 +42,7 @@ class HttpResponse(ReceivesInPlace):
         connection, headers = self._connection, self.headers
         is_plain = "content-length" in headers and "transfer-encoding" not in headers
         has_ended = len(connection.message.parts_ended) == WHOLE
-        if connection.message.body or has_ended or connection.address.secure or not is_plain:
+        if connection.message.body or has_ended or connection.is_encrypted or not is_plain:
             return self.read(stall)
         receive = functools.partial(connection.receive_body, room, left)
         while not (count := self._receive(stall, receive)):

@@ -17,7 +17,7 @@ from safeclient._os import thread_pool
 from safeclient._os.fork import ProcessLocal
 from safeclient._os.wait import Deadline
 
-MOST_CONNECTIONS = 256
+_MOST_CONNECTIONS = 256
 _LONGEST_IDLE = 15.0  # S3 hangs up after about 20 s, and a NAT may forget without telling
 
 
@@ -48,7 +48,7 @@ class _Pool:
         return connection
 
     def give_back(self, connection: Connection) -> None:
-        if not connection.can_be_reused() or len(self._idle) >= MOST_CONNECTIONS:
+        if not connection.can_be_reused() or len(self._idle) >= _MOST_CONNECTIONS:
             return connection.close()
         connection.message.body.clear()
         now = connection.idle_since = time.monotonic()

@@ -1,4 +1,4 @@
-"""A request with a body, sent once, for as long as the server takes bytes.
+"""A request that is not hedged: it is sent once, for as long as the server takes bytes.
 
 The server may answer before it has read the body, and then often hangs up. That answer is kept.
 """
@@ -16,11 +16,23 @@ _LONGEST_CONNECT = 10.0
 _TLS_PIECE = 128 * 1024  # so that the encrypted copy stays in the CPU's cache
 
 
+class _Stall(Deadline):
+    """Ends one attempt. It keeps the call's deadline from taking the wait for a suspension."""
+
+    def __init__(self, timeout: float, call_deadline: Deadline) -> None:
+        super().__init__(timeout)
+        self._call_deadline = call_deadline
+
+    def left(self) -> float:
+        self._call_deadline.left()
+        return super().left()
+
+
 class Sender:
     """For all attempts at one request. Only bytes that get further than before are progress."""
 
     def __init__(self, context: RequestContext[Server], label: str) -> None:
-        self._context, self._label = context, label
+        self._context, self.label = context, label
         self._furthest = 0
 
     def send(
@@ -40,7 +52,8 @@ class Sender:
             )
             context.metrics.requested()
             connection.expect_reply()
-            self.stall, self._sent, self._delivered = Deadline(stall_timeout), 0, 0
+            self.stall: Deadline = _Stall(stall_timeout, context.deadline)
+            self._sent = self._delivered = 0
             is_sent = self._send(connection, head, body)
             if is_sent and connection.wait(min(stall_timeout, SLICE)):
                 connection.receive()
@@ -50,6 +63,8 @@ class Sender:
                 else:
                     self._note_progress(connection)
             response = HttpResponse(self.stall, connection)
+            if head.startswith(b"HEAD "):
+                connection.end_at_head()
             if not is_sent and response.status < 300:
                 raise InvalidResponse("it accepts an upload that it has not read")
             outcome = response.status
@@ -62,11 +77,11 @@ class Sender:
             raise
         finally:
             if connection:
-                context.log_request(self._label, (), outcome, connection.sent_at)
+                context.log_request(self.label, (), outcome, connection.sent_at)
 
     def _send(self, connection: Connection, head: bytes, body: UploadSource) -> bool:
         """False if the reply came first."""
-        is_secure, end = connection.address.secure, body.start + body.size
+        is_secure, end = connection.is_encrypted, body.start + body.size
         step = _TLS_PIECE if is_secure else PIECE
         unsent: list[bytes | memoryview] = [head]
         try:
@@ -105,7 +120,6 @@ class Sender:
 
     def _time_to_wait(self) -> float:
         check_cancelled()
-        self._context.deadline.left()  # so that this wait is not taken for a suspension
         if (left := self.stall.left()) <= 0:
             raise stalled()
         return min(left, SLICE)

@@ -9,6 +9,7 @@ import safeclient
 from safeclient._backends.s3.url import parse_url
 from testbed import faults
 from testbed.environment import DEAD_ENDPOINT
+from testbed.messages import Reply
 from testbed.scripted import ScriptedS3
 from testbed.tls import Certificates
 
@@ -75,7 +76,7 @@ def test_routes_on_aws_are_worked_out_without_a_request(monkeypatch, bucket, hos
     monkeypatch.setattr("socket.getaddrinfo", lambda *_: pytest.fail("reached for the network"))
     endpoint = safeclient.S3Fetcher(region="eu-west-1")._endpoint
     route = endpoint.route(bucket)
-    assert (*route.address[:3], *route[1:]) == (host, 443, True, host, prefix, "eu-west-1")
+    assert (*route.address[:3], *route[1:4]) == (host, 443, True, host, prefix, "eu-west-1")
     access_point = parse_url("s3://arn:aws:s3:eu-west-1:123456789012:accesspoint/ap/a/b")
     assert access_point.key == "a/b"
     assert endpoint.route(access_point.bucket) is endpoint.route("b--euw1-az1--x-s3") is None
@@ -118,6 +119,39 @@ def test_requester_pays_is_signed(scripted, new_fetcher, monkeypatch):
     new_fetcher().get(url)
     signed = ["x-amz-request-payer" in each.headers["Authorization"] for each in scripted.requests]
     assert signed == [False, True, True]
+
+
+def test_every_kind_of_request_shares_one_connection(scripted, new_fetcher):
+    fetcher, url = new_fetcher(), "s3://bucket/key"
+    fetcher.put(url, b"value")
+    assert fetcher.get(url) == b"value"
+    fetcher.copy(url, "s3://bucket/copy")  # which begins with a HEAD
+    fetcher.delete(each.url for each in fetcher.list("s3://bucket/"))
+    assert "HEAD" in {request.method for request in scripted.requests}
+    assert len({request.connection for request in scripted.requests}) == 1
+    assert fetcher.stats().retries == 0
+
+
+@pytest.mark.parametrize("checksums", ["when_supported", "when_required"])
+def test_a_directory_bucket_is_used_in_a_session(tls_scripted, monkeypatch, checksums):
+    def create_session(request, reply):
+        if request.target.endswith("?session"):
+            keys = (
+                "<AccessKeyId>id</AccessKeyId><SecretAccessKey>dummy</SecretAccessKey>"
+                "<SessionToken>token</SessionToken><Expiration>2099-01-01T00:00:00Z</Expiration>"
+            )
+            session = Reply.xml("CreateSessionResult", f"<Credentials>{keys}</Credentials>")
+            vars(reply).update(vars(session))
+
+    monkeypatch.setenv("AWS_REQUEST_CHECKSUM_CALCULATION", checksums)
+    tls_scripted.always(create_session)
+    fetcher, url = safeclient.S3Fetcher(), "s3://b--use1-az4--x-s3/key"
+    with pytest.raises(safeclient.NotFoundError):
+        fetcher.get(url)
+    fetcher.put(url, b"value")
+    assert fetcher.get(url) == b"value"
+    tokens = [request.headers.get("x-amz-s3session-token") for request in tls_scripted.requests]
+    assert tokens == [None, "token", "token", "token"]
 
 
 def test_proxy_settings_are_obeyed(scripted, monkeypatch):

@@ -20,7 +20,7 @@ from safeclient._backends.azure import signing, upload
 from safeclient._backends.azure.account import Account
 from safeclient._backends.azure.url import BlobUrl, parse_url
 from safeclient._backends.base import Context, ObjectInfo, Upload, WriteOptions, folder_info
-from safeclient._backends.rest import WRITE_ID, Reply, Request, RestBackend, listed_size, pages
+from safeclient._backends.rest import WRITE_ID, Request, RestBackend, listed_size, pages
 from safeclient._errors import (
     AccessDeniedError,
     CredentialsError,
@@ -29,7 +29,7 @@ from safeclient._errors import (
     TransferError,
     suppress,
 )
-from safeclient._http.client import HttpClient
+from safeclient._http.client import HttpClient, Reply
 from safeclient._http.url import HttpUrl, parse_http_url, query_of
 from safeclient._request.checksums import Checksum, first_usable
 from safeclient._request.failures import RetryAction

@@ -14,7 +14,6 @@ from safeclient._backends.keys import check_key
 from safeclient._backends.rest import (
     MALFORMED,
     WRITE_ID,
-    Reply,
     Request,
     RestBackend,
     listed_size,
@@ -31,7 +30,7 @@ from safeclient._errors import (
     TransferError,
     suppress,
 )
-from safeclient._http.client import HttpClient
+from safeclient._http.client import HttpClient, Reply
 from safeclient._http.url import HttpUrl, query_of, quote
 from safeclient._request.checksums import Checksum, first_usable
 from safeclient._request.failures import RetryAction

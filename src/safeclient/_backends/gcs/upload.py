@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safeclient._backends.base import Context, Upload, WriteOptions
-from safeclient._backends.rest import Reply, Request, RestBackend, with_write_id
+from safeclient._backends.rest import Request, RestBackend, with_write_id
 from safeclient._errors import (
     IntegrityError,
     InvalidArgumentError,
@@ -25,6 +25,7 @@ from safeclient._errors import (
     TransferError,
     raise_if_interrupt,
 )
+from safeclient._http.client import Reply
 from safeclient._http.url import HttpUrl, query_of
 from safeclient._os.wait import SLICE, check_cancelled
 from safeclient._request.checksums import Checksum, Digest

@@ -7,9 +7,11 @@ from typing import TypeVar
 
 from safeclient._auth.credentials import Credentials
 from safeclient._backends.base import Context
+from safeclient._backends.s3 import via_botocore
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.errors import ErrorResponse
 from safeclient._errors import SafeClientError, raise_if_interrupt
+from safeclient._http.sending import Sender
 from safeclient._request.failures import RequestFailure, RetryAction
 
 T = TypeVar("T")
@@ -47,7 +49,9 @@ def _remedy(
     replace = functools.partial(_replace_credentials, endpoint, context, credentials)
     region, server_time = failure.region, failure.server_time
     remedies: dict[RetryAction, Callable[[], bool]] = {
-        RetryAction.REDIRECT: lambda: endpoint.move(context.url.bucket, region, context.deadline),
+        RetryAction.REDIRECT: lambda: endpoint.move(
+            context.url.bucket, region or _ask_for_region(endpoint, context)
+        ),
         RetryAction.SET_CLOCK: lambda: _set_clock(endpoint, server_time),
         RetryAction.NEW_CREDENTIALS: replace,
         RetryAction.AWAIT_NEW_CREDENTIALS: lambda: (
@@ -55,6 +59,17 @@ def _remedy(
         ),
     }
     return remedies.get(failure.action)
+
+
+def _ask_for_region(endpoint: Endpoint, context: Context) -> str | None:
+    sender, seconds = Sender(context, "head_bucket"), context.timeout / 4
+    try:
+        reply = via_botocore.send(endpoint, context, sender, "head_bucket", {}, seconds)
+    except ErrorResponse as refusal:
+        return refusal.region
+    except RequestFailure:
+        return None
+    return reply.get("BucketRegion")
 
 
 def _set_clock(endpoint: Endpoint, server_time: float | None) -> bool:

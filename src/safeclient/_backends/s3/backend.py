@@ -14,7 +14,7 @@ from safeclient._backends.base import (
     folder_info,
 )
 from safeclient._backends.http_ranges import EXPECTED, HttpBackend
-from safeclient._backends.s3 import direct, upload, via_botocore
+from safeclient._backends.s3 import direct, transport, upload, via_botocore
 from safeclient._backends.s3.authorized import credentials_for, send_authorized
 from safeclient._backends.s3.copy import copy
 from safeclient._backends.s3.delete import delete
@@ -69,7 +69,7 @@ class S3Backend(HttpBackend):
         response = self.endpoint.http.follow(context, url, headers, stall_timeout).response
         if response.status in EXPECTED:
             return response
-        refusal = direct.error_in(response, Deadline(stall_timeout), to_a_get=False)
+        refusal = transport.error_in(response, Deadline(stall_timeout), to_a_get=False)
         if response.status in {400, 401, 403}:  # the next try gets a new signature
             refusal.action, refusal.error = RetryAction.A_FEW_TRIES, AccessDeniedError
         raise refusal

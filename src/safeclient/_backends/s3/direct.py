@@ -1,4 +1,4 @@
-"""A GET that we sign and send ourselves."""
+"""A GET that we build and sign ourselves."""
 
 import functools
 import re
@@ -7,13 +7,10 @@ import urllib.parse
 
 from safeclient._auth.credentials import Credentials
 from safeclient._backends.base import Context
-from safeclient._backends.http_ranges import EXPECTED
+from safeclient._backends.s3 import transport
 from safeclient._backends.s3.endpoint import Endpoint, Route
-from safeclient._backends.s3.errors import ErrorResponse, error_fields
 from safeclient._backends.s3.signing import EMPTY_SHA256, Signer
-from safeclient._http.client import read_error
-from safeclient._http.hedging import HedgedRequest, HttpResponse
-from safeclient._os.wait import Deadline
+from safeclient._http.hedging import HttpResponse
 from safeclient._request.response import Headers
 
 _UNSIGNED_HEADERS = {"accept-encoding": "identity", "user-agent": "safeclient"}
@@ -38,7 +35,8 @@ def prepare(
         unsigned["accept-encoding"] = sent.pop("accept-encoding")
     signer = Signer(sent, credentials, route.region, second, payload) if credentials else None
     sent = (signer.headers if signer else sent) | unsigned
-    return "".join(f"{name}: {value}\r\n" for name, value in sent.items()), signer
+    lines = "".join(f"{name}: {value}\r\n" for name, value in sent.items())
+    return route.proxy_lines + lines, signer
 
 
 def quoted_path(route: Route, key: str) -> str:
@@ -59,16 +57,5 @@ def get(
     lines, signer = prepare(route, headers, endpoint.settings.pays_for(bucket), credentials, second)
     if signer:
         lines += f"authorization: {signer.authorization(path)}\r\n"
-    request = f"GET {path} HTTP/1.1\r\n{lines}\r\n".encode()
-    hedged = HedgedRequest(context, route.address, request, headers)
-    response = hedged.send(stall_timeout)
-    endpoint.has_answered = True
-    if response.status in EXPECTED:
-        return response
-    raise error_in(response, Deadline(stall_timeout), to_a_get=True)
-
-
-def error_in(response: HttpResponse, deadline: Deadline, to_a_get: bool) -> ErrorResponse:
-    """Reads the reply, and closes it."""
-    fields = error_fields(read_error(response, deadline))
-    return ErrorResponse(response.status, response.headers, fields, to_a_get)
+    head = f"GET {route.before_path}{path} HTTP/1.1\r\n{lines}\r\n".encode()
+    return transport.get(endpoint, context, route.address, head, headers, stall_timeout)

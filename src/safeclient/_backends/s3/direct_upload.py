@@ -1,4 +1,4 @@
-"""An upload's requests, signed and sent by ourselves. They take and give what botocore's do.
+"""An upload's requests, built and signed by ourselves. They take and give what botocore's do.
 
 The body is not hashed for the signature. Its CRC is a signed header, which the server checks.
 """
@@ -13,17 +13,15 @@ from xml.etree import ElementTree
 
 from safeclient._auth.credentials import Credentials
 from safeclient._backends.base import Context
-from safeclient._backends.s3.direct import error_in, prepare, quoted_path
+from safeclient._backends.s3 import transport
+from safeclient._backends.s3.direct import prepare, quoted_path
 from safeclient._backends.s3.endpoint import Endpoint, Route
-from safeclient._backends.s3.errors import LONGEST_OPERATION, ErrorResponse, error_fields
+from safeclient._backends.s3.errors import ErrorResponse, error_fields
 from safeclient._backends.s3.signing import BLANK, UNSIGNED_PAYLOAD
-from safeclient._http.hedging import HttpResponse
+from safeclient._http.client import Reply
 from safeclient._http.sending import Sender
-from safeclient._os.wait import Deadline
-from safeclient._request.failures import InvalidResponse
 from safeclient._request.response import Headers
 from safeclient._request.source import UploadSource
-from safeclient._request.status import LONGEST_ERROR_BODY
 
 METHODS = {
     "put_object": "PUT",
@@ -78,17 +76,9 @@ def send(
     lines = lines.replace(BLANK, crc)
     if signer:
         lines += f"authorization: {signer.authorization(path, method, query, crc)}\r\n"
-    target = f"{path}?{query}" if query else path
+    target = route.before_path + (f"{path}?{query}" if query else path)
     head = f"{method} {target} HTTP/1.1\r\n{lines}content-length: {body.size}\r\n\r\n".encode()
-    response = sender.send(route.address, head, body, stall_timeout)
-    endpoint.has_answered = True
-    if not 200 <= response.status < 300:
-        raise error_in(response, sender.stall, to_a_get=False)
-    try:
-        is_empty = response.headers.get("content-length") == "0"
-        return _result(response, b"" if is_empty else _read(response, sender.stall))
-    finally:
-        response.close()
+    return _result(transport.send(endpoint, sender, route.address, head, body, stall_timeout))
 
 
 def _query(parameters: dict[str, Any]) -> str:
@@ -109,18 +99,8 @@ def _xml_body(parameters: dict[str, Any]) -> UploadSource:
     return UploadSource.of(memoryview(ElementTree.tostring(root)))
 
 
-def _read(response: HttpResponse, stall: Deadline) -> bytes:
-    body, patient_until = b"", time.monotonic() + LONGEST_OPERATION
-    while piece := response.read(stall):
-        if len(body := body + piece) > LONGEST_ERROR_BODY:
-            raise InvalidResponse("it is too long for the answer to an upload")
-        if time.monotonic() < patient_until:
-            stall.renew()
-    return body
-
-
-def _result(response: HttpResponse, body: bytes) -> dict[str, Any]:
-    headers = response.headers
+def _result(reply: Reply) -> dict[str, Any]:
+    headers, body = reply.headers, reply.body
     result: dict[str, Any] = {
         "ETag": headers.get("etag"),
         "ChecksumCRC32": headers.get("x-amz-checksum-crc32"),

@@ -4,6 +4,7 @@ Invariants:
 - Routes, regions and the clock offset are plain values, replaced whole, and a forked child keeps
   them. Clients are per process and shared by its threads.
 - botocore decides every route, so the direct path obeys the same settings as boto3.
+- The clients open no connection: they hand each signed request to `outbox.send`.
 """
 
 import base64
@@ -11,40 +12,35 @@ import contextlib
 import datetime
 import functools
 import hashlib
-import math
 import re
-import urllib.parse
+import threading
 import uuid
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import botocore
 import botocore.auth
 import botocore.config
 import botocore.exceptions
-import botocore.utils
 from botocore.httpsession import get_cert_path
 
 from safeclient._auth.credentials import Credentials
 from safeclient._auth.shared import CLIENT_TIMEOUT
-from safeclient._backends.s3.botocore_timeouts import ReadTimer, TimedConnection, timed
 from safeclient._backends.s3.listed_objects import parse_contents
 from safeclient._backends.s3.settings import Settings, check_ca_bundle
 from safeclient._backends.s3.url import is_directory_bucket
-from safeclient._boto.connections import use_safe_connections
 from safeclient._boto.credentials import shared_credentials
 from safeclient._boto.environment import Environment
 from safeclient._boto.registry import SharedSession
 from safeclient._errors import InvalidArgumentError, suppress
 from safeclient._http.client import HttpClient
 from safeclient._http.connection import Address
-from safeclient._http.pool import MOST_CONNECTIONS
+from safeclient._http.url import parse_http_url
 from safeclient._os.fork import ProcessLocal
 from safeclient._os.setup_lock import SetupLock
 from safeclient._os.wait import Deadline
 from safeclient._util.lru import LRUCache
 
-ACCEPT_ENCODING = "AcceptEncoding"  # a parameter that our clients' get_object takes
-_LONGEST_CONNECT = 10
 _ROUTE_PROBE = uuid.uuid4().hex  # the key of a request that is prepared and never sent
 
 
@@ -53,6 +49,8 @@ class Route(NamedTuple):
     host_header: str
     path_prefix: str
     region: str
+    before_path: str  # these two are for a proxy, as in `Host`
+    proxy_lines: str
 
 
 class UploadStyle(NamedTuple):
@@ -64,13 +62,22 @@ class _Unsent(Exception):
     """Carries a prepared request's URL, signature version and signing scope out of botocore."""
 
 
+class _Outbox(threading.local):
+    """Where the calling thread's requests go. `via_botocore` sets it around each call."""
+
+    send: Callable[..., Any] | None = None
+
+
+outbox = _Outbox()
+
+
 class Endpoint:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._environment = Environment.of(settings.environment)
         self.shared_credentials = shared_credentials(settings.profile, self._environment)
         self.ca_bundle = get_cert_path(settings.verify) if settings.verify else None
-        self.http = HttpClient(self.ca_bundle)  # for where a gateway redirects to
+        self.http = HttpClient(self.ca_bundle)
         self.clock_offset = 0.0
         self.has_answered = False
         self._upload_styles: dict[str, UploadStyle] = {}
@@ -88,7 +95,7 @@ class Endpoint:
         return self.shared_credentials.current(deadline)
 
     def route(self, bucket: str) -> Route | None:
-        """Where the bucket's requests go, or None if they must go through botocore."""
+        """Where the bucket's requests go, or None if botocore must build and sign them."""
         try:
             return self._routes[bucket]
         except KeyError:
@@ -109,39 +116,24 @@ class Endpoint:
             return self._routes[bucket]
         return self._routes.setdefault(bucket, self._find_route(bucket))
 
-    def move(self, bucket: str, region: str | None, deadline: Deadline) -> bool:
-        """Follow a redirect, if the bucket's region is given or can be asked for."""
-        region = region or self._ask_for_region(bucket, deadline)
+    def move(self, bucket: str, region: str | None) -> bool:
+        """Follow a redirect, if it is to a valid region."""
         if not region or not re.fullmatch(r"[a-zA-Z0-9-]{1,63}", region):
             return False
         self._regions[bucket] = region
         self._routes.pop(bucket, None)
         return True
 
-    def _ask_for_region(self, bucket: str, deadline: Deadline) -> str | None:
-        try:
-            head = self.client(bucket, deadline.timeout).head_bucket
-            timer = ReadTimer(deadline.allot(deadline.timeout / 4), deadline)
-            response = timed(timer, lambda: head(Bucket=bucket))
-        except botocore.exceptions.ClientError as error:
-            response = error.response
-        except botocore.exceptions.BotoCoreError:
-            return None
-        return str(response["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region", ""))
-
-    def client(self, bucket: str, timeout: float = _LONGEST_CONNECT) -> Any:
+    def client(self, bucket: str) -> Any:
         region = self._regions.get(bucket, self.settings.region)
-        key = region, math.ceil(min(timeout, _LONGEST_CONNECT))
-        get = functools.partial(self._clients.get().get, key)
-        return get(lambda: self._lock.get().run(lambda: get(lambda: self._build(*key))))
+        get = functools.partial(self._clients.get().get, region)
+        return get(lambda: self._lock.get().run(lambda: get(lambda: self._build(region))))
 
-    def _build(self, region: str | None, connect_timeout: int) -> Any:
+    def _build(self, region: str | None) -> Any:
         settings, credentials = self.settings, self.settings.keys
         check_ca_bundle(settings.verify, settings.endpoint_url)  # a pickle may have moved
         config = botocore.config.Config(
             retries={"total_max_attempts": 1, "mode": "standard"},  # the retries are ours
-            max_pool_connections=MOST_CONNECTIONS,
-            connect_timeout=connect_timeout,
             user_agent_extra="safeclient",
             ignore_configured_endpoint_urls=True,  # `settings` has them already
             response_checksum_validation="when_required",  # we ask for checksums ourselves
@@ -165,13 +157,11 @@ class Endpoint:
             )
         except (botocore.exceptions.BotoCoreError, ValueError) as error:
             raise InvalidArgumentError(f"cannot make an S3 client: {error}") from None
-        use_safe_connections(client, TimedConnection)
+        client.meta.events.register_last("before-send.s3", _hand_over)
         client.meta.events.register("before-parse.s3.ListObjectsV2", parse_contents)
         client.meta.events.register("before-call.s3", _leave_redirects_to_us)
         client.meta.events.register_first("before-sign.s3.GetObject", _stop_route_probe)
         client.meta.events.register_last("request-created.s3", self._sign_at_server_time)
-        client.meta.events.register("provide-client-params.s3.GetObject", _take_accept_encoding)
-        client.meta.events.register_last("request-created.s3", _send_accept_encoding)
         client.meta.events.register("before-call.s3.DeleteObjects", _add_md5)
         return client
 
@@ -196,19 +186,11 @@ class Endpoint:
             url, signature, service, region = unsent.args
         except botocore.exceptions.BotoCoreError as error:
             raise InvalidArgumentError(f"cannot address the bucket {bucket!r}: {error}") from None
-        parts = urllib.parse.urlsplit(url)
         if service != "s3" or signature not in {"s3v4", "v4", botocore.UNSIGNED}:
             return None
-        if parts.scheme in botocore.utils.get_environ_proxies(url):
-            return None
-        secure = parts.scheme == "https"
-        default_port = 443 if secure else 80
-        return Route(
-            Address(parts.hostname or "", parts.port or default_port, secure, self.ca_bundle),
-            parts.netloc.lower().removesuffix(f":{default_port}"),
-            parts.path.removesuffix(_ROUTE_PROBE),
-            region,
-        )
+        probed = parse_http_url(url)
+        host, prefix = self.http.host(probed.origin), probed.path.removesuffix(_ROUTE_PROBE)
+        return Route(host.address, host.name, prefix, region, host.before_path, host.proxy_lines)
 
     def _sign_at_server_time(self, request: Any, **_: object) -> None:
         """botocore signs by the local clock only, so sign again where that clock is wrong."""
@@ -234,14 +216,9 @@ def _leave_redirects_to_us(context: dict[str, Any], **_: object) -> None:
     context.setdefault("s3_redirect", {})["redirected"] = True
 
 
-def _take_accept_encoding(params: dict[str, Any], context: dict[str, Any], **_: object) -> None:
-    context[ACCEPT_ENCODING] = params.pop(ACCEPT_ENCODING, None)
-
-
-def _send_accept_encoding(request: Any, **_: object) -> None:
-    """After signing, since Google's front end rewrites this header."""
-    if encoding := request.context.get(ACCEPT_ENCODING):
-        request.headers["Accept-Encoding"] = encoding
+def _hand_over(request: Any, event_name: str, **_: object) -> Any:
+    assert outbox.send
+    return outbox.send(request, event_name.rpartition(".")[2])
 
 
 def _add_md5(params: dict[str, Any], **_: object) -> None:

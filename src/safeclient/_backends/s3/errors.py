@@ -8,10 +8,6 @@ from safeclient._request.failures import RetryAction
 from safeclient._request.response import REDIRECTS
 from safeclient._request.status import StatusFailure
 
-# These answer 200 at once, send spaces for minutes while they work, and may end in an error.
-SLOW_OPERATIONS = {"complete_multipart_upload", "copy_object", "upload_part_copy"}
-LONGEST_OPERATION = 15 * 60
-
 _BY_CODE = {
     code: action
     for action, codes in {
@@ -46,7 +42,6 @@ class ErrorResponse(StatusFailure):
         self, status: int, headers: Mapping[str, str], fields: Mapping[str, str], to_a_get: bool
     ) -> None:
         code, advice = fields.get("Code") or "", ""
-        code = "" if code.isdigit() else code  # botocore's filler where the server gave none
         if status == 403 and to_a_get and code in {"", "AccessDenied"}:
             advice = "without s3:ListBucket, a missing key gives this too"
         elif status == 404 and not code and "x-amz-request-id" not in headers:

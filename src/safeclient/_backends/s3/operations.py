@@ -1,4 +1,4 @@
-"""Any operation but a GET, by the way that applies, under the same retry rules as a GET."""
+"""Any operation but a GET, signed by us or by botocore, under the same retry rules as a GET."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from safeclient._backends.base import Context
 from safeclient._backends.s3 import direct_upload, via_botocore
 from safeclient._backends.s3.authorized import send_authorized
 from safeclient._backends.s3.endpoint import Endpoint
-from safeclient._backends.s3.errors import SLOW_OPERATIONS
+from safeclient._backends.s3.transport import SLOW_OPERATIONS
 from safeclient._errors import IntegrityError
 from safeclient._http.sending import Sender
 from safeclient._request.context import Retries
@@ -29,6 +29,7 @@ def perform(
     # A page of a listing can be slow to make, so the timeout is split between only two silences.
     retries, sender = Retries(context, context.timeout / 3), Sender(context, operation)
     bucket, failed_before = context.url.bucket, False
+    is_slow = operation in SLOW_OPERATIONS  # nothing shows how far the server's work has come
     may_be_direct = (
         operation in direct_upload.METHODS and endpoint.upload_style(bucket).may_be_direct
     )
@@ -36,21 +37,19 @@ def perform(
     def attempt(credentials: Credentials | None) -> dict[str, Any]:
         nonlocal failed_before
         route = endpoint.route(bucket) if may_be_direct else None
-        # Neither the server's work nor botocore's sending shows how far it has come.
-        is_opaque = operation in SLOW_OPERATIONS or ("Body" in parameters and not route)
-        seconds = context.timeout if is_opaque else retries.stall_timeout
+        seconds = context.timeout if is_slow else retries.stall_timeout
+        if failed_before:
+            seconds = min(seconds, max(context.deadline.left(), context.timeout / 4))
         try:
             if route:
-                if failed_before:
-                    seconds = min(seconds, max(context.deadline.left(), context.timeout / 4))
                 reply = direct_upload.send(
                     endpoint, context, route, sender, operation, parameters, seconds, credentials
                 )
             else:
-                reply = via_botocore.send(endpoint, context, operation, parameters, seconds)
+                reply = via_botocore.send(endpoint, context, sender, operation, parameters, seconds)
             _check(operation, parameters, reply)
         except RequestFailure as failure:
-            if is_opaque and not failed_before:
+            if is_slow and not failed_before:
                 context.deadline.renew()
             failed_before = True
             context.lost_a_reply |= failure.status is None or failure.status >= 500

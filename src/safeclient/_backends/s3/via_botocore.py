@@ -1,129 +1,162 @@
-"""Requests that botocore sends, with its failures restated as ours."""
+"""Requests that botocore builds and signs. `transport` sends them, as it does all others."""
 
-import copy
 import functools
-import http.client
 import io
-import itertools
 import os
 import sys
-import time
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import botocore.exceptions
 import botocore.parsers
-import urllib3.exceptions
-import urllib3.util.ssl_match_hostname
+from botocore.awsrequest import AWSResponse
 
 from safeclient._backends.base import Context
-from safeclient._backends.http_ranges import EXPECTED
-from safeclient._backends.s3.botocore_timeouts import ReadTimer, timed
-from safeclient._backends.s3.endpoint import ACCEPT_ENCODING, Endpoint
-from safeclient._backends.s3.errors import (
-    LONGEST_OPERATION,
-    SLOW_OPERATIONS,
-    ErrorResponse,
-    error_fields,
-)
-from safeclient._boto import compat
-from safeclient._boto.causes import causes, drop_tracebacks, raise_wrapped_interrupt
+from safeclient._backends.s3 import transport
+from safeclient._backends.s3.endpoint import Endpoint, outbox
+from safeclient._backends.s3.errors import ErrorResponse
+from safeclient._boto.causes import drop_tracebacks, raise_wrapped_interrupt
 from safeclient._errors import (
     CredentialsError,
     InvalidArgumentError,
     SafeClientError,
     from_os_error,
 )
-from safeclient._os.wait import PROGRESS_BYTES, Deadline, check_cancelled
-from safeclient._request.failures import (
-    InvalidResponse,
-    RequestFailure,
-    RetryAction,
-    from_network_error,
-    stalled,
-)
+from safeclient._http.connection import Address
+from safeclient._http.hedging import HttpResponse
+from safeclient._http.sending import Sender
+from safeclient._http.url import parse_http_url
+from safeclient._request.failures import InvalidResponse, RequestFailure, RetryAction
 from safeclient._request.response import Headers
 from safeclient._request.source import UploadSource
-
-T = TypeVar("T")
 
 _PARAMETERS = {
     "range": "Range",
     "if-match": "IfMatch",
     "if-none-match": "IfNoneMatch",
     "x-amz-checksum-mode": "ChecksumMode",
-    "accept-encoding": ACCEPT_ENCODING,
 }
 # What botocore lets out for a reply with a missing or repeated element, or with an absurd date.
-_PARSER_ERRORS = KeyError, TypeError, AttributeError, ArithmeticError, RuntimeError
-_NETWORK_ERRORS = (
-    botocore.exceptions.ConnectionError,
-    botocore.exceptions.HTTPClientError,
-    urllib3.exceptions.HTTPError,
+_PARSER_ERRORS = (
+    *(botocore.parsers.ResponseParserError, ValueError, KeyError, TypeError),
+    *(AttributeError, ArithmeticError, RuntimeError),
 )
 
 
-class BotocoreResponse:
-    def __init__(self, context: Context, response: dict[str, Any]) -> None:
-        self.status: int = response["ResponseMetadata"]["HTTPStatusCode"]
-        self.headers: Mapping[str, str] = response["ResponseMetadata"]["HTTPHeaders"]
-        self._context = context
-        # Beneath botocore's own checks, which cannot span a resumed read. Its wrapper is kept
-        # because dropping it closes the stream.
-        self._wrapper = response.get("Body")
-        self._body = self._wrapper and compat.RAW_STREAM.get(self._wrapper)
-
-    def read(self, stall: Deadline) -> bytes:
-        if not self._body:
-            return b""
-        timer = ReadTimer(min(stall.left(), self._context.deadline.left()), self._context.deadline)
-        read = functools.partial(self._body.read, PROGRESS_BYTES, decode_content=False)
-        piece: bytes = _call(self._context, timer, read)
-        if timer.ran_out and not piece:
-            raise stalled()
-        return piece
-
-    def close(self) -> None:
-        if self._body:
-            if self._body.length_remaining == 0:
-                self.read(Deadline(0))  # seeing the end gives the connection back
-            self._body.close()
-            self._body.release_conn()
+class _SignedGet(BaseException):
+    """Carries a signed GET out of botocore, which catches every `Exception` and reads bodies."""
 
 
 def get(
     endpoint: Endpoint, context: Context, headers: Headers, stall_timeout: float
-) -> BotocoreResponse:
-    parameters = {_PARAMETERS[name]: value for name, value in headers} | {"Key": context.url.key}
-    started = time.monotonic()
-    response = _request(endpoint, context, "get_object", parameters, stall_timeout, headers)
-    context.metrics.answered(time.monotonic() - started)
-    return BotocoreResponse(context, response)
+) -> HttpResponse:
+    parameters = {_PARAMETERS[name]: value for name, value in headers if name in _PARAMETERS}
+    # Google's front end rewrites Accept-Encoding, so it is never signed.
+    unsigned = tuple(header for header in headers if header[0] == "accept-encoding")
+    sender = Sender(context, "create_session")  # which a directory bucket's GET may need first
+    try:
+        parameters["Key"] = context.url.key
+        send(endpoint, context, sender, "get_object", parameters, stall_timeout)
+    except _SignedGet as signed:
+        address, head = _head_of(endpoint, signed.args[0], unsigned)
+    return transport.get(endpoint, context, address, head, headers, stall_timeout)
 
 
 def send(
     endpoint: Endpoint,
     context: Context,
+    sender: Sender,
     operation: str,
     parameters: dict[str, Any],
-    seconds: float,
+    stall_timeout: float,
 ) -> dict[str, Any]:
-    """One attempt at any other operation."""
+    """One attempt at an operation, with botocore's failures restated as ours."""
+    bucket = context.url.bucket
+    parameters = parameters | {"Bucket": bucket}
     if "Body" in parameters:
-        parameters = parameters | {"Body": _SourceFile(parameters["Body"])}
-    # Only some versions of botocore take it as a number. The CRC covers the size too.
-    parameters = {name: value for name, value in parameters.items() if name != "MpuObjectSize"}
-    return _request(endpoint, context, operation, parameters, seconds)
+        parameters["Body"] = _SourceFile(parameters["Body"])
+    if endpoint.settings.pays_for(bucket) and operation != "head_bucket":
+        parameters["RequestPayer"] = "requester"
+    # Only some versions of botocore take the size as a number. The CRC covers the size too.
+    parameters.pop("MpuObjectSize", None)
+    method = getattr(endpoint.client(bucket), operation)
+    callers = sys.exc_info()[1]
+    outer = outbox.send  # a signal handler may make a call in the middle of another
+    try:
+        outbox.send = functools.partial(_send_signed, endpoint, sender, stall_timeout)
+        reply: dict[str, Any] = method(**parameters)
+        return reply
+    except Exception as error:
+        raise_wrapped_interrupt(error, callers)
+        drop_tracebacks(error, callers)
+        raise _restated(context, error) from None
+    finally:
+        outbox.send = outer
+
+
+def _send_signed(
+    endpoint: Endpoint, sender: Sender, stall_timeout: float, request: Any, operation_name: str
+) -> Any:
+    if operation_name == "GetObject":
+        raise _SignedGet(request)
+    if isinstance(request.body, _SourceFile):
+        body = request.body.source
+    else:
+        body = UploadSource.of(request.body or b"")
+    address, head = _head_of(endpoint, request)
+    reply = transport.send(endpoint, sender, address, head, body, stall_timeout)
+    return AWSResponse(request.url, reply.status, reply.headers, _Received(reply.body))
+
+
+def _head_of(endpoint: Endpoint, request: Any, headers: Headers = ()) -> tuple[Address, bytes]:
+    for name, value in request.headers.items():
+        text = value.decode("latin-1") if isinstance(value, bytes) else value
+        if name.lower() != "expect":  # `Sender` sees an early refusal without a round trip
+            headers += ((name.lower(), text),)
+    url = parse_http_url(request.url)
+    host = endpoint.http.host(url.origin)
+    return host.address, host.head(request.method, url, headers)
+
+
+def _restated(context: Context, error: Exception) -> Exception:
+    if isinstance(error, SafeClientError):
+        return error
+    if isinstance(error, botocore.exceptions.ClientError):  # a 200 that botocore found fault with
+        fields = error.response.get("Error", {})
+        if (fields.get("Code") or "500") == "500":
+            return InvalidResponse("it is not XML")
+        headers = error.response["ResponseMetadata"]["HTTPHeaders"]
+        return ErrorResponse(500, headers, fields, to_a_get=False)
+    if isinstance(error, botocore.exceptions.ParamValidationError):
+        return context.error(InvalidArgumentError, error)
+    if isinstance(error, botocore.exceptions.NoCredentialsError):
+        return context.error(CredentialsError, error)
+    if isinstance(error, _PARSER_ERRORS):
+        return InvalidResponse(f"botocore cannot read it ({type(error).__name__})")
+    if isinstance(error, botocore.exceptions.BotoCoreError):
+        return RequestFailure(RetryAction.NONE, str(error))
+    if isinstance(error, OSError):
+        return from_os_error(error, context.describe("cannot send"), str(context.url))
+    return error
+
+
+class _Received:
+    """A reply's body, in the form that botocore reads."""
+
+    def __init__(self, body: bytes) -> None:
+        self._body = body
+
+    def stream(self) -> list[bytes]:
+        return [self._body]
 
 
 class _SourceFile(io.RawIOBase):
-    """So that the source is read as it is sent."""
+    """An upload's body, for botocore to measure and hash."""
 
     def __init__(self, source: UploadSource) -> None:
-        self._source, self._position = source, 0
+        self.source, self._position = source, 0
 
     def __len__(self) -> int:
-        return self._source.size
+        return self.source.size
 
     def readable(self) -> bool:
         return True
@@ -136,98 +169,6 @@ class _SourceFile(io.RawIOBase):
         return self._position
 
     def read(self, size: int = -1) -> bytes:
-        data = b"".join(self._source.part(self._position, len(self) if size < 0 else size).pieces())
+        data = b"".join(self.source.part(self._position, len(self) if size < 0 else size).pieces())
         self._position += len(data)
         return data
-
-
-def _request(
-    endpoint: Endpoint,
-    context: Context,
-    operation: str,
-    parameters: dict[str, Any],
-    seconds: float,
-    logged: Headers = (),
-) -> dict[str, Any]:
-    bucket, is_get = context.url.bucket, operation == "get_object"
-    parameters = parameters | {"Bucket": bucket}
-    if endpoint.settings.pays_for(bucket):
-        parameters["RequestPayer"] = "requester"
-    method = getattr(endpoint.client(bucket, context.timeout), operation)
-    context.metrics.requested()
-    sent_at = time.monotonic()
-    timer = ReadTimer(max(min(seconds, context.deadline.left()), 0.01), context.deadline)
-    timer.is_upload = "Body" in parameters
-    if operation in SLOW_OPERATIONS:
-        timer.patient_until = sent_at + LONGEST_OPERATION
-    try:
-        response: dict[str, Any] = _call(context, timer, lambda: method(**parameters))
-    except botocore.exceptions.ClientError as error:
-        response, metadata = error.response, error.response["ResponseMetadata"]
-        if not is_get or timer.status not in EXPECTED:
-            endpoint.has_answered = True
-            fields = error_fields(timer.error_body) or response.get("Error", {})
-            if timer.status == 200 and fields.get("Code", "500") == "500":
-                raise InvalidResponse("it is not XML") from None
-            status, headers = metadata["HTTPStatusCode"], metadata["HTTPHeaders"]
-            raise ErrorResponse(status, headers, fields, is_get) from None
-    finally:
-        context.log_request(
-            "GET" if is_get else operation, logged, timer.status or "no reply", sent_at
-        )
-    endpoint.has_answered = True
-    return response
-
-
-def _call(context: Context, timer: ReadTimer, action: Callable[[], T]) -> T:
-    callers = sys.exc_info()[1]
-    try:
-        return timed(timer, action)
-    except botocore.exceptions.ClientError:
-        raise
-    except Exception as error:
-        raise_wrapped_interrupt(error, callers)
-        is_foreign = _is_wrapper(error) or isinstance(error, OSError | ValueError)
-        is_foreign = is_foreign or (timer.status > 0 and isinstance(error, _PARSER_ERRORS))
-        if isinstance(error, SafeClientError) or not is_foreign:
-            raise
-        drop_tracebacks(error, callers)
-        check_cancelled()
-        raise _restated(context, timer, list(causes(error, callers))) from None
-
-
-def _is_wrapper(error: BaseException) -> bool:
-    return type(error).__module__.startswith(("botocore", "urllib3"))
-
-
-def _restated(context: Context, timer: ReadTimer, chain: list[BaseException]) -> BaseException:
-    error, cause = chain[0], next(itertools.filterfalse(_is_wrapper, chain), chain[-1])
-    if isinstance(cause, SafeClientError):
-        return copy.copy(cause)  # it is in the new error's context, which must not be a cycle
-    if isinstance(error, _NETWORK_ERRORS):
-        if timer.ran_out:
-            return stalled()
-        if timer.deadline is None:
-            context.deadline.count_gap()  # connecting and sending block for longer than a slice
-        return _network_failure(cause)
-    if isinstance(error, (botocore.parsers.ResponseParserError, ValueError, *_PARSER_ERRORS)):
-        return InvalidResponse(f"botocore cannot read it ({type(error).__name__})")
-    if isinstance(error, botocore.exceptions.ParamValidationError):
-        return context.error(InvalidArgumentError, error)
-    if isinstance(error, botocore.exceptions.NoCredentialsError):
-        return context.error(CredentialsError, error)
-    if isinstance(error, botocore.exceptions.BotoCoreError):
-        return RequestFailure(RetryAction.NONE, str(error))
-    if isinstance(error, OSError):
-        return from_os_error(error, context.describe("cannot send"), str(context.url))
-    return error
-
-
-def _network_failure(cause: BaseException) -> RequestFailure:
-    hung_up = isinstance(cause, ConnectionError | http.client.IncompleteRead)
-    if isinstance(cause, http.client.HTTPException) and not hung_up:
-        return InvalidResponse(f"it is not HTTP, or its headers pass the limit ({cause!r:.100})")
-    if isinstance(cause, urllib3.util.ssl_match_hostname.CertificateError):
-        mismatch = f"CERTIFICATE_VERIFY_FAILED, host name mismatch: {cause}"
-        return RequestFailure(RetryAction.NONE, mismatch)
-    return from_network_error(cause)
