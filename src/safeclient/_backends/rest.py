@@ -1,27 +1,21 @@
-"""What GCS and Azure share: authorized requests with their retries, and a write's lost reply.
-
-After a lost reply, the next try can meet the first one's work and be refused. So a create-only
-write leaves an ID in the object's metadata, and looks for it before it says that it lost.
-"""
+"""What GCS and Azure share: authorized requests with their retries."""
 
 import abc
-import secrets
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from safeclient._auth.credentials import Credentials
 from safeclient._auth.tokens import Tokens
-from safeclient._backends.base import Context, WriteOptions, already_exists
+from safeclient._backends import publishing
+from safeclient._backends.base import Context, WriteOptions
 from safeclient._backends.http_ranges import EXPECTED, HttpBackend
 from safeclient._errors import (
-    AccessDeniedError,
     CredentialsError,
     NoProgressError,
     NotFoundError,
     SafeClientError,
     TransferError,
     raise_if_interrupt,
-    suppress,
 )
 from safeclient._http.client import HttpClient, Reply, read_body, read_error
 from safeclient._http.hedging import HttpResponse
@@ -70,8 +64,8 @@ class RestBackend(HttpBackend):
     def failure_in(self, reply: Reply) -> StatusFailure: ...
 
     @abc.abstractmethod
-    def is_taken(self, refusal: SafeClientError) -> bool:
-        """Whether a create-only write got its 409 or 412 because the object exists."""
+    def refusal_in(self, error: SafeClientError) -> publishing.Refusal | None:
+        """What the failure of a create-only write says of the object."""
 
     @abc.abstractmethod
     def stored_metadata(self, context: Context) -> Mapping[str, str]: ...
@@ -118,22 +112,18 @@ class RestBackend(HttpBackend):
 
     def publish(self, context: Context, options: WriteOptions, send: Callable[[], object]) -> None:
         """Run the requests that make the object appear. `options` come from `with_write_id`."""
-        try:
-            send()
-        except SafeClientError as error:
-            raise_if_interrupt(error)
-            if options.overwrite or error.status not in {409, 412} or not self.is_taken(error):
-                raise
-            if context.lost_a_reply and self._is_ours(context, options):
-                return
-            raise already_exists(context, error) from None
+
+        def is_ours(looking: Context) -> bool:
+            return self.stored_metadata(looking).get(WRITE_ID) == (options.metadata or {})[WRITE_ID]
+
+        if options.overwrite:
+            send()  # these stores accept its repeat
+        else:
+            publishing.publish(context, send, False, self.refusal_in, is_ours)
 
     def refuse_if_taken(self, context: Context, options: WriteOptions) -> None:
-        """Only to fail early."""
         if not options.overwrite:
-            with suppress(NotFoundError, AccessDeniedError):
-                self.stored_metadata(context)
-                raise already_exists(context)
+            publishing.refuse_if_taken(context, self.stored_metadata)
 
     def delete(self, contexts: Sequence[Context]) -> Iterable[SafeClientError]:
         return filter(None, fetch_all(self._try_to_delete, contexts, _DELETES_AT_ONCE))
@@ -149,13 +139,6 @@ class RestBackend(HttpBackend):
             if not isinstance(error, NotFoundError) or error.code == NO_SUCH_BUCKET:
                 return error.with_traceback(None)
         return None
-
-    def _is_ours(self, context: Context, options: WriteOptions) -> bool:
-        with suppress(SafeClientError):
-            found = self.stored_metadata(context.brief()).get(WRITE_ID)
-            return found == (options.metadata or {})[WRITE_ID]
-        why = "it exists, and a reply was lost, so it is unknown whether this call stored it"
-        raise context.error(TransferError, why)
 
     def _token(self, context: Context) -> Credentials | None:
         if not self._tokens:
@@ -188,9 +171,7 @@ class RestBackend(HttpBackend):
 
 
 def with_write_id(options: WriteOptions) -> WriteOptions:
-    if options.overwrite:
-        return options
-    return options._replace(metadata=(options.metadata or {}) | {WRITE_ID: secrets.token_hex(16)})
+    return publishing.with_write_id(options, WRITE_ID)
 
 
 def _understood(understand: Callable[[Reply], T], reply: Reply) -> T:

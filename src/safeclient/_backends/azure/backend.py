@@ -20,6 +20,7 @@ from safeclient._backends.azure import signing, upload
 from safeclient._backends.azure.account import Account
 from safeclient._backends.azure.url import BlobUrl, parse_url
 from safeclient._backends.base import Context, ObjectInfo, Upload, WriteOptions, folder_info
+from safeclient._backends.publishing import Refusal
 from safeclient._backends.rest import WRITE_ID, Request, RestBackend, listed_size, pages
 from safeclient._errors import (
     AccessDeniedError,
@@ -172,8 +173,10 @@ class AzureBackend(RestBackend):
     def new_upload(self, new_context: Callable[[], Context], options: WriteOptions) -> Upload:
         return upload.BlockUpload(self, self._blob(new_context()), new_context, options)
 
-    def is_taken(self, refusal: SafeClientError) -> bool:
-        return refusal.code in {"BlobAlreadyExists", "ConditionNotMet"}
+    def refusal_in(self, error: SafeClientError) -> Refusal | None:
+        if error.status in {409, 412} and error.code in {"BlobAlreadyExists", "ConditionNotMet"}:
+            return Refusal.TAKEN
+        return Refusal.DROPPED if error.code == "InvalidBlockList" else None
 
     def stored_metadata(self, context: Context) -> Mapping[str, str]:
         url = self._blob(context)._replace(query="comp=metadata")

@@ -105,7 +105,6 @@ class BlockUpload(Upload):
             raise_if_interrupt(error)
             if error.code != "InvalidBlockList":
                 raise
-            self._azure.refuse_if_taken(context.brief(), self._options)
             why = "another writer stored this blob meanwhile, which made Azure drop our blocks"
             raise context.error(TransferError, why) from None
 

@@ -11,6 +11,7 @@ from safeclient._auth.tokens import Tokens
 from safeclient._backends.base import Context, ObjectInfo, Upload, WriteOptions, folder_info
 from safeclient._backends.gcs import upload
 from safeclient._backends.keys import check_key
+from safeclient._backends.publishing import Refusal
 from safeclient._backends.rest import (
     MALFORMED,
     WRITE_ID,
@@ -111,8 +112,9 @@ class GcsBackend(RestBackend):
             failure.error = AccessDeniedError
         return failure
 
-    def is_taken(self, refusal: SafeClientError) -> bool:
-        return isinstance(refusal, ObjectChangedError)
+    def refusal_in(self, error: SafeClientError) -> Refusal | None:
+        is_taken = error.status in {409, 412} and isinstance(error, ObjectChangedError)
+        return Refusal.TAKEN if is_taken else None
 
     def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
         conditions = {_CONDITIONS[name]: value for name, value in headers if name in _CONDITIONS}

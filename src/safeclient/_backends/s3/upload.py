@@ -1,29 +1,21 @@
-"""S3's two ways to store an object, each with a CRC of the whole.
-
-After a lost reply, the next try can meet the first one's work and be refused. So the object is
-looked at before such a failure is raised. Equal bytes do not show who won a create-only write,
-which therefore leaves an ID in the object's metadata.
-"""
+"""S3's two ways to store an object, each with a CRC of the whole."""
 
 import functools
 import hashlib
 import logging
-import secrets
 import urllib.parse
 from collections.abc import Callable
 from typing import Any
 
-from safeclient._backends.base import Context, Upload, WriteOptions, already_exists
+from safeclient._backends.base import Context, Upload, WriteOptions
+from safeclient._backends.publishing import Refusal, publish, refuse_if_taken, with_write_id
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.operations import perform
 from safeclient._backends.s3.url import is_directory_bucket
 from safeclient._errors import (
-    AccessDeniedError,
-    NoProgressError,
     NotFoundError,
     SafeClientError,
     TransferError,
-    raise_if_interrupt,
     suppress,
 )
 from safeclient._request.checksums import Crc32
@@ -37,9 +29,6 @@ Reply = dict[str, Any]
 
 
 def object_parameters(options: WriteOptions) -> dict[str, Any]:
-    metadata = options.metadata
-    if not options.overwrite:
-        metadata = (metadata or {}) | {WRITE_ID: secrets.token_hex(16)}
     parameters = {
         "ContentType": options.content_type,
         "StorageClass": options.storage_class,
@@ -47,7 +36,7 @@ def object_parameters(options: WriteOptions) -> dict[str, Any]:
         "SSEKMSKeyId": options.kms_key_id,
         "Tagging": options.tags
         and urllib.parse.urlencode(options.tags, quote_via=urllib.parse.quote),
-        "Metadata": metadata,
+        "Metadata": with_write_id(options, WRITE_ID).metadata,
     }
     for name, value in (options.copied_headers or {}).items():
         parameters[name.title().replace("-", "")] = value
@@ -97,10 +86,8 @@ class MultipartUpload(Upload):
 
     def begin(self) -> None:
         context = self._new_context()
-        if self._write_id:  # only to fail early
-            with suppress(NotFoundError, AccessDeniedError):
-                head(self._s3, context)
-                raise already_exists(context)
+        if self._write_id:
+            refuse_if_taken(context, functools.partial(head, self._s3))
         self._checksums &= self._s3.upload_style(context.url.bucket).checksums
         reply = self._create() if self._checksums else self._create_with()
         self._id = reply["UploadId"]
@@ -200,36 +187,23 @@ def _publish(
     """Send the request that makes the object appear. A HEAD of ours would give `expected`."""
     if write_id:
         parameters["IfNoneMatch"] = "*"
-    try:
+
+    def send() -> None:
         perform(endpoint, context, operation, Key=context.url.key, **parameters)
-    except SafeClientError as error:
-        raise_if_interrupt(error)
-        is_taken = bool(write_id) and (error.status == 412 or error.code == "PreconditionFailed")
+
+    def refusal_in(error: SafeClientError) -> Refusal | None:
+        if error.status == 412 or error.code == "PreconditionFailed":
+            return Refusal.TAKEN
         is_in_conflict = "UploadId" in parameters and error.code == "ConditionalRequestConflict"
-        is_gone = is_in_conflict or error.code == "NoSuchUpload"  # either way it cannot complete
-        may_be_ours = is_taken or is_gone or isinstance(error, NoProgressError)
-        # Where two create-only uploads end at once, AWS drops the loser's.
-        if (may_be_ours and context.lost_a_reply) or (is_gone and write_id):
-            found = None
-            with suppress(SafeClientError):
-                found = head(endpoint, context.brief(), bool(expected.get("ChecksumCRC32")))
-            if found and _is_ours(found, write_id, expected):
-                return
-            if not found and is_taken:
-                why = (
-                    "it exists, and a reply was lost, so it is unknown whether this call stored it"
-                )
-                raise context.error(TransferError, why) from None
-            is_taken = bool(write_id and found)
-        if is_taken:
-            raise already_exists(context, error) from None
-        raise
+        return Refusal.DROPPED if is_in_conflict or error.code == "NoSuchUpload" else None
 
+    def is_ours(looking: Context) -> bool:
+        found = head(endpoint, looking, with_checksum=bool(expected.get("ChecksumCRC32")))
+        if write_id:
+            return write_id in found.get("Metadata", {}).values()
+        return all(found.get(name) == value for name, value in expected.items())
 
-def _is_ours(found: Reply, write_id: str | None, expected: Reply) -> bool:
-    if write_id:
-        return write_id in found.get("Metadata", {}).values()
-    return all(found.get(name) == value for name, value in expected.items())
+    publish(context, send, not write_id, refusal_in, is_ours)
 
 
 def _multipart_etag(etags: tuple[str, ...]) -> str:
