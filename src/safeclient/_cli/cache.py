@@ -28,7 +28,7 @@ from safeclient._errors import (
     NoProgressError,
     NotFoundError,
 )
-from safeclient._fetcher.base import requests_of
+from safeclient._fetcher.base import list_whole, requests_of
 from safeclient._fetcher.listed import checking_cache
 from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.s3 import S3Fetcher
@@ -175,7 +175,7 @@ def _distinct(path: str, requests: Requests) -> list[str]:
 
 def _under(prefix: str, fetcher: S3Fetcher, store: Store) -> Iterable[str]:
     """Leaves out the empty objects that consoles make to stand for folders."""
-    listing = checking_cache(fetcher.list(prefix), requests_of(fetcher), store)
+    listing = checking_cache(list_whole(fetcher, prefix), requests_of(fetcher), store)
     return (one.url for one in listing if one.size or not one.url.endswith("/"))
 
 

@@ -23,7 +23,7 @@ from safeclient._errors import (
     SafeClientError,
     suppress,
 )
-from safeclient._fetcher.base import requests_of
+from safeclient._fetcher.base import list_whole, requests_of
 from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._os.local_tree import as_local_path
@@ -103,7 +103,7 @@ def _plan(fetcher: S3Fetcher, source: str, destination: str) -> Iterator[_Copy]:
             if size != 0 or not _is_a_folder(fetcher, source):
                 return iter([_one_object(requests, source, destination, size)])
         url = f"{url}/"
-    files = (info for info in fetcher.list(url) if info.size or not info.url.endswith("/"))
+    files = (info for info in list_whole(fetcher, url) if info.size or not info.url.endswith("/"))
     try:
         first = next(files, None)
     except (AccessDeniedError, NotFoundError):

@@ -1,13 +1,14 @@
 """`safeclient ls`: the objects and folders under a prefix."""
 
 import argparse
+import functools
 import json
 
 from safeclient._backends.base import ObjectInfo
 from safeclient._cli.connection import add_connection_arguments, fetcher_from
 from safeclient._cli.url_file import parse_url
 from safeclient._errors import NotFoundError
-from safeclient._fetcher.base import requests_of
+from safeclient._fetcher.base import list_whole, requests_of
 from safeclient._util.sizes import format_size
 from safeclient._util.text import printable
 
@@ -23,9 +24,12 @@ def run(arguments: argparse.Namespace) -> int:
     fetcher = fetcher_from(arguments)
     url = parse_url(requests_of(fetcher), arguments.url, as_prefix=True)
     show = _as_json if arguments.json else _as_text
+    list_prefix = functools.partial(fetcher.list, recursive=False)
+    if arguments.recursive:
+        list_prefix = functools.partial(list_whole, fetcher)
     for prefix in dict.fromkeys([str(url).removesuffix("/") + "/", str(url)]):
         info = None
-        for info in fetcher.list(prefix, arguments.recursive):
+        for info in list_prefix(prefix):
             print(show(info))
         if info or getattr(url, "key", None) == "":  # an empty bucket is no error
             return 0

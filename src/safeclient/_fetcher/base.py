@@ -43,6 +43,7 @@ from safeclient._request.status import ARCHIVED
 from safeclient._transfer import download
 from safeclient._transfer.blocks import Blocks
 from safeclient._transfer.file import BUFFER_SIZE, ObjectReader
+from safeclient._transfer.listing import list_in_parallel
 from safeclient._transfer.range_reader import current_version
 from safeclient._transfer.ranges import Slice, read_slices
 from safeclient._transfer.writer import ObjectWriter
@@ -84,6 +85,12 @@ def reader_of(fetcher: "BaseFetcher", url: str, cache_blocks: bool) -> ObjectRea
 def checked_listing(fetcher: "BaseFetcher", listing: Iterable[ObjectInfo]) -> Iterator[ObjectInfo]:
     """Has the listing, which must not have begun, stand for checks of the fetcher's cache."""
     return checking_cache(listing, requests_of(fetcher), fetcher._cache_store)  # noqa: SLF001
+
+
+def list_whole(fetcher: "BaseFetcher", prefix: str) -> Iterator[ObjectInfo]:
+    """What `fetcher.list(prefix)` gives, for a caller that reads it all: it lists far ahead."""
+    new_context = requests_of(fetcher).contexts(prefix, as_prefix=True)
+    return checked_listing(fetcher, list_in_parallel(new_context))
 
 
 def read_ahead_of(fetcher: "BaseFetcher", concurrency: int, budget: int) -> ReadAhead[str]:

@@ -37,9 +37,10 @@ def list_in_parallel(new_context: _NewContext) -> Iterator[ObjectInfo]:
     backend, prefix = new_context().backend, new_context().url
     listing = backend.list(new_context)
     if backend.lists_in_order(prefix):
-        first = list(itertools.islice(listing, 2 * PAGE))
-        yield from first
-        urls = [each.url for each in first]
+        urls = []
+        for each in itertools.islice(listing, 2 * PAGE):
+            urls.append(each.url)
+            yield each
         is_wide = len(urls) == 2 * PAGE and urls == sorted(urls)
         if is_wide and backend.list_after(new_context, urls[-1]) is not None:
             listing = _rest(new_context, urls, None)

@@ -22,7 +22,7 @@ from safeclient._errors import (
     raise_if_interrupt,
     suppress,
 )
-from safeclient._fetcher.base import checked_listing, requests_of
+from safeclient._fetcher.base import checked_listing, list_whole, requests_of
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._os.local_tree import as_local_path
 from safeclient._os.window import fetch_all
@@ -286,10 +286,14 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
         """Each entry with its path, which is spelled as `name` is. Every listing comes here."""
         requests, folder = requests_of(self.fetcher), f"{self._url_of(name)}/"
         start = len(str(requests.parse(folder, as_prefix=True)))
-        new_context = requests.contexts(folder + prefix, as_prefix=True)
-        listing = new_context().backend.list(new_context, recursive, page_size)
+        if recursive:
+            listing = list_whole(self.fetcher, folder + prefix)
+        else:
+            new_context = requests.contexts(folder + prefix, as_prefix=True)
+            level = new_context().backend.list(new_context, False, page_size)
+            listing = checked_listing(self.fetcher, level)
         spelled = quoted if scheme_of(name) == "file" else str
-        for info in checked_listing(self.fetcher, listing):
+        for info in listing:
             yield f"{name}/{spelled(info.url[start:])}", info
 
 
