@@ -1,13 +1,16 @@
 """What a process and all its workers have done, over all their fetchers and datasets."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 
 from safeclient._errors import InvalidArgumentError
 from safeclient._os.counter_table import FIRST_BUCKET, LATENCY_BOUNDS, WAIT_SECONDS
 from safeclient._os.job_counters import own_row
+from safeclient._request.metrics import percentile
 from safeclient._util.arguments import wrong_type
+
+# Each is within 10% of its bucket's latencies. The last bucket has no upper bound.
+_BUCKET_MIDDLES = [bound * 2 ** (-1 / 8) for bound in [*LATENCY_BOUNDS, LATENCY_BOUNDS[-1]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +73,9 @@ job_stats.__module__ = "safeclient"
 
 
 def stats_of(counts: Sequence[float]) -> JobStats:
-    latencies = (_percentile(counts[FIRST_BUCKET:], share) for share in (0.5, 0.9, 0.99))
+    latencies = (
+        percentile(_BUCKET_MIDDLES, counts[FIRST_BUCKET:], share) for share in (0.5, 0.9, 0.99)
+    )
     values = *map(int, counts[:WAIT_SECONDS]), *counts[WAIT_SECONDS:][:2], *latencies, tuple(counts)
     return JobStats(*values)  # type: ignore[arg-type]
 
@@ -78,11 +83,3 @@ def stats_of(counts: Sequence[float]) -> JobStats:
 def stats_between(earlier: Sequence[float], later: Sequence[float]) -> JobStats:
     """A killed worker takes its last wait with it, so that count can fall."""
     return stats_of([max(after - before, 0) for before, after in zip(earlier, later, strict=True)])
-
-
-def _percentile(buckets: Sequence[float], share: float) -> float | None:
-    """The middle of its bucket, which is within 10% of it."""
-    if not (wanted := share * sum(buckets)):
-        return None
-    at = next(at for at, count in enumerate(itertools.accumulate(buckets)) if count >= wanted)
-    return float(LATENCY_BOUNDS[min(at, len(LATENCY_BOUNDS) - 1)] * 2 ** (-1 / 8))

@@ -7,8 +7,10 @@ There is no lock for a signal to leave held. Python changes threads only at a ca
 import bisect
 import collections
 import dataclasses
+import itertools
 import math
 import time
+from collections.abc import Iterable, Sequence
 
 from safeclient._os import counter_table as fields
 from safeclient._os.job_counters import own_row
@@ -46,8 +48,12 @@ class FetcherStats:
     """The 99th percentile."""
 
 
-def _percentile(ordered: list[float], share: float) -> float:
-    return ordered[math.ceil(share * len(ordered)) - 1]
+def percentile(values: Sequence[float], counts: Iterable[float], share: float) -> float | None:
+    """Of rising `values`, each seen as often as `counts` says. None if none was seen."""
+    running_totals = list(itertools.accumulate(counts))
+    if not any(running_totals):
+        return None
+    return values[bisect.bisect_left(running_totals, share * running_totals[-1])]
 
 
 class Metrics:
@@ -56,15 +62,14 @@ class Metrics:
     def __init__(self) -> None:
         self._job = own_row.get()
         self.late_after = math.inf
-        self._requests = self._bytes = self._retries = self._throttles = self._hedges = 0
+        self._counts = [0] * (fields.ERRORS + 1)  # as at the start of the job's row
         self._answers, self._next_review = 0, _LATENCIES_BEFORE_HEDGING
         self._latencies: collections.deque[float] = collections.deque(maxlen=_LATENCIES_KEPT)
         self._hedge_budget = 0.0
         self._quiet_until = 0.0
 
     def requested(self) -> None:
-        self._requests += 1
-        self._job.words[fields.REQUESTS] += 1
+        self._add(fields.REQUESTS)
 
     def answered(self, latency: float) -> None:
         self._answers += 1
@@ -75,35 +80,38 @@ class Metrics:
         self._hedge_budget = min(self._hedge_budget + _HEDGES_PER_REQUEST, _HEDGE_BURST)
         if self._answers >= self._next_review:
             self._next_review += min(self._answers, _MOST_BETWEEN_REVIEWS)
-            usual = _percentile(sorted(self._latencies), 0.9)
+            usual = self._latency(0.9) or 0.0
             self.late_after = usual + max(usual, _LEAST_LATENESS)
 
     def received(self, count: int) -> None:
-        self._bytes += count
-        self._job.words[fields.BYTES] += count
+        self._add(fields.BYTES, count)
 
     def retried(self) -> None:
-        self._retries += 1
-        self._job.words[fields.RETRIES] += 1
+        self._add(fields.RETRIES)
 
     def failed(self) -> None:
-        self._job.words[fields.ERRORS] += 1
+        self._add(fields.ERRORS)
 
     def throttled(self) -> None:
-        self._throttles += 1
-        self._job.words[fields.THROTTLES] += 1
+        self._add(fields.THROTTLES)
         self._quiet_until = time.monotonic() + _QUIET_AFTER_THROTTLE
 
     def take_hedge(self) -> bool:
         if self._hedge_budget < 1 or time.monotonic() < self._quiet_until:
             return False
         self._hedge_budget -= 1
-        self._hedges += 1
-        self._job.words[fields.HEDGES] += 1
+        self._add(fields.HEDGES)
         return True
 
     def stats(self) -> FetcherStats:
+        requests, received, retries, throttles, hedges, _ = self._counts
+        p50, p90, p99 = map(self._latency, (0.5, 0.9, 0.99))
+        return FetcherStats(requests, received, retries, throttles, hedges, p50, p90, p99)
+
+    def _add(self, field: int, amount: int = 1) -> None:
+        self._counts[field] += amount
+        self._job.words[field] += amount
+
+    def _latency(self, share: float) -> float | None:
         ordered = sorted(self._latencies)
-        counts = self._requests, self._bytes, self._retries, self._throttles, self._hedges
-        p50, p90, p99 = (_percentile(ordered, p) if ordered else None for p in (0.5, 0.9, 0.99))
-        return FetcherStats(*counts, p50, p90, p99)
+        return percentile(ordered, [1] * len(ordered), share)
