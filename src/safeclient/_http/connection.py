@@ -227,7 +227,8 @@ class Connection:
                 return self._end_at_close()
             if self._layers:
                 count = self._decrypt(buffer, count)
-            self._parse(buffer[:count])
+            if count:  # the parser would pass on an empty piece, which stands for the body's end
+                self._parse(buffer[:count])
         except BlockingIOError:
             return False
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
