@@ -19,6 +19,7 @@ from safeclient._cache.entry import digest_of
 from safeclient._cache.stamp import Revision, Stamp
 from safeclient._cli.main import main
 from testbed import faults
+from testbed.credential_sources import write_process_profile
 from testbed.scripted import ScriptedS3
 from tests.backends.stores import READABLE, make_store
 from tests.cache import support
@@ -224,6 +225,21 @@ def test_ranks_with_their_own_keys_of_one_role_check_once(
         ranks.append(new_job())
     assert {rank.get(url) for rank in ranks} == {b"same"}
     assert (credential_server.lookups, conditions(scripted)) == (4, [False])
+
+
+def test_a_helper_programs_new_keys_need_no_new_check(
+    scripted, new_job, no_keys, tmp_path, monkeypatch
+):
+    config, runs = write_process_profile(tmp_path, "first", "dummy-secret", 3600)
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(config))
+    url, rank, worker = scripted.put("key", b"same"), new_job(), new_job()
+    assert rank.get(url) == b"same"
+    write_process_profile(tmp_path, "second", "dummy-secret", 3600)
+    scripted.then(faults.error(400, "ExpiredToken"))
+    assert rank.get(scripted.put("other", b"")) == b""
+    assert "second" in scripted.requests[-1].headers["Authorization"]
+    scripted.forget()
+    assert (worker.get(url), scripted.requests, runs.read_text()) == (b"same", [], "run\n" * 2)
 
 
 def read_in_worker(fetcher, url):

@@ -42,6 +42,12 @@ class Credentials(NamedTuple):
     def identity(self) -> str:
         return self.role or self.access_key
 
+    def following(self, old: "Credentials | None") -> "Credentials":
+        """A helper program does not say whose its keys are, so its first stand for later ones."""
+        if old and old.source == self.source == "custom-process":
+            return self._replace(role=old.identity)
+        return self
+
     def same_secret(self, other: "Credentials") -> bool:
         return self[:3] == other[:3]
 

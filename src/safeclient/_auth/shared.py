@@ -126,7 +126,7 @@ class SharedLookup(abc.ABC):
 
     def _look_up(self, old: Credentials | None) -> Credentials:
         try:
-            return self._ask_the_source()
+            return self._ask_the_source().following(old)
         except LookupFailed as error:
             now = time.time()
             if old is None or not old.refresh_at <= now < old.usable_until:

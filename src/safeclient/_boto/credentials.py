@@ -47,12 +47,7 @@ class SharedCredentials(SharedLookup, botocore.credentials.Credentials):  # type
         return not self.current(deadline).same_secret(rejected)
 
     def _ask_the_source(self) -> Credentials:
-        found = look_up(self._profile, self._environment, self._regions)
-        last = self._slot.read()
-        # A helper program does not say whose its keys are, so its first keys stand for later ones.
-        if last and last.source == found.source == "custom-process":
-            return found._replace(role=last.identity)
-        return found
+        return look_up(self._profile, self._environment, self._regions)
 
     # What botocore asks of credentials.
 

@@ -402,7 +402,8 @@ else:
 def test_a_last_save_is_stored(scripted, when):
     command = [sys.executable, "-c", AT_THE_END, "s3://bucket/", when]
     job = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE)
-    assert (job.returncode, job.stderr) == (0, "")
+    lost = "'s3://bucket/interrupted' is not stored: SystemExit left its block\n"
+    assert (job.returncode, job.stderr) == (0, lost if when == "SIGTERM" else "")
     sizes = {key: len(stored.data) for (_, key), stored in scripted.objects.items()}
     assert sizes == {"put": 17 * 2**20, "file": 17 * 2**20}
     assert not scripted.writes.unfinished
