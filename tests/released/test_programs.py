@@ -81,6 +81,13 @@ def test_stored_pickles_still_load(version):
     )
 
 
+def test_stored_counts_keep_their_fields():
+    stats = pickle.loads((HERE / "fetcher-stats-v2.pickle").read_bytes())
+    counts = {"requests": 1, "bytes": 2, "retries": 3, "throttles": 4, "hedges": 5}
+    latencies = {"latency_p50": 0.5, "latency_p90": 0.9, "latency_p99": 0.99}
+    assert stats == safeclient.FetcherStats(**counts, **latencies)
+
+
 def test_a_pickle_may_be_what_imports_the_package():
     code = f"import pickle; pickle.load(open({str(HERE / 'objects-v1.pickle')!r}, 'rb'))"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)

@@ -15,6 +15,7 @@ from tests.streaming.support import (
     epoch,
     file_arguments,
     ids,
+    keep_stock_apart,
     loader,
     on_ranks,
     text_of,
@@ -78,6 +79,8 @@ def test_core_ranks_and_workers_get_the_order_of_stock(tmp_path, bucket, per_nod
 
     def read(module, remote, **limit):
         def rank_reads(rank):
+            if per_node == 1:
+                keep_stock_apart()  # or the two nodes would share one barrier
             dataset = module.StreamingDataset(
                 remote=remote,
                 local=str(tmp_path / f"{module.__name__}-{rank // per_node}"),
@@ -88,15 +91,13 @@ def test_core_ranks_and_workers_get_the_order_of_stock(tmp_path, bucket, per_nod
             batches = loader(dataset)
             return [epoch(batches), epoch(batches)]
 
-        # Stock has one barrier for all nodes that share a machine, so it reads from one.
-        return on_ranks(rank_reads, per_node=per_node if module is ours else 2)
+        return on_ranks(rank_reads, per_node=per_node)
 
     by_rank = read(ours, url, cache_limit="48kb")
     seen = [sample for epochs in by_rank for sample in epochs[0]]
     assert set(ids(seen)) == set(range(150))
     assert all(sample["text"] == text_of(sample["id"]) for sample in seen)
-    if per_node == 2:
-        assert by_rank == read(streaming, folder)
+    assert by_rank == read(streaming, folder)
 
 
 def test_core_resumption_mid_epoch_matches_stock(tmp_path):

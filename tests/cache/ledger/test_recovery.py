@@ -1,6 +1,7 @@
 import os
 import random
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from safeclient._cache import maintenance, syscalls
 from safeclient._cache.entry import RECORD
 from safeclient._cache.ledger import file as ledger
 from safeclient._cache.ledger.header import TABLE_AT
+from tests.cache import support
 from tests.cache.support import KIB, Source, audit, content, fill, get, ledger_of, object_files, pin
 
 VERSION_1 = Path(__file__).parent / "version-1"
@@ -71,11 +73,15 @@ def test_a_ledger_replaced_during_a_change_does_not_miss_it(cache, monkeypatch):
     def replace_then_rename(*paths):
         monkeypatch.undo()
         ledger_of(cache).unlink()
-        Cache(cache.directory, cache.limit)
+        with ThreadPoolExecutor(1) as other:  # this thread is inside a transaction
+            other.submit(Cache, cache.directory, cache.limit).result(support.DEADLINE)
+        renamed.append(paths[1])
         syscalls.rename(*paths)
 
+    renamed = []
     monkeypatch.setattr(syscalls, "rename", replace_then_rename)
     get(cache, "a")
+    assert renamed == list(map(str, object_files(cache))) != []
     audit(cache)
 
 
