@@ -98,6 +98,7 @@ class ProbeError(SafeClientError, RuntimeError):
 for _public in [each for name, each in globals().items() if name.endswith("Error")]:
     _public.__module__ = "safeclient"
 
+_HAS_STAR_ARGS = 0x04  # `inspect.CO_VARARGS`, whose module is slow to import
 _USUAL_SIGNALS = (signal.SIGALRM, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _BY_ERRNO: dict[int | None, type[SafeClientError]] = {
     ENOENT: NotFoundError,
@@ -126,9 +127,14 @@ def is_interrupt(error: BaseException) -> bool:
 
 
 def _handles_signal(caller: FrameType, called: FrameType) -> bool:
-    """A handler is given the frame that it interrupts, by name or in `*args`."""
-    for value in called.f_locals.values():
-        if value is caller or (type(value) is tuple and any(each is caller for each in value[-1:])):
+    """A handler's arguments are the signal's number and then the frame that it interrupts."""
+    code, names = called.f_code, called.f_locals
+    arguments = [names.get(name) for name in code.co_varnames[: code.co_argcount]]
+    if code.co_flags & _HAS_STAR_ARGS:
+        rest = names.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
+        arguments += rest if type(rest) is tuple else ()
+    for number, frame in itertools.pairwise(arguments):
+        if frame is caller and (number is None or type(number) in (int, signal.Signals)):
             return True
     # It may have deleted its arguments.
     handlers = map(signal.getsignal, _USUAL_SIGNALS)

@@ -2,6 +2,7 @@
 
 # ruff: noqa: E402
 import errno
+import inspect
 import io
 import json
 import signal
@@ -224,6 +225,21 @@ def test_nor_is_what_a_signal_handler_raises(damaged):
 
     with pytest.raises(RuntimeError, match=r"^pre-empted$"):
         in_child(read)
+
+
+@pytest.mark.parametrize("is_given_the_frame", [False, True])
+def test_a_helper_that_holds_its_callers_frame_is_no_signal_handler(scripted, is_given_the_frame):
+    def require(is_good, given):
+        caller = inspect.currentframe().f_back
+        if not is_good:
+            raise ValueError(f"bad sample at line {caller.f_lineno}")
+
+    def decode(data):
+        require(data != b"1", inspect.currentframe() if is_given_the_frame else None)
+        return int(data)
+
+    dataset = S3Dataset(numbered(scripted, 3), decode, on_error="replace")
+    assert flat(DataLoader(dataset, 3)) == [0, 0, 2]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import logging
 import pickle
 import random
 import threading
+import types
 from unittest import mock
 
 import pytest
@@ -118,7 +119,10 @@ def test_a_sum_is_torchs_and_survives_a_pickle(pair):
 
 class Reversed(S3Dataset):
     def __getitem__(self, index):
-        return super().__getitem__(len(self) - 1 - index)
+        return super().__getitem__(self.index_for(index))
+
+    def index_for(self, key):
+        return len(self) - 1 - key
 
 
 class EveryOther(S3Dataset):
@@ -127,6 +131,9 @@ class EveryOther(S3Dataset):
 
     def __getitem__(self, index):
         return super().__getitem__(2 * index)
+
+    def index_for(self, key):
+        return 2 * key
 
 
 class Scaled(S3Dataset):
@@ -137,29 +144,32 @@ class Scaled(S3Dataset):
             index, self.scale = key
             return super().__getitem__(index) * self.scale
 
+    def index_for(self, key):
+        return key[0]
+
 
 class Named(S3Dataset):
     def __getitem__(self, key):
         return super().__getitem__(key["at"])
 
+    def index_for(self, key):
+        return key["at"]
+
 
 @pytest.mark.parametrize(
-    "kind, keys, expected, alone",
+    "kind, keys, expected",
     [
-        (Reversed, range(32), range(31, -1, -1), 1),
-        (EveryOther, range(16), range(0, 32, 2), 2),
-        (Scaled, [(n, n % 3) for n in range(32)], [n * (n % 3) for n in range(32)], 1),
-        (Named, [{"at": n} for n in range(32)], range(32), 1),
+        (Reversed, range(32), range(31, -1, -1)),
+        (EveryOther, range(16), range(0, 32, 2)),
+        (Scaled, [(n, n % 3) for n in range(32)], [n * (n % 3) for n in range(32)]),
+        (Named, [{"at": n} for n in range(32)], range(32)),
     ],
 )
-def test_a_subclass_may_turn_any_key_into_an_index(scripted, kind, keys, expected, alone):
+def test_a_subclass_may_turn_any_key_into_an_index(scripted, kind, keys, expected):
     dataset = kind(numbered(scripted, 32), int)
-    loader = DataLoader(dataset, len(keys), sampler=keys)
-    for single in [alone, 0]:  # only at first does it have to learn how
-        scripted.forget()
-        barrier = only_together(scripted, len(keys) - single, after=single)
-        assert flat(loader) == list(expected)
-        assert (gets(scripted).total(), barrier.broken) == (len(keys), False)
+    barrier = only_together(scripted, len(keys))
+    assert flat(DataLoader(dataset, len(keys), sampler=keys)) == list(expected)
+    assert (gets(scripted).total(), barrier.broken) == (len(keys), False)
 
 
 def test_a_subclass_that_passes_its_key_on_runs_once_for_each_sample(scripted):
@@ -191,22 +201,7 @@ def test_a_random_choice_keeps_its_numbers_and_is_warned_of(scripted, caplog):
     scripted.forget()
     loader = DataLoader(dataset, 16, sampler=range(64), generator=torch.Generator())
     assert (seeded(lambda: flat(loader)), gets(scripted).total()) == (expected, 64)
-    assert ["no telling" in each for each in caplog.messages] == [True]
-
-
-def test_code_that_catches_everything_is_run_ahead_once_at_most(scripted):
-    caught = []
-
-    class Stubborn(S3Dataset):
-        def __getitem__(self, index):
-            while True:
-                try:
-                    return super().__getitem__(31 - index)
-                except BaseException:
-                    caught.append(index)
-
-    assert flat(DataLoader(Stubborn(numbered(scripted, 32), int), 8)) == list(range(31, -1, -1))
-    assert caught == [0]
+    assert ["def index_for(self, key)" in each for each in caplog.messages] == [True]
 
 
 @pytest.mark.parametrize("wrap", [Wrapper, lambda a: ConcatDataset([Wrapper(a)])])
@@ -261,22 +256,17 @@ def test_a_dataset_that_is_reached_in_two_ways_is_fetched_once_for_each(scripted
     assert gets(scripted).total() == 200
 
 
-@pytest.mark.parametrize("state", ["an iterator", "a finaliser", "a generator and a log"])
-def test_running_ahead_changes_nothing_in_the_dataset(scripted, state):
-    ended = []
+@pytest.mark.parametrize("hint", [None, lambda self, key: 0])
+def test_a_subclass_that_draws_its_indices_from_a_helper_loses_none(scripted, hint):
+    class Planned(S3Dataset):
+        index_for = hint or S3Dataset.index_for
 
-    class Keeping(S3Dataset):
         def __getitem__(self, index):
-            self.log.append(self.chance.random())
-            return super().__getitem__(next(self.order) if self.order else 31 - index)
+            return super().__getitem__(self.plan.left.pop())
 
-    if state == "a finaliser":
-        Keeping.__del__ = lambda self: ended.append(True)
-    dataset, chance = Keeping(numbered(scripted, 32), int), random.Random(0)
-    dataset.log, dataset.chance = [], random.Random(0)
-    dataset.order = iter(range(31, -1, -1)) if state == "an iterator" else None
+    dataset = Planned(numbered(scripted, 32), int)
+    dataset.plan = types.SimpleNamespace(left=list(range(32)))
     assert flat(DataLoader(dataset, 8)) == list(range(31, -1, -1))
-    assert (dataset.log, ended) == ([chance.random() for _ in range(32)], [])
 
 
 def test_a_mock_on_the_fetchers_class_is_heard(scripted):

@@ -76,6 +76,9 @@ def test_it_goes_no_further_than_ahead_and_a_mapping_subclass_follows(scripted):
         def __getitem__(self, index):
             return super().__getitem__(99 - index)
 
+        def index_for(self, key):
+            return 99 - key
+
     batches = iter(looking_ahead(Reversed(numbered(scripted, 100), int), ahead=10))
     head = [next(batches) for _ in range(3)]
     eventually(lambda: len(gets(scripted)) == 16)
@@ -158,6 +161,29 @@ def test_a_live_state_and_torchdatas_own_resume_too(scripted):
         head = flat(itertools.islice(first, 3))
         ours[1].load_state_dict(saved(first))
         assert head + flat(ours[1]) == list(range(50))
+
+
+class WithItsOrder(GivesItsLiveState):
+    asked = 0
+
+    def state_dict(self):
+        self.asked += 1
+        return {**self.state, "order": self.order}
+
+
+@pytest.mark.parametrize("kind", [list, torch.tensor, lambda order: torch.tensor(order).numpy()])
+def test_a_large_state_is_copied_only_when_it_changes_and_may_be_saved(kind):
+    sampler = WithItsOrder(range(1000))
+    sampler.order = kind(range(1000))
+    assert (flat(looking_ahead(range(1000), sampler, 100)), sampler.asked) == ([*range(1000)], 0)
+    batches, orders = iter(PrefetchBatchSampler(sampler, 2, ahead=2)), []
+    for step in range(4):
+        next(batches)
+        orders.append(batches.state_dict()["sampler"]["order"])
+        assert batches.state_dict()["sampler"]["at"] == 2 * step + 2
+        sampler.order[0] = -1
+    assert [int(order[0]) for order in orders] == [0, 0, -1, -1]
+    assert orders[0] is orders[1] and orders[2] is orders[3] is not sampler.order
 
 
 def test_an_epoch_that_is_dropped_leaves_nothing_behind(scripted):

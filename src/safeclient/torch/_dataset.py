@@ -25,7 +25,6 @@ from safeclient._util.arguments import check_flag, check_optional, wrong_type
 from safeclient.torch._data import signed_urls
 from safeclient.torch._data.classes import Classes, check_classes
 from safeclient.torch._data.composition import Source, note_read_outside_a_batch
-from safeclient.torch._data.guessing import stop_if_dry_run
 from safeclient.torch._data.listing import Selection, requests_for
 from safeclient.torch._data.manifest.samples import Manifest
 from safeclient.torch._data.manifest.table import Column
@@ -253,13 +252,21 @@ class S3Dataset(Source):
             raise InvalidArgumentError("replace_within needs a dataset with on_error='replace'")
         self._splits = checked_splits(splits, len(self))
 
+    def index_for(self, key: Any) -> Any:
+        """The index that a subclass's `__getitem__` will pass to `super().__getitem__` for `key`.
+
+        By default it is the key. The answer only chooses what is fetched early, and None fetches
+        nothing. This may be called several times for one key, so it must have no side effects.
+        """
+        return key
+
     def __len__(self) -> int:
         return len(self.urls)
 
     @replacing
     def __getitem__(self, index: int) -> Any:
         url = self.urls[index]
-        stop_if_dry_run(place := operator.index(index) % len(self.urls))
+        place = operator.index(index) % len(self.urls)
         state = state_of(self)
         data = state.sample.take(place, url) if state.sample else None
         if not state.sample:
@@ -299,8 +306,10 @@ class S3Dataset(Source):
         return url_to_fetch(self, url)
 
     @property
-    def _is_plain(self) -> bool:  # type: ignore[override]
-        return type(self).__getitem__ is S3Dataset.__getitem__
+    def _tells_its_indices(self) -> bool:  # type: ignore[override]
+        kind = type(self)
+        has_hook = kind.index_for is not S3Dataset.index_for
+        return has_hook or kind.__getitem__ is S3Dataset.__getitem__
 
     def _new_reader(self) -> BatchReader:
         return reader_for(self.fetcher, self._as_paths)

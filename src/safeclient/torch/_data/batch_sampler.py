@@ -8,15 +8,17 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import BatchSampler
 
-from safeclient._errors import InvalidArgumentError
+from safeclient._errors import InvalidArgumentError, suppress
 from safeclient._os.read_ahead import MOST_AHEAD
 from safeclient._util.sizes import parse_size
 from safeclient.torch._data import callers
 
 _log = logging.getLogger("safeclient")
+_IMMUTABLE = {int, float, bool, str, bytes}
 
 
 def _elsewhere() -> None:
@@ -90,13 +92,17 @@ class _Epoch(Iterator[list[Any]]):
         self._keys: Any = None
         self._drawn: collections.deque[_Drawn] = collections.deque()
         self._state: dict[str, Any] = {}
+        self._newest_copy: dict[str, Any] = {}
+        self._keeps_states = True
         self._stride: int | None = None
         self._given, self._has_ended = 0, False
 
     def __next__(self) -> Batch:
         settings = self._settings
         if self._stride is None:
-            self._stride = _stride()
+            consumer = callers.batch_consumer()
+            self._stride = _stride(consumer)
+            self._keeps_states = consumer.may_save or bool(self._state)
         reach = self._stride * -(-settings.ahead // settings.batch_size)
         self._draw(1 + reach)
         if not self._drawn:
@@ -107,6 +113,8 @@ class _Epoch(Iterator[list[Any]]):
         return Batch(keys, Outlook([each.keys for each in own], settings.budget, weakref.ref(self)))
 
     def state_dict(self) -> dict[str, Any]:
+        if not self._keeps_states:
+            raise InvalidArgumentError("to save a position, use torchdata's StatefulDataLoader")
         self._begin()
         return {"batches": self._given, **self._state}
 
@@ -152,9 +160,13 @@ class _Epoch(Iterator[list[Any]]):
             self._state = self._own_state() or {"random": random}
 
     def _own_state(self) -> dict[str, Any]:
+        """A copy, since a sampler may give its live state."""
+        if not self._keeps_states:
+            return {}
         parts = {"sampler": self._sampler, "iterator": self._keys}
         states = {name: part.state_dict() for name, part in parts.items() if _is_stateful(part)}
-        return states and copy.deepcopy(states)  # a sampler may give its live one
+        self._newest_copy = _copy_of(states, self._newest_copy)
+        return self._newest_copy
 
     def _draw(self, count: int) -> None:
         self._begin()
@@ -170,10 +182,32 @@ def _is_stateful(part: object) -> bool:
     return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
 
 
-def _stride() -> int:
+def _copy_of(value: Any, earlier: Any) -> Any:
+    """A deep copy that shares what is unchanged, such as an epoch's order, with an earlier copy."""
+    kind = type(value)
+    if kind is dict:
+        before = earlier if type(earlier) is dict else {}
+        return {name: _copy_of(each, before.get(name)) for name, each in value.items()}
+    if kind is type(earlier) and _is_unchanged(value, earlier):
+        return earlier
+    if kind in (list, set) and set(map(type, value)) <= _IMMUTABLE:
+        return value.copy()
+    return copy.deepcopy(value)
+
+
+def _is_unchanged(value: Any, earlier: Any) -> bool:
+    with suppress(ValueError, RuntimeError):  # a list holds arrays, or a tensor has moved
+        if isinstance(value, torch.Tensor):
+            return value.dtype == earlier.dtype and torch.equal(value, earlier)
+        if isinstance(value, np.ndarray):
+            return value.dtype == earlier.dtype and np.array_equal(value, earlier)
+        return type(value) in (list, tuple, set) and bool(value == earlier)
+    return False
+
+
+def _stride(consumer: callers.Consumer) -> int:
     """How many batches lie between two of one worker's, or 0 if that cannot be told."""
-    workers, in_order, ranks = callers.batch_consumers()
-    if workers > 1 and not in_order:
+    if consumer.workers > 1 and not consumer.in_order:
         _log.warning("PrefetchBatchSampler cannot look ahead with in_order=False: leave that out")
         return 0
-    return max(workers, 1) * ranks
+    return max(consumer.workers, 1) * consumer.ranks

@@ -67,13 +67,22 @@ def _loaders_call(frame: FrameType) -> BatchCall:
     return BatchCall(None, fetcher.dataset, names["possibly_batched_index"], fetcher)
 
 
-def batch_consumers() -> tuple[int, bool, int]:
-    """The loader's workers, whether they get batches in turn, and the ranks that take turns too."""
+class Consumer(NamedTuple):
+    """The loader that draws a sampler's batches."""
+
+    workers: int
+    in_order: bool  # whether the workers get batches in turn
+    ranks: int  # that take turns too, under accelerate
+    may_save: bool  # whether it may ask for the sampler's state
+
+
+def batch_consumer() -> Consumer:
     ranks = 1
     for frame in _frames():
         owner = frame.f_locals.get("self")
         if issubclass(type(owner), _BaseDataLoaderIter):
-            return vars(owner)["_num_workers"], vars(owner).get("_in_order", True), ranks
+            workers, in_order = vars(owner)["_num_workers"], vars(owner).get("_in_order", True)
+            return Consumer(workers, in_order, ranks, hasattr(owner, "state_dict"))
         if frame.f_code.co_name == "_iter_with_no_split":  # of accelerate's BatchSamplerShard
             ranks *= getattr(owner, "num_processes", 1)
-    return 0, True, ranks
+    return Consumer(0, True, ranks, may_save=True)

@@ -18,7 +18,7 @@ from torch.utils.data import Dataset, StackDataset, Subset
 from safeclient._errors import suppress
 from safeclient.torch._data import callers
 from safeclient.torch._data.batch_sampler import Batch
-from safeclient.torch._data.guessing import Guesser, as_index
+from safeclient.torch._data.indices import as_index
 from safeclient.torch._data.reader import BatchReader, Fetched
 from safeclient.torch._data.reading_state import Sample, state_of
 from safeclient.torch._data.replacing import is_reading_a_substitute, note_wrapper, read_items
@@ -50,7 +50,19 @@ class Source(Composable):
     _new_reader: Callable[[], BatchReader]
     _url_to_fetch: Callable[[int], str]
     _max_error_rate: float | None  # None if it replaces nothing
-    _is_plain: bool  # no subclass has its own `__getitem__`
+    _tells_its_indices: bool  # it has an `index_for` of its own, or no `__getitem__` of its own
+
+    def index_for(self, key: Any) -> Any:
+        raise NotImplementedError
+
+
+def _indices_for(dataset: Source, keys: Iterable[Any]) -> list[int | None]:
+    count = len(dataset.urls)
+    return [as_index(dataset.index_for(key), count) for key in keys]
+
+
+def _urls_at(dataset: Source, indices: Iterable[int | None]) -> list[str]:
+    return [dataset._url_to_fetch(index) for index in indices if index is not None]  # noqa: SLF001
 
 
 def route(dataset: Any, key: Any) -> tuple[Any, Any]:
@@ -225,6 +237,12 @@ class _BatchedPart(_Part):
 
 
 class _SourcePart(_Part):
+    """The share of a dataset of objects.
+
+    A subclass or a forwarding wrapper may ask for other indices than its keys name. Its objects
+    are fetched at once only after a sample has asked for the index that was expected.
+    """
+
     def __init__(self, dataset: Source, request: Request, is_direct: bool) -> None:
         super().__init__(dataset, request)
         self._state = state = state_of(dataset)
@@ -233,47 +251,40 @@ class _SourcePart(_Part):
         reader = state.readers.pop(self._name, None) if self.outlook else None
         is_usable = reader and reader.fetcher is dataset.fetcher
         self._reader = reader if reader and is_usable else dataset._new_reader()  # noqa: SLF001
-        self._guesser = None
-        if not (is_direct and dataset._is_plain):  # noqa: SLF001
-            self._guesser = state.guesser = state.guesser or Guesser(dataset)
+        is_told = is_direct and dataset._tells_its_indices  # noqa: SLF001
+        self._is_fetching = is_told or state.asked_as_expected
         self._indices: list[int | None] = []
-        self._asked: int | None = None
+        self._has_asked = False
 
-    def begin(self, at: int = 0) -> None:
-        dataset, guesser = self.dataset, self._guesser
-        keys = self.keys[at:] + [key for batch in self.coming for key in batch]
-        if guesser:
-            indices, self._method = guesser.guess(dataset, keys), guesser.method
+    def begin(self) -> None:
+        self._indices = _indices_for(self.dataset, self.keys)
+        if self._is_fetching:
+            self._fetch_from(0)
         else:
-            indices = [as_index(key, len(dataset.urls)) for key in keys]
-        self._indices[at:], later = indices[: len(self.keys) - at], indices[len(self.keys) - at :]
-        now, coming = (
-            [dataset._url_to_fetch(i) for i in each if i is not None]  # noqa: SLF001
-            for each in (self._indices[at:], later)
-        )
-        self._reader.expect(now, coming, self.outlook.budget if self.outlook else None)
+            self._reader.close()
+
+    def _fetch_from(self, at: int) -> None:
+        self._is_fetching = True
+        coming = _indices_for(self.dataset, (key for batch in self.coming for key in batch))
+        now, later = _urls_at(self.dataset, self._indices[at:]), _urls_at(self.dataset, coming)
+        self._reader.expect(now, later, self.outlook.budget if self.outlook else None)
 
     def read(self, at: int, read: Callable[[], Any]) -> Any:
-        state, outer, self._asked = self._state, self._state.sample, None
+        state, outer, self._has_asked = self._state, self._state.sample, False
         try:
             state.sample = Sample(functools.partial(self._take, at))
-            item = read()
+            return read()
         finally:
             state.sample = outer
-        if self._guesser and self._asked is not None:
-            self._guesser.review(self.dataset, self.keys[at], self._asked, self._indices[at])
-            if self._guesser.method != self._method:
-                self.begin(at + 1)
-        return item
 
     def _take(self, at: int, index: int, url: str) -> Fetched:
-        if self._guesser and self._asked is None:
-            self._asked = index
-            self._guesser.observe(self.dataset, self.keys[at], index)
-            if self._guesser.method == "key" and not self._method:
-                self.begin(at)
-            if self._indices[at] != index:
+        if not self._has_asked:  # a sample may go on to read other objects too
+            self._has_asked = True
+            self._state.asked_as_expected = index == self._indices[at]
+            if not self._state.asked_as_expected:
                 self._state.note_single_read(self.dataset, in_a_batch=True)
+            elif not self._is_fetching:
+                self._fetch_from(at)
         return self._reader.take(url)
 
     def finish(self, failed: bool) -> None:

@@ -14,7 +14,6 @@ from safeclient._os.counter_table import Shared
 from safeclient._os.fork import ProcessLocal
 from safeclient._os.job_counters import is_first_time
 from safeclient.torch._data import callers
-from safeclient.torch._data.guessing import Guesser
 from safeclient.torch._data.reader import BatchReader, Fetched
 
 _log = logging.getLogger("safeclient")
@@ -34,7 +33,7 @@ class Sample(NamedTuple):
 class ReadingState:
     def __init__(self) -> None:
         self.readers: dict[Hashable, BatchReader] = {}  # that are fetching ahead
-        self.guesser: Guesser | None = None
+        self.asked_as_expected = False  # the last sample read the index that its key names
         self.failures: FailureLimit | None = None
         self.sample: Sample | None = None
         self.is_replacing = False
@@ -73,7 +72,8 @@ def _cause(dataset: object, outermost: object, in_a_batch: bool) -> str:
     if in_a_batch:
         return (
             f"there is no telling which of them {type(dataset).__name__}.__getitem__ will ask "
-            "for. Choose the indices in the sampler instead, and pass them on unchanged."
+            "for. Give the class this: def index_for(self, key): return <the index that it "
+            "passes to super().__getitem__>. Or choose the indices in the sampler."
         )
     return (
         f"{type(outermost).__name__}, or a wrapper inside it, does not pass batches on. Give "

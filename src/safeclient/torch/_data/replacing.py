@@ -27,7 +27,7 @@ from safeclient._bad_samples import (
 from safeclient._errors import release_frames
 from safeclient._splits import others_in_split
 from safeclient._util.text import printable
-from safeclient.torch._data.guessing import as_index, is_dry_run
+from safeclient.torch._data.indices import as_index
 from safeclient.torch._data.reading_state import RecentBatches, state_of
 from safeclient.torch._data.request import Request
 from safeclient.torch._data.stacks import paired_in
@@ -123,7 +123,7 @@ def replacing(getitem: GetItem) -> GetItem:
 
     @functools.wraps(getitem)
     def wrapper(self: Any, *arguments: Any, **named: Any) -> Any:
-        if self._max_error_rate is None or len(arguments) != 1 or named or is_dry_run():
+        if self._max_error_rate is None or len(arguments) != 1 or named:
             return getitem(self, *arguments, **named)
         state, key = state_of(self), arguments[0]
         if state.is_replacing or _is_past_the_end(self, key):
