@@ -351,6 +351,12 @@ def test_a_stack_has_whole_pairs_replaced_or_the_error_gives_the_line(damaged, n
     assert list(loader) == [[stack[n] for n in (5, 6, 5, 8)], [stack[5]]]
 
 
+def test_a_stack_keeps_its_labels_with_no_loader_too(damaged):
+    stack = StackDataset(S3Dataset(damaged, int, on_error="replace"), range(100))
+    with pytest.raises(safeclient.NotFoundError, match="StackDataset would pair"):
+        stack.__getitems__([6, 7])
+
+
 def test_the_pairs_of_a_batch_are_fetched_at_once(scripted, no_hedges):
     images = S3Dataset(numbered(scripted, 8), int, on_error="replace")
     masks = S3Dataset(numbered(scripted, 8, first=8), int)

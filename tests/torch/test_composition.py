@@ -1,6 +1,7 @@
 """Joined, split, subclassed and wrapped datasets: the same items, at once, by one GET each."""
 
 # ruff: noqa: E402
+import itertools
 import logging
 import pickle
 import random
@@ -11,7 +12,7 @@ from unittest import mock
 import pytest
 
 import safeclient
-from tests.processes import in_child, in_threads
+from tests.processes import eventually, in_child, in_threads
 from tests.torch.support import flat, gets, numbered, only_together
 
 torch = pytest.importorskip("torch")
@@ -229,22 +230,102 @@ def test_threads_read_their_own_batches_of_one_dataset(scripted, pair):
     assert sorted(in_threads(4, read)) == sorted(orders)
 
 
-def test_a_wrapper_that_cannot_get_its_turn_is_refused_unless_it_does_nothing(pair):
-    class Passing(Forwarding):
+class Batching(S3Dataset):
+    def __getitems__(self, indices):
+        return super().__getitems__(indices[::-1])[::-1]
+
+
+SKIPPED = {
+    "around one that batches": lambda a: Forwarding(AsAdvised(a)),
+    "around a subset of it": lambda a: Forwarding(Subset(AsAdvised(a), range(8))),
+    "in a subset": lambda a: Subset(Forwarding(AsAdvised(a)), range(8)),
+    "between two": lambda a: AsAdvised(Forwarding(AsAdvised(a))),
+    "in a sum": lambda a: a + AsAdvised(Forwarding(AsAdvised(a))),
+    "beside its own dataset": lambda a: StackDataset(Forwarding(a), a),
+    "around a subclass that batches": lambda a: Forwarding(Batching(a.urls, int)),
+}
+
+
+@pytest.mark.parametrize("compose", SKIPPED.values(), ids=SKIPPED)
+def test_a_wrapper_that_cannot_get_its_turn_is_refused(pair, compose, monkeypatch):
+    dataset = compose(pair[0])
+    with pytest.raises(safeclient.InvalidArgumentError, match=r"^Forwarding\S* would be passed"):
+        list(DataLoader(dataset, 4))
+
+    def as_the_error_says(self, indices):
+        return [self[index] for index in indices]
+
+    monkeypatch.setattr(Forwarding, "__getitems__", as_the_error_says, raising=False)
+    batches = DataLoader(dataset, 4, collate_fn=list)
+    assert [*itertools.chain(*batches)] == [dataset[n] for n in range(len(dataset))]
+
+
+def test_a_wrapper_gets_its_turn_once_and_with_no_loader_too(pair):
+    class Clips(Forwarding):
         def __getitem__(self, index):
-            return self.dataset[index]
+            return -sum(self.dataset.__getitems__([index, index + 1]))
 
-    for dataset in Forwarding(AsAdvised(pair[0])), StackDataset(Forwarding(pair[0]), pair[0]):
-        with pytest.raises(safeclient.InvalidArgumentError, match="would be passed over"):
-            list(DataLoader(dataset, 4))
-    assert flat(DataLoader(Passing(AsAdvised(pair[0])), 4)) == list(range(0, -16, -1))
+    assert flat(DataLoader(Clips(pair[0]), 2, sampler=[1, 2])) == [-3, -5]
+    assert Subset(Forwarding(pair[0]), [3, 5]).__getitems__([1, 0]) == [-5, -3]
 
 
-def test_torchs_own_sum_is_read_at_once_from_the_second_batch(scripted, pair, caplog):
+def test_so_it_does_under_a_loader_that_runs_inside_a_transform(pair):
+    outer = S3Dataset(
+        pair[1].urls, lambda _: flat(DataLoader(Forwarding(pair[0]), 2, sampler=[1, 2]))
+    )
+    assert outer.__getitems__([0]) == [[-1, -2]]
+
+
+def test_torchs_own_sum_is_read_at_once(scripted, pair, caplog):
     first, second = Subset(pair[0], range(16)), Subset(pair[1], range(16))
-    barrier = only_together(scripted, 20, after=20)
+    barrier = only_together(scripted, 20)
     assert flat(DataLoader(first + second + first, 20, drop_last=True)) == [*range(32), *range(8)]
     assert (barrier.broken, gets(scripted).total(), caplog.messages) == (False, 40, [])
+
+
+class Backwards(Wrapper):
+    def __getitem__(self, index):
+        return self.dataset[len(self) - 1 - index]
+
+
+class BackwardsWithHook(Backwards):
+    def index_for(self, key):
+        return len(self) - 1 - key
+
+
+WRAPPED = {
+    "plain": lambda a, b: Wrapper(a),
+    "around a split": lambda a, b: Wrapper(Wrapper(split(a))),
+    "in a split": lambda a, b: split(Wrapper(a)),
+    "in a sum": lambda a, b: Wrapper(a) + Wrapper(b),
+    "in our sum": lambda a, b: b + Wrapper(a),
+    "around a stack": lambda a, b: First(StackDataset(Wrapper(a), b)),
+    "with the hook": lambda a, b: BackwardsWithHook(a),
+    "advised, around a split": lambda a, b: AsAdvised(split(a)),
+    "forwarding": lambda a, b: Forwarding(split(a)),
+}
+
+
+@pytest.mark.parametrize("compose", WRAPPED.values(), ids=WRAPPED)
+def test_the_look_ahead_survives_wrappers(scripted, pair, compose, caplog):
+    dataset = compose(*pair)
+    order = [n for pair in zip(range(16), range(16, 32), strict=True) for n in pair]
+    order = [n for n in order if n < len(dataset)]
+    expected = [dataset[index] for index in order]
+    wanted = gets(scripted)
+    scripted.forget()
+    batches = iter(DataLoader(dataset, batch_sampler=PrefetchBatchSampler(order, 2)))
+    head = [next(batches), next(batches)]
+    eventually(lambda: gets(scripted) == wanted)
+    assert flat([*head, *batches]) == expected
+    assert (gets(scripted), caplog.messages) == (wanted, [])
+
+
+def test_a_wrapper_that_changes_its_keys_is_right_and_is_told_of_the_hook(scripted, caplog):
+    dataset = Backwards(S3Dataset(numbered(scripted, 32), int))
+    loader = DataLoader(dataset, batch_sampler=PrefetchBatchSampler(range(32), 4))
+    assert (flat(loader), gets(scripted).total()) == (list(range(31, -1, -1)), 32)
+    assert ["index_for" in each for each in caplog.messages] == [True]
 
 
 def test_a_dataset_that_is_reached_in_two_ways_is_fetched_once_for_each(scripted):

@@ -24,13 +24,14 @@ from safeclient._splits import checked_splits
 from safeclient._util.arguments import check_flag, check_optional, wrong_type
 from safeclient.torch._data import signed_urls
 from safeclient.torch._data.classes import Classes, check_classes
-from safeclient.torch._data.composition import Source, note_read_outside_a_batch
+from safeclient.torch._data.composition import Source
 from safeclient.torch._data.listing import Selection, requests_for
 from safeclient.torch._data.manifest.samples import Manifest
 from safeclient.torch._data.manifest.table import Column
 from safeclient.torch._data.reader import BatchReader, reader_for
 from safeclient.torch._data.reading_state import state_of
 from safeclient.torch._data.replacing import replacing, url_to_fetch
+from safeclient.torch._data.single_reads import take_single
 from safeclient.torch._data.versions import DatasetSnapshot
 
 Self = TypeVar("Self", bound="S3Dataset")
@@ -267,10 +268,8 @@ class S3Dataset(Source):
     def __getitem__(self, index: int) -> Any:
         url = self.urls[index]
         place = operator.index(index) % len(self.urls)
-        state = state_of(self)
-        data = state.sample.take(place, url) if state.sample else None
-        if not state.sample:
-            note_read_outside_a_batch(self)
+        sample = state_of(self).sample
+        data = sample.take(place, url) if sample else take_single(self, place, url)
         if isinstance(data, SafeClientError):
             raise copy.copy(data)  # the error itself, kept by this frame, would make a cycle
         if self._as_paths:

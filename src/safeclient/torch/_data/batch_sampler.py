@@ -30,9 +30,6 @@ class Outlook(NamedTuple):
     budget: int
     epoch: Callable[[], object] = _elsewhere  # a weak reference, in the sampler's own process
 
-    def mapped(self, function: Callable[[Any], Any]) -> "Outlook":
-        return self._replace(batches=[list(map(function, each)) for each in self.batches])
-
 
 class Batch(list[Any]):
     def __init__(self, keys: Iterable[Any], outlook: Outlook) -> None:

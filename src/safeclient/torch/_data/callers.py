@@ -1,8 +1,11 @@
-"""Who is calling: what torch and accelerate do not pass on, read from this thread's own stack.
+"""The two things that torch tells neither a dataset nor a sampler, read from this thread's stack.
 
-torch's `Subset` drops what a batch carries, a DataLoader takes `__getitems__` from whatever a
-wrapper forwards it to, and a sampler is told nothing of the workers. Patching torch would change
-every loader of the program. If these insides move, reads get slower and stay right.
+- Which dataset a batch was asked of. torch takes `__getitems__` from whatever a wrapper's
+  `__getattr__` forwards it to, and so skips that wrapper's `__getitem__`. The dataset inside gets
+  no other sign of the wrapper. Everything between the two is then found by following attributes.
+- Which loader draws a sampler's batches. That decides how far to look ahead, never which keys come.
+
+Patching torch would change every loader of the program.
 """
 
 import sys
@@ -10,61 +13,43 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from torch.utils.data import Subset
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-_DEEPEST = 48
 _LOADERS_FETCH = _MapDatasetFetcher.fetch.__code__
-_SUBSETS_BATCH = Subset.__getitems__.__code__
 
 
 class BatchCall(NamedTuple):
-    """A loader's or a `Subset`'s request for a batch."""
-
-    subset: Subset[Any] | None
-    asked: Any  # the dataset that it asks
-    keys: Any  # as it got them
-    loaders_fetcher: Any = None
+    dataset: Any
+    keys: Any  # the very object that it was given
+    loader: Any  # stands for one epoch of one loader, or is None if no loader asks
 
 
 def _frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(2)  # noqa: SLF001
-    for _ in range(_DEEPEST):
-        if not frame:
-            return
+    while frame:
         yield frame
         frame = frame.f_back
 
 
-def batch_calls(frame: FrameType | None) -> tuple[list[BatchCall], Any]:
-    """The unbroken run of them from `frame` outwards, and any other dataset that made the last."""
-    calls = []
-    while frame and frame.f_code is _SUBSETS_BATCH:
-        subset = frame.f_locals["self"]
-        calls.append(BatchCall(subset, subset.dataset, frame.f_locals["indices"]))
-        frame = frame.f_back
-    if frame and frame.f_code is _LOADERS_FETCH:
-        return [*calls, _loaders_call(frame)], None
-    while frame and frame.f_code.co_name in ("<listcomp>", "<genexpr>", "<dictcomp>"):
-        frame = frame.f_back
-    return calls, batch_reader_in(frame)
-
-
-def batch_reader_in(frame: FrameType | None) -> Any:
-    """The dataset whose `__getitems__` this is."""
-    return frame.f_locals.get("self") if frame and frame.f_code.co_name == "__getitems__" else None
-
-
-def loaders_call() -> BatchCall | None:
-    """The batch that a DataLoader is reading, however far out."""
-    frame = next((each for each in _frames() if each.f_code is _LOADERS_FETCH), None)
-    return _loaders_call(frame) if frame and frame.f_locals["self"].auto_collation else None
-
-
-def _loaders_call(frame: FrameType) -> BatchCall:
-    fetcher = (names := frame.f_locals)["self"]
-    return BatchCall(None, fetcher.dataset, names["possibly_batched_index"], fetcher)
+def outermost_call() -> BatchCall | None:
+    """A DataLoader's request for a batch, or else the outermost call of a `__getitems__`."""
+    outermost = None
+    for frame in _frames():
+        code = frame.f_code
+        if code is _LOADERS_FETCH:
+            names = frame.f_locals
+            if names["self"].auto_collation:
+                return BatchCall(
+                    names["self"].dataset, names["possibly_batched_index"], names["self"]
+                )
+            break
+        if code.co_name == "__getitems__" and code.co_argcount > 1:
+            outermost = frame
+    if outermost is None:
+        return None
+    dataset, keys = map(outermost.f_locals.get, outermost.f_code.co_varnames[:2])
+    return BatchCall(dataset, keys, None)
 
 
 class Consumer(NamedTuple):

@@ -4,33 +4,53 @@ Each item still comes from the outermost `__getitem__`, in the batch's order, so
 subclass's code is passed over. This only tells the datasets inside what they are about to be asked.
 """
 
-import bisect
 import functools
-import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch.utils.data
-from torch.utils.data import Dataset, StackDataset, Subset
+from torch.utils.data import Dataset
 
 from safeclient._errors import suppress
-from safeclient.torch._data import callers
 from safeclient.torch._data.batch_sampler import Batch
-from safeclient.torch._data.indices import as_index
+from safeclient.torch._data.callers import BatchCall, outermost_call
 from safeclient.torch._data.reader import BatchReader, Fetched
 from safeclient.torch._data.reading_state import Sample, state_of
-from safeclient.torch._data.replacing import is_reading_a_substitute, note_wrapper, read_items
+from safeclient.torch._data.replacing import read_items
 from safeclient.torch._data.request import Request, request_of
-from safeclient.torch._data.stacks import members_of, paired_in
+from safeclient.torch._data.routes import as_index, paired_in, part_of, route, unstacked
 
 _StockConcat = torch.utils.data.ConcatDataset
+_NO_BATCH = object()
+
+
+class _Nesting(threading.local):
+    """While one of our batches is being read, the wrappers outside it have had their turn."""
+
+    loader: Any = _NO_BATCH  # else the loader that asked for it, or None if none did
+    call: BatchCall | None = None  # the share of it that another `__getitems__` is reading
+    wrappers: tuple[int, ...] = ()  # a dataset has a reader for each way by which it is reached
+
+
+_nesting = _Nesting()
 
 
 class Composable(Dataset[Any]):
     def __getitems__(self, indices: Iterable[Any]) -> list[Any]:
-        return _read_batch(self, indices, sys._getframe(1))  # noqa: SLF001
+        keys = list(indices)
+        outlook = indices.outlook if isinstance(indices, Batch) else None
+        is_stock = type(self).__getitems__ is Composable.__getitems__
+        call, outer = outermost_call(), (_nesting.loader, _nesting.call)
+        loader = call.loader if call else None
+        if loader is _nesting.loader:
+            call = _nesting.call
+        request = request_of(self, keys, outlook, call, is_stock)
+        try:
+            _nesting.loader, _nesting.call = loader, None
+            return _read_batch(self, keys, request)
+        finally:
+            _nesting.loader, _nesting.call = outer
 
     def __add__(self, other: Dataset[Any]) -> "ConcatDataset":
         return ConcatDataset([self, other])
@@ -56,36 +76,13 @@ class Source(Composable):
         raise NotImplementedError
 
 
-def _indices_for(dataset: Source, keys: Iterable[Any]) -> list[int | None]:
+def indices_for(dataset: Source, keys: Iterable[Any]) -> list[int | None]:
     count = len(dataset.urls)
     return [as_index(dataset.index_for(key), count) for key in keys]
 
 
-def _urls_at(dataset: Source, indices: Iterable[int | None]) -> list[str]:
+def urls_at(dataset: Source, indices: Iterable[int | None]) -> list[str]:
     return [dataset._url_to_fetch(index) for index in indices if index is not None]  # noqa: SLF001
-
-
-def route(dataset: Any, key: Any) -> tuple[Any, Any]:
-    """The innermost dataset that torch's own wrappers take a key to, and its key there."""
-    with suppress(LookupError, TypeError):  # the read meets it again
-        while True:
-            if (method := getattr(type(dataset), "__getitem__", None)) is Subset.__getitem__:
-                dataset, key = dataset.dataset, dataset.indices[key]
-            elif method is _StockConcat.__getitem__:
-                dataset, key = _part_of(dataset, key)
-            else:
-                break
-    return dataset, key
-
-
-def _unstacked(dataset: Any, key: Any) -> Iterator[tuple[Any, Any]]:
-    """As `route`, and on into each member of a stack."""
-    dataset, key = route(dataset, key)
-    if getattr(type(dataset), "__getitem__", None) is StackDataset.__getitem__:
-        for member in members_of(dataset):
-            yield from _unstacked(member, key)
-    else:
-        yield dataset, key
 
 
 def _pairs_what_is_replaced(dataset: Any) -> bool:
@@ -94,35 +91,7 @@ def _pairs_what_is_replaced(dataset: Any) -> bool:
     return any(each._max_error_rate is not None for each in sources)  # noqa: SLF001
 
 
-def _part_of(joined: Any, key: Any) -> tuple[Any, int]:
-    ends = joined.cumulative_sizes
-    if (index := as_index(key, ends[-1])) is None:
-        raise IndexError
-    part = bisect.bisect_right(ends, index)
-    return joined.datasets[part], index - (ends[part - 1] if part else 0)
-
-
-def note_read_outside_a_batch(dataset: Source) -> None:
-    """Have a loader read torch's own `ConcatDataset` through ours, from its next batch on.
-
-    That is what `Subset + Subset` gives. Any other wrapper's user is told what to do.
-    """
-    call = None if is_reading_a_substitute() else callers.loaders_call()
-    if call:
-        note_wrapper(dataset, call.asked)
-    if not call or len(call.keys) < 2:
-        return
-    is_torchs = type(call.asked) in (Subset, _StockConcat, ConcatDataset)
-    if not (is_torchs and any(route(call.asked, key)[0] is dataset for key in call.keys)):
-        state_of(dataset).note_single_read(dataset, in_a_batch=False)
-    elif type(call.asked) is not ConcatDataset:  # else this is the rest of that same batch
-        call.loaders_fetcher.dataset = ConcatDataset([call.asked])
-
-
-def _read_batch(dataset: Any, indices: Iterable[Any], caller: FrameType | None) -> list[Any]:
-    keys = list(indices)
-    request = request_of(dataset, indices, keys, caller)
-    del caller
+def _read_batch(dataset: Any, keys: list[Any], request: Request) -> list[Any]:
     is_joined = isinstance(dataset, ConcatDataset)
     is_direct = request.outer is dataset and (
         not is_joined or type(dataset).__getitem__ is _StockConcat.__getitem__
@@ -134,12 +103,12 @@ def _read_batch(dataset: Any, indices: Iterable[Any], caller: FrameType | None) 
         leaf = dataset
         if is_joined:
             with suppress(IndexError):
-                leaf, key = route(*_part_of(dataset, key))
+                leaf, key = route(*part_of(dataset, key))
         if id(leaf) not in has_pairs:
             is_ours = leaf is dataset or isinstance(leaf, Source)
             has_pairs[id(leaf)] = not is_ours and _pairs_what_is_replaced(leaf)
         if has_pairs[id(leaf)]:
-            return [(part_for(member, False), own) for member, own in _unstacked(leaf, key)]
+            return [(part_for(member, False), own) for member, own in unstacked(leaf, key)]
         return [(part_for(leaf, True), key)]
 
     def part_for(leaf: Any, may_batch: bool) -> _Part:
@@ -192,7 +161,7 @@ class _Part:
     reads_singly = True
 
     def __init__(self, dataset: Any, request: Request) -> None:
-        self.dataset, self.keys = dataset, list[Any]()
+        self.dataset, self.keys, self.loader = dataset, list[Any](), request.loader
         self.coming: list[list[Any]] = (
             [[] for _ in request.outlook.batches] if request.outlook else []
         )
@@ -208,15 +177,6 @@ class _Part:
         pass
 
 
-class _Path(threading.local):
-    """A dataset that is reached through several wrappers has a reader for each."""
-
-    wrappers: tuple[int, ...] = ()
-
-
-_path = _Path()
-
-
 class _BatchedPart(_Part):
     """Of a dataset that has its own way to read a batch."""
 
@@ -224,15 +184,14 @@ class _BatchedPart(_Part):
 
     def read(self, at: int, read: Callable[[], Any]) -> Any:
         if not at:
-            keys, outer = (
-                Batch(self.keys, self.outlook) if self.outlook else self.keys,
-                _path.wrappers,
-            )
+            keys = Batch(self.keys, self.outlook) if self.outlook else self.keys
+            wrappers = _nesting.wrappers
             try:
-                _path.wrappers = *outer, id(self.dataset)
+                _nesting.call = BatchCall(self.dataset, keys, self.loader)
+                _nesting.wrappers = *wrappers, id(self.dataset)
                 self._items = self.dataset.__getitems__(keys)
             finally:
-                _path.wrappers = outer
+                _nesting.call, _nesting.wrappers = None, wrappers
         return self._items[at]
 
 
@@ -247,7 +206,7 @@ class _SourcePart(_Part):
         super().__init__(dataset, request)
         self._state = state = state_of(dataset)
         self._epoch = self.outlook and self.outlook.epoch()
-        self._name = _path.wrappers, id(self._epoch)
+        self._name = _nesting.wrappers, id(self._epoch)
         reader = state.readers.pop(self._name, None) if self.outlook else None
         is_usable = reader and reader.fetcher is dataset.fetcher
         self._reader = reader if reader and is_usable else dataset._new_reader()  # noqa: SLF001
@@ -255,9 +214,11 @@ class _SourcePart(_Part):
         self._is_fetching = is_told or state.asked_as_expected
         self._indices: list[int | None] = []
         self._has_asked = False
+        self._outer = request.outer
+        self._may_warn = request.loader is not None and len(request.keys) > 1
 
     def begin(self) -> None:
-        self._indices = _indices_for(self.dataset, self.keys)
+        self._indices = indices_for(self.dataset, self.keys)
         if self._is_fetching:
             self._fetch_from(0)
         else:
@@ -265,8 +226,8 @@ class _SourcePart(_Part):
 
     def _fetch_from(self, at: int) -> None:
         self._is_fetching = True
-        coming = _indices_for(self.dataset, (key for batch in self.coming for key in batch))
-        now, later = _urls_at(self.dataset, self._indices[at:]), _urls_at(self.dataset, coming)
+        coming = indices_for(self.dataset, (key for batch in self.coming for key in batch))
+        now, later = urls_at(self.dataset, self._indices[at:]), urls_at(self.dataset, coming)
         self._reader.expect(now, later, self.outlook.budget if self.outlook else None)
 
     def read(self, at: int, read: Callable[[], Any]) -> Any:
@@ -282,7 +243,10 @@ class _SourcePart(_Part):
             self._has_asked = True
             self._state.asked_as_expected = index == self._indices[at]
             if not self._state.asked_as_expected:
-                self._state.note_single_read(self.dataset, in_a_batch=True)
+                if self._may_warn:
+                    is_subclass = not self.dataset._tells_its_indices  # noqa: SLF001
+                    culprit = self.dataset if is_subclass else self._outer
+                    self._state.note_slow_read(culprit, is_subclass)
             elif not self._is_fetching:
                 self._fetch_from(at)
         return self._reader.take(url)

@@ -13,11 +13,10 @@ from safeclient._bad_samples import FailureLimit
 from safeclient._os.counter_table import Shared
 from safeclient._os.fork import ProcessLocal
 from safeclient._os.job_counters import is_first_time
-from safeclient.torch._data import callers
 from safeclient.torch._data.reader import BatchReader, Fetched
 
 _log = logging.getLogger("safeclient")
-_SINGLE_READS_BEFORE_A_WARNING = 16
+_SLOW_READS_BEFORE_A_WARNING = 16
 _RECENT_BATCHES = 8
 
 # The outermost dataset of each batch, and its good keys, newest first.
@@ -30,19 +29,28 @@ class Sample(NamedTuple):
     take: Callable[[int, str], Fetched]  # an object, by its index and URL
 
 
+class SingleReads(NamedTuple):
+    """A loader's batch that reaches the dataset one sample at a time."""
+
+    keys: Any  # the loader's own object, by which the next batch is told from this one
+    reader: BatchReader | None  # None if the batch's objects are not known
+
+
 class ReadingState:
     def __init__(self) -> None:
         self.readers: dict[Hashable, BatchReader] = {}  # that are fetching ahead
         self.asked_as_expected = False  # the last sample read the index that its key names
         self.failures: FailureLimit | None = None
         self.sample: Sample | None = None
+        self.single_reads = weakref.WeakKeyDictionary[Any, SingleReads]()  # by loader
         self.is_replacing = False
         self._recent_batches = weakref.WeakKeyDictionary[Any, RecentBatches]()
-        self.replaced = self._single_reads = 0
+        self.replaced = self._slow_reads = 0
 
-    def recent_batches(self, loaders_fetcher: Any) -> RecentBatches:
+    def recent_batches(self, loader: Any) -> RecentBatches:
         """Those of one loader alone, since another may read another split. A worker serves one."""
-        loader = self if get_worker_info() else loaders_fetcher
+        if get_worker_info():
+            loader = self
         if loader is None:
             return RecentBatches()
         return self._recent_batches.setdefault(loader, RecentBatches(maxlen=_RECENT_BATCHES))
@@ -56,29 +64,31 @@ class ReadingState:
                 epoch, lambda _: (s := states()) and s.readers.pop(name, None)
             )
 
-    def note_single_read(self, dataset: object, in_a_batch: bool) -> None:
-        self._single_reads = count = self._single_reads + 1
-        if count < _SINGLE_READS_BEFORE_A_WARNING or count.bit_count() != 1:
+    def note_slow_read(self, culprit: object, is_subclass: bool) -> None:
+        """Of a sample in a loader's batch, whose object was not fetched with the others."""
+        self._slow_reads += 1
+        if self._slow_reads != _SLOW_READS_BEFORE_A_WARNING:
             return
-        call = callers.loaders_call()
-        if call and len(call.keys) > 1 and is_first_time(Shared.WARNED_OF_SINGLE_READS):
+        if is_first_time(Shared.WARNED_OF_SINGLE_READS):
             _log.warning(
                 "A batch's objects are being fetched one at a time, which is slow, because %s",
-                _cause(dataset, call.asked, in_a_batch),
+                _cause(type(culprit).__name__, is_subclass),
             )
 
 
-def _cause(dataset: object, outermost: object, in_a_batch: bool) -> str:
-    if in_a_batch:
+def _cause(name: str, is_subclass: bool) -> str:
+    if is_subclass:
         return (
-            f"there is no telling which of them {type(dataset).__name__}.__getitem__ will ask "
-            "for. Give the class this: def index_for(self, key): return <the index that it "
-            "passes to super().__getitem__>. Or choose the indices in the sampler."
+            f"there is no telling which of them {name}.__getitem__ will ask for. Give the class "
+            "this: def index_for(self, key): return <the index that it passes on>. Or choose the "
+            "indices in the sampler."
         )
     return (
-        f"{type(outermost).__name__}, or a wrapper inside it, does not pass batches on. Give "
-        "it this: def __getitems__(self, indices): "
-        "return [self.transform(item) for item in self.dataset.__getitems__(indices)]"
+        f"{name}, or a wrapper inside it, does not pass batches on. Give it this: "
+        "def __getitems__(self, indices): "
+        "return [self.transform(item) for item in self.dataset.__getitems__(indices)]. "
+        "Or use safeclient.torch.PrefetchBatchSampler, and if the wrapper changes its indices, "
+        "give it an index_for(self, key)."
     )
 
 

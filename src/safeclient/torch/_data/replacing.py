@@ -27,10 +27,9 @@ from safeclient._bad_samples import (
 from safeclient._errors import release_frames
 from safeclient._splits import others_in_split
 from safeclient._util.text import printable
-from safeclient.torch._data.indices import as_index
 from safeclient.torch._data.reading_state import RecentBatches, state_of
 from safeclient.torch._data.request import Request
-from safeclient.torch._data.stacks import paired_in
+from safeclient.torch._data.routes import as_index, paired_in
 
 _log = logging.getLogger("safeclient")
 _MOST_SUBSTITUTES = 32
@@ -95,6 +94,10 @@ def note_wrapper(dataset: Any, wrapper: Any) -> None:
 
 def _is_paired(dataset: Any) -> bool:
     return any(each is dataset for each in paired_in(*_reading.wrappers))
+
+
+def is_reading_a_batch() -> bool:
+    return _reading.in_a_batch
 
 
 def is_reading_a_substitute() -> bool:
@@ -231,7 +234,7 @@ def read_items(
     `reads` has a function for each key, and whether a failure of it concerns that key alone.
     """
     outer, keys = request.outer, request.keys
-    recent = state_of(dataset).recent_batches(request.loaders_fetcher)
+    recent = state_of(dataset).recent_batches(request.loader)
     items: list[Any] = []
     failures: dict[int, Exception] = {}
     try:

@@ -1,23 +1,20 @@
 """What a call of `__getitems__` is really for: whose items, and which batches will follow.
 
-A DataLoader takes `__getitems__` from whatever a wrapper's `__getattr__` forwards it to, and so
-passes over that wrapper's own `__getitem__`. Here such a wrapper gets its turn back.
+The batch is followed from the outermost dataset to the one that was called. A wrapper that torch
+skipped on the way gets its turn back, or the batch is refused.
 """
 
-from collections.abc import Iterator
-from types import FrameType
+from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
 from torch.utils.data import Subset
 
-from safeclient._errors import InvalidArgumentError
-from safeclient.torch._data import callers
+from safeclient._errors import InvalidArgumentError, suppress
 from safeclient.torch._data.batch_sampler import Batch, Outlook
+from safeclient.torch._data.callers import BatchCall
+from safeclient.torch._data.routes import parts_of
 
-_PASSING_ON = {
-    each.__code__.co_code
-    for each in (lambda self, i: self.data[i], lambda self, i: self.data.__getitem__(i))
-}
+Path = tuple[Any, ...]  # the wrappers that a batch goes through, from the outside in
 
 
 class Request(NamedTuple):
@@ -25,87 +22,95 @@ class Request(NamedTuple):
     keys: list[Any]  # its keys
     outlook: Outlook | None  # in keys of the dataset that was called
     wrappers: tuple[Any, ...]  # those further out that are known to be reading this batch
-    loaders_fetcher: Any  # stands for one epoch of one loader, if a loader asks
+    loader: Any  # stands for one epoch of one loader, if the batch is a loader's
 
 
-def request_of(dataset: Any, indices: Any, keys: list[Any], frame: FrameType | None) -> Request:
-    """`frame` is the caller's, and `keys` are `indices` as a list."""
-    while frame and callers.batch_reader_in(frame) is dataset:
-        frame = frame.f_back  # a subclass's
-    calls, holder = callers.batch_calls(frame)
-    outer, outer_keys, inner, given = dataset, keys, dataset, keys
-    subsets: list[Subset[Any]] = []
-    for call in calls:
-        asked = [call.subset.indices[key] for key in call.keys] if call.subset else call.keys
-        if not _are_equal(asked, given):
-            break
-        if call.asked is not inner:
-            outer, outer_keys = call.asked, given
-        inner, indices, given = call.subset, call.keys, list(call.keys)
-        if call.subset:
-            subsets.insert(0, call.subset)
-            if _is_passed_over(type(call.subset)):
-                outer, outer_keys = call.subset, given
-    else:
-        if holder is not None and (forwarder := _forwarder_in(holder, inner)) is not None:
-            outer, outer_keys = forwarder, given
-    wrappers: tuple[Any, ...] = () if holder is None else (holder,)
-    loaders_fetcher = calls[-1].loaders_fetcher if calls else None
-    if holder is not None and (loaders := callers.loaders_call()):
-        _refuse_if_forwarding(loaders.asked, holder)
-        wrappers, loaders_fetcher = (holder, loaders.asked), loaders.loaders_fetcher
-    outlook = indices.outlook if isinstance(indices, Batch) else None
-    for subset in subsets:
-        outlook = outlook and outlook.mapped(subset.indices.__getitem__)
-    return Request(outer, outer_keys, outlook, wrappers, loaders_fetcher)
+def request_of(
+    dataset: Any, keys: list[Any], outlook: Outlook | None, call: BatchCall | None, is_stock: bool
+) -> Request:
+    """`is_stock` is false if the dataset's class has put a `__getitems__` around ours."""
+    if call is None:
+        return Request(dataset, keys, outlook, (), None)
+    if call.dataset is dataset:
+        return Request(dataset, keys, outlook, (), call.loader)
+    paths = list(_paths(call.dataset, dataset, ()))
+    taken = next((path for path in paths if _leads_to(path, call.keys, keys)), None)
+    if outlook is None and taken and isinstance(call.keys, Batch):
+        with suppress(LookupError):  # that batch's own read meets it again
+            outlook = call.keys.outlook._replace(
+                batches=[_keys_after(taken, batch) for batch in call.keys.outlook.batches]
+            )
+    request = Request(dataset, keys, outlook, (call.dataset,), call.loader if paths else None)
+    for path in paths:
+        for at, wrapper in enumerate(path):
+            if not _is_skipped(wrapper):
+                continue
+            # Calling the wrapper now is right only if no code between it and us is still running.
+            is_alone = is_stock and not any(map(_has_batch_code, path[at:]))
+            if not (is_alone and path is taken and len(paths) == 1):
+                raise _refusal(wrapper)
+            return request._replace(outer=wrapper, keys=_keys_after(path[:at], call.keys))
+    return request
 
 
-def _are_equal(first: Any, second: list[Any]) -> bool:
-    pairs = zip(first, second, strict=False)
-    return len(first) == len(second) and all(a is b or a == b for a, b in pairs)
+def _paths(wrapper: Any, target: Any, above: Path) -> Iterator[Path]:
+    """Each way in which a batch can get from `wrapper` to the target's `__getitems__`."""
+    if wrapper is target:
+        yield above
+    elif not any(wrapper is each for each in above):
+        for inner in _receivers(wrapper):
+            yield from _paths(inner, target, (*above, wrapper))
 
 
-def _is_passed_over(kind: type[Subset[Any]]) -> bool:
-    """Older versions of torch allow such a subclass."""
-    return kind.__getitem__ is not Subset.__getitem__ and kind.__getitems__ is Subset.__getitems__
+def _receivers(wrapper: Any) -> list[Any]:
+    """The datasets to which a wrapper may hand its batch."""
+    if _is_subset(wrapper):
+        return [wrapper.dataset]
+    method = None
+    with suppress(Exception):  # any object's `__getattr__` may run here
+        method = wrapper.__getitems__
+    if not callable(method):
+        return []
+    owner = getattr(method, "__self__", wrapper)
+    return parts_of(wrapper) if owner is wrapper else [owner]
 
 
-def parts_of(wrapper: Any) -> Iterator[Any]:
-    for value in getattr(wrapper, "__dict__", {}).values():
-        is_few = type(value) in (list, tuple, dict) and len(value) <= 64
-        yield from (value.values() if type(value) is dict else value) if is_few else [value]
+def _is_subset(wrapper: Any) -> bool:
+    return getattr(type(wrapper), "__getitems__", None) is Subset.__getitems__
 
 
-def _forwards(wrapper: Any) -> bool:
-    """Whether it has code of its own for an item, and none for a batch."""
+def _has_batch_code(wrapper: Any) -> bool:
+    return hasattr(type(wrapper), "__getitems__") and not _is_subset(wrapper)
+
+
+def _is_skipped(wrapper: Any) -> bool:
+    """Whether a batch goes through the wrapper without its `__getitem__` being called."""
     kind = type(wrapper)
-    if hasattr(kind, "__getitems__") or not hasattr(kind, "__getattr__"):
+    if _is_subset(wrapper):  # older versions of torch allow such a subclass
+        return kind.__getitem__ is not Subset.__getitem__
+    return hasattr(kind, "__getattr__") and not hasattr(kind, "__getitems__")
+
+
+def _keys_after(path: Path, keys: Any) -> list[Any]:
+    for wrapper in filter(_is_subset, path):
+        keys = [wrapper.indices[key] for key in keys]
+    return list(keys)
+
+
+def _leads_to(path: Path, outer_keys: Any, keys: list[Any]) -> bool:
+    """Whether the path turns these keys into those, as it does if only `Subset`s change them."""
+    if not isinstance(outer_keys, Sized):  # an iterator is not ours to use up
         return False
-    code = getattr(getattr(kind, "__getitem__", None), "__code__", None)
-    return code is not None and code.co_code not in _PASSING_ON
+    with suppress(LookupError, TypeError, ValueError, RuntimeError):
+        pairs = zip(_keys_after(path, outer_keys), keys, strict=True)
+        return all(first is second or first == second for first, second in pairs)
+    return False
 
 
-def _forwarder_in(holder: Any, inner: Any) -> Any:
-    """The wrapper, among a dataset's parts, through which it has reached `inner`."""
-    parts = {id(part): part for part in parts_of(holder)}.values()
-    found = [
-        part
-        for part in parts
-        if part is inner
-        or (
-            _forwards(part)
-            and getattr(getattr(part, "__getitems__", None), "__self__", None) is inner
-        )
-    ]
-    for part in found if len(found) > 1 else ():
-        _refuse_if_forwarding(part, holder)
-    return next((part for part in found if part is not inner), None)
-
-
-def _refuse_if_forwarding(wrapper: Any, holder: Any) -> None:
-    if _forwards(wrapper):
-        raise InvalidArgumentError(
-            f"{type(wrapper).__name__}.__getitem__ would be passed over, since its __getattr__ "
-            f"forwards __getitems__ and {type(holder).__name__} reads whole batches. Give it a "
-            "__getitems__ of its own."
-        )
+def _refusal(wrapper: Any) -> InvalidArgumentError:
+    name = type(wrapper).__name__
+    return InvalidArgumentError(
+        f"{name}.__getitem__ would be passed over, since {name} hands whole batches to the dataset "
+        "inside it. Give it a __getitems__ of its own, such as: "
+        "def __getitems__(self, indices): return [self[index] for index in indices]"
+    )
