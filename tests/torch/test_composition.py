@@ -7,7 +7,6 @@ import pickle
 import random
 import threading
 import types
-from unittest import mock
 
 import pytest
 
@@ -348,12 +347,3 @@ def test_a_subclass_that_draws_its_indices_from_a_helper_loses_none(scripted, hi
     dataset = Planned(numbered(scripted, 32), int)
     dataset.plan = types.SimpleNamespace(left=list(range(32)))
     assert flat(DataLoader(dataset, 8)) == list(range(31, -1, -1))
-
-
-def test_a_mock_on_the_fetchers_class_is_heard(scripted):
-    listed = [mock.Mock(spec=["url"], url=f"s3://bucket/{n}") for n in range(2)]
-    with mock.patch.multiple(
-        safeclient.S3Fetcher, list=lambda *_: listed, get_many=lambda *_: [b"1", b"2"]
-    ):
-        assert flat(DataLoader(S3Dataset.from_prefix("s3://bucket/", int), 2)) == [1, 2]
-    assert not scripted.requests

@@ -4,13 +4,13 @@ import tarfile
 import threading
 import time
 import tracemalloc
-from unittest import mock
 
 import pytest
 
 import safeclient
 from testbed import faults
 from tests.processes import DEADLINE, START_METHODS, in_child
+from tests.torch.support import only_together
 
 torch = pytest.importorskip("torch")
 from torch.utils.data import DataLoader, DistributedSampler  # noqa: E402
@@ -205,16 +205,30 @@ def test_a_wrong_type_is_named(wrong):
         S3Dataset(**{"urls": ["s3://bucket/key"]} | wrong)
 
 
-def test_a_fetcher_may_be_a_subclass_or_a_mock(scripted):
-    class Counting(safeclient.S3Fetcher):
-        def get_many(self, urls, concurrency=16):
-            self._requests = len(urls)
-            return super().get_many(urls, concurrency)
+class Decrypting(safeclient.S3Fetcher):
+    def get(self, url):
+        return super().get(url)[::-1]
 
-    asked = ["s3://bucket/absent", scripted.put("key", b"data")]
-    assert Forgiving(asked, False, Counting()).__getitems__([0, 1]) == [None, b"data"]
-    fake = mock.Mock(spec=safeclient.S3Fetcher, **{"get_many.return_value": [b"a", b"b"]})
-    assert S3Dataset(asked, fetcher=fake).__getitems__([0, 1]) == [b"a", b"b"]
+
+class DecryptingMany(safeclient.S3Fetcher):
+    def get_many(self, urls, concurrency=16):
+        return (data[::-1] for data in super().get_many(urls, concurrency))
+
+
+@pytest.mark.parametrize("kind", [Decrypting, DecryptingMany])
+def test_a_batch_is_read_at_once_through_a_fetchers_own_method(scripted, no_hedges, kind):
+    urls = [scripted.put("a", b"ab"), scripted.put("c", b"cd"), "s3://bucket/absent"]
+    barrier = only_together(scripted, 3)
+    assert Forgiving(urls, False, kind()).__getitems__(range(3)) == [b"ba", b"dc", None]
+    assert (len(scripted.requests), barrier.broken) == (3, False)
+
+
+def test_a_fetchers_own_list_chooses_the_samples(bucket, urls):
+    class Filtering(safeclient.S3Fetcher):
+        def list(self, prefix):
+            return (each for each in super().list(prefix) if each.url == urls[3])
+
+    assert list(S3Dataset.from_prefix(bucket.url("data/"), int, Filtering())) == [3]
 
 
 def test_the_jobs_stats_tell_the_loops_wait_from_its_workers(scripted):

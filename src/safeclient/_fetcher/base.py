@@ -98,10 +98,9 @@ def read_ahead_of(fetcher: "BaseFetcher", concurrency: int, budget: int) -> Read
     return ReadAhead(fetcher._read, concurrency, budget, fetcher._peek)  # noqa: SLF001
 
 
-def has_stock_method(fetcher: object, name: str) -> bool:
-    """Whether we may go round it: it is no subclass's, wrapper's or mock's."""
-    is_ours = issubclass(type(fetcher), BaseFetcher)
-    return is_ours and getattr(getattr(fetcher, name), "__func__", None) is vars(BaseFetcher)[name]
+def overrides(fetcher: "BaseFetcher", name: str) -> bool:
+    """Whether a subclass has its own method of that name, which we must then call."""
+    return getattr(type(fetcher), name) is not getattr(BaseFetcher, name)
 
 
 def needed_store(fetcher: "BaseFetcher", user: str) -> Store:

@@ -15,7 +15,7 @@ from safeclient._bad_samples import MAX_ERROR_RATE, check_rate, name_object, rep
 from safeclient._cache.cache import Cache
 from safeclient._errors import InvalidArgumentError, SafeClientError
 from safeclient._fetcher.any_store import Fetcher
-from safeclient._fetcher.base import needed_store
+from safeclient._fetcher.base import needed_store, requests_of
 from safeclient._fetcher.s3 import S3Fetcher, pickles_keys
 from safeclient._os.pickling import JobOnly, unwrapped
 from safeclient._os.signed_urls import check_is_whole
@@ -25,7 +25,7 @@ from safeclient._util.arguments import check_flag, check_optional, wrong_type
 from safeclient.torch._data import signed_urls
 from safeclient.torch._data.classes import Classes, check_classes
 from safeclient.torch._data.composition import Source
-from safeclient.torch._data.listing import Selection, requests_for
+from safeclient.torch._data.listing import Selection
 from safeclient.torch._data.manifest.samples import Manifest
 from safeclient.torch._data.manifest.table import Column
 from safeclient.torch._data.reader import BatchReader, reader_for
@@ -119,7 +119,7 @@ class S3Dataset(Source):
         if isinstance(self._labels, SharedList) and len(self._labels) != len(self.urls):
             raise InvalidArgumentError(f"{len(self._labels)} labels for {len(self.urls)} URLs")
         if self.urls:
-            requests_for(self.fetcher).prepare_for_workers(self.urls[0])
+            requests_of(self.fetcher).prepare_for_workers(self.urls[0])
 
     def __init_subclass__(cls, **named: Any) -> None:
         super().__init_subclass__(**named)
@@ -137,9 +137,8 @@ class S3Dataset(Source):
         max_error_rate: float = MAX_ERROR_RATE,
         allow_changes: bool = False,
     ) -> S3Fetcher:
-        """Also called before a long listing. A wrapper or a mock will do for a fetcher."""
-        if fetcher and not (hasattr(fetcher, "get_many") or hasattr(fetcher, "local_path")):
-            raise wrong_type("fetcher", "an S3Fetcher", fetcher)
+        """Also called before a long listing."""
+        check_optional("fetcher", fetcher, S3Fetcher, "an S3Fetcher")
         check_optional("transform", transform, Callable, "a function")
         replaces(on_error), check_rate(max_error_rate)
         check_flag("allow_changes", allow_changes)
@@ -148,8 +147,7 @@ class S3Dataset(Source):
         if not transform:
             raise InvalidArgumentError("as_paths needs a transform: paths are valid only inside it")
         fetcher = fetcher or cls._default_fetcher(cache=Cache())
-        if issubclass(type(fetcher), S3Fetcher):
-            needed_store(fetcher, "as_paths")
+        needed_store(fetcher, "as_paths")
         return fetcher
 
     @classmethod
@@ -285,7 +283,7 @@ class S3Dataset(Source):
         return tuple(item) if len(item) > 1 else item[0]
 
     def __getstate__(self) -> dict[str, Any]:
-        may_be_signed = issubclass(type(self.fetcher), Fetcher) and not pickles_keys(self.fetcher)
+        may_be_signed = isinstance(self.fetcher, Fetcher) and not pickles_keys(self.fetcher)
         return vars(self) | ({"urls": signed_urls.for_pickle(self.urls)} if may_be_signed else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -346,5 +344,5 @@ def _shared(labels: Iterable[Any], urls: Sequence[str]) -> SharedList[Any]:
 
 
 def _parsed(fetcher: S3Fetcher, urls: Iterable[str]) -> Iterator[str]:
-    parse = requests_for(fetcher).parse
+    parse = requests_of(fetcher).parse
     return (os.fspath(url) for url in urls if parse(url))

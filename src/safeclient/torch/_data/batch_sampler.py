@@ -162,8 +162,9 @@ class _Epoch(Iterator[list[Any]]):
             return {}
         parts = {"sampler": self._sampler, "iterator": self._keys}
         states = {name: part.state_dict() for name, part in parts.items() if _is_stateful(part)}
-        self._newest_copy = _copy_of(states, self._newest_copy)
-        return self._newest_copy
+        copied: dict[str, Any] = _copy_of(states, self._newest_copy)
+        self._newest_copy = copied
+        return copied
 
     def _draw(self, count: int) -> None:
         self._begin()

@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from safeclient._backends.base import ObjectInfo
 from safeclient._backends.stores import scheme_of
 from safeclient._errors import InvalidArgumentError
-from safeclient._fetcher.any_store import default_for_any_store
-from safeclient._fetcher.base import has_stock_method, requests_of
-from safeclient._fetcher.requests import Requests
+from safeclient._fetcher.base import overrides, requests_of
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._transfer.listing import list_in_parallel
 from safeclient._util.arguments import check_optional, wrong_type
@@ -24,11 +22,6 @@ _OF_A_JOB = re.compile(
 )
 _HIDDEN = re.compile(r"(?:^|/)(?:\.|__MACOSX/|(?i:thumbs\.db|desktop\.ini)\Z)")
 _BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
-
-
-def requests_for(fetcher: S3Fetcher) -> Requests:
-    """A mock has none."""
-    return requests_of(fetcher if issubclass(type(fetcher), S3Fetcher) else default_for_any_store())
 
 
 class Selection:
@@ -52,7 +45,7 @@ class Selection:
         if "://" in self._glob or self._glob.startswith("/"):
             raise InvalidArgumentError("glob is matched below the prefix: write it like '*/*.jpg'")
         self.prefix, self._suffix = prefix, suffix
-        self.root = str(requests_for(fetcher).parse(prefix, as_prefix=True))
+        self.root = str(requests_of(fetcher).parse(prefix, as_prefix=True))
         if (glob or in_folders) and self.root and not self.root.endswith("/"):
             self.root += "/"
         if not scheme_of(self.root) or scheme_of(self.root) == "file":
@@ -60,7 +53,7 @@ class Selection:
 
     def __repr__(self) -> str:
         """Ranks that ask for different objects, or with other keys, must not get each other's."""
-        identity = requests_for(self._fetcher).identity(self.prefix, as_prefix=True)
+        identity = requests_of(self._fetcher).identity(self.prefix, as_prefix=True)
         chosen = self.root, self._endings, self._glob, self._in_folders
         return repr((self._fetcher, identity, *chosen))
 
@@ -103,14 +96,14 @@ class Selection:
         return url.removeprefix(self.root).lstrip("/").partition("/")[0]
 
     def _listed(self) -> Iterable[ObjectInfo]:
-        fetcher, requests = self._fetcher, requests_for(self._fetcher)
+        fetcher, requests = self._fetcher, requests_of(self._fetcher)
         prefix = self.prefix
         if self._glob or self._in_folders:
             prefix = self.root + re.split(r"[*?\[{]", self._glob)[0]
-        if has_stock_method(fetcher, "list"):
-            listing = list_in_parallel(requests.contexts(prefix, as_prefix=True))
-        else:
+        if overrides(fetcher, "list"):
             listing = fetcher.list(prefix)
+        else:
+            listing = list_in_parallel(requests.contexts(prefix, as_prefix=True))
         backend = requests.backend_for(prefix)
         if backend.lists_in_order(backend.parse(prefix, as_prefix=True)):
             return listing
@@ -127,7 +120,7 @@ def _without_empty_parents(listing: Iterable[ObjectInfo]) -> Iterator[ObjectInfo
                 held.remove(undecided[-1])
             undecided.pop()
         held.append(info)
-        if getattr(info, "size", None) == 0 and not info.url.endswith("/"):
+        if info.size == 0 and not info.url.endswith("/"):
             undecided.append(info)
         while held and not (undecided and held[0] is undecided[0]):
             yield held.popleft()

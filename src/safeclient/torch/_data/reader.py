@@ -66,14 +66,24 @@ class BatchReader:
         return ReadAhead(fetch, _MOST_FILES_AT_ONCE, budget)
 
 
-class ForeignReader(BatchReader):
-    """Through the `get_many` of a user's subclass or mock, which has no way to look ahead."""
+class _OwnGetReader(BatchReader):
+    """Through a subclass's `get`, in threads. For its own `local_path`, it fetches nothing."""
+
+    def expect(self, now: list[str], later: list[str], budget: int | None) -> None:
+        super().expect([] if self._as_paths else now, [], budget)
+
+    def _new_read_ahead(self, budget: int, batch_size: int) -> ReadAhead[str]:
+        return ReadAhead(self.fetcher.get, _MOST_AT_ONCE, budget)
+
+
+class _OwnGetManyReader(BatchReader):
+    """Through a subclass's `get_many`, which has no way to look ahead."""
 
     _outcomes: Generator[Fetched, None, None] | None = None
 
     def expect(self, now: list[str], later: list[str], budget: int | None) -> None:
         self.close()
-        self._urls = [] if self._as_paths else now[::-1]
+        self._urls = now[::-1]
         self._outcomes = _outcomes(self.fetcher, now)
 
     def take(self, url: str) -> Fetched:
@@ -90,8 +100,11 @@ class ForeignReader(BatchReader):
 
 
 def reader_for(fetcher: S3Fetcher, as_paths: bool) -> BatchReader:
-    is_ours = base.has_stock_method(fetcher, "local_path" if as_paths else "get_many")
-    return (BatchReader if is_ours else ForeignReader)(fetcher, as_paths)
+    if base.overrides(fetcher, "local_path" if as_paths else "get"):
+        return _OwnGetReader(fetcher, as_paths)
+    if not as_paths and base.overrides(fetcher, "get_many"):
+        return _OwnGetManyReader(fetcher, as_paths)
+    return BatchReader(fetcher, as_paths)
 
 
 def _outcomes(fetcher: S3Fetcher, urls: list[str]) -> Generator[Fetched, None, None]:

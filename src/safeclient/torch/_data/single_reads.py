@@ -5,7 +5,7 @@ taken to pass its keys on, but only under `PrefetchBatchSampler`, and only in a 
 read bears that out. Nothing here changes which sample is read.
 """
 
-from collections.abc import Iterable, Sized
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from safeclient.torch._data.batch_sampler import Batch
@@ -27,7 +27,7 @@ def take_single(dataset: Source, index: int, url: str) -> Fetched:
     if call is None:
         return None
     note_wrapper(dataset, call.dataset)
-    if call.loader is None or not isinstance(call.keys, Sized):
+    if call.loader is None or not isinstance(call.keys, Collection):
         return None
     if len(call.keys) < 2 and not isinstance(call.keys, Batch):
         return None
@@ -82,7 +82,8 @@ def _begin(dataset: Source, call: BatchCall, first_index: int | None) -> None:
 
 def _expected(dataset: Source, call: BatchCall, keys: Iterable[Any]) -> list[int | None]:
     """The indices that the dataset will be asked for singly, when the loader reads these keys."""
-    wrapped, own_keys = WrappedKeys(dataset), []
+    wrapped = WrappedKeys(dataset)
+    own_keys: list[Any] = []
     for key in keys:
         inner, inner_key = route(call.dataset, key)
         if inner is not dataset:

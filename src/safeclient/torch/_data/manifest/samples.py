@@ -16,11 +16,11 @@ from safeclient._backends.s3.url import is_s3
 from safeclient._backends.stores import is_web, scheme_of, shown
 from safeclient._errors import InvalidArgumentError, SafeClientError, raise_if_interrupt
 from safeclient._fetcher.any_store import Fetcher, default_for_any_store
+from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._shared_list.shared_list import SharedList
 from safeclient._util.arguments import check_flag, check_path, wrong_type
 from safeclient.torch._data.classes import Classes, check_classes
-from safeclient.torch._data.listing import requests_for
 from safeclient.torch._data.manifest.delimited import DelimitedTable
 from safeclient.torch._data.manifest.json_lines import json_rows
 from safeclient.torch._data.manifest.keys import only_samples
@@ -76,7 +76,7 @@ class Manifest:
         given = None if isinstance(classes, bool) else check_classes(classes)
         has_classes = given is not None or classes is True
         # Ranks that ask for different samples must not get each other's.
-        tenant = name and is_s3(self._path) and requests_for(self._fetcher).identity(self._path)
+        tenant = name and is_s3(self._path) and requests_of(self._fetcher).identity(self._path)
         identity = name, self._fetcher, tenant, self.name, self._root, self._layout, has_classes
         built: list[SharedList[Any]] = []
 
@@ -109,7 +109,7 @@ class Manifest:
         self, are_names: bool, take_labels: Callable[[Iterator[Any]], object]
     ) -> Iterator[str]:
         """After the last URL, `take_labels` gets the labels, if only none."""
-        labels, table, parse = Labels(), None, requests_for(self._fetcher).parse
+        labels, table, parse = Labels(), None, requests_of(self._fetcher).parse
         is_ours = is_s3(self._path) or isinstance(self._fetcher, Fetcher)
         fetcher = self._fetcher if is_ours else default_for_any_store()
         with self._naming_the_manifest(), fetcher.open(self._path) as file:
