@@ -268,6 +268,16 @@ def test_a_wrapper_gets_its_turn_once_and_with_no_loader_too(pair):
     assert Subset(Forwarding(pair[0]), [3, 5]).__getitems__([1, 0]) == [-5, -3]
 
 
+@pytest.mark.parametrize("around", [lambda clips: clips, lambda clips: ConcatDataset([clips])])
+def test_so_it_does_in_a_batch_that_one_item_asks_for(pair, around):
+    class Clips(Wrapper):
+        def __getitem__(self, index):
+            return sum(self.dataset.__getitems__([index, index + 1]))
+
+    clips = around(Clips(Subset(Forwarding(pair[0]), range(8))))
+    assert flat(DataLoader(clips, 2, sampler=[1, 2])) == [-3, -5]
+
+
 def test_so_it_does_under_a_loader_that_runs_inside_a_transform(pair):
     outer = S3Dataset(
         pair[1].urls, lambda _: flat(DataLoader(Forwarding(pair[0]), 2, sampler=[1, 2]))

@@ -23,6 +23,7 @@ class BatchCall(NamedTuple):
     dataset: Any
     keys: Any  # the very object that it was given
     loader: Any  # stands for one epoch of one loader, or is None if no loader asks
+    inner: "BatchCall | None" = None  # one that a `__getitem__` makes meanwhile, as for a clip
 
 
 def _frames() -> Iterator[FrameType]:
@@ -34,22 +35,24 @@ def _frames() -> Iterator[FrameType]:
 
 def outermost_call() -> BatchCall | None:
     """A DataLoader's request for a batch, or else the outermost call of a `__getitems__`."""
-    outermost = None
+    outermost = inner = None
     for frame in _frames():
         code = frame.f_code
         if code is _LOADERS_FETCH:
-            names = frame.f_locals
-            if names["self"].auto_collation:
-                return BatchCall(
-                    names["self"].dataset, names["possibly_batched_index"], names["self"]
-                )
+            loader, keys = frame.f_locals["self"], frame.f_locals["possibly_batched_index"]
+            if loader.auto_collation:
+                return BatchCall(loader.dataset, keys, loader, inner)
             break
         if code.co_name == "__getitems__" and code.co_argcount > 1:
             outermost = frame
-    if outermost is None:
-        return None
-    dataset, keys = map(outermost.f_locals.get, outermost.f_code.co_varnames[:2])
-    return BatchCall(dataset, keys, None)
+        elif code.co_name == "__getitem__" and outermost and not inner:
+            inner = _call_in(outermost, None)
+    return _call_in(outermost, inner) if outermost else None
+
+
+def _call_in(frame: FrameType, inner: BatchCall | None) -> BatchCall:
+    dataset, keys = map(frame.f_locals.get, frame.f_code.co_varnames[:2])
+    return BatchCall(dataset, keys, None, inner)
 
 
 class Consumer(NamedTuple):

@@ -43,9 +43,8 @@ class Composable(Dataset[Any]):
         is_stock = type(self).__getitems__ is Composable.__getitems__
         call, outer = outermost_call(), (_nesting.loader, _nesting.call)
         loader = call.loader if call else None
-        if loader is _nesting.loader:
-            call = _nesting.call
-        request = request_of(self, keys, outlook, call, is_stock)
+        calls = [_nesting.call if loader is _nesting.loader else call, call and call.inner]
+        request = request_of(self, keys, outlook, list(filter(None, calls)), is_stock)
         try:
             _nesting.loader, _nesting.call = loader, None
             return _read_batch(self, keys, request)

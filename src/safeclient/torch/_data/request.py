@@ -26,21 +26,28 @@ class Request(NamedTuple):
 
 
 def request_of(
-    dataset: Any, keys: list[Any], outlook: Outlook | None, call: BatchCall | None, is_stock: bool
+    dataset: Any, keys: list[Any], outlook: Outlook | None, calls: list[BatchCall], is_stock: bool
 ) -> Request:
-    """`is_stock` is false if the dataset's class has put a `__getitems__` around ours."""
-    if call is None:
-        return Request(dataset, keys, outlook, (), None)
+    """The batch is that of the first of `calls` which has a path to the dataset.
+
+    `is_stock` is false if the dataset's class has put a `__getitems__` around ours.
+    """
+    wrappers = tuple(call.dataset for call in calls if call.dataset is not dataset)
+    for call in calls:
+        paths = list(_paths(call.dataset, dataset, ()))
+        if paths:
+            break
+    else:
+        return Request(dataset, keys, outlook, wrappers, None)
     if call.dataset is dataset:
-        return Request(dataset, keys, outlook, (), call.loader)
-    paths = list(_paths(call.dataset, dataset, ()))
+        return Request(dataset, keys, outlook, wrappers, call.loader)
     taken = next((path for path in paths if _leads_to(path, call.keys, keys)), None)
     if outlook is None and taken and isinstance(call.keys, Batch):
         with suppress(LookupError):  # that batch's own read meets it again
             outlook = call.keys.outlook._replace(
                 batches=[_keys_after(taken, batch) for batch in call.keys.outlook.batches]
             )
-    request = Request(dataset, keys, outlook, (call.dataset,), call.loader if paths else None)
+    request = Request(dataset, keys, outlook, wrappers, call.loader)
     for path in paths:
         for at, wrapper in enumerate(path):
             if not _is_skipped(wrapper):
