@@ -9,6 +9,7 @@ import signal
 import socket
 import traceback
 import urllib.error
+from concurrent.futures import ThreadPoolExecutor
 
 import botocore.exceptions
 import pytest
@@ -126,7 +127,8 @@ def test_nor_does_a_rank_get_another_ranks_sample(damaged):
 @pytest.mark.parametrize(
     "read",
     [
-        lambda data: [data[n] for n in OWN],
+        lambda data: [Through(data)[n] for n in OWN],
+        lambda data: list(ThreadPoolExecutor(1).map(data.__getitem__, OWN)),
         lambda data: list(Subset(data, OWN)),
         lambda data: flat(DataLoader(data, 1, sampler=[7, 1, 2, 50, 98, 99])),
         lambda data: list(DataLoader(data, None, sampler=OWN)),
@@ -141,6 +143,13 @@ def test_where_no_substitute_is_safe_the_error_gives_the_line_to_add(damaged, re
     dataset.replace_within(range(3, 7), torch.tensor(OWN))
     seen = read(dataset)
     assert (len(seen), set(seen)) == (len(OWN), GOOD)
+
+
+def test_a_plain_index_is_replaced_from_the_whole_dataset_or_its_declared_split(damaged):
+    dataset = S3Dataset(damaged, int, on_error="replace")
+    assert dataset[7] in set(dataset) - {7, 50}
+    dataset.replace_within(OWN)
+    assert {dataset[n] for n in OWN} == GOOD
 
 
 def test_loaders_that_take_turns_in_one_process_keep_to_their_own_samples(damaged):

@@ -16,7 +16,7 @@ from safeclient._cache.cache import open_keeping_limit
 from safeclient._errors import InvalidArgumentError, NotFoundError, raise_if_interrupt
 from safeclient._os.fork import ProcessLocal
 from safeclient._os.signed_urls import let_reach_workers
-from safeclient._splits import checked_splits, others_in_split
+from safeclient._splits import checked_splits, is_indexed_directly, others_in_split
 from safeclient._util.arguments import check_flag, check_optional
 from safeclient._util.sizes import format_size, parse_size
 from safeclient._util.text import printable
@@ -38,7 +38,7 @@ _SMALLEST_FILE_CACHE = 64 * 1024
 _LEAST_AHEAD = 128
 _FILES_NAMED = 4
 _READ_BY_INDEX = (
-    "not replaced: it was read by its index, so any substitute might be from another split. Add "
+    "not replaced: a wrapper read it by index, so any substitute might be from another split. Add "
     "dataset.replace_within(range(dataset.size)), or if the dataset is split, "
     "dataset.replace_within(train_indices, validation_indices)"
 )
@@ -151,7 +151,7 @@ class StreamingFileDataset(StreamingDataset):
         return self._coordinator.barrier.replaced_samples
 
     def replace_within(self, *splits: Iterable[int]) -> None:
-        """Let `dataset[i]` replace a bad sample with another of its split. Iterating needs no call.
+        """Replace a bad sample within its split, where a wrapper or a sampler reads by index.
 
         Give the indices of each split, or `range(dataset.size)` if there is only one.
         """
@@ -184,7 +184,7 @@ class StreamingFileDataset(StreamingDataset):
                 is_replaced = is_missing and self._replaces_missing
                 if not (is_replaced or (failures and failures.tolerates(error))):
                     raise
-                if _epoch.dataset is not self and self._others_in_split(sample_id) is None:
+                if not self._is_one_split() and self._others_in_split(sample_id) is None:
                     bad_samples.add_to_message(error, _READ_BY_INDEX)
                     raise
                 if attempt == _SUBSTITUTES and not is_missing:
@@ -216,13 +216,17 @@ class StreamingFileDataset(StreamingDataset):
             self._coordinator, bad_samples.FailureLimit(self._max_error_rate, self.size)
         )
 
+    def _is_one_split(self) -> bool:
+        """Whether no sampler or wrapper can have chosen among the samples for this read."""
+        return _epoch.dataset is self or (not self._splits and is_indexed_directly(self))
+
     def _others_in_split(self, sample_id: int) -> Iterator[int] | None:
         return others_in_split(self._splits, int(sample_id))
 
     def _sample_and_substitutes(self, sample_id: int) -> Iterator[int]:
         """Depends on nothing but the sample. Its own shard comes first, being at hand."""
         yield sample_id
-        if _epoch.dataset is not self:
+        if not self._is_one_split():
             yield from itertools.islice(self._others_in_split(sample_id) or (), _SUBSTITUTES)
             return
         chance = random.Random(int(sample_id))

@@ -7,6 +7,8 @@ import pytest
 
 streaming = pytest.importorskip("streaming")
 
+from torch.utils.data import Subset
+
 import safeclient
 from safeclient.streaming import Stream, StreamingDataset, StreamingFileDataset
 from tests.streaming.support import epoch, file_arguments, ids, loader, write_files
@@ -112,7 +114,8 @@ def test_when_no_substitute_is_good_the_error_keeps_its_type(tmp_path):
 def test_a_sample_that_is_read_by_index_is_replaced_only_within_its_split(tmp_path):
     arguments = file_arguments(write_files(tmp_path / "source", 40), tmp_path)
     dataset = StreamingFileDataset(**arguments, transform=failing_at({7}), on_error="replace")
+    assert ids([dataset[7]]) != [7]
     with pytest.raises(ZeroDivisionError, match=r"dataset\.replace_within\("):
-        dataset[7]
+        Subset(dataset, [7, 30])[0]
     dataset.replace_within(range(7), [7, 30])
     assert ids([dataset[7]]) == [30]

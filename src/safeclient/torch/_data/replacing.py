@@ -25,7 +25,7 @@ from safeclient._bad_samples import (
     is_dead_link,
 )
 from safeclient._errors import release_frames
-from safeclient._splits import others_in_split
+from safeclient._splits import is_indexed_directly, others_in_split
 from safeclient._util.text import printable
 from safeclient.torch._data.reading_state import RecentBatches, state_of
 from safeclient.torch._data.request import Request
@@ -139,7 +139,10 @@ def replacing(getitem: GetItem) -> GetItem:
             if not _is_replaceable(error):
                 raise
             index = as_index(key, len(self))
-            others = None if index is None else others_in_split(self._splits, index)
+            splits = self._splits
+            if not (splits or _reading.in_a_batch) and is_indexed_directly(self):
+                splits = [range(len(self))]
+            others = None if index is None else others_in_split(splits, index)
             advice = _NO_BATCH if others is None else NO_SUBSTITUTE
             if _is_paired(self):
                 others, advice = None, _IN_A_STACK
