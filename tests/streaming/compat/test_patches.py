@@ -45,6 +45,7 @@ def test_importing_patches_nothing_and_the_rest_is_as_listed(tmp_path):
     assert at_import == []
     assert at_first_dataset == [
         "StreamingDataLoader.state_dict",
+        "World.detect",
         "_BaseDataLoaderIter.__init__",
         "_BaseDataLoaderIter.__next__",
         "_BaseDataLoaderIter._reset",
