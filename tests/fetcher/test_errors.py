@@ -30,8 +30,8 @@ def test_an_error_says_what_the_server_said(scripted, new_fetcher, status, code,
         with pytest.raises(safeclient.SafeClientError) as raised:
             call(url)
         assert (raised.value.url, raised.value.errno) == (url, number)
-        # The time can run out in the middle of a request, which then has no status.
-        if kind is not safeclient.NoProgressError or raised.value.status:
+        # The time can run out in the middle of a request, which then has no code.
+        if kind is not safeclient.NoProgressError or raised.value.code:
             assert attributes(raised.value) == (kind, status, code, number)
 
 
