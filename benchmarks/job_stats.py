@@ -5,8 +5,8 @@ import timeit
 
 import safeclient
 from benchmarks._harness import in_fresh_process, report, run_parts, show
-from safeclient._os.job_counters import waiting
-from safeclient._request.metrics import Metrics
+from safeclient._http.metrics import Metrics
+from safeclient._job.job_counters import waiting
 from testbed.environment import isolate
 from testbed.servers import Minio
 

@@ -14,7 +14,7 @@ import traceback
 from pathlib import Path
 
 import safeclient
-from safeclient._os import memfd
+from safeclient._local_files import memfd
 from testbed import environment, faults
 from testbed.disk import size_on_disk
 from testbed.scripted import ScriptedS3

@@ -25,7 +25,7 @@ import time
 import urllib.parse
 from xml.sax.saxutils import escape
 
-from safeclient._os.buffers import new_buffer
+from safeclient._util.buffers import new_buffer
 from testbed.messages import Reply, Request, Stored, checksum_of
 from testbed.scripted_writes import Writes
 

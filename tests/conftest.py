@@ -9,7 +9,7 @@ import hypothesis
 import pytest
 
 import safeclient
-from safeclient._os import counter_table, job_counters
+from safeclient._job import counter_table, job_counters
 from testbed import environment
 from testbed.credential_sources import CredentialServer
 from testbed.emulators import Azurite, FakeGcs, Nginx
@@ -243,7 +243,7 @@ def small_upload_parts(monkeypatch):
 
 @pytest.fixture
 def no_pauses(monkeypatch):
-    monkeypatch.setattr("safeclient._request.retry.RetryPolicy.backoff", lambda *_: 0)
+    monkeypatch.setattr("safeclient._http.retry.RetryPolicy.backoff", lambda *_: 0)
 
 
 @pytest.fixture
@@ -257,4 +257,4 @@ def fresh_warnings():
 @pytest.fixture
 def no_hedges(monkeypatch):
     """For a test that counts requests, on a machine that may be busy."""
-    monkeypatch.setattr("safeclient._request.metrics.Metrics.take_hedge", lambda self: False)
+    monkeypatch.setattr("safeclient._http.metrics.Metrics.take_hedge", lambda self: False)

@@ -5,8 +5,7 @@ import os
 import socket
 
 import safeclient
-from safeclient._http import connection
-from safeclient._request import retry
+from safeclient._http import connection, retry
 
 ENDPOINT = "http://127.0.0.1:1"
 ROOTS = ["s3://bucket/", "gs://bucket/", "az://bucket/", f"{ENDPOINT}/", "hf://owner/name/"]

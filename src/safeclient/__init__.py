@@ -4,6 +4,8 @@ import concurrent.futures.thread  # noqa: F401  # boto3 needs it, and it cannot 
 from typing import TYPE_CHECKING
 
 from safeclient import _migrations
+from safeclient._concurrency import at_exit as _at_exit  # noqa: F401
+from safeclient._concurrency.lazy_import import lazy_names as _lazy_names
 from safeclient._errors import (
     AccessDeniedError,
     AlreadyExistsError,
@@ -19,23 +21,21 @@ from safeclient._errors import (
     SafeClientError,
     TransferError,
 )
-from safeclient._os import at_exit as _at_exit  # noqa: F401
-from safeclient._os import job_counters as _job_counters
-from safeclient._os.lazy_import import lazy_names as _lazy_names
+from safeclient._job import job_counters as _job_counters
 
 _MODULES = {
     "Cache": "_cache.cache",
     "CacheStats": "_cache.stats",
     "Fetcher": "_fetcher.any_store",
-    "FetcherStats": "_request.metrics",
-    "JobStats": "_request.job_stats",
+    "FetcherStats": "_http.metrics",
+    "JobStats": "_http.job_stats",
     "ObjectInfo": "_backends.base",
     "S3Fetcher": "_fetcher.s3",
     "SharedList": "_shared_list.shared_list",
     "client": "_boto.client_proxy",
     "download_file": "_fetcher.s3",
     "get_session": "_boto.registry",
-    "job_stats": "_request.job_stats",
+    "job_stats": "_http.job_stats",
 }
 
 if TYPE_CHECKING:
@@ -46,8 +46,8 @@ if TYPE_CHECKING:
     from safeclient._cache.stats import CacheStats
     from safeclient._fetcher.any_store import Fetcher
     from safeclient._fetcher.s3 import S3Fetcher, download_file
-    from safeclient._request.job_stats import JobStats, job_stats
-    from safeclient._request.metrics import FetcherStats
+    from safeclient._http.job_stats import JobStats, job_stats
+    from safeclient._http.metrics import FetcherStats
     from safeclient._shared_list.shared_list import SharedList
 else:
     __getattr__ = _lazy_names(globals(), _MODULES)

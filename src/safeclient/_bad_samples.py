@@ -17,7 +17,7 @@ from safeclient._errors import (
     TransferError,
     is_interrupt,
 )
-from safeclient._os import counter_table, job_counters
+from safeclient._job import counter_table, job_counters
 from safeclient._util.text import printable
 
 _log = logging.getLogger("safeclient")

@@ -249,7 +249,7 @@ def test_a_metadata_service_that_is_late_is_asked_again(url, instance_role):
 
 
 def test_an_instance_role_that_has_worked_is_waited_for(scripted, url, instance_role, monkeypatch):
-    monkeypatch.setattr("safeclient._request.retry.RetryPolicy.backoff", lambda *_: 0)
+    monkeypatch.setattr("safeclient._http.retry.RetryPolicy.backoff", lambda *_: 0)
     fetcher = safeclient.S3Fetcher()
     fetcher.get(url)
     refusals = [401] * 6  # what follows a request for a token that timed out

@@ -12,7 +12,7 @@ import botocore.exceptions
 import pytest
 
 import safeclient
-from safeclient._os.wait import Deadline
+from safeclient._concurrency.wait import Deadline
 from testbed.environment import ACCESS_KEY, DEAD_ENDPOINT
 from tests.boto.test_credentials import both_paths, key_of
 from tests.pickles import names_in

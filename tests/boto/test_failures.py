@@ -18,7 +18,7 @@ ONCE, A_FEW, UNTIL_IT_WORKS = 1, 5, 8
 
 @pytest.fixture
 def url(scripted, no_keys, monkeypatch, tmp_path):
-    monkeypatch.setattr("safeclient._request.retry.RetryPolicy.backoff", lambda *_: 0)
+    monkeypatch.setattr("safeclient._http.retry.RetryPolicy.backoff", lambda *_: 0)
     monkeypatch.setattr("botocore.utils.ContainerMetadataFetcher.RETRY_ATTEMPTS", 1)
     monkeypatch.setattr("botocore.utils.ContainerMetadataFetcher.SLEEP_TIME", 0)
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")

@@ -7,8 +7,8 @@ import botocore.session
 import pytest
 
 import safeclient
-from safeclient._os import setup_lock, thread_pool
-from safeclient._os.wait import Cancelled
+from safeclient._concurrency import setup_lock, thread_pool
+from safeclient._concurrency.wait import Cancelled
 from tests.cache.support import Signal, child
 from tests.interrupts import interrupt_at_each_step, press_ctrl_c, ring_alarm
 from tests.processes import DEADLINE, eventually, in_child, in_threads

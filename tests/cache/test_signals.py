@@ -14,8 +14,8 @@ import pytest
 from safeclient import Cache, NoProgressError, NoSpaceError, S3Fetcher
 from safeclient._cache import maintenance
 from safeclient._cache.ledger.file import is_in_transaction
-from safeclient._os.thread_pool import Task
-from safeclient._os.wait import Cancelled
+from safeclient._concurrency.thread_pool import Task
+from safeclient._concurrency.wait import Cancelled
 from tests.cache import support
 from tests.cache.support import KIB, Source, audit, content, fill, get, pin, prefetch
 from tests.interrupts import interrupt_at_each_step, press_ctrl_c, ring_alarm

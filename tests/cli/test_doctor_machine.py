@@ -9,7 +9,7 @@ import pytest
 
 from safeclient._cache import layout
 from safeclient._cli.main import main
-from safeclient._os import memfd
+from safeclient._local_files import memfd
 from tests.namespaces import ONLY_PROCESSES, after_mounting, with_proc
 from tests.processes import DEADLINE
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from safeclient._cli.bottleneck import Shares, bottleneck
-from safeclient._cli.jobs import script_in
+from safeclient._monitor.bottleneck import Shares, bottleneck
+from safeclient._monitor.jobs import script_in
 from testbed import faults
 from testbed.emulators import Prometheus
 from testbed.environment import reserve_port

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import safeclient
-from safeclient._os import atomic_file
+from safeclient._local_files import atomic_file
 from testbed import faults
 from tests.data import noise
 from tests.processes import DEADLINE, eventually, in_background, in_child

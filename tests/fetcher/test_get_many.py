@@ -5,9 +5,9 @@ import threading
 import pytest
 
 import safeclient
+from safeclient._concurrency import thread_pool
 from safeclient._fetcher import base
 from safeclient._http.pool import pool
-from safeclient._os import thread_pool
 from testbed import faults
 from tests.data import noise
 from tests.processes import DEADLINE, eventually, in_child
@@ -136,7 +136,7 @@ def test_a_cached_object_that_must_wait_for_room_is_one_hit(scripted, monkeypatc
 def test_small_hits_need_no_thread_and_misses_among_them_still_come_at_once(
     scripted, urls, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("safeclient._os.window._SLOW_PEEK", DEADLINE)
+    monkeypatch.setattr("safeclient._look_ahead.window._SLOW_PEEK", DEADLINE)
     fetcher = safeclient.S3Fetcher(cache=safeclient.Cache(tmp_path, "10mb"))
     for url in urls[:16:2]:
         fetcher.get(url)

@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 
 import safeclient
-from safeclient._os import job_counters
-from safeclient._request import throttling
+from safeclient._http import throttling
+from safeclient._job import job_counters
 from testbed import faults
 from tests.interrupts import interrupt_at_each_step
 from tests.processes import (

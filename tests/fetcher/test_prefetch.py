@@ -39,7 +39,7 @@ def test_it_returns_at_once_and_reads_in_any_order_share_its_requests(scripted, 
 
 
 def test_it_keeps_ahead_of_threads_that_read_a_long_list(scripted, fetcher, monkeypatch):
-    monkeypatch.setattr("safeclient._os.read_ahead.MOST_AHEAD", 20)
+    monkeypatch.setattr("safeclient._look_ahead.read_ahead.MOST_AHEAD", 20)
     urls, numbers = numbered(scripted, 200), itertools.count()
     fetcher.prefetch(urls)
     eventually(lambda: len(gets(scripted)) == 20)
@@ -53,8 +53,8 @@ def test_it_keeps_ahead_of_threads_that_read_a_long_list(scripted, fetcher, monk
 
 
 def test_what_is_skipped_gives_way(scripted, fetcher, monkeypatch):
-    monkeypatch.setattr("safeclient._os.read_ahead.MOST_AHEAD", 20)
-    monkeypatch.setattr("safeclient._os.read_ahead._PASSES_BEFORE_GIVING_UP", 5)
+    monkeypatch.setattr("safeclient._look_ahead.read_ahead.MOST_AHEAD", 20)
+    monkeypatch.setattr("safeclient._look_ahead.read_ahead._PASSES_BEFORE_GIVING_UP", 5)
     fetcher.prefetch(urls := numbered(scripted, 200))
     assert [int(fetcher.get(url)) for url in urls[100:110]] == list(range(100, 110))
     eventually(lambda: "data/125" in gets(scripted))

@@ -10,8 +10,8 @@ import time
 import pytest
 
 import safeclient
-from safeclient._os import at_exit
-from safeclient._os.thread_pool import Task
+from safeclient._concurrency import at_exit
+from safeclient._concurrency.thread_pool import Task
 from testbed import faults
 from tests.data import noise
 from tests.interrupts import interrupt_at_each_step, press_ctrl_c, ring_alarm

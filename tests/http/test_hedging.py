@@ -4,7 +4,7 @@ import threading
 
 import safeclient
 from safeclient._http import pool
-from safeclient._request.metrics import Metrics
+from safeclient._http.metrics import Metrics
 from testbed import faults
 from tests.processes import DEADLINE, eventually, in_child, in_threads, open_descriptors
 

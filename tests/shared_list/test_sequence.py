@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safeclient import InvalidArgumentError, SafeClientError, SharedList
-from safeclient._os import memfd
+from safeclient._local_files import memfd
 from safeclient._shared_list import discovery
 from tests.cache.support import DEADLINE, Signal, child, finish, kill
 

@@ -19,10 +19,11 @@ import torch
 import torch.distributed as dist
 
 import safeclient
-from safeclient._os import node, thread_pool
-from safeclient._os.atomic_file import staging
-from safeclient._os.fork import ProcessLocal
-from safeclient._os.partial_files import sweep_staging
+from safeclient._concurrency import thread_pool
+from safeclient._concurrency.fork import ProcessLocal
+from safeclient._local_files import node
+from safeclient._local_files.atomic_file import staging
+from safeclient._local_files.partial_files import sweep_staging
 from safeclient.streaming import Stream, StreamingDataset, StreamingFileDataset
 from safeclient.streaming._node import shared_state
 from safeclient.streaming._shards.table import Lookahead

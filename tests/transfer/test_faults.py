@@ -282,7 +282,7 @@ def test_stale_connections_cost_no_back_off(scripted, new_fetcher, monkeypatch):
     assert fetcher.stats().retries == 0
     # This one is closed while our request is on its way.
     monkeypatch.setattr(
-        "safeclient._request.retry._jitter.uniform", lambda *_: pytest.fail("backed off")
+        "safeclient._http.retry._jitter.uniform", lambda *_: pytest.fail("backed off")
     )
     scripted.then(faults.reset())
     assert fetcher.get(url) == SMALL

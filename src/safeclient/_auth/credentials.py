@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from safeclient._errors import CredentialsError
-from safeclient._request.retry import RetryPolicy
+from safeclient._http.retry import RetryPolicy
 
 PERMANENT = RetryPolicy(tries=1)
 UNCLEAR = RetryPolicy(tries=5, first_pause=0.2)

@@ -13,12 +13,12 @@ from collections.abc import Callable
 
 from safeclient._auth.credentials import PERMANENT, TRANSIENT, UNCLEAR, Credentials, LookupFailed
 from safeclient._auth.slot import SharedCredentialSlot
+from safeclient._concurrency.fork import ProcessLocal
+from safeclient._concurrency.setup_lock import SetupLock
+from safeclient._concurrency.thread_pool import Task
+from safeclient._concurrency.wait import SLICE, CancelScope, Deadline, check_cancelled, sleep
 from safeclient._errors import CredentialsError, NoProgressError
-from safeclient._os.fork import ProcessLocal
-from safeclient._os.setup_lock import SetupLock
-from safeclient._os.thread_pool import Task
-from safeclient._os.wait import SLICE, CancelScope, Deadline, check_cancelled, sleep
-from safeclient._request.retry import retry
+from safeclient._http.retry import retry
 from safeclient._util.text import printable
 
 _log = logging.getLogger("safeclient")

@@ -15,9 +15,9 @@ import weakref
 import zlib
 
 from safeclient._auth.credentials import Credentials
+from safeclient._concurrency.wait import polls
 from safeclient._errors import suppress
-from safeclient._os.file_locks import try_lock
-from safeclient._os.wait import polls
+from safeclient._local_files.file_locks import try_lock
 
 _HEADER = struct.Struct("II")  # length and CRC of the record
 _SIZE = 64 * 1024

@@ -20,9 +20,9 @@ from safeclient._auth.credentials import (
     schedule,
 )
 from safeclient._auth.shared import SharedLookup
+from safeclient._concurrency.fork import LONGEST_FORK, delay_fork
 from safeclient._errors import CredentialsError, raise_if_interrupt
-from safeclient._os.fork import LONGEST_FORK, delay_fork
-from safeclient._request.retry import RetryPolicy
+from safeclient._http.retry import RetryPolicy
 
 _GOOGLES_FILE = "GOOGLE_APPLICATION_CREDENTIALS"
 _DELAY_FORK_SECONDS = 3.0  # a lookup that is older is waiting for the network

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 from safeclient._errors import AlreadyExistsError, InvalidArgumentError, SafeClientError
-from safeclient._request.checksums import Checksum
-from safeclient._request.context import RequestContext
-from safeclient._request.response import Body
-from safeclient._request.source import UploadSource
+from safeclient._http.checksums import Checksum
+from safeclient._http.context import RequestContext
+from safeclient._http.response import Body
+from safeclient._http.source import UploadSource
 
 COPIED_HEADERS = "cache-control", "content-disposition", "content-encoding", "content-language"
 DELETES_AT_ONCE = 1000

@@ -9,7 +9,7 @@ Invariant: threads share the counts without a lock, since a lost update moves th
 import time
 
 from safeclient._backends.base import Context
-from safeclient._request.failures import RequestFailure, RetryAction
+from safeclient._http.failures import RequestFailure, RetryAction
 
 _SECONDS_OF_RETRIES = 1.0
 # A server that asks us to slow down is alive, and one that is silent may only be slow.

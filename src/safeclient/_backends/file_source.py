@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from safeclient._backends.base import Version
 from safeclient._errors import InvalidArgumentError, ObjectChangedError, from_os_error
-from safeclient._request.source import UploadSource
+from safeclient._http.source import UploadSource
 
 _SAMPLE = 4096
 

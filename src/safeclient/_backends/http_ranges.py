@@ -21,9 +21,9 @@ from safeclient._backends.base import (
     Version,
 )
 from safeclient._errors import ObjectChangedError
-from safeclient._request.checksums import Checksum
-from safeclient._request.failures import InvalidResponse
-from safeclient._request.response import Headers, Response
+from safeclient._http.checksums import Checksum
+from safeclient._http.failures import InvalidResponse
+from safeclient._http.response import Headers, Response
 
 EXPECTED = frozenset({200, 206, 304, 416})
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,19})-(\d{1,19})/(\d{1,19})\s*", re.ASCII)

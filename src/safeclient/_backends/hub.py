@@ -17,20 +17,19 @@ from safeclient._backends.base import Context, ObjectInfo, folder_info
 from safeclient._backends.keys import check_key
 from safeclient._backends.rest import MALFORMED, listed_size, pages
 from safeclient._backends.web import WebBackend, WebUrl
+from safeclient._concurrency.wait import Deadline
 from safeclient._errors import (
     CredentialsError,
     InvalidArgumentError,
     from_os_error,
     raise_if_interrupt,
 )
+from safeclient._http.checksums import Checksum, first_usable
 from safeclient._http.client import MOST_REDIRECTS, Answer, HttpClient, read_body, redirected
+from safeclient._http.context import Retries
+from safeclient._http.failures import NO_SUCH_BUCKET, InvalidResponse, RetryAction, StatusFailure
+from safeclient._http.response import REDIRECTS, Headers
 from safeclient._http.url import HttpUrl, quote
-from safeclient._os.wait import Deadline
-from safeclient._request.checksums import Checksum, first_usable
-from safeclient._request.context import Retries
-from safeclient._request.failures import InvalidResponse, RetryAction
-from safeclient._request.response import REDIRECTS, Headers
-from safeclient._request.status import NO_SUCH_BUCKET, StatusFailure
 from safeclient._util.lru import LRUCache
 from safeclient._util.text import without_secrets
 

@@ -28,6 +28,7 @@ from safeclient._backends.base import (
     folder_info,
 )
 from safeclient._backends.file_source import file_etag, file_source, is_still, restating_errors
+from safeclient._concurrency.wait import Deadline, check_cancelled
 from safeclient._errors import (
     AlreadyExistsError,
     InvalidArgumentError,
@@ -39,10 +40,9 @@ from safeclient._errors import (
     raise_if_interrupt,
     suppress,
 )
-from safeclient._os import atomic_file
-from safeclient._os.partial_files import PARTIAL_NAME, STAGING_AREA, sweep_staging
-from safeclient._os.wait import Deadline, check_cancelled
-from safeclient._request.source import UploadSource
+from safeclient._http.source import UploadSource
+from safeclient._local_files import atomic_file
+from safeclient._local_files.partial_files import PARTIAL_NAME, STAGING_AREA, sweep_staging
 from safeclient._util.arguments import check_path
 from safeclient._util.text import without_secrets
 

@@ -11,12 +11,12 @@ import logging
 from collections.abc import Callable
 
 from safeclient._backends.base import Upload
+from safeclient._concurrency import at_exit
+from safeclient._concurrency.thread_pool import Task
+from safeclient._concurrency.wait import Cancelled, CancelScope, check_cancelled, polls
 from safeclient._errors import SafeClientError, TransferError, raise_if_interrupt
-from safeclient._os import at_exit
-from safeclient._os.thread_pool import Task
-from safeclient._os.wait import Cancelled, CancelScope, check_cancelled, polls
-from safeclient._os.window import Window
-from safeclient._request.context import BRIEF_TIMEOUT
+from safeclient._http.context import BRIEF_TIMEOUT
+from safeclient._look_ahead.window import Window
 
 _log = logging.getLogger("safeclient")
 

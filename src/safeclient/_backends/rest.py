@@ -9,6 +9,7 @@ from safeclient._auth.tokens import Tokens
 from safeclient._backends import publishing
 from safeclient._backends.base import Context, WriteOptions
 from safeclient._backends.http_ranges import EXPECTED, HttpBackend
+from safeclient._concurrency.wait import Deadline
 from safeclient._errors import (
     CredentialsError,
     NoProgressError,
@@ -18,16 +19,20 @@ from safeclient._errors import (
     raise_if_interrupt,
 )
 from safeclient._http.client import HttpClient, Reply, read_body, read_error
+from safeclient._http.context import Retries
+from safeclient._http.failures import (
+    NO_SUCH_BUCKET,
+    InvalidResponse,
+    RequestFailure,
+    RetryAction,
+    StatusFailure,
+)
 from safeclient._http.hedging import HttpResponse
+from safeclient._http.response import Headers
 from safeclient._http.sending import Sender
+from safeclient._http.source import UploadSource
 from safeclient._http.url import HttpUrl
-from safeclient._os.wait import Deadline
-from safeclient._os.window import fetch_all
-from safeclient._request.context import Retries
-from safeclient._request.failures import InvalidResponse, RequestFailure, RetryAction
-from safeclient._request.response import Headers
-from safeclient._request.source import UploadSource
-from safeclient._request.status import NO_SUCH_BUCKET, StatusFailure
+from safeclient._look_ahead.window import fetch_all
 
 T = TypeVar("T")
 

@@ -32,16 +32,15 @@ from safeclient._backends.http_ranges import (
     is_unwanted,
     span_in,
 )
+from safeclient._concurrency.wait import Deadline
 from safeclient._errors import InvalidArgumentError, SafeClientError
+from safeclient._http.checksums import Checksum, first_usable
 from safeclient._http.client import Answer, HttpClient
+from safeclient._http.failures import RequestFailure, RetryAction, StatusFailure
 from safeclient._http.hedging import HttpResponse
+from safeclient._http.response import Headers
+from safeclient._http.source import PIECE, UploadSource
 from safeclient._http.url import HttpUrl, basic_authorization, parse_http_url
-from safeclient._os.wait import Deadline
-from safeclient._request.checksums import Checksum, first_usable
-from safeclient._request.failures import RequestFailure, RetryAction
-from safeclient._request.response import Headers
-from safeclient._request.source import PIECE, UploadSource
-from safeclient._request.status import StatusFailure
 from safeclient._util.lru import LRUCache
 
 # What each kind of signed URL adds to the query, by the name that tells that kind.

@@ -20,7 +20,7 @@ from safeclient._boto.client_arguments import KEYS, POSITIONAL, Arguments
 from safeclient._boto.credentials import shared_credentials
 from safeclient._boto.environment import Changes, Environment, environment_digest
 from safeclient._boto.registry import ResolvedConfig, SharedSession, thread_cache
-from safeclient._os.pickling import JobOnly, unwrapped
+from safeclient._job.pickling import JobOnly, unwrapped
 from safeclient._util.arguments import check_flag, check_optional, wrong_type
 from safeclient._util.lru import LRUCache
 

@@ -9,9 +9,9 @@ import urllib3
 from botocore.awsrequest import AWSHTTPConnectionPool, AWSHTTPSConnectionPool
 
 from safeclient._boto import compat
+from safeclient._concurrency.fork import delay_fork
 from safeclient._http.connect import CONNECT_SECONDS
 from safeclient._http.tls import tls_context
-from safeclient._os.fork import delay_fork
 
 _MOST_POOLS = 10  # as in urllib3
 

@@ -20,7 +20,7 @@ from safeclient._boto.causes import drop_tracebacks, raise_wrapped_interrupt
 from safeclient._boto.credential_failures import ProviderObserver
 from safeclient._boto.environment import Environment
 from safeclient._boto.session import LightSession
-from safeclient._os.fork import delay_fork
+from safeclient._concurrency.fork import delay_fork
 
 # Not R2's "auto", Backblaze's "us-west-004" or a private server's own name, where there is no STS.
 _is_aws_region = re.compile(r"[a-z]{2,4}(-[a-z]+)+-[1-9][0-9]?").fullmatch

@@ -17,7 +17,7 @@ import botocore.exceptions
 from safeclient._auth.credentials import PERMANENT, TRANSIENT, UNCLEAR
 from safeclient._boto import compat
 from safeclient._boto.causes import causes
-from safeclient._request.retry import RetryPolicy
+from safeclient._http.retry import RetryPolicy
 
 _BY_CODE = {
     code: policy

@@ -15,8 +15,8 @@ from safeclient._auth.credentials import Credentials, LookupFailed
 from safeclient._auth.shared import SharedLookup
 from safeclient._boto.credential_chain import look_up
 from safeclient._boto.environment import Changes, Environment, environment_digest
+from safeclient._concurrency.wait import Deadline
 from safeclient._errors import CredentialsError, suppress
-from safeclient._os.wait import Deadline
 from safeclient._util.lru import LRUCache
 
 last_signed_with = contextvars.ContextVar[Credentials | None]("last_signed_with", default=None)

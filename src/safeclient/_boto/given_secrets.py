@@ -12,7 +12,7 @@ from collections import OrderedDict
 from typing import Any
 
 from safeclient._errors import CredentialsError
-from safeclient._os.pickling import include_other_pools
+from safeclient._job.pickling import include_other_pools
 
 Keys = tuple[str, str, str | None]
 """An ID, a secret key and a session token."""

@@ -24,7 +24,7 @@ from safeclient._boto.credentials import SharedCredentials, shared_credentials
 from safeclient._boto.environment import Environment, environment_digest
 from safeclient._boto.renewal import resend_after_renewal
 from safeclient._boto.session import LightSession
-from safeclient._os.fork import ProcessLocal
+from safeclient._concurrency.fork import ProcessLocal
 from safeclient._util.arguments import check_optional
 from safeclient._util.lru import LRUCache
 

@@ -10,8 +10,8 @@ from typing import Any
 from safeclient._auth.credentials import Credentials
 from safeclient._auth.shared import CLIENT_TIMEOUT
 from safeclient._boto.credentials import SharedCredentials, last_signed_with
+from safeclient._concurrency.wait import Deadline
 from safeclient._errors import SafeClientError, suppress
-from safeclient._os.wait import Deadline
 
 _REFUSALS = {
     "ExpiredToken",

@@ -22,8 +22,8 @@ from safeclient._boto import compat
 from safeclient._boto.causes import raise_wrapped_interrupt
 from safeclient._boto.connections import use_safe_connections
 from safeclient._boto.environment import Environment
-from safeclient._os.fork import ProcessLocal, delay_fork
-from safeclient._os.setup_lock import SetupLock
+from safeclient._concurrency.fork import ProcessLocal, delay_fork
+from safeclient._concurrency.setup_lock import SetupLock
 
 _build_lock = ProcessLocal(SetupLock)
 _loader = functools.cache(botocore.loaders.create_loader)

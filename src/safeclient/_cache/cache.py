@@ -12,7 +12,7 @@ from safeclient._cache.ledger.header import NO_LIMIT
 from safeclient._cache.stats import CacheStats, read_stats
 from safeclient._cache.store import Store
 from safeclient._errors import InvalidArgumentError, NoSpaceError, suppress
-from safeclient._os.pickling import JobOnly, unwrapped
+from safeclient._job.pickling import JobOnly, unwrapped
 from safeclient._util.arguments import ONCE, RevalidateAfter, check_revalidate_after
 from safeclient._util.sizes import format_size, parse_size
 from safeclient._util.variables import CACHE_LIMIT, first_set

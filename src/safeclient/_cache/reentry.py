@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from safeclient._os.wait import CancelScope, current
+from safeclient._concurrency.wait import CancelScope, current
 
 T = TypeVar("T")
 

@@ -21,8 +21,8 @@ from safeclient._cache.ledger.transaction import SpaceShortfall, Transaction
 from safeclient._cache.origin import WITHOUT_CREDENTIALS, Origin, Reader
 from safeclient._cache.policy import PrefetchOptions
 from safeclient._cache.stamp import Revision
+from safeclient._concurrency.fork import ProcessLocal, current_process
 from safeclient._errors import CacheError, NoSpaceError, raise_if_interrupt, suppress
-from safeclient._os.fork import ProcessLocal, current_process
 from safeclient._util.arguments import ONCE, RevalidateAfter
 
 _WHOLE = [(None, None)]

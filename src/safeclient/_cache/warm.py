@@ -14,7 +14,7 @@ from safeclient._cache.ledger.file import LONG_WAIT
 from safeclient._cache.ledger.transaction import Transaction
 from safeclient._cache.origin import Origin
 from safeclient._cache.store import Store
-from safeclient._os.window import NoRoom
+from safeclient._look_ahead.window import NoRoom
 
 
 class Warmer:

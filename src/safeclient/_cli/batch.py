@@ -6,9 +6,9 @@ from typing import TypeVar
 
 from rich.console import Console
 
+from safeclient._concurrency.wait import Cancelled
 from safeclient._errors import SafeClientError
-from safeclient._os.wait import Cancelled
-from safeclient._os.window import Window, fetch_in_order
+from safeclient._look_ahead.window import Window, fetch_in_order
 from safeclient._util.text import printable
 
 K = TypeVar("K")

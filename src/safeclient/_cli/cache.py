@@ -21,6 +21,7 @@ from safeclient._cache.warm import Warmer
 from safeclient._cli.batch import Batch
 from safeclient._cli.connection import add_connection_arguments, fetcher_from
 from safeclient._cli.url_file import parse_url, read_urls
+from safeclient._concurrency.thread_pool import MOST_THREADS
 from safeclient._errors import (
     CacheError,
     CredentialsError,
@@ -32,7 +33,6 @@ from safeclient._fetcher.base import list_whole, requests_of
 from safeclient._fetcher.listed import checking_cache
 from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.s3 import S3Fetcher
-from safeclient._os.thread_pool import MOST_THREADS
 from safeclient._util.sizes import format_size
 from safeclient._util.text import printable
 from safeclient._util.variables import CACHE_LIMIT, first_set

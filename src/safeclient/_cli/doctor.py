@@ -13,11 +13,11 @@ from safeclient._cache.cache import resolve_directory
 from safeclient._cli import machine
 from safeclient._cli.connection import add_connection_arguments, fetcher_from
 from safeclient._cli.url_file import parse_url
+from safeclient._concurrency.wait import Deadline
 from safeclient._errors import InvalidArgumentError, SafeClientError
 from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.s3 import S3Fetcher, endpoint_of
 from safeclient._http.url import parse_http_url
-from safeclient._os.wait import Deadline
 from safeclient._util.sizes import format_size
 from safeclient._util.text import printable
 

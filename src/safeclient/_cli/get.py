@@ -26,7 +26,7 @@ from safeclient._errors import (
 from safeclient._fetcher.base import list_whole, requests_of
 from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.s3 import S3Fetcher
-from safeclient._os.local_tree import as_local_path
+from safeclient._local_files.local_tree import as_local_path
 from safeclient._transfer import download
 
 

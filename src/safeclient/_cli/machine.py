@@ -11,10 +11,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from safeclient._cache import layout
+from safeclient._concurrency.thread_pool import Task
 from safeclient._errors import CacheError
-from safeclient._os.file_locks import is_byte_locked, lock_excludes, try_lock, try_lock_byte
-from safeclient._os.launch import in_user_namespace
-from safeclient._os.thread_pool import Task
+from safeclient._job.launch import in_user_namespace
+from safeclient._local_files.file_locks import (
+    is_byte_locked,
+    lock_excludes,
+    try_lock,
+    try_lock_byte,
+)
 from safeclient._shared_list.shared_list import SharedList
 from safeclient._util.sizes import format_size
 

@@ -17,11 +17,11 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from safeclient._cli.activity import JobActivity, activity
-from safeclient._cli.bottleneck import EXPLANATIONS
-from safeclient._cli.jobs import ProcessReading, read_node
 from safeclient._errors import InvalidArgumentError, from_os_error
-from safeclient._os import counter_table as fields
+from safeclient._job import counter_table as fields
+from safeclient._monitor.activity import JobActivity, activity
+from safeclient._monitor.bottleneck import EXPLANATIONS
+from safeclient._monitor.jobs import ProcessReading, read_node
 from safeclient._util.text import printable
 
 _COUNTERS = {

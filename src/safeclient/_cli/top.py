@@ -12,10 +12,10 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from safeclient._cli.activity import JobActivity, ProcessActivity, activity
-from safeclient._cli.bottleneck import EXPLANATIONS
-from safeclient._cli.jobs import read_node
 from safeclient._errors import InvalidArgumentError
+from safeclient._monitor.activity import JobActivity, ProcessActivity, activity
+from safeclient._monitor.bottleneck import EXPLANATIONS
+from safeclient._monitor.jobs import read_node
 from safeclient._util.sizes import format_size
 from safeclient._util.text import printable
 

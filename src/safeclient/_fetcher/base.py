@@ -15,6 +15,8 @@ from safeclient._backends.base import ObjectInfo, Router, WriteOptions
 from safeclient._backends.file_source import file_source
 from safeclient._cache.cache import Cache, store_of
 from safeclient._cache.store import Store
+from safeclient._concurrency.thread_pool import MOST_THREADS, Task
+from safeclient._concurrency.wait import shielded
 from safeclient._errors import (
     AccessDeniedError,
     InvalidArgumentError,
@@ -32,14 +34,12 @@ from safeclient._fetcher.prefetch import Prefetches
 from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.snapshot import held_in
 from safeclient._fetcher.writes import Writes
-from safeclient._os.job_counters import waiting
-from safeclient._os.read_ahead import ReadAhead
-from safeclient._os.thread_pool import MOST_THREADS, Task
-from safeclient._os.wait import shielded
-from safeclient._os.window import Window, fetch_in_order
-from safeclient._request.metrics import FetcherStats
-from safeclient._request.source import UploadSource
-from safeclient._request.status import ARCHIVED
+from safeclient._http.failures import ARCHIVED
+from safeclient._http.metrics import FetcherStats
+from safeclient._http.source import UploadSource
+from safeclient._job.job_counters import waiting
+from safeclient._look_ahead.read_ahead import ReadAhead
+from safeclient._look_ahead.window import Window, fetch_in_order
 from safeclient._transfer import download
 from safeclient._transfer.blocks import Blocks
 from safeclient._transfer.file import BUFFER_SIZE, ObjectReader

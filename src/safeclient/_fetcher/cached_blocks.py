@@ -12,7 +12,7 @@ from safeclient._backends.base import Context, Version
 from safeclient._cache.store import Store
 from safeclient._fetcher.origin import BackendOrigin, Fetch
 from safeclient._fetcher.requests import Requests
-from safeclient._request.checksums import Checksum
+from safeclient._http.checksums import Checksum
 from safeclient._transfer import download
 from safeclient._transfer.blocks import HEAD_SIZE, Block, Blocks
 

@@ -9,13 +9,13 @@ from collections.abc import Iterable
 
 from safeclient._cache.stamp import Revision
 from safeclient._cache.store import Store
+from safeclient._concurrency.fork import ProcessLocal
 from safeclient._errors import InvalidArgumentError
 from safeclient._fetcher.origin import revision_of
 from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.snapshot import SnapshotUrl
-from safeclient._os.fork import ProcessLocal
-from safeclient._os.read_ahead import MOST_AHEAD, ReadAhead
-from safeclient._os.window import NoRoom
+from safeclient._look_ahead.read_ahead import MOST_AHEAD, ReadAhead
+from safeclient._look_ahead.window import NoRoom
 from safeclient._transfer import download
 
 MOST_URLS = 10_000_000

@@ -8,12 +8,12 @@ from typing import Any
 from safeclient._backends.base import Backend, Context, Router
 from safeclient._cache.origin import WITHOUT_CREDENTIALS, Reader
 from safeclient._cache.store import Store
+from safeclient._concurrency.fork import ProcessLocal
 from safeclient._errors import SafeClientError, suppress
 from safeclient._fetcher.origin import BackendOrigin
 from safeclient._fetcher.snapshot import SnapshotUrl, held_in
-from safeclient._os.fork import ProcessLocal
-from safeclient._request.context import RequestContext
-from safeclient._request.metrics import Metrics
+from safeclient._http.context import RequestContext
+from safeclient._http.metrics import Metrics
 from safeclient._util.arguments import check_seconds
 
 

@@ -10,7 +10,7 @@ from safeclient._backends.base import Context
 from safeclient._cache.stamp import Revision, fingerprint_of
 from safeclient._cache.store import Store
 from safeclient._errors import ObjectChangedError
-from safeclient._request.context import RequestContext
+from safeclient._http.context import RequestContext
 from safeclient._util.arguments import ONCE
 
 

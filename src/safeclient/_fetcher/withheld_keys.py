@@ -8,8 +8,8 @@ from safeclient._backends.s3.endpoint import Endpoint, shared_endpoint
 from safeclient._backends.s3.settings import Settings
 from safeclient._boto import given_secrets
 from safeclient._boto.environment import Environment, environment_digest
-from safeclient._os.pickling import JobOnly, unwrapped
-from safeclient._os.wait import Deadline
+from safeclient._concurrency.wait import Deadline
+from safeclient._job.pickling import JobOnly, unwrapped
 
 _WITHHELD = "a pickle that left them out"
 

@@ -26,8 +26,8 @@ from safeclient._fetcher.cached_blocks import first_block_name
 from safeclient._fetcher.options import combined
 from safeclient._fetcher.prefetch import Prefetches
 from safeclient._fetcher.requests import Requests
-from safeclient._os.window import Window, fetch_in_order
-from safeclient._request.source import UploadSource
+from safeclient._http.source import UploadSource
+from safeclient._look_ahead.window import Window, fetch_in_order
 from safeclient._transfer import download, upload
 from safeclient._transfer.copy import copy_through
 from safeclient._transfer.stream import UploadStream

@@ -10,18 +10,22 @@ import urllib.request
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from safeclient._concurrency.wait import Deadline
 from safeclient._errors import InvalidArgumentError
 from safeclient._http.connect import Proxy
 from safeclient._http.connection import Address
+from safeclient._http.context import RequestContext, Server
+from safeclient._http.failures import (
+    LONGEST_ERROR_BODY,
+    InvalidResponse,
+    RequestFailure,
+    RetryAction,
+)
 from safeclient._http.hedging import HedgedRequest, HttpResponse
+from safeclient._http.response import REDIRECTS, Headers
 from safeclient._http.sending import Sender
+from safeclient._http.source import UploadSource
 from safeclient._http.url import DEFAULT_PORTS, HttpUrl, basic_authorization, parse_http_url
-from safeclient._os.wait import Deadline
-from safeclient._request.context import RequestContext, Server
-from safeclient._request.failures import InvalidResponse, RequestFailure, RetryAction
-from safeclient._request.response import REDIRECTS, Headers
-from safeclient._request.source import UploadSource
-from safeclient._request.status import LONGEST_ERROR_BODY
 from safeclient._util.lru import LRUCache
 
 MOST_REDIRECTS = 10

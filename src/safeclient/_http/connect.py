@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from safeclient._errors import is_interrupt
-from safeclient._request.failures import RequestFailure, RetryAction
+from safeclient._http.failures import RequestFailure, RetryAction
 
 # The resolver and OpenSSL hold their locks while they compute. A connect that is older than this
 # is waiting for the network, and a fork can go ahead.

@@ -18,11 +18,11 @@ from typing import NamedTuple
 
 import httptools
 
+from safeclient._concurrency.fork import delay_fork
 from safeclient._errors import suppress
 from safeclient._http.connect import CONNECT_SECONDS, Proxy, connect, encoded, open_tunnel
+from safeclient._http.failures import InvalidResponse
 from safeclient._http.tls import tls_context
-from safeclient._os.fork import delay_fork
-from safeclient._request.failures import InvalidResponse
 
 WHOLE = 2  # parts of a message
 LONGEST_HEAD = 128 * 1024

@@ -9,13 +9,13 @@ import math
 import time
 from collections.abc import Callable, Mapping
 
+from safeclient._concurrency.wait import SLICE, Deadline, check_cancelled
 from safeclient._errors import SafeClientError, raise_if_interrupt
 from safeclient._http.connection import WHOLE, Address, Connection, wait_for_any
+from safeclient._http.context import RequestContext, Server
+from safeclient._http.failures import from_network_error, stalled
 from safeclient._http.pool import pool
-from safeclient._os.wait import SLICE, Deadline, check_cancelled
-from safeclient._request.context import RequestContext, Server
-from safeclient._request.failures import from_network_error, stalled
-from safeclient._request.response import Headers, ReceivesInPlace
+from safeclient._http.response import Headers, ReceivesInPlace
 
 _MOST_COPIES = 4
 _CONNECT_SECONDS_FOR_A_COPY = 1.0  # the earlier copies go unwatched meanwhile

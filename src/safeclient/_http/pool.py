@@ -12,10 +12,10 @@ import socket
 import time
 import weakref
 
+from safeclient._concurrency import thread_pool
+from safeclient._concurrency.fork import ProcessLocal
+from safeclient._concurrency.wait import Deadline
 from safeclient._http.connection import Address, Connection
-from safeclient._os import thread_pool
-from safeclient._os.fork import ProcessLocal
-from safeclient._os.wait import Deadline
 
 _MOST_CONNECTIONS = 256
 _LONGEST_IDLE = 15.0  # S3 hangs up after about 20 s, and a NAT may forget without telling

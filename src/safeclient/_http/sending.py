@@ -3,14 +3,14 @@
 The server may answer before it has read the body, and then often hangs up. That answer is kept.
 """
 
+from safeclient._concurrency.wait import SLICE, Deadline, check_cancelled
 from safeclient._errors import SafeClientError, suppress
 from safeclient._http.connection import Address, Connection
+from safeclient._http.context import RequestContext, Server
+from safeclient._http.failures import InvalidResponse, from_network_error, stalled
 from safeclient._http.hedging import HttpResponse
 from safeclient._http.pool import pool
-from safeclient._os.wait import SLICE, Deadline, check_cancelled
-from safeclient._request.context import RequestContext, Server
-from safeclient._request.failures import InvalidResponse, from_network_error, stalled
-from safeclient._request.source import PIECE, UploadSource
+from safeclient._http.source import PIECE, UploadSource
 
 _LONGEST_CONNECT = 10.0
 _TLS_PIECE = 128 * 1024  # so that the encrypted copy stays in the CPU's cache

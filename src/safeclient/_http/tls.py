@@ -3,9 +3,9 @@
 import functools
 import ssl
 
+from safeclient._concurrency.fork import ProcessLocal, delay_fork
+from safeclient._concurrency.setup_lock import SetupLock
 from safeclient._errors import InvalidArgumentError, raise_if_interrupt
-from safeclient._os.fork import ProcessLocal, delay_fork
-from safeclient._os.setup_lock import SetupLock
 from safeclient._util.lru import LRUCache
 
 _contexts: ProcessLocal[LRUCache[ssl.SSLContext]] = ProcessLocal(lambda: LRUCache(16))

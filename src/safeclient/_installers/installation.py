@@ -1,6 +1,6 @@
 """A fetcher that takes over some of a library's URL schemes, here and in the job's workers.
 
-An installation is pickled as any other object of the job is, so `_os/pickling.py` decides whether
+An installation is pickled as any other object of the job is, so `_job/pickling.py` decides whether
 keys go along, and loading it installs it. multiprocessing pickles it for each process it spawns.
 A variable cannot do that work: it must hold no keys, and a fork server's children get the variables
 that the server began with.
@@ -13,8 +13,8 @@ from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
 
-from safeclient._os.after_import import after_import
-from safeclient._os.pickling import JobOnly
+from safeclient._job.pickling import JobOnly
+from safeclient._patches.after_import import after_import
 
 if TYPE_CHECKING:
     from safeclient._fetcher.s3 import S3Fetcher

@@ -11,7 +11,7 @@ from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._fetcher.snapshot import Snapshot
 from safeclient._installers.first_reads import FirstReads
 from safeclient._installers.installation import Installation
-from safeclient._os import launch
+from safeclient._job import launch
 
 _WAY_OUT = "call install_webdataset with allow_changes=True."
 

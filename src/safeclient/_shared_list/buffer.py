@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
 
 from safeclient._errors import InvalidArgumentError
-from safeclient._os import memfd
+from safeclient._local_files import memfd
 
 _FOOTER = struct.Struct("<Q16s")  # the number of items, and an identity that no other buffer has
 _OFFSETS_A_WRITE = 8192

@@ -14,9 +14,9 @@ import logging
 import socket
 import weakref
 
+from safeclient._concurrency.wait import polls
 from safeclient._errors import raise_if_interrupt, suppress
-from safeclient._os.file_locks import Descriptor
-from safeclient._os.wait import polls
+from safeclient._local_files.file_locks import Descriptor
 from safeclient._shared_list import discovery
 from safeclient._shared_list.buffer import Buffer
 

@@ -4,8 +4,8 @@ import os
 import weakref
 from collections.abc import Iterator
 
-from safeclient._os.memfd import is_sealed
-from safeclient._os.open_files import open_deleted
+from safeclient._local_files.memfd import is_sealed
+from safeclient._local_files.open_files import open_deleted
 from safeclient._shared_list.buffer import Buffer
 
 _BEFORE_LABEL = "/memfd:"

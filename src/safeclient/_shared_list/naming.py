@@ -5,7 +5,7 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterator
 
-from safeclient._os.launch import current_scope
+from safeclient._job.launch import current_scope
 from safeclient._shared_list import build_lock, discovery
 from safeclient._shared_list.buffer import Buffer
 

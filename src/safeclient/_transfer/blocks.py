@@ -11,8 +11,8 @@ from typing import IO, NamedTuple
 from safeclient._backends.base import Context, Version
 from safeclient._backends.file_source import restating_errors
 from safeclient._errors import ObjectChangedError
-from safeclient._os import atomic_file
-from safeclient._request.checksums import can_compute
+from safeclient._http.checksums import can_compute
+from safeclient._local_files import atomic_file
 from safeclient._transfer import download
 from safeclient._transfer.range_reader import RangeReader
 

@@ -13,17 +13,17 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from safeclient._backends.base import Context, Version
+from safeclient._concurrency.thread_pool import Task
+from safeclient._concurrency.wait import Cancelled
 from safeclient._errors import IntegrityError, ObjectChangedError, TransferError
-from safeclient._os import atomic_file
-from safeclient._os.buffers import new_buffer
-from safeclient._os.job_counters import waiting
-from safeclient._os.thread_pool import Task
-from safeclient._os.wait import Cancelled
-from safeclient._os.window import Window, reserve
-from safeclient._request.checksums import Checksum, Digest, is_crc32_of
-from safeclient._request.retry import NEVER, RetryPolicy, retry
+from safeclient._http.checksums import Checksum, Digest, is_crc32_of
+from safeclient._http.retry import NEVER, RetryPolicy, retry
+from safeclient._job.job_counters import waiting
+from safeclient._local_files import atomic_file
+from safeclient._look_ahead.window import Window, reserve
 from safeclient._transfer.range_reader import RangeReader
 from safeclient._transfer.sinks import BufferSink, FileSink, MemorySink, Sink
+from safeclient._util.buffers import new_buffer
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ import os
 from typing import Any
 
 from safeclient._errors import IntegrityError, InvalidArgumentError, ObjectChangedError
-from safeclient._os.job_counters import waiting
-from safeclient._os.window import Window
-from safeclient._request.checksums import Digest
+from safeclient._http.checksums import Digest
+from safeclient._job.job_counters import waiting
+from safeclient._look_ahead.window import Window
 from safeclient._transfer import download
 from safeclient._transfer.blocks import HEAD_SIZE, Block, Blocks, DownloadedBlocks
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 
 from safeclient._backends.base import Context, ObjectInfo
 from safeclient._errors import TransferError
-from safeclient._os.window import fetch_all
+from safeclient._look_ahead.window import fetch_all
 
 PAGE = 1000
 _RANGES_AT_ONCE = 16

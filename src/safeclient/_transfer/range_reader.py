@@ -7,11 +7,11 @@ import functools
 from collections.abc import Callable
 
 from safeclient._backends.base import Context, RangeRequest, Version
+from safeclient._concurrency.wait import Deadline, check_cancelled
 from safeclient._errors import ObjectChangedError
-from safeclient._os.wait import Deadline, check_cancelled
-from safeclient._request.context import Retries
-from safeclient._request.failures import InvalidResponse, RequestFailure, RetryAction
-from safeclient._request.response import Body, ReceivesInPlace
+from safeclient._http.context import Retries
+from safeclient._http.failures import InvalidResponse, RequestFailure, RetryAction
+from safeclient._http.response import Body, ReceivesInPlace
 
 _FIRST_STALL_TIMEOUT = 5.0
 

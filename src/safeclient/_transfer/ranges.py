@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from safeclient._backends.base import Context, Version
 from safeclient._errors import ObjectChangedError
-from safeclient._os.window import fetch_all
+from safeclient._look_ahead.window import fetch_all
 from safeclient._transfer import download
 from safeclient._transfer.blocks import read_block
 from safeclient._transfer.range_reader import current_version

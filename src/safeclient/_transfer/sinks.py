@@ -9,10 +9,10 @@ import os
 import threading
 from collections.abc import Iterator
 
+from safeclient._concurrency.wait import Cancelled
 from safeclient._errors import from_os_error
-from safeclient._os.atomic_file import write_at
-from safeclient._os.buffers import populate
-from safeclient._os.wait import Cancelled
+from safeclient._local_files.atomic_file import write_at
+from safeclient._util.buffers import populate
 
 _READ_BACK_SIZE = 2**20
 

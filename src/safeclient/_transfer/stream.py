@@ -10,10 +10,10 @@ from collections.abc import Callable
 
 from safeclient._backends.base import MOST_PARTS, Context, Upload, WriteOptions
 from safeclient._backends.parts import PartsInFlight
-from safeclient._os.buffers import new_buffer
-from safeclient._os.wait import SLICE
-from safeclient._request.source import UploadSource
+from safeclient._concurrency.wait import SLICE
+from safeclient._http.source import UploadSource
 from safeclient._transfer.upload import PARTS_AT_ONCE, refuse_a_folder, too_large
+from safeclient._util.buffers import new_buffer
 
 _MIB = 2**20
 # Part size and number of buffers, for each fifth of the parts that an object may have. That

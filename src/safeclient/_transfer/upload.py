@@ -6,7 +6,7 @@ from collections.abc import Callable
 from safeclient._backends.base import MOST_PARTS, PART_SIZES, Context, WriteOptions
 from safeclient._backends.parts import PartsInFlight
 from safeclient._errors import InvalidArgumentError
-from safeclient._request.source import UploadSource
+from safeclient._http.source import UploadSource
 
 ONE_REQUEST_SIZE = 16 * 2**20
 PARTS_AT_ONCE = 16

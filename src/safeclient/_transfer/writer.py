@@ -17,14 +17,14 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from safeclient._concurrency.fork import current_process
+from safeclient._concurrency.wait import shielded
 from safeclient._errors import (
     InvalidArgumentError,
     SafeClientError,
     TransferError,
     releasing_frames,
 )
-from safeclient._os.fork import current_process
-from safeclient._os.wait import shielded
 from safeclient._transfer.stream import UploadStream
 from safeclient._util.arguments import check_bytes
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from fsspec.callbacks import DEFAULT_CALLBACK
 
+from safeclient._concurrency.wait import Cancelled
 from safeclient._errors import InvalidArgumentError, SafeClientError, raise_if_interrupt
-from safeclient._os.wait import Cancelled
-from safeclient._os.window import Window, fetch_all, fetch_in_order
+from safeclient._look_ahead.window import Window, fetch_all, fetch_in_order
 from safeclient.fsspec._listing import AT_ONCE
 
 COPY_SIZE = 8 * 2**20

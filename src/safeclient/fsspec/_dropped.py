@@ -22,10 +22,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from safeclient._os import at_exit
-from safeclient._os.fork import ProcessLocal
-from safeclient._os.thread_pool import Task
-from safeclient._os.wait import CancelScope
+from safeclient._concurrency import at_exit
+from safeclient._concurrency.fork import ProcessLocal
+from safeclient._concurrency.thread_pool import Task
+from safeclient._concurrency.wait import CancelScope
 
 _log = logging.getLogger("safeclient")
 

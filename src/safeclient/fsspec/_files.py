@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from safeclient import _migrations
+from safeclient._concurrency.fork import ProcessLocal, current_process
+from safeclient._concurrency.wait import shielded
 from safeclient._errors import (
     AccessDeniedError,
     InvalidArgumentError,
@@ -17,8 +19,6 @@ from safeclient._errors import (
     TransferError,
     suppress,
 )
-from safeclient._os.fork import ProcessLocal, current_process
-from safeclient._os.wait import shielded
 from safeclient._transfer.file import BUFFER_SIZE, ObjectReader
 from safeclient._transfer.stream import UploadStream
 from safeclient._transfer.writer import ObjectWriter

@@ -24,8 +24,8 @@ from safeclient._errors import (
 )
 from safeclient._fetcher.base import checked_listing, list_whole, requests_of
 from safeclient._fetcher.s3 import S3Fetcher
-from safeclient._os.local_tree import as_local_path
-from safeclient._os.window import fetch_all
+from safeclient._local_files.local_tree import as_local_path
+from safeclient._look_ahead.window import fetch_all
 from safeclient.fsspec._names import is_local, quoted
 from safeclient.fsspec._options import check_unused
 from safeclient.fsspec._tree import (

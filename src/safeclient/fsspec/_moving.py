@@ -19,9 +19,9 @@ from safeclient._errors import (
     suppress,
 )
 from safeclient._fetcher.base import requests_of, writes_of
-from safeclient._os import atomic_file
-from safeclient._os.window import fetch_all
-from safeclient._request.status import NO_SUCH_BUCKET
+from safeclient._http.failures import NO_SUCH_BUCKET
+from safeclient._local_files import atomic_file
+from safeclient._look_ahead.window import fetch_all
 from safeclient.fsspec._bulk import check_on_error, transfer_all
 from safeclient.fsspec._listing import AT_ONCE
 from safeclient.fsspec._names import as_argument, is_local

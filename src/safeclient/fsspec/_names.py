@@ -10,7 +10,7 @@ from typing import Any
 from fsspec.implementations.local import make_path_posix
 from fsspec.utils import stringify_path
 
-from safeclient._os.local_tree import as_local_path
+from safeclient._local_files.local_tree import as_local_path
 
 
 def is_local(name: str) -> bool:

@@ -19,7 +19,7 @@ from safeclient._errors import (
     suppress,
 )
 from safeclient._fetcher.base import reader_of, requests_of
-from safeclient._request.status import NO_SUCH_BUCKET
+from safeclient._http.failures import NO_SUCH_BUCKET
 from safeclient._transfer import download
 from safeclient._transfer.ranges import Slice
 from safeclient.fsspec._bulk import COPY_SIZE, check_on_error, outcomes_of, transfer_all

@@ -9,7 +9,7 @@ from fsspec.core import has_magic
 
 from safeclient._backends.stores import is_web
 from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError, suppress
-from safeclient._os.window import fetch_all
+from safeclient._look_ahead.window import fetch_all
 from safeclient.fsspec._listing import AT_ONCE, Listing, check_maxdepth, literal_start
 from safeclient.fsspec._names import as_argument, is_local
 from safeclient.fsspec._tree import Tree, parents_of

@@ -15,8 +15,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from safeclient._concurrency.fork import current_process
 from safeclient._errors import AlreadyExistsError, InvalidArgumentError, TransferError
-from safeclient._os.fork import current_process
 
 
 class _Thread(threading.local):

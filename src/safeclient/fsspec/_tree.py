@@ -7,7 +7,7 @@ from typing import Any
 
 from safeclient._backends.base import ObjectInfo
 from safeclient._backends.local import file_info
-from safeclient._os import local_tree
+from safeclient._local_files import local_tree
 
 Info = dict[str, Any]
 

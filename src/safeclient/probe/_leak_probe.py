@@ -11,7 +11,7 @@ import threading
 import time
 
 from safeclient._errors import ProbeError
-from safeclient._os import launch
+from safeclient._job import launch
 from safeclient.probe._agent import _safeclient_agent
 from safeclient.probe._agent._safeclient_agent.counters import Counters, cuda_memory
 from safeclient.probe._collect.agents import Agents, Reading, exported

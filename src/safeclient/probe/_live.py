@@ -18,8 +18,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
-from safeclient._os.atomic_file import publish, write_at
-from safeclient._os.wait import Deadline
+from safeclient._concurrency.wait import Deadline
+from safeclient._local_files.atomic_file import publish, write_at
 from safeclient.probe._collect import memray_attach
 from safeclient.probe._collect.process_tree import ProcessTree
 from safeclient.probe._recording import Event, Recorder, Recording

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import safeclient
+from safeclient._concurrency.fork import current_process
 from safeclient._errors import InvalidArgumentError, ObjectChangedError, releasing_frames, suppress
-from safeclient._os.fork import current_process
-from safeclient._os.pickling import JobOnly, unwrapped
-from safeclient._os.signed_urls import check_is_whole
-from safeclient._os.window import NoRoom
+from safeclient._job.pickling import JobOnly, unwrapped
+from safeclient._job.signed_urls import check_is_whole
+from safeclient._look_ahead.window import NoRoom
 from safeclient._util.arguments import (
     ONCE,
     RevalidateAfter,

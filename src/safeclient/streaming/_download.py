@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 
 import safeclient
 from safeclient._backends.stores import REMOTE_SCHEMES
+from safeclient._concurrency.thread_pool import Task
+from safeclient._concurrency.wait import check_cancelled, is_cancelled, polls
 from safeclient._errors import (
     AccessDeniedError,
     IntegrityError,
@@ -31,12 +33,10 @@ from safeclient._fetcher.any_store import Fetcher
 from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.s3 import S3Fetcher, default_fetcher, local_files, pickles_keys
-from safeclient._os import signed_urls
-from safeclient._os.atomic_file import staging
-from safeclient._os.partial_files import last_write
-from safeclient._os.thread_pool import Task
-from safeclient._os.wait import check_cancelled, is_cancelled, polls
-from safeclient._request.retry import NEVER, RetryPolicy, retry
+from safeclient._http.retry import NEVER, RetryPolicy, retry
+from safeclient._job import signed_urls
+from safeclient._local_files.atomic_file import staging
+from safeclient._local_files.partial_files import last_write
 from safeclient._util.arguments import check_optional
 from safeclient._util.text import printable, without_secrets
 from safeclient.streaming._compat import upstream

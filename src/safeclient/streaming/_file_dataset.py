@@ -13,9 +13,9 @@ from typing import Any, Literal
 import safeclient
 from safeclient import _bad_samples as bad_samples
 from safeclient._cache.cache import open_keeping_limit
+from safeclient._concurrency.fork import ProcessLocal
 from safeclient._errors import InvalidArgumentError, NotFoundError, raise_if_interrupt
-from safeclient._os.fork import ProcessLocal
-from safeclient._os.signed_urls import let_reach_workers
+from safeclient._job.signed_urls import let_reach_workers
 from safeclient._splits import checked_splits, is_indexed_directly, others_in_split
 from safeclient._util.arguments import check_flag, check_optional
 from safeclient._util.sizes import format_size, parse_size

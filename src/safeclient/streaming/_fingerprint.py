@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from safeclient._errors import suppress
-from safeclient._os.signed_urls import as_stored
+from safeclient._job.signed_urls import as_stored
 from safeclient.streaming._compat.upstream import Shard
 from safeclient.streaming._download import scheme_of, without_file_scheme
 from safeclient.streaming._node.peers import Fingerprint

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import safeclient
-from safeclient._os.signed_urls import let_reach_workers
+from safeclient._job.signed_urls import let_reach_workers
 from safeclient._util.arguments import ONCE, RevalidateAfter, check_revalidate_after
 from safeclient.streaming._compat import upstream
 from safeclient.streaming._compat.patch import adopt, wrap

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Final, Literal
 
 import safeclient
+from safeclient._concurrency.wait import polls
 from safeclient._errors import (
     IntegrityError,
     InvalidArgumentError,
@@ -14,11 +15,10 @@ from safeclient._errors import (
     from_os_error,
     raise_if_interrupt,
 )
-from safeclient._os import signed_urls
-from safeclient._os.atomic_file import is_staged, staging
-from safeclient._os.partial_files import last_staged_write, sweep_staging
-from safeclient._os.pickling import JobOnly, unwrapped
-from safeclient._os.wait import polls
+from safeclient._job import signed_urls
+from safeclient._job.pickling import JobOnly, unwrapped
+from safeclient._local_files.atomic_file import is_staged, staging
+from safeclient._local_files.partial_files import last_staged_write, sweep_staging
 from safeclient._util.arguments import ONCE, RevalidateAfter, check_path, check_revalidate_after
 from safeclient._util.text import printable
 from safeclient.streaming._compat import upstream

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from safeclient._os.lazy_import import lazy_names as _lazy_names
+from safeclient._concurrency.lazy_import import lazy_names as _lazy_names
 from safeclient.torch._data.batch_sampler import PrefetchBatchSampler
 from safeclient.torch._data.composition import ConcatDataset
 from safeclient.torch._dataset import ObjectDataset, S3Dataset

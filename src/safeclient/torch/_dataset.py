@@ -17,8 +17,8 @@ from safeclient._errors import InvalidArgumentError, SafeClientError
 from safeclient._fetcher.any_store import Fetcher
 from safeclient._fetcher.base import needed_store, requests_of
 from safeclient._fetcher.s3 import S3Fetcher, pickles_keys
-from safeclient._os.pickling import JobOnly, unwrapped
-from safeclient._os.signed_urls import check_is_whole
+from safeclient._job.pickling import JobOnly, unwrapped
+from safeclient._job.signed_urls import check_is_whole
 from safeclient._shared_list.shared_list import SharedList
 from safeclient._splits import checked_splits
 from safeclient._util.arguments import check_flag, check_optional, wrong_type

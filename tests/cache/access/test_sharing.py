@@ -15,7 +15,7 @@ from safeclient import Cache, NoProgressError
 from safeclient._cache import maintenance, syscalls
 from safeclient._cache.access import claim, lookup
 from safeclient._cache.ledger import file as ledger
-from safeclient._os.file_locks import try_lock
+from safeclient._local_files.file_locks import try_lock
 from tests.cache import chaos, support
 from tests.cache.support import KIB, Signal, Source, audit, child, content, fill, get, kill, pin
 

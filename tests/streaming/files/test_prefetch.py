@@ -14,8 +14,8 @@ streaming = pytest.importorskip("streaming")
 from safeclient._cache import maintenance
 from safeclient._cache.entry import PREFETCHED, digest_of
 from safeclient._cache.ledger import file as ledger
-from safeclient._os import thread_pool
-from safeclient._os.fork import ProcessLocal
+from safeclient._concurrency import thread_pool
+from safeclient._concurrency.fork import ProcessLocal
 from safeclient.streaming import StreamingFileDataset
 from safeclient.streaming._files import prefetch
 from tests.streaming.support import (

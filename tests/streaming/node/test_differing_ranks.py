@@ -12,7 +12,7 @@ streaming = pytest.importorskip("streaming")
 
 import torch.distributed as dist
 
-from safeclient._os import launch
+from safeclient._job import launch
 from safeclient.streaming import Stream, StreamingDataset
 from safeclient.streaming._node import ranks
 from safeclient.streaming._node.group_store import first_posted

@@ -13,7 +13,7 @@ streaming = pytest.importorskip("streaming")
 import torch.distributed as dist
 
 import safeclient
-from safeclient._os import launch
+from safeclient._job import launch
 from safeclient.streaming import StreamingDataset
 from tests.streaming.support import (
     FORK,

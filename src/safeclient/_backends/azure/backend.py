@@ -30,13 +30,12 @@ from safeclient._errors import (
     TransferError,
     suppress,
 )
+from safeclient._http.checksums import Checksum, first_usable
 from safeclient._http.client import HttpClient, Reply
+from safeclient._http.failures import ARCHIVED, NO_SUCH_BUCKET, RetryAction, StatusFailure
+from safeclient._http.response import Headers, Response
+from safeclient._http.source import UploadSource
 from safeclient._http.url import HttpUrl, parse_http_url, query_of
-from safeclient._request.checksums import Checksum, first_usable
-from safeclient._request.failures import RetryAction
-from safeclient._request.response import Headers, Response
-from safeclient._request.source import UploadSource
-from safeclient._request.status import ARCHIVED, NO_SUCH_BUCKET, StatusFailure
 
 _VERSION = ("x-ms-version", "2021-12-02")
 _BY_CODE = {

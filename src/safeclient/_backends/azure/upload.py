@@ -14,12 +14,12 @@ from collections.abc import Callable, Mapping
 from safeclient._backends.base import Context, Upload, WriteOptions
 from safeclient._backends.rest import Request, RestBackend, with_write_id
 from safeclient._errors import InvalidArgumentError, TransferError, raise_if_interrupt
+from safeclient._http.checksums import Crc32, can_compute
 from safeclient._http.client import Reply
+from safeclient._http.failures import InvalidResponse
+from safeclient._http.response import Headers
+from safeclient._http.source import UploadSource
 from safeclient._http.url import HttpUrl, query_of
-from safeclient._request.checksums import Crc32, can_compute
-from safeclient._request.failures import InvalidResponse
-from safeclient._request.response import Headers
-from safeclient._request.source import UploadSource
 
 METADATA, CRC = "x-ms-meta-", "safeclient_crc32"
 

@@ -31,13 +31,12 @@ from safeclient._errors import (
     TransferError,
     suppress,
 )
+from safeclient._http.checksums import Checksum, first_usable
 from safeclient._http.client import HttpClient, Reply
+from safeclient._http.failures import NO_SUCH_BUCKET, RetryAction, StatusFailure
+from safeclient._http.response import Headers, Response
+from safeclient._http.source import UploadSource
 from safeclient._http.url import HttpUrl, query_of, quote
-from safeclient._request.checksums import Checksum, first_usable
-from safeclient._request.failures import RetryAction
-from safeclient._request.response import Headers, Response
-from safeclient._request.source import UploadSource
-from safeclient._request.status import NO_SUCH_BUCKET, StatusFailure
 from safeclient._util.text import without_secrets
 
 ENDPOINT = "https://storage.googleapis.com"

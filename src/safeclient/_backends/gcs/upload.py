@@ -18,6 +18,7 @@ from typing import Any
 
 from safeclient._backends.base import Context, Upload, WriteOptions
 from safeclient._backends.rest import Request, RestBackend, with_write_id
+from safeclient._concurrency.wait import SLICE, check_cancelled
 from safeclient._errors import (
     IntegrityError,
     InvalidArgumentError,
@@ -25,12 +26,11 @@ from safeclient._errors import (
     TransferError,
     raise_if_interrupt,
 )
+from safeclient._http.checksums import Checksum, Digest
 from safeclient._http.client import Reply
+from safeclient._http.failures import InvalidResponse, RequestFailure, RetryAction
+from safeclient._http.source import UploadSource
 from safeclient._http.url import HttpUrl, query_of
-from safeclient._os.wait import SLICE, check_cancelled
-from safeclient._request.checksums import Checksum, Digest
-from safeclient._request.failures import InvalidResponse, RequestFailure, RetryAction
-from safeclient._request.source import UploadSource
 
 JSON = (("content-type", "application/json"),)
 _UNIT = 256 * 1024

@@ -11,8 +11,8 @@ from safeclient._backends.s3 import via_botocore
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.errors import ErrorResponse
 from safeclient._errors import SafeClientError, raise_if_interrupt
+from safeclient._http.failures import RequestFailure, RetryAction
 from safeclient._http.sending import Sender
-from safeclient._request.failures import RequestFailure, RetryAction
 
 T = TypeVar("T")
 

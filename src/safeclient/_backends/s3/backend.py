@@ -23,14 +23,14 @@ from safeclient._backends.s3.errors import ErrorResponse
 from safeclient._backends.s3.listed_objects import is_well_formed, objects_in
 from safeclient._backends.s3.operations import perform
 from safeclient._backends.s3.url import S3Url, is_directory_bucket, parse_url
+from safeclient._concurrency.wait import Deadline
 from safeclient._errors import AccessDeniedError, SafeClientError, TransferError
+from safeclient._http.checksums import ALGORITHMS, Checksum, can_compute
 from safeclient._http.client import redirected
+from safeclient._http.failures import RetryAction
+from safeclient._http.response import Headers, Response
+from safeclient._http.source import UploadSource
 from safeclient._http.url import parse_http_url
-from safeclient._os.wait import Deadline
-from safeclient._request.checksums import ALGORITHMS, Checksum, can_compute
-from safeclient._request.failures import RetryAction
-from safeclient._request.response import Headers, Response
-from safeclient._request.source import UploadSource
 
 _METADATA = "x-amz-meta-"
 _CHECKSUM_HEADERS = [(name, f"x-amz-checksum-{name}") for name in ALGORITHMS]

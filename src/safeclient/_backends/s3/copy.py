@@ -10,7 +10,7 @@ from safeclient._backends.s3 import upload
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.operations import perform
 from safeclient._errors import AccessDeniedError, TransferError, suppress
-from safeclient._request.source import UploadSource
+from safeclient._http.source import UploadSource
 
 _PART_SIZE = 128 * 2**20
 _AT_ONCE = 16

@@ -17,7 +17,7 @@ from safeclient._errors import (
     TransferError,
     raise_if_interrupt,
 )
-from safeclient._os.window import fetch_all
+from safeclient._look_ahead.window import fetch_all
 
 _AT_ONCE = 16
 # XML cannot hold these, or a parser may change them into another key.

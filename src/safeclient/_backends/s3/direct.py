@@ -11,7 +11,7 @@ from safeclient._backends.s3 import transport
 from safeclient._backends.s3.endpoint import Endpoint, Route
 from safeclient._backends.s3.signing import EMPTY_SHA256, Signer
 from safeclient._http.hedging import HttpResponse
-from safeclient._request.response import Headers
+from safeclient._http.response import Headers
 
 _UNSIGNED_HEADERS = {"accept-encoding": "identity", "user-agent": "safeclient"}
 _needs_no_quoting = re.compile(r"[\w./~-]+", re.ASCII).fullmatch

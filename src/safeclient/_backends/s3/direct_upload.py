@@ -19,9 +19,9 @@ from safeclient._backends.s3.endpoint import Endpoint, Route
 from safeclient._backends.s3.errors import ErrorResponse, error_fields
 from safeclient._backends.s3.signing import BLANK, UNSIGNED_PAYLOAD
 from safeclient._http.client import Reply
+from safeclient._http.response import Headers
 from safeclient._http.sending import Sender
-from safeclient._request.response import Headers
-from safeclient._request.source import UploadSource
+from safeclient._http.source import UploadSource
 
 METHODS = {
     "put_object": "PUT",

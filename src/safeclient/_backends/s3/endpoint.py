@@ -32,13 +32,13 @@ from safeclient._backends.s3.url import is_directory_bucket
 from safeclient._boto.credentials import shared_credentials
 from safeclient._boto.environment import Environment
 from safeclient._boto.registry import SharedSession
+from safeclient._concurrency.fork import ProcessLocal
+from safeclient._concurrency.setup_lock import SetupLock
+from safeclient._concurrency.wait import Deadline
 from safeclient._errors import InvalidArgumentError, suppress
 from safeclient._http.client import HttpClient
 from safeclient._http.connection import Address
 from safeclient._http.url import parse_http_url
-from safeclient._os.fork import ProcessLocal
-from safeclient._os.setup_lock import SetupLock
-from safeclient._os.wait import Deadline
 from safeclient._util.lru import LRUCache
 
 _ROUTE_PROBE = uuid.uuid4().hex  # the key of a request that is prepared and never sent

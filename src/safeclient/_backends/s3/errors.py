@@ -4,9 +4,8 @@ import html
 import re
 from collections.abc import Mapping
 
-from safeclient._request.failures import RetryAction
-from safeclient._request.response import REDIRECTS
-from safeclient._request.status import StatusFailure
+from safeclient._http.failures import RetryAction, StatusFailure
+from safeclient._http.response import REDIRECTS
 
 _BY_CODE = {
     code: action

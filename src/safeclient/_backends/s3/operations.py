@@ -9,9 +9,9 @@ from safeclient._backends.s3.authorized import send_authorized
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.transport import SLOW_OPERATIONS
 from safeclient._errors import IntegrityError
+from safeclient._http.context import Retries
+from safeclient._http.failures import InvalidResponse, RequestFailure, RetryAction
 from safeclient._http.sending import Sender
-from safeclient._request.context import Retries
-from safeclient._request.failures import InvalidResponse, RequestFailure, RetryAction
 
 _NEEDED_IN_THE_REPLY = {
     "create_multipart_upload": "UploadId",

@@ -4,13 +4,13 @@ from safeclient._backends.base import Context
 from safeclient._backends.http_ranges import EXPECTED
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.errors import ErrorResponse, error_fields
+from safeclient._concurrency.wait import Deadline
 from safeclient._http.client import Reply, read_body, read_error
 from safeclient._http.connection import Address
 from safeclient._http.hedging import HedgedRequest, HttpResponse
+from safeclient._http.response import Headers
 from safeclient._http.sending import Sender
-from safeclient._os.wait import Deadline
-from safeclient._request.response import Headers
-from safeclient._request.source import UploadSource
+from safeclient._http.source import UploadSource
 
 # These answer 200 at once, send spaces for minutes while they work, and may end in an error.
 SLOW_OPERATIONS = {"complete_multipart_upload", "copy_object", "upload_part_copy"}

@@ -18,8 +18,8 @@ from safeclient._errors import (
     TransferError,
     suppress,
 )
-from safeclient._request.checksums import Crc32
-from safeclient._request.source import UploadSource
+from safeclient._http.checksums import Crc32
+from safeclient._http.source import UploadSource
 
 WRITE_ID = "safeclient-write-id"
 _PLAIN = WriteOptions()

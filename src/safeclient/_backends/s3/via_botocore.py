@@ -22,12 +22,12 @@ from safeclient._errors import (
     from_os_error,
 )
 from safeclient._http.connection import Address
+from safeclient._http.failures import InvalidResponse, RequestFailure, RetryAction
 from safeclient._http.hedging import HttpResponse
+from safeclient._http.response import Headers
 from safeclient._http.sending import Sender
+from safeclient._http.source import UploadSource
 from safeclient._http.url import parse_http_url
-from safeclient._request.failures import InvalidResponse, RequestFailure, RetryAction
-from safeclient._request.response import Headers
-from safeclient._request.source import UploadSource
 
 _PARAMETERS = {
     "range": "Range",

@@ -12,9 +12,9 @@ import time
 
 from safeclient._cache import syscalls
 from safeclient._cache.layout import Layout
+from safeclient._concurrency.wait import PROGRESS_BYTES, Deadline, polls
 from safeclient._errors import suppress
-from safeclient._os.file_locks import Descriptor, try_lock
-from safeclient._os.wait import PROGRESS_BYTES, Deadline, polls
+from safeclient._local_files.file_locks import Descriptor, try_lock
 
 _HEARTBEAT_EVERY = 0.02
 DECLINED = 0  # as a heartbeat: the owner found no room, so waiting in turn is pointless

@@ -23,9 +23,9 @@ from safeclient._cache.origin import Origin, Reader
 from safeclient._cache.policy import PrefetchOptions
 from safeclient._cache.reentry import holders, run_as_holder
 from safeclient._cache.stamp import NOBODY, Revision, Stamp
+from safeclient._concurrency.wait import Deadline, polls
 from safeclient._errors import suppress
-from safeclient._os.file_locks import Descriptor, try_lock
-from safeclient._os.wait import Deadline, polls
+from safeclient._local_files.file_locks import Descriptor, try_lock
 
 T = TypeVar("T")
 Admit = Callable[[int], None]  # is told a download's size first, and may raise to refuse it

@@ -12,10 +12,10 @@ from safeclient._cache.entry import Entry
 from safeclient._cache.layout import charge
 from safeclient._cache.ledger.transaction import SpaceShortfall
 from safeclient._cache.origin import Origin
+from safeclient._concurrency.wait import polls
 from safeclient._errors import NoSpaceError, is_interrupt
-from safeclient._os.file_locks import Descriptor
-from safeclient._os.job_counters import waiting
-from safeclient._os.wait import polls
+from safeclient._job.job_counters import waiting
+from safeclient._local_files.file_locks import Descriptor
 from safeclient._util.sizes import format_size
 
 _REMOVALS = 5  # times that a download starts over after its file is removed from outside

@@ -10,7 +10,7 @@ from safeclient._cache.entry import PREFETCHED, RESIDENT, UNREAD, Entry
 from safeclient._cache.eviction import Evictor
 from safeclient._cache.ledger.table import CorruptLedgerError
 from safeclient._cache.ledger.transaction import Transaction
-from safeclient._os.window import reserve
+from safeclient._look_ahead.window import reserve
 
 _LONGEST_READ = 1 << 30  # one read(2) returns less than 2 GiB
 

@@ -5,7 +5,7 @@ import uuid
 from pathlib import Path
 
 from safeclient._errors import suppress
-from safeclient._os.node import boot_time
+from safeclient._local_files.node import boot_time
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _BY_CLOCK = struct.Struct("<8sd")

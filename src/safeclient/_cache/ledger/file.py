@@ -33,11 +33,11 @@ from safeclient._cache.ledger.transaction import (
     unless_locked,
 )
 from safeclient._cache.reentry import holders, run_as_holder
+from safeclient._concurrency.fork import delay_fork
+from safeclient._concurrency.wait import polls
 from safeclient._errors import CacheError, NoProgressError, raise_if_interrupt, suppress
-from safeclient._os import counter_table, job_counters
-from safeclient._os.file_locks import Descriptor, try_lock
-from safeclient._os.fork import delay_fork
-from safeclient._os.wait import polls
+from safeclient._job import counter_table, job_counters
+from safeclient._local_files.file_locks import Descriptor, try_lock
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ import threading
 
 from safeclient._cache import syscalls
 from safeclient._cache.ledger import header
-from safeclient._os.file_locks import is_byte_locked, try_lock_byte
+from safeclient._local_files.file_locks import is_byte_locked, try_lock_byte
 
 _SLOT = struct.Struct("<QQQ")  # hits; the uncorrelated ones; the ticks that those had been idle
 _SLOTS = range(header.SIZE, header.TABLE_AT, _SLOT.size)

@@ -19,8 +19,8 @@ from safeclient._cache.ledger.header import BUCKET_CHARGE, TABLE_AT, Change, Hea
 from safeclient._cache.ledger.hit_counters import HitCounters
 from safeclient._cache.ledger.table import Page
 from safeclient._errors import suppress
-from safeclient._os import counter_table, job_counters
-from safeclient._os.file_locks import Descriptor, try_lock
+from safeclient._job import counter_table, job_counters
+from safeclient._local_files.file_locks import Descriptor, try_lock
 
 _DOWNLOAD = re.compile(r"[0-9a-f]{32}(-\d+)?\.part")
 _SLOW_TO_FREE = 4 << 20

@@ -9,7 +9,7 @@ import os
 import re
 from typing import NamedTuple
 
-from safeclient._os import launch
+from safeclient._job import launch
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")

@@ -19,7 +19,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from torch.utils.data import Dataset, IterableDataset, dataloader, get_worker_info
 from torch.utils.data._utils import fetch
 
-from safeclient._os.after_import import after_import
+from safeclient._patches.after_import import after_import
 from safeclient.streaming._compat.patch import wrap
 from safeclient.streaming._compat.upstream import DatasetBase
 

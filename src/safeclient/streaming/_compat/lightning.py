@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from safeclient._os.after_import import after_import
+from safeclient._patches.after_import import after_import
 from safeclient.streaming._compat import dataloader
 from safeclient.streaming._compat.patch import wrap
 

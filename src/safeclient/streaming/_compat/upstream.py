@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import numpy.typing as npt
 
+from safeclient._concurrency.fork import ProcessLocal
 from safeclient._errors import InvalidArgumentError, SafeClientError, suppress
-from safeclient._os.fork import ProcessLocal
 from safeclient.streaming._compat.patch import wrap
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from safeclient._cache.layout import default_directory
 from safeclient._cache.origin import WITHOUT_CREDENTIALS, Allocate, Origin, Progress
 from safeclient._cache.stamp import Revision
+from safeclient._concurrency.wait import PROGRESS_BYTES
 from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.s3 import local_files
-from safeclient._os.atomic_file import staging
-from safeclient._os.wait import PROGRESS_BYTES
+from safeclient._local_files.atomic_file import staging
 from safeclient.streaming._download import Downloader, shown
 
 

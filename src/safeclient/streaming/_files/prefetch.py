@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 from safeclient._cache.cache import store_of
 from safeclient._cache.policy import PrefetchOptions
+from safeclient._concurrency.wait import polls
 from safeclient._errors import raise_if_interrupt
-from safeclient._os.job_counters import waiting
-from safeclient._os.wait import polls
-from safeclient._os.window import Window
+from safeclient._job.job_counters import waiting
+from safeclient._look_ahead.window import Window
 from safeclient.streaming._compat.upstream import DatasetBase, Ids
 from safeclient.streaming._download import logging_failure, shown
 from safeclient.streaming._files.reader import SampleFiles

@@ -23,9 +23,9 @@ from safeclient._errors import (
 from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.s3 import local_files
 from safeclient._fetcher.snapshot import Snapshot
-from safeclient._os.job_counters import waiting
-from safeclient._os.pickling import unwrapped
-from safeclient._os.window import Window, fetch_in_order
+from safeclient._job.job_counters import waiting
+from safeclient._job.pickling import unwrapped
+from safeclient._look_ahead.window import Window, fetch_in_order
 from safeclient.streaming._download import (
     Downloader,
     as_streaming_reads,

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from safeclient._os.fork import ProcessLocal
+from safeclient._concurrency.fork import ProcessLocal
 from safeclient.streaming._compat import dataloader
 from safeclient.streaming._compat.dataloader import IteratorId
 from safeclient.streaming._compat.upstream import Layout

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from safeclient._concurrency.wait import Deadline, polls
 from safeclient._errors import (
     InvalidArgumentError,
     NoProgressError,
@@ -29,7 +30,6 @@ from safeclient._errors import (
     releasing_frames,
     suppress,
 )
-from safeclient._os.wait import Deadline, polls
 from safeclient.streaming._compat.dataloader import IteratorId
 from safeclient.streaming._node.shared_state import FIRST_FREE_BYTE, ByteLock, SharedState
 

@@ -18,11 +18,11 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from safeclient._concurrency.fork import ProcessLocal
+from safeclient._concurrency.wait import polls
 from safeclient._errors import InvalidArgumentError, NoProgressError, suppress
-from safeclient._os.file_locks import Descriptor, try_lock_byte, unlock_bytes
-from safeclient._os.fork import ProcessLocal
-from safeclient._os.partial_files import remove_tree
-from safeclient._os.wait import polls
+from safeclient._local_files.file_locks import Descriptor, try_lock_byte, unlock_bytes
+from safeclient._local_files.partial_files import remove_tree
 from safeclient.streaming._node.shared_state import SharedState, digest, own_files, path_for, sweep
 
 _SECONDS_FOR_A_RIVAL_TO_EXIT = 2.0

@@ -2,7 +2,7 @@
 
 import os
 
-from safeclient._os import launch
+from safeclient._job import launch
 
 
 def first_posted(key: str, value: str, ranks: int) -> str:

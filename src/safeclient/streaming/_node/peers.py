@@ -10,10 +10,10 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from safeclient._concurrency.fork import ProcessLocal
 from safeclient._errors import releasing_frames
-from safeclient._os import launch
-from safeclient._os.fork import ProcessLocal
-from safeclient._os.node import lock_scope
+from safeclient._job import launch
+from safeclient._local_files.node import lock_scope
 from safeclient.streaming._compat.upstream import Layout
 from safeclient.streaming._node.shared_state import ROOT, SharedState, digest, path_for
 

@@ -17,11 +17,11 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
+from safeclient._concurrency.fork import ProcessLocal
+from safeclient._concurrency.wait import Deadline, polls
 from safeclient._errors import InvalidArgumentError, NoProgressError, suppress
-from safeclient._os import launch
-from safeclient._os.fork import ProcessLocal
-from safeclient._os.launch import Group
-from safeclient._os.wait import Deadline, polls
+from safeclient._job import launch
+from safeclient._job.launch import Group
 from safeclient.streaming._compat.upstream import Layout
 from safeclient.streaming._node import peers
 from safeclient.streaming._node.group_store import first_posted

@@ -14,7 +14,7 @@ from collections.abc import Callable
 import numpy as np
 
 from safeclient._errors import raise_if_interrupt, releasing_frames, suppress
-from safeclient._os.atomic_file import write_at
+from safeclient._local_files.atomic_file import write_at
 from safeclient.streaming._compat.upstream import Ids
 from safeclient.streaming._node.epoch_barrier import FIRST_PLAN_BYTE, PLAN_BUFFERS, EpochStart
 from safeclient.streaming._node.shared_state import SharedState

@@ -27,6 +27,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from safeclient._concurrency.wait import polls
 from safeclient._errors import (
     AccessDeniedError,
     CacheError,
@@ -34,9 +35,13 @@ from safeclient._errors import (
     raise_if_interrupt,
     suppress,
 )
-from safeclient._os.file_locks import Descriptor, is_byte_locked, try_lock_byte, unlock_bytes
-from safeclient._os.open_files import open_deleted
-from safeclient._os.wait import polls
+from safeclient._local_files.file_locks import (
+    Descriptor,
+    is_byte_locked,
+    try_lock_byte,
+    unlock_bytes,
+)
+from safeclient._local_files.open_files import open_deleted
 
 ROOT = "/dev/shm"
 _MEMBERS, MUTEX, FIRST_FREE_BYTE = range(3)

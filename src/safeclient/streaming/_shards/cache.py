@@ -20,6 +20,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from safeclient._concurrency.wait import polls
 from safeclient._errors import (
     CacheError,
     InvalidArgumentError,
@@ -30,10 +31,9 @@ from safeclient._errors import (
     releasing_frames,
     suppress,
 )
-from safeclient._os.job_counters import waiting
-from safeclient._os.partial_files import last_staged_write, sweep_staging
-from safeclient._os.wait import polls
-from safeclient._os.window import NoRoom
+from safeclient._job.job_counters import waiting
+from safeclient._local_files.partial_files import last_staged_write, sweep_staging
+from safeclient._look_ahead.window import NoRoom
 from safeclient._util.sizes import format_size
 from safeclient.streaming._compat.upstream import (
     LOCAL,

@@ -9,8 +9,8 @@ from typing import Any
 
 from safeclient._backends.file_source import file_etag
 from safeclient._errors import IntegrityError, from_os_error, suppress
-from safeclient._os.atomic_file import staging
-from safeclient._os.pickling import unwrapped
+from safeclient._job.pickling import unwrapped
+from safeclient._local_files.atomic_file import staging
 from safeclient.streaming._compat import upstream
 from safeclient.streaming._download import shown, without_file_scheme
 from safeclient.streaming._versions import stamps

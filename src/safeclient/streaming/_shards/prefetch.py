@@ -11,7 +11,7 @@ import warnings
 import numpy as np
 
 from safeclient._errors import releasing_frames
-from safeclient._os.window import NoRoom, Window
+from safeclient._look_ahead.window import NoRoom, Window
 from safeclient._util.sizes import format_size
 from safeclient.streaming._compat.upstream import Ids
 from safeclient.streaming._download import logging_failure

@@ -15,7 +15,7 @@ import numpy.typing as npt
 
 from safeclient import _errors
 from safeclient._errors import SafeClientError, TransferError, from_os_error, suppress
-from safeclient._os.signed_urls import as_stored
+from safeclient._job.signed_urls import as_stored
 from safeclient.streaming._compat.dataloader import is_pickled_for_a_child
 from safeclient.streaming._compat.upstream import Ids
 from safeclient.streaming._node.shared_state import (

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from safeclient._bad_samples import add_to_message
+from safeclient._concurrency.fork import ProcessLocal
 from safeclient._errors import (
     InvalidArgumentError,
     ObjectChangedError,
@@ -25,10 +26,9 @@ from safeclient._errors import (
     releasing_frames,
     suppress,
 )
-from safeclient._os import launch
-from safeclient._os.fork import ProcessLocal
-from safeclient._os.node import node_id
-from safeclient._os.window import fetch_all
+from safeclient._job import launch
+from safeclient._local_files.node import node_id
+from safeclient._look_ahead.window import fetch_all
 from safeclient._util.arguments import RevalidateAfter
 from safeclient.streaming._download import stall_timeout
 from safeclient.streaming._node.ranks import job_name

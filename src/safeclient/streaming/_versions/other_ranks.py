@@ -3,8 +3,8 @@
 import collections
 from collections.abc import Sequence
 
+from safeclient._concurrency.fork import ProcessLocal
 from safeclient._errors import ObjectChangedError
-from safeclient._os.fork import ProcessLocal
 from safeclient.streaming._compat.upstream import Layout
 from safeclient.streaming._node.group_store import first_posted
 from safeclient.streaming._node.shared_state import digest

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from safeclient._errors import suppress
-from safeclient._os import atomic_file
+from safeclient._local_files import atomic_file
 from safeclient.streaming._node.shared_state import digest
 
 NAME = ".safeclient-versions.jsonl"

@@ -22,9 +22,9 @@ from safeclient._errors import (
     raise_if_interrupt,
     suppress,
 )
-from safeclient._os import atomic_file
-from safeclient._os.file_locks import Descriptor
-from safeclient._os.window import fetch_all
+from safeclient._local_files import atomic_file
+from safeclient._local_files.file_locks import Descriptor
+from safeclient._look_ahead.window import fetch_all
 from safeclient._transfer import download
 from safeclient._transfer.range_reader import current_version
 from safeclient.streaming._download import (

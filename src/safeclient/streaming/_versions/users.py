@@ -18,9 +18,9 @@ from collections.abc import Callable, Iterator, MutableMapping
 
 import numpy as np
 
-from safeclient._os.file_locks import is_byte_locked, try_lock_byte, unlock_bytes
-from safeclient._os.fork import ProcessLocal
-from safeclient._os.wait import polls
+from safeclient._concurrency.fork import ProcessLocal
+from safeclient._concurrency.wait import polls
+from safeclient._local_files.file_locks import is_byte_locked, try_lock_byte, unlock_bytes
 from safeclient.streaming._node.shared_state import (
     FIRST_FREE_BYTE,
     ByteLock,

@@ -8,9 +8,9 @@ import numbers
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from safeclient._concurrency.wait import shielded
 from safeclient._errors import InvalidArgumentError, ObjectChangedError, suppress
 from safeclient._fetcher.base import BaseFetcher
-from safeclient._os.wait import shielded
 from safeclient._util.arguments import check_optional
 from safeclient.torch._checkpoint import names, pruning
 from safeclient.torch._checkpoint.folder import Folder, fetcher_or_default, saves_in, written_at

@@ -9,6 +9,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
+from safeclient._concurrency.thread_pool import Task
 from safeclient._errors import (
     AccessDeniedError,
     AlreadyExistsError,
@@ -16,7 +17,6 @@ from safeclient._errors import (
     TransferError,
     raise_if_interrupt,
 )
-from safeclient._os.thread_pool import Task
 from safeclient.torch._checkpoint import leftovers
 from safeclient.torch._checkpoint.compat import Ranks
 from safeclient.torch._checkpoint.folder import (

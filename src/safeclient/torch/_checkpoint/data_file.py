@@ -7,7 +7,7 @@ import torch
 from torch.distributed.checkpoint.planner import SavePlanner, WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 
-from safeclient._request.checksums import Crc32
+from safeclient._http.checksums import Crc32
 from safeclient.torch._checkpoint.folder import Folder
 from safeclient.torch._checkpoint.tensors import TensorWriter
 

@@ -20,7 +20,7 @@ from safeclient._errors import (
 )
 from safeclient._fetcher.any_store import default_for_any_store
 from safeclient._fetcher.base import BaseFetcher, requests_of
-from safeclient._request.status import NO_SUCH_BUCKET
+from safeclient._http.failures import NO_SUCH_BUCKET
 from safeclient._transfer import download
 from safeclient._util.arguments import check_optional, check_path
 

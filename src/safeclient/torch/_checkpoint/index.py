@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 
 from safeclient._errors import NotFoundError, raise_if_interrupt
-from safeclient._os.window import fetch_all
+from safeclient._look_ahead.window import fetch_all
 from safeclient.torch._checkpoint.folder import (
     INDEX,
     METADATA,

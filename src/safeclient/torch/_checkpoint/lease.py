@@ -21,6 +21,8 @@ from collections.abc import Callable, Iterator
 
 import psutil
 
+from safeclient._concurrency import thread_pool, wait
+from safeclient._concurrency.fork import ProcessLocal
 from safeclient._errors import (
     AccessDeniedError,
     NoSpaceError,
@@ -28,9 +30,7 @@ from safeclient._errors import (
     raise_if_interrupt,
     suppress,
 )
-from safeclient._os import thread_pool, wait
-from safeclient._os.fork import ProcessLocal
-from safeclient._os.node import node_id
+from safeclient._local_files.node import node_id
 from safeclient.torch._checkpoint.folder import (
     COMMITTING,
     LEASE,

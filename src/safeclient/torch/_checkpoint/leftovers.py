@@ -8,7 +8,7 @@ import functools
 from collections.abc import Iterable
 
 from safeclient._errors import AccessDeniedError, TransferError, suppress
-from safeclient._os.window import fetch_all
+from safeclient._look_ahead.window import fetch_all
 from safeclient.torch._checkpoint.folder import (
     BACKUP,
     DATA,

@@ -13,9 +13,9 @@ import time
 from collections.abc import Iterable
 
 from safeclient._backends.base import refuse_to_write
+from safeclient._concurrency.fork import ProcessLocal
 from safeclient._errors import AccessDeniedError, TransferError, suppress
-from safeclient._os.fork import ProcessLocal
-from safeclient._os.window import fetch_all
+from safeclient._look_ahead.window import fetch_all
 from safeclient.torch._checkpoint.folder import METADATA, Folder, saves_in
 from safeclient.torch._checkpoint.names import PART_DEPTH, is_called_a_step, numbers_in, series_of
 

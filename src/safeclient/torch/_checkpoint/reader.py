@@ -20,6 +20,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
+from safeclient._concurrency.wait import shielded
 from safeclient._errors import (
     IntegrityError,
     ObjectChangedError,
@@ -27,8 +28,7 @@ from safeclient._errors import (
     TransferError,
     raise_if_interrupt,
 )
-from safeclient._os.wait import shielded
-from safeclient._os.window import Window, fetch_in_order
+from safeclient._look_ahead.window import Window, fetch_in_order
 from safeclient._transfer import download
 from safeclient._transfer.ranges import merged
 from safeclient.torch._checkpoint import compat

@@ -7,9 +7,9 @@ part is whole, or when the names in a folder do not tell which save it holds.
 import functools
 from collections.abc import Iterator
 
+from safeclient._concurrency.fork import ProcessLocal
 from safeclient._errors import AccessDeniedError, raise_if_interrupt
-from safeclient._os.fork import ProcessLocal
-from safeclient._os.window import fetch_all
+from safeclient._look_ahead.window import fetch_all
 from safeclient.torch._checkpoint import names
 from safeclient.torch._checkpoint.contents import Contents, examine
 from safeclient.torch._checkpoint.folder import (

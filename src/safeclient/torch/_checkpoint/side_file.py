@@ -9,7 +9,7 @@ import json
 from typing import NamedTuple
 
 from safeclient._errors import IntegrityError, TransferError, suppress
-from safeclient._request.checksums import Crc32
+from safeclient._http.checksums import Crc32
 
 VERSION = 1
 RANK_COUNTS = range(1, 2**20 + 1)  # readers do some work for each rank

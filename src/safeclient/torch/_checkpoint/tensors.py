@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from safeclient._request.checksums import Crc32
+from safeclient._http.checksums import Crc32
 
 Buffer = bytes | memoryview
 Write = Callable[[Buffer], object]

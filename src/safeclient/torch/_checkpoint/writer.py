@@ -18,6 +18,8 @@ from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
+from safeclient._concurrency.thread_pool import Task
+from safeclient._concurrency.wait import shielded
 from safeclient._errors import (
     AlreadyExistsError,
     InvalidArgumentError,
@@ -26,8 +28,6 @@ from safeclient._errors import (
     raise_if_interrupt,
 )
 from safeclient._fetcher.base import BaseFetcher
-from safeclient._os.thread_pool import Task
-from safeclient._os.wait import shielded
 from safeclient._util.arguments import check_flag
 from safeclient.torch._checkpoint import compat
 from safeclient.torch._checkpoint.commit import commit, commit_each_ranks_own, undoing

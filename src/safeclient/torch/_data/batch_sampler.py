@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import BatchSampler
 
 from safeclient._errors import InvalidArgumentError, suppress
-from safeclient._os.read_ahead import MOST_AHEAD
+from safeclient._look_ahead.read_ahead import MOST_AHEAD
 from safeclient._util.sizes import parse_size
 from safeclient.torch._data import callers
 

@@ -11,7 +11,7 @@ from safeclient._errors import NotFoundError, SafeClientError
 from safeclient._fetcher import base
 from safeclient._fetcher.prefetch import into_cache
 from safeclient._fetcher.s3 import S3Fetcher
-from safeclient._os.read_ahead import ReadAhead
+from safeclient._look_ahead.read_ahead import ReadAhead
 
 _MOST_AT_ONCE, _MOST_FILES_AT_ONCE = 64, 16
 _AT_ONCE_THROUGH_A_CACHE = 32  # unless a batch is larger: more would only queue for the ledger

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from torch.utils.data import get_worker_info
 
 from safeclient._bad_samples import FailureLimit
-from safeclient._os.counter_table import Shared
-from safeclient._os.fork import ProcessLocal
-from safeclient._os.job_counters import is_first_time
+from safeclient._concurrency.fork import ProcessLocal
+from safeclient._job.counter_table import Shared
+from safeclient._job.job_counters import is_first_time
 from safeclient.torch._data.reader import BatchReader, Fetched
 
 _log = logging.getLogger("safeclient")

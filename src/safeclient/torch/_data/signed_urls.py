@@ -3,8 +3,8 @@
 import operator
 from typing import Any
 
-from safeclient._os.pickling import JobOnly
-from safeclient._os.signed_urls import as_stored, has_secret
+from safeclient._job.pickling import JobOnly
+from safeclient._job.signed_urls import as_stored, has_secret
 from safeclient._shared_list.shared_list import SharedList
 
 

@@ -1,0 +1,1 @@
+"""Forks, threads, waits and exit: what keeps a process's own state sound."""

@@ -1,0 +1,129 @@
+"""What the requests of one call share: its object, its deadline and where they are counted."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, Generic, Protocol, TypeVar
+
+from safeclient._concurrency.wait import Deadline
+from safeclient._errors import NoProgressError, NotFoundError, ObjectChangedError, SafeClientError
+from safeclient._http.failures import InvalidResponse, RequestFailure, RetryAction
+from safeclient._http.metrics import Metrics
+from safeclient._http.response import Headers
+from safeclient._http.retry import NEVER, RetryPolicy, retry
+from safeclient._http.throttling import note_throttle
+from safeclient._util.text import printable
+
+T = TypeVar("T")
+
+_log = logging.getLogger("safeclient")
+BRIEF_TIMEOUT = 10.0
+_WARN_AT_FAILURE = 6
+
+
+class Server(Protocol):
+    kind: str  # such as "S3"
+    name: str  # such as the endpoint's URL
+
+
+S = TypeVar("S", bound=Server, covariant=True)
+
+
+class RequestContext(Generic[S]):
+    def __init__(self, backend: S, url: Any, metrics: Metrics, timeout: float) -> None:
+        """`url` is what the backend's `parse` gave."""
+        self.backend, self.url, self.metrics, self.timeout = backend, url, metrics, timeout
+        self.deadline = Deadline(timeout)
+        self.on_progress: Callable[[int], object] | None = None
+        self.secrets: tuple[str | None, ...] = ()  # those last sent
+        self.furthest = 0  # in a body that each try has to read from its start
+        self.may_be_missing = False  # so that is not counted as an error
+        self.lost_a_reply = False  # so a write that failed may have been carried out
+
+    def brief(self) -> "RequestContext[S]":
+        """For a last request after a failure, which should not double the caller's wait."""
+        return RequestContext(
+            self.backend, self.url, self.metrics, min(self.timeout, BRIEF_TIMEOUT)
+        )
+
+    def describe(self, what: object) -> str:
+        """Names the object and the server. `what` may be a server's words, so it is cleaned."""
+        text = str(what)
+        if isinstance(what, InvalidResponse):
+            text = f"the reply is not one that {self.backend.kind} would give: {text}"
+        for secret in self.secrets:
+            if secret and len(secret) >= 8:
+                text = text.replace(secret, "...")
+        return printable(f"{self.url} at {self.backend.name}: {text[:500]}")
+
+    def error(self, kind: type[SafeClientError], what: object) -> SafeClientError:
+        error = kind(self.describe(what))
+        error.url = str(self.url)
+        return error
+
+    def log_request(self, request: str, headers: Headers, outcome: object, sent_at: float) -> None:
+        """Of the headers, only the range is shown."""
+        if _log.isEnabledFor(logging.DEBUG):
+            milliseconds = (time.monotonic() - sent_at) * 1000
+            request = " ".join([request, *(value for name, value in headers if name == "range")])
+            _log.debug("%s %s, after %.1f ms", request, self.describe(outcome), milliseconds)
+
+
+class Retries:
+    """Repeats a request as its failures ask, and turns the last one into the caller's error."""
+
+    def __init__(self, context: RequestContext[Server], stall_timeout: float) -> None:
+        self._context = context
+        self.stall_timeout = stall_timeout
+        """How long a request may bring under 64 KiB before another is tried."""
+
+    def run(self, request: Callable[[], T]) -> T:
+        context = self._context
+        try:
+            return retry(request, self._classify, context.deadline, self._before_retry)
+        except RequestFailure as failure:
+            raise self._counted(self._as_error(failure)) from None
+        except SafeClientError as error:
+            self._counted(error)
+            raise
+
+    def _counted(self, error: SafeClientError) -> SafeClientError:
+        is_an_answer = self._context.may_be_missing and isinstance(error, NotFoundError)
+        if not (is_an_answer or isinstance(error, ObjectChangedError)):  # that one starts over
+            self._context.metrics.failed()
+        return error
+
+    def _classify(self, failure: Exception) -> RetryPolicy:
+        if not isinstance(failure, RequestFailure):
+            return NEVER
+        if failure.action is RetryAction.SLOW_DOWN:
+            self._context.metrics.throttled()
+            note_throttle(self._context.backend.kind)
+        elif failure.action is RetryAction.WAIT_LONGER:
+            self.stall_timeout *= 2
+        if failure.remedy and not failure.remedy():
+            failure.action = RetryAction.NONE
+        return failure.action.value
+
+    def _before_retry(self, failure: Any, failures: int, pause: float) -> float:
+        context = self._context
+        if failure.brought_bytes:
+            pause = 0.0
+        elif pause:
+            pause += min(failure.retry_after, context.deadline.left() / 2)
+        level = logging.WARNING if failures == _WARN_AT_FAILURE else logging.INFO
+        _log.log(level, "retry %d in %.2f s: %s", failures, pause, context.describe(failure))
+        context.metrics.retried()
+        return pause
+
+    def _as_error(self, failure: RequestFailure) -> SafeClientError:
+        context = self._context
+        if failure.action is not RetryAction.NONE and context.deadline.left() <= 0:
+            error = context.error(
+                NoProgressError, f"no progress for {context.timeout:g} s: {failure}"
+            )
+        else:
+            error = context.error(failure.error, failure)
+            error.errno = failure.errno or error.errno
+        error.status, error.code = failure.status, failure.code
+        return error

@@ -1,0 +1,174 @@
+"""This process's row in the counters that it shares with its parent and its children.
+
+Invariants:
+- A process has a row before it forks or spawns, so the child knows whose child it is.
+- Counting takes no lock. Python changes threads only at a call or a loop, so no `+=` is lost.
+- Counting never fails a read. Without a table, a process counts for itself alone.
+"""
+
+import functools
+import multiprocessing.context
+import multiprocessing.reduction
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from safeclient._concurrency import wait
+from safeclient._concurrency.fork import ProcessLocal
+from safeclient._errors import suppress
+from safeclient._job import counter_table, launch
+from safeclient._job.counter_table import (
+    COUNTS,
+    NO_PARENT,
+    ORIGINS,
+    ROW_WORDS,
+    WAIT_SECONDS,
+    CounterTable,
+    Shared,
+)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_SECONDS_BETWEEN_LABELS = 1.0
+_Place = tuple[CounterTable, int]
+
+_parent: list[_Place] = []
+
+
+class Row:
+    def __init__(self) -> None:
+        self.words, self.shared = (memoryview(bytearray(8 * ROW_WORDS)).cast("d") for _ in range(2))
+        self.place: _Place | None = None
+        self.waiters, self.waiting_since = dict.fromkeys(ORIGINS, 0), dict.fromkeys(ORIGINS, 0.0)
+        self.next_labels = 0.0
+        self._inherited = [0.0] * COUNTS
+        self.join_parent()
+
+    def join_parent(self) -> None:
+        """With what was counted so far: a spawned process imports the program before it joins."""
+        with suppress(OSError, ValueError):
+            table, parent = _parent[0] if _parent else (CounterTable.create(), NO_PARENT)
+            number, earlier = table.claim(parent), self.with_descendants()
+            self._inherited = counter_table.total(table.read(number))
+            self.words, self.shared, self.place = table.row(number), table.shared, (table, number)
+            for field, amount in enumerate(earlier):
+                self.words[field] += amount
+            self.write_labels()
+
+    def with_descendants(self) -> list[float]:
+        if self.place:
+            with suppress(OSError):
+                now = counter_table.total(self.place[0].read(self.place[1]))
+                return [max(a - b, 0) for a, b in zip(now, self._inherited, strict=True)]
+        return list(self.words[:COUNTS])
+
+    def write_labels(self) -> None:
+        """Again and again, since a process may learn its rank at any time."""
+        rank, worker = launch.rank_label(os.environ), None
+        with suppress(
+            AttributeError, KeyError, ValueError, RuntimeError
+        ):  # no torch, group or worker
+            rank = group.rank if (group := launch.process_group()) else rank
+            worker = sys.modules["torch.utils.data"].get_worker_info().id
+        self.words[counter_table.RANK_PLUS_ONE] = 0 if rank is None else rank + 1
+        self.words[counter_table.WORKER_PLUS_ONE] = 0 if worker is None else worker + 1
+
+
+def _become_parent(row: Row) -> None:
+    _parent[:] = [row.place] if row.place else _parent
+
+
+own_row = ProcessLocal(Row, _become_parent)
+
+
+def add(field: int) -> None:
+    own_row.get().words[field] += 1
+
+
+def is_first_time(flag: Shared) -> bool:
+    """In this process and its family, so that dozens of workers do not each give a warning."""
+    shared, at = own_row.get().shared, int(flag)
+    before, shared[at] = shared[at], 1
+    return not before
+
+
+def waiting(function: Callable[P, T], field: int = WAIT_SECONDS) -> Callable[P, T]:
+    """Count its time as spent waiting for data, unless it runs in the background.
+
+    Threads that wait at the same time count once, and so do calls inside each other.
+    """
+    origin = ORIGINS[field]
+
+    @functools.wraps(function)
+    def wrapper(*arguments: P.args, **named: P.kwargs) -> T:
+        if wait.current.scope:
+            return function(*arguments, **named)
+        row, began = own_row.get(), time.monotonic()
+        words, waiters = row.words, row.waiters
+        if began > row.next_labels:
+            row.next_labels = began + _SECONDS_BETWEEN_LABELS
+            row.write_labels()
+            is_main = threading.get_ident() == threading.main_thread().ident
+            words[counter_table.READS_IN_A_THREAD] = not is_main
+        if not waiters[field]:
+            row.waiting_since[field], words[origin] = began, began - words[field]
+        waiters[field] += 1
+        try:
+            return function(*arguments, **named)
+        finally:
+            waiters[field] -= 1
+            if not waiters[field]:
+                since = row.waiting_since[field]  # before a call lets another thread begin a wait
+                seconds = time.monotonic() - since
+                words[field] += seconds
+                if not waiters[field]:
+                    words[origin] = 0
+
+    return wrapper
+
+
+class _ForSpawnedChildren:
+    """multiprocessing pickles it for each process that it starts without a fork."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if multiprocessing.context.get_spawning_popen() and (place := _row_for_a_child().place):
+            with suppress(OSError):
+                place[0].check_open()
+                return _join, (multiprocessing.reduction.DupFd(place[0].fd), place[1])
+        return _ForSpawnedChildren, ()
+
+
+def _join(passed: Any, parent: int) -> _ForSpawnedChildren:
+    has_counted = own_row.peek()
+    with suppress(OSError, ValueError):
+        os.set_inheritable(fd := passed.detach(), False)
+        _parent[:] = [(CounterTable(fd), parent)]
+        if has_counted:
+            has_counted.join_parent()
+    return _ForSpawnedChildren()
+
+
+def _time_loaders() -> None:
+    """Only this tells whether training waits: workers also wait when their batches are early."""
+    if "safeclient._http.metrics" in sys.modules:  # and not in a program that only imports us
+        with suppress(KeyError, AttributeError):
+            iterator = sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter  # noqa: SLF001
+            if not hasattr(iterator.__next__, "is_timed"):
+                iterator.__next__ = waiting(iterator.__next__, counter_table.LOADER_WAIT_SECONDS)
+                iterator.__next__.is_timed = True
+
+
+def _row_for_a_child() -> Row:
+    _time_loaders()
+    (row := own_row.get()).write_labels()
+    return row
+
+
+def pass_on_to_children() -> None:
+    """Workers may be the first to read, so this cannot wait until something is counted."""
+    os.register_at_fork(before=_row_for_a_child)
+    multiprocessing.current_process()._config["safeclient counters"] = _ForSpawnedChildren()  # type: ignore[attr-defined]  # noqa: SLF001

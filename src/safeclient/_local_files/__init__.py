@@ -1,0 +1,1 @@
+"""This machine's files: locks, atomic writes, nameless files and leftovers."""

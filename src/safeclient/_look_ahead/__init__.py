@@ -1,0 +1,1 @@
+"""Fetching many things at once, and before they are asked for."""

@@ -1,0 +1,307 @@
+"""Fetching many things at once: in order, within a budget of bytes, and with errors as values.
+
+Invariants:
+- Only the consumer's thread adds and takes, so a paused consumer causes no new work.
+- At most `concurrency` pool threads serve a window, each taking the oldest job that is waiting.
+  The consumer runs a job that it needs and that no thread has taken.
+- Only the oldest job may take the reserved bytes past the budget.
+- No pool thread waits for room. A job that finds none gives up, and is started again later.
+- Jobs hold no reference to the window, so dropping it frees its results at once.
+"""
+
+import collections
+import contextlib
+import functools
+import math
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+from safeclient._concurrency import thread_pool
+from safeclient._concurrency.fork import current_process
+from safeclient._concurrency.thread_pool import Task
+from safeclient._concurrency.wait import Cancelled, CancelScope, current, polls
+from safeclient._errors import raise_if_interrupt
+
+K = TypeVar("K")
+T = TypeVar("T")
+_Kinds = type[Exception] | tuple[type[Exception], ...]
+
+_SLOW_PEEK = 0.001
+
+
+class NoRoom(Exception):
+    """A job raises it to be started again once `size` bytes fit."""
+
+    def __init__(self, size: int = 0) -> None:
+        self.size = size
+
+
+class _Budget:
+    def __init__(self, limit: float) -> None:
+        self.limit, self.oldest, self.latest_size = limit, 0, 0
+        self.reserved: dict[int, int] = {}  # by number, for each job that is still in the window
+        self.has_refused = False
+        self._largest = 0
+        self._lock = threading.RLock()  # a signal handler may read in the middle of a job
+
+    def reserve(self, number: int, size: int) -> None:
+        with self._lock:
+            self.latest_size = size
+            if size > self._largest:
+                self._largest = size
+            if number in self.reserved:
+                self.reserved[number] = 0
+                may_be_full = len(self.reserved) * self._largest > self.limit
+                if may_be_full and number > self.oldest and size > self.room():
+                    self.has_refused = True
+                    raise NoRoom(size)
+                self.reserved[number] = size
+
+    def release(self, number: int) -> None:
+        with self._lock:
+            self.reserved.pop(number, None)
+
+    def room(self) -> float:
+        return self.limit - sum(self.reserved.copy().values())
+
+
+class _Job(threading.local):
+    reserve: Callable[[int], None] | None = None
+
+
+_job = _Job()
+
+
+def reserve(size: int) -> None:
+    """A job calls this before it holds `size` bytes. Raises `NoRoom`, which it must let through."""
+    if _job.reserve:
+        _job.reserve(size)
+
+
+class Window(Generic[K, T]):
+    """Runs `fetch(key)` for each key that is added. It goes on in a forked child."""
+
+    def __init__(
+        self,
+        fetch: Callable[[K], T],
+        concurrency: int,
+        budget: float = math.inf,
+        stop_at: _Kinds = (),
+        peek: Callable[[K], T | None] | None = None,
+    ) -> None:
+        """An error of a kind in `stop_at` cancels all the other jobs.
+
+        `peek` runs in the consumer's thread, and gives the result if it is at hand, or None.
+        """
+        self.concurrency = concurrency
+        self.lacks_threads = False  # whether the latest job was refused one
+        self.keys: collections.deque[K] = collections.deque()
+        self._fetch, self._limit, self._stop_at = fetch, budget, stop_at
+        self._peek, self._peeks_to_skip = peek, 0
+        self._begin()
+
+    def _begin(self) -> None:
+        self._process = current_process()
+        self.scope = CancelScope(current.scope)
+        self._budget = _Budget(self._limit)
+        self._tasks: collections.deque[Task[T]] = collections.deque()
+        self._numbers: collections.deque[int] = collections.deque()
+        self._next_number = 0
+        self._waiting: collections.deque[Task[T]] = collections.deque()
+        self._lanes: set[object] = set()
+        self._serving: set[object] = set()  # a signal can leave a lane without its thread
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def has_room(self, most: int) -> bool:
+        """For another key, going by the size of the latest object."""
+        count = len(self.keys)
+        return not count or (count < most and (count + 1) * self._budget.latest_size <= self._limit)
+
+    def add(self, key: K) -> None:
+        self._restart_after_fork()
+        number, self._next_number = self._next_number, self._next_number + 1
+        self._budget.reserved[number] = 0
+        self._tasks.append(self._at_hand(key, number) or self._submit(key, number))
+        self._numbers.append(number)
+        self.keys.append(key)
+
+    def extend(self, keys: Iterable[K]) -> None:
+        for key in keys:
+            self.add(key)
+
+    def take(self) -> Task[T]:
+        """Wait for the oldest job."""
+        self._restart_after_fork()
+        if self._budget.has_refused:
+            self.resume_postponed()
+        if self._tasks[0].succeeded:
+            return self.remove(0)
+        if self._lanes and len(self.keys) > self.concurrency:
+            self._tasks[0].wait(1.0)  # running it here would be one too many at once
+        while isinstance(self._tasks[0].join().error, NoRoom):
+            self._tasks[0] = self._submit(self.keys[0], self._numbers[0])
+        return self.remove(0)
+
+    def items(self) -> Iterator[tuple[K, Task[T]]]:
+        """Oldest first, for a consumer that waits for one job and leaves it in the window."""
+        self._restart_after_fork()
+        return zip(self.keys, self._tasks, strict=True)
+
+    def take_finished(self) -> Iterator[tuple[K, Task[T]]]:
+        """Without waiting, and in any order."""
+        for place in reversed([at for at, task in enumerate(self._tasks) if task.done]):
+            yield self.keys[place], self.remove(place)
+
+    def results(self) -> list[T]:
+        """Of all jobs. Raises the first failure that is not the result of another."""
+        tasks = [self.take() for _ in range(len(self))]
+        tasks.sort(key=lambda task: (not task.error, isinstance(task.error, Cancelled)))
+        try:
+            return [task.result() for task in tasks]
+        finally:
+            tasks.clear()
+
+    def discard(self, count: int) -> None:
+        """Cancel the oldest jobs."""
+        for _ in range(count):
+            self.remove(0).scope.cancelled = True
+
+    def close(self, wait: bool = False) -> None:
+        """Cancel all jobs. Without `wait` it takes no lock, so a finaliser may call it."""
+        self.scope.cancelled = True
+        self._waiting.clear()
+        for _ in (
+            polls(60, cancellable=False) if wait and self._process is current_process() else ()
+        ):
+            if not self._serving:
+                break
+        self.keys.clear()
+        self._tasks.clear()
+        self._numbers.clear()
+
+    def remove(self, place: int) -> Task[T]:
+        """Without waiting for it. It leaves the budget, and may have ended in `NoRoom`."""
+        task, number = self._tasks[place], self._numbers[place]
+        del self.keys[place], self._tasks[place], self._numbers[place]
+        self._budget.release(number)
+        self._budget.oldest = self._numbers[0] if self._numbers else self._next_number
+        return task
+
+    def _at_hand(self, key: K, number: int) -> Task[T] | None:
+        if self._peeks_to_skip:
+            self._peeks_to_skip -= 1
+        elif self._peek:
+            began, outer = time.monotonic(), _job.reserve
+            try:
+                _job.reserve = functools.partial(self._budget.reserve, number)
+                found = self._peek(key)
+            except NoRoom:
+                return None
+            finally:
+                _job.reserve = outer
+            if time.monotonic() - began > _SLOW_PEEK:  # a slow disk is better read in parallel
+                self._peeks_to_skip = self.concurrency
+            if found is not None:
+                return Task.finished(found)
+        return None
+
+    def _submit(self, key: K, number: int) -> Task[T]:
+        budget, lanes = self._budget, self._lanes
+        share = functools.partial(budget.reserve, number)
+        reserves = share if budget.limit < math.inf else None
+        job = functools.partial(_run, self._fetch, key, reserves, self._stop_at, self.scope)
+        self._waiting.append(task := Task(job, self.scope))
+        self.lacks_threads = False
+        if len(lanes) < self.concurrency:
+            lanes.add(lane := object())
+            serve = functools.partial(_serve, self._waiting, lanes, self._serving, lane)
+            if not thread_pool.start(serve):
+                lanes.discard(lane)
+                self.lacks_threads = True
+                while self._waiting and self._waiting[0].done and not lanes:
+                    self._waiting.popleft()
+        return task
+
+    def resume_postponed(self, most: float = math.inf) -> None:
+        """Start the jobs again that found no room, and would now."""
+        room = self._budget.room()
+        for place, task in enumerate(self._tasks.copy()):
+            if task.done and isinstance(task.error, NoRoom):
+                if (room := room - task.error.size) < 0 or (most := most - 1) < 0:
+                    return
+                self._tasks[place] = self._submit(self.keys[place], self._numbers[place])
+
+    def _restart_after_fork(self) -> None:
+        if self._process is not current_process():  # its threads stayed behind in the parent
+            keys, self.keys = self.keys, collections.deque()
+            self._begin()
+            self.extend(keys)
+
+
+def _run(
+    fetch: Callable[[K], T],
+    key: K,
+    share: Callable[[int], None] | None,
+    stop_at: _Kinds,
+    scope: CancelScope,
+) -> T:
+    outer = _job.reserve
+    try:
+        _job.reserve = share
+        return fetch(key)
+    except stop_at:
+        scope.cancelled = True
+        raise
+    finally:
+        _job.reserve = outer
+
+
+def _serve(
+    waiting: "collections.deque[Task[Any]]", lanes: set[object], serving: set[object], lane: object
+) -> None:
+    serving.add(lane)
+    while True:
+        try:
+            waiting.popleft().run()
+        except IndexError:
+            lanes.discard(lane)
+            if not waiting:  # else it came just now, from a consumer that counted on this lane
+                return serving.discard(lane)
+            lanes.add(lane)
+
+
+def fetch_all(
+    fetch: Callable[[K], T], keys: Iterable[K], concurrency: int, stop_at: _Kinds = Exception
+) -> list[T]:
+    """Each key's result, in order, or else the first failure. It cancels what is left."""
+    with contextlib.closing(Window(fetch, concurrency, stop_at=stop_at)) as window:
+        window.extend(keys)
+        return window.results()
+
+
+def fetch_in_order(
+    window: Window[K, T], keys: Iterable[K], ahead: int, wait_at_close: bool = False
+) -> Generator[Task[T], None, None]:
+    """Each key's finished task, with up to `ahead` keys pulled. Closing it stops the work."""
+    try:
+        pending = iter(keys)
+        while True:
+            while not window.has_room(ahead):
+                yield window.take()
+            try:
+                window.add(next(pending))
+            except StopIteration:
+                break
+            except Exception as error:
+                raise_if_interrupt(error)
+                while window:  # the iterator's own failure is raised in its turn
+                    yield window.take()
+                raise
+        while window:
+            yield window.take()
+    finally:
+        window.close(wait_at_close)

@@ -1,0 +1,1 @@
+"""Running jobs as seen from outside, for `safeclient top` and `safeclient metrics`."""

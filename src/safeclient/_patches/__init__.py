@@ -1,0 +1,1 @@
+"""Every change that safeclient makes to another library's classes or functions."""
