@@ -3,6 +3,7 @@
 import gc
 import inspect
 import itertools
+import signal
 import sys
 import traceback
 
@@ -22,6 +23,14 @@ def interrupt_at_each_step(work, after=lambda: None, handler=press_ctrl_c, strid
     still held, as in a caller's `except` block. Returns the number of steps. Only frames that
     `within` accepts count, if it is given.
     """
+    previous = signal.signal(signal.SIGUSR2, handler)  # as in a program, though we call it
+    try:
+        return _sweep(work, after, handler, stride, within)
+    finally:
+        signal.signal(signal.SIGUSR2, previous)
+
+
+def _sweep(work, after, handler, stride, within):
     for step in itertools.count(0, stride):
         where, raised = [], []
         try:

@@ -3,14 +3,16 @@
 A store's name can have eight or more, and `socket.create_connection` gives each the whole timeout.
 """
 
+import errno
+import os
 import re
 import socket
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from safeclient._errors import is_interrupt
 from safeclient._http.failures import RequestFailure, RetryAction
+from safeclient._interrupts import unless_interrupt
 
 # The resolver and OpenSSL hold their locks while they compute. A connect that is older than this
 # is waiting for the network, and a fork can go ahead.
@@ -40,13 +42,17 @@ def connect(host: str, port: int, timeout: float) -> socket.socket:
         seconds = min(max(left / (len(addresses) - tried), _LEAST_SECONDS_FOR_AN_ADDRESS), left)
         try:
             connection = _connect(socket.socket(family, kind, protocol), address, seconds)
-        except OSError as error:
-            if tried + 1 == len(addresses) or is_interrupt(error):
+        except unless_interrupt(OSError):
+            if tried + 1 == len(addresses):
                 raise
         else:
-            connection.settimeout(timeout)
             return connection
-    raise TimeoutError
+    raise timed_out()
+
+
+def timed_out() -> TimeoutError:
+    """A socket's own `TimeoutError` has no `errno`, and would look like an alarm's."""
+    return TimeoutError(errno.ETIMEDOUT, "timed out")
 
 
 def open_tunnel(exchange: Callable[[bytes], bytes], proxy: Proxy, host: str, port: int) -> None:
@@ -68,7 +74,11 @@ def _connect(
 ) -> socket.socket:
     try:
         connection.settimeout(seconds)
-        connection.connect(address)
+        code = connection.connect_ex(address)
+        if code == errno.EWOULDBLOCK:
+            raise timed_out()
+        if code:
+            raise OSError(code, os.strerror(code))
     except BaseException:
         connection.close()
         raise

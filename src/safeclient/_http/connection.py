@@ -20,7 +20,14 @@ import httptools
 
 from safeclient._concurrency.fork import delay_fork
 from safeclient._errors import suppress
-from safeclient._http.connect import CONNECT_SECONDS, Proxy, connect, encoded, open_tunnel
+from safeclient._http.connect import (
+    CONNECT_SECONDS,
+    Proxy,
+    connect,
+    encoded,
+    open_tunnel,
+    timed_out,
+)
 from safeclient._http.failures import InvalidResponse
 from safeclient._http.tls import tls_context
 
@@ -137,15 +144,15 @@ class Connection:
             self._socket = connect(first_hop.host, first_hop.port, timeout)
             try:
                 self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                if context:
-                    self._start_tls(context, time.monotonic() + timeout)
                 self._socket.setblocking(True)
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_TIMEOUT)
+                self._poll = select.poll()
+                self._poll.register(self._socket, select.POLLIN)
+                if context:
+                    self._start_tls(context, time.monotonic() + timeout)
             except BaseException:
                 self.close()
                 raise
-        self._poll = select.poll()
-        self._poll.register(self._socket, select.POLLIN)
 
     def _start_tls(self, context: ssl.SSLContext, deadline: float) -> None:
         address, exchange = self.address, functools.partial(self._exchange, deadline)
@@ -164,11 +171,11 @@ class Connection:
 
     def _exchange(self, deadline: float, data: bytes) -> bytes:
         """Send `data` through the layers made so far, and wait for the next bytes, if any."""
-        if (left := deadline - time.monotonic()) <= 0:
-            raise TimeoutError
-        self._socket.settimeout(left)
         if data:
-            self._socket.sendall(self.encrypted([data]) if self._layers else data)
+            self._socket.sendall(self.encrypted([data]) if self._layers else data, _NO_SIGNAL)
+        left = deadline - time.monotonic()
+        if left <= 0 or not self.wait(left):
+            raise timed_out()
         buffer = memoryview(bytearray(2 * _TLS_RECORD))
         if not (count := self._socket.recv_into(buffer, _TLS_RECORD)):
             raise ConnectionResetError("the server hung up during the TLS handshake")
