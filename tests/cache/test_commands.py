@@ -8,7 +8,7 @@ import pytest
 
 from safeclient import Fetcher, InvalidArgumentError, NotFoundError, S3Fetcher
 from safeclient._cache import maintenance
-from safeclient._cli import url_file
+from safeclient._cli import connection
 from safeclient._cli.main import main
 from safeclient._fetcher.base import requests_of
 from testbed import faults
@@ -175,7 +175,7 @@ def test_warm_refuses_bad_arguments_and_creates_nothing(
 
 
 def read_urls(path):
-    return url_file.read_urls(path, requests_of(Fetcher()))
+    return connection.read_urls(path, requests_of(Fetcher()))
 
 
 def test_warm_from_a_file_goes_past_a_missing_object(scripted, tmp_path, run):

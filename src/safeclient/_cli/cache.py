@@ -7,7 +7,6 @@ import json
 import os
 from collections.abc import Iterable
 
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from safeclient._backends.stores import is_web, shown
@@ -18,9 +17,14 @@ from safeclient._cache.ledger.header import NO_LIMIT
 from safeclient._cache.stats import read_stats
 from safeclient._cache.store import Store
 from safeclient._cache.warm import Warmer
-from safeclient._cli.batch import Batch
-from safeclient._cli.connection import add_connection_arguments, fetcher_from
-from safeclient._cli.url_file import parse_url, read_urls
+from safeclient._cli.connection import (
+    add_connection_arguments,
+    fetcher_from,
+    files_in,
+    parse_url,
+    read_urls,
+)
+from safeclient._cli.copying import print_error, progress_bar
 from safeclient._concurrency.thread_pool import MOST_THREADS
 from safeclient._errors import (
     CacheError,
@@ -33,6 +37,7 @@ from safeclient._fetcher.base import list_whole, requests_of
 from safeclient._fetcher.listed import checking_cache
 from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.s3 import S3Fetcher
+from safeclient._transfer.bulk import run_all
 from safeclient._util.sizes import format_size
 from safeclient._util.text import printable
 from safeclient._util.variables import CACHE_LIMIT, first_set
@@ -82,9 +87,9 @@ def existing_cache(directory: str) -> Store:
 
 
 def _progress() -> Progress:
-    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    console = Console(stderr=True)
-    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    return progress_bar(
+        "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    )
 
 
 def _objects(count: int) -> str:
@@ -142,7 +147,8 @@ def _warm(arguments: argparse.Namespace) -> int:
     prefix = "" if listed else str(parse_url(requests, source, as_prefix=True))
     if is_web(source):
         raise InvalidArgumentError(f"{prefix} cannot be listed: put its URLs in a file")
-    if (limit := arguments.limit) is None and not first_set(os.environ, CACHE_LIMIT):
+    limit = arguments.limit
+    if limit is None and not first_set(os.environ, CACHE_LIMIT):
         limit = _limit_of(arguments.directory)
     store = store_of(Cache(arguments.directory, limit, "lru"))
     warmer = Warmer(store)
@@ -157,16 +163,26 @@ def _warm(arguments: argparse.Namespace) -> int:
         urls = itertools.takewhile(
             lambda _: not warmer.is_full, listed or _under(prefix, fetcher, store)
         )
-        batch = Batch(_WOULD_FAIL_THE_REST, progress.console)
-        for _ in batch.run(add, urls, arguments.concurrency):
-            progress.update(bar, completed=batch.succeeded + batch.failed + 1)
-    if not batch.succeeded + batch.failed:
+
+        def on_error(error: BaseException) -> None:
+            print_error(progress, error)
+            progress.advance(bar)
+
+        added, failed = run_all(
+            add,
+            urls,
+            arguments.concurrency,
+            lambda _: progress.advance(bar),
+            on_error,
+            _WOULD_FAIL_THE_REST,
+        )
+    if not added + failed:
         raise NotFoundError(f"there are no objects in {shown(source)}")
     count, size = warmer.kept()
     full = " Stopped there, since the cache is full." if warmer.is_full else ""
-    failed = f" {batch.failed:,} failed." if batch.failed else ""
-    print(f"Cached {_objects(count)}, {format_size(size)}.{full}{failed}")
-    return 1 if batch.failed else 0
+    failures = f" {failed:,} failed." if failed else ""
+    print(f"Cached {_objects(count)}, {format_size(size)}.{full}{failures}")
+    return 1 if failed else 0
 
 
 def _distinct(path: str, requests: Requests) -> list[str]:
@@ -174,9 +190,8 @@ def _distinct(path: str, requests: Requests) -> list[str]:
 
 
 def _under(prefix: str, fetcher: S3Fetcher, store: Store) -> Iterable[str]:
-    """Leaves out the empty objects that consoles make to stand for folders."""
     listing = checking_cache(list_whole(fetcher, prefix), requests_of(fetcher), store)
-    return (one.url for one in listing if one.size or not one.url.endswith("/"))
+    return (info.url for info in files_in(listing))
 
 
 def _limit_of(directory: str) -> int:

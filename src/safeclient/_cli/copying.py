@@ -1,29 +1,30 @@
-"""What `get` and `put` share: many copies at once, under one progress bar."""
+"""A command's many transfers, under one progress bar. A failure is reported, and the rest go on."""
 
 import functools
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import NamedTuple
 
 import rich.console
 import rich.progress
 
-from safeclient._cli.batch import Batch
 from safeclient._errors import CredentialsError, InvalidArgumentError, NoProgressError, NoSpaceError
+from safeclient._transfer.bulk import run_all
 from safeclient._util.sizes import format_size
+from safeclient._util.text import printable
 
 _AT_ONCE = 16
 _WOULD_FAIL_THE_REST = (CredentialsError, NoProgressError, NoSpaceError)
 
-
-class _Sized(Protocol):
-    @property
-    def size(self) -> int | None: ...
-
-
-C = TypeVar("C", bound=_Sized)
 Progress = Callable[[int], object]
+
+
+class Copy(NamedTuple):
+    source: str
+    destination: str
+    size: int | None = None
+    refusal: Exception | None = None  # why it is skipped, to be reported in its turn
 
 
 class LocalDestination:
@@ -35,45 +36,66 @@ class LocalDestination:
         if self._is_in_source(os.path.realpath(folder)):
             raise InvalidArgumentError(f"cannot copy {source_folder} into itself")
 
-    def check(self, path: Path) -> None:
-        real = os.path.realpath(path.parent)
+    def checked(self, copy: Copy) -> Copy:
+        if copy.refusal:
+            return copy
+        folder = Path(copy.destination).parent
+        real = os.path.realpath(folder)
         if self._is_in_source(real):
-            raise InvalidArgumentError(f"skipped {path}: it lies in the folder being copied")
-        first = self._folders.setdefault(real, path.parent)
-        if first != path.parent:
-            raise InvalidArgumentError(
-                f"skipped {path}: a link makes its folder the same as {first}"
-            )
+            why = "it lies in the folder being copied"
+        elif self._folders.setdefault(real, folder) != folder:
+            why = f"a link makes its folder the same as {self._folders[real]}"
+        else:
+            return copy
+        return copy._replace(refusal=InvalidArgumentError(f"skipped {copy.destination}: {why}"))
 
     def _is_in_source(self, real: str) -> bool:
         return bool(self._source and Path(real).is_relative_to(self._source))
 
 
-def copy_all(copy: Callable[[C, Progress], int], copies: Iterable[C]) -> int:
-    """`copy` returns the bytes that it moved, and this the exit status."""
-    console = rich.console.Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    with rich.progress.Progress(
+def progress_bar(*columns: str | rich.progress.ProgressColumn) -> rich.progress.Progress:
+    """It shows only on a terminal."""
+    console = rich.console.Console(stderr=True)
+    return rich.progress.Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    )
+
+
+def print_error(progress: rich.progress.Progress, error: BaseException) -> None:
+    progress.console.out(f"safeclient: {printable(str(error))}", highlight=False)
+
+
+def copy_all(transfer: Callable[[Copy, Progress], int], copies: Iterable[Copy]) -> int:
+    """Returns the exit status. `transfer` returns the bytes that it has moved."""
+    progress = progress_bar(
         rich.progress.BarColumn(),
         rich.progress.DownloadColumn(binary_units=True),
         rich.progress.TransferSpeedColumn(),
         rich.progress.TimeRemainingColumn(),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    ) as progress:
-        bar, listed_bytes = progress.add_task("", total=None), 0
+    )
+    bar = progress.add_task("", total=None)
+    listed_bytes = copied_bytes = 0
 
-        def add_to_total(each: C) -> C:
-            nonlocal listed_bytes
-            listed_bytes += each.size or 0
-            progress.update(bar, total=listed_bytes or None)
-            return each
+    def add_to_total(copy: Copy) -> Copy:
+        nonlocal listed_bytes
+        listed_bytes += copy.size or 0
+        progress.update(bar, total=listed_bytes or None)
+        return copy
 
-        advance = functools.partial(progress.advance, bar)
-        batch = Batch(_WOULD_FAIL_THE_REST, console)
-        total = sum(
-            batch.run(lambda each: copy(each, advance), map(add_to_total, copies), _AT_ONCE)
+    def run(copy: Copy) -> int:
+        if copy.refusal:
+            raise copy.refusal
+        return transfer(copy, functools.partial(progress.advance, bar))
+
+    def add_copied(size: int) -> None:
+        nonlocal copied_bytes
+        copied_bytes += size
+
+    on_error = functools.partial(print_error, progress)
+    with progress:
+        files, failed = run_all(
+            run, map(add_to_total, copies), _AT_ONCE, add_copied, on_error, _WOULD_FAIL_THE_REST
         )
-    if files := batch.succeeded:
-        print(f"Copied {files:,} file{'s' * (files != 1)}, {format_size(total)}.")
-    return 1 if batch.failed else 0
+    if files:
+        print(f"Copied {files:,} file{'s' * (files != 1)}, {format_size(copied_bytes)}.")
+    return 1 if failed else 0

@@ -11,8 +11,7 @@ from safeclient._backends.s3.url import S3Url, is_s3
 from safeclient._backends.stores import is_web
 from safeclient._cache.cache import resolve_directory
 from safeclient._cli import machine
-from safeclient._cli.connection import add_connection_arguments, fetcher_from
-from safeclient._cli.url_file import parse_url
+from safeclient._cli.connection import add_connection_arguments, fetcher_from, parse_url
 from safeclient._concurrency.wait import Deadline
 from safeclient._errors import InvalidArgumentError, SafeClientError
 from safeclient._fetcher.base import requests_of

@@ -7,15 +7,19 @@ import os
 import shutil
 import sys
 import urllib.parse
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from safeclient._backends.base import ObjectInfo
 from safeclient._backends.stores import is_web, scheme_of, shown
-from safeclient._cli.connection import add_connection_arguments, fetcher_from
-from safeclient._cli.copying import LocalDestination, copy_all
-from safeclient._cli.url_file import parse_url, read_urls
+from safeclient._cli.connection import (
+    add_connection_arguments,
+    fetcher_from,
+    files_in,
+    parse_url,
+    read_urls,
+)
+from safeclient._cli.copying import Copy, LocalDestination, Progress, copy_all
 from safeclient._errors import (
     AccessDeniedError,
     InvalidArgumentError,
@@ -28,15 +32,6 @@ from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._local_files.local_tree import as_local_path
 from safeclient._transfer import download
-
-
-class _Copy(NamedTuple):
-    url: str
-    folder: Path
-    name: str  # relative to the folder; may come from a key, so it is not to be trusted
-    size: int | None = None
-    refusal: str = ""  # why it is skipped, to be reported in its turn
-    destination: LocalDestination | None = None  # of one among many
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,8 +53,12 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.destination == "-":
         return _to_standard_output(fetcher, arguments.source)
     advice = "to copy between stores, use `safeclient get URL - | safeclient put - URL`"
-    copies = _plan(fetcher, arguments.source, as_local_path("DEST", arguments.destination, advice))
-    return copy_all(functools.partial(_copy, fetcher), copies)
+    source, destination = arguments.source, as_local_path("DEST", arguments.destination, advice)
+    if not scheme_of(source) and os.path.exists(source):
+        copies = _from_a_list(requests_of(fetcher), source, Path(destination))
+    else:
+        copies = _from_a_url(fetcher, source, destination)
+    return copy_all(functools.partial(_download, fetcher, source), copies)
 
 
 def _to_standard_output(fetcher: S3Fetcher, url: str) -> int:
@@ -86,11 +85,8 @@ def _check_is_a_folder(target: Path) -> None:
         raise InvalidArgumentError(f"cannot copy many objects to {target}: it is not a folder")
 
 
-def _plan(fetcher: S3Fetcher, source: str, destination: str) -> Iterator[_Copy]:
+def _from_a_url(fetcher: S3Fetcher, source: str, destination: str) -> Iterator[Copy]:
     target, requests = Path(destination), requests_of(fetcher)
-    if not scheme_of(source) and os.path.exists(source):
-        _check_is_a_folder(target)
-        return _from_a_list(requests, source, target)
     url = str(parse_url(requests, source, as_prefix=True))
     missing: SafeClientError = NotFoundError(f"there are no objects under {url}")
     names_an_object = not url.endswith("/") or is_web(source)
@@ -103,7 +99,7 @@ def _plan(fetcher: S3Fetcher, source: str, destination: str) -> Iterator[_Copy]:
             if size != 0 or not _is_a_folder(fetcher, source):
                 return iter([_one_object(requests, source, destination, size)])
         url = f"{url}/"
-    files = (info for info in list_whole(fetcher, url) if info.size or not info.url.endswith("/"))
+    files = files_in(list_whole(fetcher, url))
     try:
         first = next(files, None)
     except (AccessDeniedError, NotFoundError):
@@ -115,16 +111,18 @@ def _plan(fetcher: S3Fetcher, source: str, destination: str) -> Iterator[_Copy]:
     _check_is_a_folder(target)
     local = LocalDestination(target, None if scheme_of(url) else url)
     return (
-        _Copy(info.url, target, _file_name(info.url.removeprefix(url)), info.size, refusal, local)
-        for info, refusal in _without_markers(itertools.chain([first], files))
+        local.checked(
+            _inside(target, _file_name(info.url.removeprefix(url)), info.url, info.size, why)
+        )
+        for info, why in _without_markers(itertools.chain([first], files))
     )
 
 
-def _one_object(requests: Requests, url: str, destination: str, size: int | None) -> _Copy:
+def _one_object(requests: Requests, url: str, destination: str, size: int | None) -> Copy:
     target = Path(destination)
     if target.is_dir() or destination.endswith("/"):
-        return _Copy(url, target, _name_of(requests, url).rpartition("/")[2], size)
-    return _Copy(url, target.parent, target.name, size)
+        return _inside(target, _name_of(requests, url).rpartition("/")[2], url, size)
+    return _inside(target.parent, target.name, url, size)
 
 
 def _without_markers(listing: Iterable[ObjectInfo]) -> Iterator[tuple[ObjectInfo, str]]:
@@ -142,16 +140,18 @@ def _without_markers(listing: Iterable[ObjectInfo]) -> Iterator[tuple[ObjectInfo
         yield info, ""
 
 
-def _from_a_list(requests: Requests, path: str, target: Path) -> Iterator[_Copy]:
+def _from_a_list(requests: Requests, path: str, target: Path) -> Iterator[Copy]:
+    _check_is_a_folder(target)
     by_name: dict[str, str] = {}
     for url in read_urls(path, requests):
-        other = by_name.setdefault(name := _name_of(requests, url), url)
+        name = _name_of(requests, url)
+        other = by_name.setdefault(name, url)
         if other != url and requests.cache_name(other) != requests.cache_name(url):
             raise InvalidArgumentError(
                 f"{shown(other)} and {shown(url)} would both be saved as {name}"
             )
     local = LocalDestination(target, None)
-    return (_Copy(url, target, name, destination=local) for name, url in by_name.items())
+    return (local.checked(_inside(target, name, url)) for name, url in by_name.items())
 
 
 def _name_of(requests: Requests, url: str) -> str:
@@ -166,27 +166,24 @@ def _file_name(key: str) -> str:
     return os.fsdecode(key.encode(errors="surrogateescape"))
 
 
-def _path_inside(copy: _Copy) -> Path:
-    path = copy.folder / copy.name
-    if copy.refusal:
-        why = copy.refusal
-    elif {"", ".", ".."} & set(copy.name.split("/")) or "\0" in copy.name:
-        why = "its key has an empty, '.' or '..' part"
-    elif not Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(copy.folder)):
-        why = f"a link leads out of {copy.folder}"
-    else:
-        if copy.destination:
-            copy.destination.check(path)
-        return path
-    raise InvalidArgumentError(f"skipped {shown(copy.url)}: {why}")
+def _inside(folder: Path, name: str, url: str, size: int | None = None, why_not: str = "") -> Copy:
+    """The copy of `url` to `name` in the folder. A name from a key is not to be trusted."""
+    path = folder / name
+    if {"", ".", ".."} & set(name.split("/")) or "\0" in name:
+        why_not = "its key has an empty, '.' or '..' part"
+    elif not Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(folder)):
+        why_not = f"a link leads out of {folder}"
+    refusal = InvalidArgumentError(f"skipped {shown(url)}: {why_not}") if why_not else None
+    return Copy(url, str(path), size, refusal)
 
 
-def _copy(fetcher: S3Fetcher, copy: _Copy, on_progress: Callable[[int], object]) -> int:
-    path, context = _path_inside(copy), requests_of(fetcher).context_for(copy.url)
+def _download(fetcher: S3Fetcher, asked_for: str, copy: Copy, on_progress: Progress) -> int:
+    url = copy.source
+    context = requests_of(fetcher).context_for(url)
     context.on_progress = on_progress
-    download.save(context, path)
-    if copy.size and not copy.destination and _is_a_folder(fetcher, copy.url):
+    download.save(context, copy.destination)
+    if url == asked_for and copy.size and _is_a_folder(fetcher, url):
         raise InvalidArgumentError(
-            f"saved the object {copy.url}, but skipped the folder of that name: get {copy.url}/"
+            f"saved the object {url}, but skipped the folder of that name: get {url}/"
         )
-    return path.stat().st_size
+    return os.path.getsize(copy.destination)

@@ -5,8 +5,7 @@ import functools
 import json
 
 from safeclient._backends.base import ObjectInfo
-from safeclient._cli.connection import add_connection_arguments, fetcher_from
-from safeclient._cli.url_file import parse_url
+from safeclient._cli.connection import add_connection_arguments, fetcher_from, parse_url
 from safeclient._errors import NotFoundError
 from safeclient._fetcher.base import list_whole, requests_of
 from safeclient._util.sizes import format_size

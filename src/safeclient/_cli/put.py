@@ -6,18 +6,16 @@ import itertools
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from safeclient._backends.base import WriteOptions, refuse_to_write
 from safeclient._backends.file_source import file_source
 from safeclient._backends.stores import scheme_of
 from safeclient._cache.cache import open_keeping_limit, resolve_directory
 from safeclient._cli.cache import existing_cache
-from safeclient._cli.connection import add_connection_arguments, fetcher_from
-from safeclient._cli.copying import LocalDestination, Progress, copy_all
-from safeclient._cli.url_file import parse_url
+from safeclient._cli.connection import add_connection_arguments, fetcher_from, parse_url
+from safeclient._cli.copying import Copy, LocalDestination, Progress, copy_all
 from safeclient._errors import InvalidArgumentError, NotFoundError, suppress
 from safeclient._fetcher.base import requests_of, writes_of
 from safeclient._fetcher.options import ObjectOptions
@@ -25,14 +23,6 @@ from safeclient._fetcher.writes import Writes
 from safeclient._local_files import local_tree
 from safeclient._transfer.upload import refuse_a_folder
 from safeclient._transfer.writer import ObjectWriter
-
-
-class _Copy(NamedTuple):
-    path: str
-    url: str
-    size: int | None = None
-    error: Exception | None = None  # to be reported in its turn
-    destination: LocalDestination | None = None  # of a folder that goes to file://
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,41 +63,45 @@ def run(arguments: argparse.Namespace) -> int:
     fetcher, overwrite = fetcher_from(arguments, cache), not arguments.no_overwrite
     given = {name: getattr(arguments, name) for name in ObjectOptions.__annotations__}
     given |= {"tags": dict(arguments.tags), "metadata": dict(arguments.metadata)}
-    options = (writes := writes_of(fetcher)).options(given, overwrite)
+    writes = writes_of(fetcher)
+    options = writes.options(given, overwrite)
     url = str(parse_url(requests_of(fetcher), arguments.url, as_prefix=True))
-    if (context := requests_of(fetcher).contexts(url, as_prefix=True)()).backend.is_read_only:
+    context = requests_of(fetcher).contexts(url, as_prefix=True)()
+    if context.backend.is_read_only:
         refuse_to_write(context)
     if arguments.source == "-":
         refuse_a_folder(context)
         with writes.open(url, options, None, ObjectWriter) as file:
             shutil.copyfileobj(sys.stdin.buffer, file)
         return 0
-    return copy_all(functools.partial(_copy, writes, options), _plan(arguments.source, url))
+    return copy_all(functools.partial(_upload, writes, options), _plan(arguments.source, url))
 
 
-def _plan(source: str, url: str) -> Iterator[_Copy]:
+def _plan(source: str, url: str) -> Iterable[Copy]:
     if not os.path.isdir(source):
-        return iter([_file(source, url + _key(Path(source).name) * url.endswith("/"))])
-    local = None if scheme_of(url) else LocalDestination(url, source)
-    copies = _walk(source, url.removesuffix("/") + "/", local)
-    if (first := next(copies, None)) is None:
+        return [_file(source, url + _key(Path(source).name) if url.endswith("/") else url)]
+    copies = _walk(source, url.removesuffix("/") + "/")
+    if not scheme_of(url):
+        copies = map(LocalDestination(url, source).checked, copies)
+    first = next(copies, None)
+    if first is None:
         raise NotFoundError(f"there are no files under {source}")
     return itertools.chain([first], copies)
 
 
-def _walk(folder: str, prefix: str, local: LocalDestination | None) -> Iterator[_Copy]:
+def _walk(folder: str, prefix: str) -> Iterator[Copy]:
     start = len(os.path.join(folder, ""))
     for found in local_tree.walk(folder, follow_links=True):
         if found.error:
-            yield _Copy(found.path, prefix, error=found.error)
+            yield Copy(found.path, prefix, refusal=found.error)
         elif not found.is_folder:
-            yield _file(found.path, prefix + _key(found.path[start:]))._replace(destination=local)
+            yield _file(found.path, prefix + _key(found.path[start:]))
 
 
-def _file(path: str, url: str) -> _Copy:
+def _file(path: str, url: str) -> Copy:
     with suppress(OSError):
-        return _Copy(path, url, os.path.getsize(path))
-    return _Copy(path, url)
+        return Copy(path, url, os.path.getsize(path))
+    return Copy(path, url)
 
 
 def _key(name: str) -> str:
@@ -115,11 +109,7 @@ def _key(name: str) -> str:
     return os.fsencode(name).decode(errors="surrogateescape")
 
 
-def _copy(writes: Writes, options: WriteOptions, copy: _Copy, on_progress: Progress) -> int:
-    if copy.error:
-        raise copy.error
-    if copy.destination:
-        copy.destination.check(Path(copy.url))
-    with file_source(copy.path) as source:
-        writes.upload(copy.url, source, options, on_progress)
+def _upload(writes: Writes, options: WriteOptions, copy: Copy, on_progress: Progress) -> int:
+    with file_source(copy.source) as source:
+        writes.upload(copy.destination, source, options, on_progress)
     return source.size

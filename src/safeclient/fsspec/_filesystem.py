@@ -1,7 +1,6 @@
 """The filesystem: its fetcher, its pickle, its transaction and its open files.
 
-Its other methods come from a chain of base classes: `Listing`, `Selecting`, `Planning`, `Reading`,
-`Writing` and `Moving`.
+Its other methods come from a chain of base classes: `Listing`, `Planning`, `Transfers`, `Moving`.
 """
 
 import functools
@@ -150,3 +149,25 @@ class FileSystem(Moving):
             found = self.fetcher.stat(url)
             return found.size, found.etag
         return None
+
+
+# `install` registers these, since fsspec asks a class for its schemes. Pickles name them,
+# as members of `safeclient.fsspec`.
+class _S3(FileSystem):
+    __module__, protocol = "safeclient.fsspec", ("s3", "s3a")
+
+
+class _Gcs(FileSystem):
+    __module__, protocol, _scheme = "safeclient.fsspec", ("gs", "gcs"), "gs"
+
+
+class _Azure(FileSystem):
+    __module__, protocol, _scheme = "safeclient.fsspec", ("abfs", "az", "abfss"), "az"
+
+
+class _Hub(FileSystem):
+    __module__, protocol, _scheme = "safeclient.fsspec", ("hf",), "hf"
+
+
+class _Web(FileSystem):
+    __module__, protocol, _scheme = "safeclient.fsspec", ("https", "http"), "https"

@@ -26,14 +26,15 @@ from safeclient._fetcher.base import checked_listing, list_whole, requests_of
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._local_files.local_tree import as_local_path
 from safeclient._look_ahead.window import fetch_all
-from safeclient.fsspec._names import is_local, quoted
 from safeclient.fsspec._options import check_unused
 from safeclient.fsspec._tree import (
     Info,
     Tree,
     describe_file,
     describe_folder,
+    is_local,
     parents_of,
+    quoted,
     tree_of_keys,
     tree_of_local,
 )
@@ -75,7 +76,7 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
         return name if is_local(name) or scheme_of(name) else f"{self._scheme}://{name}"
 
     def _names(self, paths: Any) -> Any:
-        """Of one path or many, as `_names.py` has them, each with its final slash."""
+        """Of one path or many, as `_tree.py` has them, each with its final slash."""
         if isinstance(paths, list | tuple):
             return [self._names(path) for path in paths]
         text = fsspec.utils.stringify_path(paths)
@@ -208,11 +209,6 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
     def _is_root(self, name: str) -> bool:
         url = self._url_of(name)
         return is_web(url) or str(requests_of(self.fetcher).parse(url, True)).endswith("/")
-
-    def split_path(self, path: Any) -> tuple[str, str, None]:
-        """s3fs's bucket, key and version."""
-        bucket, _, key = self._strip_protocol(path).partition("/")
-        return bucket, key, None
 
     def exists(self, path: Any, **options: Any) -> bool:
         check_unused(options)

@@ -22,19 +22,16 @@ from safeclient._fetcher.base import requests_of, writes_of
 from safeclient._http.failures import NO_SUCH_BUCKET
 from safeclient._local_files import atomic_file
 from safeclient._look_ahead.window import fetch_all
-from safeclient.fsspec._bulk import check_on_error, transfer_all
 from safeclient.fsspec._listing import AT_ONCE
-from safeclient.fsspec._names import as_argument, is_local
 from safeclient.fsspec._options import check_unused, object_options
-from safeclient.fsspec._plan import Plan
-from safeclient.fsspec._selecting import is_pattern, missing, only_a_folder
-from safeclient.fsspec._tree import Tree, parents_of
-from safeclient.fsspec._writing import Writing
+from safeclient.fsspec._plan import Plan, is_pattern, missing, only_a_folder
+from safeclient.fsspec._transfers import Transfers, check_on_error, transfer_all
+from safeclient.fsspec._tree import Tree, as_argument, is_local, parents_of
 
 _LISTED_FOR_A_NAME = 100  # beyond that, looking each name up is cheaper than listing its folder
 
 
-class Moving(Writing):
+class Moving(Transfers):
     def cp_file(self, path1: Any, path2: Any, **options: Any) -> None:
         url = self._url(self._name_to_write(path2))
         if is_local(name := self._names(path1)) and os.path.isdir(name):

@@ -1,0 +1,343 @@
+"""fsspec's calls that read and store whole files and ranges."""
+
+import functools
+import mimetypes
+import os
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import fsspec.utils
+from fsspec.callbacks import DEFAULT_CALLBACK
+
+from safeclient._backends.base import WriteOptions
+from safeclient._backends.file_source import file_source
+from safeclient._backends.s3.url import is_s3
+from safeclient._backends.stores import shown
+from safeclient._errors import (
+    AccessDeniedError,
+    InvalidArgumentError,
+    NotFoundError,
+    TransferError,
+    raise_if_interrupt,
+    suppress,
+)
+from safeclient._fetcher.base import reader_of, requests_of, writes_of
+from safeclient._http.failures import NO_SUCH_BUCKET
+from safeclient._transfer import download
+from safeclient._transfer.bulk import run_all
+from safeclient._transfer.copy import inherited
+from safeclient._transfer.ranges import Slice
+from safeclient.fsspec._files import Writer, logging_denial
+from safeclient.fsspec._listing import AT_ONCE
+from safeclient.fsspec._options import check_unused, object_options
+from safeclient.fsspec._plan import Plan, Planning, is_pattern, missing, only_a_folder
+from safeclient.fsspec._transaction import Transactions
+from safeclient.fsspec._tree import as_argument, is_local, local_names
+
+_COPY_SIZE = 8 * 2**20
+_TRANSFERS_AT_ONCE = 32
+_FIXED_PART_SIZE = 50 * 2**20  # as in s3fs
+_IF_TO_A_URL = "to store it there, use copy"
+_IF_FROM_A_URL = "to copy from there, use copy"
+
+
+class Transfers(Planning):
+    _cache_blocks: bool
+    _has_fixed_parts: bool
+    _transactions: Transactions
+
+    def cat_file(
+        self, path: Any, start: int | None = None, end: int | None = None, **options: Any
+    ) -> bytes:
+        check_unused(options)
+        return self._read(path, [(start, end)])[0]
+
+    def cat(
+        self, path: Any, recursive: bool = False, on_error: str = "raise", **options: Any
+    ) -> Any:
+        check_on_error(on_error, "raise", "return", "omit")
+        maxdepth, is_one = options.pop("maxdepth", None), not isinstance(path, list | tuple)
+        if is_one and not recursive and not is_pattern(self._names(path)):
+            return self.cat_file(path, **options)
+        paths = self._files_to_read([path] if is_one else path, recursive, maxdepth)
+        if is_one and paths == [self._strip_protocol(path)]:
+            return self.cat_file(path, **options)
+        found = _outcomes_of(functools.partial(self.cat_file, **options), paths, on_error)
+        pairs = zip(paths, found, strict=True)
+        return {name: data for name, data in pairs if on_error != "omit" or isinstance(data, bytes)}
+
+    def cat_ranges(
+        self,
+        paths: list[Any],
+        starts: Any,
+        ends: Any,
+        max_gap: int | None = None,
+        on_error: str = "return",
+        **options: Any,
+    ) -> list[Any]:
+        """The ranges of one file are of one version, and those that lie close share a request."""
+        check_on_error(on_error, "raise", "return")
+        check_unused(options)
+        starts, ends = (
+            list(each) if isinstance(each, Iterable) else [each] * len(paths)
+            for each in (starts, ends)
+        )
+        if not isinstance(paths, list) or not len(paths) == len(starts) == len(ends):
+            raise InvalidArgumentError("paths must be a list, with a start and an end for each")
+        slices: dict[Any, list[Slice]] = {}
+        for path, start, end in zip(paths, starts, ends, strict=True):
+            slices.setdefault(path, []).append((start, end))
+        found = _outcomes_of(lambda path: iter(self._read(path, slices[path])), slices, on_error)
+        by_path = dict(zip(slices, found, strict=True))
+        outcomes = (by_path[path] for path in paths)
+        return [each if isinstance(each, Exception) else next(each) for each in outcomes]
+
+    def get_file(
+        self,
+        rpath: Any,
+        lpath: Any,
+        callback: Any = DEFAULT_CALLBACK,
+        outfile: Any = None,
+        **options: Any,
+    ) -> None:
+        check_unused(options)
+        if outfile is not None or fsspec.utils.isfilelike(lpath):
+            with self.open(rpath) as file:
+                callback.set_size(file.size)
+                shutil.copyfileobj(file, lpath if outfile is None else outfile, _COPY_SIZE)
+                callback.relative_update(file.size)
+            return
+        path = local_names(lpath, _IF_TO_A_URL)
+        context = requests_of(self.fetcher).context_for(self._url(rpath))
+        if callback is not DEFAULT_CALLBACK:
+            callback.set_size(self.size(rpath))
+            context.on_progress = callback.relative_update
+        try:
+            download.save(context, path)
+        except NotFoundError:
+            self._refuse_a_folder(rpath, "get")
+            raise
+
+    def get(
+        self,
+        rpath: Any,
+        lpath: Any,
+        recursive: bool = False,
+        callback: Any = DEFAULT_CALLBACK,
+        maxdepth: int | None = None,
+        **options: Any,
+    ) -> None:
+        check_unused(options)
+        destination = local_names(lpath, _IF_TO_A_URL)
+        plan = self._plan("get", self._names(rpath), destination, recursive, maxdepth)
+        plan.refuse_specials()
+
+        def get_one(source: str, to: str) -> None:
+            if (source, to) not in plan.unchanged:
+                self.get_file(as_argument(source), to, **options)
+
+        transfer_all(get_one, plan.rounds, callback)
+        for _, folder in plan.folders:
+            os.makedirs(folder, exist_ok=True)
+
+    def _refuse_a_folder(self, path: Any, call: str) -> None:
+        with suppress(AccessDeniedError):
+            if self.isdir(path):
+                raise only_a_folder(self._names(path), call) from None
+
+    def _files_to_read(self, paths: Any, recursive: bool, maxdepth: int | None) -> list[str]:
+        """A missing file stays among them, so that its error comes in its place."""
+        found, names = set[str](), self._names(paths)
+        trees = self._select_all(names, recursive, maxdepth)
+        for path, name, tree in zip(paths, names, trees, strict=True):
+            if not is_pattern(name) and not (recursive and tree.folders):
+                found.add(self._strip_protocol(path))
+            elif tree.folders and not tree.files and not recursive:
+                raise only_a_folder(name, "cat")
+            elif not tree.names() and len(names) == 1:
+                raise missing(name)
+            elif not tree.names():
+                found.add(self._strip_protocol(path))
+            else:
+                found.update(map(as_argument, tree.files))
+        return sorted(found)
+
+    def _read(self, path: Any, slices: list[Slice]) -> list[bytes]:
+        url = self._url(path)
+        try:
+            if slices == [(None, None)]:
+                return [self.fetcher.get(url)]
+            if not self._cache_blocks:
+                return self.fetcher.get_ranges(url, slices)
+            with reader_of(self.fetcher, url, True) as file:
+                pieces = []
+                for start, end in slices:
+                    span = range(file.version.size)[start:end]
+                    file.seek(span.start)
+                    pieces.append(file.read(len(span)))
+                return pieces
+        except NotFoundError as error:
+            raise_if_interrupt(error)
+            # zarr takes a FileNotFoundError for a chunk of zeros.
+            if error.code == NO_SUCH_BUCKET or (is_s3(url) and not error.code):
+                other = TransferError(str(error))
+                vars(other).update(vars(error))
+                raise other from None
+            raise
+
+    def pipe_file(self, path: Any, value: Any, mode: str = "overwrite", **options: Any) -> None:
+        name, open_mode = self._name_to_write(path), _open_mode(mode)
+        if self._transactions.current() or options.get("compression"):
+            with self.open(name, open_mode, **options) as file:
+                file.write(value)
+            return
+        with logging_denial():
+            overwrite = open_mode == "wb"
+            self.fetcher.put(self._url(name), value, overwrite=overwrite, **object_options(options))
+
+    def pipe(
+        self, path: Any, value: Any = None, callback: Any = DEFAULT_CALLBACK, **options: Any
+    ) -> None:
+        if isinstance(path, Mapping) and value is not None:
+            raise InvalidArgumentError("pipe takes a dict, or a path and a value")
+        pairs = list(path.items()) if isinstance(path, Mapping) else [(path, value)]
+        requests = requests_of(self.fetcher)
+        objects = {requests.cache_name(self._url(self._name_to_write(each))) for each, _ in pairs}
+        if len(objects) < len(pairs):
+            raise InvalidArgumentError("nothing is stored: two of these paths name one object")
+        pipe_one = self._transactions.lending(functools.partial(self.pipe_file, **options))
+        transfer_all(pipe_one, [pairs], callback)
+
+    def put_file(
+        self,
+        lpath: Any,
+        rpath: Any,
+        callback: Any = DEFAULT_CALLBACK,
+        mode: str = "overwrite",
+        **options: Any,
+    ) -> None:
+        lpath, rpath = local_names(lpath, _IF_FROM_A_URL), self._name_to_write(rpath)
+        if os.path.isdir(lpath):
+            raise only_a_folder(lpath, "put")
+        guessed, encoding = mimetypes.guess_type(lpath)
+        if not (encoding or writes_of(self.fetcher).defaults.content_type):
+            options = {"content_type": guessed} | object_options(options)
+        with file_source(lpath) as source:
+            callback.set_size(source.size)
+            if self._transactions.current():
+                with self.open(rpath, _open_mode(mode), **options) as file:
+                    for piece in source.pieces():
+                        callback.relative_update(file.write(piece))
+                return
+            writes = writes_of(self.fetcher)
+            chosen = writes.options(object_options(options), _open_mode(mode) == "wb")
+            with logging_denial():
+                writes.upload(self._url(rpath), source, chosen, callback.relative_update)
+
+    def put(
+        self,
+        lpath: Any,
+        rpath: Any,
+        recursive: bool = False,
+        callback: Any = DEFAULT_CALLBACK,
+        maxdepth: int | None = None,
+        **options: Any,
+    ) -> None:
+        sources = local_names(lpath, _IF_FROM_A_URL)
+        plan = self._plan("put", sources, self._names(rpath), recursive, maxdepth)
+        plan.refuse_specials()
+
+        def put_one(source: str, to: str) -> None:
+            if (source, to) not in plan.unchanged:
+                self.put_file(source, as_argument(to), **options)
+
+        transfer_all(self._transactions.lending(put_one), plan.rounds, callback)
+        self._make_folders(plan)
+
+    def touch(self, path: Any, truncate: bool = True, **options: Any) -> None:
+        """A path that ends in "/" makes a folder's marker."""
+        if (name := self._names(path)).endswith("/"):
+            return self._make_folder(name.rstrip("/"), object_options(options))
+        if not truncate and self.exists(path):
+            raise InvalidArgumentError(f"an object's time cannot be set: {shown(name)!r} exists")
+        self.pipe_file(path, b"", "overwrite" if truncate else "create", **options)
+
+    def _name_to_write(self, path: Any) -> str:
+        if (name := self._names(path)).endswith("/"):
+            raise InvalidArgumentError(f"{name!r} names a folder: add the file's name")
+        return str(self._strip_protocol(path))
+
+    def _make_folders(self, plan: Plan) -> None:
+        def make(source: str, to: str) -> None:
+            if not plan.sources.markers.get(source) or is_local(to):
+                self._make_folder(to, {})
+            else:  # this marker holds data
+                self._copy_object(f"{self._url_of(source)}/", f"{self._url_of(to)}/", {})
+
+        transfer_all(self._transactions.lending(make), [plan.folders])
+
+    def _make_folder(self, name: str, options: dict[str, Any]) -> None:
+        transaction, url = self._transactions.current(), f"{self._url_of(name)}/"
+        if is_local(name):
+            os.makedirs(name, exist_ok=True)
+        elif not self._is_root(name):
+            with self._writer(url, writes_of(self.fetcher).options(options)) as file:
+                file.hand_out("wb", not transaction, transaction)
+
+    def _copy_object(self, source: str, url: str, options: dict[str, Any]) -> None:
+        if transaction := self._transactions.current():
+            with self._copy_of(source, url, writes_of(self.fetcher).options(options)) as file:
+                file.hand_out("wb", False, transaction)
+            return
+        with logging_denial():
+            self.fetcher.copy(source, url, **options)
+
+    def _writer(self, url: str, options: WriteOptions) -> Writer:
+        part_size = _FIXED_PART_SIZE if self._has_fixed_parts else None
+        return writes_of(self.fetcher).open(url, options, part_size, Writer)
+
+    def _copy_of(self, source: str, url: str, options: WriteOptions) -> Writer:
+        """An open file at `url` that has the source's bytes, content type and metadata."""
+        backend_for = requests_of(self.fetcher).backend_for
+        with reader_of(self.fetcher, source, False) as old:
+            chosen = inherited(old.version, backend_for(source), backend_for(url), options)
+            file = self._writer(url, chosen)
+            try:
+                shutil.copyfileobj(old, file, _COPY_SIZE)
+            except BaseException:
+                file.abort()
+                raise
+        return file
+
+
+def _open_mode(mode: str) -> str:
+    if mode not in {"overwrite", "create"}:
+        raise InvalidArgumentError(f"mode must be 'overwrite' or 'create', not {mode!r}")
+    return "wb" if mode == "overwrite" else "xb"
+
+
+def check_on_error(on_error: str, *choices: str) -> None:
+    if on_error not in choices:
+        raise InvalidArgumentError(f"on_error must be one of {choices}, not {on_error!r}")
+
+
+def _outcomes_of(read: Callable[[Any], Any], paths: Iterable[Any], on_error: str) -> list[Any]:
+    found: list[Any] = []
+    run_all(read, paths, AT_ONCE, found.append, None if on_error == "raise" else found.append)
+    return found
+
+
+def transfer_all(
+    move: Callable[[Any, Any], None],
+    rounds: list[list[tuple[Any, Any]]],
+    callback: Any = DEFAULT_CALLBACK,
+) -> None:
+    callback.set_size(sum(map(len, rounds)))
+    for pairs in rounds:
+        run_all(
+            lambda pair: move(*pair),
+            pairs,
+            _TRANSFERS_AT_ONCE,
+            lambda _: callback.relative_update(),
+        )
