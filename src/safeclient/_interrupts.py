@@ -14,7 +14,7 @@ import signal
 import sys
 import threading
 from types import CodeType
-from typing import TypeVar
+from typing import TypeGuard, TypeVar
 
 E = TypeVar("E", bound=BaseException)
 
@@ -42,7 +42,7 @@ class ignoring:
         return error is not None and _is_failure(error, self._kinds)
 
 
-def is_os_failure(error: BaseException) -> bool:
+def is_os_failure(error: BaseException) -> TypeGuard[OSError]:
     """Whether the error is an `OSError`, and no interrupt."""
     return _is_failure(error, (OSError,))
 

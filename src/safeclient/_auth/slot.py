@@ -16,7 +16,7 @@ import zlib
 
 from safeclient._auth.credentials import Credentials
 from safeclient._concurrency.wait import polls
-from safeclient._errors import suppress
+from safeclient._interrupts import ignoring
 from safeclient._local_files.file_locks import try_lock
 
 _HEADER = struct.Struct("II")  # length and CRC of the record
@@ -33,11 +33,11 @@ class SharedCredentialSlot:
         weakref.finalize(self, os.close, self._lock).atexit = False
 
     def lock(self) -> None:
-        with suppress(OSError):
+        with ignoring(OSError):
             any(try_lock(self._lock, call=fcntl.lockf) for _ in polls(_LONGEST_WAIT))
 
     def unlock(self) -> None:
-        with suppress(OSError):
+        with ignoring(OSError):
             fcntl.lockf(self._lock, fcntl.LOCK_UN)
 
     def read(self) -> Credentials | None:

@@ -21,8 +21,9 @@ from safeclient._auth.credentials import (
 )
 from safeclient._auth.shared import SharedLookup
 from safeclient._concurrency.fork import LONGEST_FORK, delay_fork
-from safeclient._errors import CredentialsError, raise_if_interrupt
+from safeclient._errors import CredentialsError
 from safeclient._http.retry import RetryPolicy
+from safeclient._interrupts import unless_interrupt
 
 _GOOGLES_FILE = "GOOGLE_APPLICATION_CREDENTIALS"
 _DELAY_FORK_SECONDS = 3.0  # a lookup that is older is waiting for the network
@@ -61,8 +62,7 @@ class Tokens(SharedLookup):
             now, parts = time.time(), cleaned("", "", token)
             times = schedule(now, expiry) if expiry else ()
             return Credentials(*parts, project, self.library, now, *times)
-        except Exception as error:
-            raise_if_interrupt(error)
+        except unless_interrupt(Exception) as error:
             # The other arguments can be the token service's whole reply.
             first = error.args[0] if error.args else ""
             why, policy = " ".join(str(first).split())[:1500], self._classify(error)

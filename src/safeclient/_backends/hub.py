@@ -18,12 +18,7 @@ from safeclient._backends.keys import check_key
 from safeclient._backends.rest import MALFORMED, listed_size, pages
 from safeclient._backends.web import WebBackend, WebUrl
 from safeclient._concurrency.wait import Deadline
-from safeclient._errors import (
-    CredentialsError,
-    InvalidArgumentError,
-    from_os_error,
-    raise_if_interrupt,
-)
+from safeclient._errors import CredentialsError, InvalidArgumentError, from_os_error
 from safeclient._http.checksums import Checksum, first_usable
 from safeclient._http.client import MOST_REDIRECTS, Answer, HttpClient, read_body, redirected
 from safeclient._http.context import Retries
@@ -171,8 +166,7 @@ class HubBackend(WebBackend):
             link = re.search(r'<([^>]*)>;\s*rel="?next', response.headers.get("link", ""))
             # Our own origin, so that no reply can send the token elsewhere.
             return found, link and url.follow(link[1])._replace(origin=self._endpoint.origin)
-        except MALFORMED as error:
-            raise_if_interrupt(error)
+        except MALFORMED:
             raise InvalidResponse("it is no list of files") from None
 
 

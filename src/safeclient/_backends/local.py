@@ -37,10 +37,9 @@ from safeclient._errors import (
     SafeClientError,
     TransferError,
     from_os_error,
-    raise_if_interrupt,
-    suppress,
 )
 from safeclient._http.source import UploadSource
+from safeclient._interrupts import ignoring, unless_interrupt
 from safeclient._local_files import atomic_file
 from safeclient._local_files.partial_files import PARTIAL_NAME, STAGING_AREA, sweep_staging
 from safeclient._util.arguments import check_path
@@ -114,16 +113,15 @@ class LocalBackend(Backend):
             self.put(new_context(), opened, options)
 
     def remove_folder(self, prefix: str) -> None:
-        with suppress(OSError):
+        with ignoring(OSError):
             os.rmdir(prefix)
 
     def delete(self, contexts: Sequence[Context]) -> Iterator[SafeClientError]:
         for context in contexts:
             try:
-                with suppress(FileNotFoundError, NotADirectoryError):
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                     os.unlink(context.url)
-            except OSError as error:
-                raise_if_interrupt(error)
+            except unless_interrupt(OSError) as error:
                 failure = from_os_error(error, f"cannot delete {context.url!r}", context.url)
                 yield cast(SafeClientError, failure)
 
@@ -251,10 +249,9 @@ def file_info(path: str) -> ObjectInfo | None:
     """None if it is gone, or is no regular file."""
     try:
         status = os.stat(path)
+    except FileNotFoundError:
+        return None
     except OSError as error:
-        raise_if_interrupt(error)
-        if isinstance(error, FileNotFoundError):
-            return None
         raise from_os_error(error, f"cannot list {path!r}", path) from None
     if not stat.S_ISREG(status.st_mode):
         return None

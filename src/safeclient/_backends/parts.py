@@ -14,7 +14,7 @@ from safeclient._backends.base import Upload
 from safeclient._concurrency import at_exit
 from safeclient._concurrency.thread_pool import Task
 from safeclient._concurrency.wait import Cancelled, CancelScope, check_cancelled, polls
-from safeclient._errors import SafeClientError, TransferError, raise_if_interrupt
+from safeclient._errors import SafeClientError, TransferError
 from safeclient._http.context import BRIEF_TIMEOUT
 from safeclient._look_ahead.window import Window
 
@@ -78,7 +78,6 @@ class PartsInFlight:
         try:
             aborting.result()
         except SafeClientError as error:
-            raise_if_interrupt(error)
             _log.warning("an unfinished upload's parts stay on the server: %s", str(error))
 
     def wait(self) -> None:

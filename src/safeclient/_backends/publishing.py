@@ -5,6 +5,7 @@ looked at before such a failure is raised. Equal bytes do not show who won a cre
 which therefore leaves an ID in the object's metadata.
 """
 
+import contextlib
 import enum
 import secrets
 from collections.abc import Callable
@@ -16,9 +17,8 @@ from safeclient._errors import (
     NotFoundError,
     SafeClientError,
     TransferError,
-    raise_if_interrupt,
-    suppress,
 )
+from safeclient._interrupts import ignoring, unless_interrupt
 
 
 class Refusal(enum.Enum):
@@ -38,8 +38,7 @@ def publish(
     """Run `send`. `is_ours` looks at the stored object, and raises if it sees none."""
     try:
         send()
-    except SafeClientError as error:
-        raise_if_interrupt(error)
+    except unless_interrupt(SafeClientError) as error:
         refusal = refusal_in(error)
         is_taken = refusal is Refusal.TAKEN and not overwrite
         is_dropped = refusal is Refusal.DROPPED
@@ -47,7 +46,7 @@ def publish(
         # Where two create-only uploads end at once, the server drops the loser's parts.
         if (may_be_ours and context.lost_a_reply) or (is_dropped and not overwrite):
             exists = False
-            with suppress(SafeClientError):
+            with ignoring(SafeClientError):
                 if is_ours(context.brief()):
                     return
                 exists = True
@@ -64,7 +63,7 @@ def publish(
 
 def refuse_if_taken(context: Context, look: Callable[[Context], object]) -> None:
     """Fail a create-only write before its bytes are sent. `look` raises if it sees no object."""
-    with suppress(NotFoundError, AccessDeniedError):
+    with contextlib.suppress(NotFoundError, AccessDeniedError):
         look(context)
         raise already_exists(context)
 

@@ -16,7 +16,6 @@ from safeclient._errors import (
     NotFoundError,
     SafeClientError,
     TransferError,
-    raise_if_interrupt,
 )
 from safeclient._http.client import HttpClient, Reply, read_body, read_error
 from safeclient._http.context import Retries
@@ -32,6 +31,7 @@ from safeclient._http.response import Headers
 from safeclient._http.sending import Sender
 from safeclient._http.source import UploadSource
 from safeclient._http.url import HttpUrl
+from safeclient._interrupts import unless_interrupt
 from safeclient._look_ahead.window import fetch_all
 
 T = TypeVar("T")
@@ -137,8 +137,7 @@ class RestBackend(HttpBackend):
         context.deadline.renew()  # it has waited for its turn
         try:
             self.delete_one(context)
-        except SafeClientError as error:
-            raise_if_interrupt(error)
+        except unless_interrupt(SafeClientError) as error:
             if isinstance(error, CredentialsError | NoProgressError):  # the rest would fail alike
                 raise
             if not isinstance(error, NotFoundError) or error.code == NO_SUCH_BUCKET:
@@ -151,7 +150,6 @@ class RestBackend(HttpBackend):
         try:
             token = self._tokens.current(context.deadline)
         except SafeClientError as error:
-            raise_if_interrupt(error)
             raise context.error(type(error), error) from None
         if token.token not in context.secrets:
             context.secrets += (token.token,)
@@ -171,7 +169,6 @@ class RestBackend(HttpBackend):
         try:
             return bool(token and self._tokens and self._tokens.replace(token, context.deadline))
         except SafeClientError as error:
-            raise_if_interrupt(error)
             raise context.error(type(error), f"the token was refused, and then: {error}") from None
 
 
@@ -182,8 +179,7 @@ def with_write_id(options: WriteOptions) -> WriteOptions:
 def _understood(understand: Callable[[Reply], T], reply: Reply) -> T:
     try:
         return understand(reply)
-    except MALFORMED as error:
-        raise_if_interrupt(error)
+    except MALFORMED:
         raise InvalidResponse(
             f"HTTP {reply.status} with a body or headers of another kind"
         ) from None

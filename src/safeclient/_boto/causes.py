@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from safeclient._errors import raise_if_interrupt
+from safeclient._interrupts import is_interrupt
 
 
 def causes(error: BaseException | None, callers: BaseException | None) -> Iterator[BaseException]:
@@ -15,7 +15,8 @@ def causes(error: BaseException | None, callers: BaseException | None) -> Iterat
 def raise_wrapped_interrupt(error: BaseException | None, callers: BaseException | None) -> None:
     """From the inside out, since urllib3 gives a wrapper the traceback of what it wraps."""
     for cause in reversed(list(causes(error, callers))):
-        raise_if_interrupt(cause)
+        if is_interrupt(cause):
+            raise cause
 
 
 def drop_tracebacks(error: BaseException, callers: BaseException | None) -> None:

@@ -3,6 +3,7 @@
 A pickle holds the profile's name and the `Environment`, and nothing that was looked up.
 """
 
+import contextlib
 import contextvars
 import copy
 import os
@@ -16,7 +17,7 @@ from safeclient._auth.shared import SharedLookup
 from safeclient._boto.credential_chain import look_up
 from safeclient._boto.environment import Changes, Environment, environment_digest
 from safeclient._concurrency.wait import Deadline
-from safeclient._errors import CredentialsError, suppress
+from safeclient._errors import CredentialsError
 from safeclient._util.lru import LRUCache
 
 last_signed_with = contextvars.ContextVar[Credentials | None]("last_signed_with", default=None)
@@ -28,7 +29,7 @@ class SharedCredentials(SharedLookup, botocore.credentials.Credentials):  # type
         self._profile, self._environment = profile, environment
         self._regions: tuple[str, ...] = ()
         if profile is None and environment.had_keys and os.environ.get("AWS_ACCESS_KEY_ID"):
-            with suppress(LookupFailed):  # the first use meets it again, and reports it
+            with contextlib.suppress(LookupFailed):  # the first use meets it again, and reports it
                 self._current = look_up(None, environment, ())  # while the variables are these
 
     def note_region(self, region: str | None) -> None:

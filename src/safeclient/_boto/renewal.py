@@ -11,7 +11,8 @@ from safeclient._auth.credentials import Credentials
 from safeclient._auth.shared import CLIENT_TIMEOUT
 from safeclient._boto.credentials import SharedCredentials, last_signed_with
 from safeclient._concurrency.wait import Deadline
-from safeclient._errors import SafeClientError, suppress
+from safeclient._errors import SafeClientError
+from safeclient._interrupts import ignoring
 
 _REFUSALS = {
     "ExpiredToken",
@@ -40,7 +41,7 @@ def resend_after_renewal(client: Any, shared: SharedCredentials) -> None:
         request = request_dict["context"].get(_STATE)
         if not response or not request or not request.credentials or request.repeated:
             return None
-        with suppress(SafeClientError):  # the caller gets the server's refusal
+        with ignoring(SafeClientError):  # the caller gets the server's refusal
             # A body that cannot be sent again still gets the keys renewed, for the next call.
             if (
                 _renew(shared, request.credentials, operation, *response)
@@ -76,7 +77,7 @@ def _note_body(params: Any, model: Any, context: Any, **_: object) -> None:
     body = params.get(model.input_shape and model.input_shape.serialization.get("payload"))
     if hasattr(body, "read"):
         request.start = None
-        with suppress(AttributeError, OSError, ValueError):
+        with ignoring(AttributeError, OSError, ValueError):
             can_seek = body.seekable() if hasattr(body, "seekable") else hasattr(body, "seek")
             request.body, request.start = body, body.tell() if can_seek else None
 

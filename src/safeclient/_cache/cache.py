@@ -1,5 +1,6 @@
 """The public face of the cache."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any, Literal
@@ -11,7 +12,7 @@ from safeclient._cache.layout import default_directory, warn_once_if_unsuitable
 from safeclient._cache.ledger.header import NO_LIMIT
 from safeclient._cache.stats import CacheStats, read_stats
 from safeclient._cache.store import Store
-from safeclient._errors import InvalidArgumentError, NoSpaceError, suppress
+from safeclient._errors import InvalidArgumentError, NoSpaceError
 from safeclient._job.pickling import JobOnly, unwrapped
 from safeclient._util.arguments import ONCE, RevalidateAfter, check_revalidate_after
 from safeclient._util.sizes import format_size, parse_size
@@ -69,7 +70,7 @@ class Cache:
         lru = self._policy == "lru"
         self._store = Store(str(self._directory), self._limit, lru, revalidate_after)
         # On a full disk, reads go uncached until there is room for the ledger.
-        with suppress(NoSpaceError):
+        with contextlib.suppress(NoSpaceError):
             self._store.layout.translating_errors(self._store.layout.create)
             warn_once_if_unsuitable(str(self._directory))  # first: locks may fail or hang there
             self._limit = maintenance.set_limit(self._store, self._limit)

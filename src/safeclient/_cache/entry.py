@@ -15,7 +15,7 @@ from zlib_ng import zlib_ng
 from safeclient._cache import stamp
 from safeclient._cache.layout import BLOCK, charge
 from safeclient._cache.origin import Progress
-from safeclient._errors import CacheError, raise_if_interrupt
+from safeclient._errors import CacheError
 
 # States. Zero marks a free slot in the table.
 RESIDENT = 1  # kept from epoch to epoch
@@ -92,7 +92,6 @@ def digest_of(name: str) -> bytes:
     try:
         return hashlib.blake2s(text, usedforsecurity=False).digest()[:16]
     except (AttributeError, TypeError, ValueError) as error:  # FIPS builds differ in how
-        raise_if_interrupt(error)
         raise CacheError(
             f"the cache names its files by BLAKE2s, which this Python refuses ({error}): use a"
             " Python that allows it outside of security, or work without a cache"

@@ -1,5 +1,6 @@
 """Where things lie in a cache folder, and whether that folder may be used."""
 
+import contextlib
 import errno
 import functools
 import logging
@@ -12,14 +13,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from safeclient._cache import syscalls
-from safeclient._errors import (
-    CacheError,
-    InvalidArgumentError,
-    SafeClientError,
-    from_os_error,
-    is_interrupt,
-    suppress,
-)
+from safeclient._errors import CacheError, InvalidArgumentError, SafeClientError, from_os_error
+from safeclient._interrupts import ignoring, unless_interrupt
 from safeclient._util.text import printable
 from safeclient._util.variables import CACHE_DIR, first_set
 
@@ -50,9 +45,9 @@ def default_directory() -> Path:
             os.makedirs(directory := os.path.abspath(os.path.expanduser(chosen)), 0o700, True)
         else:
             _make_private(directory := f"{tempfile.gettempdir()}/safeclient-cache-{os.geteuid()}")
-    except OSError as error:
-        if isinstance(error, CacheError) or is_interrupt(error):
-            raise
+    except CacheError:
+        raise
+    except unless_interrupt(OSError) as error:
         raise CacheError(f"cannot make the default cache folder: {error}") from error
     return Path(directory)
 
@@ -87,16 +82,15 @@ class Layout:
             os.makedirs(self.directory, 0o700, exist_ok=True)
         self.check_format()
         _make_private(self.root)
-        with suppress(FileExistsError):
+        with contextlib.suppress(FileExistsError):
             os.mkdir(self.incoming, 0o700)
 
     def translating_errors(self, work: Callable[[], T]) -> T:
         """Call `work`, and restate the file system's errors as ours."""
         try:
             return work()
-        except OSError as error:
-            is_ours = isinstance(error, SafeClientError)
-            if is_ours or not (error.filename or error.errno) or is_interrupt(error):
+        except unless_interrupt(OSError) as error:
+            if isinstance(error, SafeClientError) or not (error.filename or error.errno):
                 raise
             action = f"cannot use the cache {self.directory}"
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -109,7 +103,7 @@ class Layout:
 
 
 def _make_private(path: str) -> None:
-    with suppress(FileExistsError):
+    with contextlib.suppress(FileExistsError):
         os.mkdir(path, 0o700)
     status = os.lstat(path)
     if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
@@ -132,7 +126,7 @@ def file_system_of(directory: str) -> str:
     """The file system's type, or "" if it cannot be told."""
     device = os.stat(directory).st_dev
     wanted = f"{os.major(device)}:{os.minor(device)}"
-    with suppress(OSError):
+    with ignoring(OSError):
         for line in _MOUNTS.read_text(errors="replace").splitlines():
             if (fields := line.split(" "))[2] == wanted:
                 return fields[fields.index("-") + 1]

@@ -1,5 +1,6 @@
 """Work on a cache as a whole, which is safe beside a running job."""
 
+import contextlib
 import errno
 import functools
 from collections.abc import Callable, Iterator
@@ -13,7 +14,6 @@ from safeclient._cache.ledger.header import NO_LIMIT
 from safeclient._cache.ledger.repair import compact, repair
 from safeclient._cache.ledger.transaction import Transaction
 from safeclient._cache.store import Store
-from safeclient._errors import suppress
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ def set_limit(store: Store, limit: int) -> int:
     found = store.layout.translating_errors(lambda: store.ledger.open(LONG_WAIT).read_header())
     if not (found and found.limit and limit in (found.limit, NO_LIMIT)):
         return run(store, apply)
-    with suppress(LockUnavailableError):  # there is nothing to change, and hits need no lock
+    with contextlib.suppress(LockUnavailableError):  # nothing to change, and hits need no lock
         return run(store, apply, BRIEF_WAIT)
     return found.limit
 

@@ -22,7 +22,8 @@ from safeclient._cache.origin import WITHOUT_CREDENTIALS, Origin, Reader
 from safeclient._cache.policy import PrefetchOptions
 from safeclient._cache.stamp import Revision
 from safeclient._concurrency.fork import ProcessLocal, current_process
-from safeclient._errors import CacheError, NoSpaceError, raise_if_interrupt, suppress
+from safeclient._errors import CacheError, NoSpaceError
+from safeclient._interrupts import ignoring, unless_interrupt
 from safeclient._util.arguments import ONCE, RevalidateAfter
 
 _WHOLE = [(None, None)]
@@ -93,8 +94,7 @@ class Store:
                 lookup = self._lookup(name, reader, BRIEF_WAIT)
                 return lookup.run(lambda: lookup.read(entry, slices))
             found = read_slices(entry.path(self.layout.root), entry.size, slices)
-        except OSError as error:
-            raise_if_interrupt(error)
+        except unless_interrupt(OSError):
             return None
         if found:
             file.count_hit(entry, tick, entries)
@@ -118,20 +118,20 @@ class Store:
         if is_bypassed:
             self._bypass.size = max(len(data), 1)
         if not is_counted:
-            with suppress(OSError):
+            with ignoring(OSError):
                 lookup.transact(lambda txn: txn.count_miss(uncached=True))
         return data
 
     def _bypasses(self, lookup: Lookup) -> bool:
         if (bypass := self._bypass).takes_next():
-            with suppress(OSError):
+            with ignoring(OSError):
                 passed = lookup.transact(lambda txn: write.bypass(txn, lookup.digest, bypass.size))
                 bypass.admitted = 0 if passed else bypass.admitted + 1
                 return passed
         return False
 
     def _note_stored(self, entry: Entry) -> None:
-        with suppress(OSError):
+        with ignoring(OSError):
             if file := self.ledger.file:
                 hits, uncorrelated, _ = file.hit_counters.totals()
                 self._bypass.note_stored(entry, hits - uncorrelated)
@@ -143,8 +143,7 @@ class Store:
                 while entry := lookup.find_or_claim():
                     if found := lookup.read(entry, _WHOLE):
                         return found[0], True
-            except OSError as error:
-                raise_if_interrupt(error)
+            except unless_interrupt(OSError) as error:
                 self._warn(error)
                 return None, False
             if not (claim := lookup.claim):
@@ -155,8 +154,7 @@ class Store:
                     self._note_stored(lookup.store(claim, *fetched))
                     return fetched[0], True
                 lookup.confirm(claim)
-            except (SpaceShortfall, OSError) as error:
-                raise_if_interrupt(error)
+            except unless_interrupt(SpaceShortfall, OSError) as error:
                 self._warn(error)
                 claim.decline()
                 return fetched[0] if fetched else None, False
@@ -173,14 +171,14 @@ class Store:
         lookup = self._lookup(name, reader, timeout)
 
         def check_and_read() -> list[bytes] | None:
-            with suppress(OSError):
+            with ignoring(OSError):
                 if entry := lookup.find_or_claim():
                     return lookup.read(entry, slices)
             claim, known = lookup.claim, lookup.known_version()
             if not (claim and known):
                 return None
             is_same = is_current(known)
-            with suppress(OSError):
+            with ignoring(OSError):
                 if not is_same:
                     lookup.drop_stale()
                     return None
@@ -199,7 +197,7 @@ class Store:
                 confirmed = self._freshness.at(listed_at).confirmed(entry, reader, listed_at)
                 txn.update(entry, confirmed if is_same else doubted(entry))
 
-        with suppress(OSError):
+        with ignoring(OSError):
             if seen := self.ledger.open(BRIEF_WAIT).lockless_lookup(digest_of(name))[0]:
                 known = stamp.unpack(seen.stamp).revision.fingerprint
                 is_same = known is not None and known == stamp.fingerprint_of(etag)
@@ -216,7 +214,7 @@ class Store:
 
     def has(self, name: str) -> bool:
         """Takes no lock, and counts nothing."""
-        with suppress(OSError):
+        with ignoring(OSError):
             return bool(self.ledger.open(BRIEF_WAIT).lockless_lookup(digest_of(name))[0])
         return False
 
@@ -234,20 +232,19 @@ class Store:
         try:
             return lookup.run(lambda: self.layout.translating_errors(fetch))
         except (CacheError, NoSpaceError, LockUnavailableError) as error:
-            raise_if_interrupt(error)
             self._warn(error)
             return False
 
     def prefetch_room(self, options: PrefetchOptions) -> float:
         """The bytes that could be prefetched just now, read without a transaction."""
-        with suppress(OSError):
+        with ignoring(OSError):
             if header := self.ledger.open(BRIEF_WAIT).read_header():
                 return header.prefetch_room(self._in_force(options))
         return 0
 
     def reclaim_lapsed(self, size: int, options: PrefetchOptions) -> None:
         """Take budget from paused readers, until there is room to prefetch `size` bytes."""
-        with suppress(OSError):
+        with ignoring(OSError):
             options = self._in_force(options)
             self.ledger.run(lambda txn: Evictor(txn).reclaim(size, options), BRIEF_WAIT)
 
@@ -257,14 +254,14 @@ class Store:
 
     def prefetch_budget(self) -> float:
         """The bytes that the node's readers can count on, under the limit now in force."""
-        with suppress(OSError):
+        with ignoring(OSError):
             if header := self.ledger.open(BRIEF_WAIT).read_header():
                 return policy.prefetch_budget(header.capacity)
         return policy.prefetch_budget(self.ledger.limit)
 
     def renew(self, name: str, lease: float) -> None:
         """Keep a prefetched object's part of the budget for this many seconds from now."""
-        with suppress(OSError):
+        with ignoring(OSError):
             if file := self.ledger.file:
                 entry = file.lockless_lookup(digest_of(name))[0]
                 if entry and entry.state == PREFETCHED:
@@ -286,7 +283,7 @@ class Store:
             if (entry := txn.find(digest_of(name))) and entry.state == RESIDENT:
                 txn.update(entry, entry._replace(state=PROBATION))
 
-        with suppress(OSError):
+        with ignoring(OSError):
             file = self.ledger.open(BRIEF_WAIT)
             seen, header = file.lockless_lookup(digest_of(name))[0], file.read_header()
             if seen and seen.state == RESIDENT and header and not self.ledger.lru:
@@ -303,7 +300,7 @@ class Store:
         return Lookup(self.ledger, digest_of(name), timeout, self._freshness, reader, admit)
 
     def _shrink_if_over_limit(self) -> None:
-        with suppress(OSError):
+        with ignoring(OSError):
             header = self.ledger.open(BRIEF_WAIT).read_header()
             if header and header.used > header.limit:
                 self.ledger.run(lambda txn: Evictor(txn).shrink(), BRIEF_WAIT)

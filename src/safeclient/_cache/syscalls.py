@@ -5,6 +5,7 @@ thread that made its twenty calls that way would hold up every process on the no
 Layouts are those of 64-bit Linux.
 """
 
+import contextlib
 import ctypes
 import errno
 import functools
@@ -14,8 +15,6 @@ import struct
 from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_int64, c_void_p
 from typing import Any, NamedTuple
-
-from safeclient._errors import raise_if_interrupt, suppress
 
 _libc = ctypes.PyDLL(None, use_errno=True)
 
@@ -115,12 +114,11 @@ def stat(path: str) -> Status | None:
             _call(_statx, _AT_FDCWD, os.fsencode(path), 0, _STATX_INODE_AND_SIZE, buffer, path=path)
             return Status(*_STATX.unpack(buffer.raw))
         except OSError as error:
-            raise_if_interrupt(error)
             if error.errno == errno.ENOENT:
                 return None
             if error.errno not in (errno.ENOSYS, errno.EPERM):  # from an old seccomp filter
                 raise
-    with suppress(FileNotFoundError):
+    with contextlib.suppress(FileNotFoundError):
         status = os.stat(path)
         return Status(status.st_ino, status.st_size)
     return None

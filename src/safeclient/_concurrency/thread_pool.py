@@ -17,7 +17,8 @@ from typing import Generic, TypeVar
 
 from safeclient._concurrency import wait
 from safeclient._concurrency.fork import ProcessLocal
-from safeclient._errors import is_interrupt, raise_if_interrupt, release_frames
+from safeclient._errors import release_frames
+from safeclient._interrupts import is_interrupt
 
 T = TypeVar("T")
 
@@ -47,7 +48,8 @@ class _Pool:
             _thread.start_new_thread(self._start_thread, (mailbox,))
         except BaseException as error:
             self._threads.discard(mailbox)
-            raise_if_interrupt(error)
+            if is_interrupt(error):
+                raise
             return False  # shutting down, or at the system's limit
         return True
 

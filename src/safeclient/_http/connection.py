@@ -19,7 +19,6 @@ from typing import NamedTuple
 import httptools
 
 from safeclient._concurrency.fork import delay_fork
-from safeclient._errors import suppress
 from safeclient._http.connect import (
     CONNECT_SECONDS,
     Proxy,
@@ -30,6 +29,7 @@ from safeclient._http.connect import (
 )
 from safeclient._http.failures import InvalidResponse
 from safeclient._http.tls import tls_context
+from safeclient._interrupts import ignoring
 
 WHOLE = 2  # parts of a message
 LONGEST_HEAD = 128 * 1024
@@ -211,7 +211,7 @@ class Connection:
 
     def unacknowledged(self) -> int:
         """The bytes that we have sent, and that may still be on this machine."""
-        with suppress(OSError):  # a sandbox may not tell
+        with ignoring(OSError):  # a sandbox may not tell
             return int(struct.unpack("i", fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4)))[0])
         return 0
 

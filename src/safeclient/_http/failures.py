@@ -1,6 +1,7 @@
 """What went wrong with one request, sorted by what can be done about it. No I/O here."""
 
 # ruff: noqa: PIE796
+import contextlib
 import email.utils
 import enum
 import math
@@ -17,8 +18,6 @@ from safeclient._errors import (
     ObjectChangedError,
     SafeClientError,
     TransferError,
-    raise_if_interrupt,
-    suppress,
 )
 from safeclient._http.retry import NEVER, RetryPolicy
 
@@ -106,10 +105,10 @@ class StatusFailure(RequestFailure):
         super().__init__(action, description + (f"; {advice}" if advice else ""), error)
         # A server may put anything there, an echo of the request's token included.
         self.status, self.code = status, code if re.fullmatch(r"[\w.]{1,64}", code) else None
-        with suppress(ValueError, OverflowError):
+        with contextlib.suppress(ValueError, OverflowError):
             date = email.utils.parsedate_to_datetime(headers.get("date", ""))
             self.server_time = date.timestamp()
-        with suppress(ValueError):
+        with contextlib.suppress(ValueError):
             self.retry_after = int(headers.get("retry-after", "")[:6])
 
 
@@ -117,8 +116,7 @@ def stalled() -> RequestFailure:
     return RequestFailure(RetryAction.WAIT_LONGER, "the reply stalled")
 
 
-def from_network_error(error: BaseException) -> RequestFailure:
-    raise_if_interrupt(error)
+def from_network_error(error: OSError) -> RequestFailure:
     action, description = RetryAction.BACK_OFF, str(error) or type(error).__name__
     if isinstance(error, ssl.SSLCertVerificationError):
         action = RetryAction.NONE
@@ -136,6 +134,6 @@ def from_network_error(error: BaseException) -> RequestFailure:
     elif isinstance(error, ConnectionResetError | BrokenPipeError):
         action = RetryAction.RECONNECT
     failure = RequestFailure(action, description)
-    if isinstance(error, OSError) and not isinstance(error, ssl.SSLError | socket.gaierror):
+    if not isinstance(error, ssl.SSLError | socket.gaierror):
         failure.errno = error.errno  # those two number their errors in their own ways
     return failure

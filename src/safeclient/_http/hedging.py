@@ -10,12 +10,13 @@ import time
 from collections.abc import Callable, Mapping
 
 from safeclient._concurrency.wait import SLICE, Deadline, check_cancelled
-from safeclient._errors import SafeClientError, raise_if_interrupt
+from safeclient._errors import SafeClientError
 from safeclient._http.connection import WHOLE, Address, Connection, wait_for_any
 from safeclient._http.context import RequestContext, Server
 from safeclient._http.failures import from_network_error, stalled
 from safeclient._http.pool import pool
 from safeclient._http.response import Headers, ReceivesInPlace
+from safeclient._interrupts import unless_interrupt
 
 _MOST_COPIES = 4
 _CONNECT_SECONDS_FOR_A_COPY = 1.0  # the earlier copies go unwatched meanwhile
@@ -57,7 +58,7 @@ class HttpResponse(ReceivesInPlace):
         try:
             if not (count := receive()):
                 self._connection.wait(min(left, SLICE))
-        except OSError as error:
+        except unless_interrupt(OSError) as error:
             raise from_network_error(error) from None
         return count
 
@@ -88,7 +89,7 @@ class HedgedRequest:
             self._copies.remove(winner)
         except SafeClientError:
             raise
-        except OSError as error:
+        except unless_interrupt(OSError) as error:
             raise from_network_error(error) from None
         finally:
             while self._copies:
@@ -115,8 +116,7 @@ class HedgedRequest:
         """Receive once, and say whether the headers are in."""
         try:
             connection.receive()
-        except OSError as error:
-            raise_if_interrupt(error)
+        except unless_interrupt(OSError) as error:
             self._drop(connection, error)
             went_stale_on_the_way = connection.idle_since and not connection.message.head_bytes
             if not self._copies:
@@ -158,7 +158,6 @@ class HedgedRequest:
         open_before = len(self._copies)
         try:
             self._send(_CONNECT_SECONDS_FOR_A_COPY)
-        except OSError as error:
-            raise_if_interrupt(error)
+        except unless_interrupt(OSError) as error:
             for failed in self._copies[open_before:]:
                 self._drop(failed, error)

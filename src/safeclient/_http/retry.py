@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from safeclient._concurrency.wait import Deadline, check_cancelled, sleep
-from safeclient._errors import is_interrupt
+from safeclient._interrupts import unless_interrupt
 
 T = TypeVar("T")
 
@@ -52,8 +52,8 @@ def retry(
     while True:
         try:
             return attempt()
-        except Exception as error:
-            policy = NEVER if is_interrupt(error) else classify(error)
+        except unless_interrupt(Exception) as error:
+            policy = classify(error)
             tries = tries or collections.Counter()
             tries[policy] += 1
             left = deadline.left() if deadline else math.inf

@@ -3,14 +3,17 @@
 The server may answer before it has read the body, and then often hangs up. That answer is kept.
 """
 
+import contextlib
+
 from safeclient._concurrency.wait import SLICE, Deadline, check_cancelled
-from safeclient._errors import SafeClientError, suppress
+from safeclient._errors import SafeClientError
 from safeclient._http.connection import Address, Connection
 from safeclient._http.context import RequestContext, Server
 from safeclient._http.failures import InvalidResponse, from_network_error, stalled
 from safeclient._http.hedging import HttpResponse
 from safeclient._http.pool import pool
 from safeclient._http.source import PIECE, UploadSource
+from safeclient._interrupts import is_os_failure
 
 _LONGEST_CONNECT = 10.0
 _TLS_PIECE = 128 * 1024  # so that the encrypted copy stays in the CPU's cache
@@ -72,7 +75,7 @@ class Sender:
         except BaseException as error:
             if connection:
                 connection.close()
-            if isinstance(error, OSError) and not isinstance(error, SafeClientError):
+            if is_os_failure(error) and not isinstance(error, SafeClientError):
                 raise from_network_error(error) from None
             raise
         finally:
@@ -104,7 +107,7 @@ class Sender:
                             return False
         except (BrokenPipeError, ConnectionResetError):
             connection.spoil()
-            with suppress(ConnectionError):
+            with contextlib.suppress(ConnectionError):
                 while connection.receive():
                     pass
             if not connection.message.parts_ended:

@@ -5,7 +5,8 @@ import ssl
 
 from safeclient._concurrency.fork import ProcessLocal, delay_fork
 from safeclient._concurrency.setup_lock import SetupLock
-from safeclient._errors import InvalidArgumentError, raise_if_interrupt
+from safeclient._errors import InvalidArgumentError
+from safeclient._interrupts import unless_interrupt
 from safeclient._util.lru import LRUCache
 
 _contexts: ProcessLocal[LRUCache[ssl.SSLContext]] = ProcessLocal(lambda: LRUCache(16))
@@ -26,7 +27,6 @@ def _make(ca_bundle: str | None) -> ssl.SSLContext:
         return context
     try:
         context.load_verify_locations(ca_bundle)
-    except OSError as error:
-        raise_if_interrupt(error)
+    except unless_interrupt(OSError) as error:
         raise InvalidArgumentError(f"cannot load the CA bundle {ca_bundle!r}: {error}") from None
     return context

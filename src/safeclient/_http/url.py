@@ -5,7 +5,7 @@ import re
 import urllib.parse
 from typing import NamedTuple
 
-from safeclient._errors import InvalidArgumentError, raise_if_interrupt
+from safeclient._errors import InvalidArgumentError
 from safeclient._http.connect import encoded
 from safeclient._util.text import without_secrets
 
@@ -42,8 +42,7 @@ def parse_http_url(text: str, relative_to: str = "") -> HttpUrl:
         path, query = (urllib.parse.quote(each, _KEPT_AS_TYPED) for each in parts[2:4])
         is_valid = parts.scheme in DEFAULT_PORTS and _is_host(host) and port != 0
         is_valid = is_valid and all(0 < len(label) < 64 for label in host.rstrip(".").split("."))
-    except ValueError as error:
-        raise_if_interrupt(error)
+    except ValueError:
         is_valid = False
     if not is_valid or len(text) > _LONGEST_URL:
         raise InvalidArgumentError(

@@ -20,7 +20,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from safeclient._concurrency.wait import PROGRESS_BYTES, Deadline, polls
-from safeclient._errors import InvalidArgumentError, from_os_error, raise_if_interrupt, suppress
+from safeclient._errors import InvalidArgumentError, from_os_error
+from safeclient._interrupts import ignoring
 from safeclient._local_files.file_locks import Descriptor, lock_excludes, try_lock_if_supported
 from safeclient._local_files.node import lock_scope
 from safeclient._local_files.partial_files import (
@@ -100,8 +101,8 @@ def staging(folder: str, label: str) -> Iterator[str]:
         # Others remove the area whenever they find it empty, and a file that is not locked yet.
         for _ in polls(60):
             os.makedirs(folder, exist_ok=True)
-            with suppress(FileNotFoundError):
-                with suppress(FileExistsError):
+            with contextlib.suppress(FileNotFoundError):
+                with contextlib.suppress(FileExistsError):
                     area.mkdir()
                 partial = unique_partial_path(area, label, lock_scope(folder))
                 file = Descriptor(partial, _CREATE)
@@ -167,7 +168,7 @@ def _share(partial: Path, path: Path, deadline: Deadline, fill: Fill) -> bool:
 
 def _mode(path: Path, follow_symlinks: bool = True) -> int:
     """0 where there is nothing. `Path.is_dir` would swallow a signal handler's error."""
-    with suppress(OSError):
+    with ignoring(OSError):
         return os.stat(path, follow_symlinks=follow_symlinks).st_mode
     return 0
 
@@ -202,10 +203,9 @@ def _fill_and_rename(descriptor: int, partial: Path, path: Path, fill: Fill) -> 
         partial.replace(path)
     except BaseException as error:
         if is_named(descriptor, partial):
-            with suppress(OSError):
+            with ignoring(OSError):
                 partial.unlink()
         elif isinstance(error, OSError) and error.errno in {errno.ENOENT, errno.ESTALE}:
-            raise_if_interrupt(error)
             return False
         raise
     return True

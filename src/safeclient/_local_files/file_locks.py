@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Callable
 
 from safeclient._concurrency.fork import LONGEST_FORK, ProcessLocal, delay_fork, last_fork
-from safeclient._errors import raise_if_interrupt, suppress
+from safeclient._interrupts import ignoring, unless_interrupt
 
 # By number: Pythons from conda-forge and uv are built against old headers, and lack the names.
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37
@@ -31,7 +31,7 @@ def _close_inherited(table: _Table) -> None:
     for reference, fd in table.copy().items():
         if descriptor := reference():
             descriptor.fd = -1
-        with suppress(OSError):
+        with ignoring(OSError):
             os.close(fd)
 
 
@@ -42,14 +42,14 @@ def _close_dropped(
     reference: "weakref.ref[Descriptor]", is_finalizing: Callable[[], bool] = sys.is_finalizing
 ) -> None:
     if not is_finalizing() and (fd := _open.get().get(reference)) is not None:
-        with suppress(OSError):
+        with ignoring(OSError):
             unlock_bytes(fd)
         _close(reference, fd)
 
 
 def _close(reference: "weakref.ref[Descriptor]", fd: int) -> None:
     # Closing alone would leave the lock with a child that ran no hooks.
-    with suppress(OSError):  # a file system without locks
+    with ignoring(OSError):  # a file system without locks
         fcntl.flock(fd, fcntl.LOCK_UN)
     if _open.get().pop(reference, None) is not None:
         os.close(fd)
@@ -118,14 +118,13 @@ def try_lock_if_supported(fd: int) -> bool | None:
     """None on a file system without locks."""
     try:
         return try_lock(fd)
-    except OSError as error:
-        raise_if_interrupt(error)
+    except unless_interrupt(OSError):
         return None
 
 
 def lock_excludes(path: str | os.PathLike[str]) -> bool:
     """Whether the `flock` that the caller holds on `path` keeps others out. Not all do."""
-    with suppress(OSError), Descriptor(path, os.O_RDWR | os.O_NOFOLLOW) as other:
+    with ignoring(OSError), Descriptor(path, os.O_RDWR | os.O_NOFOLLOW) as other:
         return not try_lock(other.fd)
     return False
 

@@ -6,7 +6,8 @@ import urllib.parse
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from safeclient._errors import from_os_error, raise_if_interrupt
+from safeclient._errors import from_os_error
+from safeclient._interrupts import unless_interrupt
 from safeclient._local_files.partial_files import PARTIAL_NAME, STAGING_AREA
 from safeclient._util.arguments import check_local_path
 
@@ -47,8 +48,7 @@ def walk(
             found = sorted(
                 _found(each, follow_links) for each in entries if _is_wanted(each, start)
             )
-    except OSError as error:
-        raise_if_interrupt(error)
+    except unless_interrupt(OSError) as error:
         yield Found(folder, False, True, from_os_error(error, f"cannot list {folder!r}", folder))
         return
     for each in found:

@@ -11,7 +11,7 @@ import hashlib
 import os
 import time
 
-from safeclient._errors import suppress
+from safeclient._interrupts import ignoring
 
 # Far beyond any timeout and any difference between clocks. A suspended job can outlast it, so a
 # writer must cope with finding its file gone.
@@ -44,7 +44,7 @@ def boot_time() -> float:
 
 
 def _boot() -> str | int:
-    with suppress(OSError), open(_BOOT_ID, encoding="ascii", errors="replace") as file:
+    with ignoring(OSError), open(_BOOT_ID, encoding="ascii", errors="replace") as file:
         if boot_id := file.read().strip():
             return boot_id
     return int(boot_time() * 100)

@@ -3,10 +3,11 @@
 A process that /proc hides or refuses is passed over, so finding nothing proves nothing.
 """
 
+import contextlib
 import os
 from collections.abc import Iterator
 
-from safeclient._errors import suppress
+from safeclient._interrupts import ignoring
 
 OUT_OF_REACH = (FileNotFoundError, PermissionError, ProcessLookupError)
 _DELETED = " (deleted)"
@@ -21,7 +22,7 @@ def open_deleted(prefix: str, pid: int | None = None) -> Iterator[tuple[int, str
         if not (target.startswith(prefix) and target.endswith(_DELETED)):
             continue
         fd = None
-        with suppress(*OUT_OF_REACH):
+        with contextlib.suppress(*OUT_OF_REACH):
             fd = os.open(link, os.O_RDONLY | os.O_NONBLOCK)
         if fd is None:
             continue
@@ -38,11 +39,11 @@ def _links(pid: int | None) -> Iterator[tuple[str, str]]:
     # The newest processes are the likeliest to belong to this job.
     pids = [pid] if pid else sorted(map(int, filter(str.isdigit, _listed("/proc"))), reverse=True)
     for link in (f"/proc/{each}/fd/{fd}" for each in pids for fd in _listed(f"/proc/{each}/fd")):
-        with suppress(OSError):
+        with ignoring(OSError):
             yield link, os.readlink(link)
 
 
 def _listed(folder: str) -> list[str]:
-    with suppress(*OUT_OF_REACH):
+    with contextlib.suppress(*OUT_OF_REACH):
         return os.listdir(folder)
     return []

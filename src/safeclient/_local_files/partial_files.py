@@ -9,9 +9,10 @@ import secrets
 import shutil
 import time
 from pathlib import Path
+from typing import Any
 
 from safeclient._concurrency.fork import ProcessLocal
-from safeclient._errors import raise_if_interrupt, suppress
+from safeclient._interrupts import ignoring, is_os_failure
 from safeclient._local_files.file_locks import Descriptor, lock_excludes, try_lock_if_supported
 from safeclient._local_files.node import is_stale, lock_scope
 
@@ -42,7 +43,7 @@ def _digest(*parts: str) -> str:
 
 
 def is_named(descriptor: int, path: Path) -> bool:
-    with suppress(OSError):  # on NFS, a file that another node removed gives ESTALE
+    with ignoring(OSError):  # on NFS, a file that another node removed gives ESTALE
         return os.path.samestat(os.fstat(descriptor), path.lstat())
     return False
 
@@ -52,7 +53,7 @@ def last_write(folder: str | Path) -> float:
     latest = 0.0
     for parent, _, names in os.walk(folder):
         for name in [".", *names]:
-            with suppress(OSError):
+            with ignoring(OSError):
                 latest = max(latest, os.stat(os.path.join(parent, name)).st_ctime)
     return latest
 
@@ -65,13 +66,18 @@ def last_staged_write(folder: str, label: str) -> float:
 
 def remove_tree(folder: str | Path) -> None:
     """As much as can be. `ignore_errors` would also swallow what a signal handler raises."""
-    shutil.rmtree(folder, onerror=lambda call, path, failure: raise_if_interrupt(failure[1]))
+
+    def raise_interrupt(call: object, path: object, failure: Any) -> None:
+        if not is_os_failure(failure[1]):
+            raise  # rmtree calls this from its `except` block
+
+    shutil.rmtree(folder, onerror=raise_interrupt)
 
 
 def remove(partial: Path) -> None:
     """With its staging folder, and the area if that is then empty."""
     remove_tree(stage_of(partial))
-    with suppress(OSError):
+    with ignoring(OSError):
         partial.unlink()
         if partial.parent.name == STAGING_AREA:
             partial.parent.rmdir()
@@ -100,21 +106,21 @@ def sweep(folder: Path, scope: str) -> None:
 
 def sweep_staging(folder: str) -> None:
     """Remove what dead processes were staging under `folder`."""
-    with suppress(OSError):
+    with ignoring(OSError):
         if (area := Path(folder, STAGING_AREA)).exists():
             _sweep(area, lock_scope(folder), math.inf)
 
 
 def _sweep(folder: Path, scope: str, until: float) -> None:
     found = []
-    with suppress(OSError), os.scandir(folder) as entries:
+    with ignoring(OSError), os.scandir(folder) as entries:
         for entry in entries:
             if match := PARTIAL_NAME.fullmatch(entry.name):
                 found.append((folder / entry.name, match[1] == scope))
             if time.monotonic() > until:
                 break
     for path, in_scope in found:
-        with suppress(OSError):
+        with ignoring(OSError):
             _remove_if_abandoned(path, in_scope)
 
 

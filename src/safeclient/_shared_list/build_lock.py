@@ -15,7 +15,7 @@ import socket
 import weakref
 
 from safeclient._concurrency.wait import polls
-from safeclient._errors import raise_if_interrupt, suppress
+from safeclient._interrupts import ignoring, unless_interrupt
 from safeclient._local_files.file_locks import Descriptor
 from safeclient._shared_list import discovery
 from safeclient._shared_list.buffer import Buffer
@@ -32,21 +32,20 @@ def acquire(name: str, label: str, subject: str) -> contextlib.AbstractContextMa
             if bound := _try_to_bind(name):
                 return bound
         log.warning("The builder of %s has stalled; building another.", subject)
-    except OSError as error:
-        raise_if_interrupt(error)
+    except unless_interrupt(OSError) as error:
         log.warning("Ranks may each keep a copy of %s: no Unix socket (%s).", subject, error)
     return contextlib.nullcontext()
 
 
 def announce(buffer: Buffer) -> None:
     """Let `is_announced` tell, while the buffer lives. Call both under the list's lock."""
-    with suppress(OSError):
+    with ignoring(OSError):
         if bound := _try_to_bind(f"{buffer.label}-held"):
             weakref.finalize(buffer, bound.close).atexit = False
 
 
 def is_announced(label: str) -> bool:
-    with suppress(OSError):
+    with ignoring(OSError):
         if not (bound := _try_to_bind(f"{label}-held")):
             return True
         bound.close()

@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast, overload
 
-from safeclient._errors import InvalidArgumentError, suppress
+from safeclient._errors import InvalidArgumentError
+from safeclient._interrupts import ignoring
 from safeclient._migrations import LostBuffer
 from safeclient._shared_list import build_lock, discovery, naming, pickling
 from safeclient._shared_list.buffer import Buffer, build, decode, encode
@@ -115,7 +116,7 @@ def _holds(buffer: Buffer, items: Collection[object]) -> bool:
 
 
 def _is_same(raw: bytes, item: object) -> bool:
-    with suppress(Exception):  # arrays inside containers refuse to compare
+    with ignoring(Exception):  # arrays inside containers refuse to compare
         # Equal items can pickle differently, as sets do from one process to the next.
         return raw == encode(item) or (decode(raw) == item) is True
     return False

@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 
-from safeclient._errors import suppress
+from safeclient._interrupts import ignoring
 
 _HUGE_PAGE = 2 * 2**20
 # A Python built against old headers lacks these names.
@@ -18,7 +18,7 @@ def new_buffer(size: int, will_be_filled: bool = True) -> memoryview:
     # The kernel aligns a mapping whose length is a whole number of them.
     mapping = mmap.mmap(-1, max(-(-size // _HUGE_PAGE), 1) * _HUGE_PAGE, mmap.MAP_PRIVATE)
     if will_be_filled and size >= _HUGE_PAGE:
-        with suppress(OSError):
+        with ignoring(OSError):
             mapping.madvise(_MADV_HUGEPAGE, 0, size)
     return memoryview(mapping)[:size]
 

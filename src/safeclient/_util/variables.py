@@ -1,10 +1,11 @@
 """Environment variables: those that have several names, and the defaults that ours set."""
 
+import contextlib
 import math
 import os
 from collections.abc import Mapping
 
-from safeclient._errors import InvalidArgumentError, suppress
+from safeclient._errors import InvalidArgumentError
 
 CACHE_DIR, CACHE_LIMIT = "SAFECLIENT_CACHE_DIR", "SAFECLIENT_CACHE_LIMIT"
 TIMEOUT = "SAFECLIENT_TIMEOUT"
@@ -26,7 +27,7 @@ def timeout_in_force(timeout: float) -> float:
     """The variable takes the place of the default, and never of the caller's choice."""
     if not (isinstance(timeout, _Default) and (text := first_set(os.environ, TIMEOUT))):
         return int(timeout) if isinstance(timeout, _Default) else timeout
-    with suppress(ValueError):
+    with contextlib.suppress(ValueError):
         if 0 < (seconds := float(text.lower().removesuffix("s"))) < math.inf:
             return seconds
     raise InvalidArgumentError(f"{TIMEOUT} must be a positive number of seconds: {text!r}")

@@ -4,6 +4,7 @@ Its copy shows the destination before the bytes are there, so a copy goes throug
 """
 
 import base64
+import contextlib
 import email.utils
 import functools
 import html
@@ -28,7 +29,6 @@ from safeclient._errors import (
     NotFoundError,
     SafeClientError,
     TransferError,
-    suppress,
 )
 from safeclient._http.checksums import Checksum, first_usable
 from safeclient._http.client import HttpClient, Reply
@@ -195,7 +195,7 @@ def _date(second: int) -> str:
 
 
 def _decoded(key: str) -> bytes:
-    with suppress(ValueError):
+    with contextlib.suppress(ValueError):
         return base64.b64decode(key, validate=True)
     raise CredentialsError("the Azure account's key is not base64: copy it again")
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 
 from safeclient._backends.base import Context, Upload, WriteOptions
 from safeclient._backends.rest import Request, RestBackend, with_write_id
-from safeclient._errors import InvalidArgumentError, TransferError, raise_if_interrupt
+from safeclient._errors import InvalidArgumentError, TransferError
 from safeclient._http.checksums import Crc32, can_compute
 from safeclient._http.client import Reply
 from safeclient._http.failures import InvalidResponse
@@ -102,7 +102,6 @@ class BlockUpload(Upload):
                 context, self._options, lambda: self._azure.call(context, request, own)
             )
         except TransferError as error:
-            raise_if_interrupt(error)
             if error.code != "InvalidBlockList":
                 raise
             why = "another writer stored this blob meanwhile, which made Azure drop our blocks"

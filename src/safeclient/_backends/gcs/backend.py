@@ -1,5 +1,6 @@
 """Google Cloud Storage, through its JSON API. An object's generation serves as its ETag."""
 
+import contextlib
 import datetime
 import json
 import re
@@ -29,7 +30,6 @@ from safeclient._errors import (
     ObjectChangedError,
     SafeClientError,
     TransferError,
-    suppress,
 )
 from safeclient._http.checksums import Checksum, first_usable
 from safeclient._http.client import HttpClient, Reply
@@ -92,7 +92,7 @@ class GcsBackend(RestBackend):
     def failure_in(self, reply: Reply) -> StatusFailure:
         code, message, action = "", "", None
         if reply.body.startswith(b"{"):
-            with suppress(*MALFORMED):
+            with contextlib.suppress(*MALFORMED):
                 error = json.loads(reply.body)["error"]
                 message = str(error["message"])
                 code = str(error["errors"][0]["reason"])

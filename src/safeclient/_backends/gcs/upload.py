@@ -19,13 +19,7 @@ from typing import Any
 from safeclient._backends.base import Context, Upload, WriteOptions
 from safeclient._backends.rest import Request, RestBackend, with_write_id
 from safeclient._concurrency.wait import SLICE, check_cancelled
-from safeclient._errors import (
-    IntegrityError,
-    InvalidArgumentError,
-    NotFoundError,
-    TransferError,
-    raise_if_interrupt,
-)
+from safeclient._errors import IntegrityError, InvalidArgumentError, NotFoundError, TransferError
 from safeclient._http.checksums import Checksum, Digest
 from safeclient._http.client import Reply
 from safeclient._http.failures import InvalidResponse, RequestFailure, RetryAction
@@ -188,6 +182,5 @@ class ResumableUpload(Upload):
             try:
                 self._sent = self._gcs.call(context, request, received, {200, 201, _INCOMPLETE})
             except NotFoundError as error:
-                raise_if_interrupt(error)
                 raise _as_lost_upload(error) from None
             context.deadline.renew()

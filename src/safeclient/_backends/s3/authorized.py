@@ -10,7 +10,7 @@ from safeclient._backends.base import Context
 from safeclient._backends.s3 import via_botocore
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.errors import ErrorResponse
-from safeclient._errors import SafeClientError, raise_if_interrupt
+from safeclient._errors import SafeClientError
 from safeclient._http.failures import RequestFailure, RetryAction
 from safeclient._http.sending import Sender
 
@@ -23,7 +23,6 @@ def credentials_for(endpoint: Endpoint, context: Context) -> Credentials | None:
     try:
         return endpoint.credentials(context.deadline)
     except SafeClientError as error:
-        raise_if_interrupt(error)
         raise context.error(type(error), error) from None
 
 
@@ -86,5 +85,4 @@ def _replace_credentials(
     try:
         return endpoint.shared_credentials.replace(credentials, context.deadline)
     except SafeClientError as error:
-        raise_if_interrupt(error)
         raise context.error(type(error), f"the keys were refused, and then: {error}") from None

@@ -1,5 +1,6 @@
 """A copy that the server makes, of one version of the source, in parts where it is large."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ from safeclient._backends.parts import PartsInFlight
 from safeclient._backends.s3 import upload
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.operations import perform
-from safeclient._errors import AccessDeniedError, TransferError, suppress
+from safeclient._errors import AccessDeniedError, TransferError
 from safeclient._http.source import UploadSource
 
 _PART_SIZE = 128 * 2**20
@@ -77,7 +78,7 @@ def _copy_in_parts(target: upload.MultipartUpload, size: int, origin: dict[str, 
 def _tags(endpoint: Endpoint, source: Context) -> dict[str, str]:
     """Reading them needs a right of its own, and a server that has tags."""
     source.deadline.renew()
-    with suppress(AccessDeniedError, TransferError):
+    with contextlib.suppress(AccessDeniedError, TransferError):
         reply = perform(endpoint, source, "get_object_tagging", Key=source.url.key)
         return {tag["Key"]: tag["Value"] for tag in reply.get("TagSet", ())}
     return {}

@@ -15,7 +15,6 @@ from safeclient._errors import (
     NotFoundError,
     SafeClientError,
     TransferError,
-    raise_if_interrupt,
 )
 from safeclient._look_ahead.window import fetch_all
 
@@ -47,7 +46,6 @@ def _delete_together(
     try:
         reply = perform(endpoint, first, "delete_objects", Delete=listed)
     except (TransferError, AccessDeniedError, NotFoundError) as error:
-        raise_if_interrupt(error)
         if isinstance(error, CredentialsError):
             raise
         return list(by_key.values()), []
@@ -68,7 +66,6 @@ def _delete_one(endpoint: Endpoint, context: Context) -> SafeClientError | None:
     try:
         perform(endpoint, context, "delete_object", Key=context.url.key)
     except (TransferError, AccessDeniedError, NotFoundError) as error:
-        raise_if_interrupt(error)
         if isinstance(error, CredentialsError):
             raise
         error.__context__ = None

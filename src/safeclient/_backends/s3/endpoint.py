@@ -35,7 +35,7 @@ from safeclient._boto.registry import SharedSession
 from safeclient._concurrency.fork import ProcessLocal
 from safeclient._concurrency.setup_lock import SetupLock
 from safeclient._concurrency.wait import Deadline
-from safeclient._errors import InvalidArgumentError, suppress
+from safeclient._errors import InvalidArgumentError
 from safeclient._http.client import HttpClient
 from safeclient._http.connection import Address
 from safeclient._http.url import parse_http_url
@@ -223,7 +223,7 @@ def _hand_over(request: Any, event_name: str, **_: object) -> Any:
 
 def _add_md5(params: dict[str, Any], **_: object) -> None:
     """Many servers insist on it, and botocore now sends only a CRC."""
-    with suppress(ValueError):  # a FIPS Python
+    with contextlib.suppress(ValueError):  # a FIPS Python
         digest = hashlib.md5(params["body"], usedforsecurity=False).digest()
         params["headers"]["Content-MD5"] = base64.b64encode(digest).decode()
 

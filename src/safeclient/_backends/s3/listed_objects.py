@@ -1,5 +1,6 @@
 """The objects of a listing's page, read at a small part of the CPU that botocore spends on them."""
 
+import contextlib
 import datetime
 import re
 import urllib.parse
@@ -9,7 +10,6 @@ from xml.etree import ElementTree
 
 from safeclient._backends.base import ObjectInfo
 from safeclient._backends.s3.url import S3Url
-from safeclient._errors import suppress
 
 _COLUMNS = "safeclient columns"
 _OPEN, _CLOSE = "<Contents>", "</Contents>"
@@ -31,7 +31,7 @@ def parse_contents(
     """A `before-parse` handler. botocore reads the rest of the page, and all of an unusual one."""
     if response_dict["status_code"] != 200:
         return
-    with suppress(ElementTree.ParseError, ValueError):
+    with contextlib.suppress(ElementTree.ParseError, ValueError):
         page = response_dict["body"].decode()
         start, end = page.index(_OPEN), page.rindex(_CLOSE) + len(_CLOSE)
         contents = page[start:end]

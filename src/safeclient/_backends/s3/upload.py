@@ -1,5 +1,6 @@
 """S3's two ways to store an object, each with a CRC of the whole."""
 
+import contextlib
 import functools
 import hashlib
 import logging
@@ -12,12 +13,7 @@ from safeclient._backends.publishing import Refusal, publish, refuse_if_taken, w
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.operations import perform
 from safeclient._backends.s3.url import is_directory_bucket
-from safeclient._errors import (
-    NotFoundError,
-    SafeClientError,
-    TransferError,
-    suppress,
-)
+from safeclient._errors import NotFoundError, SafeClientError, TransferError
 from safeclient._http.checksums import Crc32
 from safeclient._http.source import UploadSource
 
@@ -170,7 +166,7 @@ def abort_all(endpoint: Endpoint, new_context: Callable[[], Context]) -> None:
 
 
 def _abort(endpoint: Endpoint, context: Context, upload_id: str) -> None:
-    with suppress(NotFoundError):
+    with contextlib.suppress(NotFoundError):
         perform(
             endpoint, context, "abort_multipart_upload", Key=context.url.key, UploadId=upload_id
         )
@@ -207,7 +203,7 @@ def _publish(
 
 
 def _multipart_etag(etags: tuple[str, ...]) -> str:
-    with suppress(ValueError):  # they are no MD5s, or this is a FIPS Python
+    with contextlib.suppress(ValueError):  # they are no MD5s, or this is a FIPS Python
         digests = b"".join(bytes.fromhex(etag.strip('"')) for etag in etags)
         return f'"{hashlib.md5(digests, usedforsecurity=False).hexdigest()}-{len(etags)}"'
     return ""

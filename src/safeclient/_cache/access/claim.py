@@ -13,7 +13,7 @@ import time
 from safeclient._cache import syscalls
 from safeclient._cache.layout import Layout
 from safeclient._concurrency.wait import PROGRESS_BYTES, Deadline, polls
-from safeclient._errors import suppress
+from safeclient._interrupts import ignoring
 from safeclient._local_files.file_locks import Descriptor, try_lock
 
 _HEARTBEAT_EVERY = 0.02
@@ -56,11 +56,11 @@ class Claim(Descriptor):
         self._unreported += size
         if self._unreported >= PROGRESS_BYTES and time.monotonic() >= self._next_heartbeat:
             self._unreported, self._next_heartbeat = 0, time.monotonic() + _HEARTBEAT_EVERY
-            with suppress(OSError):
+            with ignoring(OSError):
                 os.utime(self.fd)
 
     def decline(self) -> None:
-        with suppress(OSError):
+        with ignoring(OSError):
             os.utime(self.fd, ns=(DECLINED, DECLINED))
 
     def path(self) -> str:

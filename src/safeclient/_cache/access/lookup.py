@@ -4,6 +4,7 @@ Invariant: a claim or a pin is stored in `claim` or `pin` before it is locked, a
 both twice over. So a signal handler's exception, which can cut one release short, leaves none held.
 """
 
+import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -24,7 +25,7 @@ from safeclient._cache.policy import PrefetchOptions
 from safeclient._cache.reentry import holders, run_as_holder
 from safeclient._cache.stamp import NOBODY, Revision, Stamp
 from safeclient._concurrency.wait import Deadline, polls
-from safeclient._errors import suppress
+from safeclient._interrupts import ignoring
 from safeclient._local_files.file_locks import Descriptor, try_lock
 
 T = TypeVar("T")
@@ -72,7 +73,7 @@ class Lookup:
         if claim := self.claim:
             if claim.owned and claim.fd >= 0:
                 claim.owned = False
-                with suppress(OSError):  # once unlocked, the next sweep deletes it
+                with ignoring(OSError):  # once unlocked, the next sweep deletes it
                     self.transact(lambda txn: txn.discard_download(claim.path(), claim.size))
             claim.close()
         if self.pin:
@@ -141,7 +142,7 @@ class Lookup:
 
     def pin_entry(self, entry: Entry) -> bool:
         """False means look again: an entry whose file is gone or damaged is dropped."""
-        with suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError):
             self.pin = file = Descriptor(entry.path(self.ledger.layout.root), os.O_RDONLY)
             # Only a transaction locks it exclusively, while it is being published or evicted.
             looks = polls(0 if is_in_transaction() else self.timeout)
@@ -158,7 +159,7 @@ class Lookup:
 
     def read(self, entry: Entry, slices: Slices) -> list[bytes] | None:
         if self.pin_entry(entry):
-            with suppress(FileNotFoundError):  # removed from outside
+            with contextlib.suppress(FileNotFoundError):  # removed from outside
                 if found := read_slices(entry.path(self.ledger.layout.root), entry.size, slices):
                     self.count_read(entry)
                     return found
@@ -166,7 +167,7 @@ class Lookup:
 
     def count_read(self, seen: Entry) -> None:
         """Record a read that is being served. A failure to do so does not fail the read."""
-        with suppress(OSError):
+        with ignoring(OSError):
             if not (seen.flags and self.transact(lambda txn: clear_flags(txn, seen))):
                 file = self.ledger.open(self.timeout)
                 entry, tick, entries = file.lockless_lookup(self.digest)
@@ -219,7 +220,7 @@ class Lookup:
             claim.owned = False
 
         self._confirmed = self._stale
-        with suppress(OSError):  # the next read then asks again
+        with ignoring(OSError):  # the next read then asks again
             self.transact(revalidate)
 
     def drop_stale(self) -> None:

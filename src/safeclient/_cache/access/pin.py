@@ -13,7 +13,7 @@ from safeclient._cache.layout import charge
 from safeclient._cache.ledger.transaction import SpaceShortfall
 from safeclient._cache.origin import Origin
 from safeclient._concurrency.wait import polls
-from safeclient._errors import NoSpaceError, is_interrupt
+from safeclient._errors import NoSpaceError
 from safeclient._job.job_counters import waiting
 from safeclient._local_files.file_locks import Descriptor
 from safeclient._util.sizes import format_size
@@ -102,7 +102,7 @@ class Pin:
                     return entry
             except FileNotFoundError as error:
                 removals += 1
-                if not error.filename or removals > _REMOVALS or is_interrupt(error):
+                if not error.filename or removals > _REMOVALS:
                     raise
 
 

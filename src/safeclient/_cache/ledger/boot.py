@@ -4,7 +4,7 @@ import struct
 import uuid
 from pathlib import Path
 
-from safeclient._errors import suppress
+from safeclient._interrupts import ignoring
 from safeclient._local_files.node import boot_time
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -15,7 +15,7 @@ _SLACK = 2.0  # a restart moves the time of boot by the whole of the last uptime
 
 def boot_id() -> bytes:
     """The kernel's ID for this boot or, where /proc hides it, the time of boot."""
-    with suppress(OSError, ValueError):
+    with ignoring(OSError, ValueError):
         return uuid.UUID(_BOOT_ID.read_text().strip()).bytes
     return _BY_CLOCK.pack(_MARK, boot_time())
 

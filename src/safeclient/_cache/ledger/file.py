@@ -10,6 +10,7 @@ Invariants:
   Python's is entered. So a handler's exception leaves none held, and is like a kill to the ledger.
 """
 
+import contextlib
 import fcntl
 import os
 import threading
@@ -35,7 +36,8 @@ from safeclient._cache.ledger.transaction import (
 from safeclient._cache.reentry import holders, run_as_holder
 from safeclient._concurrency.fork import delay_fork
 from safeclient._concurrency.wait import polls
-from safeclient._errors import CacheError, NoProgressError, raise_if_interrupt, suppress
+from safeclient._errors import CacheError, NoProgressError
+from safeclient._interrupts import ignoring, unless_interrupt
 from safeclient._job import counter_table, job_counters
 from safeclient._local_files.file_locks import Descriptor, try_lock
 
@@ -102,8 +104,8 @@ class LedgerFile(Descriptor):
             self.touch(entry, tick, time.time())
             counts = policy.is_uncorrelated(entry.state, idle, entries)
             self.hit_counters.add_hit(idle & 0xFFFFFFFF if counts else 0)
-        except OSError as error:  # a full copy-on-write disk refuses even these
-            raise_if_interrupt(error)
+        except unless_interrupt(OSError):  # a full copy-on-write disk refuses even these
+            pass
 
     def read_header(self) -> Header | None:
         return header.unpack(syscalls.pread(self.fd, header.SIZE, 0))
@@ -143,7 +145,7 @@ class Ledger:
             return run_as_holder(deferred, lambda: self._run(change, timeout, deferred))
         finally:
             for action in deferred:
-                with suppress(OSError):
+                with ignoring(OSError):
                     action()
 
     def refuse_reentry(self) -> None:
@@ -169,7 +171,7 @@ class Ledger:
         seen = self._opening().lockless_lookup(digest)[0]
         _awaiting_invalidation.add(digest)
         if seen:
-            with suppress(FileNotFoundError):
+            with contextlib.suppress(FileNotFoundError):
                 unless_locked(path := seen.path(self.layout.root), lambda: os.unlink(path))
 
     def _opening(self) -> LedgerFile:
@@ -189,7 +191,7 @@ class Ledger:
                     status = syscalls.stat(self.layout.ledger)
                     if self.file and status and status.inode != self.file.inode:
                         self.file, self._opened = None, {}
-                        with suppress(OSError, CorruptLedgerError, _ReplacedError):
+                        with ignoring(OSError, CorruptLedgerError, _ReplacedError):
                             self._attempt(lambda txn: None, timeout, True, deferred)
                     return result
                 except CorruptLedgerError:
@@ -200,8 +202,8 @@ class Ledger:
         finally:
             try:
                 self._mutex.release()
-            except RuntimeError as error:  # it was never acquired
-                raise_if_interrupt(error)
+            except unless_interrupt(RuntimeError):  # it was never acquired
+                pass
 
     def _attempt(
         self, change: Callable[[Transaction], T], timeout: float, damaged: bool, deferred: Deferred

@@ -4,6 +4,7 @@ This is the only scan. It follows damage, a reboot or `safeclient cache verify`,
 it is killed.
 """
 
+import contextlib
 import os
 
 from safeclient._cache import syscalls
@@ -12,7 +13,7 @@ from safeclient._cache.layout import BLOCK
 from safeclient._cache.ledger import table
 from safeclient._cache.ledger.header import TABLE_AT
 from safeclient._cache.ledger.transaction import Transaction
-from safeclient._errors import suppress
+from safeclient._interrupts import ignoring
 
 
 def repair(txn: Transaction, new_boot: bytes | None = None) -> None:
@@ -22,7 +23,7 @@ def repair(txn: Transaction, new_boot: bytes | None = None) -> None:
         txn.restore_page(bucket, _true_records(txn, bucket, UNCHECKED if new_boot else 0))
     txn.sweep_downloads()
     for subdirectory, path in txn.layout.subdirectories().items():
-        with suppress(FileNotFoundError), os.scandir(path) as files:
+        with contextlib.suppress(FileNotFoundError), os.scandir(path) as files:
             for number, file in enumerate(files):
                 entry = from_file_name(file.name, subdirectory)
                 if entry and file.is_file(follow_symlinks=False) and not txn.current(entry):
@@ -43,7 +44,7 @@ def compact(txn: Transaction) -> None:
     for entry in entries:
         txn.restore(entry)
     for path in txn.layout.subdirectories().values():
-        with suppress(OSError):
+        with ignoring(OSError):
             os.rmdir(path)
     repair(txn)
 

@@ -5,6 +5,7 @@ carried out in steps that can be repeated. Whoever takes the lock after a kill r
 doing anything else, so recovery takes no scan.
 """
 
+import contextlib
 import fcntl
 import os
 import re
@@ -18,7 +19,7 @@ from safeclient._cache.ledger import ghosts, table
 from safeclient._cache.ledger.header import BUCKET_CHARGE, TABLE_AT, Change, Header, history_fields
 from safeclient._cache.ledger.hit_counters import HitCounters
 from safeclient._cache.ledger.table import Page
-from safeclient._errors import suppress
+from safeclient._interrupts import ignoring
 from safeclient._job import counter_table, job_counters
 from safeclient._local_files.file_locks import Descriptor, try_lock
 
@@ -87,7 +88,7 @@ class Transaction:
     def free_slot(self, digest: bytes, make_room: Callable[[int], None] = lambda size: None) -> int:
         """The offset for a new record. It may add buckets, which voids offsets read before."""
         if self.header.entries >= self.header.buckets * table.LOAD:
-            with suppress(SpaceShortfall):
+            with contextlib.suppress(SpaceShortfall):
                 make_room(BUCKET_CHARGE)
                 self._split()
         while (offset := table.free_slot(*self.candidate_buckets(digest))) is None:
@@ -156,10 +157,10 @@ class Transaction:
         if size >= _SLOW_TO_FREE:
             if len(self._deleted) >= _MOST_KEPT_OPEN:
                 self._deleted.pop(0).close()
-            with suppress(OSError):  # out of descriptors
+            with ignoring(OSError):  # out of descriptors
                 self._deleted.append(file := Descriptor(path, os.O_RDONLY))
                 self.deferred.append(file.close)
-        with suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError):
             syscalls.unlink(path)
 
     # Downloads. A download's size is its reservation, and changes only here.
@@ -181,9 +182,9 @@ class Transaction:
         """Turn a finished download into an entry, in the free slot that `entry.offset` names."""
         self.header.reserved -= charge(entry.size)
         self._write(Change.PUBLISH, entry)
-        with suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError):
             return syscalls.rename(download, entry.path(self.layout.root))
-        with suppress(FileExistsError):
+        with contextlib.suppress(FileExistsError):
             os.mkdir(self.layout.subdirectory(entry.subdirectory), 0o700)
         syscalls.rename(download, entry.path(self.layout.root))
 
@@ -311,7 +312,7 @@ def unless_locked(path: str, action: Callable[[], object]) -> bool:
     """Run `action` unless the file is pinned or claimed, which it cannot become meanwhile."""
     fd = -1
     try:
-        with suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError):
             fd = syscalls.open_to_lock(path)
         if is_free := fd < 0 or try_lock(fd, call=syscalls.flock):
             action()
