@@ -6,6 +6,7 @@ Invariants:
 - Counting never fails a read. Without a table, a process counts for itself alone.
 """
 
+import contextlib
 import functools
 import multiprocessing.context
 import multiprocessing.reduction
@@ -18,7 +19,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from safeclient._concurrency import wait
 from safeclient._concurrency.fork import ProcessLocal
-from safeclient._errors import suppress
+from safeclient._interrupts import ignoring
 from safeclient._job import counter_table, launch
 from safeclient._job.counter_table import (
     COUNTS,
@@ -50,7 +51,7 @@ class Row:
 
     def join_parent(self) -> None:
         """With what was counted so far: a spawned process imports the program before it joins."""
-        with suppress(OSError, ValueError):
+        with ignoring(OSError, ValueError):
             table, parent = _parent[0] if _parent else (CounterTable.create(), NO_PARENT)
             number, earlier = table.claim(parent), self.with_descendants()
             self._inherited = counter_table.total(table.read(number))
@@ -61,7 +62,7 @@ class Row:
 
     def with_descendants(self) -> list[float]:
         if self.place:
-            with suppress(OSError):
+            with ignoring(OSError):
                 now = counter_table.total(self.place[0].read(self.place[1]))
                 return [max(a - b, 0) for a, b in zip(now, self._inherited, strict=True)]
         return list(self.words[:COUNTS])
@@ -69,9 +70,8 @@ class Row:
     def write_labels(self) -> None:
         """Again and again, since a process may learn its rank at any time."""
         rank, worker = launch.rank_label(os.environ), None
-        with suppress(
-            AttributeError, KeyError, ValueError, RuntimeError
-        ):  # no torch, group or worker
+        # There may be no torch, no group or no worker.
+        with ignoring(AttributeError, KeyError, ValueError, RuntimeError):
             rank = group.rank if (group := launch.process_group()) else rank
             worker = sys.modules["torch.utils.data"].get_worker_info().id
         self.words[counter_table.RANK_PLUS_ONE] = 0 if rank is None else rank + 1
@@ -136,7 +136,7 @@ class _ForSpawnedChildren:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if multiprocessing.context.get_spawning_popen() and (place := _row_for_a_child().place):
-            with suppress(OSError):
+            with ignoring(OSError):
                 place[0].check_open()
                 return _join, (multiprocessing.reduction.DupFd(place[0].fd), place[1])
         return _ForSpawnedChildren, ()
@@ -144,7 +144,7 @@ class _ForSpawnedChildren:
 
 def _join(passed: Any, parent: int) -> _ForSpawnedChildren:
     has_counted = own_row.peek()
-    with suppress(OSError, ValueError):
+    with ignoring(OSError, ValueError):
         os.set_inheritable(fd := passed.detach(), False)
         _parent[:] = [(CounterTable(fd), parent)]
         if has_counted:
@@ -155,7 +155,7 @@ def _join(passed: Any, parent: int) -> _ForSpawnedChildren:
 def _time_loaders() -> None:
     """Only this tells whether training waits: workers also wait when their batches are early."""
     if "safeclient._http.metrics" in sys.modules:  # and not in a program that only imports us
-        with suppress(KeyError, AttributeError):
+        with contextlib.suppress(KeyError, AttributeError):
             iterator = sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter  # noqa: SLF001
             if not hasattr(iterator.__next__, "is_timed"):
                 iterator.__next__ = waiting(iterator.__next__, counter_table.LOADER_WAIT_SECONDS)

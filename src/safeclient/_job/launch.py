@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from safeclient._errors import suppress
+from safeclient._interrupts import ignoring
 from safeclient._local_files.open_files import OUT_OF_REACH
 
 Launcher = Literal["torchrun", "lightning", "openmpi", "pmi", "slurm"]
@@ -268,7 +268,7 @@ def _multiprocessing_parent(own: int) -> int | None:
 
 def _own_pid() -> int:
     """As /proc numbers it, which may belong to an outer PID namespace."""
-    with suppress(OSError):
+    with ignoring(OSError):
         return int(os.readlink("/proc/self"))
     return os.getpid()
 
@@ -285,7 +285,7 @@ def _parent(pid: int) -> int:
 
 
 def _environment(pid: int) -> Mapping[str, str] | None:
-    with suppress(*OUT_OF_REACH):
+    with ignoring(*OUT_OF_REACH):
         return start_environment(pid)
     return os.environ if pid == os.getpid() else None
 
@@ -296,7 +296,7 @@ def _status(pid: int) -> list[str]:
 
 
 def _read(name: str) -> bytes | None:
-    with suppress(*OUT_OF_REACH):
+    with ignoring(*OUT_OF_REACH):
         return Path("/proc", name).read_bytes()
     return None
 

@@ -1,5 +1,6 @@
 """streaming's dataset, with its sample order and with downloads that end."""
 
+import contextlib
 import functools
 import json
 import logging
@@ -10,7 +11,7 @@ from typing import Any
 
 import safeclient
 from safeclient._concurrency.fork import current_process
-from safeclient._errors import InvalidArgumentError, ObjectChangedError, releasing_frames, suppress
+from safeclient._errors import InvalidArgumentError, ObjectChangedError, releasing_frames
 from safeclient._job.pickling import JobOnly, unwrapped
 from safeclient._job.signed_urls import check_is_whole
 from safeclient._look_ahead.window import NoRoom
@@ -292,7 +293,7 @@ class StreamingDataset(upstream.DatasetBase):
     def prepare_shard(self, shard_id: int, blocking: bool = True) -> None:
         """Download a shard. Unless `blocking`, skip it if another has begun or there is no room."""
         cache = self._shard_cache()
-        with suppress(NoRoom):
+        with contextlib.suppress(NoRoom):
             if blocking:
                 cache.prepare(shard_id, lambda: None)
             elif claim := cache.claim_ahead(shard_id):
@@ -334,7 +335,7 @@ class StreamingDataset(upstream.DatasetBase):
                     )
         self._shard_table.set_folders(self.streams)
         self._shard_table.note_versions(self)
-        with suppress(FileNotFoundError):  # a stream that is not checked may have no index yet
+        with contextlib.suppress(FileNotFoundError):  # an unchecked stream may have no index yet
             self._shard_table.index_bytes = sum(each.get_index_size() for each in self.streams)
         self._began = JobOnly(began, None)
         self._shard_cache().trim(recount=True)

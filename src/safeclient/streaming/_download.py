@@ -27,13 +27,13 @@ from safeclient._errors import (
     SafeClientError,
     TransferError,
     from_os_error,
-    raise_if_interrupt,
 )
 from safeclient._fetcher.any_store import Fetcher
 from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.s3 import S3Fetcher, default_fetcher, local_files, pickles_keys
 from safeclient._http.retry import NEVER, RetryPolicy, retry
+from safeclient._interrupts import unless_interrupt
 from safeclient._job import signed_urls
 from safeclient._local_files.atomic_file import staging
 from safeclient._local_files.partial_files import last_write
@@ -116,8 +116,7 @@ def logging_failure(url: str) -> Iterator[None]:
     """Around a prefetch, whose error nobody raises. The 1st, 2nd, 4th and so on are warnings."""
     try:
         yield
-    except Exception as error:
-        raise_if_interrupt(error)
+    except unless_interrupt(Exception) as error:
         if not is_cancelled():
             level = logging.WARNING if next(_failed_prefetches).bit_count() == 1 else logging.DEBUG
             _log.log(level, "A prefetch of %s failed: %s", url, str(error))

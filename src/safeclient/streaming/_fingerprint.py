@@ -4,7 +4,7 @@ import json
 import os
 from typing import Any
 
-from safeclient._errors import suppress
+from safeclient._interrupts import ignoring
 from safeclient._job.signed_urls import as_stored
 from safeclient.streaming._compat.upstream import Shard
 from safeclient.streaming._download import scheme_of, without_file_scheme
@@ -64,7 +64,7 @@ def _content(stream: Any, first_shard: Shard, may_read: bool) -> object:
     if scheme_of(path) not in ("", "file"):
         return as_stored(path)
     if may_read and may_change(stream):
-        with suppress(OSError), open(without_file_scheme(path), "rb") as file:
+        with ignoring(OSError), open(without_file_scheme(path), "rb") as file:
             file.seek(max((zipped or raw).bytes - _BYTES_COMPARED, 0))  # its start has no samples
             return digest(file.read(_BYTES_COMPARED))
     return None

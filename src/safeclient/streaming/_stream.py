@@ -8,13 +8,8 @@ from typing import Any, Final, Literal
 
 import safeclient
 from safeclient._concurrency.wait import polls
-from safeclient._errors import (
-    IntegrityError,
-    InvalidArgumentError,
-    NotFoundError,
-    from_os_error,
-    raise_if_interrupt,
-)
+from safeclient._errors import IntegrityError, InvalidArgumentError, NotFoundError, from_os_error
+from safeclient._interrupts import unless_interrupt
 from safeclient._job import signed_urls
 from safeclient._job.pickling import JobOnly, unwrapped
 from safeclient._local_files.atomic_file import is_staged, staging
@@ -121,14 +116,12 @@ class Stream(upstream.StreamBase):
             self._request_file("index.json")
         try:
             return list(super().get_shards(world, allow_unsafe_types))
-        except RuntimeError as error:
-            raise_if_interrupt(error)
+        except unless_interrupt(RuntimeError):
             # Other ranks wait for one `download_timeout`, while the first may be retrying still.
             if world.is_local_leader or not self.remote:
                 raise
             self._request_file("index.json")
-        except FileNotFoundError as error:
-            raise_if_interrupt(error)
+        except FileNotFoundError:
             # Jobs that share a folder download under one temporary name, and only one renames it.
             if not Path(local_path(self, "index.json")).exists():
                 raise
@@ -231,8 +224,7 @@ class Stream(upstream.StreamBase):
     def _unzip(self, shard: LocalShard, zipped: Any, zip_path: str, raw_path: str) -> None:
         try:
             self._check_and_unzip(shard.reader, zipped, zip_path, raw_path)
-        except Exception as error:  # each codec has its own
-            raise_if_interrupt(error)
+        except unless_interrupt(Exception) as error:  # each codec has its own
             if isinstance(error, MemoryError) or getattr(error, "errno", None):
                 raise
             raise shard.damaged(zipped, printable(str(error))) from error

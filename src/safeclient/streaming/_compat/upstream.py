@@ -3,6 +3,7 @@
 No module outside this package imports streaming or touches its private names.
 """
 
+import contextlib
 import contextvars
 import functools
 import inspect
@@ -17,7 +18,7 @@ import numpy as np
 import numpy.typing as npt
 
 from safeclient._concurrency.fork import ProcessLocal
-from safeclient._errors import InvalidArgumentError, SafeClientError, suppress
+from safeclient._errors import InvalidArgumentError, SafeClientError
 from safeclient.streaming._compat.patch import wrap
 
 
@@ -123,7 +124,7 @@ def showing_arguments_of(base: Any, **defaults: Any) -> Callable[[T], T]:
 
 def knows_scheme(remote: str | None) -> bool:
     """Whether the constructor of a stock Stream accepts this remote."""
-    with suppress(ValueError, ImportError):  # the latter for a cloud whose SDK is not installed
+    with contextlib.suppress(ValueError, ImportError):  # a cloud's SDK may not be installed
         return _CloudDownloader is None or bool(_CloudDownloader.get(remote))
     return False
 

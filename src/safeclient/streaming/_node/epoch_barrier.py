@@ -28,7 +28,6 @@ from safeclient._errors import (
     NoProgressError,
     SafeClientError,
     releasing_frames,
-    suppress,
 )
 from safeclient.streaming._compat.dataloader import IteratorId
 from safeclient.streaming._node.shared_state import FIRST_FREE_BYTE, ByteLock, SharedState
@@ -223,7 +222,7 @@ class EpochBarrier:
 
     def _lock_to_read(self) -> contextlib.AbstractContextManager[object]:
         """A signal handler that saves a checkpoint may have interrupted the mutex's holder."""
-        with suppress(NoProgressError):
+        with contextlib.suppress(NoProgressError):
             return self.state.lock(timeout=_SECONDS_TO_WAIT_FOR_A_READ)
         return contextlib.nullcontext()
 

@@ -20,7 +20,8 @@ from pathlib import Path
 
 from safeclient._concurrency.fork import ProcessLocal
 from safeclient._concurrency.wait import polls
-from safeclient._errors import InvalidArgumentError, NoProgressError, suppress
+from safeclient._errors import InvalidArgumentError, NoProgressError
+from safeclient._interrupts import ignoring
 from safeclient._local_files.file_locks import Descriptor, try_lock_byte, unlock_bytes
 from safeclient._local_files.partial_files import remove_tree
 from safeclient.streaming._node.shared_state import SharedState, digest, own_files, path_for, sweep
@@ -85,7 +86,7 @@ def _registrations() -> Iterator[Registration]:
     sweep()
     for path in own_files("folders"):
         # It may be starting or ending, or be of a release that describes itself otherwise.
-        with suppress(OSError, ValueError, TypeError):
+        with ignoring(OSError, ValueError, TypeError):
             yield Registration(**json.loads(Path(path).read_bytes().strip(b"\0")))
 
 

@@ -19,7 +19,8 @@ from typing import Any
 
 from safeclient._concurrency.fork import ProcessLocal
 from safeclient._concurrency.wait import Deadline, polls
-from safeclient._errors import InvalidArgumentError, NoProgressError, suppress
+from safeclient._errors import InvalidArgumentError, NoProgressError
+from safeclient._interrupts import ignoring
 from safeclient._job import launch
 from safeclient._job.launch import Group
 from safeclient.streaming._compat.upstream import Layout
@@ -383,7 +384,7 @@ def _watch(read: ReadRecords, timeout: float) -> Iterator[list[RankRecord | None
 
 
 def _start_environment() -> dict[str, str]:
-    with suppress(OSError):
+    with ignoring(OSError):
         return launch.start_environment()
     return {}
 

@@ -13,7 +13,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from safeclient._errors import raise_if_interrupt, releasing_frames, suppress
+from safeclient._errors import releasing_frames
+from safeclient._interrupts import ignoring, unless_interrupt
 from safeclient._local_files.atomic_file import write_at
 from safeclient.streaming._compat.upstream import Ids
 from safeclient.streaming._node.epoch_barrier import FIRST_PLAN_BYTE, PLAN_BUFFERS, EpochStart
@@ -48,8 +49,7 @@ def share_of(
             _discard(state.fd, buffer, base)
             try:
                 write_at(state.fd, rows.reshape(-1).view(np.uint8).data, base)
-            except OSError as error:  # /dev/shm is full
-                raise_if_interrupt(error)
+            except unless_interrupt(OSError):  # /dev/shm is full
                 _discard(state.fd, buffer, base)
                 return np.asarray(share)
             buffer[_BYTES_EACH], buffer[_KEY] = share.nbytes, key
@@ -63,5 +63,5 @@ def _discard(fd: int, buffer: Ids, start: int) -> None:
     """Give the buffer's memory back."""
     buffer[:] = 0
     if (length := min(os.fstat(fd).st_size - start, _BUFFER_BYTES)) > 0:
-        with suppress(OSError), mmap.mmap(fd, length, offset=start) as memory:
+        with ignoring(OSError), mmap.mmap(fd, length, offset=start) as memory:
             memory.madvise(_MADV_REMOVE)

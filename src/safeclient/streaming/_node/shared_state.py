@@ -28,13 +28,8 @@ import numpy as np
 import numpy.typing as npt
 
 from safeclient._concurrency.wait import polls
-from safeclient._errors import (
-    AccessDeniedError,
-    CacheError,
-    NoProgressError,
-    raise_if_interrupt,
-    suppress,
-)
+from safeclient._errors import AccessDeniedError, CacheError, NoProgressError
+from safeclient._interrupts import ignoring, unless_interrupt
 from safeclient._local_files.file_locks import (
     Descriptor,
     is_byte_locked,
@@ -63,7 +58,7 @@ def path_for(kind: str, *identity: object) -> str:
 def own_files(kind: str) -> list[str]:
     owned = []
     for path in glob.glob(f"{ROOT}/safeclient-{kind}-{os.geteuid()}-*"):
-        with suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError):
             if os.lstat(path).st_uid == os.geteuid():
                 owned.append(path)
     return owned
@@ -72,7 +67,7 @@ def own_files(kind: str) -> list[str]:
 def sweep() -> None:
     """Remove what killed jobs have left."""
     for path in [path for kind in _KINDS for path in own_files(kind)]:
-        with suppress(OSError), Descriptor(path, os.O_RDWR | os.O_NOFOLLOW) as file:
+        with ignoring(OSError), Descriptor(path, os.O_RDWR | os.O_NOFOLLOW) as file:
             # An empty one is about to be set up.
             if os.fstat(file.fd).st_size:
                 _remove_if_deserted(file, path)
@@ -151,8 +146,7 @@ class _Mapping:
             member = _join(path, size)
         except (AccessDeniedError, NoProgressError):
             raise
-        except OSError as error:
-            raise_if_interrupt(error)
+        except unless_interrupt(OSError) as error:
             raise CacheError(f"Cannot keep {size} bytes in {ROOT}: {error.strerror}") from error
         self.admit(member, path)
         self.fd = os.open(f"/proc/self/fd/{member.fd}", os.O_RDWR)
@@ -219,7 +213,7 @@ def _find_removed(path: str, ours: os.stat_result) -> Descriptor | None:
 
 
 def _leave(member: Descriptor, path: str) -> None:
-    with member, suppress(OSError):
+    with member, ignoring(OSError):
         if member.is_open:
             unlock_bytes(member.fd, _MEMBERS)  # first, or two who leave together would both stay
             _remove_if_deserted(member, path)
@@ -227,7 +221,7 @@ def _leave(member: Descriptor, path: str) -> None:
 
 def _remove_if_deserted(file: Descriptor, path: str) -> None:
     if try_lock_byte(file.fd, _MEMBERS):
-        with suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(os.lstat(path), os.fstat(file.fd)):
                 os.unlink(path)
         unlock_bytes(file.fd, _MEMBERS)

@@ -27,10 +27,9 @@ from safeclient._errors import (
     NoProgressError,
     NoSpaceError,
     SafeClientError,
-    raise_if_interrupt,
     releasing_frames,
-    suppress,
 )
+from safeclient._interrupts import ignoring, unless_interrupt
 from safeclient._job.job_counters import waiting
 from safeclient._local_files.partial_files import last_staged_write, sweep_staging
 from safeclient._look_ahead.window import NoRoom
@@ -185,8 +184,7 @@ class ShardCache:
             return []
         try:
             read = [reader()]
-        except Exception as error:
-            raise_if_interrupt(error)
+        except unless_interrupt(Exception) as error:
             may_be_evicted = isinstance(error, FileNotFoundError) and not locked
             if may_be_evicted or signature != self.shard(shard_id).signature():
                 return []
@@ -283,7 +281,7 @@ class ShardCache:
         usage, was_counted = self.dataset.cache_usage, self._states[shard_id] == LOCAL
         self._signatures[shard_id] = 0
         # Files can come and go from outside, and streaming raises where its count goes wrong.
-        with suppress(FileNotFoundError, RuntimeError):
+        with ignoring(FileNotFoundError, RuntimeError):
             evict_shard(self.dataset, shard_id)
         if was_counted != (self.dataset.cache_usage < usage):
             self._recount()

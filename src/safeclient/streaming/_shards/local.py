@@ -1,5 +1,6 @@
 """Where a stream's files are, and what `local` holds of one shard."""
 
+import contextlib
 import filecmp
 import os
 import tempfile
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from safeclient._backends.file_source import file_etag
-from safeclient._errors import IntegrityError, from_os_error, suppress
+from safeclient._errors import IntegrityError, from_os_error
 from safeclient._job.pickling import unwrapped
 from safeclient._local_files.atomic_file import staging
 from safeclient.streaming._compat import upstream
@@ -70,7 +71,7 @@ class LocalShard:
     def signature(self) -> int:
         """Changes when a file that samples are read from does. 0 if one is missing."""
         signature = 0
-        with suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError):
             for raw, _ in self.reader.file_pairs:
                 status = os.stat(self.path(raw))
                 signature = hash((signature, status.st_size, status.st_mtime_ns, status.st_ino))
@@ -79,7 +80,7 @@ class LocalShard:
 
     def original_signature(self) -> int:
         """For a shard with no remote, of the files that the user wrote. 0 if one is missing."""
-        with suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError):
             found = [os.stat(self.path(zipped or raw)) for raw, zipped in self.reader.file_pairs]
             return hash(tuple((status.st_size, status.st_mtime_ns) for status in found)) or 1
         return 0
@@ -94,7 +95,7 @@ class LocalShard:
     def crc(self) -> int:
         """Of the files that samples are read from. 0 if one is missing."""
         crc = 0
-        with suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError):
             for raw, _ in self.reader.file_pairs:
                 with open(self.path(raw), "rb") as file:
                     while piece := file.read(2**20):
@@ -113,7 +114,7 @@ class LocalShard:
 
     def version_of_zip(self, zipped: Any) -> str:
         """The stamp for what is decompressed from the user's own zip. Empty if there is none."""
-        with suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError):
             return f"zip {file_etag(os.stat(self.path(zipped)))}" if zipped else ""
         return ""
 
@@ -123,7 +124,7 @@ class LocalShard:
             is_ours_to_unzip = zipped and not upstream.prepares_shards_itself(stream)
             if is_ours_to_unzip and may_change(stream) and self.is_only_copy(raw):
                 try:
-                    with suppress(FileNotFoundError):
+                    with contextlib.suppress(FileNotFoundError):
                         self._drop_if_of_another_zip(raw, zipped)
                 except OSError as error:
                     failure = f"Cannot decompress {self.url(zipped)} again"
@@ -159,7 +160,7 @@ class LocalShard:
         snapshot = snapshot_of(self.stream)
         for pair in self.reader.file_pairs:
             for path in map(self.path, filter(None, pair)):
-                with suppress(FileNotFoundError):
+                with contextlib.suppress(FileNotFoundError):
                     if snapshot and not snapshot.is_current(path, *pair):
                         snapshot.stamp(path, snapshot.version_of(*pair))
 
@@ -185,7 +186,7 @@ class LocalShard:
             path, is_only_copy = self.path(raw), self.is_only_copy(raw)
             # A download was compared with its hash before it got its stamp.
             needs_hash = is_only_copy or stream.validate_hash in raw.hashes
-            with suppress(FileNotFoundError):
+            with contextlib.suppress(FileNotFoundError):
                 try:
                     self.check(raw, path, by_hash and needs_hash)
                     if is_only_copy or os.path.getsize(path) == raw.bytes:

@@ -4,6 +4,7 @@ Invariant: a reader writes only the lookahead row whose byte it holds, so none c
 another's, and none ever waits for one.
 """
 
+import contextlib
 import json
 import os
 import time
@@ -14,7 +15,7 @@ import numpy as np
 import numpy.typing as npt
 
 from safeclient import _errors
-from safeclient._errors import SafeClientError, TransferError, from_os_error, suppress
+from safeclient._errors import SafeClientError, TransferError, from_os_error
 from safeclient._job.signed_urls import as_stored
 from safeclient.streaming._compat.dataloader import is_pickled_for_a_child
 from safeclient.streaming._compat.upstream import Ids
@@ -127,7 +128,7 @@ class ShardTable:
 
     def raise_if_failed(self, shard_id: int, since_ns: int) -> None:
         failed, at, kind, message = -1, 0, "", ""
-        with suppress(ValueError):  # none, torn or too long
+        with contextlib.suppress(ValueError):  # none, torn or too long
             failed, at, kind, message = json.loads(self.state["failures"][shard_id % _FAILURES])
         if failed == shard_id and at >= since_ns:
             raise getattr(_errors, kind, TransferError)(message)

@@ -4,6 +4,7 @@ The ETags of all the shards are taken at once, before the first read. A shard th
 days later can then be told from one that has replaced it meanwhile.
 """
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -22,10 +23,9 @@ from safeclient._errors import (
     ObjectChangedError,
     SafeClientError,
     from_os_error,
-    raise_if_interrupt,
     releasing_frames,
-    suppress,
 )
+from safeclient._interrupts import ignoring
 from safeclient._job import launch
 from safeclient._local_files.node import node_id
 from safeclient._look_ahead.window import fetch_all
@@ -213,14 +213,15 @@ def _outdated_files(
         if old and new and bare(old) != bare(new):
             return [file.basename for file in pair]
         raw, zipped = pair[0], pair[1] if pair[1:] else None
-        with suppress(OSError, ValueError):  # its read will name the cause
+        with ignoring(OSError, ValueError):  # its read will name the cause
             return [
                 file.basename for file in pair if snapshot.is_outdated(source, file, raw, zipped)
             ]
         return []
 
     pairs, names = _files_in(index, source), set()
-    with suppress(InvalidArgumentError):  # nothing would ever evict what the new index drops
+    # Nothing else would ever evict the files that the new index drops.
+    with contextlib.suppress(InvalidArgumentError):
         names = {file.basename for pair in _files_in(old_index, source) for file in pair}
         names -= {file.basename for pair in pairs for file in pair}
     at_hand = [pair for pair in pairs if any(os.path.exists(source.path(f.basename)) for f in pair)]
@@ -228,7 +229,7 @@ def _outdated_files(
     folder, outdated = Path(source.local).resolve(), []
     for name in names:
         path = Path(source.path(name))
-        with suppress(OSError, ValueError):
+        with ignoring(OSError, ValueError):
             is_ours = path.parent.resolve().is_relative_to(folder) and not source.is_original(name)
             if is_ours and os.path.lexists(path):
                 outdated.append(path)
@@ -240,7 +241,7 @@ def _replace(
 ) -> None:
     """The record comes last, so that the next check makes up for a kill between the steps."""
     for path in outdated:
-        with suppress(OSError):
+        with ignoring(OSError):
             path.unlink()
     if index != old_index:
         write_whole(source.path(INDEX), index)
@@ -248,7 +249,7 @@ def _replace(
 
 
 def _local_index(source: Source) -> bytes:
-    with suppress(OSError):
+    with ignoring(OSError):
         return Path(source.path(INDEX)).read_bytes()
     return b""
 
@@ -267,7 +268,6 @@ def _files_in(index: bytes, source: Source) -> list[list[_File]]:
             if any(pair)
         ]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise_if_interrupt(error)
         raise InvalidArgumentError(
             f"{source.shown(INDEX)} is empty or corrupted, or is not an index of shards"
         ) from error

@@ -4,6 +4,7 @@ The file has two lines of JSON: the check, and each shard file's ETag. It only s
 Whether a file in `local` is current follows from its stamp, so a record may be lost at any time.
 """
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -11,7 +12,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from safeclient._errors import suppress
+from safeclient._interrupts import ignoring
 from safeclient._local_files import atomic_file
 from safeclient.streaming._node.shared_state import digest
 
@@ -40,7 +41,7 @@ class Check:
     @classmethod
     def load(cls, folder: str) -> "Check | None":
         """Reads only the first line."""
-        with suppress(OSError, ValueError, TypeError), open(_path(folder), "rb") as file:
+        with ignoring(OSError, ValueError, TypeError), open(_path(folder), "rb") as file:
             return cls.parse(file.readline())
         return None
 
@@ -68,7 +69,7 @@ class Record:
     @classmethod
     def load(cls, folder: str) -> "Record | None":
         """None if there is none, or if it is damaged or of a later format."""
-        with suppress(OSError, ValueError, TypeError), open(_path(folder), "rb") as file:
+        with ignoring(OSError, ValueError, TypeError), open(_path(folder), "rb") as file:
             check, etags = Check.parse(file.readline()), dict(json.loads(file.readline()))
             if all(isinstance(etag, str) for etag in etags.values()):
                 return cls(check, etags)
@@ -77,7 +78,7 @@ class Record:
     def store(self, folder: str) -> None:
         lines = [{"format": _FORMAT} | dataclasses.asdict(self.check), self.etags]
         text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
-        with suppress(OSError):  # a folder that is full or read-only can still be read
+        with ignoring(OSError):  # a folder that is full or read-only can still be read
             write_whole(_path(folder), text.encode())
 
     def expire(self, folder: str) -> None:
@@ -89,7 +90,7 @@ class Record:
 
 
 def size_in(folder: str) -> int:
-    with suppress(FileNotFoundError):
+    with contextlib.suppress(FileNotFoundError):
         return os.path.getsize(_path(folder))
     return 0
 

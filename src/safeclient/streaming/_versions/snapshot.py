@@ -16,14 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from safeclient._backends.file_source import file_etag
-from safeclient._errors import (
-    IntegrityError,
-    NotFoundError,
-    ObjectChangedError,
-    SafeClientError,
-    raise_if_interrupt,
-    suppress,
-)
+from safeclient._errors import IntegrityError, NotFoundError, ObjectChangedError, SafeClientError
+from safeclient._interrupts import ignoring
 from safeclient.streaming._compat.upstream import Shard
 from safeclient.streaming._versions import stamps
 from safeclient.streaming._versions.record import Check, Record, bare
@@ -71,8 +65,7 @@ class Snapshot:
         """By its stamp. False if there is no such file."""
         try:
             status = os.stat(path)
-        except FileNotFoundError as error:
-            raise_if_interrupt(error)
+        except FileNotFoundError:
             return False
         versions = self._versions_of(raw, zipped)
         return (
@@ -127,7 +120,7 @@ class Snapshot:
     def _prove(self, source: Source, file: Any, raw: Any, zipped: Any) -> bool:
         """Stamp the file if its bytes show that it is of this version."""
         path, etag = source.path(file.basename), self._etag(raw, zipped)
-        with suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError):
             before = os.stat(path)
             is_proven = stamps.matches_hashes(path, file.hashes)
             # A zip's content is compared with the index when it is decompressed.
@@ -157,8 +150,7 @@ class Snapshot:
         """A shard that seems missing or damaged may be a healthy one of another index."""
         try:
             yield
-        except (IntegrityError, NotFoundError) as error:
-            raise_if_interrupt(error)
+        except (IntegrityError, NotFoundError):
             self._raise_if_index_changed(source)
             raise
 
@@ -168,7 +160,7 @@ class Snapshot:
 
     def _raise_if_index_changed(self, source: Source) -> None:
         check, has_changed = self.record.check, False
-        with suppress(SafeClientError):
+        with ignoring(SafeClientError):
             if not check.index_etag or source.etag_of(INDEX, check.index_etag) != check.index_etag:
                 has_changed = sha256(source.read_index()[0]) != check.index_sha256
         if has_changed:

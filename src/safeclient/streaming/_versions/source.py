@@ -19,9 +19,8 @@ from safeclient._errors import (
     NotFoundError,
     SafeClientError,
     from_os_error,
-    raise_if_interrupt,
-    suppress,
 )
+from safeclient._interrupts import ignoring, unless_interrupt
 from safeclient._local_files import atomic_file
 from safeclient._local_files.file_locks import Descriptor
 from safeclient._look_ahead.window import fetch_all
@@ -95,7 +94,7 @@ class Source:
         if not (self.is_a_folder and etag):
             return False
         original = without_file_scheme(self._url(name))
-        with suppress(OSError):
+        with ignoring(OSError):
             filecmp.clear_cache()  # which goes by sizes and times
             is_same = filecmp.cmp(original, self.path(name), shallow=False)
             return is_same and file_etag(os.stat(original)) == etag
@@ -136,7 +135,6 @@ class Source:
             try:
                 return self.etag_of(name, last_seen.get(name))
             except (NotFoundError, AccessDeniedError) as error:
-                raise_if_interrupt(error)
                 if isinstance(error, CredentialsError):
                     raise
                 return ""
@@ -158,8 +156,7 @@ class Source:
                     if len(group) > 1:
                         start = os.path.commonprefix(group)  # noqa: RUF071
                         self._list(start, group, found)
-        except SafeClientError as error:
-            raise_if_interrupt(error)
+        except unless_interrupt(SafeClientError) as error:
             if isinstance(error, NoProgressError | CredentialsError):
                 raise
         return {name: etag for name, etag in found.items() if etag}

@@ -8,6 +8,7 @@ times, the hash is the whole time, which then lies before 2004.
 Stamps are stored data: a change here makes every shard in every `local` unknown.
 """
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -16,7 +17,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from safeclient._errors import suppress
+from safeclient._interrupts import ignoring
 from safeclient.streaming._compat.upstream import get_hash, is_hash
 
 _SECOND = 10**9
@@ -29,7 +30,7 @@ def stamp(path: str, version: str) -> bool:
     """False if the file is another user's or a link, or if its file system keeps no times."""
     now = time.time_ns()
     fine, coarse = _stamps(version)
-    with suppress(OSError):
+    with ignoring(OSError):
         if os.path.islink(path) or os.stat(path).st_nlink > 1:
             return False
         for modified in (now // _SECOND - 1) * _SECOND + fine, coarse:
@@ -60,7 +61,7 @@ def matches_etag(path: str, etag: str) -> bool:
     if not match:
         return False
     md5 = functools.partial(hashlib.md5, usedforsecurity=False)
-    with suppress(ValueError), open(path, "rb") as file:  # a FIPS Python may refuse MD5
+    with contextlib.suppress(ValueError), open(path, "rb") as file:  # a FIPS Python may refuse MD5
         whole = md5()
         for part in iter(functools.partial(file.read, _PART), b""):
             whole.update(md5(part).digest() if match[2] else part)

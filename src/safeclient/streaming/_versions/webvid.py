@@ -4,11 +4,11 @@ Those classes read whatever file is in `extra_local`. Stamping a file sets its c
 time tells every worker on the node whether the file has been checked since the dataset was made.
 """
 
+import contextlib
 import os
 import time
 
 from safeclient._backends.base import Context, Version
-from safeclient._errors import suppress
 from safeclient._fetcher.origin import BackendOrigin
 from safeclient._fetcher.snapshot import Snapshot
 from safeclient._transfer.range_reader import current_version
@@ -23,7 +23,7 @@ _WAY_OUT = "call install(revalidate_after=None)."
 def refresh_file(source: Source, name: str, began: float) -> None:
     """Afterwards `local` has the file as the remote had it at `began`."""
     path, status = source.path(name), None
-    with suppress(FileNotFoundError):
+    with contextlib.suppress(FileNotFoundError):
         status = os.stat(path)
     if (status and status.st_ctime >= began) or source.is_original(name):
         return
