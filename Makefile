@@ -9,30 +9,37 @@ BENCH_VENV ?= .venv-bench
 OLDEST_STREAMING = 0.9.0
 # Later ones need a newer Node than Debian 12's.
 AZURITE = 3.35.0
-# COVERAGE=1 measures branch coverage, in child processes too, and takes longer.
-PYTEST = $(VENV)/bin/python $(if $(COVERAGE),-m coverage run) -m pytest -n 2 --dist loadfile
+# More than two cores can run at once, since many tests wait. Each worker takes a stretch of
+# neighbouring tests, which use the same servers, and an idle worker takes half of another's rest.
+WORKERS ?= 4
+PYTEST = -m pytest -n $(WORKERS) --dist worksteal
 BENCHMARKS ?= $(filter-out _%,$(basename $(notdir $(wildcard benchmarks/*.py))))
 SOAKS ?= fuzz cache_kills probe_workloads training two_nodes whole_job many_workers old_kernel slurm ray_train
 
 # The tests start hundreds of processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-core lint docs bench soak minio emulators
+.PHONY: demo test test-long test-core coverage lint docs bench soak minio emulators
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/python examples/demo.py $(ARGS)
 
 test: $(VENV)/.test minio emulators
-	rm -rf .tools/coverage
-	$(PYTEST) -m "not long" $(ARGS)
-	$(if $(COVERAGE),$(VENV)/bin/coverage combine --quiet && $(VENV)/bin/coverage report)
+	$(VENV)/bin/python $(PYTEST) -m "not long" $(ARGS)
 
 test-long: $(VENV)/.test .tools/streaming-oldest minio emulators
-	$(PYTEST) -m long $(ARGS)
+	$(VENV)/bin/python $(PYTEST) -m long $(ARGS)
+
+# Both of the above in one run, with branch coverage, in child processes too.
+coverage: $(VENV)/.test .tools/streaming-oldest minio emulators
+	rm -rf .tools/coverage
+	$(VENV)/bin/coverage run $(PYTEST) $(ARGS)
+	$(VENV)/bin/coverage combine --quiet
+	$(VENV)/bin/coverage report
 
 # Without torch, for other Pythons: make test-core CONDA_PYTHON=3.10
 test-core: $(VENV)/.test-core minio emulators
-	$(PYTEST) --core -m "not long" $(ARGS)
+	$(VENV)/bin/python $(PYTEST) --core --by-version -m "not long" $(ARGS)
 
 lint: $(VENV)/.test
 	$(VENV)/bin/ruff check

@@ -9,13 +9,15 @@ import time
 import urllib.parse
 from pathlib import Path
 
+from testbed.loopback import LoopbackServer
+
 
 def in_iso(seconds_from_now):
     moment = time.time() + seconds_from_now
     return datetime.datetime.fromtimestamp(moment, datetime.timezone.utc).isoformat()
 
 
-class CredentialServer(http.server.ThreadingHTTPServer):
+class CredentialServer(LoopbackServer):
     """Speaks as a container's agent, the instance metadata service, STS and SSO.
 
     Lookup number n gives the key `key-n`. `before_reply` may block, or return a status to fail by,
@@ -23,21 +25,13 @@ class CredentialServer(http.server.ThreadingHTTPServer):
     """
 
     def __init__(self, lifetime=3600):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(_Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.lifetime = lifetime
         self.expiries = {}
         self.sts_requests = []  # each one's form, with its Authorization header
         self.before_reply = lambda: None
         self._lock = threading.Lock()
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *exception):
-        self.shutdown()
-        self.server_close()
 
     @property
     def lookups(self):

@@ -26,15 +26,14 @@ import urllib.parse
 from xml.sax.saxutils import escape
 
 from safeclient._util.buffers import new_buffer
+from testbed.loopback import LoopbackServer
 from testbed.messages import Reply, Request, Stored, checksum_of
 from testbed.scripted_writes import Writes
 
 
-class ScriptedS3(http.server.ThreadingHTTPServer):
-    request_queue_size = 1024
-
+class ScriptedS3(LoopbackServer):
     def __init__(self, certificates=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(_Handler)
         self.tls = certificates.server_context() if certificates else None
         self.endpoint = f"{'https' if self.tls else 'http'}://127.0.0.1:{self.server_port}"
         self.objects = {}
@@ -49,14 +48,9 @@ class ScriptedS3(http.server.ThreadingHTTPServer):
         self._queued = collections.deque()
         self._standing = []
 
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
     def __exit__(self, *exception):
         self.stopping.set()
-        self.shutdown()
-        self.server_close()
+        super().__exit__(*exception)
         self.drop_connections()
 
     def put(self, key, data, checksum="crc32", bucket="bucket"):

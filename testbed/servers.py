@@ -77,6 +77,7 @@ class Server(Process):
         "MINIO_ROOT_PASSWORD": SECRET_KEY,
         "MINIO_BROWSER": "off",
         "MINIO_UPDATE": "off",
+        "MINIO_SCANNER_SPEED": "slowest",  # it would keep walking the buckets of past tests
         "MINIO_KMS_SECRET_KEY": f"{KMS_KEY}:{'A' * 43}=",
     }
 

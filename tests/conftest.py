@@ -1,10 +1,11 @@
 import functools
 import gc
-import inspect
 import os
-import re
 import signal
 
+import botocore.compat
+import botocore.handlers
+import botocore.hooks
 import hypothesis
 import pytest
 
@@ -17,6 +18,7 @@ from testbed.hub import ScriptedHub
 from testbed.scripted import ScriptedS3
 from testbed.servers import Minio, Moto, find_minio
 from testbed.tls import Certificates
+from tests import selection
 
 environment.isolate()
 # A shell's background job ignores SIGINT, and every process under test would inherit that.
@@ -26,6 +28,15 @@ hypothesis.settings.load_profile("seeded")
 
 RealServer = Minio if find_minio() else Moto
 IN_CI = os.environ.get("CI") == "true"
+# Whole programs, which coverage would slow, and whose lines other tests reach too.
+WITHOUT_COVERAGE = {"test_demo.py", "test_examples.py", "test_oldest_version.py"}
+
+# Each new botocore session checks the signatures of botocore's own handlers again, and most tests
+# make three sessions.
+_BOTOCORES_HANDLERS = {id(entry[1]) for entry in botocore.handlers.BUILTIN_HANDLERS}
+botocore.hooks.accepts_kwargs = lambda handler: (
+    id(handler) in _BOTOCORES_HANDLERS or botocore.compat.accepts_kwargs(handler)
+)
 
 
 def pytest_addoption(parser):
@@ -34,29 +45,50 @@ def pytest_addoption(parser):
         action="store_true",
         help="leave out what needs an extra: each folder, file or test that calls importorskip",
     )
+    parser.addoption(
+        "--by-version",
+        action="store_true",
+        help="run the tests of what differs between versions of Python, and a sample of the rest",
+    )
 
 
 def pytest_ignore_collect(collection_path, config):
-    if not config.getoption("core", False):
-        return None
-    if collection_path.is_dir():
-        conftest = collection_path / "conftest.py"
-        if str(conftest) != __file__ and conftest.exists():
-            return "importorskip(" in conftest.read_text() or None
-    elif collection_path.suffix == ".py":
-        return bool(re.search(r"^\S.*importorskip\(", collection_path.read_text(), re.M)) or None
+    if config.getoption("core", False) and selection.needs_an_extra(collection_path):
+        return True
     return None
 
 
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
+    for item in selection.beyond_a_sample(items):
+        item.add_marker(pytest.mark.long)
+    yield  # to `-m` and `-k`
+    chosen = items
     if config.getoption("core", False):
-        extra = {item for item in items if "importorskip(" in inspect.getsource(item.function)}
-        config.hook.pytest_deselected(items=list(extra))
-        items[:] = [item for item in items if item not in extra]
+        chosen = selection.without_extras(chosen)
+    if config.getoption("by_version", False):
+        chosen = selection.by_version(chosen)
+    config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
+    items[:] = chosen
 
 
-def pytest_collection_finish():
-    gc.freeze()  # with torch imported, a full collection would stall a test for seconds
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """With torch imported, each full garbage collection would take most of a second."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    with pytest.MonkeyPatch.context() as patch:
+        if item.path.name in WITHOUT_COVERAGE:
+            patch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)
+        return (yield)
 
 
 def pytest_report_header():
@@ -255,6 +287,8 @@ def fresh_warnings():
 
 
 @pytest.fixture
-def no_hedges(monkeypatch):
-    """For a test that counts requests, on a machine that may be busy."""
-    monkeypatch.setattr("safeclient._http.metrics.Metrics.take_hedge", lambda self: False)
+def no_hedges():
+    """For a test that counts requests, on a machine that may be busy. `undo()` allows them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("safeclient._http.metrics.Metrics.take_hedge", lambda self: False)
+        yield patch
