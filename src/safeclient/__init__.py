@@ -27,15 +27,15 @@ _MODULES = {
     "Cache": "_cache.cache",
     "CacheStats": "_cache.stats",
     "Fetcher": "_fetcher.any_store",
-    "FetcherStats": "_http.metrics",
-    "JobStats": "_http.job_stats",
+    "FetcherStats": "_job.stats",
+    "JobStats": "_job.stats",
     "ObjectInfo": "_backends.base",
     "S3Fetcher": "_fetcher.s3",
     "SharedList": "_shared_list.shared_list",
     "client": "_boto.client_proxy",
     "download_file": "_fetcher.s3",
     "get_session": "_boto.registry",
-    "job_stats": "_http.job_stats",
+    "job_stats": "_job.stats",
 }
 
 if TYPE_CHECKING:
@@ -46,8 +46,7 @@ if TYPE_CHECKING:
     from safeclient._cache.stats import CacheStats
     from safeclient._fetcher.any_store import Fetcher
     from safeclient._fetcher.s3 import S3Fetcher, download_file
-    from safeclient._http.job_stats import JobStats, job_stats
-    from safeclient._http.metrics import FetcherStats
+    from safeclient._job.stats import FetcherStats, JobStats, job_stats
     from safeclient._shared_list.shared_list import SharedList
 else:
     __getattr__ = _lazy_names(globals(), _MODULES)

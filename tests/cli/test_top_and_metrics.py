@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from safeclient._monitor.bottleneck import Shares, bottleneck
+from safeclient._monitor.activity import Shares, bottleneck
 from safeclient._monitor.jobs import script_in
 from testbed import faults
 from testbed.emulators import Prometheus

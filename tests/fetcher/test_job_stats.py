@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import safeclient
-from safeclient._http import throttling
+from safeclient._http import metrics
 from safeclient._job import job_counters
 from testbed import faults
 from tests.interrupts import interrupt_at_each_step
@@ -203,11 +203,11 @@ def test_lasting_throttling_is_warned_of_once_by_all_workers(
     def suffer():
         logging.getLogger("safeclient").addHandler(logging.FileHandler(tmp_path / "log"))
         for _ in range(12):
-            throttling.note_throttle("S3")
+            metrics.Metrics().throttled("S3")
 
     in_child(suffer), in_child(suffer)
     assert not (tmp_path / "log").read_text()  # a burst
-    monkeypatch.setattr(throttling, "_LASTING_SECONDS", 0)
+    monkeypatch.setattr(metrics, "_LASTING_SECONDS", 0)
     for _ in range(2):
         scripted.then(faults.error(503, "SlowDown"))
         in_child(

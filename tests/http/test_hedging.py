@@ -2,6 +2,8 @@
 
 import threading
 
+import pytest
+
 import safeclient
 from safeclient._http import pool
 from safeclient._http.metrics import Metrics
@@ -33,6 +35,16 @@ def test_hedging_needs_twenty_latencies_and_stays_under_a_tenth():
             pass
         assert meter.stats().hedges < count / 10
     assert meter.stats().hedges > 50
+
+
+def test_lateness_and_latencies_follow_the_recent_replies():
+    meter = Metrics()
+    for latency in 2.0, 0.1, 0.5:
+        for _ in range(600):
+            meter.answered(latency)
+        assert meter.late_after == pytest.approx(2 * latency, rel=0.1)
+        stats = meter.stats()
+        assert stats.latency_p50 == stats.latency_p99 == pytest.approx(latency, rel=0.1)
 
 
 def test_hedging_stops_while_the_server_throttles(scripted, urls):

@@ -19,24 +19,10 @@ from prometheus_client.registry import Collector
 
 from safeclient._errors import InvalidArgumentError, from_os_error
 from safeclient._job import counter_table as fields
-from safeclient._monitor.activity import JobActivity, activity
-from safeclient._monitor.bottleneck import EXPLANATIONS
+from safeclient._monitor.activity import EXPLANATIONS, JobActivity, activity
 from safeclient._monitor.jobs import ProcessReading, read_node
 from safeclient._util.text import printable
 
-_COUNTERS = {
-    "requests": (fields.REQUESTS, "Requests sent, retries and hedges included"),
-    "received_bytes": (fields.BYTES, "Bytes of objects received"),
-    "retries": (fields.RETRIES, "Requests sent again after a failure"),
-    "throttles": (fields.THROTTLES, "Replies that asked to slow down"),
-    "hedges": (fields.HEDGES, "Second copies of late requests"),
-    "errors": (fields.ERRORS, "Requests that failed for good"),
-    "cache_hits": (fields.CACHE_HITS, "Reads served by a cache"),
-    "cache_misses": (fields.CACHE_MISSES, "Reads that a cache had to download for"),
-    "replaced_samples": (fields.REPLACED_SAMPLES, "Bad samples that another stood in for"),
-    "wait_seconds": (fields.WAIT_SECONDS, "Time that callers waited for data"),
-    "loader_wait_seconds": (fields.LOADER_WAIT_SECONDS, "Time spent waiting for a batch"),
-}
 _LABELS = "job_id", "program", "rank", "process"  # Prometheus has a `job` of its own
 _BUCKETS_MERGED = 4  # each bound is twice the last
 _SHORTEST_INTERVAL = 1.0
@@ -93,8 +79,8 @@ class _NodeCollector(Collector):
                 self._earlier, self._earlier_at = readings, time.monotonic()
             jobs = self._jobs
         labelled = [(_labels(each), each) for each in readings]
-        for name, (field, text) in _COUNTERS.items():
-            counter = CounterMetricFamily(f"safeclient_{name}", text, labels=_LABELS)
+        for field, (_, meaning, name) in enumerate(fields.COUNTERS):
+            counter = CounterMetricFamily(f"safeclient_{name}", meaning, labels=_LABELS)
             for labels, each in labelled:
                 counter.add_metric(labels, each.row.counts[field])
             yield counter

@@ -13,8 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from safeclient._errors import InvalidArgumentError
-from safeclient._monitor.activity import JobActivity, ProcessActivity, activity
-from safeclient._monitor.bottleneck import EXPLANATIONS
+from safeclient._monitor.activity import EXPLANATIONS, JobActivity, ProcessActivity, activity
 from safeclient._monitor.jobs import read_node
 from safeclient._util.sizes import format_size
 from safeclient._util.text import printable

@@ -35,9 +35,9 @@ from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.snapshot import held_in
 from safeclient._fetcher.writes import Writes
 from safeclient._http.failures import ARCHIVED
-from safeclient._http.metrics import FetcherStats
 from safeclient._http.source import UploadSource
 from safeclient._job.job_counters import waiting
+from safeclient._job.stats import FetcherStats
 from safeclient._look_ahead.read_ahead import ReadAhead
 from safeclient._look_ahead.window import Window, fetch_in_order
 from safeclient._transfer import download

@@ -11,7 +11,6 @@ from safeclient._http.failures import InvalidResponse, RequestFailure, RetryActi
 from safeclient._http.metrics import Metrics
 from safeclient._http.response import Headers
 from safeclient._http.retry import NEVER, RetryPolicy, retry
-from safeclient._http.throttling import note_throttle
 from safeclient._util.text import printable
 
 T = TypeVar("T")
@@ -97,8 +96,7 @@ class Retries:
         if not isinstance(failure, RequestFailure):
             return NEVER
         if failure.action is RetryAction.SLOW_DOWN:
-            self._context.metrics.throttled()
-            note_throttle(self._context.backend.kind)
+            self._context.metrics.throttled(self._context.backend.kind)
         elif failure.action is RetryAction.WAIT_LONGER:
             self.stall_timeout *= 2
         if failure.remedy and not failure.remedy():

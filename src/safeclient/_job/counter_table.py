@@ -27,9 +27,37 @@ MOST_PROCESSES = 4096
 NO_PARENT = -1
 _LABEL = "safeclient-counters-1"  # another layout needs another number
 
-REQUESTS, BYTES, RETRIES, THROTTLES, HEDGES, ERRORS = range(6)
-CACHE_HITS, CACHE_MISSES, REPLACED_SAMPLES = range(6, 9)
-WAIT_SECONDS, LOADER_WAIT_SECONDS, LATENCY_SECONDS, FIRST_BUCKET = range(9, 13)
+
+class Counter(NamedTuple):
+    name: str  # of its field in `JobStats`
+    meaning: str
+    exported_as: str  # to Prometheus
+
+
+COUNTERS: list[Counter] = []
+
+
+def _counter(name: str, meaning: str, exported_as: str = "") -> int:
+    """Adds a counter to the table, and returns its place in a row."""
+    COUNTERS.append(Counter(name, meaning, exported_as or name))
+    return len(COUNTERS) - 1
+
+
+REQUESTS = _counter("requests", "Requests sent, retries and hedges included")
+BYTES = _counter("bytes", "Bytes of objects received", exported_as="received_bytes")
+RETRIES = _counter("retries", "Requests sent again after a failure")
+THROTTLES = _counter("throttles", "Replies that asked to slow down")
+HEDGES = _counter("hedges", "Second copies of late requests")
+ERRORS = _counter("errors", "Requests that failed for good")
+CACHE_HITS = _counter("cache_hits", "Reads served by a cache")
+CACHE_MISSES = _counter("cache_misses", "Reads that a cache had to download for")
+REPLACED_SAMPLES = _counter("replaced_samples", "Bad samples that another stood in for")
+WAIT_SECONDS = _counter("wait_seconds", "Time that callers waited for data")
+LOADER_WAIT_SECONDS = _counter("loader_wait_seconds", "Time spent waiting for a batch")
+
+# The histogram of times to a GET's first byte follows the counters: its sum, then its buckets.
+LATENCY_SECONDS = len(COUNTERS)
+FIRST_BUCKET = LATENCY_SECONDS + 1
 LATENCY_BOUNDS = [2 ** (quarters / 4) for quarters in range(-14 * 4, 7 * 4 + 1)]  # to 128 s
 COUNTS = FIRST_BUCKET + len(LATENCY_BOUNDS) + 1
 # During a wait, the clock less its origin is its count so far. Otherwise the origin is 0.

@@ -1,13 +1,62 @@
-"""What each job and each of its processes did between two readings of the node."""
+"""What each job and its processes did between two readings of the node, and what held it up.
+
+Workers may wait for data all day while their batches come in time. So a rank is held up only if
+it waits for its DataLoader, and its workers then tell why. Where there is no such loader, a
+background reader holds it up if it is never idle. Ranks go in lock step, so the worst one decides.
+"""
 
 import dataclasses
 import itertools
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple
 
-from safeclient._http.job_stats import JobStats, stats_between, stats_of
-from safeclient._job.counter_table import COUNTS, LOADER_WAIT_SECONDS
-from safeclient._monitor.bottleneck import Bottleneck, Shares, bottleneck
-from safeclient._monitor.jobs import ProcessReading
+from safeclient._job.counter_table import COUNTS, LOADER_WAIT_SECONDS, total
+from safeclient._job.stats import JobStats, difference, job_stats_of
+from safeclient._monitor.jobs import ProcessReading, Role
+
+Bottleneck = Literal["storage", "workers", "none", "idle"]
+
+_NEVER_IDLE = 0.85
+_NOTICEABLE = 0.1
+
+EXPLANATIONS: dict[Bottleneck, str] = {
+    "storage": "waits for storage",
+    "workers": "waits for its workers, and not for storage",
+    "none": "does not wait for storage",
+    "idle": "is reading nothing",
+}
+
+
+class Shares(NamedTuple):
+    """Of one process's time."""
+
+    role: Role
+    waiting: float
+    computing: float
+    has_read: bool
+    waiting_for_loader: float | None = None  # None if it has timed no loader
+
+
+def bottleneck(ranks: Iterable[Sequence[Shares]]) -> Bottleneck:
+    found = {each for rank in ranks for each in _of_rank(rank)}
+    return next((each for each in EXPLANATIONS if each in found), "idle")
+
+
+def _of_rank(processes: Sequence[Shares]) -> Iterable[Bottleneck]:
+    readers = [each for each in processes if each.has_read or each.waiting]
+    timed = [each.waiting_for_loader for each in processes if each.waiting_for_loader is not None]
+    for each in readers:
+        if each.role == "training":
+            yield "storage" if each.waiting >= _NOTICEABLE else "none"
+        elif each.role == "worker" and timed:
+            workers = [other for other in readers if other.role == "worker"]
+            yield _cause(workers) if max(timed) >= _NOTICEABLE else "none"
+        else:
+            yield _cause([each]) if each.waiting + each.computing >= _NEVER_IDLE else "none"
+
+
+def _cause(workers: Sequence[Shares]) -> Bottleneck:
+    return "storage" if sum(each.waiting - each.computing for each in workers) > 0 else "workers"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,10 +116,8 @@ def activity(
         readings = list(group)
         steps = (_step(before.get((r.family, r.row.number)), r, seconds) for r in readings)
         shown = [each for each in steps if each.latest.row.pid is not None or each.stats.requests]
-        total = stats_of(
-            [sum(each) for each in zip(*(r.row.counts for r in readings), strict=True)]
-        )
-        jobs.append(JobActivity(name, readings[0].program, seconds, shown, total))
+        so_far = job_stats_of(total([each.row for each in readings]))
+        jobs.append(JobActivity(name, readings[0].program, seconds, shown, so_far))
     return jobs
 
 
@@ -80,7 +127,9 @@ def _place(reading: ProcessReading) -> tuple[Any, ...]:
 
 
 def _step(before: ProcessReading | None, now: ProcessReading, seconds: float) -> ProcessActivity:
-    stats = stats_between(before.row.counts if before else [0.0] * COUNTS, now.row.counts)
+    stats = job_stats_of(
+        difference(before.row.counts if before else [0.0] * COUNTS, now.row.counts)
+    )
     seconds = now.time - before.time if before else seconds
     cpu = now.cpu_seconds or 0.0
     if before and before.row.pid == now.row.pid:

@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import psutil
 
@@ -14,6 +14,8 @@ from safeclient._job import counter_table
 from safeclient._job.counter_table import NO_PARENT, CounterTable, RowReading
 from safeclient._job.launch import launcher_of
 
+Role = Literal["training", "worker", "background"]
+
 
 @dataclasses.dataclass(frozen=True)
 class ProcessReading:
@@ -21,7 +23,7 @@ class ProcessReading:
     program: str
     family: int  # the inode of its table
     rank: int | None
-    role: Literal["training", "worker", "background"]
+    role: Role
     row: RowReading
     time: float
     memory: int | None  # PSS, so that the processes add up
@@ -36,7 +38,9 @@ def read_node() -> list[ProcessReading]:
 def _read_table(table: CounterTable) -> Iterator[ProcessReading]:
     rows, now = table.read(), time.monotonic()
     oldest = next((row.pid for row in rows if row.pid), None)
-    if not oldest or not any(counter_table.total(rows)[: counter_table.LOADER_WAIT_SECONDS]):
+    counts = counter_table.total(rows)
+    counts[counter_table.LOADER_WAIT_SECONDS] = 0  # a loader may read nothing of ours
+    if not oldest or not any(counts):
         return
     job, program = launcher_of(oldest), _program(oldest)
     ranks: dict[int, int | None] = {NO_PARENT: None}
@@ -45,9 +49,9 @@ def _read_table(table: CounterTable) -> Iterator[ProcessReading]:
         is_own = row.rank is not None and (row.worker is None or ranks[row.parent] is None)
         rank = ranks[row.number] = row.rank if is_own else ranks[row.parent]
         is_helper = row.reads_in_a_thread or (row.parent != NO_PARENT and rank == ranks[row.parent])
-        role: Any = (
-            "worker" if row.worker is not None else "background" if is_helper else "training"
-        )
+        role: Role = "background" if is_helper else "training"
+        if row.worker is not None:
+            role = "worker"
         yield ProcessReading(
             job, program, table.identity[1], rank, role, row, now, *_usage(row.pid)
         )
