@@ -34,11 +34,10 @@ class Freshness(NamedTuple):
         if not self.is_checked:
             return True
         if reader.began:
-            revision = stamp.unpack(entry.stamp).revision
-            if reader.listed is not None and reader.listed == revision.fingerprint:
-                return True
-            if reader.listed is not None or revision.written > reader.began:
+            if not reader.began_with(stamp.unpack(entry.stamp).revision):
                 return False
+            if reader.listed is not None:  # the listing was the check
+                return True
         return self._is_recent(entry, reader) and stamp.is_seen_by(entry.stamp, reader.identity)
 
     def confirmed(self, entry: Entry, reader: Reader, when: float) -> Entry:

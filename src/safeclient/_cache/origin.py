@@ -22,6 +22,12 @@ class Reader(NamedTuple):
     began: float = 0.0  # of a dataset, which wants the version that was current then
     listed: int | None = None  # the fingerprint that the dataset's listing gave
 
+    def began_with(self, revision: Revision) -> bool:
+        """Whether its dataset began with this version, as far as that can be told at no cost."""
+        if self.listed is None:
+            return revision.written <= self.began
+        return self.listed == revision.fingerprint
+
 
 WITHOUT_CREDENTIALS = Reader(b"none")
 

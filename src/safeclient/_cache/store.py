@@ -11,7 +11,7 @@ from safeclient._cache.access import write
 from safeclient._cache.access.lookup import Admit, Lookup
 from safeclient._cache.access.pin import Pin
 from safeclient._cache.access.prefetch import Prefetcher
-from safeclient._cache.access.read import Slices, read_slices
+from safeclient._cache.access.read import WHOLE, Slices, read_slices
 from safeclient._cache.entry import PREFETCHED, PROBATION, RESIDENT, Entry, digest_of
 from safeclient._cache.eviction import Evictor
 from safeclient._cache.freshness import IMMUTABLE, Freshness, doubted
@@ -26,7 +26,6 @@ from safeclient._errors import CacheError, NoSpaceError
 from safeclient._interrupts import ignoring, unless_interrupt
 from safeclient._util.arguments import ONCE, RevalidateAfter
 
-_WHOLE = [(None, None)]
 _QUICK_TO_READ = 2**20
 
 
@@ -71,7 +70,7 @@ class Store:
 
         With `if_quick`, also None if the object is large, or its first read needs a transaction.
         """
-        found = self.peek_slices(name, _WHOLE, reader, if_quick)
+        found = self.peek_slices(name, WHOLE, reader, if_quick)
         return found[0] if found else None
 
     def peek_slices(
@@ -141,7 +140,7 @@ class Store:
         while True:
             try:
                 while entry := lookup.find_or_claim():
-                    if found := lookup.read(entry, _WHOLE):
+                    if found := lookup.read(entry, WHOLE):
                         return found[0], True
             except unless_interrupt(OSError) as error:
                 self._warn(error)

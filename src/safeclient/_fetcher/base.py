@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from safeclient._backends.base import ObjectInfo, Router, WriteOptions
 from safeclient._backends.file_source import file_source
+from safeclient._cache.access.read import WHOLE
 from safeclient._cache.cache import Cache, store_of
 from safeclient._cache.store import Store
 from safeclient._concurrency.thread_pool import MOST_THREADS, Task
@@ -29,7 +30,7 @@ from safeclient._errors import (
 from safeclient._fetcher.cached_blocks import CachedBlocks
 from safeclient._fetcher.listed import checking_cache
 from safeclient._fetcher.options import ObjectOptions, combined
-from safeclient._fetcher.origin import BackendOrigin
+from safeclient._fetcher.origin import BackendOrigin, revision_of
 from safeclient._fetcher.prefetch import Prefetches
 from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.snapshot import held_in
@@ -77,8 +78,10 @@ def reader_of(fetcher: "BaseFetcher", url: str, cache_blocks: bool) -> ObjectRea
         return ObjectReader(CachedBlocks(requests, url, needed_store(fetcher, "cache_blocks")))
     asked_at = time.time()
     reader = ObjectReader(Blocks(requests.contexts(url)))
-    if held_in(url, fetcher._cache_store):  # noqa: SLF001
-        requests.origin(url).verify(reader.version, asked_at)
+    held = held_in(url, fetcher._cache_store)  # noqa: SLF001
+    if held:
+        context = requests.context_for(url)
+        held.verify(context, revision_of(context, reader.version, asked_at))
     return reader
 
 
@@ -347,7 +350,8 @@ class BaseFetcher:
         if store is None or self._prefetches.are_used:
             return None
         try:
-            parsed = (backend := requests.backend_for(url)).parse(url)
+            backend = requests.backend_for(url)
+            parsed = backend.parse(url)
         except SafeClientError as error:  # the read raises it, in its turn
             raise_if_interrupt(error)
             return None
@@ -358,29 +362,36 @@ class BaseFetcher:
 
     @waiting
     def _read(self, url: str) -> bytes:
+        """Each call on the way to a hit costs it 1%, so the usual case makes few."""
         requests, store = self._request_factory, self._cache_store
-        parsed = (backend := requests.backend_for(url)).parse(url)
-        prefetches, held = self._prefetches, held_in(url, store)
-        if (
-            prefetches.are_used
-            and (data := prefetches.take(backend.cache_name(parsed), held)) is not None
-        ):
-            return data
-        if store is None and held:
-            return BackendOrigin(requests.context(backend, parsed), held=held).read_uncached()
+        backend = requests.backend_for(url)
+        parsed = backend.parse(url)
+        held = None if type(url) is str else held_in(url, store)
+        if self._prefetches.are_used:
+            data = self._prefetches.take(backend.cache_name(parsed), held)
+            if data is not None:
+                return data
         if store is None:
-            return download.read(requests.context(backend, parsed))[0]
-        name, reader = backend.cache_name(parsed), requests.reader(backend, parsed, store, held)
-        if (data := store.peek(name, reader)) is not None:
-            return data
+            context = requests.context(backend, parsed)
+            if held:
+                return BackendOrigin(context, held=held).read_uncached()
+            return download.read(context)[0]
+        name, reader = backend.cache_name(parsed), requests.readers.get(backend)
+        if held or reader is None:
+            reader = requests.reader(backend, parsed, store, held)
+        found = store.peek_slices(name, WHOLE, reader)
+        if found:
+            return found[0]
         origin = BackendOrigin(requests.context(backend, parsed), reader, held)
         return store.get(name, origin, requests.timeout, has_peeked=True)
 
     @waiting
     def _read_slices(self, url: str, ranges: Iterable[Slice]) -> list[bytes]:
         requests = self._request_factory
-        parsed = (backend := requests.backend_for(url)).parse(url)
-        if not (slices := [_checked(each) for each in ranges]):
+        backend = requests.backend_for(url)
+        parsed = backend.parse(url)
+        slices = [_checked(each) for each in ranges]
+        if not slices:
             return []
         cached = None
         if store := self._cache_store:

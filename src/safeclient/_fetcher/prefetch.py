@@ -55,7 +55,7 @@ class Prefetches:
             return None
         if held is None:
             return outcome.value
-        if revision is None or not held.is_surely(revision):
+        if revision is None or not held.reader().began_with(revision):
             return None  # the dataset's own read decides
         return outcome.value
 

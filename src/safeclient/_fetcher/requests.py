@@ -23,7 +23,7 @@ class Requests:
     def __init__(self, router: Router, timeout: float) -> None:
         self.backend_for, self.timeout = router.backend_for, check_seconds("timeout", timeout)
         self.metrics = ProcessLocal(Metrics)
-        self._readers: dict[Backend, Reader] = {}
+        self.readers: dict[Backend, Reader] = {}  # those that `reader` has named
 
     def parse(self, url: Any, as_prefix: bool = False) -> Any:
         return self.backend_for(url).parse(url, as_prefix)
@@ -42,14 +42,14 @@ class Requests:
         """Who asks the cache. The first call for a backend may wait for its credentials."""
         if store is None or store.revalidate_after is None:
             return WITHOUT_CREDENTIALS
-        reader = self._readers.get(backend)
+        reader = self.readers.get(backend)
         if reader is None:
-            reader = self._readers[backend] = Reader(_identity(self.context(backend, parsed))[:4])
-        return Reader(reader.identity, held.snapshot.began, held.listed) if held else reader
+            reader = self.readers[backend] = Reader(_identity(self.context(backend, parsed))[:4])
+        return held.reader(reader.identity) if held else reader
 
     def can_name_reader(self, backend: Backend, store: Store) -> bool:
         """Whether `reader` returns at once."""
-        return backend in self._readers or store.revalidate_after is None
+        return backend in self.readers or store.revalidate_after is None
 
     def context(self, backend: Backend, parsed: Any, timeout: float | None = None) -> Context:
         seconds = self.timeout if timeout is None else check_seconds("timeout", timeout)

@@ -7,6 +7,7 @@ or subclass of the fetcher.
 import time
 
 from safeclient._backends.base import Context
+from safeclient._cache.origin import WITHOUT_CREDENTIALS, Reader
 from safeclient._cache.stamp import Revision, fingerprint_of
 from safeclient._cache.store import Store
 from safeclient._errors import ObjectChangedError
@@ -31,15 +32,12 @@ class SnapshotUrl(str):
     snapshot: Snapshot
     listed: int | None
 
-    def is_surely(self, revision: Revision) -> bool:
-        """Whether the dataset began with this version, as far as that can be told at no cost."""
-        if self.listed is None:
-            return revision.written <= self.snapshot.began
-        return self.listed == revision.fingerprint
+    def reader(self, identity: bytes = WITHOUT_CREDENTIALS.identity) -> Reader:
+        return Reader(identity, self.snapshot.began, self.listed)
 
     def verify(self, context: Context, revision: Revision) -> None:
         """Raise unless the dataset began with this version."""
-        if self.is_surely(revision):
+        if self.reader().began_with(revision):
             return
         if self.listed is not None and _listed_now(context) == self.listed:
             self.snapshot.listing_is_comparable = False

@@ -15,6 +15,7 @@ from safeclient._look_ahead.window import reserve
 _LONGEST_READ = 1 << 30  # one read(2) returns less than 2 GiB
 
 Slices = Sequence[tuple[int | None, int | None]]
+WHOLE: Slices = ((None, None),)
 
 
 def read_slices(path: str, size: int, slices: Slices) -> list[bytes] | None:
@@ -22,6 +23,9 @@ def read_slices(path: str, size: int, slices: Slices) -> list[bytes] | None:
     reserve(size)
     fd = os.open(path, os.O_RDONLY)
     try:
+        if slices is WHOLE and size <= _LONGEST_READ:  # nearly every hit
+            data = os.pread(fd, size, 0)
+            return [data] if len(data) == size else None
         found = []
         for start, end in slices:
             first, last, _ = slice(start, end).indices(size)
