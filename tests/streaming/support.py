@@ -14,6 +14,7 @@ import time
 import traceback
 from pathlib import Path
 
+import pytest
 import streaming
 import torch.utils.data
 
@@ -31,6 +32,12 @@ def keep_stock_apart():
     """Stock datasets take the first free shared memory, and so collide with jobs beside them."""
     first = 10**6 + 10_000 * os.getpid() + next(_STOCK_PREFIXES)
     streaming.base.shared.prefix._each_prefix_int = lambda: itertools.count(first)
+
+
+def first_in_short(*cases):
+    """Parameters for a test, of which all but the first are left to `make test-long`."""
+    rows = [case if isinstance(case, tuple) else (case,) for case in cases[1:]]
+    return [cases[0], *(pytest.param(*row, marks=pytest.mark.long) for row in rows)]
 
 
 def text_of(number):
@@ -117,13 +124,14 @@ def wait_until(condition):
 
 
 class Child:
-    """A function in a forked process that leads a group of its own, and is killed on leaving."""
+    """A function in a process that leads a group of its own, and is killed on leaving."""
 
-    def __init__(self, function, *arguments):
-        self._pipe, theirs = FORK.Pipe()
-        self.process = FORK.Process(target=self._run, args=(theirs, function, arguments))
+    def __init__(self, function, *arguments, context=FORK):
+        self._pipe, theirs = context.Pipe()
+        self.process = context.Process(target=self._run, args=(theirs, function, arguments))
         self.process.start()
-        os.setpgid(self.process.pid, self.process.pid)
+        with contextlib.suppress(PermissionError):  # after an exec, only the child may do it
+            os.setpgid(self.process.pid, self.process.pid)
 
     @staticmethod
     def _run(pipe, function, arguments):
@@ -158,6 +166,7 @@ class Child:
         if self.process.exitcode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.kill()  # a spawned child may have no group yet
         self.process.join(PATIENCE)
 
     def __enter__(self):

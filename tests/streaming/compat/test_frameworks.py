@@ -1,6 +1,6 @@
 """Two ranks under the real Lightning, transformers, accelerate and torch.multiprocessing.spawn."""
 
-import concurrent.futures
+import contextlib
 import dataclasses
 import importlib.util
 import json
@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import pickle
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -17,19 +18,21 @@ import pytest
 pytest.importorskip("streaming")
 
 from testbed.environment import reserve_port
-from tests.streaming.jobs import warm
+from tests.streaming.jobs import call
 from tests.streaming.jobs.common import BATCH, EPOCHS, SIZES, STEPS, Job
-from tests.streaming.support import Child, write_shards
+from tests.streaming.support import Child, first_in_short, write_shards
+from tests.zygote import preloaded
 
 # Only looked for: the jobs import them, and other tests should run without.
 if not all(map(importlib.util.find_spec, ["accelerate", "lightning"])):
     pytest.skip("needs accelerate and lightning", allow_module_level=True)
 
 LINE = "safeclient.streaming.install_accelerate()"
+DEADLINE = 170
 IN_THE_SECOND_EPOCH = STEPS + 3
 LIGHTNING_JOBS = {
-    "built first": {},
     "built first, peeked at, workers": {"peek": True, "workers": 2},
+    "built first": {},
     "built first, persistent workers": {"workers": 2, "persistent": True},
     "built in setup, workers": {"built": "setup", "workers": 2},
     "built with the loader": {"built": "loader"},
@@ -37,12 +40,14 @@ LIGHTNING_JOBS = {
     "S3Dataset": {"objects": True, "workers": 2},
 }
 ACCELERATE_JOBS = {
-    "built in the ranks": {"built": "ranks"},
     "built first, workers": {"workers": 2},
+    "built in the ranks": {"built": "ranks"},
     "peeked at, persistent": {"built": "ranks", "peek": True, "workers": 2, "persistent": True},
 }
 frameworks = pytest.mark.parametrize("framework", ["Trainer", "accelerate"])
-dispatching = pytest.mark.parametrize("dispatch", [True, False], ids=["dispatch", "no dispatch"])
+dispatching = pytest.mark.parametrize(
+    "dispatch", first_in_short(True, False), ids=["dispatch", "no dispatch"]
+)
 
 
 @pytest.fixture(scope="module")
@@ -55,15 +60,26 @@ def remote(server, tmp_path_factory):
     return bucket.put_folder(folder, "data")
 
 
-@pytest.fixture(scope="module")
-def launch(server):
-    """Calls a function of `jobs` in a new process. Importing would take longer than the job."""
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+def job_variables(server):
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserve_port())}
+    return address | {"AWS_ENDPOINT_URL": server.endpoint}
 
-        def call(name, *arguments, **named):
-            return pool.submit(warm.call, name, server.endpoint, *arguments, **named).result()
 
-        yield call
+@pytest.fixture
+def launch_afresh(server):
+    """Calls a function of `jobs` in a new process."""
+
+    def launch(name, *arguments, **named):
+        spawn = multiprocessing.get_context("spawn")
+        with Child(call, name, job_variables(server), arguments, named, context=spawn) as child:
+            return child.result(DEADLINE)
+
+    return launch
+
+
+@pytest.fixture
+def launch(launch_afresh):
+    return preloaded("frameworks")(launch_afresh)
 
 
 def assert_once_an_epoch(job, phase="train", split="train", ranks=2):
@@ -94,23 +110,29 @@ def fitted_with_ddp(server, remote, tmp_path_factory):
     resumed = Job(remote, folder / "resumed", workers=2)
     (folder / "jobs").write_bytes(pickle.dumps([*jobs.values(), *stopped_and_resumed(resumed)]))
     command = [sys.executable, "-m", "tests.streaming.jobs.with_lightning", folder / "jobs"]
-    variables = {"AWS_ENDPOINT_URL": server.endpoint, "MASTER_PORT": str(reserve_port())}
-    options = {"env": os.environ | variables, "cwd": Path(__file__).parents[3]}
-    with Child(lambda: subprocess.check_call(command, **options)) as child:
-        child.result(warm.DEADLINE)
+    options = {"env": os.environ | job_variables(server), "cwd": Path(__file__).parents[3]}
+    with preloaded("frameworks"):
+        first_rank = subprocess.Popen(command, start_new_session=True, **options)
+    try:
+        assert first_rank.wait(DEADLINE) == 0
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(first_rank.pid, signal.SIGKILL)
     return jobs | {"resumed": resumed}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", LIGHTNING_JOBS)
 def test_lightning_ddp_sees_every_sample_once_an_epoch(fitted_with_ddp, case):
     assert_fitted(fitted_with_ddp[case])
 
 
+@pytest.mark.long
 def test_lightning_ddp_resumes_in_mid_epoch(fitted_with_ddp):
     assert_once_an_epoch(fitted_with_ddp["resumed"])
 
 
-@pytest.mark.parametrize("case", LIGHTNING_JOBS)
+@pytest.mark.parametrize("case", first_in_short(*LIGHTNING_JOBS))
 def test_lightning_ddp_fork_sees_every_sample_once_an_epoch(launch, remote, tmp_path, case):
     job = Job(remote, tmp_path, **LIGHTNING_JOBS[case])
     launch("with_lightning.run", job, "ddp_fork")
@@ -124,9 +146,9 @@ def test_lightning_ddp_fork_resumes_in_mid_epoch(launch, remote, tmp_path):
     assert_once_an_epoch(job)
 
 
-@pytest.mark.parametrize("loader", ["streaming", "torchdata", "torch"])
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("by_steps", [False, True])
+@pytest.mark.parametrize("loader", first_in_short("streaming", "torchdata", "torch"))
+@pytest.mark.parametrize("workers", first_in_short(0, 1))
+@pytest.mark.parametrize("by_steps", first_in_short(False, True))
 def test_lightning_resumes_from_an_epochs_end_with_the_next(
     launch, tmp_path, loader, workers, by_steps
 ):
@@ -138,12 +160,13 @@ def test_lightning_resumes_from_an_epochs_end_with_the_next(
 
 
 @pytest.mark.long
-def test_lightning_ddp_spawn_sees_every_sample_once_an_epoch(launch, remote, tmp_path):
+def test_lightning_ddp_spawn_sees_every_sample_once_an_epoch(launch_afresh, remote, tmp_path):
     job = Job(remote, tmp_path, built="train first", peek=True, workers=2, persistent=True)
-    launch("with_lightning.run", job, "ddp_spawn")
+    launch_afresh("with_lightning.run", job, "ddp_spawn")
     assert_fitted(job)
 
 
+@pytest.mark.long
 def test_a_dataset_in_a_lightning_checkpoint_loads_without_its_folders(launch, remote, tmp_path):
     launch("with_lightning.run", Job(remote, tmp_path), "ddp_fork")
     shutil.rmtree(tmp_path / "local")
@@ -159,7 +182,7 @@ def assert_trained_and_evaluated(job):
 
 @frameworks
 @dispatching
-@pytest.mark.parametrize("case", ACCELERATE_JOBS)
+@pytest.mark.parametrize("case", first_in_short(*ACCELERATE_JOBS))
 def test_with_the_line_accelerate_sees_every_sample_once_an_epoch(
     launch, remote, tmp_path, framework, dispatch, case
 ):
@@ -170,7 +193,7 @@ def test_with_the_line_accelerate_sees_every_sample_once_an_epoch(
 
 @frameworks
 @dispatching
-@pytest.mark.parametrize("case", list(ACCELERATE_JOBS)[:2])
+@pytest.mark.parametrize("case", first_in_short(*list(ACCELERATE_JOBS)[:2]))
 def test_without_the_line_every_rank_is_refused_and_given_it(
     launch, remote, tmp_path, framework, dispatch, case
 ):
@@ -229,7 +252,7 @@ def test_set_epoch_does_not_go_back_to_a_loaded_state(launch, remote, tmp_path):
     assert list(map(len, passes)) == [SIZES["train"] - 2 * BATCH, SIZES["train"]]
 
 
-@pytest.mark.parametrize("line", [True, False], ids=["with the line", "without"])
+@pytest.mark.parametrize("line", first_in_short(True, False), ids=["with the line", "without"])
 def test_trainer_splits_an_s3_dataset(launch, remote, tmp_path, line):
     job = Job(remote, tmp_path, built="ranks", objects=True, workers=2)
     assert launch("with_accelerate.run", job, "Trainer", None, line) == [None, None]
