@@ -1,11 +1,20 @@
-"""Runs a signal handler at each point of some work at which CPython could run one."""
+"""Runs a signal handler at each point of some work at which CPython could run one.
 
+A test under `sweeps` runs at a seeded sample of the steps, and once more, marked `long`, at all.
+"""
+
+import functools
 import gc
 import inspect
 import itertools
+import random
 import signal
 import sys
 import traceback
+
+import pytest
+
+_SAMPLED_ONE_IN = 12
 
 
 def press_ctrl_c(signal_number, frame):
@@ -16,22 +25,54 @@ def ring_alarm(signal_number, frame):
     raise TimeoutError("the handler's own")
 
 
-def interrupt_at_each_step(work, after=lambda: None, handler=press_ctrl_c, stride=1, within=None):
+def lose_a_worker(signal_number, frame):
+    raise RuntimeError("as torch's handler of SIGCHLD does")
+
+
+def interrupt_at_each_step(
+    work, after=lambda: None, handler=press_ctrl_c, stride=1, within=None, sampled=False
+):
     """Call `work()` again and again, with `handler` one step later each time. Main thread only.
 
     What the handler raises must come out of `work`. `after()` then runs while the exception is
     still held, as in a caller's `except` block. Returns the number of steps. Only frames that
-    `within` accepts count, if it is given.
+    `within` accepts count, if it is given. If `sampled`, most steps are passed over.
     """
+    steps = itertools.count(0, stride)
+    if sampled:
+        dice = random.Random(handler.__name__)
+        steps = (step for step in steps if dice.randrange(_SAMPLED_ONE_IN) == 0)
     previous = signal.signal(signal.SIGUSR2, handler)  # as in a program, though we call it
     try:
-        return _sweep(work, after, handler, stride, within)
+        return _run(work, after, handler, steps, within)
     finally:
         signal.signal(signal.SIGUSR2, previous)
 
 
-def _sweep(work, after, handler, stride, within):
-    for step in itertools.count(0, stride):
+_sample = functools.partial(interrupt_at_each_step, sampled=True)
+sweeps = pytest.mark.parametrize(
+    "sweep",
+    [
+        pytest.param(_sample, id="sampled"),
+        pytest.param(interrupt_at_each_step, id="full", marks=pytest.mark.long),
+    ],
+)
+sweeps_and_handlers = pytest.mark.parametrize(
+    ("sweep", "handler"),
+    [
+        pytest.param(_sample, press_ctrl_c, id="sampled-ctrl_c"),
+        pytest.param(_sample, ring_alarm, id="sampled-alarm"),
+        pytest.param(_sample, lose_a_worker, id="sampled-sigchld"),
+        pytest.param(
+            interrupt_at_each_step, press_ctrl_c, id="full-ctrl_c", marks=pytest.mark.long
+        ),
+        pytest.param(interrupt_at_each_step, ring_alarm, id="full-alarm", marks=pytest.mark.long),
+    ],
+)
+
+
+def _run(work, after, handler, steps, within):
+    for step in steps:
         where, raised = [], []
         try:
             gc.disable()  # finalisers of what earlier rounds left would swallow the exception
@@ -75,7 +116,7 @@ def _at_step(step, handler, where, raised, within):
             del stack
             try:
                 handler(0, sys._getframe())
-            except (KeyboardInterrupt, TimeoutError) as error:
+            except (KeyboardInterrupt, TimeoutError, RuntimeError) as error:
                 raised.append(error)
                 raise
 

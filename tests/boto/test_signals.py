@@ -10,7 +10,7 @@ import safeclient
 from safeclient._concurrency import setup_lock, thread_pool
 from safeclient._concurrency.wait import Cancelled
 from tests.cache.support import Signal, child
-from tests.interrupts import interrupt_at_each_step, press_ctrl_c, ring_alarm
+from tests.interrupts import press_ctrl_c, ring_alarm, sweeps
 from tests.processes import DEADLINE, eventually, in_child, in_threads
 
 
@@ -43,18 +43,20 @@ def is_ours_or_the_pools(frame):
 @pytest.mark.parametrize(
     ("handler", "within"), [(press_ctrl_c, is_ours_or_the_pools), (ring_alarm, is_ours)]
 )
-def test_a_handlers_exception_arrives_and_leaves_no_lock(read, handler, within):
+@sweeps
+def test_a_handlers_exception_arrives_and_leaves_no_lock(read, handler, within, sweep):
     def all_threads_still_read():
         assert in_threads(1, read) == [read()] == [b"value"]
 
-    def sweep():
+    def work_in_child():
         read()
-        return interrupt_at_each_step(read, all_threads_still_read, handler, within=within)
+        return sweep(read, all_threads_still_read, handler, within=within)
 
-    assert in_child(sweep) > 20  # a child that hangs on a lock can be killed
+    assert in_child(work_in_child) > 20  # a child that hangs on a lock can be killed
 
 
-def test_a_handlers_exception_arrives_from_a_build_and_a_lookup(scripted, credential_server):
+@sweeps
+def test_a_handlers_exception_arrives_from_a_build_and_a_lookup(scripted, credential_server, sweep):
     scripted.put("key", b"value")
     safeclient.client("s3")
     counter = iter(range(10**6))
@@ -65,17 +67,20 @@ def test_a_handlers_exception_arrives_from_a_build_and_a_lookup(scripted, creden
     def no_lock_is_held():
         in_threads(1, lambda: safeclient.get_session().get_credentials().access_key)
 
-    def sweep():
+    def work_in_child():
         setup_lock._SECONDS_FOR_MAIN_THREAD = DEADLINE * 2
-        return interrupt_at_each_step(first_use, no_lock_is_held, ring_alarm, 23, is_ours)
+        return sweep(first_use, no_lock_is_held, ring_alarm, 23, is_ours)
 
-    assert in_child(sweep) > 200
+    assert in_child(work_in_child) > 200
 
 
-def test_an_alarm_during_a_silence_is_not_taken_for_a_timeout(scripted, read):
+@pytest.mark.parametrize("uninstalls_itself", [False, True])
+def test_an_alarm_during_a_silence_is_not_taken_for_a_timeout(scripted, read, uninstalls_itself):
     main, raised = threading.main_thread().ident, threading.Event()
 
     def ring(*arguments):
+        if uninstalls_itself:
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
         raised.set()
         ring_alarm(*arguments)
 
@@ -90,7 +95,8 @@ def test_an_alarm_during_a_silence_is_not_taken_for_a_timeout(scripted, read):
     assert len(scripted.requests) == 1
 
 
-def test_a_handler_may_read_and_upload(scripted, read):
+@sweeps
+def test_a_handler_may_read_and_upload(scripted, read, sweep):
     fetcher, other = safeclient.S3Fetcher(direct=False), scripted.put("other", b"other")
 
     def handler(signal_number, frame):
@@ -100,10 +106,10 @@ def test_a_handler_may_read_and_upload(scripted, read):
     def work():
         assert read() == b"value"
 
-    def sweep():
-        return interrupt_at_each_step(work, handler=handler, stride=5, within=is_ours_or_the_pools)
+    def work_in_child():
+        return sweep(work, handler=handler, stride=5, within=is_ours_or_the_pools)
 
-    assert in_child(sweep) > 20
+    assert in_child(work_in_child) > 20
 
 
 def test_a_handler_may_read_while_a_client_is_being_built(scripted, credential_server, monkeypatch):

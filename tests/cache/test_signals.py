@@ -18,7 +18,7 @@ from safeclient._concurrency.thread_pool import Task
 from safeclient._concurrency.wait import Cancelled
 from tests.cache import support
 from tests.cache.support import KIB, Source, audit, content, fill, get, pin, prefetch
-from tests.interrupts import interrupt_at_each_step, press_ctrl_c, ring_alarm
+from tests.interrupts import interrupt_at_each_step, sweeps, sweeps_and_handlers
 
 TIMEOUT = 20
 _numbers = itertools.count()
@@ -70,21 +70,25 @@ def assert_nothing_is_held(cache):
     assert not is_in_transaction()
 
 
-@pytest.mark.parametrize("handler", [press_ctrl_c, ring_alarm])
+@sweeps_and_handlers
 @pytest.mark.parametrize(
     "operation", [miss, hit, pinned_miss, pinned_hit, too_large, forget, Cache.stats]
 )
-def test_a_handlers_exception_reaches_the_caller_and_leaves_no_lock(cache, operation, handler):
+def test_a_handlers_exception_reaches_the_caller_and_leaves_no_lock(
+    cache, operation, sweep, handler
+):
     def after():
         assert_nothing_is_held(cache)
         audit(cache)
         get(cache, "object-0")
 
-    assert interrupt_at_each_step(lambda: operation(cache), after, handler) > 20
+    assert sweep(lambda: operation(cache), after, handler) > 20
 
 
-@pytest.mark.parametrize("handler", [press_ctrl_c, ring_alarm])
-def test_the_first_use_in_a_process_and_of_a_prefetched_object_can_be_interrupted(cache, handler):
+@sweeps_and_handlers
+def test_the_first_use_in_a_process_and_of_a_prefetched_object_can_be_interrupted(
+    cache, sweep, handler
+):
     copies = []
 
     def prepare():
@@ -94,12 +98,12 @@ def test_the_first_use_in_a_process_and_of_a_prefetched_object_can_be_interrupte
         assert prefetch(cache, copies[1])
 
     prepare()
-    assert interrupt_at_each_step(lambda: get(*copies), prepare, handler) > 100
+    assert sweep(lambda: get(*copies), prepare, handler) > 100
 
 
-@pytest.mark.parametrize("handler", [press_ctrl_c, ring_alarm])
+@sweeps_and_handlers
 @pytest.mark.parametrize("method", ["get", "get_many", "local_path", "put"])
-def test_the_fetchers_methods_can_be_interrupted(scripted, cache, method, handler):
+def test_the_fetchers_methods_can_be_interrupted(scripted, cache, method, sweep, handler):
     fetcher, url = S3Fetcher(cache=cache, timeout=TIMEOUT), scripted.put("a", b"bytes")
 
     def local_path():
@@ -120,12 +124,12 @@ def test_the_fetchers_methods_can_be_interrupted(scripted, cache, method, handle
     }[method]
     work()
     after()
-    assert interrupt_at_each_step(work, after, handler, stride=41 if method == "put" else 13) > 20
+    assert sweep(work, after, handler, stride=41 if method == "put" else 13) > 20
     audit(cache)
 
 
-def handle_at_each_step(work, after, handler, stride=1):
-    """For a handler that must not raise, which `interrupt_at_each_step` would take as intended."""
+def handle_at_each_step(sweep, work, after, handler, stride=1):
+    """For a handler that must not raise, which a sweep would take as intended."""
     failures = []
 
     def noting_failure(*arguments):
@@ -139,7 +143,7 @@ def handle_at_each_step(work, after, handler, stride=1):
             raise failures[0]
         after()
 
-    return interrupt_at_each_step(work, check, noting_failure, stride)
+    return sweep(work, check, noting_failure, stride)
 
 
 def read_by(how, cache, name, source):
@@ -157,7 +161,8 @@ def read_by(how, cache, name, source):
 @pytest.mark.parametrize(
     ("outer", "inner"), [("get", "get"), ("get", "pool"), ("pin", "pool"), ("pin", "pin")]
 )
-def test_a_handler_may_read_the_object_that_is_being_read(cache, outer, inner, monkeypatch):
+@sweeps
+def test_a_handler_may_read_the_object_that_is_being_read(cache, outer, inner, monkeypatch, sweep):
     # A handler that waited for the call that it interrupts would outlast the test's own limit.
     monkeypatch.setitem(globals(), "TIMEOUT", 3600)
     name, source = [new_name()], Source(content("a", 10 * KIB))
@@ -175,19 +180,20 @@ def test_a_handler_may_read_the_object_that_is_being_read(cache, outer, inner, m
         audit(cache)
         name[0] = new_name()
 
-    assert handle_at_each_step(work, after, handler, stride=2) > 200
+    assert handle_at_each_step(sweep, work, after, handler, stride=2) > 200
 
 
 def test_a_pool_thread_may_count_a_hit_while_a_handler_waits_for_it(cache):
     def handler(signal_number, frame):
         assert read_by("pool", cache, "object-1", None) == content("object-1", 10 * KIB)
 
-    steps = handle_at_each_step(lambda: hit(cache), lambda: None, handler)
+    steps = handle_at_each_step(interrupt_at_each_step, lambda: hit(cache), lambda: None, handler)
     assert cache.stats().hits == 2 * steps + 1
 
 
 @pytest.mark.parametrize("outer", ["get", "pin", "stats"])
-def test_an_upload_from_a_handler_leaves_the_cache_true(cache, outer):
+@sweeps
+def test_an_upload_from_a_handler_leaves_the_cache_true(cache, outer, sweep):
     source, other_user = Source(b""), Cache(cache.directory, cache.limit)
 
     def handler(signal_number, frame):
@@ -219,7 +225,7 @@ def test_an_upload_from_a_handler_leaves_the_cache_true(cache, outer):
             read_by("get", cache, "a", source)
 
     prepare()
-    assert handle_at_each_step(work, prepare, handler, stride=2) > 50
+    assert handle_at_each_step(sweep, work, prepare, handler, stride=2) > 50
 
 
 def test_an_upload_from_a_handler_counts_even_if_the_process_dies_there(scripted, cache):

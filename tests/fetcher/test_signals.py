@@ -14,7 +14,7 @@ from safeclient._concurrency import at_exit
 from safeclient._concurrency.thread_pool import Task
 from testbed import faults
 from tests.data import noise
-from tests.interrupts import interrupt_at_each_step, press_ctrl_c, ring_alarm
+from tests.interrupts import sweeps, sweeps_and_handlers
 from tests.processes import DEADLINE, eventually, in_child, in_threads
 
 SMALL, LARGE = noise(1000), noise(450_000)
@@ -56,9 +56,11 @@ def check(got, expected):
 NAMES = ["get", "parts", "get_many", "download_file", "retried", "open", "missing"]
 
 
-@pytest.mark.parametrize("handler", [press_ctrl_c, ring_alarm])
+@sweeps_and_handlers
 @pytest.mark.parametrize("name", NAMES)
-def test_a_handlers_exception_arrives_and_leaves_no_lock(scripted, works, tmp_path, name, handler):
+def test_a_handlers_exception_arrives_and_leaves_no_lock(
+    scripted, works, tmp_path, name, sweep, handler
+):
     fetcher, work = safeclient.S3Fetcher(timeout=DEADLINE * 2), works[name]
 
     def another_thread_works():
@@ -69,23 +71,26 @@ def test_a_handlers_exception_arrives_and_leaves_no_lock(scripted, works, tmp_pa
         in_threads(1, lambda: works["get"](fetcher))
 
     work(fetcher)
-    assert interrupt_at_each_step(lambda: work(fetcher), another_thread_works, handler) > 50
+    assert sweep(lambda: work(fetcher), another_thread_works, handler) > 50
     work(fetcher)
     assert in_child(lambda: work(fetcher)) is None  # no fork is held up either
 
 
 @pytest.mark.parametrize("name", ["get", "get_many", "download_file"])
-def test_a_handler_may_read_and_upload(scripted, works, tmp_path, name):
+@sweeps
+def test_a_handler_may_read_and_upload(scripted, works, tmp_path, name, sweep):
     fetcher, other = safeclient.S3Fetcher(timeout=DEADLINE * 4), scripted.put("other", b"B" * 2000)
 
     def handler(signal_number, frame):
         assert [fetcher.get(other), *fetcher.get_many([other])] == [b"B" * 2000] * 2
         fetcher.download_file("s3://bucket/small", tmp_path / "file")
         fetcher.put("s3://bucket/saved", b"state")
+        handled.append(signal_number)
 
+    handled = []
     works[name](fetcher)
-    steps = interrupt_at_each_step(lambda: works[name](fetcher), handler=handler)
-    assert sum(request.body == b"state" for request in scripted.requests) == steps > 50
+    assert sweep(lambda: works[name](fetcher), handler=handler) > 50
+    assert sum(request.body == b"state" for request in scripted.requests) == len(handled) > 3
     assert fetcher.stats().retries == 0  # mixed bytes would fail their checksum, and be read again
 
 
@@ -136,9 +141,9 @@ def test_a_handlers_upload_is_not_cancelled_with_the_job_below_it(scripted):
     assert [request.body for request in scripted.requests] == [b"state"]
 
 
-def test_a_handler_that_deletes_its_arguments_is_known(scripted):
+def test_an_alarm_whose_handler_uninstalls_itself_is_known(scripted):
     def ring(number, frame):
-        del number, frame
+        signal.signal(number, signal.SIG_DFL)
         raise TimeoutError("the handler's own")
 
     def read():
@@ -153,10 +158,10 @@ def test_a_handler_that_deletes_its_arguments_is_known(scripted):
     in_child(read)
 
 
-@pytest.mark.parametrize("handler", [press_ctrl_c, ring_alarm])
+@sweeps_and_handlers
 @pytest.mark.parametrize("name", ["put", "parts", "file"])
 def test_an_interrupted_write_stores_all_or_nothing(
-    scripted, small_upload_parts, monkeypatch, name, handler
+    scripted, small_upload_parts, monkeypatch, name, sweep, handler
 ):
     monkeypatch.setattr("safeclient._backends.parts.BRIEF_TIMEOUT", 0.5)
     fetcher, data = safeclient.S3Fetcher(timeout=DEADLINE * 2), noise(3000 - 2000 * (name == "put"))
@@ -177,6 +182,6 @@ def test_an_interrupted_write_stores_all_or_nothing(
         return frame.f_code.co_name != "__del__"
 
     write()
-    assert interrupt_at_each_step(write, all_are_whole, handler, 3, is_no_finaliser) > 50
+    assert sweep(write, all_are_whole, handler, 3, is_no_finaliser) > 50
     at_exit._clean_up()  # for an interrupt in the abort itself
     assert not any(upload.parts for upload in scripted.writes.unfinished.values())

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from safeclient._interrupts import is_interrupt
+from safeclient._interrupts import is_interrupt, is_os_failure
 
 
 def causes(error: BaseException | None, callers: BaseException | None) -> Iterator[BaseException]:
@@ -15,7 +15,9 @@ def causes(error: BaseException | None, callers: BaseException | None) -> Iterat
 def raise_wrapped_interrupt(error: BaseException | None, callers: BaseException | None) -> None:
     """From the inside out, since urllib3 gives a wrapper the traceback of what it wraps."""
     for cause in reversed(list(causes(error, callers))):
-        if is_interrupt(cause):
+        # The timeouts of urllib3's sockets lack an errno too, so only their words set them apart.
+        may_be_alarm = isinstance(cause, TimeoutError) and not str(cause).endswith("timed out")
+        if is_interrupt(cause) or (may_be_alarm and not is_os_failure(cause)):
             raise cause
 
 
