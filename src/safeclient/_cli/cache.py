@@ -34,7 +34,6 @@ from safeclient._errors import (
     NotFoundError,
 )
 from safeclient._fetcher.base import list_whole, requests_of
-from safeclient._fetcher.listed import checking_cache
 from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._transfer.bulk import run_all
@@ -190,7 +189,7 @@ def _distinct(path: str, requests: Requests) -> list[str]:
 
 
 def _under(prefix: str, fetcher: S3Fetcher, store: Store) -> Iterable[str]:
-    listing = checking_cache(list_whole(fetcher, prefix), requests_of(fetcher), store)
+    listing = requests_of(fetcher).checking_cache(list_whole(fetcher, prefix), store)
     return (info.url for info in files_in(listing))
 
 

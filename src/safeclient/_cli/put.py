@@ -18,8 +18,7 @@ from safeclient._cli.connection import add_connection_arguments, fetcher_from, p
 from safeclient._cli.copying import Copy, LocalDestination, Progress, copy_all
 from safeclient._errors import InvalidArgumentError, NotFoundError, suppress
 from safeclient._fetcher.base import requests_of, writes_of
-from safeclient._fetcher.options import ObjectOptions
-from safeclient._fetcher.writes import Writes
+from safeclient._fetcher.writes import ObjectOptions, Writes
 from safeclient._local_files import local_tree
 from safeclient._transfer.upload import refuse_a_folder
 from safeclient._transfer.writer import ObjectWriter

@@ -28,13 +28,11 @@ from safeclient._errors import (
     suppress,
 )
 from safeclient._fetcher.cached_blocks import CachedBlocks
-from safeclient._fetcher.listed import checking_cache
-from safeclient._fetcher.options import ObjectOptions, combined
 from safeclient._fetcher.origin import BackendOrigin, revision_of
 from safeclient._fetcher.prefetch import Prefetches
 from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.snapshot import held_in
-from safeclient._fetcher.writes import Writes
+from safeclient._fetcher.writes import ObjectOptions, Writes, combined
 from safeclient._http.failures import ARCHIVED
 from safeclient._http.source import UploadSource
 from safeclient._job.job_counters import waiting
@@ -87,7 +85,7 @@ def reader_of(fetcher: "BaseFetcher", url: str, cache_blocks: bool) -> ObjectRea
 
 def checked_listing(fetcher: "BaseFetcher", listing: Iterable[ObjectInfo]) -> Iterator[ObjectInfo]:
     """Has the listing, which must not have begun, stand for checks of the fetcher's cache."""
-    return checking_cache(listing, requests_of(fetcher), fetcher._cache_store)  # noqa: SLF001
+    return requests_of(fetcher).checking_cache(listing, fetcher._cache_store)  # noqa: SLF001
 
 
 def list_whole(fetcher: "BaseFetcher", prefix: str) -> Iterator[ObjectInfo]:

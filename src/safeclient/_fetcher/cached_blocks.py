@@ -11,14 +11,10 @@ from typing import Any
 from safeclient._backends.base import Context, Version
 from safeclient._cache.store import Store
 from safeclient._fetcher.origin import BackendOrigin, Fetch
-from safeclient._fetcher.requests import Requests
+from safeclient._fetcher.requests import Requests, first_block_name
 from safeclient._http.checksums import Checksum
 from safeclient._transfer import download
 from safeclient._transfer.blocks import HEAD_SIZE, Block, Blocks
-
-
-def first_block_name(name: str) -> str:
-    return f"\0first block\0{name}"
 
 
 class CachedBlocks(Blocks):

@@ -2,10 +2,11 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from safeclient._backends.base import Backend, Context, Router
+from safeclient._backends.base import Backend, Context, ObjectInfo, Router
 from safeclient._cache.origin import WITHOUT_CREDENTIALS, Reader
 from safeclient._cache.store import Store
 from safeclient._concurrency.fork import ProcessLocal
@@ -70,9 +71,33 @@ class Requests:
         context, held = self.context_for(url, timeout), held_in(url, store)
         return BackendOrigin(context, self.reader(context.backend, context.url, store, held), held)
 
+    def checking_cache(
+        self, listing: Iterable[ObjectInfo], store: Store | None
+    ) -> Iterator[ObjectInfo]:
+        """Lets a listing's ETags check what the cache holds. The listing must not have begun."""
+        if store is None or store.revalidate_after is None:
+            return iter(listing)
+        began = time.time()
+
+        def check(info: ObjectInfo) -> ObjectInfo:
+            if info.etag:
+                backend = self.backend_for(info.url)
+                parsed = backend.parse(info.url, as_prefix=True)
+                name, reader = backend.cache_name(parsed), self.reader(backend, parsed, store)
+                store.note_listed(name, info.etag, reader, began)
+                store.note_listed(first_block_name(name), info.etag, reader, began)
+            return info
+
+        return (check(info) for info in listing)
+
     def prepare_for_workers(self, prefix: str) -> None:
         with suppress(SafeClientError):  # the first read meets it again
             self.backend_for(prefix).prepare_for_workers(self.parse(prefix, as_prefix=True))
+
+
+def first_block_name(name: str) -> str:
+    """The cache's name for an object's first block: see `cached_blocks.py`."""
+    return f"\0first block\0{name}"
 
 
 def _identity(context: Context) -> bytes:

@@ -1,4 +1,4 @@
-"""`S3Fetcher`, and the `download_file` hook on a default one."""
+"""`S3Fetcher`, its keys in a pickle, and the `download_file` hook on a default one."""
 
 import dataclasses
 import types
@@ -10,18 +10,22 @@ from safeclient._auth.credentials import Credentials, cleaned
 from safeclient._backends.base import Router
 from safeclient._backends.local import LocalBackend
 from safeclient._backends.s3.backend import S3Backend
-from safeclient._backends.s3.endpoint import Endpoint
+from safeclient._backends.s3.endpoint import Endpoint, shared_endpoint
 from safeclient._backends.s3.settings import Settings, complete
 from safeclient._backends.s3.url import is_s3
+from safeclient._boto import given_secrets
 from safeclient._boto.environment import Environment, environment_digest
 from safeclient._cache.cache import Cache
+from safeclient._concurrency.wait import Deadline
 from safeclient._errors import InvalidArgumentError
-from safeclient._fetcher import withheld_keys
 from safeclient._fetcher.base import AnyPath, BaseFetcher
-from safeclient._fetcher.options import ObjectOptions
+from safeclient._fetcher.writes import ObjectOptions
+from safeclient._job.pickling import JobOnly, unwrapped
 from safeclient._util.arguments import check_flag, check_optional, check_path
 from safeclient._util.lru import LRUCache
 from safeclient._util.variables import DEFAULT_TIMEOUT, timeout_in_force
+
+_WITHHELD = "a pickle that left them out"  # the source of keys of which only the name is known
 
 local_files = BaseFetcher(LocalBackend())
 # Those of `BaseFetcher`, `S3Fetcher` and `Fetcher`. Loading a pickle makes them anew.
@@ -106,7 +110,7 @@ class S3Fetcher(BaseFetcher):
     ) -> None:
         # A pickle gives a dict, or None if it is older than that field.
         settings = dataclasses.replace(settings, environment=Environment.of(settings.environment))
-        self._endpoint = withheld_keys.endpoint_for(settings)
+        self._endpoint = _endpoint_for(settings)
         self._s3 = S3Backend(self._endpoint)
         super().__init__(self._router(), timeout, cache, options)
 
@@ -119,7 +123,7 @@ class S3Fetcher(BaseFetcher):
 
     def _settings_state(self) -> dict[str, Any]:
         settings = self._endpoint.settings
-        plain = vars(settings) | {"keys": withheld_keys.packed(settings, self._pickle_keys)}
+        plain = vars(settings) | {"keys": _packed_keys(settings, self._pickle_keys)}
         timeout = self._request_factory.timeout
         options = {
             name: getattr(self._writes.defaults, name) for name in ObjectOptions.__annotations__
@@ -137,7 +141,7 @@ class S3Fetcher(BaseFetcher):
         state = _migrations.fetcher_state(state)
         self._pickle_keys = state["pickle_keys"]
         plain = state["settings"]
-        keys = withheld_keys.unpacked(plain["keys"], plain["endpoint_url"])
+        keys = _unpacked_keys(plain["keys"], plain["endpoint_url"])
         settings = Settings(**plain | {"keys": keys})
         self._connect(settings, state["timeout"], state["cache"], state["options"])
         for name, value in state.get("added", {}).items():
@@ -195,7 +199,7 @@ def pickles_keys(fetcher: S3Fetcher) -> bool:
 def name_of_keys(fetcher: S3Fetcher) -> str | None:
     """What stands for its explicit keys where they must not be stored. None if it has none."""
     keys = endpoint_of(fetcher).settings.keys
-    return withheld_keys.name_of(keys) if keys else None
+    return _name_of(keys) if keys else None
 
 
 def with_keys_named(fetcher: S3Fetcher, name: str | None) -> S3Fetcher:
@@ -245,3 +249,59 @@ def download_file(remote: AnyPath, local: AnyPath, timeout: float = DEFAULT_TIME
 
 
 download_file.__module__ = "safeclient"
+
+
+def _name_of(keys: Credentials) -> str:
+    return keys.access_key if keys.source == _WITHHELD else given_secrets.name_of(keys[:3])
+
+
+def _packed_keys(settings: Settings, is_asked_for: bool) -> Any:
+    """A pickle's field for the keys. It loads as the keys, or as their name."""
+    keys = settings.keys
+    if not keys:
+        return None
+    name = _name_of(keys)
+    found: tuple[str | None, ...] | str = tuple(keys[:3])
+    if keys.source == _WITHHELD:
+        found = given_secrets.at_hand(name, settings.endpoint_url) or name
+    return found if is_asked_for else JobOnly(found, name)
+
+
+def _unpacked_keys(field: Any, server: str | None) -> Credentials | None:
+    found = unwrapped(field)
+    if not isinstance(found, str):
+        return Credentials(*found) if found else None
+    if keys := given_secrets.at_hand(found, server):
+        return Credentials(*keys)
+    # Not None, which would mean this machine's credentials, to the cache as well as to a request.
+    return Credentials(found, "", source=_WITHHELD)
+
+
+def _endpoint_for(settings: Settings) -> Endpoint:
+    if settings.keys and settings.keys.source == _WITHHELD:
+        return _EndpointWithoutKeys(settings)
+    if settings.keys:
+        given_secrets.remember(settings.keys[:3], settings.endpoint_url)
+    elif Environment.of(settings.environment).has_lost_keys:
+        return _EndpointWithoutKeys(settings)
+    return shared_endpoint(settings, environment_digest())
+
+
+class _EndpointWithoutKeys(Endpoint):
+    """Looks for its keys again at each request, and raises until they are at hand."""
+
+    def credentials(self, deadline: Deadline) -> Credentials | None:
+        self._find_keys()
+        return super().credentials(deadline)
+
+    def client(self, *arguments: Any, **named: Any) -> Any:
+        self._find_keys()
+        return super().client(*arguments, **named)
+
+    def _find_keys(self) -> None:
+        settings = self.settings
+        if settings.keys and settings.keys.source == _WITHHELD:
+            keys = given_secrets.required(settings.keys.access_key, settings.endpoint_url)
+            self.settings = dataclasses.replace(settings, keys=Credentials(*keys))
+        elif not (settings.keys or settings.profile or settings.anonymous):
+            self._environment.check_keys()

@@ -10,8 +10,8 @@ import botocore
 from safeclient._errors import InvalidArgumentError
 from safeclient._fetcher.any_store import Fetcher
 from safeclient._fetcher.base import requests_of, writes_of
-from safeclient._fetcher.options import ObjectOptions
 from safeclient._fetcher.s3 import S3Fetcher, endpoint_of, name_of_keys, with_keys_named
+from safeclient._fetcher.writes import ObjectOptions
 from safeclient._util.arguments import check_optional
 from safeclient._util.lru import LRUCache
 
