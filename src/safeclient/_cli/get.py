@@ -1,6 +1,7 @@
 """`safeclient get`: copy an object, a prefix or a file's list of URLs."""
 
 import argparse
+import contextlib
 import functools
 import itertools
 import os
@@ -25,7 +26,6 @@ from safeclient._errors import (
     InvalidArgumentError,
     NotFoundError,
     SafeClientError,
-    suppress,
 )
 from safeclient._fetcher.base import list_whole, requests_of
 from safeclient._fetcher.requests import Requests
@@ -75,7 +75,8 @@ def _is_a_folder(fetcher: S3Fetcher, url: str) -> bool:
     if is_web(url):
         return False
     new_context = requests_of(fetcher).contexts(url.removesuffix("/") + "/", as_prefix=True)
-    with suppress(AccessDeniedError, NotFoundError):  # one who may only read can still get a file
+    # One who may only read can still get a file.
+    with contextlib.suppress(AccessDeniedError, NotFoundError):
         return any(new_context().backend.list(new_context, recursive=False, page_size=1))
     return False
 

@@ -16,9 +16,10 @@ from safeclient._cache.cache import open_keeping_limit, resolve_directory
 from safeclient._cli.cache import existing_cache
 from safeclient._cli.connection import add_connection_arguments, fetcher_from, parse_url
 from safeclient._cli.copying import Copy, LocalDestination, Progress, copy_all
-from safeclient._errors import InvalidArgumentError, NotFoundError, suppress
+from safeclient._errors import InvalidArgumentError, NotFoundError
 from safeclient._fetcher.base import requests_of, writes_of
 from safeclient._fetcher.writes import ObjectOptions, Writes
+from safeclient._interrupts import ignoring
 from safeclient._local_files import local_tree
 from safeclient._transfer.upload import refuse_a_folder
 from safeclient._transfer.writer import ObjectWriter
@@ -98,7 +99,7 @@ def _walk(folder: str, prefix: str) -> Iterator[Copy]:
 
 
 def _file(path: str, url: str) -> Copy:
-    with suppress(OSError):
+    with ignoring(OSError):
         return Copy(path, url, os.path.getsize(path))
     return Copy(path, url)
 

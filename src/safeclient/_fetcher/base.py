@@ -23,9 +23,7 @@ from safeclient._errors import (
     InvalidArgumentError,
     NotFoundError,
     SafeClientError,
-    raise_if_interrupt,
     releasing_frames,
-    suppress,
 )
 from safeclient._fetcher.cached_blocks import CachedBlocks
 from safeclient._fetcher.origin import BackendOrigin, revision_of
@@ -35,6 +33,7 @@ from safeclient._fetcher.snapshot import held_in
 from safeclient._fetcher.writes import ObjectOptions, Writes, combined
 from safeclient._http.failures import ARCHIVED
 from safeclient._http.source import UploadSource
+from safeclient._interrupts import unless_interrupt
 from safeclient._job.job_counters import waiting
 from safeclient._job.stats import FetcherStats
 from safeclient._look_ahead.read_ahead import ReadAhead
@@ -261,7 +260,7 @@ class BaseFetcher:
         """The object's size, ETag and time. It asks the server, and never the cache."""
         context, modified = self._request_factory.context_for(url), None
         version = current_version(context)
-        with suppress(ValueError, OverflowError):
+        with contextlib.suppress(ValueError, OverflowError):
             modified = email.utils.parsedate_to_datetime(version.modified)
         return ObjectInfo(str(context.url), version.size, version.etag.strip('"'), modified)
 
@@ -271,8 +270,7 @@ class BaseFetcher:
         """Whether the server has the object. Denied access or an outage raises an error."""
         try:
             current_version(self._request_factory.context_for(url))
-        except NotFoundError as error:
-            raise_if_interrupt(error)
+        except NotFoundError:
             self._writes.forget(url)
             return False
         except AccessDeniedError as error:
@@ -350,8 +348,7 @@ class BaseFetcher:
         try:
             backend = requests.backend_for(url)
             parsed = backend.parse(url)
-        except SafeClientError as error:  # the read raises it, in its turn
-            raise_if_interrupt(error)
+        except unless_interrupt(SafeClientError):  # the read raises it, in its turn
             return None
         if not requests.can_name_reader(backend, store):
             return None

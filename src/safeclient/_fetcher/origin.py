@@ -1,5 +1,6 @@
 """A backend's object as the cache sees it."""
 
+import contextlib
 import email.utils
 import functools
 import time
@@ -8,7 +9,6 @@ from collections.abc import Callable
 from safeclient._backends.base import Context, NotModified, Version
 from safeclient._cache.origin import WITHOUT_CREDENTIALS, Allocate, Progress, Reader
 from safeclient._cache.stamp import Revision, fingerprint_of
-from safeclient._errors import suppress
 from safeclient._fetcher.snapshot import SnapshotUrl
 from safeclient._transfer import download
 from safeclient._transfer.range_reader import current_version
@@ -114,7 +114,7 @@ def _most_age(version: Version) -> float | None:
 
 @functools.lru_cache(maxsize=256)
 def _seconds(date: str) -> float | None:
-    with suppress(ValueError, OverflowError):
+    with contextlib.suppress(ValueError, OverflowError):
         if parsed := email.utils.parsedate_tz(date):
             return email.utils.mktime_tz(parsed)
     return None

@@ -10,11 +10,12 @@ from safeclient._backends.base import Backend, Context, ObjectInfo, Router
 from safeclient._cache.origin import WITHOUT_CREDENTIALS, Reader
 from safeclient._cache.store import Store
 from safeclient._concurrency.fork import ProcessLocal
-from safeclient._errors import SafeClientError, suppress
+from safeclient._errors import SafeClientError
 from safeclient._fetcher.origin import BackendOrigin
 from safeclient._fetcher.snapshot import SnapshotUrl, held_in
 from safeclient._http.context import RequestContext
 from safeclient._http.metrics import Metrics
+from safeclient._interrupts import ignoring
 from safeclient._util.arguments import check_seconds
 
 
@@ -91,7 +92,7 @@ class Requests:
         return (check(info) for info in listing)
 
     def prepare_for_workers(self, prefix: str) -> None:
-        with suppress(SafeClientError):  # the first read meets it again
+        with ignoring(SafeClientError):  # the first read meets it again
             self.backend_for(prefix).prepare_for_workers(self.parse(prefix, as_prefix=True))
 
 

@@ -1,4 +1,4 @@
-"""All that changes objects, and its options. Each change drops the cached copy, even if it fails."""
+"""Changing objects, and the options for that. A change drops the cached copy, even if it fails."""
 
 import contextlib
 import functools
@@ -20,12 +20,11 @@ from safeclient._errors import (
     InvalidArgumentError,
     SafeClientError,
     TransferError,
-    raise_if_interrupt,
-    suppress,
 )
 from safeclient._fetcher.prefetch import Prefetches
 from safeclient._fetcher.requests import Requests, first_block_name
 from safeclient._http.source import UploadSource
+from safeclient._interrupts import unless_interrupt
 from safeclient._look_ahead.window import Window, fetch_in_order
 from safeclient._transfer import download, upload
 from safeclient._transfer.copy import copy_through
@@ -136,8 +135,7 @@ class Writes:
                     failures.update((str(error.url), error) for error in errors)
                     for url in batch:
                         del left[url]
-        except SafeClientError as error:
-            raise_if_interrupt(error)
+        except unless_interrupt(SafeClientError) as error:
             failures.update(dict.fromkeys(left, error.with_traceback(None)))
         if failures:
             raise _summary(failures, total)
@@ -154,7 +152,7 @@ class Writes:
         """Such a URL may name a folder's marker. If it does not, nothing would be deleted."""
         for url in urls:
             new_context = self._requests.contexts(url, as_prefix=True)
-            with suppress(AccessDeniedError):  # a role need not be allowed to list
+            with contextlib.suppress(AccessDeniedError):  # a role need not be allowed to list
                 first = next(new_context().backend.list(new_context, page_size=1), None)
                 if first and first.url != url:
                     raise new_context().error(

@@ -9,7 +9,7 @@ from typing import Literal
 
 import psutil
 
-from safeclient._errors import suppress
+from safeclient._interrupts import ignoring
 from safeclient._job import counter_table
 from safeclient._job.counter_table import NO_PARENT, CounterTable, RowReading
 from safeclient._job.launch import launcher_of
@@ -58,7 +58,7 @@ def _read_table(table: CounterTable) -> Iterator[ProcessReading]:
 
 
 def _usage(pid: int | None) -> tuple[int | None, float | None]:
-    with suppress(psutil.Error, OSError):
+    with ignoring(psutil.Error, OSError):
         if pid:
             process = psutil.Process(pid)
             cpu = sum(t.user_time + t.system_time for t in process.threads() if t.id == pid)
@@ -67,7 +67,7 @@ def _usage(pid: int | None) -> tuple[int | None, float | None]:
 
 
 def _program(pid: int) -> str:
-    with suppress(psutil.Error, OSError):
+    with ignoring(psutil.Error, OSError):
         process = psutil.Process(pid)
         name = str(process.name())
         return script_in(process.cmdline()[1:]) or name if "python" in name.lower() else name

@@ -17,8 +17,8 @@ from safeclient._errors import (
     ObjectChangedError,
     SafeClientError,
     TransferError,
-    suppress,
 )
+from safeclient._interrupts import ignoring
 from safeclient._transfer.file import BUFFER_SIZE, ObjectReader
 from safeclient._transfer.stream import UploadStream
 from safeclient._transfer.writer import ObjectWriter
@@ -227,7 +227,7 @@ class CompressingWriter(io.BufferedIOBase):
 
     def discard(self, why: str = "") -> None:
         self._beneath.discard(why)
-        with suppress(SafeClientError):  # it has nowhere to write its trailer
+        with ignoring(SafeClientError):  # it has nowhere to write its trailer
             self._close_codec()
 
     def abort(self) -> None:
@@ -248,7 +248,7 @@ class CompressingWriter(io.BufferedIOBase):
 
     def __del__(self) -> None:
         if self.closed or self._process is not current_process():
-            with suppress(SafeClientError):
+            with ignoring(SafeClientError):
                 self._close_codec()
         else:
             _dropped.on_drop(self)

@@ -3,6 +3,7 @@
 Its other methods come from a chain of base classes: `Listing`, `Planning`, `Transfers`, `Moving`.
 """
 
+import contextlib
 import functools
 import hashlib
 import io
@@ -15,7 +16,7 @@ import fsspec.core
 import fsspec.spec
 
 from safeclient._backends.base import already_exists
-from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError, suppress
+from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError
 from safeclient._fetcher.any_store import default_for_any_store
 from safeclient._fetcher.base import needed_store, reader_of, requests_of, writes_of
 from safeclient._fetcher.s3 import S3Fetcher, name_of_keys, settings_state
@@ -132,7 +133,7 @@ class FileSystem(Moving):
         if mode not in {"wb", "xb", "ab"}:
             raise InvalidArgumentError(f"an object is opened to read, write or append: {mode!r}")
         transaction = None if autocommit else self._transactions.current()
-        with suppress(AccessDeniedError):  # this is only to fail early
+        with contextlib.suppress(AccessDeniedError):  # this is only to fail early
             if mode == "xb" and self.fetcher.exists(url):
                 raise already_exists(requests_of(self.fetcher).context_for(url))
         chosen = writes_of(self.fetcher).options(object_options(options), overwrite=mode != "xb")
@@ -145,7 +146,7 @@ class FileSystem(Moving):
         return file
 
     def _version_of(self, url: str) -> tuple[int, str | None] | None:
-        with suppress(NotFoundError):
+        with contextlib.suppress(NotFoundError):
             found = self.fetcher.stat(url)
             return found.size, found.etag
         return None

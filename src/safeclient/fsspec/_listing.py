@@ -4,6 +4,7 @@ No listing is cached. An outage or a refusal is always raised.
 fsspec's own methods would take it for a missing file.
 """
 
+import contextlib
 import datetime
 import os
 import re
@@ -19,8 +20,6 @@ from safeclient._errors import (
     AlreadyExistsError,
     InvalidArgumentError,
     NotFoundError,
-    raise_if_interrupt,
-    suppress,
 )
 from safeclient._fetcher.base import checked_listing, list_whole, requests_of
 from safeclient._fetcher.s3 import S3Fetcher
@@ -97,10 +96,10 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
         try:
             found = self.fetcher.stat(url)
         except NotFoundError as error:
-            raise_if_interrupt(error)
             missing = error.with_traceback(None)
         else:
-            with suppress(AccessDeniedError):  # one who may not list can still see a file
+            # One who may not list can still see a file.
+            with contextlib.suppress(AccessDeniedError):
                 if not found.size and self._is_folder(self._names(name)):
                     return describe_folder(name)
             return describe_file(name, found)
@@ -146,7 +145,7 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
             if listed and (listed.size or spelled(each) not in found):
                 found[spelled(each)] = describe_file(spelled(each), listed)
         if not tree.folders and not prefix:
-            with suppress(NotFoundError):
+            with contextlib.suppress(NotFoundError):
                 if (itself := self.info(root))["type"] == "file" or withdirs:
                     found[root] = itself
         if prefix:
@@ -218,8 +217,7 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
         name = self._names(self._strip_protocol(path))
         try:
             return not name or self._is_folder(name)
-        except AccessDeniedError as error:
-            raise_if_interrupt(error)
+        except AccessDeniedError:
             if self.isfile(path):  # one who may not list can still see a file
                 return False
             raise
@@ -250,7 +248,7 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
         return moment  # type: ignore[no-any-return]
 
     def _object(self, name: str) -> ObjectInfo | None:
-        with suppress(NotFoundError):
+        with contextlib.suppress(NotFoundError):
             if is_web(name) or not self._is_root(name):
                 return self.fetcher.stat(self._url_of(name))
         return None
@@ -260,7 +258,7 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
             return False
         if is_local(name):
             return os.path.isdir(name) or self._made(name) in _made_folders
-        with suppress(NotFoundError):
+        with contextlib.suppress(NotFoundError):
             has_keys = any(self._under(name, recursive=False, page_size=1))
             return has_keys or self._is_root(name) or self._made(name) in _made_folders
         return False
@@ -271,7 +269,7 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
         """What lies under the folder `name`, and the folder itself if it is there."""
         if is_local(name):
             return tree_of_local(name, depth, start, follow_links)
-        with suppress(NotFoundError):
+        with contextlib.suppress(NotFoundError):
             listing = self._under(name, depth != 1 or "/" in start, start)
             return tree_of_keys(name, listing, depth)
         return Tree()

@@ -1,6 +1,7 @@
 """fsspec's calls that copy, move and remove. A removal never goes through a link."""
 
 import collections
+import contextlib
 import errno
 import itertools
 import os
@@ -11,13 +12,7 @@ from fsspec.callbacks import DEFAULT_CALLBACK
 from safeclient._backends.base import refuse_to_write
 from safeclient._backends.file_source import restating_errors
 from safeclient._backends.stores import is_web, shown
-from safeclient._errors import (
-    AccessDeniedError,
-    InvalidArgumentError,
-    NotFoundError,
-    raise_if_interrupt,
-    suppress,
-)
+from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError
 from safeclient._fetcher.base import requests_of, writes_of
 from safeclient._http.failures import NO_SUCH_BUCKET
 from safeclient._local_files import atomic_file
@@ -171,7 +166,7 @@ class Moving(Transfers):
                 is_object = os.path.lexists(bare) and not is_folder
             else:
                 is_object, is_folder = True, False
-                with suppress(AccessDeniedError):  # a role may delete and not read
+                with contextlib.suppress(AccessDeniedError):  # a role may delete and not read
                     is_object = self._has_key(name)
                     is_folder = not is_object and self._is_folder(bare)
             if is_folder and bare not in emptied:
@@ -207,11 +202,10 @@ class Moving(Transfers):
             start = shared[len(folder) + 1 :].rstrip(".")  # MinIO lists no "folder/."
             most = _LISTED_FOR_A_NAME * len(group)
             try:
-                with suppress(NotFoundError):
+                with contextlib.suppress(NotFoundError):
                     listing = self._under(folder, False, start)
                     listed.update(name for name, _ in itertools.islice(listing, most))
-            except AccessDeniedError as error:  # a role may delete and not list
-                raise_if_interrupt(error)
+            except AccessDeniedError:  # a role may delete and not list
                 return True, []
             rest = [name for name in group if name not in listed]
             is_whole = len(listed) < most

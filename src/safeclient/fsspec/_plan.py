@@ -5,6 +5,7 @@ it was before the call. What cannot be done that way is refused.
 """
 
 import collections
+import contextlib
 import dataclasses
 import os
 import urllib.parse
@@ -16,9 +17,10 @@ from fsspec.core import has_magic
 from fsspec.utils import common_prefix
 
 from safeclient._backends.stores import is_web, shown
-from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError, suppress
+from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError
 from safeclient._fetcher.base import requests_of
 from safeclient._http.url import parse_http_url
+from safeclient._interrupts import ignoring
 from safeclient._look_ahead.window import fetch_all
 from safeclient.fsspec._listing import AT_ONCE, Listing, check_maxdepth, literal_start
 from safeclient.fsspec._tree import Tree, as_argument, is_local, parents_of
@@ -106,7 +108,7 @@ class Planning(Listing):
                 tree.folders.add(bare)
         else:
             found = None
-            with suppress(AccessDeniedError):  # a role may be confined to the folder
+            with contextlib.suppress(AccessDeniedError):  # a role may be confined to the folder
                 found = None if name.endswith("/") else self._object(bare)
         if found:
             tree.files[bare] = found
@@ -225,9 +227,8 @@ class Planning(Listing):
 
     def _is_a_stores_folder(self, name: str) -> bool:
         if not is_local(name) and not is_web(name):
-            with suppress(
-                AccessDeniedError, NotFoundError
-            ):  # one who may only write can name a file
+            # One who may only write can name a file.
+            with contextlib.suppress(AccessDeniedError, NotFoundError):
                 return bool(self.info(name)["type"] == "directory")
         return False
 
@@ -270,7 +271,7 @@ class _Places:
             return self.of(f"{name}/_"), "/"
         if name not in self._folders:
             self._folders[name] = os.path.realpath(name)
-            with suppress(OSError):  # a folder can be mounted in two places
+            with ignoring(OSError):  # a folder can be mounted in two places
                 status = os.stat(name)
                 self._folders[name] = status.st_dev, status.st_ino
         return self._folders[name]

@@ -1,5 +1,6 @@
 """fsspec's calls that read and store whole files and ranges."""
 
+import contextlib
 import functools
 import mimetypes
 import os
@@ -14,14 +15,7 @@ from safeclient._backends.base import WriteOptions
 from safeclient._backends.file_source import file_source
 from safeclient._backends.s3.url import is_s3
 from safeclient._backends.stores import shown
-from safeclient._errors import (
-    AccessDeniedError,
-    InvalidArgumentError,
-    NotFoundError,
-    TransferError,
-    raise_if_interrupt,
-    suppress,
-)
+from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError, TransferError
 from safeclient._fetcher.base import reader_of, requests_of, writes_of
 from safeclient._http.failures import NO_SUCH_BUCKET
 from safeclient._transfer import download
@@ -142,7 +136,7 @@ class Transfers(Planning):
             os.makedirs(folder, exist_ok=True)
 
     def _refuse_a_folder(self, path: Any, call: str) -> None:
-        with suppress(AccessDeniedError):
+        with contextlib.suppress(AccessDeniedError):
             if self.isdir(path):
                 raise only_a_folder(self._names(path), call) from None
 
@@ -178,7 +172,6 @@ class Transfers(Planning):
                     pieces.append(file.read(len(span)))
                 return pieces
         except NotFoundError as error:
-            raise_if_interrupt(error)
             # zarr takes a FileNotFoundError for a chunk of zeros.
             if error.code == NO_SUCH_BUCKET or (is_s3(url) and not error.code):
                 other = TransferError(str(error))
