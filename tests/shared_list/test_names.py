@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from safeclient import SharedList
-from safeclient._shared_list import build_lock
+from safeclient._shared_list import sharing
 from tests.cache.support import DEADLINE, FORK, Signal, child, finish, in_parallel, kill
 from tests.processes import open_descriptors
 
@@ -37,7 +37,7 @@ def test_a_waiter_builds_in_place_of_a_lost_builder(monkeypatch, fate):
 
     def rank():
         if fate == "stalled":
-            monkeypatch.setattr(build_lock, "STALL_TIMEOUT", 0.1)
+            monkeypatch.setattr(sharing, "STALL_TIMEOUT", 0.1)
         waiting.send()
         assert list(SharedList(iter("ab"), name=fate)) == ["a", "b"]
 
@@ -69,7 +69,7 @@ def test_a_builders_forked_child_does_not_keep_its_turn(caplog, monkeypatch):
             os._exit(0)
         yield Signal().then_hang()
 
-    monkeypatch.setattr(build_lock, "STALL_TIMEOUT", 5)
+    monkeypatch.setattr(sharing, "STALL_TIMEOUT", 5)
     with child(SharedList, items(), "forking builder"):
         forked.wait()
     try:

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from safeclient import InvalidArgumentError, SafeClientError, SharedList
 from safeclient._local_files import memfd
-from safeclient._shared_list import discovery
+from safeclient._shared_list import sharing
 from tests.cache.support import DEADLINE, Signal, child, finish, kill
 
 ITEMS = st.one_of(
@@ -152,7 +152,7 @@ def test_it_outlives_its_builder_and_goes_with_its_last_user():
             kill(builder)
             with child(attach_late) as latecomer:
                 finish(latecomer)
-    assert not list(discovery.finished(label))
+    assert not list(sharing.finished(label))
 
 
 def test_it_needs_neither_numpy_nor_torch():

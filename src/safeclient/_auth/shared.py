@@ -4,28 +4,71 @@ Invariants:
 - `_current` is an immutable value, replaced whole, so readers take no lock and a child can keep it.
 - A process runs one lookup at a time, as a task that no caller can cancel: requests go on with the
   old credentials meanwhile, and a source that hangs cannot outlast a caller's deadline.
+- The slot is anonymous memory: credentials reach no file and no unrelated process.
+- The slot's lock only saves lookups. It dies with its holder, and whoever cannot get it goes on.
+- A record in the slot that a kill or a race has torn reads as no record.
 """
 
 import abc
+import fcntl
+import json
 import logging
+import mmap
+import os
+import struct
 import time
+import weakref
+import zlib
 from collections.abc import Callable
 
 from safeclient._auth.credentials import PERMANENT, TRANSIENT, UNCLEAR, Credentials, LookupFailed
-from safeclient._auth.slot import SharedCredentialSlot
 from safeclient._concurrency.fork import ProcessLocal
 from safeclient._concurrency.setup_lock import SetupLock
 from safeclient._concurrency.thread_pool import Task
-from safeclient._concurrency.wait import SLICE, CancelScope, Deadline, check_cancelled, sleep
+from safeclient._concurrency.wait import SLICE, CancelScope, Deadline, check_cancelled, polls, sleep
 from safeclient._errors import CredentialsError, NoProgressError
 from safeclient._http.retry import retry
+from safeclient._interrupts import ignoring
+from safeclient._local_files.file_locks import try_lock
 from safeclient._util.text import printable
 
+_HEADER = struct.Struct("II")  # length and CRC of the record
+_SLOT_SIZE = 64 * 1024
+_LONGEST_WAIT_FOR_SLOT = 20.0
 _log = logging.getLogger("safeclient")
 CLIENT_TIMEOUT = 60.0  # a boto3 client has none of its own for a lookup
 _HUNG_LOOKUP_SECONDS = 120.0
 _SECONDS_BETWEEN_FORCED_LOOKUPS = 0.5
 _UNCLEAR_SECONDS = 10.0  # spares a helper that asks a person
+
+
+class _Slot:
+    """Memory through which a process and all its forks share the newest credentials."""
+
+    def __init__(self) -> None:
+        self._memory = mmap.mmap(-1, _SLOT_SIZE)
+        # A record lock is per process even on an inherited descriptor, and a pipe needs no disk.
+        unused, self._lock = os.pipe()
+        os.close(unused)
+        weakref.finalize(self, os.close, self._lock).atexit = False
+
+    def lock(self) -> None:
+        with ignoring(OSError):
+            any(try_lock(self._lock, call=fcntl.lockf) for _ in polls(_LONGEST_WAIT_FOR_SLOT))
+
+    def unlock(self) -> None:
+        with ignoring(OSError):
+            fcntl.lockf(self._lock, fcntl.LOCK_UN)
+
+    def read(self) -> Credentials | None:
+        length, crc = _HEADER.unpack_from(self._memory)
+        record = self._memory[_HEADER.size : _HEADER.size + length]
+        return Credentials(*json.loads(record)) if record and zlib.crc32(record) == crc else None
+
+    def write(self, credentials: Credentials) -> None:
+        record = json.dumps(credentials).encode()
+        if (end := _HEADER.size + len(record)) <= _SLOT_SIZE:
+            self._memory[:end] = _HEADER.pack(len(record), zlib.crc32(record)) + record
 
 
 class _Lookups:
@@ -44,7 +87,7 @@ class _Lookups:
 
 class SharedLookup(abc.ABC):
     def __init__(self) -> None:
-        self._slot = SharedCredentialSlot()
+        self._slot = _Slot()
         self._lookups = ProcessLocal(_Lookups)
         self._current: Credentials | None = None
 

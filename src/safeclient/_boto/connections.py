@@ -10,8 +10,7 @@ from botocore.awsrequest import AWSHTTPConnectionPool, AWSHTTPSConnectionPool
 
 from safeclient._boto import compat
 from safeclient._concurrency.fork import delay_fork
-from safeclient._http.connect import CONNECT_SECONDS
-from safeclient._http.tls import tls_context
+from safeclient._http.connect import CONNECT_SECONDS, tls_context
 
 _MOST_POOLS = 10  # as in urllib3
 

@@ -1,24 +1,34 @@
-"""A TCP connection within one timeout, however many addresses the host has.
+"""What opens a connection: TCP, a proxy's tunnel, and the TLS context.
 
-A store's name can have eight or more, and `socket.create_connection` gives each the whole timeout.
+A store's name can have eight or more addresses, and `socket.create_connection` gives each the whole
+timeout, so `connect` shares one between them. A TLS context is made once in a process, since
+parsing a CA bundle takes 50 ms and 0.7 MiB.
 """
 
 import errno
+import functools
 import os
 import re
 import socket
+import ssl
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from safeclient._concurrency.fork import ProcessLocal, delay_fork
+from safeclient._concurrency.setup_lock import SetupLock
+from safeclient._errors import InvalidArgumentError
 from safeclient._http.failures import RequestFailure, RetryAction
 from safeclient._interrupts import unless_interrupt
+from safeclient._util.lru import LRUCache
 
 # The resolver and OpenSSL hold their locks while they compute. A connect that is older than this
 # is waiting for the network, and a fork can go ahead.
 CONNECT_SECONDS = 1.0
 _LEAST_SECONDS_FOR_AN_ADDRESS = 0.3
 _LONGEST_PROXY_REPLY = 16 * 1024
+_contexts: ProcessLocal[LRUCache[ssl.SSLContext]] = ProcessLocal(lambda: LRUCache(16))
+_contexts_lock = ProcessLocal(SetupLock)
 
 
 class Proxy(NamedTuple):
@@ -83,3 +93,24 @@ def _connect(
         connection.close()
         raise
     return connection
+
+
+def tls_context(ca_bundle: str | None, user: str) -> ssl.SSLContext:
+    """None verifies nothing. Each `user` has its own, since urllib3 changes what it is given."""
+    find = functools.partial(
+        _contexts.get().get, (ca_bundle, user), lambda: _new_context(ca_bundle)
+    )
+    with delay_fork(10):
+        return _contexts_lock.get().run(find)
+
+
+def _new_context(ca_bundle: str | None) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if ca_bundle is None:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context
+    try:
+        context.load_verify_locations(ca_bundle)
+    except unless_interrupt(OSError) as error:
+        raise InvalidArgumentError(f"cannot load the CA bundle {ca_bundle!r}: {error}") from None
+    return context

@@ -26,9 +26,9 @@ from safeclient._http.connect import (
     encoded,
     open_tunnel,
     timed_out,
+    tls_context,
 )
 from safeclient._http.failures import InvalidResponse
-from safeclient._http.tls import tls_context
 from safeclient._interrupts import ignoring
 
 WHOLE = 2  # parts of a message

@@ -16,7 +16,7 @@ from typing import Any
 from zlib_ng import zlib_ng
 
 from safeclient import _migrations
-from safeclient._shared_list import build_lock, discovery
+from safeclient._shared_list import sharing
 from safeclient._shared_list.buffer import Buffer, rebuild
 
 _MOST_BY_FORKSERVER = 64  # it can hand a process only 251 descriptors, for all purposes
@@ -47,15 +47,15 @@ def restore(loaded: Buffer | tuple[str, bytes, list[bytes]]) -> Buffer:
 def _inherit(passed: Any, label: str) -> Buffer:
     fd = passed.detach()
     os.set_inheritable(fd, False)
-    return discovery.remember(Buffer(fd, label))
+    return sharing.remember(Buffer(fd, label))
 
 
 def _load(label: str, identity: bytes, pieces: list[bytes]) -> Buffer:
     """Stored pickles hold a buffer's layout."""
-    old: Buffer | None = _migrations.buffer_of_handle(label, identity, pieces, discovery.find)
+    old: Buffer | None = _migrations.buffer_of_handle(label, identity, pieces, sharing.find)
     if old is not None:
         return old
     # Locked, so that ranks which load one checkpoint at the same moment end with one copy.
-    with build_lock.acquire(f"safeclient-load-{identity.hex()}", label, "a pickled SharedList"):
-        found = discovery.find(label, identity)
-        return found or discovery.remember(rebuild(map(zlib_ng.decompress, pieces), label))
+    with sharing.build_lock(f"safeclient-load-{identity.hex()}", label, "a pickled SharedList"):
+        found = sharing.find(label, identity)
+        return found or sharing.remember(rebuild(map(zlib_ng.decompress, pieces), label))

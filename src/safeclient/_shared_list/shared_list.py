@@ -1,5 +1,6 @@
 """A read-only list that a node holds once."""
 
+import logging
 import operator
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -8,7 +9,7 @@ from typing import Any, TypeVar, cast, overload
 from safeclient._errors import InvalidArgumentError
 from safeclient._interrupts import ignoring
 from safeclient._migrations import LostBuffer
-from safeclient._shared_list import build_lock, discovery, naming, pickling
+from safeclient._shared_list import pickling, sharing
 from safeclient._shared_list.buffer import Buffer, build, decode, encode
 
 T = TypeVar("T")
@@ -44,7 +45,7 @@ class SharedList(Sequence[T]):
             buffer = _build_or_attach(items, name)
         else:
             raise InvalidArgumentError(f"a SharedList's name must be text or None, not {name!r}")
-        self._buffer = discovery.remember(buffer)
+        self._buffer = sharing.remember(buffer)
 
     def __len__(self) -> int:
         return self._buffer.count
@@ -100,9 +101,9 @@ def _build_unnamed(items: object) -> Buffer:
 
 
 def _build_or_attach(items: object, name: str) -> Buffer:
-    found, built = naming.attach_or_build(name, lambda label: build(_iterable(items), label))
+    found, built = sharing.attach_or_build(name, lambda label: build(_iterable(items), label))
     if not built and isinstance(items, Collection) and not _holds(found, items):
-        build_lock.log.warning(
+        logging.getLogger("safeclient").warning(
             "SharedList %r has other items in another rank, so this rank keeps its own copy.", name
         )
         return _build_unnamed(items)

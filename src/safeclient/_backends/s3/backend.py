@@ -15,13 +15,12 @@ from safeclient._backends.base import (
 )
 from safeclient._backends.http_ranges import EXPECTED, HttpBackend
 from safeclient._backends.s3 import direct, transport, upload, via_botocore
-from safeclient._backends.s3.authorized import credentials_for, send_authorized
 from safeclient._backends.s3.copy import copy
 from safeclient._backends.s3.delete import delete
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.errors import ErrorResponse
 from safeclient._backends.s3.listed_objects import is_well_formed, objects_in
-from safeclient._backends.s3.operations import perform
+from safeclient._backends.s3.operations import credentials_for, perform, send_authorized
 from safeclient._backends.s3.url import S3Url, is_directory_bucket, parse_url
 from safeclient._concurrency.wait import Deadline
 from safeclient._errors import AccessDeniedError, SafeClientError, TransferError

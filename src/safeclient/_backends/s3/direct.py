@@ -1,24 +1,60 @@
-"""A GET that we build and sign ourselves."""
+"""The requests that we build and sign ourselves: a GET, and those of an upload.
 
+An upload's requests take and give what botocore's do. Its body is not hashed for the signature:
+the body's CRC is a signed header, which the server checks.
+"""
+
+import email.utils
 import functools
+import html
 import re
 import time
 import urllib.parse
+from typing import Any
+from xml.etree import ElementTree
 
 from safeclient._auth.credentials import Credentials
 from safeclient._backends.base import Context
 from safeclient._backends.s3 import transport
 from safeclient._backends.s3.endpoint import Endpoint, Route
-from safeclient._backends.s3.signing import EMPTY_SHA256, Signer
+from safeclient._backends.s3.errors import ErrorResponse, error_fields
+from safeclient._backends.s3.signing import BLANK, EMPTY_SHA256, UNSIGNED_PAYLOAD, Signer
+from safeclient._http.client import Reply
 from safeclient._http.hedging import HttpResponse
 from safeclient._http.response import Headers
+from safeclient._http.sending import Sender
+from safeclient._http.source import UploadSource
 
 _UNSIGNED_HEADERS = {"accept-encoding": "identity", "user-agent": "safeclient"}
 _needs_no_quoting = re.compile(r"[\w./~-]+", re.ASCII).fullmatch
+UPLOAD_METHODS = {
+    "put_object": "PUT",
+    "create_multipart_upload": "POST",
+    "upload_part": "PUT",
+    "complete_multipart_upload": "POST",
+    "abort_multipart_upload": "DELETE",
+}
+_HEADERS = {
+    "CacheControl": "cache-control",
+    "ChecksumAlgorithm": "x-amz-checksum-algorithm",
+    "ChecksumType": "x-amz-checksum-type",
+    "ContentDisposition": "content-disposition",
+    "ContentEncoding": "content-encoding",
+    "ContentLanguage": "content-language",
+    "ContentType": "content-type",
+    "IfNoneMatch": "if-none-match",
+    "MpuObjectSize": "x-amz-mp-object-size",
+    "ServerSideEncryption": "x-amz-server-side-encryption",
+    "SSEKMSKeyId": "x-amz-server-side-encryption-aws-kms-key-id",
+    "StorageClass": "x-amz-storage-class",
+    "Tagging": "x-amz-tagging",
+}
+_NAMESPACE = "http://s3.amazonaws.com/doc/2006-03-01/"
+_RESULTS = re.compile(r"<(UploadId|ETag|ChecksumCRC32)>([^<]*)</\1>")
 
 
 @functools.lru_cache(maxsize=32)
-def prepare(
+def _prepare(
     route: Route,
     headers: Headers,
     pays: bool,
@@ -39,7 +75,7 @@ def prepare(
     return route.proxy_lines + lines, signer
 
 
-def quoted_path(route: Route, key: str) -> str:
+def _quoted_path(route: Route, key: str) -> str:
     return route.path_prefix + (key if _needs_no_quoting(key) else urllib.parse.quote(key))
 
 
@@ -52,10 +88,79 @@ def get(
     credentials: Credentials | None,
 ) -> HttpResponse:
     bucket, key = context.url
-    path = quoted_path(route, key)
+    path = _quoted_path(route, key)
     second = int(time.time() + endpoint.clock_offset)
-    lines, signer = prepare(route, headers, endpoint.settings.pays_for(bucket), credentials, second)
+    lines, signer = _prepare(
+        route, headers, endpoint.settings.pays_for(bucket), credentials, second
+    )
     if signer:
         lines += f"authorization: {signer.authorization(path)}\r\n"
     head = f"GET {route.before_path}{path} HTTP/1.1\r\n{lines}\r\n".encode()
     return transport.get(endpoint, context, route.address, head, headers, stall_timeout)
+
+
+def send_upload(
+    endpoint: Endpoint,
+    context: Context,
+    route: Route,
+    sender: Sender,
+    operation: str,
+    parameters: dict[str, Any],
+    stall_timeout: float,
+    credentials: Credentials | None,
+) -> dict[str, Any]:
+    method, path = UPLOAD_METHODS[operation], _quoted_path(route, parameters["Key"])
+    query = "" if operation == "put_object" else _query(parameters)
+    body, crc = parameters.get("Body") or _xml_body(parameters), parameters.get("ChecksumCRC32", "")
+    headers: Headers = (("x-amz-checksum-crc32", BLANK),) if crc else ()
+    for name in parameters:
+        if name in _HEADERS:
+            headers += ((_HEADERS[name], str(parameters[name])),)
+    if "Expires" in parameters:
+        moment = parameters["Expires"].timestamp()
+        headers += (("expires", email.utils.formatdate(moment, usegmt=True)),)
+    if "Metadata" in parameters:
+        headers += tuple((f"x-amz-meta-{k}", v) for k, v in parameters["Metadata"].items())
+    pays, now = endpoint.settings.pays_for(context.url.bucket), time.time() + endpoint.clock_offset
+    lines, signer = _prepare(route, headers, pays, credentials, int(now), UNSIGNED_PAYLOAD)
+    lines = lines.replace(BLANK, crc)
+    if signer:
+        lines += f"authorization: {signer.authorization(path, method, query, crc)}\r\n"
+    target = route.before_path + (f"{path}?{query}" if query else path)
+    head = f"{method} {target} HTTP/1.1\r\n{lines}content-length: {body.size}\r\n\r\n".encode()
+    return _result(transport.send(endpoint, sender, route.address, head, body, stall_timeout))
+
+
+def _query(parameters: dict[str, Any]) -> str:
+    if "UploadId" not in parameters:
+        return "uploads="
+    number = f"partNumber={parameters['PartNumber']}&" if "PartNumber" in parameters else ""
+    return f"{number}uploadId={urllib.parse.quote(parameters['UploadId'], safe='')}"
+
+
+def _xml_body(parameters: dict[str, Any]) -> UploadSource:
+    if "MultipartUpload" not in parameters:
+        return UploadSource.of(memoryview(b""))
+    root = ElementTree.Element("CompleteMultipartUpload", xmlns=_NAMESPACE)
+    for part in parameters["MultipartUpload"]["Parts"]:
+        element = ElementTree.SubElement(root, "Part")
+        for name, value in part.items():
+            ElementTree.SubElement(element, name).text = str(value)
+    return UploadSource.of(memoryview(ElementTree.tostring(root)))
+
+
+def _result(reply: Reply) -> dict[str, Any]:
+    headers, body = reply.headers, reply.body
+    result: dict[str, Any] = {
+        "ETag": headers.get("etag"),
+        "ChecksumCRC32": headers.get("x-amz-checksum-crc32"),
+        "ChecksumType": headers.get("x-amz-checksum-type"),
+        "ResponseMetadata": {"HTTPHeaders": headers},
+    }
+    if not body:
+        return result
+    if b"<Error" in body:
+        raise ErrorResponse(500, headers, error_fields(body), to_a_get=False)  # as botocore has it
+    for name, value in _RESULTS.findall(body.decode(errors="replace")):
+        result[name] = html.unescape(value)
+    return result
