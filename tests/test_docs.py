@@ -1,5 +1,6 @@
 """The manual's examples run, and what it points to exists."""
 
+import contextlib
 import re
 import subprocess
 import sys
@@ -7,8 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.zygote import preloaded
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PRELOADED = {"checkpoints.md": "torch", "datasets.md": "torch", "streaming.md": "frameworks"}
 
 
 def python_of(page):
@@ -30,7 +34,9 @@ def test_a_pages_examples_run(page, bucket, tmp_path):
         if re.search(rf"^(from|import) (safeclient\.)?{optional}\b", code, re.M):
             pytest.importorskip(optional)
     (tmp_path / "page.py").write_text(code.replace("my-bucket", bucket.name))
-    subprocess.run([sys.executable, "page.py"], cwd=tmp_path, check=True, timeout=150)
+    libraries = PRELOADED.get(page.name)
+    with preloaded(libraries) if libraries else contextlib.nullcontext():
+        subprocess.run([sys.executable, "page.py"], cwd=tmp_path, check=True, timeout=150)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

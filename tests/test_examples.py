@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.zygote import preloaded
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -25,6 +27,7 @@ def output_of(*command, seconds=150):
         ("webdataset_shards.py", "40 samples"),
     ],
 )
+@preloaded("torch")
 def test_a_pytorch_example(bucket, script, expected):
     pytest.importorskip("torch")
     assert expected in output_of(sys.executable, EXAMPLES / script, bucket.url("scratch"))

@@ -14,6 +14,7 @@ from tests.streaming.support import (
     disk_use,
     epoch,
     file_arguments,
+    first_in_short,
     ids,
     keep_stock_apart,
     loader,
@@ -26,6 +27,7 @@ from tests.streaming.support import (
 SHUFFLED = {"batch_size": 4, "shuffle": True, "shuffle_seed": 7, "shuffle_block_size": 40}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("writer", ["MDSWriter", "JSONWriter", "CSVWriter"])
 @pytest.mark.parametrize("compression, keep_zip", [(None, False), ("zstd", False), ("gz", True)])
 def test_core_formats_give_the_samples_and_files_of_stock(tmp_path, writer, compression, keep_zip):
@@ -72,7 +74,7 @@ def test_weighted_streams_mix_as_in_stock(tmp_path, weights, options):
     assert {number // 1000 for number in ids(samples)} == {0, 1}
 
 
-@pytest.mark.parametrize("per_node, replication", [(2, None), (1, None), (2, 2)])
+@pytest.mark.parametrize("per_node, replication", first_in_short((2, None), (1, None), (2, 2)))
 def test_core_ranks_and_workers_get_the_order_of_stock(tmp_path, bucket, per_node, replication):
     folder = write_shards(tmp_path / "remote", 150, compression="zstd")
     url = bucket.put_folder(folder, "data")

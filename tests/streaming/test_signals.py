@@ -10,7 +10,7 @@ streaming = pytest.importorskip("streaming")
 from safeclient.streaming import StreamingDataset, StreamingFileDataset
 from safeclient.streaming._node.shared_state import MUTEX
 from safeclient.streaming._shards.cache import FIRST_CLAIM_BYTE
-from tests.interrupts import interrupt_at_each_step, press_ctrl_c, ring_alarm
+from tests.interrupts import ring_alarm, sweeps, sweeps_and_handlers
 from tests.streaming.support import (
     file_arguments,
     text_of,
@@ -33,8 +33,8 @@ def assert_unlocked(dataset):
     wait_until(lambda: not any(map(shards.is_locked, [MUTEX, *claims])))
 
 
-@pytest.mark.parametrize("handler", [press_ctrl_c, ring_alarm])
-def test_a_hit_and_the_epochs_state(tmp_path, handler):
+@sweeps_and_handlers
+def test_a_hit_and_the_epochs_state(tmp_path, sweep, handler):
     dataset = StreamingDataset(local=write_shards(tmp_path / "local", 5), batch_size=1)
 
     def work():
@@ -42,10 +42,11 @@ def test_a_hit_and_the_epochs_state(tmp_path, handler):
         dataset.next_epoch = dataset.next_epoch
 
     work()
-    assert interrupt_at_each_step(work, lambda: assert_unlocked(dataset), handler) > 100
+    assert sweep(work, lambda: assert_unlocked(dataset), handler) > 100
 
 
-def test_a_download_with_its_unzipping_and_eviction(tmp_path):
+@sweeps
+def test_a_download_with_its_unzipping_and_eviction(tmp_path, sweep):
     remote = write_shards(tmp_path / "remote", 5, compression="zstd")
     dataset = StreamingDataset(remote=remote, local=tmp_path / "local", cache_limit="1mb")
 
@@ -61,10 +62,11 @@ def test_a_download_with_its_unzipping_and_eviction(tmp_path):
         )
 
     work()
-    assert interrupt_at_each_step(work, after, ring_alarm, within=is_ours) > 300
+    assert sweep(work, after, ring_alarm, within=is_ours) > 300
 
 
-def test_an_epoch_with_both_prefetchers(tmp_path):
+@sweeps
+def test_an_epoch_with_both_prefetchers(tmp_path, sweep):
     source = write_files(tmp_path / "source", 12, size_limit=400)
     dataset = StreamingFileDataset(**file_arguments(source, tmp_path / "local"), batch_size=2)
 
@@ -80,4 +82,4 @@ def test_an_epoch_with_both_prefetchers(tmp_path):
 
     kept = []
     assert len(list(dataset)) == 12
-    assert interrupt_at_each_step(work, after, ring_alarm, stride=2, within=is_ours) > 300
+    assert sweep(work, after, ring_alarm, stride=2, within=is_ours) > 300

@@ -33,6 +33,7 @@ from tests.streaming.support import (
     disk_use,
     epoch,
     file_arguments,
+    first_in_short,
     ids,
     in_child,
     loader,
@@ -103,6 +104,7 @@ def test_core_ranks_go_on_when_dev_shm_is_emptied_at_every_step(make, shm, local
     assert disk_use(local) <= 24 * 1024
 
 
+@pytest.mark.long
 def test_spawned_workers_find_what_was_removed_from_dev_shm(make, shm):
     def read():
         multiprocessing.set_forkserver_preload(["safeclient.streaming"])
@@ -326,7 +328,7 @@ def test_core_a_checkpoint_loads_where_nothing_of_its_job_is_left(tmp_path, shm)
     assert on_ranks(resume) == second_epoch
 
 
-@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+@pytest.mark.parametrize("duplicate", first_in_short(copy.copy, copy.deepcopy))
 def test_copies_are_split_like_the_original(make, duplicate):
     def read(rank):
         dataset = make(shuffle=True)

@@ -78,7 +78,13 @@ def every_way_in(url, fetcher, folder):
 
 
 @pytest.mark.parametrize(
-    "method, workers", [("fork", 2), ("forkserver", 2), pytest.param("spawn", 1, id="core-spawn")]
+    "method, workers",
+    [
+        ("fork", 2),
+        # These two import everything anew, as a user's workers do.
+        pytest.param("forkserver", 2, marks=pytest.mark.long),
+        pytest.param("spawn", 1, id="core-spawn", marks=pytest.mark.long),
+    ],
 )
 def test_every_way_in_reaches_persistent_workers(tmp_path, bucket, monkeypatch, method, workers):
     url = bucket.put_folder(write_files(tmp_path / "source", 40, size_limit=400), "data")

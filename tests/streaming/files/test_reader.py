@@ -28,6 +28,7 @@ from tests.streaming.support import (
     disk_use,
     epoch,
     file_arguments,
+    first_in_short,
     ids,
     in_child,
     keys_asked,
@@ -95,7 +96,7 @@ def test_prefetch_stops_at_predownload_and_at_the_budget(source, make, scripted)
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader")
-@pytest.mark.parametrize("way", [pytest.param("s3", id="core"), "path", "hook"])
+@pytest.mark.parametrize("way", first_in_short(pytest.param("s3", id="core"), "path", "hook"))
 def test_eight_workers_stay_under_extra_cache_limit(tmp_path, make, scripted, way):
     source = write_files(tmp_path / "source", 192, size=40 * KIB)
     dataset = make(

@@ -19,6 +19,7 @@ from safeclient.streaming._node.group_store import first_posted
 from tests.streaming.node.test_ranks import error_of, no_variables, slurm
 from tests.streaming.support import (
     epoch,
+    first_in_short,
     ids,
     loader,
     on_ranks,
@@ -89,7 +90,7 @@ def test_so_are_a_nodes_ranks_that_weigh_their_streams_differently(make, variabl
     assert said.count("weights") == 2
 
 
-@pytest.mark.parametrize("variables", [torchrun_variables, slurm])
+@pytest.mark.parametrize("variables", first_in_short(torchrun_variables, slurm))
 def test_nodes_may_differ_in_their_paths_and_in_what_does_not_decide(make, variables):
     def read(rank):
         node = rank // 2
@@ -116,7 +117,7 @@ def test_mirrors_are_split_if_their_hashes_or_the_program_say_that_they_are(make
     assert [together(each) for each in seen] == [ALL, ALL]
 
 
-@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("first", first_in_short(0, 1))
 def test_one_node_may_validate_or_peek_by_itself(make, first):
     def read(rank):
         training, validation = make(rank), make(rank, ["short"], shuffle=False)

@@ -2,7 +2,6 @@
 
 # ruff: noqa: E402
 import itertools
-import multiprocessing
 import os
 import random
 import signal
@@ -25,12 +24,13 @@ from tests.streaming.support import (
     PATIENCE,
     Child,
     epoch,
+    first_in_short,
     ids,
-    in_child,
     loader,
     on_ranks,
     write_shards,
 )
+from tests.zygote import preloaded
 
 ALL = list(range(96))
 RESUMED = {"epoch": 9, "sample_in_epoch": 32, "num_canonical_nodes": 2, "shuffle_seed": 5}
@@ -124,7 +124,7 @@ def run_program(dataset, seed, rank):
 
 @pytest.mark.parametrize(
     "seed, ranks, per_node",
-    [pytest.param(0, 2, 2, id="core"), (1, 2, 2), (2, 2, 1), (3, 2, 1), (4, 4, 2)],
+    first_in_short(pytest.param(0, 2, 2, id="core"), (1, 2, 2), (2, 2, 1), (3, 2, 1), (4, 4, 2)),
 )
 def test_random_starts_drops_delays_and_kills_leave_every_epoch_whole(make, seed, ranks, per_node):
     by_rank = on_ranks(
@@ -135,7 +135,7 @@ def test_random_starts_drops_delays_and_kills_leave_every_epoch_whole(make, seed
     assert len({tuple(read[0]) for read in reads}) == len(reads) > 1
 
 
-@pytest.mark.parametrize("per_node", [2, 1])
+@pytest.mark.parametrize("per_node", first_in_short(2, 1))
 def test_a_late_rank_counts_a_dropped_iterator_as_the_others_do(make, per_node):
     dropped = FORK.Event()
 
@@ -163,7 +163,7 @@ def test_workers_that_are_killed_while_they_start_count_all_the_same(make):
     assert together(on_ranks(read, per_node=1)) == ALL
 
 
-@pytest.mark.parametrize("dropper", [0, 1])
+@pytest.mark.parametrize("dropper", first_in_short(0, 1))
 def test_an_iterator_that_one_rank_alone_drops_is_forgotten(make, monkeypatch, dropper):
     monkeypatch.setattr(epoch_barrier, "_SECONDS_BEFORE_GOING_BACK", 0.2)
 
@@ -286,19 +286,16 @@ def test_replicas_may_leave_the_reading_to_one_rank(make):
 
 
 @pytest.mark.long
+@preloaded("frameworks")
 def test_spawned_workers_serve_their_own_iterator(make):
-    def read():
-        multiprocessing.set_forkserver_preload(["safeclient.streaming"])
-        dataset = make()
-        loaders = [
-            loader(dataset, multiprocessing_context="forkserver", persistent_workers=keep)
-            for keep in (True, False)
-        ]
-        iter(loaders[0])
-        pairs = list(zip(*loaders, strict=True))
-        return [ids(epoch(column)) for column in zip(*pairs, strict=True)]
-
-    first, second = in_child(read, seconds=150)
+    dataset = make()
+    loaders = [
+        loader(dataset, multiprocessing_context="forkserver", persistent_workers=keep)
+        for keep in (True, False)
+    ]
+    iter(loaders[0])
+    pairs = list(zip(*loaders, strict=True))
+    first, second = (ids(epoch(column)) for column in zip(*pairs, strict=True))
     assert sorted(first) == sorted(second) == ALL
     assert first != second
 

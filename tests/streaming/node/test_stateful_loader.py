@@ -16,7 +16,14 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import safeclient
 from safeclient.streaming import StreamingDataset, StreamingFileDataset
-from tests.streaming.support import file_arguments, ids, on_ranks, write_files, write_shards
+from tests.streaming.support import (
+    file_arguments,
+    first_in_short,
+    ids,
+    on_ranks,
+    write_files,
+    write_shards,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -64,7 +71,7 @@ def test_the_rest_of_the_epoch_and_the_next_are_the_same(make, workers, persiste
     check_resumes(lambda: make(workers, persistent=persistent), reuse)
 
 
-@pytest.mark.parametrize("workers, per_node", [(0, 2), (2, 2), (2, 1)])
+@pytest.mark.parametrize("workers, per_node", first_in_short((2, 2), (0, 2), (2, 1)))
 def test_so_they_are_on_two_ranks(make, workers, per_node):
     on_ranks(
         lambda rank: check_resumes(lambda: make(workers, rank // per_node), before=dist.barrier),

@@ -19,6 +19,7 @@ from tests.streaming.support import (
     RECORD,
     disk_use,
     epoch,
+    first_in_short,
     ids,
     loader,
     wait_until,
@@ -35,11 +36,11 @@ def room_for(shards, remote, local):
 @pytest.mark.filterwarnings("ignore:This DataLoader", "ignore:The shard cache")
 @pytest.mark.parametrize(
     "writer, compression, shuffle",
-    [
-        ("MDSWriter", None, False),
+    first_in_short(
         pytest.param("MDSWriter", "zstd", True, id="core"),
+        ("MDSWriter", None, False),
         ("JSONWriter", "gz", False),
-    ],
+    ),
 )
 def test_eight_workers_stay_under_a_limit_of_four_shards(tmp_path, writer, compression, shuffle):
     remote = write_shards(tmp_path / "remote", 320, writer, compression=compression)

@@ -38,6 +38,7 @@ def copy_over(source, target):
     shutil.copytree(source, target, dirs_exist_ok=True)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("way", ["no remote", "stock", "linked part"])
 @pytest.mark.parametrize("options", [{}, HASHED, {"writer": "JSONWriter"}])
 def test_a_replaced_zip_is_decompressed_again(make, tmp_path, local, way, options):
@@ -70,6 +71,7 @@ def test_an_unchanged_zip_is_decompressed_once_and_a_bad_one_costs_no_data(
     assert versions(make(remote=None, revalidate_after=None)) == {1: COUNT}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "first, place",
     [("shard", "cold"), ("shard", "warm"), ("index", "warm"), ("shard", "no remote")],
@@ -133,6 +135,7 @@ def test_a_running_unchecked_job_keeps_its_shards(make, scripted, filled_with):
     assert versions(make()) == {2: COUNT}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("filled_with", ["once", None])
 @pytest.mark.parametrize("options", [{}, ZIPPED])
 def test_a_check_leaves_no_old_shard_for_an_unchecked_job(make, scripted, filled_with, options):

@@ -5,7 +5,6 @@ import collections
 import copy
 import hashlib
 import json
-import multiprocessing
 import os
 import pickle
 import shutil
@@ -36,6 +35,7 @@ from tests.streaming.support import (
     disk_use,
     epoch,
     file_arguments,
+    first_in_short,
     in_child,
     loader,
     on_ranks,
@@ -43,6 +43,7 @@ from tests.streaming.support import (
     wait_until,
     write_files,
 )
+from tests.zygote import preloaded
 
 COUNT = 48
 URL = "s3://bucket/data"
@@ -262,7 +263,9 @@ def test_core_stock_classes_get_new_data_through_our_stream_or_install(publish, 
     assert in_child(lambda: installed(revalidate_after=None)) == {2: COUNT}
 
 
-@pytest.mark.parametrize("kind", ["StreamingOutsideGIWebVid", "StreamingOutsideDTWebVid"])
+@pytest.mark.parametrize(
+    "kind", first_in_short("StreamingOutsideGIWebVid", "StreamingOutsideDTWebVid")
+)
 def test_webvid_classes_get_current_files_under_install(scripted, tmp_path, kind):
     def job(**setting):
         install(**setting)
@@ -396,6 +399,7 @@ def test_a_role_that_may_only_list_gets_nothing_from_local(publish, make, script
         make(fetcher=safeclient.S3Fetcher(aws_access_key_id="bob", aws_secret_access_key="secret"))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("options", [{}, {"width": 80}, {"count": 9}, {"compression": "zstd"}])
 @pytest.mark.parametrize("is_evicted", [False, True])
 def test_core_a_change_under_a_running_job_raises(publish, make, options, is_evicted):
@@ -415,16 +419,13 @@ def test_core_a_change_under_a_running_job_raises(publish, make, options, is_evi
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
+@preloaded("frameworks")
 def test_workers_read_the_version_that_their_rank_began_with(publish, make, method):
-    def read():
-        multiprocessing.set_forkserver_preload(["safeclient.streaming"])
-        with pytest.raises(ObjectChangedError, match=CHANGED):
-            epoch(loader(dataset, 1, multiprocessing_context=method))
-
     publish(1)
     dataset = make()
     publish(2)
-    in_child(read, seconds=150)
+    with pytest.raises(ObjectChangedError, match=CHANGED):
+        epoch(loader(dataset, 1, multiprocessing_context=method))
 
 
 def test_a_job_that_has_all_its_shards_goes_on_with_its_version(publish, make):
