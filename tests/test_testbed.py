@@ -10,6 +10,7 @@ def assert_taken(port):
         stranger.bind(("127.0.0.1", port))
 
 
+@pytest.mark.long
 def test_a_servers_port_is_its_own_before_it_starts_and_between_restarts(tmp_path):
     server = RealServer(tmp_path)
     for _ in range(2):

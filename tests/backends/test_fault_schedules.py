@@ -76,13 +76,13 @@ def test_a_read_resumes_where_it_was_cut(source):
     assert (fetcher.stats().bytes, fetcher.stats().retries) == (len(data), 2)
 
 
-def test_a_late_reply_is_hedged(source):
+def test_a_late_reply_is_hedged(source, no_hedges):
     url, fetcher = source.put("key", data := noise(2000)), source.new_fetcher(timeout=600)
     assert [fetcher.get(url) for _ in range(30)] == [data] * 30
-    before = fetcher.stats()
+    no_hedges.undo()  # on a busy machine, the reads above would have used them up
     source.relay.then(faults.silence())
     assert fetcher.get(url) == data
-    assert (fetcher.stats().hedges > before.hedges, fetcher.stats().retries) == (True, 0)
+    assert (fetcher.stats().hedges > 0, fetcher.stats().retries) == (True, 0)
 
 
 @pytest.mark.parametrize(

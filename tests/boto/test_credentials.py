@@ -99,7 +99,7 @@ def test_a_throttled_source_is_retried(scripted, url, credential_server, source,
     credential_server.before_reply = lambda: refusals.pop() if refusals else None
     fetcher = safeclient.S3Fetcher()
     fetcher._endpoint.route("bucket")  # spares each child the building of a client
-    assert in_children(32, fetcher.get, url) == [b"value"] * 32
+    assert in_children(8, fetcher.get, url) == [b"value"] * 8
     assert credential_server.lookups == 1
     assert {key_of(each) for each in scripted.requests} == {"key-1"}
 

@@ -128,9 +128,10 @@ def test_a_helpers_failures_are_sorted_by_exit_status(
 def test_a_missing_helper_fails_at_once_whatever_its_name(url, tmp_path):
     (tmp_path / "config").write_text(f"[default]\ncredential_process = {tmp_path}/connect\n")
     with pytest.raises(safeclient.CredentialsError, match="connect"):
-        safeclient.S3Fetcher(timeout=5).get(url)
+        safeclient.S3Fetcher().get(url)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("region", "asked_in"), [(None, "us-west-2"), ("auto", "us-west-2"), ("eu-west-1", "eu-west-1")]
 )

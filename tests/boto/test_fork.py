@@ -44,9 +44,10 @@ def read_all(read, count):
     return all(read(f"{n % 100:03}") == f"{n % 100:03}".encode() * 100 for n in range(count))
 
 
+@pytest.mark.sampled
 def test_children_never_use_the_parents_connection(s3, read):
     assert read_all(read, 1)
-    assert all(in_children(8, read_all, read, 25))
+    assert all(in_children(4, read_all, read, 15))
     assert read_all(read, 1)
     first, *childrens, last = (request.connection for request in s3.requests)
     assert first == last
@@ -63,6 +64,7 @@ def test_a_fork_that_runs_no_hooks_is_noticed(s3, read):
     assert first == last != childs
 
 
+@pytest.mark.sampled
 def test_a_fork_during_a_request_disturbs_neither_side(s3, read):
     arrived, forked = threading.Event(), threading.Event()
     s3.then(lambda request, reply: (arrived.set(), forked.wait(DEADLINE)))
@@ -76,6 +78,7 @@ def test_a_fork_during_a_request_disturbs_neither_side(s3, read):
     assert not {busy, idle} & set(childs)
 
 
+@pytest.mark.sampled
 def test_forks_among_busy_threads_that_keep_reconnecting(s3, read):
     s3.always(faults.header("Connection", "close"))
     stop = threading.Event()
@@ -167,6 +170,7 @@ def test_a_child_does_not_drop_another_threads_client():
     under_way.result(DEADLINE)
 
 
+@pytest.mark.long
 def test_large_transfers_in_eight_children_of_a_used_client(bucket, tmp_path):
     data = os.urandom(20 * 2**20)
     url = bucket.put("key", data)

@@ -30,6 +30,7 @@ def garbage_of(work):
         return weakref.ref(batch)
 
     def measure():
+        gc.freeze()  # collections need not walk what earlier tests left
         call()
         gc.collect()
         gc.disable()

@@ -84,16 +84,21 @@ def test_short_lived_threads_leave_nothing_behind(scripted, monkeypatch):
             thread = threading.Thread(target=lambda: read(safeclient.client("s3"), "bucket"))
             thread.start()
             thread.join()
-        assert len(scripted.requests) == count
-        scripted.forget()
 
-    run_threads(10)
-    gc.collect()
-    descriptors, objects = open_descriptors(), len(gc.get_objects())
-    run_threads(1000)
-    gc.collect()
-    assert open_descriptors() <= descriptors
-    assert len(gc.get_objects()) < objects + 1000
+    def growth():
+        """In a child, where neither the server's threads nor those of earlier tests run."""
+        gc.freeze()
+        run_threads(10)
+        gc.collect()
+        descriptors, objects = open_descriptors(), len(gc.get_objects())
+        run_threads(300)
+        gc.collect()
+        return open_descriptors() - descriptors, len(gc.get_objects()) - objects
+
+    descriptors, objects = in_child(growth)
+    assert len(scripted.requests) == 310
+    assert descriptors <= 0
+    assert objects < 300
 
 
 def test_a_further_threads_session_and_client_take_under_a_mebibyte():

@@ -144,6 +144,7 @@ def watching(directory):
     finally:
         done.set()
         thread.join()
+        sizes.append(folder_size(directory))
 
 
 def audit(cache):

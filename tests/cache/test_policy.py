@@ -30,7 +30,7 @@ def epochs(cache, dataset, count, repeats=1):
     return rates
 
 
-@pytest.mark.parametrize("share", [0.25, 0.5])
+@pytest.mark.parametrize("share", [0.25, pytest.param(0.5, marks=pytest.mark.long)])
 def test_shuffled_epochs_hit_near_the_optimum_and_follow_a_change_of_dataset(tmp_path, share):
     cache = Cache(tmp_path, int(share * OBJECTS * SIZE))
     assert min(epochs(cache, "first", 3)[1:]) >= 0.9 * share
@@ -57,7 +57,9 @@ def quarter_of(sizes):
 STEPS = sorted({ranks * batch for ranks in (1, 2, 3, 4, 8) for batch in (1, 8, 64, 256, 512)})
 
 
-@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    "step", [n if n in {1, 64, 4096} else pytest.param(n, marks=pytest.mark.long) for n in STEPS]
+)
 def test_simulated_ranks_in_lock_step_hit_near_the_optimum_in_any_order_of_replies(step):
     for order in "hits first", "hits among the first misses":
         model = Model(1024, order)
@@ -92,6 +94,7 @@ def test_simulated_training_between_validations_does_not_flush_the_validation_se
     assert min(rates[1:]) >= 0.9 * best, rates
 
 
+@pytest.mark.long
 def test_real_steps_keep_their_hits_through_a_recount_and_changes_of_dataset(tmp_path):
     cache = Cache(tmp_path, quarter_of([4 * KIB] * 800))
     rates = []

@@ -25,7 +25,8 @@ def attributes(error):
 )
 def test_an_error_says_what_the_server_said(scripted, new_fetcher, status, code, kind, number):
     scripted.always(faults.error(status, code))
-    fetcher, url = new_fetcher(timeout=1), "s3://bucket/key"
+    fetcher = new_fetcher(timeout=1 if kind is safeclient.NoProgressError else 60)
+    url = "s3://bucket/key"
     for call in fetcher.get, lambda url: fetcher.put(url, b""), lambda url: list(fetcher.list(url)):
         with pytest.raises(safeclient.SafeClientError) as raised:
             call(url)

@@ -88,6 +88,7 @@ def spoil(request, reply):
         faults.cut(1000)(request, reply)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("route", ["direct", "cached", "botocore"])
 @pytest.mark.parametrize(
     "work",
@@ -132,6 +133,7 @@ def test_no_call_leaves_work_for_the_collector(scripted, large):
     works = [big_batch, errors_raised, errors_as_values, dropped_early, failing_part, retried]
 
     def garbage():
+        gc.freeze()  # collections need not walk what earlier tests left
         found = {}
         for work in works * 2:
             gc.collect()

@@ -15,13 +15,14 @@ def bodies(count):
     return [str(number % 100).encode() for number in range(count)]
 
 
-def test_a_late_request_is_repeated_and_the_loser_freed(scripted, urls):
+def test_a_late_request_is_repeated_and_the_loser_freed(scripted, urls, no_hedges):
     fetcher = safeclient.S3Fetcher(timeout=600)
     assert [fetcher.get(url) for url in urls] == bodies(100)
-    before, open_before = fetcher.stats(), set(scripted.open_connections)
+    no_hedges.undo()  # on a busy machine, the reads above would have used them up
+    open_before = set(scripted.open_connections)
     scripted.then(faults.silence())
     assert fetcher.get(urls[7]) == b"7"
-    assert fetcher.stats().hedges > before.hedges
+    assert fetcher.stats().hedges > 0
     assert fetcher.stats().retries == 0
     eventually(lambda: open_before - scripted.open_connections)
 
@@ -47,13 +48,15 @@ def test_lateness_and_latencies_follow_the_recent_replies():
         assert stats.latency_p50 == stats.latency_p99 == pytest.approx(latency, rel=0.1)
 
 
-def test_hedging_stops_while_the_server_throttles(scripted, urls):
+def test_hedging_stops_while_the_server_throttles(scripted, urls, no_hedges):
     fetcher = safeclient.S3Fetcher()
     assert [fetcher.get(url) for url in urls] == bodies(100)
-    scripted.then(faults.error(503, "SlowDown"), faults.delay(0.5))
-    before = fetcher.stats().hedges
+    scripted.then(faults.error(503, "SlowDown"))
     assert fetcher.get(urls[7]) == b"7"
-    assert fetcher.stats().hedges == before
+    no_hedges.undo()
+    scripted.then(faults.delay(0.5))
+    assert fetcher.get(urls[7]) == b"7"
+    assert fetcher.stats().hedges == 0
 
 
 def test_thirty_two_threads_need_thirty_two_connections(scripted, urls, new_fetcher, caplog):

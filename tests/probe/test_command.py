@@ -29,15 +29,12 @@ WORKLOADS = (
 
 @pytest.fixture(scope="module")
 def workloads(tmp_path_factory):
-    """They mostly sleep, so they run together, and beside the other tests."""
+    """They mostly sleep, so they run together."""
     with contextlib.ExitStack() as stack:
         yield {
             name: stack.enter_context(Probe(tmp_path_factory.mktemp(name), *command(name, 30)))
             for name in WORKLOADS
         }
-
-
-pytestmark = pytest.mark.usefixtures("workloads")
 
 
 @pytest.mark.parametrize(
@@ -178,6 +175,7 @@ def test_a_running_job_is_watched_and_left_running(tmp_path):
     assert [p.pid for p in read_recording(timed.recording).processes.values()] == [job.pid]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_real_jobs_get_the_right_verdict(workloads, name):
     job, (status, report) = JOBS[name], workloads[name].finish()
@@ -186,6 +184,7 @@ def test_real_jobs_get_the_right_verdict(workloads, name):
     assert (status, found) == (3 if job.cause else 0, expected)
 
 
+@pytest.mark.long
 def test_recordings_render_later_and_merge(workloads, tmp_path):
     probes = workloads["mapped_file"], workloads["open_files"]
     findings = [finding for probe in probes for finding in probe.finish()[1]["findings"]]

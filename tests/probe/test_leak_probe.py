@@ -103,10 +103,14 @@ def test_too_few_steps_are_not_called_stable():
 
 
 def test_thirty_steps_are_enough_for_a_verdict():
-    with LeakProbe() as probe:
-        for _ in range(30):
-            probe.step()
-    assert probe.report().verdict == "stable"
+    result = run("""
+        from safeclient.probe import LeakProbe
+        with LeakProbe() as probe:
+            for _ in range(30):
+                probe.step()
+        print(probe.report().verdict)
+    """)
+    assert result.stdout == "stable\n", result.stderr
 
 
 def test_without_steps_it_samples_by_the_clock(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 from testbed.environment import reserve_port
 
 pytest.importorskip("torch")
+pytestmark = pytest.mark.long
 
 EXAMPLE = Path(__file__).parents[2] / "examples/shared_list.py"
 # A training job's ranks outlive each other's start. The example's are too brief to, unaided.
@@ -62,7 +63,6 @@ trainer.fit(Model(), torch.utils.data.DataLoader(early))
 """
 
 
-@pytest.mark.long
 def test_lightnings_ranks_share_lists_built_before_and_during_fit(tmp_path):
     (tmp_path / "job.py").write_text(UNDER_LIGHTNING)
     subprocess.run([sys.executable, "job.py"], cwd=tmp_path, check=True, timeout=150)

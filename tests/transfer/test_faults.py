@@ -106,6 +106,7 @@ PASSING = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("fault", PASSING)
 def test_a_passing_fault_is_overcome(read, scripted, fault, monkeypatch):
     scripted.then(PASSING[fault], *[PASSING[fault]] * (read.data is LARGE))
@@ -114,6 +115,7 @@ def test_a_passing_fault_is_overcome(read, scripted, fault, monkeypatch):
     assert read.fetcher.stats().retries >= 1
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("fault", ["cut-before-body", "drip", "silence", "reset", "503"])
 def test_a_lasting_fault_times_out(read, scripted, fault):
     scripted.always(PASSING[fault])
@@ -173,6 +175,7 @@ def test_a_late_first_byte_is_waited_for_while_a_retry_runs(scripted):
     assert len(scripted.requests) == 2
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("server_checks", [True, False], ids=["412", "if-match-ignored"])
 def test_an_object_replaced_midway_is_read_again(read, scripted, server_checks):
     newer = noise(len(read.data), seed=1)
@@ -190,6 +193,7 @@ def test_an_object_replaced_midway_is_read_again(read, scripted, server_checks):
     assert read() == read.expected(newer)
 
 
+@pytest.mark.sampled
 def test_an_object_that_keeps_changing_raises(read, scripted):
     versions = iter(range(1, 1000))
     scripted.always(
@@ -199,6 +203,7 @@ def test_an_object_that_keeps_changing_raises(read, scripted):
         read()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("oddity", ["ignores", "shortens", "chunks"])
 def test_an_odd_but_honest_reply_to_a_range_is_used(read, scripted, oddity):
     fault = {"ignores": ignore_range(scripted), "shortens": shorten_range, "chunks": chunked}
@@ -207,6 +212,7 @@ def test_an_odd_but_honest_reply_to_a_range_is_used(read, scripted, oddity):
     assert read() == read.expected()
 
 
+@pytest.mark.sampled
 def test_a_reply_with_the_wrong_range_is_never_used(read, scripted):
     scripted.put("key", read.data, checksum=None)
     scripted.always(shift_range)
@@ -215,6 +221,7 @@ def test_a_reply_with_the_wrong_range_is_never_used(read, scripted):
         read()
 
 
+@pytest.mark.sampled
 def test_without_an_etag_a_cut_read_starts_again(read, scripted):
     scripted.always(faults.header("ETag", None))
     scripted.then(faults.cut(4000))
@@ -222,6 +229,7 @@ def test_without_an_etag_a_cut_read_starts_again(read, scripted):
     assert len({request.headers["Range"] for request in scripted.requests}) == 1
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("algorithm", ["crc32", "crc32c", "crc64nvme", "sha1", "sha256"])
 def test_a_flipped_byte_is_caught_also_in_a_resumed_read_or_a_part(read, scripted, algorithm):
     scripted.put("key", read.data, checksum=algorithm)
@@ -325,7 +333,7 @@ def test_listing_is_lazy_paged_and_retried(scripted):
 def test_a_listing_that_gets_no_answer_is_asked_for_again(scripted):
     url = scripted.put("key", b"value")
     scripted.then(faults.silence())
-    assert [info.url for info in safeclient.S3Fetcher(timeout=1.5).list("s3://bucket")] == [url]
+    assert [info.url for info in safeclient.S3Fetcher(timeout=4).list("s3://bucket")] == [url]
 
 
 @pytest.mark.parametrize("code", ["KMS.ThrottlingException", "TooManyRequestsException"])

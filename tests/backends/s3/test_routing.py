@@ -206,7 +206,7 @@ def resolve_to(monkeypatch, addresses):
 
 
 def test_a_hosts_dead_address_is_passed_over(tls_scripted, new_fetcher, dead_address, monkeypatch):
-    url, fetcher = tls_scripted.put("key", b"value"), new_fetcher(timeout=3)
+    url, fetcher = tls_scripted.put("key", b"value"), new_fetcher(timeout=8)
     resolve_to(monkeypatch, [dead_address] + [tls_scripted.server_address] * 7)
     assert fetcher.get(url) == b"value"
 

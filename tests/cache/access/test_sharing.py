@@ -128,7 +128,7 @@ def test_a_waiter_takes_over_from_a_dead_owner_whose_child_lives(
             waiter = pool.submit(get, cache, "a", timeout=timeout)
             support.wait_until(lambda: waiting)
             kill(owner)
-            assert waiter.result(10)
+            assert waiter.result(support.DEADLINE)
         finally:
             os.kill(survivor, signal.SIGKILL)
     support.wait_until(lambda: cache.stats() and not support.downloads(cache))
@@ -157,7 +157,7 @@ def test_a_waiter_outlasts_its_timeout_only_while_the_owner_makes_progress(cache
 
     def slowly(progress):
         started.send()
-        for _ in range(80):
+        for _ in range(80 if waited else 4000):
             time.sleep(0.025)
             progress(piece)
 

@@ -145,6 +145,7 @@ def test_the_job_keeps_its_own_sitecustomize_and_path(tmp_path):
     assert (result.returncode, result.stdout) == (4, f"5 {tmp_path}\n")
 
 
+@pytest.mark.long
 def test_a_python_that_ignores_pythonpath_is_reported(tmp_path):
     def notes():
         return " ".join(make_report(read_recording(probe.recording)).notes)

@@ -94,6 +94,7 @@ def test_what_holds_the_memory_is_named_with_its_size(tmp_path, name):
     assert text(first["source"]).endswith("# made")
 
 
+@pytest.mark.long
 def test_pyplots_figures_are_found_from_inside_matplotlib(tmp_path):
     job = """
         import matplotlib.pyplot as plt

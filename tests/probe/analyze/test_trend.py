@@ -13,13 +13,18 @@ def report(mib, t=T):
     return make_report(synthetic.heap_recording(t, mib))
 
 
-@pytest.mark.parametrize("seed", range(108))
+def seeds(count, short):
+    """Seeds go through the shapes in turn, so the first few use each."""
+    return [pytest.param(n, marks=() if n < short else pytest.mark.long) for n in range(count)]
+
+
+@pytest.mark.parametrize("seed", seeds(108, len(synthetic.HEALTHY) * len(synthetic.NOISES)))
 def test_healthy_series_raise_no_alarm(seed):
     name, t, mib = synthetic.healthy(seed)
     assert report(mib, t).verdict != "leak", name
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", seeds(48, len(synthetic.LEAKS)))
 def test_leaks_are_found_at_their_rate(seed):
     name, t, mib, rate = synthetic.leaking(seed)
     found = [finding.rate for finding in report(mib, t).findings]
