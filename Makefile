@@ -35,7 +35,7 @@ coverage: $(VENV)/.test .tools/streaming-oldest minio emulators
 	rm -rf .tools/coverage
 	$(VENV)/bin/coverage run $(PYTEST) $(ARGS)
 	$(VENV)/bin/coverage combine --quiet
-	$(VENV)/bin/coverage report
+	$(VENV)/bin/coverage report $$(find src/safeclient -name '*.py')
 
 # Without torch, for other Pythons: make test-core CONDA_PYTHON=3.10
 test-core: $(VENV)/.test-core minio emulators

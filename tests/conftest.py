@@ -2,6 +2,7 @@ import functools
 import gc
 import os
 import signal
+import sys
 
 import botocore.compat
 import botocore.handlers
@@ -28,8 +29,9 @@ hypothesis.settings.load_profile("seeded")
 
 RealServer = Minio if find_minio() else Moto
 IN_CI = os.environ.get("CI") == "true"
-# Whole programs, which coverage would slow, and whose lines other tests reach too.
+# These run whole programs, which coverage would slow, or whose memory it would change.
 WITHOUT_COVERAGE = {"test_demo.py", "test_examples.py", "test_oldest_version.py"}
+WITHOUT_COVERAGE |= {"test_real_growth.py", "test_torch_jobs.py"}
 
 # Each new botocore session checks the signatures of botocore's own handlers again, and most tests
 # make three sessions.
@@ -37,6 +39,16 @@ _BOTOCORES_HANDLERS = {id(entry[1]) for entry in botocore.handlers.BUILTIN_HANDL
 botocore.hooks.accepts_kwargs = lambda handler: (
     id(handler) in _BOTOCORES_HANDLERS or botocore.compat.accepts_kwargs(handler)
 )
+
+
+def _forget_the_parents_coverage():
+    """Each forked child would save all of it again, which takes longer than most tests."""
+    if (coverage := sys.modules.get("coverage")) and coverage.Coverage.current():
+        for lines in list(coverage.Coverage.current()._collector.data.values()):
+            lines.clear()
+
+
+os.register_at_fork(after_in_child=_forget_the_parents_coverage)
 
 
 def pytest_addoption(parser):
