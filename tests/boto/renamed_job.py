@@ -3,6 +3,7 @@
 import importlib.machinery
 import json
 import logging
+import marshal
 import sys
 import types
 
@@ -15,11 +16,15 @@ def rename(code, name):
     return code.replace(co_consts=tuple(constants), co_names=tuple(names))
 
 
+def rename_in_module(code, name):
+    return rename(code, name) if name.encode() in marshal.dumps(code) else code
+
+
 def use_everything(name):
     loader, warnings, outcomes = importlib.machinery.SourceFileLoader, [], []
     get_code = loader.get_code
     loader.get_code = lambda self, module: (
-        rename(get_code(self, module), name)
+        rename_in_module(get_code(self, module), name)
         if module.startswith(("botocore", "urllib3"))
         else get_code(self, module)
     )

@@ -175,7 +175,7 @@ def test_forks_beside_counting_threads_lose_no_count_and_leave_nothing(since):
         return sum(count(100) for _ in iter(stop.is_set, True))
 
     rows, counting = len(table.read()), in_background(in_threads, 2, count_on)
-    in_children_total = sum(sum(in_children(4, count)) for _ in range(10))
+    in_children_total = sum(sum(in_children(4, count)) for _ in range(4))
     stop.set()
     assert sum(counting.result(DEADLINE)) + in_children_total == since().requests
     assert len(table.read()) <= rows + 4

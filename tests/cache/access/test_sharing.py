@@ -18,6 +18,7 @@ from safeclient._cache.ledger import file as ledger
 from safeclient._local_files.file_locks import try_lock
 from tests.cache import chaos, support
 from tests.cache.support import KIB, Signal, Source, audit, child, content, fill, get, kill, pin
+from tests.processes import in_child
 
 
 @pytest.fixture
@@ -308,8 +309,10 @@ def test_sixteen_processes_on_four_keys_with_room_for_two(tmp_path):
     audit(cache)
 
 
+@pytest.mark.long
 def test_the_limit_holds_through_random_kills_and_forks(tmp_path):
-    peak, looks, stats = chaos.run(tmp_path, kills=150)
+    # A small process forks quickly, and its workers use the CPU for as long as that takes.
+    peak, looks, stats = in_child(chaos.run, tmp_path, 150, method="spawn")
     assert chaos.LIMIT / 2 < peak <= chaos.LIMIT
     assert looks > 10
     assert stats.evictions > 50
