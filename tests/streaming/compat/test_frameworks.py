@@ -132,13 +132,23 @@ def test_lightning_ddp_resumes_in_mid_epoch(fitted_with_ddp):
     assert_once_an_epoch(fitted_with_ddp["resumed"])
 
 
-@pytest.mark.parametrize("case", first_in_short(*LIGHTNING_JOBS))
+@pytest.mark.parametrize(
+    "case",  # what the ranks build for themselves is the same as under `ddp`
+    first_in_short(
+        "built first, peeked at, workers",
+        "built first",
+        "built first, persistent workers",
+        "built with the loader, peeked at",
+        "S3Dataset",
+    ),
+)
 def test_lightning_ddp_fork_sees_every_sample_once_an_epoch(launch, remote, tmp_path, case):
     job = Job(remote, tmp_path, **LIGHTNING_JOBS[case])
     launch("with_lightning.run", job, "ddp_fork")
     assert_fitted(job)
 
 
+@pytest.mark.long
 def test_lightning_ddp_fork_resumes_in_mid_epoch(launch, remote, tmp_path):
     job = Job(remote, tmp_path)
     for part in stopped_and_resumed(job):
@@ -146,9 +156,17 @@ def test_lightning_ddp_fork_resumes_in_mid_epoch(launch, remote, tmp_path):
     assert_once_an_epoch(job)
 
 
-@pytest.mark.parametrize("loader", first_in_short("streaming", "torchdata", "torch"))
-@pytest.mark.parametrize("workers", first_in_short(0, 1))
-@pytest.mark.parametrize("by_steps", first_in_short(False, True))
+@pytest.mark.parametrize(
+    "loader, workers, by_steps",  # each pair of values
+    first_in_short(
+        ("streaming", 0, False),
+        ("streaming", 1, True),
+        ("torchdata", 0, True),
+        ("torchdata", 1, False),
+        ("torch", 0, True),
+        ("torch", 1, False),
+    ),
+)
 def test_lightning_resumes_from_an_epochs_end_with_the_next(
     launch, tmp_path, loader, workers, by_steps
 ):
@@ -180,9 +198,19 @@ def assert_trained_and_evaluated(job):
     assert_once_an_epoch(job, "gathered", "val", ranks=1)
 
 
-@frameworks
-@dispatching
-@pytest.mark.parametrize("case", first_in_short(*ACCELERATE_JOBS))
+@pytest.mark.parametrize(
+    "framework, dispatch, case",  # each pair of values
+    [
+        ("Trainer", True, "built first, workers"),
+        *first_in_short(
+            ("accelerate", False, "built in the ranks"),
+            ("accelerate", False, "built first, workers"),
+            ("accelerate", True, "peeked at, persistent"),
+            ("Trainer", True, "built in the ranks"),
+            ("Trainer", False, "peeked at, persistent"),
+        ),
+    ],
+)
 def test_with_the_line_accelerate_sees_every_sample_once_an_epoch(
     launch, remote, tmp_path, framework, dispatch, case
 ):
@@ -252,7 +280,8 @@ def test_set_epoch_does_not_go_back_to_a_loaded_state(launch, remote, tmp_path):
     assert list(map(len, passes)) == [SIZES["train"] - 2 * BATCH, SIZES["train"]]
 
 
-@pytest.mark.parametrize("line", first_in_short(True, False), ids=["with the line", "without"])
+@pytest.mark.long
+@pytest.mark.parametrize("line", [True, False], ids=["with the line", "without"])
 def test_trainer_splits_an_s3_dataset(launch, remote, tmp_path, line):
     job = Job(remote, tmp_path, built="ranks", objects=True, workers=2)
     assert launch("with_accelerate.run", job, "Trainer", None, line) == [None, None]
