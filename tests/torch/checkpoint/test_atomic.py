@@ -1,6 +1,7 @@
 """Failures and kills at every request of a save, and saves that overlap."""
 
 import functools
+import gc
 import itertools
 import os
 import signal
@@ -298,15 +299,19 @@ def test_a_save_whose_files_go_as_it_commits_raises(scripted):
     assert "removed as it was committed" in str(failure_of(save, 1))
 
 
-def test_a_save_that_torch_gives_up_is_dead_though_its_writer_lives(scripted):
+@pytest.mark.parametrize("then", ["used again", "dropped"])
+def test_a_save_that_torch_gives_up_is_dead_once_its_writer_is(scripted, then):
     class Failing(dcp.DefaultSavePlanner):
         def finish_plan(self, plan):
             raise ZeroDivisionError
 
     writer = CheckpointWriter(URL)
-    error = failure_of(dcp.save, state(1), storage_writer=writer, planner=Failing())
-    assert (type(error), kinds(scripted)) == (ZeroDivisionError, ["lease"])
-    save(2)
+    error = type(failure_of(dcp.save, state(1), storage_writer=writer, planner=Failing()))
+    assert (error, kinds(scripted)) == (ZeroDivisionError, ["lease"])
+    if then == "dropped":
+        writer = CheckpointWriter(URL)
+        gc.collect()
+    dcp.save(state(2), storage_writer=writer)
     assert kinds(scripted) == ["checksums", "distcp", "metadata"]
 
 

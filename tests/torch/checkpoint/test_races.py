@@ -6,15 +6,13 @@ import os
 import threading
 
 import pytest
-import torch.distributed.checkpoint as dcp
 
 import safeclient
-from safeclient.torch import CheckpointWriter, latest_checkpoint, prune_checkpoints
-from safeclient.torch._checkpoint import compat, lease
+from safeclient.torch import latest_checkpoint, prune_checkpoints
+from safeclient.torch._checkpoint import lease
 from testbed import faults
 from tests.processes import DEADLINE, in_background
 from tests.torch.checkpoint.support import (
-    URL,
     Held,
     Ranks,
     failure_of,
@@ -23,7 +21,6 @@ from tests.torch.checkpoint.support import (
     load,
     on_another_machine,
     save,
-    state,
 )
 
 RUN = "s3://bucket/run"
@@ -171,17 +168,3 @@ def test_a_prune_makes_room_in_a_bucket_at_its_quota(scripted):
     save(2, SECOND)
     scripted.always(faults.on("put", faults.error(400, "XMinioAdminBucketQuotaExceeded")))
     assert (prune_checkpoints(RUN, 1), files(scripted, FIRST)) == ([FIRST], [])
-
-
-def test_no_save_id_is_written_twice_when_torchs_internals_move(scripted, monkeypatch):
-    class Caching(dcp.DefaultSavePlanner):
-        """Its class has a cache of its own."""
-
-    def save_with_cached_plans(step):
-        planner = Caching(enable_plan_caching=True)
-        dcp.save(state(step), storage_writer=CheckpointWriter(URL), planner=planner)
-
-    monkeypatch.setattr(compat, "_CALLERS", set())
-    save_with_cached_plans(1)
-    assert "enable_plan_caching=False" in str(failure_of(save_with_cached_plans, 2))
-    assert (load(), kinds(scripted)) == (1, ["checksums", "distcp", "metadata"])

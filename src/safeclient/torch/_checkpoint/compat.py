@@ -1,13 +1,8 @@
-"""All that the checkpoint classes use of torch's private names.
-
-torch tells a writer neither its group nor, where plans are cached, this save's plan. Both are
-variables of the function that calls it.
-"""
+"""All that the checkpoint classes use of torch's private names."""
 
 import sys
 import traceback
-from collections.abc import Callable, Sequence
-from types import FrameType
+from collections.abc import Sequence
 from typing import IO, Any
 
 from torch.distributed._shard._utils import narrow_tensor_by_index as narrowed
@@ -16,59 +11,24 @@ from torch.distributed.checkpoint.planner_helpers import _create_chunk_list
 from torch.distributed.checkpoint.utils import _DistWrapper as Ranks
 from torch.distributed.tensor import DTensor
 
-from safeclient._errors import suppress
-
-__all__ = [
-    "Ranks",
-    "StorageInfo",
-    "calling_ranks",
-    "central_plan",
-    "local_size",
-    "narrowed",
-    "untransformed",
-    "watch_the_call",
-]
+__all__ = ["Ranks", "StorageInfo", "calling_ranks", "local_size", "narrowed", "untransformed"]
 
 _CALLERS = {"_save_state_dict", "_load_state_dict"}
 
 
-def _calling_frame() -> FrameType | None:
+def calling_ranks() -> Ranks | None:
+    """The process group of the `dcp.save` or `dcp.load` that is calling, from that call's frame.
+
+    torch tells a writer or reader nothing of its group, and `use_collectives=False` needs it: to
+    agree on one commit, and to give each rank its own part back. If torch renames these functions,
+    such a save or load is refused, and all others work as before.
+    """
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         is_torchs = frame.f_globals.get("__name__", "").startswith("torch.distributed.checkpoint.")
         if is_torchs and frame.f_code.co_name in _CALLERS:
-            return frame
+            found = frame.f_locals.get("distW")
+            return found if isinstance(found, Ranks) else None
     return None
-
-
-def _variable_of_the_caller(name: str) -> Any:
-    frame = _calling_frame()
-    return frame and frame.f_locals.get(name)
-
-
-def watch_the_call() -> Callable[[], bool]:
-    """Tells any thread whether this save goes on. One that fails calls the writer no more."""
-    call = _calling_frame()
-
-    def is_running() -> bool:
-        # Only a running frame refuses this. Walking another thread's stack can crash Python 3.11.
-        with suppress(RuntimeError):
-            if call:
-                call.clear()
-                return False
-        return True
-
-    return is_running
-
-
-def calling_ranks() -> Ranks | None:
-    """Those of the save or load that we are inside of."""
-    found = _variable_of_the_caller("distW")
-    return found if isinstance(found, Ranks) else None
-
-
-def central_plan() -> Any:
-    """As the coordinator sent it, before the planner put an earlier one in its place."""
-    return _variable_of_the_caller("central_plan")
 
 
 def local_size(value: Any) -> int:

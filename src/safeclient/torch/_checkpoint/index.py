@@ -29,7 +29,8 @@ class Index(NamedTuple):
     metadata: Metadata
     checksums: dict[str, dict[str, int]]  # by file and offset; none for another writer's
     commit: int  # tells one save from another
-    is_by_rank: bool = False  # so it may not list all shards
+    # Of a save without collectives: the `rank` and `ranks` that this index was read for.
+    read_for: tuple[int, int | None] | None = None
 
 
 def read_index(folder: Folder, rank: int, ranks: int | None) -> Index:
@@ -55,7 +56,7 @@ def read_index(folder: Folder, rank: int, ranks: int | None) -> Index:
     for more, more_checksums in others:
         _merge(metadata, more)
         checksums |= more_checksums
-    return Index(metadata, checksums, crc_of(commit.data), is_by_rank=True)
+    return Index(metadata, checksums, crc_of(commit.data), (rank, ranks))
 
 
 def _side_file(folder: Folder, name: str, data: bytes) -> tuple[str | None, SideFile | None]:

@@ -3,7 +3,8 @@
 Invariants:
 - A save's lease is stored before its other files, and removed only after its commit or its failure.
   So a save that has files and no live lease can never commit.
-- A pool thread stores it again every minute, for as long as the save runs.
+- A pool thread stores it again every minute. torch does not tell a writer that it has given up a
+  save, so such a save's lease lasts until the writer is dropped or its thread saves with it again.
 - On the saver's own machine its process is looked for. Elsewhere only the lease's age counts, and
   every doubt falls on the side of "live".
 - A save whose lease is old may only be suspended. A save stores a `COMMITTING` mark, and then
@@ -17,7 +18,7 @@ import json
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import psutil
 
@@ -57,15 +58,7 @@ _held: ProcessLocal[dict[str, "weakref.ref[Lease]"]] = ProcessLocal(dict)
 
 
 class Lease:
-    def __init__(
-        self,
-        folder: Folder,
-        save_id: str,
-        ranks: int = 0,
-        is_running: Callable[[], bool] = lambda: True,
-        kind: str = LEASE,
-    ) -> None:
-        self.is_running = is_running
+    def __init__(self, folder: Folder, save_id: str, ranks: int = 0, kind: str = LEASE) -> None:
         self.folder, self.ranks, self.save_id = folder, ranks, save_id
         self.name = own_name(kind, save_id)
         _held.get()[self.save_id] = weakref.ref(self)
@@ -86,7 +79,6 @@ class Lease:
     def end(self) -> None:
         """Stop renewing it. Whoever cleans up removes its file."""
         _held.get().pop(self.save_id, None)
-        self.is_running = lambda: False  # which lets go of the save's frame
 
 
 def mark_as_ended(folder: Folder, save_id: str) -> None:
@@ -109,10 +101,7 @@ def if_there_is_room() -> Iterator[None]:
 
 def _own(save_id: str) -> Lease | None:
     reference = _held.get().get(save_id)
-    if (lease := reference() if reference else None) and not lease.is_running():
-        lease.end()
-        return None
-    return lease
+    return reference() if reference else None
 
 
 def _keep_alive(save_id: str) -> None:

@@ -106,19 +106,28 @@ class CheckpointReader(Storage, StorageReader):
         return self._call
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return dataclasses.replace(plan, storage_data=self._index.commit)
+        index = self._index
+        return dataclasses.replace(plan, storage_data=(index.commit, index.read_for))
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        if len({plan.storage_data for plan in plans}) > 1:
+        found = [plan.storage_data for plan in plans if isinstance(plan.storage_data, tuple)]
+        if len({commit for commit, _ in found}) > 1:
             raise ObjectChangedError(
                 f"the ranks have found different checkpoints, this one {self.checkpoint_id}: it "
                 "was replaced just now, or they were given different URLs"
             )
+        for rank, (_, read_for) in enumerate(found):
+            if read_for and read_for[1] and read_for != (rank, len(plans)):
+                raise TransferError(
+                    f"{self.checkpoint_id} was saved with use_collectives=False, and with torch "
+                    f"{torch.__version__} a rank cannot tell which part is its own. Load a local "
+                    "copy with torch's FileSystemReader, on as many ranks as saved it."
+                )
         return plans
 
     @shielded
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        if self._index.is_by_rank:
+        if self._index.read_for:  # such an index may not list all shards
             _check_all_is_read(self._folder, self._index.metadata, plan, planner)
         files, tensors = _items_by_file(self._index, plan), TensorReader()
         for item in itertools.chain.from_iterable(files.values()):

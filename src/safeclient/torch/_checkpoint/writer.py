@@ -51,10 +51,23 @@ _FORMAT_VERSION = "1.0.0"  # torch's
 
 
 class _Assignment(NamedTuple):
+    """Names a rank's file. The coordinator sends it in that rank's plan."""
+
     save_id: str
     rank: int
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A planner that caches plans swaps the one that arrives for an earlier save's, before the
+        # writer sees it. So the assignment is noted as it arrives.
+        return _receive, tuple(self)
 
+
+def _receive(save_id: str, rank: int) -> _Assignment:
+    _received.assignment = assignment = _Assignment(save_id, rank)
+    return assignment
+
+
+_received = threading.local()
 # What this process has been told to write. A fork inherits it, as it inherits torch's cached plans.
 _used: set[_Assignment] = set()
 
@@ -121,9 +134,12 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
             save.save_id = ranks.broadcast("plan", lambda: self._begin(ranks.get_world_size()))
         else:
             save.save_id = self._begin(len(plans))
+        first_rank = ranks.get_rank() if ranks else 0
+        if len(plans) == 1:  # torch may hand it over without a pickle
+            _receive(save.save_id, first_rank)
         return [
             dataclasses.replace(plan, storage_data=_Assignment(save.save_id, rank))
-            for rank, plan in enumerate(plans, ranks.get_rank() if ranks else 0)
+            for rank, plan in enumerate(plans, first_rank)
         ]
 
     def _begin(self, ranks: int) -> str:
@@ -131,7 +147,7 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
         for name in () if self.overwrite else (METADATA, rank_metadata(0)):
             if folder.fetcher.exists(folder / name):
                 raise AlreadyExistsError(f"{folder.url} has a checkpoint, and overwrite is False")
-        self._save.lease = lease = Lease(folder, save_id, ranks, compat.watch_the_call())
+        self._save.lease = lease = Lease(folder, save_id, ranks)
         return lease.save_id
 
     @shielded
@@ -184,8 +200,7 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
 
 def _new_assignment(folder: Folder, plan: SavePlan) -> _Assignment:
     """Never the same twice, since that would write over an earlier save's data."""
-    # A plan from the planner's cache has an earlier save's assignment.
-    for assignment in getattr(compat.central_plan(), "storage_data", None), plan.storage_data:
+    for assignment in vars(_received).pop("assignment", None), plan.storage_data:
         if isinstance(assignment, _Assignment) and assignment not in _used:
             _used.add(assignment)
             return assignment
