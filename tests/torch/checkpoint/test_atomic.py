@@ -135,16 +135,17 @@ def test_a_rank_that_is_killed_at_any_request_leaves_one_whole_step(scripted, co
 
 
 class Paused:
-    """A save in another process, which stops at the request for its side file."""
+    """A save in another process, which stops at the request for its file of this kind."""
 
-    def __init__(self, scripted, url):
+    def __init__(self, scripted, url, kind="checksums"):
+        self._kind = kind
         self._reached, self._released = threading.Event(), threading.Event()
         scripted.always(self._pause)
         self.ranks = Ranks(1, lambda: repr(failure_of(save, 1, url)))
         assert self._reached.wait(DEADLINE)
 
     def _pause(self, request, reply):
-        if request.key.endswith("checksums") and not self._reached.is_set():
+        if request.key.endswith(self._kind) and not self._reached.is_set():
             self._reached.set()
             self._released.wait(DEADLINE)
 
@@ -169,7 +170,7 @@ def test_a_live_saves_files_are_spared(scripted, monkeypatch, url, elsewhere):
 
 
 def test_a_save_on_another_machine_is_dead_once_its_lease_is_old(scripted, monkeypatch):
-    paused = Paused(scripted, URL)
+    paused = Paused(scripted, URL, "distcp")
     paused.ranks.processes[0].kill()
     paused.finish()
     monkeypatch.setattr(lease, "node_id", lambda: "another machine")

@@ -15,7 +15,7 @@ import torch.distributed.checkpoint as dcp
 
 import safeclient
 from safeclient.torch import CheckpointWriter, latest_checkpoint, prune_checkpoints
-from safeclient.torch._checkpoint import order, writer
+from safeclient.torch._checkpoint import order
 from tests.backends.stores import WRITABLE, make_store
 from tests.torch.checkpoint.support import load, on_another_machine, save, state
 
@@ -39,7 +39,7 @@ def save_stock(run, *names):
 
 
 def save_as_version_1(run, *names):
-    with mock.patch.object(writer, "new_save_id", lambda folder: random.randbytes(16).hex()):
+    with mock.patch.object(order, "_new_id", lambda seen: random.randbytes(16).hex()):
         for name in names:
             save_all(run, name)
             time.sleep(0.01)

@@ -6,13 +6,20 @@ import os
 import threading
 
 import pytest
+import torch.distributed.checkpoint as dcp
 
 import safeclient
-from safeclient.torch import latest_checkpoint, prune_checkpoints
+from safeclient.torch import (
+    CheckpointReader,
+    CheckpointWriter,
+    latest_checkpoint,
+    prune_checkpoints,
+)
 from safeclient.torch._checkpoint import lease
 from testbed import faults
 from tests.processes import DEADLINE, in_background
 from tests.torch.checkpoint.support import (
+    URL,
     Held,
     Ranks,
     failure_of,
@@ -105,7 +112,7 @@ def test_a_save_that_is_suspended_at_any_request_loses_no_commit(scripted, other
 def test_a_revoked_save_does_not_commit_while_its_files_are_being_removed(scripted):
     def hold(request, reply):
         """The save waits for the prune to start deleting, and that waits for the save to end."""
-        if request.key.endswith("checksums") and not paused.is_set():
+        if request.key.endswith("distcp") and not paused.is_set():
             paused.set()
             deleting.wait(DEADLINE)
         elif request.operation == "delete" and not deleting.is_set():
@@ -126,12 +133,44 @@ def test_a_revoked_save_does_not_commit_while_its_files_are_being_removed(script
     assert (load(), kinds(scripted)) == (0, ["checksums", "distcp", "metadata"])
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_save_that_passes_its_check_as_it_is_revoked_is_spared(scripted, ranks):
+    def hold(request, reply):
+        """The mark lands after the save's check, and the commit after the prune has ended."""
+        if request.key.endswith("distcp") and request.method == "PUT":
+            writing.set()
+            revoking.wait(DEADLINE)
+        elif request.key.endswith("revoked") and request.method == "PUT":
+            revoking.set()
+            committing.wait(DEADLINE)
+        elif request.key.endswith(".metadata") and request.method == "PUT":
+            committing.set()
+            pruned.wait(DEADLINE)
+
+    def job():  # a second rank has no item to write
+        return failure_of(dcp.save, {"step": 1}, storage_writer=CheckpointWriter(URL))
+
+    save(0)
+    writing, revoking, committing, pruned = (threading.Event() for _ in range(4))
+    scripted.always(hold)
+    with Ranks(ranks, job) as saving:
+        assert writing.wait(DEADLINE)
+        for stored in scripted.objects.values():
+            stored.modified -= 2 * 86400
+        with on_another_machine():
+            prune_checkpoints(RUN, 1)
+        pruned.set()
+        assert saving.outcomes() == [(None, None)] * ranks
+    dcp.load(loaded := {"step": 0}, storage_reader=CheckpointReader(URL))
+    assert (revoking.is_set(), loaded) == (True, {"step": 1})
+
+
 def test_a_save_that_died_as_it_committed_is_removed_in_the_end(scripted):
     save(0)
     scripted.always(faults.on_key("run/last/.metadata", faults.error(400, "Refused")))
     assert failure_of(save, 1)
     scripted.forget()
-    for seconds, count in (86400 * 2, 7), (lease.COMMIT_EXPIRY_SECONDS, 3):
+    for seconds, count in (86400 * 2, 6), (lease.COMMIT_EXPIRY_SECONDS, 3):
         for stored in scripted.objects.values():
             stored.modified -= seconds
         with on_another_machine():
@@ -140,7 +179,7 @@ def test_a_save_that_died_as_it_committed_is_removed_in_the_end(scripted):
 
 
 def test_a_first_save_that_is_live_or_dead_leaves_nothing_to_resume(scripted):
-    held = Held(scripted, 4, save, 1, FIRST)
+    held = Held(scripted, 3, save, 1, FIRST)  # at its data, after two listings and the lease
     assert ("lease" in kinds(scripted, FIRST), latest_checkpoint(RUN)) == (True, None)
     scripted.always(faults.error(400, "Refused"))
     assert failure_of(held.finish)

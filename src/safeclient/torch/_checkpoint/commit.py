@@ -1,4 +1,4 @@
-"""The end of a save: its side file, the one write that commits it, and the clean-up after that.
+"""A save's steps beside its data: the lease, the side file, the write that commits, the clean-up.
 
 Until that write, readers see the earlier checkpoint, whose files no save touches. A save whose
 commit may have been stored never removes its own files. `lease.py` has what keeps a suspended save
@@ -6,6 +6,7 @@ safe, and `pruning.py` what keeps a commit safe from a prune that is under way.
 """
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
 
@@ -21,7 +22,6 @@ from safeclient.torch._checkpoint import leftovers
 from safeclient.torch._checkpoint.compat import Ranks
 from safeclient.torch._checkpoint.folder import (
     BACKUP,
-    COMMITTING,
     INDEX,
     METADATA,
     PRUNE_NAME,
@@ -37,18 +37,36 @@ from safeclient.torch._checkpoint.folder import (
     saves_in,
     written_at,
 )
-from safeclient.torch._checkpoint.lease import Lease, server_time
+from safeclient.torch._checkpoint.lease import Lease, data_files, server_time
+from safeclient.torch._checkpoint.order import OrderSearch
 from safeclient.torch._checkpoint.side_file import SideFile
 
 _log = logging.getLogger("safeclient")
+
+
+def begin(folder: Folder, search: OrderSearch, ranks: int) -> Lease:
+    """Stores the lease while the search is under way, and another if the search changes the ID."""
+    lease = Lease(folder, search.likely_id, ranks)
+    is_final = False
+    try:
+        save_id = search.final_id()
+        is_final = save_id == lease.save_id
+    finally:
+        if not is_final:
+            lease.end()
+            with _only_warning(folder):
+                folder.delete([lease.name])
+    return lease if is_final else Lease(folder, save_id, ranks)
 
 
 def commit(lease: Lease, metadata: bytes, side: SideFile, overwrite: bool) -> None:
     """On the coordinator, for all ranks."""
     folder = lease.folder
     with undoing(lease):
+        checking = Task(functools.partial(_checked_listing, lease, set(side.items))).start()
         folder.write(own_name(SIDE_FILE, lease.save_id), side.encode())
-        listing = _prepare_to_commit(lease, set(side.items), metadata)
+        listing = checking.join().result()
+        _back_up_beside_a_prune(lease, listing, metadata)
     with _ending(lease):
         folder.write(METADATA, metadata, overwrite)
     _clean_up(lease, listing, set(side.items), ranks_with_metadata=0)
@@ -77,7 +95,8 @@ def commit_each_ranks_own(
 
     def check() -> None:
         assert lease
-        listing.update(_prepare_to_commit(lease, names, metadata))
+        listing.update(_checked_listing(lease, names))
+        _back_up_beside_a_prune(lease, listing, metadata)
 
     def publish(is_its_turn: bool) -> None:
         if is_its_turn:
@@ -127,27 +146,31 @@ def _ending(lease: Lease | None) -> Iterator[None]:
             lease.end()
 
 
-def _prepare_to_commit(lease: Lease, needed: set[str], metadata: bytes) -> Listing:
+def _checked_listing(lease: Lease, needed: set[str]) -> Listing:
     """Checks that the save is whole, and gives the listing: empty for a role that may not list."""
     folder = lease.folder
-    folder.write(own_name(COMMITTING, lease.save_id), b"")
     try:
         listing = folder.list()
     except AccessDeniedError as error:
         raise_if_interrupt(error)
         return {}
-    if missing := sorted(needed - listing.keys()):
-        raise TransferError(
-            f"{folder.url} is not saved: {missing[0]} was written, and is not there. Either "
-            "the ranks have different URLs, or the job was suspended and taken for dead."
-        )
     if own_name(REVOKED, lease.save_id) in listing or lease.name not in listing:
         raise TransferError(
             f"{folder.url} is not saved: the job was suspended, and taken for dead. Save again."
         )
-    if any(map(PRUNE_NAME.fullmatch, listing)):
-        folder.write(own_name(BACKUP, lease.save_id), metadata)
+    missing = needed.union(data_files(lease.save_id, lease.ranks)) - listing.keys()
+    if missing:
+        raise TransferError(
+            f"{folder.url} is not saved: {min(missing)} was written, and is not there. Either "
+            "the ranks have different URLs, or the job was suspended and taken for dead."
+        )
     return listing
+
+
+def _back_up_beside_a_prune(lease: Lease, listing: Listing, metadata: bytes) -> None:
+    """Readers can take the backup for the commit, so the save has to be whole by now."""
+    if any(map(PRUNE_NAME.fullmatch, listing)):
+        lease.folder.write(own_name(BACKUP, lease.save_id), metadata)
 
 
 def _clean_up(lease: Lease, listing: Listing, needed: set[str], ranks_with_metadata: int) -> None:
@@ -155,7 +178,7 @@ def _clean_up(lease: Lease, listing: Listing, needed: set[str], ranks_with_metad
     folder, missing = lease.folder, False
     looking = Task(folder.list).start() if listing else None
     with _only_warning(folder):
-        folder.delete([lease.name, own_name(COMMITTING, lease.save_id)])
+        folder.delete([lease.name])
     with _only_warning(folder):
         now = looking.join().result() if looking else {}
         # Another tool can remove files between the check and the commit.

@@ -26,7 +26,7 @@ from safeclient._util.arguments import check_optional, check_path
 
 METADATA = ".metadata"
 DATA, SIDE_FILE, INDEX, BACKUP = "distcp", "checksums", "index", "backup"
-LEASE, COMMITTING, REVOKED = MARKS = "lease", "committing", "revoked"
+LEASE, REVOKED = MARKS = "lease", "revoked"
 PRUNING = "pruning"  # under an ID of the prune's own
 _KINDS = "|".join([DATA, SIDE_FILE, INDEX, BACKUP, *MARKS])
 OWN_NAME = re.compile(rf"__(\d+)_0\.([0-9a-f]{{32}})\.({_KINDS})")

@@ -7,9 +7,9 @@ Invariants:
   save, so such a save's lease lasts until the writer is dropped or its thread saves with it again.
 - On the saver's own machine its process is looked for. Elsewhere only the lease's age counts, and
   every doubt falls on the side of "live".
-- A save whose lease is old may only be suspended. A save stores a `COMMITTING` mark, and then
+- A save whose lease is old may only be suspended. A save stores a data file for each rank, and then
   commits if it finds no `REVOKED` mark. Others store a `REVOKED` mark, and then take the save for
-  dead if they find no `COMMITTING` mark. However late a request lands, one sees the other's mark.
+  dead if a data file is missing. However late a request lands, one sees what the other stored.
 - A prune announces itself with a lease of the kind `PRUNING`: see `pruning.py`.
 """
 
@@ -33,13 +33,14 @@ from safeclient._errors import (
 )
 from safeclient._local_files.node import node_id
 from safeclient.torch._checkpoint.folder import (
-    COMMITTING,
+    DATA,
     LEASE,
     PRUNING,
     REVOKED,
     Folder,
     Listing,
     own_name,
+    save_id_of,
     save_ids_in,
     written_at,
 )
@@ -142,11 +143,11 @@ def ranks_if_dead(folder: Folder, save_id: str, now: float) -> int | None:
         ranks = count if (count := int(json.loads(data)["ranks"])) in RANK_COUNTS else 0
     if _holder_has_ended(data):
         return ranks
-    if _is_younger(folder, name, now, EXPIRY_SECONDS) or _may_commit(folder, save_id, now):
+    if _is_younger(folder, name, now, EXPIRY_SECONDS) or _may_commit(folder, save_id, ranks, now):
         return None
     with if_there_is_room():
         folder.write(own_name(REVOKED, save_id), b"")
-    return None if _may_commit(folder, save_id, now) else ranks
+    return None if _may_commit(folder, save_id, ranks, now) else ranks
 
 
 def prune_is_dead(folder: Folder, prune_id: str, now: float) -> bool:
@@ -171,9 +172,17 @@ def _folder_id(folder: Folder) -> int:
     return crc_of(os.fsencode(folder.place))
 
 
-def _may_commit(folder: Folder, save_id: str, now: float) -> bool:
+def data_files(save_id: str, ranks: int) -> Iterator[str]:
+    return (own_name(DATA, save_id, rank) for rank in range(ranks))
+
+
+def _may_commit(folder: Folder, save_id: str, ranks: int, now: float) -> bool:
     """Whether the request that commits the save may be on its way."""
-    if not _is_younger(folder, own_name(COMMITTING, save_id), now, COMMIT_EXPIRY_SECONDS):
+    files = {name: info for name, info in folder.list().items() if save_id_of(name) == save_id}
+    files.pop(own_name(REVOKED, save_id), None)
+    if not ranks or not all(name in files for name in data_files(save_id, ranks)):
+        return False
+    if now - max(map(written_at, files.values())) >= COMMIT_EXPIRY_SECONDS:
         return False
     commit = folder.current_commit()
     return not (commit and save_id in save_ids_in(commit.data))

@@ -11,7 +11,6 @@ from safeclient._errors import AccessDeniedError, TransferError, suppress
 from safeclient._look_ahead.window import fetch_all
 from safeclient.torch._checkpoint.folder import (
     BACKUP,
-    DATA,
     MARKS,
     PRUNE_NAME,
     Folder,
@@ -20,7 +19,7 @@ from safeclient.torch._checkpoint.folder import (
     save_id_of,
     save_ids_in,
 )
-from safeclient.torch._checkpoint.lease import ranks_if_dead
+from safeclient.torch._checkpoint.lease import data_files, ranks_if_dead
 
 _AT_ONCE = 16
 
@@ -45,7 +44,7 @@ def remove_unneeded(folder: Folder, listing: Listing, dead: dict[str, int]) -> N
 
 def remove(folder: Folder, listing: Listing, dead: dict[str, int]) -> None:
     """The leases and marks go last, so that whoever comes after a kill finds the uploads too."""
-    data = (own_name(DATA, each, rank) for each, ranks in dead.items() for rank in range(ranks))
+    data = (name for save_id, ranks in dead.items() for name in data_files(save_id, ranks))
     unfinished = (name for name in data if name not in listing)
     fetch_all(functools.partial(_abort, folder), unfinished, _AT_ONCE)
     marks = [own_name(kind, each) for each in dead for kind in MARKS]

@@ -4,23 +4,27 @@ An ID is `_TAG`, 12 hexadecimal digits of order and 12 random ones. The order is
 clock: the time in milliseconds, or else one more than the highest order that the run has. So a
 machine's clock decides only between saves that could not see each other. An ID without the tag is
 from version 0.1, and is all random.
+
+So that finding the order costs a save no round trip, the save starts under an ID from the clock
+while a search of the run checks it, and the search lists at once all that it expects to need.
 """
 
 import dataclasses
-import functools
 import secrets
 import time
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from safeclient._backends.base import refuse_to_write
 from safeclient._concurrency.fork import ProcessLocal
+from safeclient._concurrency.thread_pool import Task
 from safeclient._errors import AccessDeniedError, TransferError, suppress
 from safeclient._look_ahead.window import fetch_all
-from safeclient.torch._checkpoint.folder import METADATA, Folder, saves_in
+from safeclient.torch._checkpoint.folder import Folder, saves_in
 from safeclient.torch._checkpoint.names import PART_DEPTH, is_called_a_step, numbers_in, series_of
 
 _TAG, _DIGITS = "5afec002", 12
-_AT_ONCE = 32
+_AT_ONCE = 64
+_LONG_RUN = 32  # folders
 
 
 @dataclasses.dataclass
@@ -28,7 +32,14 @@ class _Seen:
     """What this process knows of one run."""
 
     highest: int = 0
-    folders: set[str] = dataclasses.field(default_factory=set)
+    folders: set[str] = dataclasses.field(default_factory=set)  # counted in `highest`
+    # For each part, the folders that its next search is likely to need.
+    expected: dict[str, set[str]] = dataclasses.field(default_factory=dict)
+
+
+class _Found(NamedTuple):
+    order: int  # the highest in a folder, or 0
+    subfolders: list[str]
 
 
 _runs: ProcessLocal[dict[str, _Seen]] = ProcessLocal(dict)
@@ -42,22 +53,80 @@ def highest_order(save_ids: Iterable[str]) -> int | None:
     return max(filter(None, map(order_of, save_ids)), default=None)
 
 
-def new_save_id(folder: Folder) -> str:
-    """Later than each save of the run that this process may list, live ones included."""
-    if folder.backend.is_read_only:
-        refuse_to_write(folder.requests.context_for(folder / METADATA))
-    run, step, part = _split(folder)
-    seen = _runs.get().setdefault(run.url, _Seen())
-    peers = _peers(run, step, part, seen)
-    found = fetch_all(functools.partial(_highest_in, run), peers, _AT_ONCE)
-    seen.folders.update(peers)
-    if part and any(found):  # the step before this one may have later parts than this part
-        before = peers[found.index(max(found))].partition("/")[0] + "/"
-        others = set() if before == step else set(_parts_of(run, before)).difference(peers)
-        found += fetch_all(functools.partial(_highest_in, run), others, _AT_ONCE)
-    order = max(int(time.time() * 1000), max([seen.highest, *found]) + 1)
+def _new_id(seen: _Seen) -> str:
+    order = max(int(time.time() * 1000), seen.highest + 1)
     seen.highest = order = min(order, 16**_DIGITS - 1)
     return f"{_TAG}{order:0{_DIGITS}x}{secrets.token_hex(6)}"
+
+
+class OrderSearch:
+    """Finds an ID that is later than each save of the run that may be listed, live ones too."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._run, self._step, self._part = _split(folder)
+        self._seen = _runs.get().setdefault(self._run.url, _Seen())
+        self._found: dict[str, _Found] = {}
+        self.likely_id = _new_id(self._seen)
+        self._searching = Task(self._search)
+        if not folder.backend.is_read_only:  # there, the save fails at its lease
+            self._searching.start()
+
+    def final_id(self) -> str:
+        """Waits for the search. The ID is `likely_id`, unless the run is ahead of the clock."""
+        highest = self._searching.join().result()
+        return self.likely_id if (order_of(self.likely_id) or 0) > highest else _new_id(self._seen)
+
+    def _search(self) -> int:
+        seen, step, part = self._seen, self._step, self._part
+        listing_steps = Task(self._steps).start()
+        self._look_into({step, step + part, *seen.expected.get(part, ())})
+        needed = self._peers(listing_steps.join().result())
+        self._look_into(needed)
+        if part:  # the step before this one may have later parts than this part
+            latest = max(sorted(needed), key=lambda path: self._found[path].order)
+            needed |= self._parts_of(latest.partition("/")[0] + "/")
+            self._look_into(needed)
+        highest = max(self._found[path].order for path in needed)
+        seen.highest = max(seen.highest, highest)
+        # Other machines may yet save into this step, so the next search looks into it again.
+        seen.folders |= needed - {step + part}
+        seen.expected[part] = needed if len(needed) < _AT_ONCE else set()
+        for expected in list(seen.expected.values()):
+            if len(expected) < _AT_ONCE:
+                expected |= {step, step + part}
+        return highest
+
+    def _steps(self) -> set[str]:
+        if self._step:
+            with _if_readable(self._run):
+                return {name for name in self._run.list() if name.endswith("/")}
+        return set()
+
+    def _peers(self, steps: set[str]) -> set[str]:
+        """The folders to look into. Of a long run, a process looks into each folder once."""
+        step, part = self._step, self._part
+        paths = {name + part for name in steps}
+        if len(paths) > _LONG_RUN:
+            paths = {name + part for name in steps if series_of(name) == series_of(step)}
+        if len(paths) > _LONG_RUN:
+            paths -= self._seen.folders
+        # Other machines may have saved this step's other parts.
+        return paths | {step + part} | (self._parts_of(step) if part else set())
+
+    def _parts_of(self, step: str) -> set[str]:
+        self._look_into({step})
+        return {step, *(step + name for name in self._found[step].subfolders)}
+
+    def _look_into(self, paths: set[str]) -> None:
+        new = sorted(paths - self._found.keys())
+        self._found.update(zip(new, fetch_all(self._read, new, _AT_ONCE), strict=True))
+
+    def _read(self, path: str) -> _Found:
+        with _if_readable(self._run):
+            head = self._run.child(path).head()
+            order = highest_order(saves_in(head) - {self.likely_id})
+            return _Found(order or 0, [name for name in head if name.endswith("/")][:_LONG_RUN])
+        return _Found(0, [])
 
 
 def _split(folder: Folder) -> tuple[Folder, str, str]:
@@ -75,35 +144,6 @@ def _split(folder: Folder) -> tuple[Folder, str, str]:
     at = (steps or numbered or inner_first)[0]
     run = Folder("/".join([root, *names[:at], ""]), folder.fetcher)
     return run, f"{names[at]}/", "".join(f"{name}/" for name in names[at + 1 :])
-
-
-def _peers(run: Folder, step: str, part: str, seen: _Seen) -> list[str]:
-    """The folders to look into. Of a long run, a process looks into each folder once."""
-    names = {step}
-    with _if_readable(run):
-        names = {name for name in run.list() if name.endswith("/")} if step else names
-    paths = {name + part for name in names}
-    if len(paths) > _AT_ONCE:
-        paths = {name + part for name in names if series_of(name) == series_of(step)}
-    wanted = paths - seen.folders if len(paths) > _AT_ONCE else paths
-    if step in names:
-        wanted = wanted | {step + part}
-        if part:  # and the step's other parts, which other machines may have saved
-            wanted |= set(_parts_of(run, step))
-    return sorted(wanted)
-
-
-def _parts_of(run: Folder, step: str) -> list[str]:
-    with _if_readable(run):
-        inside = [name for name in run.child(step).head() if name.endswith("/")]
-        return [step, *(step + name for name in inside[:_AT_ONCE])]
-    return []
-
-
-def _highest_in(run: Folder, path: str) -> int:
-    with _if_readable(run):
-        return highest_order(saves_in(run.child(path).head())) or 0
-    return 0
 
 
 def _if_readable(run: Folder) -> suppress:

@@ -5,7 +5,6 @@ exception, and then nobody could end the lease and remove the other ranks' files
 """
 
 import dataclasses
-import functools
 import logging
 import pickle
 import threading
@@ -18,7 +17,6 @@ from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
-from safeclient._concurrency.thread_pool import Task
 from safeclient._concurrency.wait import shielded
 from safeclient._errors import (
     AlreadyExistsError,
@@ -30,7 +28,7 @@ from safeclient._errors import (
 from safeclient._fetcher.base import BaseFetcher
 from safeclient._util.arguments import check_flag
 from safeclient.torch._checkpoint import compat
-from safeclient.torch._checkpoint.commit import commit, commit_each_ranks_own, undoing
+from safeclient.torch._checkpoint.commit import begin, commit, commit_each_ranks_own, undoing
 from safeclient.torch._checkpoint.data_file import Place, write_items
 from safeclient.torch._checkpoint.folder import (
     DATA,
@@ -42,7 +40,7 @@ from safeclient.torch._checkpoint.folder import (
     save_id_of,
 )
 from safeclient.torch._checkpoint.lease import Lease
-from safeclient.torch._checkpoint.order import new_save_id
+from safeclient.torch._checkpoint.order import OrderSearch
 from safeclient.torch._checkpoint.side_file import SideFile, crc_of
 from safeclient.torch._checkpoint.storage import CheckpointId, Storage
 
@@ -77,7 +75,7 @@ class _Save(threading.local):
 
     folder: Folder
     named: Folder | None = None  # by this save's `checkpoint_id`
-    choosing_id: Task[str]  # on the coordinator, while torch plans
+    search: OrderSearch  # on the coordinator, from before torch plans
     save_id: str
     lease: Lease | None = None
     ranks_on_their_own: compat.Ranks | None = None  # with use_collectives=False
@@ -122,7 +120,7 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
                 "leave it out"
             )
         if is_coordinator:
-            save.choosing_id = Task(functools.partial(new_save_id, save.folder)).start()
+            save.search = OrderSearch(save.folder)
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
@@ -143,11 +141,11 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
         ]
 
     def _begin(self, ranks: int) -> str:
-        folder, save_id = self._save.folder, self._save.choosing_id.join().result()
+        folder = self._save.folder
         for name in () if self.overwrite else (METADATA, rank_metadata(0)):
             if folder.fetcher.exists(folder / name):
                 raise AlreadyExistsError(f"{folder.url} has a checkpoint, and overwrite is False")
-        self._save.lease = lease = Lease(folder, save_id, ranks)
+        self._save.lease = lease = begin(folder, self._save.search, ranks)
         return lease.save_id
 
     @shielded
@@ -156,8 +154,8 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
         results: list[WriteResult] = []
         try:
             name = own_name(DATA, *_new_assignment(self._save.folder, plan))
-            if plan.items or self._save.ranks_on_their_own:
-                results = write_items(self._save.folder, name, plan.items, planner)
+            # Also with no items: the files show how far a save has come (`lease.py`).
+            results = write_items(self._save.folder, name, plan.items, planner)
         except Exception as error:
             raise_if_interrupt(error)
             if not isinstance(error, SafeClientError):
