@@ -113,7 +113,7 @@ class ThreadedConnector(Connector):
     threads = 8
 
 
-class MultiStorage(_peers.MultiStorage, _Dcp):
+class MultiStorage(_Dcp, _peers.MultiStorage):
     threads = 1
 
     def put(self, key, data):
