@@ -54,7 +54,7 @@ def test_it_keeps_ahead_of_threads_that_read_a_long_list(scripted, fetcher, monk
 
 def test_what_is_skipped_gives_way(scripted, fetcher, monkeypatch):
     monkeypatch.setattr("safeclient._look_ahead.read_ahead.MOST_AHEAD", 20)
-    monkeypatch.setattr("safeclient._look_ahead.read_ahead._PASSES_BEFORE_GIVING_UP", 5)
+    monkeypatch.setattr("safeclient._look_ahead.planner._PASSES_BEFORE_GIVING_UP", 5)
     fetcher.prefetch(urls := numbered(scripted, 200))
     assert [int(fetcher.get(url)) for url in urls[100:110]] == list(range(100, 110))
     eventually(lambda: "data/125" in gets(scripted))
@@ -114,7 +114,7 @@ def test_a_signal_at_any_step_swaps_no_bytes(scripted):
         assert [fetcher.get(urls[n]) for n in (1, 0, 2)] == [b"1", b"0", b"2"]
 
     def within(frame):
-        return frame.f_code.co_filename.endswith(("read_ahead.py", "window.py"))
+        return frame.f_code.co_filename.endswith(("planner.py", "read_ahead.py", "window.py"))
 
     assert interrupt_at_each_step(work, work, within=within) > 50
 

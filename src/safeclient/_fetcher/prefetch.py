@@ -37,19 +37,23 @@ class Prefetches:
     def __init__(self, requests: Requests, store: Store | None) -> None:
         self._requests, self._revisions = requests, _Revisions()
         fetch = functools.partial(_fetch, requests, store, self._revisions)
-        self._ahead = ProcessLocal(lambda: ReadAhead(fetch, _AT_ONCE, MEMORY_BUDGET))
+        self._ahead = ProcessLocal(
+            lambda: ReadAhead(fetch, _AT_ONCE, MEMORY_BUDGET, first=MOST_AHEAD)
+        )
         self.are_used = False  # so that other readers pay nothing
 
     def add(self, urls: Iterable[str]) -> None:
         name_of, first = self._requests.cache_name, itertools.islice(urls, MOST_URLS + 1)
-        if len(wanted := [_Wanted(name_of(url), url) for url in first]) > MOST_URLS:
+        wanted = [_Wanted(name_of(url), url) for url in first]
+        if len(wanted) > MOST_URLS:
             raise InvalidArgumentError(f"prefetch takes up to {MOST_URLS:,} URLs at a time")
         self.are_used = True
-        self._ahead.get().extend(wanted)
+        self._ahead.get().extend(wanted, may_repeat=True)
 
     def take(self, name: str, held: SnapshotUrl | None = None) -> bytes | None:
         """Wait for it. None if it is in the cache now, has failed or was not asked for."""
-        outcome = ahead.take(_Wanted(name)) if (ahead := self._ahead.peek()) else None
+        ahead = self._ahead.peek()
+        outcome = ahead.take(_Wanted(name)) if ahead else None
         revision = self._revisions.pop(name, None)
         if not (outcome and isinstance(outcome.value, bytes)):
             return None

@@ -22,7 +22,7 @@ from safeclient._concurrency import thread_pool
 from safeclient._concurrency.fork import current_process
 from safeclient._concurrency.thread_pool import Task
 from safeclient._concurrency.wait import Cancelled, CancelScope, current, polls
-from safeclient._errors import raise_if_interrupt
+from safeclient._interrupts import unless_interrupt
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class _Budget:
     def __init__(self, limit: float) -> None:
         self.limit, self.oldest, self.latest_size = limit, 0, 0
         self.reserved: dict[int, int] = {}  # by number, for each job that is still in the window
-        self.has_refused = False
+        self.has_refused = False  # whether a job that raised `NoRoom` may be in the window
         self._largest = 0
         self._lock = threading.RLock()  # a signal handler may read in the middle of a job
 
@@ -55,7 +55,6 @@ class _Budget:
                 self.reserved[number] = 0
                 may_be_full = len(self.reserved) * self._largest > self.limit
                 if may_be_full and number > self.oldest and size > self.room():
-                    self.has_refused = True
                     raise NoRoom(size)
                 self.reserved[number] = size
 
@@ -116,13 +115,22 @@ class Window(Generic[K, T]):
     def __len__(self) -> int:
         return len(self.keys)
 
+    @property
+    def has_refused(self) -> bool:
+        return self._budget.has_refused
+
+    @property
+    def queued(self) -> int:
+        """How many jobs wait for a thread."""
+        return len(self._waiting)
+
     def has_room(self, most: int) -> bool:
         """For another key, going by the size of the latest object."""
         count = len(self.keys)
         return not count or (count < most and (count + 1) * self._budget.latest_size <= self._limit)
 
     def add(self, key: K) -> None:
-        self._restart_after_fork()
+        self.restart_after_fork()
         number, self._next_number = self._next_number, self._next_number + 1
         self._budget.reserved[number] = 0
         self._tasks.append(self._at_hand(key, number) or self._submit(key, number))
@@ -135,7 +143,7 @@ class Window(Generic[K, T]):
 
     def take(self) -> Task[T]:
         """Wait for the oldest job."""
-        self._restart_after_fork()
+        self.restart_after_fork()
         if self._budget.has_refused:
             self.resume_postponed()
         if self._tasks[0].succeeded:
@@ -148,7 +156,7 @@ class Window(Generic[K, T]):
 
     def items(self) -> Iterator[tuple[K, Task[T]]]:
         """Oldest first, for a consumer that waits for one job and leaves it in the window."""
-        self._restart_after_fork()
+        self.restart_after_fork()
         return zip(self.keys, self._tasks, strict=True)
 
     def take_finished(self) -> Iterator[tuple[K, Task[T]]]:
@@ -211,10 +219,9 @@ class Window(Generic[K, T]):
 
     def _submit(self, key: K, number: int) -> Task[T]:
         budget, lanes = self._budget, self._lanes
-        share = functools.partial(budget.reserve, number)
-        reserves = share if budget.limit < math.inf else None
-        job = functools.partial(_run, self._fetch, key, reserves, self._stop_at, self.scope)
-        self._waiting.append(task := Task(job, self.scope))
+        job = functools.partial(_run, self._fetch, key, budget, number, self._stop_at, self.scope)
+        task = Task(job, self.scope)
+        self._waiting.append(task)
         self.lacks_threads = False
         if len(lanes) < self.concurrency:
             lanes.add(lane := object())
@@ -222,20 +229,25 @@ class Window(Generic[K, T]):
             if not thread_pool.start(serve):
                 lanes.discard(lane)
                 self.lacks_threads = True
-                while self._waiting and self._waiting[0].done and not lanes:
-                    self._waiting.popleft()
+                while self._waiting and not lanes and _is_over(self._waiting[0]):
+                    self._waiting.popleft().run()
         return task
 
-    def resume_postponed(self, most: float = math.inf) -> None:
-        """Start the jobs again that found no room, and would now."""
-        room = self._budget.room()
+    def resume_postponed(self, most: float = math.inf) -> int:
+        """Start the jobs again that found no room, and would now. Returns how many."""
+        room, resumed = self._budget.room(), 0
+        self._budget.has_refused = False
         for place, task in enumerate(self._tasks.copy()):
             if task.done and isinstance(task.error, NoRoom):
-                if (room := room - task.error.size) < 0 or (most := most - 1) < 0:
-                    return
+                room -= task.error.size
+                if room < 0 or resumed + 1 > most:
+                    self._budget.has_refused = True
+                    break
                 self._tasks[place] = self._submit(self.keys[place], self._numbers[place])
+                resumed += 1
+        return resumed
 
-    def _restart_after_fork(self) -> None:
+    def restart_after_fork(self) -> None:
         if self._process is not current_process():  # its threads stayed behind in the parent
             keys, self.keys = self.keys, collections.deque()
             self._begin()
@@ -245,19 +257,28 @@ class Window(Generic[K, T]):
 def _run(
     fetch: Callable[[K], T],
     key: K,
-    share: Callable[[int], None] | None,
+    budget: _Budget,
+    number: int,
     stop_at: _Kinds,
     scope: CancelScope,
 ) -> T:
     outer = _job.reserve
     try:
-        _job.reserve = share
+        is_limited = budget.limit < math.inf
+        _job.reserve = functools.partial(budget.reserve, number) if is_limited else None
         return fetch(key)
+    except NoRoom:
+        budget.has_refused = True
+        raise
     except stop_at:
         scope.cancelled = True
         raise
     finally:
         _job.reserve = outer
+
+
+def _is_over(task: Task[T]) -> bool:
+    return task.done or task.scope.cancelled
 
 
 def _serve(
@@ -296,8 +317,7 @@ def fetch_in_order(
                 window.add(next(pending))
             except StopIteration:
                 break
-            except Exception as error:
-                raise_if_interrupt(error)
+            except unless_interrupt(Exception):
                 while window:  # the iterator's own failure is raised in its turn
                     yield window.take()
                 raise

@@ -1,25 +1,27 @@
 """Downloads the files of the samples that one worker is about to read.
 
-The reading thread adds files to a window between samples. One that the node's budget has no room
-for is postponed. One that fails is logged: the read that needs it tries again, and raises.
+The reading thread tells a planner of the coming files, between samples. A prefetch that fails is
+logged: the read that needs the file tries again, and raises.
 
 Invariants:
-- Nothing here takes a lock, and `close` never waits: the collector may call it at any point.
-- A job changes only its own file's entries in `_names` and `_unstarted`, and sets `_refused`.
+- `close` takes no lock and never waits: the collector may call it at any point.
+- A job changes only its own file's entries in `_names` and `unfetched`, and sets `_refused`.
 - Only reading renews the lease on what was fetched, so a paused reader's share goes to others.
 """
 
 import collections
-import heapq
+import math
 import time
 from typing import NamedTuple
 
 from safeclient._cache.cache import store_of
 from safeclient._cache.policy import PrefetchOptions
-from safeclient._concurrency.wait import polls
-from safeclient._errors import raise_if_interrupt
+from safeclient._concurrency.thread_pool import Task
+from safeclient._concurrency.wait import is_cancelled, polls
+from safeclient._interrupts import unless_interrupt
 from safeclient._job.job_counters import waiting
-from safeclient._look_ahead.window import Window
+from safeclient._look_ahead.planner import Destination, Planner
+from safeclient._look_ahead.window import NoRoom, Window
 from safeclient.streaming._compat.upstream import DatasetBase, Ids
 from safeclient.streaming._download import logging_failure, shown
 from safeclient.streaming._files.reader import SampleFiles
@@ -40,160 +42,171 @@ class _File(NamedTuple):
 
 
 class FilePrefetcher:
+    """Finds the coming files in the shards, as far as this reader's share of the cache goes."""
+
     def __init__(
         self, files: SampleFiles, dataset: DatasetBase, sample_ids: Ids, ahead: int, readers: int
     ) -> None:
-        """The node's `readers` split the budget evenly, so a fast rank leaves others theirs."""
         self._files, self._dataset, self._sample_ids = files, dataset, sample_ids
-        self._ahead, self._readers = ahead, readers
-        self._store, self._lease = store_of(files.cache), _Lease(dataset.batch_size)
-        self._byte_share = self._store.prefetch_budget() / readers
-        self._began = time.time()
-        self._planned = self._position = self._reads_without_hits = 0
-        self._unread: collections.deque[_File] = collections.deque()
+        self._ahead, self._planned = ahead, 0
+        self._share = _CacheShare(files, readers, dataset.batch_size, len(sample_ids))
+        self._planner = Planner(self._share)
         self._being_read: list[_File] = []
-        self._postponed: list[_File] = []  # a heap
-        self._unstarted: set[_File] = set()
-        self._names: dict[_File, str] = {}  # in the cache, of what has been fetched
-        self._refused = self._lacks_room = self._closed = False
-        self._window = Window(self._fetch, _MOST_AT_ONCE)
+        self._jobs: list[Task[None]] = []  # of the files that are being read
 
     @waiting
     def advance(self, position: int) -> None:
         """Called before the sample at `position` is read. Returns when its prefetch is over."""
-        self._finish_sample()
-        self._position = position
-        self._lease.note_read(position)
+        planner = self._planner
+        for job in self._jobs:
+            job.scope.cancelled = True
+        self._share.note_read(self._being_read, position)
         self._renew()
-        for file, _ in self._window.take_finished():
-            if file.position < position:
-                self._forget(file)
-            elif file in self._unstarted:
-                heapq.heappush(self._postponed, file)
-        size = self._files.typical_size
-        planned = self._plan(max(self._byte_share / size, 1) if size else _BEFORE_SIZES_ARE_KNOWN)
-        self._window.concurrency = min(_MOST_AT_ONCE, int(_MOST_BYTES_AT_ONCE / (size or 1)) or 1)
-        self._start(self._files_to_start(planned + _MOST_AT_ONCE))
-        for file, task in [each for each in self._window.items() if each[0].position <= position]:
-            if self._is_too_late(file):
-                task.run()  # which ends it, if it has not begun
-            if file.position == position and file not in self._unstarted:
-                # After the timeout the read waits instead, for as long as the download moves.
-                for _ in polls(self._files.timeout):
-                    if task.wait():
-                        break
-                    self._renew()
+        new_files = self._plan(position)
+        # The read fetches its first file itself, unless that has begun. Others may still start.
+        first, others = self._being_read[:1], self._being_read[1:]
+        self._jobs = [job for job in map(planner.remove, first) if job]
+        if self._jobs and not self._jobs[0].has_started:
+            self._jobs.pop().scope.cancelled = True
+        planner.extend(file for file in new_files if file not in first)
+        self._jobs += [job for job in map(planner.remove, others) if job]
+        for job in self._jobs:
+            if job.has_started and not job.done:
+                self._wait_for(job)
 
     def close(self) -> None:
-        self._closed = True
-        self._window.close()
-        del self._window  # whose function refers back to this
-        for name in self._names.copy().values():
-            self._store.abandon(name)
+        self._planner.close()
+        self._share.abandon()
 
-    def _finish_sample(self) -> None:
-        """A file that has just been read is not needed again in this epoch, unlike other residents.
-
-        So that is the one to make room for prefetches in a full cache.
-        """
-        files, self._being_read = self._being_read, []
-        for file in files:
-            self._forget(file)
-        if self._refused or self._lacks_room:
-            names = (self._files.locate(file.url)[0] for file in files)
-            hits = sum(self._store.demote(name, self._began) for name in names)
-            self._reads_without_hits = 0 if hits else self._reads_without_hits + 1
-
-    def _forget(self, file: _File) -> None:
-        self._unstarted.discard(file)
-        self._names.pop(file, None)
+    def _wait_for(self, job: Task[None]) -> None:
+        """After the timeout the read waits instead, for as long as the download moves."""
+        for _ in polls(self._files.timeout):
+            if job.wait():
+                return
+            self._renew()
 
     def _renew(self) -> None:
-        if time.monotonic() - self._lease.renewed < _RENEW_EVERY:
-            return
-        lapsed, names = self._lease.renew(), self._names.copy()
-        self._byte_share = self._store.prefetch_budget() / self._readers
-        for file, name in names.items():
-            self._store.renew(name, self._lease.seconds)
-            if lapsed and file not in self._unstarted:  # others may have taken its room
-                self._postpone(file)
-        if self._lacks_room:  # only what fits is started, so no prefetch would ask for this room
-            wanted = len(self._postponed) * self._files.typical_size
-            self._store.reclaim_lapsed(int(wanted), self._options())
+        if self._share.renew():  # the lease had run out, so others may have taken the files' room
+            self._planner.drop_finished()
+            self._planner.replace([], list(self._share.unread))
 
-    def _postpone(self, file: _File) -> None:
-        self._unstarted.add(file)
-        heapq.heappush(self._postponed, file)
-
-    def _plan(self, most_unread: float) -> int:
-        """Returns the number of new files."""
-        position, before = self._position, len(self._postponed)
-        while self._unread and self._unread[0].position <= position:
-            self._being_read.append(self._unread.popleft())
+    def _plan(self, position: int) -> list[_File]:
+        """Move on to the sample at `position`. Returns the files that are new to the plan."""
+        unread, new_files = self._share.unread, []
+        self._being_read = []
+        while unread and unread[0].position <= position:
+            self._being_read.append(unread.popleft())
         self._planned = max(self._planned, position)
         end = min(position + self._ahead + 1, len(self._sample_ids))
-        while self._planned < end and len(self._unread) < most_unread:
-            if (urls := self._urls_if_at_hand(self._planned)) is None:
+        most_unread = self._share.most_unread()
+        while self._planned < end and len(unread) < most_unread:
+            urls = self._urls_if_at_hand(self._planned)
+            if urls is None:
                 break
-            for file in (_File(self._planned, *each) for each in enumerate(urls)):
-                (self._unread if file.position > position else self._being_read).append(file)
-                self._postpone(file)
+            files = [_File(self._planned, nth, url) for nth, url in enumerate(urls)]
+            (unread if self._planned > position else self._being_read).extend(files)
+            new_files += files
             self._planned += 1
-        return len(self._postponed) - before
+        self._share.unfetched.update(new_files)
+        return new_files
 
     def _urls_if_at_hand(self, position: int) -> list[str] | None:
         shard_id, index = self._dataset.spanner[self._sample_ids[position]]
         try:
             return self._files.urls_of(self._dataset.shards[shard_id][index])
-        except Exception as error:
-            raise_if_interrupt(error)
+        except unless_interrupt(Exception) as error:
             # Any other failure, such as an empty path, is left to the sample's own read.
             return None if type(error) is FileNotFoundError else []
 
-    def _files_to_start(self, most: int) -> int:
+
+class _CacheShare(Destination[_File, None]):
+    """A node's `readers` split the cache's budget evenly, so a fast rank leaves others theirs."""
+
+    def __init__(self, files: SampleFiles, readers: int, batch_size: int, samples: int) -> None:
+        self._files, self._readers, self._samples = files, readers, samples
+        self._store, self._lease = store_of(files.cache), _Lease(batch_size)
+        self._bytes = self._store.prefetch_budget() / readers
+        self._began, self._reads_without_hits = time.time(), 0
+        self.unread: collections.deque[_File] = collections.deque()
+        self.unfetched: set[_File] = set()  # not begun, or refused
+        self._names: dict[_File, str] = {}  # in the cache, of what has been fetched
+        self._refused = self._lacks_room = False
+
+    def new_window(self) -> Window[_File, None]:
+        return Window(self._fetch, _MOST_AT_ONCE)
+
+    def room(self, window: Window[_File, None]) -> float:
         """A refusal costs a third of a download's CPU, so no more are tried than seem to fit.
 
         One always is, since it may be a hit.
         """
-        if size := self._files.typical_size:
-            queued = max(len(self._unstarted) - len(self._postponed), 0)
-            fitting = int(self._store.prefetch_room(self._options()) / size) - queued
-            self._lacks_room = fitting < len(self._postponed)
-            most = min(most, fitting)
-        return 1 if self._refused else max(most, 1)
+        fitting, size = math.inf, self._files.typical_size
+        if size:
+            window.concurrency = min(_MOST_AT_ONCE, int(_MOST_BYTES_AT_ONCE / size) or 1)
+            fitting = int(self._store.prefetch_room(self._options()) / size)
+            self._lacks_room = fitting < len(self.unfetched)
+        return 1 if self._refused else max(fitting - window.queued, 1)
+
+    def most_unread(self) -> float:
+        size = self._files.typical_size
+        return max(self._bytes / size, 1) if size else _BEFORE_SIZES_ARE_KNOWN
+
+    def note_read(self, files: list[_File], next_position: int) -> None:
+        """A file that has just been read is not needed again in this epoch, unlike other residents.
+
+        So that is the one to make room for prefetches in a full cache.
+        """
+        self._lease.note_read(next_position)
+        for file in files:
+            self.unfetched.discard(file)
+            self._names.pop(file, None)
+        if self._refused or self._lacks_room:
+            names = (self._files.locate(file.url)[0] for file in files)
+            hits = sum(self._store.demote(name, self._began) for name in names)
+            self._reads_without_hits = 0 if hits else self._reads_without_hits + 1
+
+    def renew(self) -> bool:
+        """Renew the lease on the fetched files, if that is due. Returns whether it had run out."""
+        if time.monotonic() - self._lease.renewed < _RENEW_EVERY:
+            return False
+        has_lapsed, names = self._lease.renew(), self._names.copy()
+        self._bytes = self._store.prefetch_budget() / self._readers
+        for name in names.values():
+            self._store.renew(name, self._lease.seconds)
+        if has_lapsed:
+            self.unfetched.update(names)
+        if self._lacks_room:
+            # Only what fits is started, so no prefetch would ask for this room.
+            wanted = len(self.unfetched) * self._files.typical_size
+            self._store.reclaim_lapsed(int(wanted), self._options())
+        return has_lapsed
+
+    def abandon(self) -> None:
+        for name in self._names.copy().values():
+            self._store.abandon(name)
 
     def _options(self) -> PrefetchOptions:
-        held = len(self._unread) - len(self._unstarted)
+        held = len(self.unread) - len(self.unfetched)
         return PrefetchOptions(
             self._lease.seconds,
-            is_starved=held <= len(self._unread) / 2,
-            may_displace=held <= _HITS_TO_SPARE * len(self._sample_ids)
+            is_starved=held <= len(self.unread) / 2,
+            may_displace=held <= _HITS_TO_SPARE * self._samples
             or self._reads_without_hits >= _READS_WITHOUT_HITS,
         )
 
-    def _start(self, count: int) -> None:
-        while count and self._postponed:
-            if not self._is_too_late(file := heapq.heappop(self._postponed)):
-                self._window.add(file)
-                count -= 1
-
-    def _is_too_late(self, file: _File) -> bool:
-        """A read fetches its own first file."""
-        return file[:2] <= (self._position, 0)
-
     def _fetch(self, file: _File) -> None:
-        if self._is_too_late(file):
-            return
-        self._unstarted.discard(file)
+        self.unfetched.discard(file)
         with logging_failure(shown(file.url)):
             name, origin = self._files.locate(file.url)
-            admitted = self._store.prefetch(name, origin, self._files.timeout, self._options())
-        self._refused = not admitted
-        if not admitted:
-            self._unstarted.add(file)
-            return
+            is_admitted = self._store.prefetch(name, origin, self._files.timeout, self._options())
+        self._refused = not is_admitted
+        if not is_admitted:
+            if not is_cancelled():
+                self.unfetched.add(file)
+            raise NoRoom
         self._names[file] = name
-        if self._closed:
+        if is_cancelled():  # its sample has been read, or the epoch is over
+            self._names.pop(file, None)
             self._store.abandon(name)
 
 

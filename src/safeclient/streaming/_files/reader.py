@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,6 @@ from safeclient._errors import (
     NoSpaceError,
     NotFoundError,
     releasing_frames,
-    suppress,
 )
 from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.s3 import local_files

@@ -4,13 +4,12 @@ The reading thread drives it between samples, so there is no thread to stop or t
 A prefetch that fails is logged: the read that needs the shard tries again, and raises.
 """
 
-import collections
-import functools
 import warnings
 
 import numpy as np
 
 from safeclient._errors import releasing_frames
+from safeclient._look_ahead.planner import Destination, Planner
 from safeclient._look_ahead.window import NoRoom, Window
 from safeclient._util.sizes import format_size
 from safeclient.streaming._compat.upstream import Ids
@@ -29,21 +28,19 @@ class ShardPrefetcher:
         self._cache, self._state, self._sample_ids = cache, cache.table.state, sample_ids
         self._ahead, self._one_shard_more = max(cache.dataset.predownload, 1), one_shard_more
         self._lookahead, self._next_plan = Lookahead(cache.table), 0
-        self._unclaimed: collections.deque[int] = collections.deque()
-        self._window = Window(functools.partial(_download, cache), _MOST_AT_ONCE)
-        self._failed: set[int] = set()
+        self._folder = _ShardFolder(cache)
+        self._planner = Planner(self._folder)
         self._downloads_before, self._has_warned = self._state["downloads"].copy(), False
 
     def advance(self, position: int) -> None:
         """Called before the sample at `position` is read."""
-        if position >= self._next_plan:
-            self._plan(position)
-        if self._unclaimed:
+        if position >= self._next_plan or (self._planner.backlog and not self._folder.is_full):
             self._launch(position)
 
     def close(self, wait: bool = False) -> None:
         """Without `wait`, the collector may call it in a thread that holds any lock."""
-        self._window.close(wait)
+        self._planner.close(wait)
+        self._folder.claims.clear()  # which frees them for other readers
         self._lookahead.close()
 
     def _plan(self, position: int) -> None:
@@ -56,7 +53,9 @@ class ShardPrefetcher:
             coming.update(dict.fromkeys([each for each in beyond if each not in coming][:1]))
         shard_ids = np.fromiter(coming, np.int64)
         self._lookahead.set(shard_ids)
-        self._unclaimed = collections.deque(self._cache.not_ready(shard_ids))
+        self._folder.is_full = False
+        running = self._planner.window.keys  # one may be tidying up after its shard has been read
+        self._planner.replace([], [*dict.fromkeys([*running, *self._cache.not_ready(shard_ids)])])
         self._warn_of_thrashing(shard_ids)
 
     def _warn_of_thrashing(self, shard_ids: Ids) -> None:
@@ -78,23 +77,16 @@ class ShardPrefetcher:
 
     @releasing_frames
     def _launch(self, position: int) -> None:
-        """Claims are made here, in reading order, so that a later shard never takes the room."""
-        window, sizes = self._window, self._cache.table.peak_bytes
-        self._failed |= {claim.shard_id for claim, task in window.take_finished() if task.error}
-        while self._unclaimed and len(window) < _MOST_AT_ONCE:
-            shard_id, running = self._unclaimed[0], [claim.shard_id for claim in window.keys]
-            if running and sizes[[shard_id, *running]].sum() > _MOST_BYTES_AT_ONCE:
-                return
-            self._unclaimed.popleft()
-            if shard_id in running or shard_id in self._failed:
-                continue
-            try:
-                if claim := self._cache.claim_ahead(shard_id):
-                    window.add(claim)
-            except NoRoom:
-                self._unclaimed.clear()
-                self._next_plan = min(self._next_plan, self._when_a_shard_is_done_with(position))
-            for _, task in window.items() if window.lacks_threads else ():
+        planner = self._planner
+        planner.drop_finished()
+        if position >= self._next_plan:
+            self._plan(position)
+        else:
+            planner.top_up()
+        if self._folder.is_full:
+            self._next_plan = min(self._next_plan, self._when_a_shard_is_done_with(position))
+        if planner.window.lacks_threads:
+            for _, task in planner.window.items():
                 task.run()  # readers wait for a claim, so its download cannot wait for a thread
 
     def _when_a_shard_is_done_with(self, position: int) -> int:
@@ -102,7 +94,39 @@ class ShardPrefetcher:
         return min({each: after for after, each in enumerate(coming, position + 1)}.values())
 
 
-def _download(cache: ShardCache, claim: Claim) -> None:
-    if claim.lock.is_open:  # in a forked child, the download stays the parent's
-        with logging_failure(cache.shard(claim.shard_id).url()):
-            cache.fill(claim, lambda: None)
+class _ShardFolder(Destination[int, None]):
+    """Shards are claimed in reading order, so that a later one never takes the room."""
+
+    def __init__(self, cache: ShardCache) -> None:
+        self._cache, self.is_full = cache, False
+        self.claims: dict[int, Claim] = {}  # whose downloads have not begun
+        self._failed: set[int] = set()
+
+    def new_window(self) -> Window[int, None]:
+        self.claims.clear()
+        return Window(self._download, _MOST_AT_ONCE)
+
+    def room(self, window: Window[int, None]) -> float:
+        return _MOST_AT_ONCE - len(window)
+
+    def admit(self, key: int, window: Window[int, None]) -> bool:
+        if window and self._cache.table.peak_bytes[[key, *window.keys]].sum() > _MOST_BYTES_AT_ONCE:
+            raise NoRoom
+        try:
+            claim = None if key in self._failed else self._cache.claim_ahead(key)
+        except NoRoom:
+            self.is_full = True
+            raise
+        if claim:
+            self.claims[key] = claim
+        return bool(claim)
+
+    def _download(self, shard_id: int) -> None:
+        claim = self.claims.pop(shard_id, None)
+        if claim and claim.lock.is_open:  # in a forked child, the download stays the parent's
+            try:
+                with logging_failure(self._cache.shard(shard_id).url()):
+                    self._cache.fill(claim, lambda: None)
+            except Exception:
+                self._failed.add(shard_id)
+                raise
