@@ -93,6 +93,16 @@ def cache_state(state: dict[str, Any]) -> dict[str, Any]:
     return state | {"_store": (directory, limit, lru, revalidate_after), "began": None}
 
 
+def object_dataset_state(state: dict[str, Any]) -> dict[str, Any]:
+    """An `S3Dataset` gets the defaults of the options that are newer than its pickle."""
+    return {"_as_paths": False, "_allows_changes": False, "_max_error_rate": None} | state
+
+
+def file_dataset_state(state: dict[str, Any]) -> dict[str, Any]:
+    """A `StreamingFileDataset` that is older than `on_error` raises."""
+    return {"_max_error_rate": None} | state
+
+
 def client_arguments(arguments: Any, from_call: Callable[..., Any]) -> Any:
     """The first forms hold a pickle of the call to `client`, with its secrets inside."""
     return from_call(*pickle.loads(arguments)) if isinstance(arguments, bytes) else arguments

@@ -1,10 +1,7 @@
 """Where a bad sample's substitute may come from, if no batch tells."""
 
 import random
-import sys
-import threading
 from collections.abc import Iterable, Iterator, Sequence
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -43,25 +40,6 @@ def _checked(split: Any, count: int) -> Any:
     if len(indices) and not 0 <= indices[0] <= indices[-1] < count:
         raise InvalidArgumentError(f"replace_within takes indices from 0 to {count - 1}")
     return indices
-
-
-def is_indexed_directly(dataset: object) -> bool:
-    """Whether the program itself wrote `dataset[i]`, so that all of the dataset is one split.
-
-    It reads the stack, since a loader or a wrapper gives `__getitem__` no other sign of itself.
-    """
-    if threading.current_thread() is not threading.main_thread():  # its caller is out of sight
-        return False
-    frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
-    while frame:
-        code = frame.f_code
-        if frame.f_globals.get("__name__", "").startswith(("torch.utils.data", "torchdata")):
-            return False
-        is_a_read = code.co_name in ("__getitem__", "__getitems__") and code.co_argcount
-        if is_a_read and frame.f_locals.get(code.co_varnames[0]) is not dataset:
-            return False
-        frame = frame.f_back
-    return True
 
 
 def others_in_split(splits: Sequence[Any], index: int) -> Iterator[int] | None:

@@ -154,11 +154,11 @@ def test_a_plain_index_is_replaced_from_the_whole_dataset_or_its_declared_split(
 
 def test_loaders_that_take_turns_in_one_process_keep_to_their_own_samples(damaged):
     dataset = S3Dataset(damaged, int, on_error="replace")
-    train, validation = (DataLoader(dataset, 2, sampler=own) for own in ([1, 2, 7], [98, 99, 50]))
-    seen = [(a.tolist(), b.tolist()) for a, b in zip(train, validation, strict=True)]
-    assert seen == [([1, 2], [98, 99]), ([1], [98])]
+    train = iter(DataLoader(dataset, 2, sampler=[1, 2, 7]))
+    assert next(train).tolist() == [1, 2]
+    assert flat(DataLoader(dataset, 2, sampler=[98, 99, 50])) == [98, 99, 98]
     with pytest.raises(safeclient.NotFoundError, match="replace_within"):
-        list(DataLoader(dataset, 2, sampler=[7]))
+        next(train)
 
 
 @pytest.mark.parametrize(
@@ -317,12 +317,12 @@ class ForwardingPart(LabelledPart):
         return getattr(self.dataset, name)
 
 
-@pytest.mark.parametrize(
-    "wrap", [lambda data: ConcatDataset([LabelledPart(data, 6)]), lambda d: ForwardingPart(d, 6)]
-)
-def test_a_wrappers_split_and_labels_hold_for_the_substitute(damaged, wrap):
-    dataset = S3Dataset(damaged, int, on_error="replace")
-    samples, labels = next(iter(DataLoader(wrap(dataset), 6)))
+@pytest.mark.parametrize("kind", [LabelledPart, ForwardingPart])
+def test_a_wrappers_split_and_labels_hold_for_the_substitute(damaged, kind):
+    part = kind(S3Dataset(damaged, int, on_error="replace"), 6)
+    with pytest.raises(safeclient.NotFoundError, match=r"ConcatDataset\(\[your_dataset"):
+        list(DataLoader(part, 6))
+    samples, labels = next(iter(DataLoader(ConcatDataset([part]), 6)))
     assert samples.tolist() == labels.tolist() and set(labels.tolist()) == GOOD
 
 
@@ -364,6 +364,9 @@ def test_a_stack_keeps_its_labels_with_no_loader_too(damaged):
     stack = StackDataset(S3Dataset(damaged, int, on_error="replace"), range(100))
     with pytest.raises(safeclient.NotFoundError, match="StackDataset would pair"):
         stack.__getitems__([6, 7])
+    stack.datasets[0].replace_within(range(100))
+    with pytest.raises(safeclient.NotFoundError, match="StackDataset would pair"):
+        stack[7]
 
 
 def test_the_pairs_of_a_batch_are_fetched_at_once(scripted, no_hedges):

@@ -57,6 +57,11 @@ class AsAdvised(Wrapper):
         return [self.transform(item) for item in self.dataset.__getitems__(indices)]
 
 
+class Backwards(Wrapper):
+    def __getitem__(self, index):
+        return self.dataset[len(self) - 1 - index]
+
+
 class First(AsAdvised):
     def transform(self, item):
         return item[0]
@@ -86,13 +91,12 @@ COMPOSITIONS = {
     "sum of splits": lambda a, b: ConcatDataset([split(a), split(split(b))]),
     "with a list": lambda a, b: a + [100, 101] + b,  # noqa: RUF005
     "forwarding": lambda a, b: Forwarding(a),
-    "forwarding in a split": lambda a, b: split(Forwarding(split(a))),
+    "forwarding in a split": lambda a, b: split(Forwarding(a)),
+    "a plain wrapper": lambda a, b: Wrapper(split(a)),
     "forwarding a sum": lambda a, b: Forwarding(Forwarding(ConcatDataset([a]))),
-    "forwarding inside one that batches": lambda a, b: AsAdvised(Forwarding(split(a))),
     "forwarding in a stack": lambda a, b: First(StackDataset(Forwarding(a), range(16))),
     "as advised": lambda a, b: AsAdvised(split(a + b)),
     "advised in a sum": lambda a, b: ConcatDataset([AsAdvised(a)]),
-    "subclass of Subset": lambda a, b: NegatingSubset(a, range(15, 0, -1)),
     "subclass of the sum": lambda a, b: NegatingConcat([a]),
 }
 
@@ -204,7 +208,7 @@ def test_a_random_choice_keeps_its_numbers_and_is_warned_of(scripted, caplog):
     assert ["def index_for(self, key)" in each for each in caplog.messages] == [True]
 
 
-@pytest.mark.parametrize("wrap", [Wrapper, lambda a: ConcatDataset([Wrapper(a)])])
+@pytest.mark.parametrize("wrap", [Backwards, lambda a: ConcatDataset([Backwards(a)])])
 def test_a_wrapper_that_reads_one_at_a_time_is_told_once_for_all_workers(scripted, tmp_path, wrap):
     dataset, log = wrap(S3Dataset(numbered(scripted, 96), int)), tmp_path / "log"
 
@@ -235,12 +239,13 @@ class Batching(S3Dataset):
 
 
 SKIPPED = {
+    "around a split": lambda a: split(Forwarding(split(a))),
+    "around a split of another": lambda a: Forwarding(split(Forwarding(a))),
     "around one that batches": lambda a: Forwarding(AsAdvised(a)),
     "around a subset of it": lambda a: Forwarding(Subset(AsAdvised(a), range(8))),
     "in a subset": lambda a: Subset(Forwarding(AsAdvised(a)), range(8)),
     "between two": lambda a: AsAdvised(Forwarding(AsAdvised(a))),
     "in a sum": lambda a: a + AsAdvised(Forwarding(AsAdvised(a))),
-    "beside its own dataset": lambda a: StackDataset(Forwarding(a), a),
     "around a subclass that batches": lambda a: Forwarding(Batching(a.urls, int)),
 }
 
@@ -257,6 +262,18 @@ def test_a_wrapper_that_cannot_get_its_turn_is_refused(pair, compose, monkeypatc
     monkeypatch.setattr(Forwarding, "__getitems__", as_the_error_says, raising=False)
     batches = DataLoader(dataset, 4, collate_fn=list)
     assert [*itertools.chain(*batches)] == [dataset[n] for n in range(len(dataset))]
+
+
+def test_so_is_a_subclass_of_subset_that_torch_would_skip(pair):
+    with pytest.raises(safeclient.InvalidArgumentError, match=r"^NegatingSubset\S* would be"):
+        list(DataLoader(NegatingSubset(pair[0], range(8)), 4))
+
+
+def test_a_wrapper_does_not_forward_batches_to_our_dataset(pair):
+    with pytest.raises(AttributeError, match=r"^Forwarding\S* would be passed.*def __getitems__"):
+        list(DataLoader(AsAdvised(Forwarding(pair[0])), 4))
+    both = DataLoader(StackDataset(Forwarding(pair[0]), pair[0]), 2, sampler=[1, 2])
+    assert [each.tolist() for each in next(iter(both))] == [[-1, -2], [1, 2]]
 
 
 def test_a_wrapper_gets_its_turn_once_and_with_no_loader_too(pair):
@@ -292,11 +309,6 @@ def test_torchs_own_sum_is_read_at_once(scripted, pair, caplog):
     assert (barrier.broken, gets(scripted).total(), caplog.messages) == (False, 40, [])
 
 
-class Backwards(Wrapper):
-    def __getitem__(self, index):
-        return self.dataset[len(self) - 1 - index]
-
-
 class BackwardsWithHook(Backwards):
     def index_for(self, key):
         return len(self) - 1 - key
@@ -311,7 +323,7 @@ WRAPPED = {
     "around a stack": lambda a, b: First(StackDataset(Wrapper(a), b)),
     "with the hook": lambda a, b: BackwardsWithHook(a),
     "advised, around a split": lambda a, b: AsAdvised(split(a)),
-    "forwarding": lambda a, b: Forwarding(split(a)),
+    "forwarding": lambda a, b: split(Forwarding(a)),
 }
 
 

@@ -30,7 +30,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader import sampler as stateful
 
 from safeclient.torch import PrefetchBatchSampler, S3Dataset
-from safeclient.torch._data.reading_state import state_of
+from safeclient.torch._data.plan import state_of
 
 pytestmark = [pytest.mark.usefixtures("no_hedges"), pytest.mark.filterwarnings("ignore")]
 

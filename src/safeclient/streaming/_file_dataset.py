@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import logging
 import os
 import random
 import threading
@@ -13,13 +12,14 @@ from typing import Any, Literal
 import safeclient
 from safeclient import _bad_samples as bad_samples
 from safeclient._cache.cache import open_keeping_limit
+from safeclient._callers import is_indexed_directly
 from safeclient._concurrency.fork import ProcessLocal
-from safeclient._errors import InvalidArgumentError, NotFoundError, raise_if_interrupt
+from safeclient._errors import InvalidArgumentError, NotFoundError
 from safeclient._job.signed_urls import let_reach_workers
-from safeclient._splits import checked_splits, is_indexed_directly, others_in_split
+from safeclient._migrations import file_dataset_state
+from safeclient._splits import checked_splits, others_in_split
 from safeclient._util.arguments import check_flag, check_optional
 from safeclient._util.sizes import format_size, parse_size
-from safeclient._util.text import printable
 from safeclient._util.variables import DEFAULT_TIMEOUT, timeout_in_force
 from safeclient.streaming._compat import upstream
 from safeclient.streaming._dataset import StreamingDataset
@@ -27,13 +27,11 @@ from safeclient.streaming._download import Downloader, Hook, shown
 from safeclient.streaming._files.prefetch import FilePrefetcher
 from safeclient.streaming._files.reader import SampleFiles
 
-_log = logging.getLogger("safeclient.streaming")
-
 # The WebVid classes default to another order than StreamingDataset does.
 _ORDER = upstream.defaults_of(
     upstream.WEBVID_CLASSES[0], ("partition_algo", "shuffle_algo", "shuffle_block_size")
 )
-_SUBSTITUTES_FROM_SHARD, _SUBSTITUTES = 8, 64
+_SUBSTITUTES_FROM_SHARD = 8
 _SMALLEST_FILE_CACHE = 64 * 1024
 _LEAST_AHEAD = 128
 _FILES_NAMED = 4
@@ -43,7 +41,7 @@ _READ_BY_INDEX = (
     "dataset.replace_within(train_indices, validation_indices)"
 )
 
-_failure_limits: ProcessLocal[MutableMapping[object, bad_samples.FailureLimit]] = ProcessLocal(
+_policies: ProcessLocal[MutableMapping[object, bad_samples.Policy]] = ProcessLocal(
     weakref.WeakKeyDictionary
 )
 
@@ -70,8 +68,7 @@ class StreamingFileDataset(StreamingDataset):
     """
 
     __module__ = "safeclient.streaming"
-    _max_error_rate: float | None = None  # also for pickles that are older than it
-    _splits: Sequence[Any] = ()
+    _splits: Sequence[Any] = ()  # until `replace_within`
 
     @upstream.showing_arguments_of(StreamingDataset, **_ORDER)
     def __init__(
@@ -100,7 +97,8 @@ class StreamingFileDataset(StreamingDataset):
         check_optional("extra_local", extra_local, str | os.PathLike, "a path")
         check_optional("transform", transform, Callable, "a function")
         as_paths = check_flag("as_paths", as_paths)
-        if (full_urls := check_flag("full_urls", full_urls)) and not extra_local:
+        full_urls = check_flag("full_urls", full_urls)
+        if full_urls and not extra_local:
             raise InvalidArgumentError("full_urls needs extra_local, the folder for their cache")
         if not full_urls and bool(extra_remote) != bool(extra_local):
             raise InvalidArgumentError("Give extra_remote and extra_local together")
@@ -138,6 +136,9 @@ class StreamingFileDataset(StreamingDataset):
                 full_urls,
             )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(file_dataset_state(state))
+
     @property
     def cache(self) -> "safeclient.Cache":
         """The cache of the per-sample files, which all the node's ranks and workers share."""
@@ -167,39 +168,45 @@ class StreamingFileDataset(StreamingDataset):
 
     def get_item(self, sample_id: int, retry: int = 7) -> Any:
         """Return a sample with the content of its files, through `transform` if there is one."""
-        first_error, failures = None, self._failure_limit()
-        for attempt, candidate in enumerate(self._sample_and_substitutes(sample_id)):
-            sample, is_filled = super().get_item(candidate), False
+        try:
+            return self._attempt(sample_id)
+        except Exception as error:
+            if not bad_samples.is_replaceable(error):
+                raise
+            failure = error
+        # Outside the handler, so that a candidate's error does not get this one as its cause.
+        try:
+            candidates, advice = self._candidates(int(sample_id)), bad_samples.NO_SUBSTITUTE
+            if candidates is None:
+                advice = _READ_BY_INDEX
+            elif isinstance(failure, NotFoundError):
+                advice += ": check extra_remote"
+            count = self._coordinator.barrier.count_replaced_sample
+            return self._policy().substitute(
+                self._attempt, sample_id, failure, candidates or (), advice, count
+            )
+        finally:
+            del failure  # this frame is in its traceback
+
+    def _attempt(self, sample_id: int) -> Any:
+        sample = super().get_item(sample_id)  # a shard's failure is never a bad sample
+        if self._max_error_rate is None and not self._replaces_missing:
+            return self._finished(sample, sample_id)
+        return self._policy().attempt(self._finished, sample, sample_id)
+
+    def _finished(self, sample: dict[str, Any], sample_id: int) -> Any:
+        files = self._sample_files
+        if not files:
+            return self._transformed(sample, sample_id, [])
+        with contextlib.ExitStack() as pins:
             try:
-                with contextlib.ExitStack() as pins:
-                    urls = []
-                    if files := self._sample_files:
-                        urls = files.urls_of(sample)
-                        files.fill(sample, pins if self._gives_paths else None, self._shard_table)
-                    is_filled = True
-                    item = self._transformed(sample, candidate, urls)
-            except Exception as error:
-                raise_if_interrupt(error)
-                is_missing = isinstance(error, NotFoundError) and not is_filled
-                is_replaced = is_missing and self._replaces_missing
-                if not (is_replaced or (failures and failures.tolerates(error))):
-                    raise
-                if not self._is_one_split() and self._others_in_split(sample_id) is None:
-                    bad_samples.add_to_message(error, _READ_BY_INDEX)
-                    raise
-                if attempt == _SUBSTITUTES and not is_missing:
-                    bad_samples.add_to_message(error, bad_samples.NO_SUBSTITUTE)
-                    raise
-                first_error = first_error or printable(str(error))
-                continue
-            if failures:
-                failures.note_success()
-            if first_error:
-                self._count_replacement(first_error)
-            return item
-        raise NotFoundError(
-            f"{first_error}. {_SUBSTITUTES} substitutes lack files too: check extra_remote."
-        )
+                urls = files.urls_of(sample)
+                files.fill(sample, pins if self._gives_paths else None, self._shard_table)
+            except NotFoundError as error:
+                if self._replaces_missing:
+                    bad_samples.excuse(error)
+                raise
+            return self._transformed(sample, sample_id, urls)
 
     def _transformed(self, sample: dict[str, Any], sample_id: int, urls: list[str]) -> Any:
         try:
@@ -209,40 +216,28 @@ class StreamingFileDataset(StreamingDataset):
             bad_samples.name_object(error, f"sample {sample_id}{files}")
             raise
 
-    def _failure_limit(self) -> bad_samples.FailureLimit | None:
-        if self._max_error_rate is None:
-            return None
-        return _failure_limits.get().setdefault(
-            self._coordinator, bad_samples.FailureLimit(self._max_error_rate, self.size)
-        )
+    def _policy(self) -> bad_samples.Policy:
+        policies = _policies.get()
+        if self._coordinator not in policies:
+            policies[self._coordinator] = bad_samples.Policy(self._max_error_rate, self.size)
+        return policies[self._coordinator]
 
-    def _is_one_split(self) -> bool:
-        """Whether no sampler or wrapper can have chosen among the samples for this read."""
-        return _epoch.dataset is self or (not self._splits and is_indexed_directly(self))
+    def _candidates(self, sample_id: int) -> Iterator[int] | None:
+        """None if a sampler or a wrapper may have split the samples, in a way that is not known."""
+        if _epoch.dataset is self or (not self._splits and is_indexed_directly(self)):
+            return self._others_in_stream(sample_id)
+        return others_in_split(self._splits, sample_id)
 
-    def _others_in_split(self, sample_id: int) -> Iterator[int] | None:
-        return others_in_split(self._splits, int(sample_id))
-
-    def _sample_and_substitutes(self, sample_id: int) -> Iterator[int]:
-        """Depends on nothing but the sample. Its own shard comes first, being at hand."""
-        yield sample_id
-        if not self._is_one_split():
-            yield from itertools.islice(self._others_in_split(sample_id) or (), _SUBSTITUTES)
-            return
-        chance = random.Random(int(sample_id))
+    def _others_in_stream(self, sample_id: int) -> Iterator[int]:
+        """They depend on nothing but the sample. Its own shard comes first, being at hand."""
+        chance = random.Random(sample_id)
         shard = self.spanner[sample_id][0]
         stream = self.stream_per_shard[shard]
         near = self.sample_offset_per_shard[shard], self.samples_per_shard[shard]
         far = self.sample_offset_per_stream[stream], self.samples_per_stream[stream]
-        for attempt in range(_SUBSTITUTES):
+        for attempt in itertools.count():
             first, count = near if attempt < _SUBSTITUTES_FROM_SHARD else far
             yield int(first) + int(chance.random() * count)
-
-    def _count_replacement(self, reason: str) -> None:
-        bad_samples.count_replacement()
-        count = self._coordinator.barrier.count_replaced_sample()
-        if count.bit_count() == 1:
-            _log.warning("Replaced a sample (%d so far): %s", count, reason)
 
     def _take_room_for_files(self) -> int | None:
         """Split `cache_limit`: shards get a quarter, or four shards, but no more than they fill."""

@@ -18,21 +18,20 @@ from safeclient._fetcher.any_store import Fetcher
 from safeclient._fetcher.base import needed_store, requests_of
 from safeclient._fetcher.s3 import S3Fetcher, pickles_keys
 from safeclient._job.pickling import JobOnly, unwrapped
-from safeclient._job.signed_urls import check_is_whole
+from safeclient._job.signed_urls import as_stored, check_is_whole, has_secret
+from safeclient._migrations import object_dataset_state
 from safeclient._shared_list.shared_list import SharedList
 from safeclient._splits import checked_splits
 from safeclient._util.arguments import check_flag, check_optional, wrong_type
-from safeclient.torch._data import signed_urls
 from safeclient.torch._data.classes import Classes, check_classes
-from safeclient.torch._data.composition import Source
-from safeclient.torch._data.listing import Selection
+from safeclient.torch._data.composition import Composable
+from safeclient.torch._data.listing import DatasetSnapshot, Selection
 from safeclient.torch._data.manifest.samples import Manifest
 from safeclient.torch._data.manifest.table import Column
+from safeclient.torch._data.plan import take_fetched
 from safeclient.torch._data.reader import BatchReader, reader_for
-from safeclient.torch._data.reading_state import state_of
-from safeclient.torch._data.replacing import replacing, url_to_fetch
-from safeclient.torch._data.single_reads import take_single
-from safeclient.torch._data.versions import DatasetSnapshot
+from safeclient.torch._data.replacing import expendable, replacing
+from safeclient.torch._data.routes import Source
 
 Self = TypeVar("Self", bound="S3Dataset")
 OnError = Literal["raise", "replace"]
@@ -48,7 +47,7 @@ class Options(TypedDict, total=False):
     allow_changes: bool
 
 
-class S3Dataset(Source):
+class S3Dataset(Source, Composable):
     """Item `i` is `transform(bytes of urls[i])`. A DataLoader's batch is fetched all at once.
 
     Args:
@@ -68,10 +67,7 @@ class S3Dataset(Source):
 
     __module__ = "safeclient.torch"
     _default_fetcher: ClassVar[type[S3Fetcher]] = S3Fetcher
-    # For pickles that are older than these.
-    _as_paths = _allows_changes = False
-    _max_error_rate: float | None = None
-    _splits: Sequence[Any] = ()
+    _splits: Sequence[Any] = ()  # until `replace_within`
     _snapshot: JobOnly[DatasetSnapshot | None] = JobOnly(None, None)
 
     # Only a dataset with classes has these.
@@ -265,9 +261,8 @@ class S3Dataset(Source):
     @replacing
     def __getitem__(self, index: int) -> Any:
         url = self.urls[index]
-        place = operator.index(index) % len(self.urls)
-        sample = state_of(self).sample
-        data = sample.take(place, url) if sample else take_single(self, place, url)
+        place = operator.index(index)
+        data = take_fetched(self, place if place >= 0 else place + len(self.urls), url)
         if isinstance(data, SafeClientError):
             raise copy.copy(data)  # the error itself, kept by this frame, would make a cycle
         if self._as_paths:
@@ -284,10 +279,12 @@ class S3Dataset(Source):
 
     def __getstate__(self) -> dict[str, Any]:
         may_be_signed = isinstance(self.fetcher, Fetcher) and not pickles_keys(self.fetcher)
-        return vars(self) | ({"urls": signed_urls.for_pickle(self.urls)} if may_be_signed else {})
+        if not may_be_signed:
+            return vars(self).copy()
+        return vars(self) | {"urls": JobOnly(self.urls, _WithoutSecrets(self.urls))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(object_dataset_state(vars(self) | state))
         if "urls" in state:
             self.urls = unwrapped(state["urls"])
         self._hold_to(unwrapped(state.get("_snapshot")) or DatasetSnapshot())
@@ -300,7 +297,7 @@ class S3Dataset(Source):
         snapshot = self._snapshot.value
         url = snapshot.url_at(self.urls, index) if snapshot else self.urls[index]
         check_is_whole(url)
-        return url_to_fetch(self, url)
+        return url if self._max_error_rate is None else expendable(self, url)
 
     @property
     def _tells_its_indices(self) -> bool:  # type: ignore[override]
@@ -317,6 +314,19 @@ class ObjectDataset(S3Dataset):
 
     __module__ = "safeclient.torch"
     _default_fetcher = Fetcher
+
+
+class _WithoutSecrets:
+    """Loads as the URLs without passwords and signatures. Only a stored pickle reads them all."""
+
+    def __init__(self, urls: SharedList[str]) -> None:
+        self._urls = urls
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        urls = self._urls
+        if any(map(has_secret, urls)):
+            urls = SharedList(map(as_stored, urls))
+        return operator.getitem, ((urls,), 0)
 
 
 def _transformed(transform: Transform | None, content: object, url: str) -> Any:

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler
 
-from safeclient._errors import InvalidArgumentError, suppress
+from safeclient import _callers as callers
+from safeclient._errors import InvalidArgumentError
+from safeclient._interrupts import ignoring
 from safeclient._look_ahead.read_ahead import MOST_AHEAD
 from safeclient._util.sizes import parse_size
-from safeclient.torch._data import callers
 
 _log = logging.getLogger("safeclient")
 _IMMUTABLE = {int, float, bool, str, bytes}
@@ -194,7 +195,7 @@ def _copy_of(value: Any, earlier: Any) -> Any:
 
 
 def _is_unchanged(value: Any, earlier: Any) -> bool:
-    with suppress(ValueError, RuntimeError):  # a list holds arrays, or a tensor has moved
+    with ignoring(ValueError, RuntimeError):  # a list holds arrays, or a tensor has moved
         if isinstance(value, torch.Tensor):
             return value.dtype == earlier.dtype and torch.equal(value, earlier)
         if isinstance(value, np.ndarray):

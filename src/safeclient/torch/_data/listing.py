@@ -1,16 +1,19 @@
-"""The samples under a prefix: without markers and bookkeeping, chosen by ending or by glob."""
+"""The samples under a prefix, and their versions: chosen by ending or glob, without markers."""
 
 import collections
 import fnmatch
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 
 from safeclient._backends.base import ObjectInfo
 from safeclient._backends.stores import scheme_of
-from safeclient._errors import InvalidArgumentError
-from safeclient._fetcher.base import overrides, requests_of
+from safeclient._cache.stamp import fingerprint_of
+from safeclient._errors import InvalidArgumentError, NotFoundError
+from safeclient._fetcher.base import list_whole, overrides, requests_of
 from safeclient._fetcher.s3 import S3Fetcher
-from safeclient._transfer.listing import list_in_parallel
+from safeclient._fetcher.snapshot import Snapshot
+from safeclient._shared_list.shared_list import SharedList
 from safeclient._util.arguments import check_optional, wrong_type
 
 # The console's, EMR's, and what Hadoop, Spark and Databricks leave beside a job's output.
@@ -100,14 +103,44 @@ class Selection:
         prefix = self.prefix
         if self._glob or self._in_folders:
             prefix = self.root + re.split(r"[*?\[{]", self._glob)[0]
-        if overrides(fetcher, "list"):
-            listing = fetcher.list(prefix)
-        else:
-            listing = list_in_parallel(requests.contexts(prefix, as_prefix=True))
+        has_own_list = overrides(fetcher, "list")
+        listing = fetcher.list(prefix) if has_own_list else list_whole(fetcher, prefix)
         backend = requests.backend_for(prefix)
         if backend.lists_in_order(backend.parse(prefix, as_prefix=True)):
             return listing
         return sorted(listing, key=lambda info: info.url)  # ranks must agree on the order
+
+
+class DatasetSnapshot(Snapshot):
+    """Which version of each object a dataset began with."""
+
+    def __init__(self) -> None:
+        super().__init__("give the dataset allow_changes=True.")
+        self._urls: SharedList[str] | None = None
+        self._fingerprints: SharedList[int | None] | None = None
+
+    def take_listing(self, selection: Selection, name: str | None) -> SharedList[str]:
+        """Gives the URLs, and keeps their versions. With a `name`, one rank of a node lists."""
+
+        @functools.cache
+        def rows() -> SharedList[tuple[str, int | None]]:
+            found = ((each.url, fingerprint_of(getattr(each, "etag", ""))) for each in selection)
+            return SharedList(found, name and f"{name} rows")
+
+        urls = SharedList[str](lambda: (row[0] for row in rows()), name)
+        if not urls:
+            raise NotFoundError(selection.why_empty())
+        self._fingerprints = SharedList(
+            lambda: (row[1] for row in rows()), name and f"{name} etags"
+        )
+        self._urls = urls
+        return urls
+
+    def url_at(self, urls: SharedList[str], index: int) -> str:
+        """A program may have given the dataset other URLs than those that were listed."""
+        if self._fingerprints is None or urls is not self._urls:
+            return self.url(urls[index])
+        return self.url(urls[index], self._fingerprints[index])
 
 
 def _without_empty_parents(listing: Iterable[ObjectInfo]) -> Iterator[ObjectInfo]:

@@ -25,7 +25,6 @@ class BatchReader:
         self._ahead: ReadAhead[str] | None = None
         self._promised: list[str] = []
         self._early: set[str] = set()
-        self.epoch: object = None  # a weak reference, whose callback drops this reader
 
     def expect(self, now: list[str], later: list[str], budget: int | None) -> None:
         budget = base.GET_MANY_BUDGET if budget is None else budget

@@ -1,58 +1,134 @@
-"""Where a key leads among nested datasets, found by following their attributes."""
+"""Where a batch's keys lead among nested datasets, found by following their attributes."""
 
 import bisect
 import operator
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
-from safeclient._errors import suppress
+from safeclient.torch._data.reader import BatchReader
 
 _MOST_IN_A_CONTAINER = 64  # a longer one holds samples, not datasets
 
 
+class Source:
+    """A dataset of objects, which is where a route ends."""
+
+    urls: Any
+    fetcher: Any
+    _new_reader: Callable[[], BatchReader]
+    _url_to_fetch: Callable[[int], str]
+    _max_error_rate: float | None  # None if it replaces nothing
+    _tells_its_indices: bool  # it has an `index_for` of its own, or no `__getitem__` of its own
+
+    def index_for(self, key: Any) -> Any:
+        raise NotImplementedError
+
+
+class Share(NamedTuple):
+    """The keys that one dataset gets of a batch, and of each batch that follows."""
+
+    dataset: Any
+    batches: list[list[Any]]
+    is_certain: bool = True  # False behind a wrapper that is only expected to pass its keys on
+
+
+def is_source(dataset: object) -> bool:
+    return issubclass(type(dataset), Source)
+
+
 def as_index(key: Any, count: int) -> int | None:
     """None if the key is not an index of `count` items."""
-    with suppress(TypeError):
+    try:
         index = operator.index(key)
-        if -count <= index < count:
-            return index % count
-    return None
+    except TypeError:
+        return None
+    return index % count if -count <= index < count else None
 
 
-def part_of(joined: Any, key: Any) -> tuple[Any, int]:
-    """The dataset of a `ConcatDataset` that has this key, and its index there."""
+def route(dataset: Any, key: Any, until: object = None) -> tuple[Any, Any]:
+    """The innermost dataset that `Subset` and `ConcatDataset` take a key to, and its key there.
+
+    The dataset is None for a key that leads nowhere, whose read will raise.
+    """
+    while dataset is not until:
+        method = getattr(type(dataset), "__getitem__", None)
+        if method is ConcatDataset.__getitem__:
+            dataset, key = _part_of(dataset, key)
+        elif method is Subset.__getitem__:
+            try:
+                dataset, key = dataset.dataset, dataset.indices[key]
+            except (LookupError, TypeError):
+                return None, key
+        else:
+            break
+    return dataset, key
+
+
+def _part_of(joined: Any, key: Any) -> tuple[Any, Any]:
     ends = joined.cumulative_sizes
     index = as_index(key, ends[-1])
     if index is None:
-        raise IndexError
+        return None, key
     part = bisect.bisect_right(ends, index)
     return joined.datasets[part], index - (ends[part - 1] if part else 0)
 
 
-def route(dataset: Any, key: Any) -> tuple[Any, Any]:
-    """The innermost dataset that torch's own wrappers take a key to, and its key there."""
-    with suppress(LookupError, TypeError):  # the read meets it again
-        while True:
-            method = getattr(type(dataset), "__getitem__", None)
-            if method is Subset.__getitem__:
-                dataset, key = dataset.dataset, dataset.indices[key]
-            elif method is ConcatDataset.__getitem__:
-                dataset, key = part_of(dataset, key)
-            else:
-                break
-    return dataset, key
+def divide(share: Share, until: object = None) -> list[Share]:
+    """The share of each dataset that `route` leads to."""
+    if is_source(share.dataset):
+        return [share]
+    return _grouped(share, lambda key: route(share.dataset, key, until))
 
 
-def unstacked(dataset: Any, key: Any) -> Iterator[tuple[Any, Any]]:
-    """As `route`, and on into each member of a stack."""
-    dataset, key = route(dataset, key)
-    if getattr(type(dataset), "__getitem__", None) is StackDataset.__getitem__:
-        for member in _values_of(dataset.datasets):
-            yield from unstacked(member, key)
-    else:
-        yield dataset, key
+def _grouped(share: Share, place_of: Callable[[Any], tuple[Any, Any]]) -> list[Share]:
+    parts: dict[int, Share] = {}
+    for number, batch in enumerate(share.batches):
+        for dataset, key in map(place_of, batch):
+            if id(dataset) not in parts:
+                parts[id(dataset)] = Share(dataset, [[] for _ in share.batches], share.is_certain)
+            parts[id(dataset)].batches[number].append(key)
+    return list(parts.values())
+
+
+def follow(share: Share, until: object = None, above: tuple[int, ...] = ()) -> Iterator[Share]:
+    """The shares of the sources under a dataset, and that of `until`, through any wrappers."""
+    for part in divide(share, until):
+        if is_source(part.dataset) or (until is not None and part.dataset is until):
+            yield part
+        elif id(part.dataset) not in above:
+            path = *above, id(part.dataset)
+            for inner in _unwrapped(part, path):
+                yield from follow(inner, until, path)
+
+
+def _unwrapped(share: Share, path: tuple[int, ...]) -> list[Share]:
+    """A wrapper of one dataset is expected to pass on its key, or what its `index_for` gives."""
+    wrapper, batches, kind = share.dataset, share.batches, type(share.dataset)
+    if issubclass(kind, StackDataset):
+        is_certain = share.is_certain and kind.__getitem__ is StackDataset.__getitem__
+        return [Share(member, batches, is_certain) for member in _values_of(wrapper.datasets)]
+    if issubclass(kind, ConcatDataset):
+        return _grouped(share._replace(is_certain=False), lambda key: _part_of(wrapper, key))
+    ways = [part for part in parts_of(wrapper) if any(map(is_source, inside(part, path)))]
+    if len(ways) != 1:
+        return []
+    if hasattr(kind, "index_for"):
+        mapped = (map(wrapper.index_for, batch) for batch in batches)
+        batches = [[key for key in batch if key is not None] for batch in mapped]
+    return [Share(ways[0], batches, is_certain=False)]
+
+
+def inside(dataset: Any, left_out: Iterable[int] = ()) -> Iterator[Any]:
+    """A dataset and all that it holds, at any depth. `left_out` has the ids of ones to pass by."""
+    waiting, seen = [dataset], set(left_out)
+    while waiting:
+        dataset = waiting.pop()
+        if id(dataset) not in seen:
+            seen.add(id(dataset))
+            yield dataset
+            waiting += parts_of(dataset)
 
 
 def parts_of(wrapper: Any) -> list[Any]:
@@ -74,44 +150,6 @@ def _values_of(container: Any) -> Iterable[Any]:
     return values
 
 
-def paired_in(*wrappers: Any) -> Iterator[Any]:
-    """Everything that these hold inside a `StackDataset` with partners, at any depth."""
-    waiting, seen = [(each, False) for each in wrappers], set[tuple[int, bool]]()
-    while waiting:
-        dataset, is_paired = waiting.pop()
-        if (id(dataset), is_paired) in seen:
-            continue
-        seen.add((id(dataset), is_paired))
-        if is_paired:
-            yield dataset
-        has_partners = issubclass(type(dataset), StackDataset) and len(dataset.datasets) > 1
-        waiting += [(each, is_paired or has_partners) for each in parts_of(dataset)]
-
-
-class WrappedKeys:
-    """The keys that `target` gets if each wrapper passes on its key, or what `index_for` gives."""
-
-    def __init__(self, target: Any) -> None:
-        self._target = target
-        self._ways: dict[int, list[Any]] = {}
-
-    def under(self, dataset: Any, key: Any) -> Iterator[Any]:
-        for inner, inner_key in unstacked(dataset, key):
-            if inner is self._target:
-                yield inner_key
-                continue
-            ways = self._ways_from(inner)
-            if len(ways) == 1 and inner_key is not None:
-                has_hook = hasattr(type(inner), "index_for")
-                yield from self.under(
-                    ways[0], inner.index_for(inner_key) if has_hook else inner_key
-                )
-
-    def _ways_from(self, wrapper: Any) -> list[Any]:
-        """The wrapper's parts that are the target or hold it."""
-        if id(wrapper) not in self._ways:
-            self._ways[id(wrapper)] = []  # a part may refer back to its wrapper
-            self._ways[id(wrapper)] = [
-                part for part in parts_of(wrapper) if part is self._target or self._ways_from(part)
-            ]
-        return self._ways[id(wrapper)]
+def is_pairing(dataset: Any) -> bool:
+    """Whether it gives each sample partners by index, which a substitute would not match."""
+    return issubclass(type(dataset), StackDataset) and len(dataset.datasets) > 1

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from safeclient._errors import raise_if_interrupt
 from safeclient.torch._data.manifest.lines import Line
 from safeclient.torch._data.manifest.table import NO_LABEL, BadManifest, Layout, Row, is_label_name
 
@@ -45,8 +44,7 @@ def _record(number: int, line: str) -> dict[str, Any]:
         raise BadManifest(f"it is nested deeper than the limit of {_DEEPEST} levels", number)
     try:
         record = json.loads(line)
-    except ValueError as error:
-        raise_if_interrupt(error)
+    except ValueError:
         record = None
     if not isinstance(record, dict):
         raise BadManifest("JSON Lines has one whole object on each line", number)

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 
 from safeclient._backends.s3.url import is_s3
 from safeclient._backends.stores import is_web, scheme_of, shown
-from safeclient._errors import InvalidArgumentError, SafeClientError, raise_if_interrupt
+from safeclient._errors import InvalidArgumentError, SafeClientError
 from safeclient._fetcher.any_store import Fetcher, default_for_any_store
 from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.s3 import S3Fetcher
+from safeclient._interrupts import unless_interrupt
 from safeclient._shared_list.shared_list import SharedList
 from safeclient._util.arguments import check_flag, check_path, wrong_type
 from safeclient.torch._data.classes import Classes, check_classes
@@ -145,8 +146,7 @@ class Manifest:
             unit = "row" if self._format in _PARQUET else "line"
             where = f", {unit} {error.line}:" if error.line else ""
             raise InvalidArgumentError(f"{self.name}{where} {error}") from None
-        except (ValueError, csv.Error, OSError, EOFError, zlib.error) as error:
-            raise_if_interrupt(error)
+        except unless_interrupt(ValueError, csv.Error, OSError, EOFError, zlib.error) as error:
             if isinstance(error, SafeClientError):
                 raise
             raise InvalidArgumentError(f"{self.name} cannot be read: {error}") from None
