@@ -98,8 +98,8 @@ def test_each_kind_of_event_has_its_count(scripted, since, tmp_path):
     assert fetcher.stats().requests == 2
 
 
-def test_a_hedge_is_counted(scripted, since, monkeypatch):
-    monkeypatch.undo()
+def test_a_hedge_is_counted(scripted, since, no_hedges):
+    no_hedges.undo()
     fetcher = safeclient.S3Fetcher(scripted.endpoint)
     [fetcher.get(URL) for _ in range(40)]
     scripted.then(faults.silence())
