@@ -9,12 +9,12 @@ import functools
 import json
 import logging
 import os
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from safeclient._errors import InvalidArgumentError
 from safeclient._installers.installation import Installation
+from safeclient._patches.fsspec import replace_implementation
 
 if TYPE_CHECKING:
     from safeclient._fetcher.s3 import S3Fetcher
@@ -40,12 +40,8 @@ class Schemes(Installation):
         super().install()
 
     def register(self, library: Any) -> None:
-        """By name, so that fsspec imports the adapter when a scheme is first used."""
         for scheme in self.schemes:
-            name = f"safeclient.fsspec.{CLASSES[scheme]}"
-            library.register_implementation(scheme, name, clobber=True)
-            # fsspec prefers a class that it has already loaded, and has no call to forget one.
-            sys.modules["fsspec.registry"]._registry.pop(scheme, None)  # noqa: SLF001
+            replace_implementation(library, scheme, f"safeclient.fsspec.{CLASSES[scheme]}")
 
 
 def export(schemes: tuple[str, ...], fetcher: "S3Fetcher | None") -> None:

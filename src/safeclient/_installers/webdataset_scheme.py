@@ -1,10 +1,8 @@
 """webdataset's handler for our URLs."""
 
 import contextlib
-import functools
 import io
 import os
-from collections.abc import Callable
 from typing import Any
 
 from safeclient._fetcher.s3 import S3Fetcher
@@ -12,6 +10,7 @@ from safeclient._fetcher.snapshot import Snapshot
 from safeclient._installers.first_reads import FirstReads
 from safeclient._installers.installation import Installation
 from safeclient._job import launch
+from safeclient._patches.webdataset import pickle_with_pipelines, tell_workers_their_rank
 
 _WAY_OUT = "call install_webdataset with allow_changes=True."
 
@@ -37,11 +36,8 @@ class Handler(Installation):
     def register(self, library: Any) -> None:
         library.gopen_schemes.update(dict.fromkeys(self.schemes, self))
         # A pickled pipeline brings its fetcher: to Ray, a checkpoint, or a pool that began earlier.
-        passenger = {"_safeclient": self}
-        library.DataPipeline.__getstate__ = lambda pipeline: vars(pipeline) | passenger
-        if not isinstance(library.utils.pytorch_worker_info, functools.partial):
-            stock = library.utils.pytorch_worker_info
-            library.utils.pytorch_worker_info = functools.partial(_worker_info, stock)
+        pickle_with_pipelines(library, self)
+        tell_workers_their_rank(library, _rank_of_parent)
 
 
 class HandlerAllowingChanges(Handler):
@@ -49,13 +45,11 @@ class HandlerAllowingChanges(Handler):
         return url
 
 
-def _worker_info(stock: Callable[..., Any], group: Any = None) -> Any:
+def _rank_of_parent() -> tuple[int, int] | None:
     """Without `RANK`, webdataset takes each rank's spawned worker for the only rank's."""
-    rank, ranks, *worker = stock(group=group)
     is_told = "RANK" in os.environ and "WORLD_SIZE" in os.environ
-    if not is_told and not launch.process_group() and (parents := launch.group_of_rank()):
-        rank, ranks = parents.rank, parents.size
-    return rank, ranks, *worker
+    group = None if is_told or launch.process_group() else launch.group_of_rank()
+    return (group.rank, group.size) if group else None
 
 
 class _PinnedFile(io.FileIO):

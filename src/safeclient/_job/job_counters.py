@@ -6,7 +6,6 @@ Invariants:
 - Counting never fails a read. Without a table, a process counts for itself alone.
 """
 
-import contextlib
 import functools
 import multiprocessing.context
 import multiprocessing.reduction
@@ -30,6 +29,7 @@ from safeclient._job.counter_table import (
     CounterTable,
     Shared,
 )
+from safeclient._patches.torch import time_batches
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -152,19 +152,17 @@ def _join(passed: Any, parent: int) -> _ForSpawnedChildren:
     return _ForSpawnedChildren()
 
 
-def _time_loaders() -> None:
-    """Only this tells whether training waits: workers also wait when their batches are early."""
-    if "safeclient._http.metrics" in sys.modules:  # and not in a program that only imports us
-        with contextlib.suppress(KeyError, AttributeError):
-            iterator = sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter  # noqa: SLF001
-            if not hasattr(iterator.__next__, "is_timed"):
-                iterator.__next__ = waiting(iterator.__next__, counter_table.LOADER_WAIT_SECONDS)
-                iterator.__next__.is_timed = True
+def _timed_as_loader_wait(function: Callable[P, T]) -> Callable[P, T]:
+    return waiting(function, counter_table.LOADER_WAIT_SECONDS)
 
 
 def _row_for_a_child() -> Row:
-    _time_loaders()
-    (row := own_row.get()).write_labels()
+    # Only the loader's time tells whether training waits: workers also wait when they are early.
+    reads_data = "safeclient._http.metrics" in sys.modules  # and has not merely imported us
+    if reads_data and hasattr(sys.modules.get("torch.utils.data"), "DataLoader"):
+        time_batches(_timed_as_loader_wait)
+    row = own_row.get()
+    row.write_labels()
     return row
 
 

@@ -15,6 +15,7 @@ from safeclient._errors import InvalidArgumentError, ObjectChangedError, releasi
 from safeclient._job.pickling import JobOnly, unwrapped
 from safeclient._job.signed_urls import check_is_whole
 from safeclient._look_ahead.window import NoRoom
+from safeclient._patches.torch import dataset_of_running_loader
 from safeclient._util.arguments import (
     ONCE,
     RevalidateAfter,
@@ -26,7 +27,7 @@ from safeclient._util.arguments import (
 from safeclient._util.sizes import parse_size
 from safeclient._util.text import without_secrets
 from safeclient._util.variables import DEFAULT_TIMEOUT, timeout_in_force
-from safeclient.streaming._compat import accelerate, dataloader, lightning, upstream
+from safeclient.streaming._compat import accelerate, dataloader, upstream
 from safeclient.streaming._compat.dataloader import IteratorId
 from safeclient.streaming._compat.upstream import Ids, Layout
 from safeclient.streaming._download import Downloader, Hook
@@ -87,7 +88,7 @@ class StreamingDataset(upstream.DatasetBase):
 
     __module__ = "safeclient.streaming"
 
-    _gave_share = False
+    _gave_share = False  # whether `len()` has returned one of several shares
     _revalidate_after: RevalidateAfter = ONCE  # also for pickles that are older than it
     # When it was made, or first used after it was loaded from a stored pickle. Until then, None.
     _began: JobOnly[float | None] | None = None
@@ -149,10 +150,7 @@ class StreamingDataset(upstream.DatasetBase):
         may_read = split is not False and bool(self._began)  # not while an old pickle loads
         fingerprint = fingerprint_of(self, seen.size == 1, may_read)
         self._coordinator = Coordinator(Ranks(seen, fingerprint, split), timeout)
-        self._worlds_as_set = self._worlds()
-        self._is_overruled = False
-        dataloader.patch_torch()
-        lightning.patch_lightning()
+        dataloader.follow_loaders()
 
     def __getstate__(self) -> Any:
         state = getattr(super(), "__getstate__", vars(self).copy)()  # object has none before 3.11
@@ -166,8 +164,7 @@ class StreamingDataset(upstream.DatasetBase):
             self.extra_remote = unwrapped(state["extra_remote"])
         began = self._time_of_start()
         self._began = JobOnly(began, None) if began else None
-        dataloader.patch_torch()
-        lightning.patch_lightning()
+        dataloader.follow_loaders()
         if "_coordinator" not in state:  # the first form of pickle, which held no epoch
             self._shard_table = state["_shard_facts"]
             self._shard_table.set_folders(self.streams)
@@ -180,22 +177,20 @@ class StreamingDataset(upstream.DatasetBase):
     @property
     def next_epoch(self) -> int:
         """The epoch that the next iterator reads."""
-        return 0 if upstream.is_building_ours() else self._coordinator.barrier.next_epoch
+        return self._coordinator.barrier.next_epoch
 
     @next_epoch.setter
     def next_epoch(self, epoch: int) -> None:
-        if not upstream.is_building_ours():
-            self._coordinator.barrier.set_next_epoch(epoch)
+        self._coordinator.barrier.set_next_epoch(epoch)
 
     @property
     def cache_usage(self) -> int:
         """The bytes of the indexes and of the shards on disk."""
-        return 0 if upstream.is_building_ours() else int(self._shard_table.state["usage"][0])
+        return int(self._shard_table.state["usage"][0])
 
     @cache_usage.setter
     def cache_usage(self, usage: int) -> None:
-        if not upstream.is_building_ours():
-            self._shard_table.state["usage"][0] = usage
+        self._shard_table.state["usage"][0] = usage
 
     def state_dict(
         self, num_samples: int | None = None, from_beginning: bool = False
@@ -231,21 +226,30 @@ class StreamingDataset(upstream.DatasetBase):
 
     def __len__(self) -> int:
         """The number of samples that this rank gets in an epoch."""
-        asker = dataloader.asker_of_length(self)
-        if asker == "index" and self._coordinator.ranks.is_inferred:
-            return int(self.epoch_size)  # a sampler will split it
-        self._count_shares()
-        self._gave_share |= asker == "other" and self.length < self.size
+        if self._count_shares() > 1 and not upstream.is_building_ours():
+            self._gave_share = self._coordinator.ranks.is_inferred
         return int(self.length)
 
     def get_item(self, sample_id: int, retry: int = 7) -> Any:
         """Return a sample, waiting for its shard if need be. No eviction can make it fail."""
+        if self._gave_share:
+            self._refuse_indices_from_a_share()
         shard_id, index = self.spanner[sample_id]
         reader = functools.partial(self.shards[shard_id].__getitem__, index)
         sample = self._shard_cache().read(shard_id, reader)
         if self._is_webvid:  # which reads the file next
             self._refresh_webvid_file(sample)
         return sample
+
+    def _refuse_indices_from_a_share(self) -> None:
+        outermost = dataset_of_running_loader()
+        if outermost is not None and not dataloader.is_iterable_style(outermost):
+            raise InvalidArgumentError(
+                "A DataLoader reads this streaming dataset by index, but its len() was one rank's "
+                "share, so indices made from it miss the rest. Pass split_across_ranks=False, and "
+                "len() is the whole for a sampler to split. If the indices come from its `size`, "
+                "pass split_across_ranks=True."
+            )
 
     def _refresh_webvid_file(self, sample: Mapping[str, Any]) -> None:
         began, remote, local = self._time_of_start(), self.extra_remote, self.extra_local
@@ -261,6 +265,7 @@ class StreamingDataset(upstream.DatasetBase):
             )
         if not self._coordinator.is_announced:
             self._settle()
+            self._check_unannounced_loader()
         with self._coordinator.epoch(self._detect_workers(), self._order()) as (start, reading):
             place = self._coordinator.bookmark.begin(start)
             sample_ids = self._sample_ids(start._replace(offset=place.offset))[place.samples :]
@@ -323,11 +328,9 @@ class StreamingDataset(upstream.DatasetBase):
         for remote in (*(each.remote for each in self.streams), vars(self).get("extra_remote")):
             check_is_whole(remote)
         began = time.time()
-        for stream, first, count in zip(
-            self.streams, self.shard_offset_per_stream, self.shards_per_stream, strict=True
-        ):
+        for stream, shards in self._shards_by_stream():
             if may_change(stream):
-                ours = upstream.layout_of_shards(self.shards[first : first + count])
+                ours = upstream.layout_of_shards(shards)
                 if upstream.layout_of_shards(self._read_index_again(stream)) != ours:
                     raise ObjectChangedError(
                         f"The data has changed: {source_of(stream).shown('index.json')} is not "
@@ -369,7 +372,6 @@ class StreamingDataset(upstream.DatasetBase):
         return dict(json.loads(json.dumps(settings, default=int)))
 
     def _settle(self) -> None:
-        self._notice_subclass()
         self._shard_cache()  # in the rank, so that its workers all get one version
         self._follow(self._coordinator.settle())
         if self._coordinator.layout.size > 1:
@@ -381,7 +383,6 @@ class StreamingDataset(upstream.DatasetBase):
     def _count_shares(self) -> int:
         """How many different shares the ranks have. It needs less of them than an epoch does."""
         if not upstream.is_building_ours():
-            self._notice_subclass()
             coordinator = self._coordinator
             self._follow(coordinator.ranks.locate(coordinator.timeout, size_only=True))
         return self._shares_in_force()
@@ -389,39 +390,36 @@ class StreamingDataset(upstream.DatasetBase):
     def _is_split(self) -> bool:
         return self._count_shares() > 1 or self._layout_in_force().size > 1
 
-    def _notice_subclass(self) -> None:
-        if self._worlds() != self._worlds_as_set:
-            self._worlds_as_set, self._is_overruled = self._worlds(), True
-            self._coordinator.ranks.overrule(self._layout_in_force())
-
     def _follow(self, layout: Layout) -> None:
-        is_stale = layout[:3] != self._layout_in_force()[:3] or self.replication
-        if is_stale and not self._is_overruled:
+        if layout[:3] != self._layout_in_force()[:3] or self.replication:
             self._enforce(layout)
-            self._worlds_as_set = self._worlds()
 
-    def _check_loader(self, loader: Any, wrappers: list[object]) -> None:
-        self._shard_cache()  # in the rank, so that its workers all get one version
-        if dataloader.is_iterated(loader):
-            self._settle()
-            coordinator = self._coordinator
-            coordinator.bookmark.note_new_iterator(coordinator.barrier, bool(loader.num_workers))
-            if hasattr(loader, "snapshot_every_n_steps") and not hasattr(
-                loader.dataset, "state_dict"
-            ):
-                self._object_to_hidden_state(loader)
-            if self._is_split():
-                shares = self._shares_in_force()
-                accelerate.refuse_second_split(wrappers, shares, bool(loader.num_workers))
-        elif (
-            self._gave_share
-            and self._coordinator.ranks.is_inferred
-            and dataloader.are_plain_wrappers(wrappers)
-        ):
+    def _check_loader(self, loader: Any) -> None:
+        """In the rank, before a loader that has found this dataset makes an iterator."""
+        self._shard_cache()  # now, so that the workers all get one version
+        if not dataloader.is_iterable_style(loader.dataset):
+            return
+        self._settle()
+        has_workers = bool(loader.num_workers)
+        self._coordinator.bookmark.note_new_iterator(self._coordinator.barrier, has_workers)
+        is_stateful = hasattr(loader, "snapshot_every_n_steps")  # torchdata's
+        if is_stateful and not hasattr(loader.dataset, "state_dict"):
+            self._object_to_hidden_state(loader)
+        if self._is_split():
+            accelerate.refuse_second_split(loader.dataset, self._shares_in_force(), has_workers)
+
+    def _check_unannounced_loader(self) -> None:
+        """A loader that reads this dataset may not have found it among its wrappers' attributes."""
+        outermost = dataset_of_running_loader()
+        if not (dataloader.is_iterable_style(outermost) and self._is_split()):
+            return
+        in_a_worker = dataloader.iterator_of_this_worker() is not None
+        accelerate.refuse_second_split(outermost, self._shares_in_force(), in_a_worker)
+        if in_a_worker and self._coordinator.ranks.is_borrowed:
             raise InvalidArgumentError(
-                "len() of this streaming dataset was one rank's share, so indices made from it "
-                "miss the rest. Use its `size` for those and pass split_across_ranks=True, or pass "
-                "split_across_ranks=False."
+                "The DataLoader did not find this streaming dataset, so it cannot keep the ranks "
+                f"in one epoch. Keep it in an attribute of {type(outermost).__name__}, the dataset "
+                "that the loader gets, as in `self.source = dataset`."
             )
 
     def _object_to_hidden_state(self, loader: Any) -> None:

@@ -5,20 +5,18 @@ its pickle, so a spawned worker needs no `install` of its own and cannot fall ba
 """
 
 import functools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import safeclient
 from safeclient._job.signed_urls import let_reach_workers
+from safeclient._patches.streaming import Constructor, take_over_constructors
+from safeclient._patches.wrapping import adopt
 from safeclient._util.arguments import ONCE, RevalidateAfter, check_revalidate_after
 from safeclient.streaming._compat import upstream
-from safeclient.streaming._compat.patch import adopt, wrap
 from safeclient.streaming._dataset import StreamingDataset
 from safeclient.streaming._download import Downloader, with_retries
 from safeclient.streaming._stream import Stream, adopt_stream
-
-Constructor = Callable[..., None]
 
 
 class _Settings(NamedTuple):
@@ -37,18 +35,13 @@ def install(
     They download with `fetcher`, or the default one. `revalidate_after` is as for
     `StreamingDataset`. A later call changes both for later objects.
     """
-    first_call = not _installed
     _installed[:] = [
         _Settings(Downloader.chosen(fetcher, None), check_revalidate_after(revalidate_after))
     ]
-    if first_call:
-        wrap(upstream.StockStream, "__init__", _build_stream)
-        wrap(upstream.StockDataset, "__init__", _build_dataset)
-        for webvid in upstream.WEBVID_CLASSES:
-            wrap(webvid, "__init__", _build_webvid)
+    take_over_constructors(_build_stream, _build_dataset, _build_webvid)
 
 
-def _build_stream(stream: Any, original: Constructor, /, **arguments: Any) -> None:
+def _build_stream(original: Constructor, stream: Any, /, **arguments: Any) -> None:
     if isinstance(stream, Stream):
         original(stream, **arguments)
     else:
@@ -56,7 +49,7 @@ def _build_stream(stream: Any, original: Constructor, /, **arguments: Any) -> No
         Stream.__init__(stream, **arguments)
 
 
-def _build_dataset(dataset: Any, original: Constructor, /, **arguments: Any) -> None:
+def _build_dataset(original: Constructor, dataset: Any, /, **arguments: Any) -> None:
     if isinstance(dataset, StreamingDataset):
         original(dataset, **arguments)
     else:
@@ -66,7 +59,7 @@ def _build_dataset(dataset: Any, original: Constructor, /, **arguments: Any) -> 
         StreamingDataset.__init__(dataset, fetcher=downloader.fetcher, **arguments)
 
 
-def _build_webvid(dataset: Any, original: Constructor, /, **arguments: Any) -> None:
+def _build_webvid(original: Constructor, dataset: Any, /, **arguments: Any) -> None:
     # The constructor would only make a downloader for it, or refuse its scheme.
     original(dataset, **(arguments | {"extra_remote": None}))
     dataset.extra_remote = arguments.get("extra_remote")

@@ -14,10 +14,10 @@ from safeclient._job import signed_urls
 from safeclient._job.pickling import JobOnly, unwrapped
 from safeclient._local_files.atomic_file import is_staged, staging
 from safeclient._local_files.partial_files import last_staged_write, sweep_staging
+from safeclient._patches.wrapping import adopt
 from safeclient._util.arguments import ONCE, RevalidateAfter, check_path, check_revalidate_after
 from safeclient._util.text import printable
 from safeclient.streaming._compat import upstream
-from safeclient.streaming._compat.patch import adopt
 from safeclient.streaming._download import Downloader, Hook, shown, whole_or_absent, with_retries
 from safeclient.streaming._node.folders import use_temporary
 from safeclient.streaming._shards.local import (

@@ -45,17 +45,12 @@ def test_importing_patches_nothing_and_the_rest_is_as_listed(tmp_path):
     assert at_import == []
     assert at_first_dataset == [
         "StreamingDataLoader.state_dict",
-        "World.detect",
+        "StreamingDataset.__init__",
         "_BaseDataLoaderIter.__init__",
         "_BaseDataLoaderIter.__next__",
-        "_BaseDataLoaderIter._reset",
         "_IterableDatasetFetcher.__init__",
-        "_MultiProcessingDataLoaderIter._shutdown_workers",
-        "streaming.base.dataset.SharedMemory",
-        "streaming.base.dataset.dist",
         "streaming.base.dataset.get_shm_prefix",
         "streaming.base.dataset.maybe_init_dist",
-        "streaming.base.shared.array.SharedMemory",
     ]
     assert at_install == [
         "Stream.__init__",

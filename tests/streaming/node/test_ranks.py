@@ -243,13 +243,9 @@ def test_one_rank_may_read_a_dataset_that_is_not_split(make):
     assert sorted(by_rank[0]) == ALL
 
 
-def test_a_subclass_may_set_the_ranks_itself(make):
-    class Halved(StreamingDataset):
-        def __init__(self, **arguments):
-            super().__init__(**arguments)
-            self._parallel_rank_world = streaming.base.world.World(2, 1, 1, 1)
-
-    assert ids(make(kind=Halved, shuffle=False)) == ALL[48:]
+def test_a_subclass_that_sets_streamings_ranks_is_told_what_to_do(make):
+    with pytest.raises(safeclient.InvalidArgumentError, match="set RANK and WORLD_SIZE"):
+        make()._parallel_rank_world = streaming.base.world.World(2, 1, 1, 1)
 
 
 @pytest.mark.parametrize(

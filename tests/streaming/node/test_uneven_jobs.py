@@ -9,6 +9,7 @@ import queue
 import sys
 import threading
 import types
+import weakref
 
 import pytest
 
@@ -20,7 +21,7 @@ from torch.utils import data
 import safeclient
 from safeclient.streaming import Stream, StreamingDataset
 from safeclient.streaming._node import ranks
-from tests.streaming.node.test_ranks import error_of, lightning, no_variables, slurm
+from tests.streaming.node.test_ranks import error_of, no_variables, slurm
 from tests.streaming.support import (
     FORK,
     PATIENCE,
@@ -70,23 +71,48 @@ def halves(dataset):
     return data.ConcatDataset(data.random_split(dataset, [0.5, 0.5], data.dataset.Generator()))
 
 
-@pytest.mark.parametrize("variables", [no_variables, lightning, torchrun_variables])
-@pytest.mark.parametrize("wrap", [ByIndex, halves])
-def test_a_sampler_splits_a_map_style_wrapper(make, wrap, variables):
-    def read(rank):
-        whole = wrap(make())
-        return ids(epoch(loader(whole, 0, sampler=data.DistributedSampler(whole))))
+def by_size(dataset):
+    return data.Subset(dataset, range(dataset.size))
 
-    assert together(on_ranks(read, variables=variables)) == ALL
+
+def by_index_in_a_closure(dataset):
+    class Hiding(data.Dataset):
+        def __len__(self):
+            return len(dataset)
+
+        def __getitem__(self, index):
+            return dataset[index]
+
+    return Hiding()
 
 
 @pytest.mark.parametrize("variables", [no_variables, torchrun_variables])
-def test_indices_made_from_a_share_are_refused(make, variables):
+def test_a_sampler_splits_a_map_style_wrapper(make, variables):
     def read(rank):
-        dataset = make()
-        epoch(loader(data.Subset(dataset, range(len(dataset))), 0))
+        wholes = [wrap(make(split_across_ranks=False)) for wrap in (ByIndex, halves)]
+        wholes.append(by_size(make()))
+        return [ids(epoch(loader(w, 0, sampler=data.DistributedSampler(w)))) for w in wholes]
 
-    assert all("Use its `size`" in s for s in on_ranks(error_of(read), variables=variables))
+    by_rank = on_ranks(read, variables=variables)
+    assert [together(each) for each in zip(*by_rank, strict=True)] == [ALL] * 3
+
+
+@pytest.mark.parametrize("variables, workers", [(no_variables, 1), (torchrun_variables, 0)])
+def test_indices_made_from_a_share_are_refused(make, variables, workers):
+    def read(rank):
+        refusal = error_of(lambda wrap: epoch(loader(wrap(make()), workers)))
+        return [refusal(wrap) for wrap in (ByIndex, halves, by_index_in_a_closure)]
+
+    for said in on_ranks(read, variables=variables):
+        assert all("Pass split_across_ranks=False" in each for each in said)
+
+
+def test_a_dataset_that_was_asked_for_its_length_is_freed_at_once(make):
+    dataset = make()
+    reference = weakref.ref(dataset)
+    assert len(dataset) == len(ALL)
+    dataset = None
+    assert reference() is None
 
 
 @pytest.mark.parametrize("variables, per_node", [(no_variables, 2), (slurm, 1)])
@@ -230,6 +256,31 @@ def test_a_wrapper_that_reads_in_its_own_way_keeps_the_epochs(make, read):
         return [ids(epoch(loader(dataset, 1))) for _ in range(2)]
 
     assert two_epochs(Wrapper(read, make())) == two_epochs(make(folder=2))
+
+
+def test_a_split_dataset_has_to_be_in_an_attribute_of_its_wrapper(make):
+    def hidden(dataset):
+        return Wrapper(lambda nothing: iter(dataset), None)
+
+    def read(rank):
+        refusal = error_of(lambda dataset: epoch(loader(hidden(dataset), 1)))
+        return refusal(make()), ids(epoch(loader(hidden(make()), 0)))
+
+    said, without_workers = zip(*on_ranks(read), strict=True)
+    assert all("in an attribute of Wrapper" in each for each in said)
+    assert together(without_workers) == ALL
+    assert sorted(ids(epoch(loader(hidden(make(folder=2)))))) == ALL
+
+
+def test_accelerate_does_not_split_a_hidden_dataset_again(make):
+    shard = pytest.importorskip("accelerate.data_loader").IterableDatasetShard
+
+    def read(rank):
+        dataset = make()
+        hidden = Wrapper(lambda nothing: iter(dataset), None)
+        epoch(loader(shard(hidden, num_processes=2, process_index=rank), 0))
+
+    assert all("install_accelerate()" in each for each in on_ranks(error_of(read)))
 
 
 def test_a_loader_that_only_refers_to_a_dataset_uses_none_of_its_epochs(make):

@@ -1,16 +1,11 @@
-"""accelerate, and so transformers' `Trainer`, over a dataset that splits itself.
+"""Keeping accelerate, and so transformers' `Trainer`, from splitting a dataset a second time."""
 
-accelerate takes an iterable dataset to be whole in every rank. It either reads it in the first
-rank alone, or keeps one batch in so many in each, so it would see one rank's share and no more.
-"""
-
-import functools
-from collections.abc import Callable
+import sys
 from typing import Any
 
 from safeclient._errors import InvalidArgumentError
-from safeclient.streaming._compat import dataloader
-from safeclient.streaming._compat.patch import wrap
+from safeclient._patches.accelerate import leave_splitting_to_datasets
+from safeclient.streaming._compat.dataloader import datasets_iterated_by
 
 
 def install_accelerate() -> None:
@@ -20,64 +15,33 @@ def install_accelerate() -> None:
     `dispatch_batches` says, and a prepared loader's `set_epoch` picks the dataset's epoch. Loaders
     over other datasets are prepared as before.
     """
-    _wrap_accelerate()
+    leave_splitting_to_datasets(_splits_itself, _set_epoch)
 
 
-@functools.cache
-def _wrap_accelerate() -> None:
-    import accelerate  # optional, even where streaming is installed
-
-    wrap(accelerate.accelerator, "prepare_data_loader", _prepare)
-    # On the classes, since `skip_first_batches` makes a new loader.
-    for kind in accelerate.data_loader.DataLoaderShard, accelerate.data_loader.DataLoaderDispatcher:
-        wrap(kind, "set_epoch", _set_epoch)
+def _splits_itself(loader: Any) -> bool:
+    return any(dataset._is_split() for dataset in datasets_iterated_by(loader))
 
 
-def _sources_of(loader: Any) -> list[Any]:
-    iterated = dataloader.sources_in(loader.dataset) if dataloader.is_iterated(loader) else ()
-    return [source for source, _ in iterated]
-
-
-def _prepare(loader: Any, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    if not any(source._is_split() for source in _sources_of(loader)):
-        return original(loader, *arguments, **named)
-    if named.get("split_batches"):
-        raise InvalidArgumentError(
-            "Each rank reads its own batches from this dataset. Turn off split_batches, and give "
-            "the batch size of one rank."
-        )
-    named |= {"num_processes": 1, "process_index": 0, "dispatch_batches": False}
-    named.pop("torch_device_mesh", None)
-    prepared = original(loader, *arguments, **named)
-    # It would take this rank's length for the whole, and cut the last gathered batch down to it.
-    prepared._drop_last = True
-    return prepared
-
-
-def _set_epoch(loader: Any, original: Callable[..., None], epoch: int) -> None:
+def _set_epoch(loader: Any, epoch: int, is_named: bool) -> None:
     """A resumed `Trainer` names its epoch and skips the batches seen, so the order has to match."""
-    original(loader, epoch)
-    # A loader also calls this itself, with a count that leaves out every unfinished pass.
-    is_named = not any(caller is loader for caller in dataloader.callers())
-    for source in _sources_of(loader):
+    for dataset in datasets_iterated_by(loader):
         # Going back to before a loaded state would start from that state a second time.
-        if epoch > source.next_epoch or (is_named and not source._stored_checkpoint()):
-            source.next_epoch = epoch
+        if epoch > dataset.next_epoch or (is_named and not dataset._stored_checkpoint()):
+            dataset.next_epoch = epoch
 
 
-def refuse_second_split(wrappers: list[object], shares: int, reads_ahead: bool) -> None:
-    """`shares` is the number of different shares that the dataset's ranks have."""
-    names = {
-        kind.__name__
-        for each in (*wrappers, *dataloader.callers())
-        for kind in type(each).__mro__
-        if kind.__module__.startswith("accelerate.")
-    }
-    dispatches = "DataLoaderDispatcher" in names and (shares > 1 or not reads_ahead)
-    if dispatches or ("IterableDatasetShard" in names and shares > 1):
+def refuse_second_split(outermost: object, shares: int, has_workers: bool) -> None:
+    """`outermost` is a loader's dataset, and `shares` the number of different shares under it."""
+    loaders: Any = sys.modules.get("accelerate.data_loader")
+    if not loaders:
+        return
+    active = loaders.GradientState().active_dataloader
+    dispatches = isinstance(active, loaders.DataLoaderDispatcher) and active.dataset is outermost
+    keeps_a_part = isinstance(outermost, loaders.IterableDatasetShard)
+    if (dispatches and (shares > 1 or not has_workers)) or (keeps_a_part and shares > 1):
         raise InvalidArgumentError(
             "This dataset is split across the ranks already, and accelerate, which transformers' "
-            "Trainer uses, would split one rank's share again and lose the rest. Add this line "
-            "before the Trainer or the Accelerator gets the dataset:\n"
-            "    safeclient.streaming.install_accelerate()"
+            "Trainer uses, would split one rank's share again and lose the rest. If it has a "
+            "wrapper, keep it in an attribute of the wrapper. Add this line before the Trainer or "
+            "the Accelerator gets the dataset:\n    safeclient.streaming.install_accelerate()"
         )

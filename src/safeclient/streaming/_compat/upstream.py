@@ -1,12 +1,13 @@
 """Everything that depends on the insides or the version of mosaicml-streaming.
 
-No module outside this package imports streaming or touches its private names.
+Outside this package, only `_patches/streaming.py` imports streaming or touches its private names.
 """
 
 import contextlib
 import contextvars
 import functools
 import inspect
+import json
 import re
 import threading
 import types
@@ -19,7 +20,6 @@ import numpy.typing as npt
 
 from safeclient._concurrency.fork import ProcessLocal
 from safeclient._errors import InvalidArgumentError, SafeClientError
-from safeclient.streaming._compat.patch import wrap
 
 
 class IncompatibleStreamingError(SafeClientError, ImportError):
@@ -35,19 +35,17 @@ except ModuleNotFoundError as error:
         f"safeclient.streaming needs mosaicml-streaming ({error}). {_ADVICE}"
     ) from error
 
+from safeclient._patches import streaming as patches  # noqa: E402
+
 # What this module uses, with the leading parameters of each function.
 _NEEDED = {
     "base.dataset.get_shm_prefix": "streams_local streams_remote world",
-    "base.dataset.SharedMemory": "name create size auto_cleanup",
-    "base.shared.array.SharedMemory": "name create size auto_cleanup",
-    "base.dataset.dist.is_available": "",
     "base.dataset.generate_work": "batching_method dataset world epoch sample_in_epoch",
     "base.dataset.maybe_init_dist": "",
-    "base.dataset._ShardState.PREPARING": "",
-    "StreamingDataset._evict_shard": "self shard_id",
     "StreamingDataset._get_work": "self epoch sample_in_epoch",
     "StreamingDataset._resume": "self world epoch",
     "StreamingDataset._resume_incr_epoch": "self",
+    "StreamingDataset._set_shuffle_block_size": "self world",
     "StreamingDataset.prepare_shard": "self shard_id blocking",
     "Stream._decompress_shard_part": "self zip_info zip_filename raw_filename compression",
     "Stream._download_file": "self from_basename to_basename",
@@ -55,7 +53,6 @@ _NEEDED = {
     "Stream._prepare_shard_part": "self",
     "Stream.prepare_shard": "self shard",
     "base.world.World": "num_nodes ranks_per_node workers_per_rank worker",
-    "base.world.World.detect": "",
     "base.world.World.detect_workers": "self",
     "base.world.World.replicate": "self replication",
 }
@@ -85,9 +82,6 @@ streams_registry = getattr(_base.stream, "streams_registry", None)  # from 0.11
 StockDataset: Any = streaming.StreamingDataset
 StockStream: Any = streaming.Stream
 WEBVID_CLASSES: list[Any] = [_webvid.StreamingOutsideGIWebVid, _webvid.StreamingOutsideDTWebVid]
-REMOTE, PREPARING, LOCAL = (
-    int(_base.dataset._ShardState[name]) for name in ("REMOTE", "PREPARING", "LOCAL")
-)
 get_hash: Callable[[str, bytes], str] = _base.hashing.get_hash
 is_hash: Callable[[str], bool] = _base.hashing.is_hash
 
@@ -155,7 +149,7 @@ class WebVidDownloader:
     def __init__(self, download: Callable[[str, str, float], None]) -> None:
         self.download = download
         if _CloudDownloader is None:
-            _webvid.download_file = download
+            patches.replace_webvid_download(download)
 
     def attach_to(self, dataset: Any) -> None:
         dataset._extra_downloader = self
@@ -237,17 +231,11 @@ class Layout(NamedTuple):
         return self.rank % self.per_node
 
 
-_building: contextvars.ContextVar[bool] = contextvars.ContextVar("building", default=False)
-_checkpoint: contextvars.ContextVar[bytes | None] = contextvars.ContextVar("state", default=None)
 _epoch: contextvars.ContextVar[tuple[int, int, Any]] = contextvars.ContextVar("epoch")
-_STOCK_SHARED_STATE = (
-    *("_locals_shm", "_next_epoch", "_cache_usage", "_resume_shm"),
-    *("_shard_states", "_shard_access_times", "_shared_barrier"),
-)
 
 
 def is_building_ours() -> bool:
-    return _building.get()
+    return patches.building.get()
 
 
 def _call_with(variable: contextvars.ContextVar[Any], value: object, call: Callable[[], T]) -> T:
@@ -257,36 +245,28 @@ def _call_with(variable: contextvars.ContextVar[Any], value: object, call: Calla
     return context.run(call)
 
 
-class _NoBarrier:
-    """For a subclass that calls streaming's barrier. The ranks have met by then."""
+class _RankWorld:
+    """Guards an attribute that holds streaming's idea of the ranks. Reading it is as usual."""
 
-    lock = None
-
-    def __call__(self, count: int) -> None:
-        pass
-
-
-class _SharedArray(np.ndarray[Any, Any]):
-    def numpy(self) -> npt.NDArray[Any]:
-        return np.asarray(self)
-
-
-class _Column:
-    """A column of the shard table, in place of a `SharedArray` of streaming's."""
-
-    def __init__(self, name: str) -> None:
+    def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, dataset: Any, owner: object = None) -> Any:
-        if dataset is None:
-            return self
-        return dataset._shard_table.state[self._name].view(_SharedArray)
+    def __set__(self, dataset: object, world: Any) -> None:
+        if not is_building_ours():
+            raise InvalidArgumentError(
+                f"{self._name} cannot be set. To number the ranks your own way, set RANK and "
+                "WORLD_SIZE before the dataset is built, or pass `replication`."
+            )
+        # A program that sets only WORLD_SIZE=1 leaves variables that streaming cannot divide by.
+        is_possible = world.rank < world.num_ranks
+        vars(dataset)[self._name] = world if is_possible else _base.world.World(1, 1, 1, 0)
 
 
 class DatasetBase(StockDataset):  # type: ignore[misc]
     """A stock dataset that is built with no collective and no shared memory."""
 
     cache_limit: int
+    num_canonical_nodes: int | None
     # What this package asks of the public subclass, whose users are to see no further names.
     _shard_table: Any
     _stored_checkpoint: Callable[..., bytes]
@@ -295,22 +275,31 @@ class DatasetBase(StockDataset):  # type: ignore[misc]
     _check_loader: Callable[..., None]
     _start_reading: Callable[..., Any]
 
-    _shard_states, _shard_access_times = _Column("states"), _Column("times")
-    _shared_barrier = _NoBarrier()
+    _unique_rank_world: Any = _RankWorld()
+    _parallel_rank_world: Any = _RankWorld()
 
     def __init__(self, replication: int | None = None, **arguments: Any) -> None:
         if replication is not None and replication <= 0:
             raise InvalidArgumentError("Replication factor must be positive.")
-        _patch_streaming()
-        # `replication` is applied once the ranks are known.
-        _call_with(_building, True, functools.partial(super().__init__, **arguments))
-        self.replication = replication
-        self._forget(*_STOCK_SHARED_STATE)
+        patches.build_without_other_ranks()
+        _call_with(patches.building, True, functools.partial(self._build_stock, arguments))
+        self.replication = replication  # which is applied once the ranks are known
+
+    def _build_stock(self, arguments: dict[str, Any]) -> None:
+        super().__init__(**arguments)
+        if self._unique_rank_world.is_local_leader:
+            for stream, shards in self._shards_by_stream():
+                stream.set_up_local(shards, np.zeros(len(shards), np.int64))
+
+    def _shards_by_stream(self) -> Iterable[tuple[Any, list[Shard]]]:
+        places = self.streams, self.shard_offset_per_stream, self.shards_per_stream
+        for stream, first, count in zip(*places, strict=True):
+            yield stream, self.shards[first : first + count]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _patch_streaming()
         self.__dict__.update(state)
-        self._forget(*_STOCK_SHARED_STATE)
+        self._forget("_locals_shm", "_next_epoch", "_cache_usage", "_resume_shm")
+        self._forget("_shard_states", "_shard_access_times", "_shared_barrier")
 
     @functools.cached_property
     def _is_webvid(self) -> bool:
@@ -322,18 +311,15 @@ class DatasetBase(StockDataset):  # type: ignore[misc]
 
     def _read_index_again(self, stream: Any) -> list[Shard]:
         world, is_unsafe = self._unique_rank_world, self.allow_unsafe_types
-        return list(_call_with(_building, True, lambda: stream.get_shards(world, is_unsafe)))
+        return list(_call_with(patches.building, True, lambda: stream.get_shards(world, is_unsafe)))
 
     def _layout_in_force(self) -> Layout:
-        return self._worlds()[0]
+        world = self._unique_rank_world
+        return Layout(world.rank, world.num_ranks, world.ranks_per_node)
 
     def _shares_in_force(self) -> int:
-        return self._worlds()[1].size
-
-    def _worlds(self) -> list[Layout]:
-        """streaming's idea of the ranks, and of their different shares. A subclass may set it."""
-        worlds = self._unique_rank_world, self._parallel_rank_world
-        return [Layout(world.rank, world.num_ranks, world.ranks_per_node) for world in worlds]
+        """How many different shares the ranks have. Replicas have the same one."""
+        return int(self._parallel_rank_world.num_ranks)
 
     def _enforce(self, layout: Layout) -> None:
         world = _base.world.World(layout.size // layout.per_node, layout.per_node, 1, layout.rank)
@@ -342,10 +328,8 @@ class DatasetBase(StockDataset):  # type: ignore[misc]
                 f"World size must be divisible by your replication factor: {layout.size} ranks "
                 f"cannot be replicated {self.replication} times."
             )
-        self._unique_rank_world = world
-        self._parallel_rank_world = (
-            world.replicate(self.replication) if self.replication else world.copy()
-        )
+        shares = world.replicate(self.replication) if self.replication else world.copy()
+        vars(self).update(_unique_rank_world=world, _parallel_rank_world=shares)
         self.length = -(-self.epoch_size // self._shares_in_force())
 
     def _detect_workers(self) -> int:
@@ -367,9 +351,18 @@ class DatasetBase(StockDataset):  # type: ignore[misc]
         return np.compress(padded != -1, padded)
 
     def _resume(self, world: Any, epoch: int) -> tuple[int, int]:
-        _patch_streaming()  # a subclass may have unpickled itself
-        resume: Callable[[], tuple[int, int]] = functools.partial(super()._resume, world, epoch)
-        return _call_with(_checkpoint, self._stored_checkpoint(), resume)
+        """As streaming's, which would look for the loaded state in its shared memory."""
+        state, offset = json.loads(self._stored_checkpoint() or "{}"), 0
+        if state and state["epoch"] >= epoch:
+            epoch, offset = state["epoch"], state["sample_in_epoch"]
+            self.num_canonical_nodes = state["num_canonical_nodes"]
+            self.shuffle_seed = state["shuffle_seed"]
+            self.initial_physical_nodes = state.get("initial_physical_nodes")
+        elif not self.num_canonical_nodes:
+            for_each_node = 64 if self.shuffle_algo in ("py1s", "py2s") else 1
+            self.num_canonical_nodes = for_each_node * world.num_nodes
+        self._set_shuffle_block_size(world)
+        return epoch, offset
 
     def _with_defaults(self, names: Iterable[str]) -> dict[str, Any]:
         """Settings, with those that streaming fills in when an epoch starts. It changes none."""
@@ -395,65 +388,3 @@ class DatasetBase(StockDataset):  # type: ignore[misc]
             return np.reshape(whole, (world.workers_per_node, whole[0, 0].size))
 
         return _epoch.get()[2](world.worker_of_node, self._count_readers_on_node(), plan)
-
-
-def evict_shard(dataset: DatasetBase, shard_id: int) -> None:
-    dataset._evict_shard(shard_id)
-
-
-class _Distributed:
-    """`torch.distributed`, which is absent while a dataset of ours is being built."""
-
-    def __init__(self, real: Any) -> None:
-        self._real = real
-
-    def is_available(self) -> bool:
-        return not _building.get() and bool(self._real.is_available())
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._real, name)
-
-
-def _prefix(streams_local: Any, original: Callable[..., Any], *more: Any, **named: Any) -> Any:
-    if not _building.get():
-        return original(streams_local, *more, **named)
-    _base.shared.prefix._check_self(streams_local)
-    return 0, None
-
-
-def _memory(
-    name: str | None = None, create: bool | None = None, size: int = 0, auto_cleanup: bool = True
-) -> Any:
-    if _building.get():
-        return types.SimpleNamespace(buf=memoryview(bytearray(size)))
-    if (checkpoint := _checkpoint.get()) is None:
-        return _base.shared.memory.SharedMemory(name, create, size, auto_cleanup)
-    if not checkpoint:
-        raise FileNotFoundError(name)
-    return types.SimpleNamespace(buf=memoryview(checkpoint))
-
-
-def _detect_world(cls: Any, original: Callable[[Any], Any]) -> Any:
-    """A program that sets only `WORLD_SIZE=1` leaves variables that streaming cannot divide by."""
-    world = original(cls)
-    return cls(1, 1, 1, 0) if _building.get() and world.rank >= world.num_ranks else world
-
-
-def _loader_state(loader: Any, original: Callable[..., Any]) -> Any:
-    """streaming counts the ranks by `WORLD_SIZE`, which most launchers do not set."""
-    if not isinstance(dataset := loader.dataset, DatasetBase):
-        return original(loader)
-    return dataset.state_dict(loader.num_samples_yielded * dataset._count_shares(), False)
-
-
-@functools.cache
-def _patch_streaming() -> None:
-    """streaming offers no way to choose these. They change nothing for a stock dataset."""
-    module, start_group = _base.dataset, _base.dataset.maybe_init_dist
-    wrap(module, "get_shm_prefix", _prefix)
-    module.SharedMemory = _base.shared.array.SharedMemory = _memory
-    module.maybe_init_dist = lambda: not _building.get() and start_group()
-    world = _base.world.World
-    world.detect = classmethod(functools.partial(_detect_world, original=world.detect.__func__))
-    module.dist = _Distributed(module.dist)
-    wrap(streaming.StreamingDataLoader, "state_dict", _loader_state)

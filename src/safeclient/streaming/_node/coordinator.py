@@ -60,7 +60,7 @@ class Coordinator:
         vars(self).update(members, bookmark=Bookmark())
         if workers:
             dataloader.current_workers.set(workers)
-            dataloader.patch_torch()
+            dataloader.follow_loaders()
             return
         self.ranks.arrive(for_a_child)
         if not for_a_child and self.layout.size > 1:  # it must not be taken for one of that job's

@@ -94,11 +94,6 @@ class Ranks:
             self._forget()
             self._asked_in, self._circumstances, self._ended_group = "", (), None
 
-    def overrule(self, layout: Layout) -> None:
-        """Follow a subclass that has set streaming's idea of the ranks itself."""
-        self._built_in, self._layout = _process_id.get(), None
-        self._adopt(layout, on_purpose=True)
-
     @property
     def is_borrowed(self) -> bool:
         """Whether this is a rank's helper process, which goes by that rank's answer."""

@@ -29,19 +29,12 @@ from safeclient._errors import (
     SafeClientError,
     releasing_frames,
 )
-from safeclient._interrupts import ignoring, unless_interrupt
+from safeclient._interrupts import unless_interrupt
 from safeclient._job.job_counters import waiting
 from safeclient._local_files.partial_files import last_staged_write, sweep_staging
 from safeclient._look_ahead.window import NoRoom
 from safeclient._util.sizes import format_size
-from safeclient.streaming._compat.upstream import (
-    LOCAL,
-    PREPARING,
-    REMOTE,
-    DatasetBase,
-    Ids,
-    evict_shard,
-)
+from safeclient.streaming._compat.upstream import DatasetBase, Ids
 from safeclient.streaming._download import stall_timeout
 from safeclient.streaming._node.shared_state import ByteLock
 from safeclient.streaming._shards.eviction import Priority, choose_victims
@@ -50,6 +43,7 @@ from safeclient.streaming._shards.table import FIRST_CLAIM_BYTE, ShardTable
 
 T = TypeVar("T")
 
+REMOTE, PREPARING, LOCAL = 1, 2, 3  # a shard's states. It has none until it is counted.
 _OVERDUE_NS = 10**9
 _MOST_LOSSES = 50
 
@@ -278,12 +272,13 @@ class ShardCache:
         return True
 
     def _evict(self, shard_id: int) -> None:
-        usage, was_counted = self.dataset.cache_usage, self._states[shard_id] == LOCAL
-        self._signatures[shard_id] = 0
-        # Files can come and go from outside, and streaming raises where its count goes wrong.
-        with ignoring(FileNotFoundError, RuntimeError):
-            evict_shard(self.dataset, shard_id)
-        if was_counted != (self.dataset.cache_usage < usage):
+        was_counted, freed = self._states[shard_id] == LOCAL, 0
+        self._states[shard_id], self._signatures[shard_id] = REMOTE, 0
+        with contextlib.suppress(FileNotFoundError):
+            freed = self.dataset.shards[shard_id].evict()
+        self.dataset.cache_usage -= freed
+        # Files can come and go from outside.
+        if was_counted != bool(freed) or self.dataset.cache_usage < 0:
             self._recount()
 
     def _recount_or_refuse(self, shard_id: int) -> None:

@@ -10,21 +10,26 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import DataLoader
-
 from safeclient._patches.after_import import after_import
-from safeclient.streaming._compat import dataloader
-from safeclient.streaming._compat.patch import wrap
+from safeclient._patches.wrapping import wrap
+
+FindDatasets = Callable[[Any], list[Any]]
+"""Gives our datasets under a loader. Each has a `next_epoch`."""
 
 
-def _datasets_if_all_ours(loop: Any) -> list[Any]:
-    by_loader = [
-        [source for source, _ in dataloader.sources_in(loader.dataset)]
-        if isinstance(loader, DataLoader) and dataloader.is_iterated(loader)
-        else []
-        for loader in loop._combined_loader.flattened
-    ]
-    return [source for sources in by_loader for source in sources] if all(by_loader) else []
+@functools.cache
+def resume_with_next_epoch(find_datasets: FindDatasets) -> None:
+    """The patches wait until the program imports Lightning."""
+
+    def patch(module: Any) -> None:
+        if hasattr(getattr(module, "_FitLoop", None), "_load_combined_loader_states"):
+            load = functools.partial(_load_loader_states, find_datasets)
+            wrap(module._FitLoop, "_load_combined_loader_states", load)
+            wrap(module._FitLoop, "on_advance_start", _start_epoch)
+            wrap(module._FitLoop, "on_advance_end", _end_epoch)
+
+    for package in "lightning.pytorch", "pytorch_lightning":
+        after_import(f"{package}.loops.fit_loop", patch)
 
 
 def _coming_epoch(loop: Any) -> int | None:
@@ -37,17 +42,19 @@ def _coming_epoch(loop: Any) -> int | None:
     return int(epochs.processed) + 1 if is_over else None
 
 
-def _load_loader_states(loop: Any, original: Callable[[Any], None]) -> None:
-    is_resuming = getattr(loop, "_loaded_from_state_dict", False)
-    if is_resuming and (epoch := _coming_epoch(loop)) and (found := _datasets_if_all_ours(loop)):
+def _load_loader_states(find: FindDatasets, original: Callable[[Any], None], loop: Any) -> None:
+    epoch = _coming_epoch(loop) if getattr(loop, "_loaded_from_state_dict", False) else None
+    by_loader = [find(loader) for loader in loop._combined_loader.flattened] if epoch else []
+    if epoch and by_loader and all(by_loader):
+        coming = [(each, max(each.next_epoch, epoch)) for found in by_loader for each in found]
         loop._combined_loader_states_to_load = []
-        loop._safeclient_coming = epoch, [(each, max(each.next_epoch, epoch)) for each in found]
-        for dataset, next_epoch in loop._safeclient_coming[1]:
+        loop._safeclient_coming = epoch, coming
+        for dataset, next_epoch in coming:
             dataset.next_epoch = next_epoch
     original(loop)
 
 
-def _start_epoch(loop: Any, original: Callable[[Any], None]) -> None:
+def _start_epoch(original: Callable[[Any], None], loop: Any) -> None:
     """Lightning miscounts the first epoch after such a resume, and would misread later saves."""
     original(loop)
     epochs = loop.epoch_progress
@@ -61,23 +68,10 @@ def _start_epoch(loop: Any, original: Callable[[Any], None]) -> None:
         epochs.increment_started()
 
 
-def _end_epoch(loop: Any, original: Callable[[Any], None]) -> None:
+def _end_epoch(original: Callable[[Any], None], loop: Any) -> None:
     """After a save during validation, Lightning ends the old epoch first, on an unread iterator."""
     original(loop)
     epoch, datasets = vars(loop).pop("_safeclient_coming", (None, []))
     if epoch == loop.epoch_progress.current.processed:
         for dataset, next_epoch in datasets:
             dataset.next_epoch = next_epoch
-
-
-def _patch_fit_loop(module: Any) -> None:
-    if hasattr(getattr(module, "_FitLoop", None), "_load_combined_loader_states"):
-        wrap(module._FitLoop, "_load_combined_loader_states", _load_loader_states)
-        wrap(module._FitLoop, "on_advance_start", _start_epoch)
-        wrap(module._FitLoop, "on_advance_end", _end_epoch)
-
-
-@functools.cache
-def patch_lightning() -> None:
-    for package in "lightning.pytorch", "pytorch_lightning":
-        after_import(f"{package}.loops.fit_loop", _patch_fit_loop)

@@ -1,4 +1,4 @@
-"""The two ways in which we change other libraries: a method's wrapper, and an object's class."""
+"""The two ways in which we change other libraries: a function's wrapper, and an object's class."""
 
 import functools
 from collections.abc import Callable
@@ -6,21 +6,26 @@ from typing import Any
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Have `wrapper(self, original, ...)` called in place of a method."""
+    """Have `wrapper(original, *arguments)` called in place of a function or method."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
-    def method(self: Any, /, *arguments: Any, **named: Any) -> Any:
-        return wrapper(self, original, *arguments, **named)
+    def function(*arguments: Any, **named: Any) -> Any:
+        return wrapper(original, *arguments, **named)
 
-    setattr(owner, name, method)
+    setattr(owner, name, function)
 
 
-def adopt(instance: Any, ours: type) -> None:
-    """Make `instance` one of `ours`, below whatever its own class adds to the stock one."""
+def adopt(instance: Any, ours: type, ours_first: bool = False) -> None:
+    """Make `instance` one of `ours`. Its own class's methods come first, unless `ours_first`."""
+    theirs: type = type(instance)
     if not isinstance(instance, ours):
-        theirs: type = type(instance)
-        instance.__class__ = _combine(theirs, ours)
+        instance.__class__ = _put_before(theirs, ours) if ours_first else _combine(theirs, ours)
+
+
+@functools.cache
+def _put_before(theirs: type, ours: type) -> type:
+    return type(theirs)(theirs.__name__, (ours, theirs), {"__module__": theirs.__module__})
 
 
 @functools.cache
