@@ -31,6 +31,7 @@ def source(request, small_parts):
     return make_store(request, request.param)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("size", [0, 1, 70_000, len(DATA)])
 def test_every_way_of_reading_gives_what_was_stored(source, tmp_path, size):
     url, fetcher = source.put("a/b c#é", DATA[:size]), source.fetcher
@@ -271,6 +272,7 @@ def test_no_call_leaves_work_for_the_collector(request, kind):
     url = (store := make_store(request, kind)).put("key", DATA[:70_000])
 
     def garbage():
+        gc.freeze()  # collections need not walk what earlier tests left
         a_bit_of_everything(store, url)
         gc.collect()
         gc.disable()

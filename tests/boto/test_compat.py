@@ -40,6 +40,7 @@ def test_a_needed_name_gives_an_error_that_names_it(scripted, credential_server,
         assert f"has no {name}," in error
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", sorted(OPTIONAL))
 def test_an_optional_name_gives_one_warning(scripted, credential_server, name):
     outcomes, (warning,) = read_without(name, scripted)

@@ -31,11 +31,13 @@ def s3(request):
 
 
 @pytest.fixture(params=["client", "direct", "botocore"])
-def read(request, s3):
+def read(request, s3, monkeypatch):
+    # A reply that a test holds back must not be asked for again on another connection.
+    monkeypatch.setattr("safeclient._transfer.range_reader._FIRST_STALL_TIMEOUT", DEADLINE)
     if request.param == "client":
         client = safeclient.client("s3")
         return lambda key: client.get_object(Bucket="bucket", Key=key)["Body"].read()
-    fetcher = safeclient.S3Fetcher(direct=request.param == "direct")
+    fetcher = safeclient.S3Fetcher(direct=request.param == "direct", timeout=4 * DEADLINE)
     return lambda key: fetcher.get(f"s3://bucket/{key}")
 
 
@@ -54,6 +56,7 @@ def test_children_never_use_the_parents_connection(s3, read):
     assert first not in childrens
 
 
+@pytest.mark.sampled
 def test_a_fork_that_runs_no_hooks_is_noticed(s3, read):
     def around_a_fork():
         once = functools.partial(read_all, read, 1)

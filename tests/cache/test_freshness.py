@@ -182,6 +182,7 @@ class Tenants(ScriptedS3):
         return super().reply_to(request)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("revalidate_after", ["once", 3600])
 @pytest.mark.parametrize("route", ROUTES)
 def test_tenants_never_get_each_others_bytes(new_job, route, revalidate_after):

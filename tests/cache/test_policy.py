@@ -115,6 +115,7 @@ def test_mixed_sizes_hit_near_the_optimum_in_bytes(tmp_path):
     assert min(rates[1:]) >= 0.225, rates
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("objects", "times"), [(40, 10), (200, 1)])
 def test_a_validation_set_hits_near_the_optimum(tmp_path, objects, times):
     cache = Cache(tmp_path, quarter_of([4 * KIB] * 800))
@@ -137,11 +138,13 @@ def test_forked_workers_sample_different_entries(monkeypatch):
     assert len(set(in_children(4, eviction._random.random))) == 4
 
 
+@pytest.mark.long
 def test_ranks_that_read_the_same_samples_do_not_spoil_the_policy(tmp_path):
     cache = Cache(tmp_path, OBJECTS * SIZE // 4)
     assert epochs(cache, "data", 3, repeats=8)[2] >= 0.9 / 4
 
 
+@pytest.mark.long
 def test_skewed_reads_hit_as_often_as_under_lru(tmp_path):
     weights = [1 / rank for rank in range(1, OBJECTS + 1)]
     names = random.Random(0).choices(range(OBJECTS), weights, k=2500)

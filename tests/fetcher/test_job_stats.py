@@ -99,9 +99,9 @@ def test_each_kind_of_event_has_its_count(scripted, since, tmp_path):
 
 
 def test_a_hedge_is_counted(scripted, since, no_hedges):
-    no_hedges.undo()
-    fetcher = safeclient.S3Fetcher(scripted.endpoint)
+    fetcher = safeclient.S3Fetcher()
     [fetcher.get(URL) for _ in range(40)]
+    no_hedges.undo()  # on a busy machine, the reads above would have used them up
     scripted.then(faults.silence())
     fetcher.get(URL)
     assert since().hedges == fetcher.stats().hedges > 0

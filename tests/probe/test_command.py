@@ -156,6 +156,7 @@ def test_a_killed_probe_leaves_a_recording_with_orphans_and_without_secrets(tmp_
     assert "hunter2" not in probe.recorded()
 
 
+@pytest.mark.long
 def test_a_running_job_is_watched_and_left_running(tmp_path):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as job:
         with (

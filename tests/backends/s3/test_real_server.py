@@ -22,6 +22,7 @@ def any_bucket(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("size", [0, 1, 100_000, 9 * 2**20 + 1])
 def test_every_way_of_reading_gives_the_bytes(any_bucket, new_fetcher, tmp_path, size):
     data = noise(size)

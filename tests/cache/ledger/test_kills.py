@@ -95,7 +95,13 @@ def check_recovery(cache, warm):
         pass
 
 
-@pytest.mark.parametrize("operation", [*OPERATIONS, clear])
+@pytest.mark.parametrize(
+    "operation",
+    [
+        miss_with_a_split,
+        *(pytest.param(each, marks=pytest.mark.long) for each in [*OPERATIONS[1:], clear]),
+    ],
+)
 def test_a_kill_at_any_step_needs_no_clean_up(tmp_path, monkeypatch, operation):
     def work(step, cache):
         interrupt(monkeypatch, step, support.die)
@@ -112,6 +118,7 @@ def test_a_kill_at_any_step_needs_no_clean_up(tmp_path, monkeypatch, operation):
     assert step > 10
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space"), KeyboardInterrupt()])
 def test_a_full_disk_or_an_interrupt_at_any_step_does_no_harm(tmp_path, operation, error):

@@ -47,6 +47,7 @@ def big_job():
     return job
 
 
+@pytest.mark.long
 def test_a_page_of_200_processes_is_short_offline_and_shows_text_as_text(chromium, tmp_path):
     page, picture = tmp_path / "report.html", tmp_path / "report.png"
     make_report(big_job()).write_html(page)
