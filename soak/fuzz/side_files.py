@@ -23,6 +23,9 @@ class _Folder(types.SimpleNamespace):
     def read(self, name):
         return self.data
 
+    def list(self):
+        return {}
+
     def write(self, name, data):
         pass
 

@@ -4,16 +4,17 @@ A look at a run is many requests, and others save and prune meanwhile. So an ans
 nothing was seen to be changing, or if the next look gives it again.
 """
 
+import contextlib
 import numbers
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from safeclient._concurrency.wait import shielded
-from safeclient._errors import InvalidArgumentError, ObjectChangedError, suppress
+from safeclient._errors import InvalidArgumentError, ObjectChangedError
 from safeclient._fetcher.base import BaseFetcher
 from safeclient._util.arguments import check_optional
 from safeclient.torch._checkpoint import names, pruning
-from safeclient.torch._checkpoint.folder import Folder, fetcher_or_default, saves_in, written_at
+from safeclient.torch._checkpoint.folder import Folder, saves_in, written_at
 from safeclient.torch._checkpoint.ranking import Series, in_doubt, is_surely_later
 from safeclient.torch._checkpoint.run import Changed, Run, Step, has_other_parts, read_step
 
@@ -41,7 +42,7 @@ def latest_checkpoint(
     "step-*", chooses among several. `parts`, such as ["model", "optimizer"], names the folders that
     a whole step has.
     """
-    root, wanted = Folder(prefix, fetcher_or_default(fetcher)), _checked(series, parts)
+    root, wanted = Folder(prefix, fetcher), _checked(series, parts)
     earlier_step, earlier_view, thorough = None, None, False
     for _ in range(_MOST_LOOKS):
         try:
@@ -80,9 +81,9 @@ def prune_checkpoints(
     """
     if isinstance(keep, bool) or not isinstance(keep, numbers.Integral) or keep < 1:
         raise InvalidArgumentError(f"keep must be a whole number, 1 or more: {keep!r}")
-    root, wanted = Folder(prefix, fetcher_or_default(fetcher)), _checked(series, parts)
+    root, wanted = Folder(prefix, fetcher), _checked(series, parts)
     for look in range(_MOST_LOOKS):
-        with suppress(Changed):
+        with contextlib.suppress(Changed):
             run = Run(root, thorough=look > 0)
             old = _superseded(run, wanted, keep)
             break

@@ -11,14 +11,8 @@ import logging
 from collections.abc import Iterator
 
 from safeclient._concurrency.thread_pool import Task
-from safeclient._errors import (
-    AccessDeniedError,
-    AlreadyExistsError,
-    SafeClientError,
-    TransferError,
-    raise_if_interrupt,
-)
-from safeclient.torch._checkpoint import leftovers
+from safeclient._errors import AccessDeniedError, AlreadyExistsError, SafeClientError, TransferError
+from safeclient._interrupts import unless_interrupt
 from safeclient.torch._checkpoint.compat import Ranks
 from safeclient.torch._checkpoint.folder import (
     BACKUP,
@@ -37,7 +31,14 @@ from safeclient.torch._checkpoint.folder import (
     saves_in,
     written_at,
 )
-from safeclient.torch._checkpoint.lease import Lease, data_files, server_time
+from safeclient.torch._checkpoint.lease import (
+    Lease,
+    data_files,
+    dead_saves,
+    remove_saves,
+    remove_unneeded,
+    server_time,
+)
 from safeclient.torch._checkpoint.order import OrderSearch
 from safeclient.torch._checkpoint.side_file import SideFile
 
@@ -47,16 +48,21 @@ _log = logging.getLogger("safeclient")
 def begin(folder: Folder, search: OrderSearch, ranks: int) -> Lease:
     """Stores the lease while the search is under way, and another if the search changes the ID."""
     lease = Lease(folder, search.likely_id, ranks)
-    is_final = False
     try:
         save_id = search.final_id()
-        is_final = save_id == lease.save_id
-    finally:
-        if not is_final:
-            lease.end()
-            with _only_warning(folder):
-                folder.delete([lease.name])
-    return lease if is_final else Lease(folder, save_id, ranks)
+    except BaseException:
+        _remove_lease(lease)
+        raise
+    if save_id == lease.save_id:
+        return lease
+    _remove_lease(lease)
+    return Lease(folder, save_id, ranks)
+
+
+def _remove_lease(lease: Lease) -> None:
+    lease.end()
+    with _only_warning(lease.folder):
+        lease.folder.delete([lease.name])
 
 
 def commit(lease: Lease, metadata: bytes, side: SideFile, overwrite: bool) -> None:
@@ -87,10 +93,11 @@ def commit_each_ranks_own(
     that has that save's ID, so a kill between two ranks' writes cannot mix two steps.
     """
     rank, size = ranks.get_rank(), ranks.get_world_size()
+    side_name, index_name = own_name(SIDE_FILE, save_id, rank), own_name(INDEX, save_id, rank)
 
     def prepare() -> list[str]:
-        folder.write(side_name := own_name(SIDE_FILE, save_id, rank), side.encode())
-        folder.write(index_name := own_name(INDEX, save_id, rank), metadata)
+        folder.write(side_name, side.encode())
+        folder.write(index_name, metadata)
         return [*side.items, side_name, index_name]
 
     def check() -> None:
@@ -130,7 +137,7 @@ def undoing(lease: Lease | None) -> Iterator[None]:
 def _undo(lease: Lease) -> None:
     lease.end()
     with _only_warning(lease.folder):
-        leftovers.remove(lease.folder, lease.folder.list(), {lease.save_id: lease.ranks})
+        remove_saves(lease.folder, lease.folder.list(), {lease.save_id: lease.ranks})
 
 
 @contextlib.contextmanager
@@ -151,8 +158,7 @@ def _checked_listing(lease: Lease, needed: set[str]) -> Listing:
     folder = lease.folder
     try:
         listing = folder.list()
-    except AccessDeniedError as error:
-        raise_if_interrupt(error)
+    except AccessDeniedError:
         return {}
     if own_name(REVOKED, lease.save_id) in listing or lease.name not in listing:
         raise TransferError(
@@ -177,8 +183,7 @@ def _clean_up(lease: Lease, listing: Listing, needed: set[str], ranks_with_metad
     """`listing` is from before the commit."""
     folder, missing = lease.folder, False
     looking = Task(folder.list).start() if listing else None
-    with _only_warning(folder):
-        folder.delete([lease.name])
+    _remove_lease(lease)
     with _only_warning(folder):
         now = looking.join().result() if looking else {}
         # Another tool can remove files between the check and the commit.
@@ -187,11 +192,11 @@ def _clean_up(lease: Lease, listing: Listing, needed: set[str], ranks_with_metad
             missing = bool(commit and lease.save_id in save_ids_in(commit.data))
         else:
             others = saves_in(now) - {lease.save_id}
-            dead = leftovers.dead_saves(folder, others, server_time(now))
+            dead = dead_saves(folder, others, server_time(now))
             # What a save has committed since ours is not among what ours replaced.
             if len(dead) == len(others) and others <= saves_in(listing):
                 folder.delete(_replaced(listing, ranks_with_metadata))
-            leftovers.remove_unneeded(folder, now, dead)
+            remove_unneeded(folder, now, dead)
     if missing:
         raise TransferError(
             f"{folder.url} is not saved: its files were removed as it was committed"
@@ -204,8 +209,9 @@ def _replaced(listing: Listing, ranks_with_metadata: int) -> Iterator[str]:
     committed_at = max((written_at(listing[name]) for name in commits), default=0)
     for name, info in listing.items():
         match = RANK_METADATA.fullmatch(name)
-        is_a_surplus_ranks = match and int(match[1]) >= ranks_with_metadata
-        if is_a_surplus_ranks or (STOCK_DATA.fullmatch(name) and written_at(info) <= committed_at):
+        belongs_to_removed_rank = match and int(match[1]) >= ranks_with_metadata
+        is_old_stock_data = STOCK_DATA.fullmatch(name) and written_at(info) <= committed_at
+        if belongs_to_removed_rank or is_old_stock_data:
             yield name
 
 
@@ -213,6 +219,5 @@ def _replaced(listing: Listing, ranks_with_metadata: int) -> Iterator[str]:
 def _only_warning(folder: Folder) -> Iterator[None]:
     try:
         yield
-    except SafeClientError as error:
-        raise_if_interrupt(error)
+    except unless_interrupt(SafeClientError) as error:
         _log.warning("%r keeps leftovers until a later save or prune: %s", folder.url, str(error))

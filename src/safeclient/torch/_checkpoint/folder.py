@@ -3,6 +3,7 @@
 All that a save writes has the save's ID in its name, but for the metadata that commits it.
 """
 
+import contextlib
 import datetime
 import os
 import re
@@ -10,14 +11,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from safeclient._backends.base import ObjectInfo
-from safeclient._backends.stores import is_web, scheme_of
-from safeclient._errors import (
-    AccessDeniedError,
-    InvalidArgumentError,
-    NotFoundError,
-    raise_if_interrupt,
-    suppress,
-)
+from safeclient._backends.stores import REMOTE_SCHEMES, is_web, scheme_of
+from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError
 from safeclient._fetcher.any_store import default_for_any_store
 from safeclient._fetcher.base import BaseFetcher, requests_of
 from safeclient._http.failures import NO_SUCH_BUCKET
@@ -34,10 +29,12 @@ PRUNE_NAME = re.compile(rf"__0_0\.([0-9a-f]{{32}})\.{PRUNING}")
 RANK_METADATA = re.compile(r"__(\d+)\.metadata")
 STOCK_DATA = re.compile(r"__\d+_\d+\.distcp")
 
+AT_ONCE = 16  # requests
 _END_OF_HEAD = "__0_1"  # sorts after the commit and rank 0's files, and before other ranks'
 _HEAD_PAGE = 32
 _MOST_OTHER_NAMES = 5000  # of a folder that shows no sign of a save
 
+CheckpointId = str | os.PathLike[str]
 Listing = dict[str, ObjectInfo]
 
 
@@ -95,15 +92,13 @@ def save_ids_in(metadata: bytes) -> set[str]:
     return {match[1].decode() for match in re.finditer(rb"_0\.([0-9a-f]{32})\.", metadata)}
 
 
-def fetcher_or_default(fetcher: Any) -> BaseFetcher:
-    given = check_optional("fetcher", fetcher, BaseFetcher, "a safeclient.Fetcher")
-    return given or default_for_any_store()
-
-
 class Folder:
-    def __init__(self, url: Any, fetcher: BaseFetcher) -> None:
-        self.fetcher, self.requests = fetcher, requests_of(fetcher)
-        self.backend = self.requests.backend_for(text := check_path("the checkpoint's URL", url))
+    def __init__(self, url: Any, fetcher: BaseFetcher | None) -> None:
+        given = check_optional("fetcher", fetcher, BaseFetcher, "a safeclient.Fetcher")
+        self.fetcher: BaseFetcher = given or default_for_any_store()
+        self.requests = requests_of(self.fetcher)
+        text = check_path("the checkpoint's URL", url)
+        self.backend = self.requests.backend_for(text)
         self.url = str(self.backend.parse(text, as_prefix=True)).removesuffix("/")
         if is_web(text) and re.search(r"\?|//[^/]*@", text):
             raise InvalidArgumentError(f"a checkpoint's URL takes no query or password: {self.url}")
@@ -148,10 +143,11 @@ class Folder:
 
     def links(self) -> dict[str, str]:
         """Each link to a folder in a local folder, with its target. A listing leaves them out."""
-        if self.is_local:
-            with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self / "") as entries:
-                linked = [each for each in entries if each.is_symlink() and os.path.isdir(each)]
-                return {f"{each.name}/": os.path.realpath(each) for each in linked}
+        if not self.is_local or not os.path.isdir(self / ""):
+            return {}
+        with contextlib.suppress(FileNotFoundError), os.scandir(self / "") as entries:
+            linked = [each for each in entries if each.is_symlink() and os.path.isdir(each)]
+            return {f"{each.name}/": os.path.realpath(each) for each in linked}
         return {}
 
     def _entries(self, page_size: int | None = None) -> Iterator[tuple[str, ObjectInfo]]:
@@ -164,7 +160,6 @@ class Folder:
         try:
             return download.read(self.requests.context_for(self / name))[0]
         except NotFoundError as error:
-            raise_if_interrupt(error)
             if error.code == NO_SUCH_BUCKET:
                 raise
             return None
@@ -175,7 +170,7 @@ class Folder:
             if (data := self.read(name)) is not None:
                 return Commit(name, data)
         listing: Listing = {}
-        with suppress(AccessDeniedError):
+        with contextlib.suppress(AccessDeniedError):
             listing = {} if self.backend.is_read_only else self.head()
         if (found := commit_in(listing)) and (data := self.read(found)) is not None:
             return Commit(rank_metadata(0) if is_by_rank(found, listing) else METADATA, data)
@@ -194,3 +189,35 @@ class Folder:
 def written_at(info: ObjectInfo) -> float:
     """By the server's clock."""
     return (info.modified or datetime.datetime.fromtimestamp(0)).timestamp()
+
+
+class Storage:
+    """What the writer and the reader share: a folder, and a pickle of its URL and fetcher."""
+
+    def __init__(self, url: str, fetcher: BaseFetcher | None = None) -> None:
+        self._folder = Folder(url, fetcher)
+
+    @property
+    def checkpoint_id(self) -> str:
+        return self._folder.url
+
+    def reset(self, checkpoint_id: CheckpointId | None = None) -> None:
+        if checkpoint_id:
+            self._folder = Folder(checkpoint_id, self._folder.fetcher)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: CheckpointId) -> bool:
+        return scheme_of(str(checkpoint_id)) in {"", "file", *REMOTE_SCHEMES}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With a subclass's own attributes, and nothing of a save or load that is under way."""
+        own = {
+            name: value for name, value in vars(self).items() if name not in {"_folder", "_call"}
+        }
+        return {"version": 1, "url": self._folder.url, "fetcher": self._folder.fetcher, "own": own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state["own"], _folder=Folder(state["url"], state["fetcher"]))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._folder.url!r})"

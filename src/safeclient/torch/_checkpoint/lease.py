@@ -1,4 +1,4 @@
-"""How others tell a live save from a dead one's leftovers.
+"""How others tell a live save from a dead one, and remove what a dead one has left.
 
 Invariants:
 - A save's lease is stored before its other files, and removed only after its commit or its failure.
@@ -10,15 +10,18 @@ Invariants:
 - A save whose lease is old may only be suspended. A save stores a data file for each rank, and then
   commits if it finds no `REVOKED` mark. Others store a `REVOKED` mark, and then take the save for
   dead if a data file is missing. However late a request lands, one sees what the other stored.
+- A save's files are removed only if it was found dead, and the commit that was read after that does
+  not name it.
 - A prune announces itself with a lease of the kind `PRUNING`: see `pruning.py`.
 """
 
 import contextlib
+import functools
 import json
 import os
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import psutil
 
@@ -28,13 +31,18 @@ from safeclient._errors import (
     AccessDeniedError,
     NoSpaceError,
     SafeClientError,
-    raise_if_interrupt,
-    suppress,
+    TransferError,
 )
+from safeclient._interrupts import ignoring, unless_interrupt
 from safeclient._local_files.node import node_id
+from safeclient._look_ahead.window import fetch_all
 from safeclient.torch._checkpoint.folder import (
+    AT_ONCE,
+    BACKUP,
     DATA,
     LEASE,
+    MARKS,
+    PRUNE_NAME,
     PRUNING,
     REVOKED,
     Folder,
@@ -93,8 +101,7 @@ def if_there_is_room() -> Iterator[None]:
     """For a mark ahead of a removal. A full store, or a role that only deletes, goes without."""
     try:
         yield
-    except SafeClientError as error:
-        raise_if_interrupt(error)
+    except unless_interrupt(SafeClientError) as error:
         is_full = error.status == _INSUFFICIENT_STORAGE or "quota" in (error.code or "").lower()
         if not (is_full or isinstance(error, NoSpaceError | AccessDeniedError)):
             raise
@@ -108,7 +115,7 @@ def _own(save_id: str) -> Lease | None:
 def _keep_alive(save_id: str) -> None:
     while lease := _own(save_id):
         if time.monotonic() > lease.renewed_at + RENEW_SECONDS:
-            with suppress(SafeClientError):
+            with ignoring(SafeClientError):
                 lease.renew()
         del lease
         time.sleep(wait.SLICE)
@@ -117,7 +124,7 @@ def _keep_alive(save_id: str) -> None:
 
 def _machine() -> str | None:
     """Equal where process IDs mean the same."""
-    with suppress(OSError):
+    with ignoring(OSError):
         return f"{node_id()}-{os.stat('/proc/self/ns/pid').st_ino}"
     return None
 
@@ -135,12 +142,14 @@ def ranks_if_dead(folder: Folder, save_id: str, now: float) -> int | None:
     """
     if _own(save_id):
         return None
-    data = folder.read(name := own_name(LEASE, save_id))
+    name = own_name(LEASE, save_id)
+    data = folder.read(name)
     if data is None or data == _ENDED:
         return 0
     ranks = 0
-    with suppress(*_MALFORMED):
-        ranks = count if (count := int(json.loads(data)["ranks"])) in RANK_COUNTS else 0
+    with contextlib.suppress(*_MALFORMED):
+        count = int(json.loads(data)["ranks"])
+        ranks = count if count in RANK_COUNTS else 0
     if _holder_has_ended(data):
         return ranks
     if _is_younger(folder, name, now, EXPIRY_SECONDS) or _may_commit(folder, save_id, ranks, now):
@@ -163,7 +172,7 @@ def was_stored_here(folder: Folder, save_id: str) -> bool:
     """False if the save has no lease, or its lease came with a copy of the folder."""
     if (data := folder.read(own_name(LEASE, save_id))) is None:
         return False
-    with suppress(*_MALFORMED):
+    with contextlib.suppress(*_MALFORMED):
         return bool(json.loads(data)["folder"] == _folder_id(folder))
     return True
 
@@ -189,13 +198,13 @@ def _may_commit(folder: Folder, save_id: str, ranks: int, now: float) -> bool:
 
 
 def _is_younger(folder: Folder, name: str, now: float, seconds: float) -> bool:
-    with suppress(FileNotFoundError):
+    with contextlib.suppress(FileNotFoundError):
         return now - written_at(folder.fetcher.stat(folder / name)) < seconds
     return False
 
 
 def _holder_has_ended(lease: bytes) -> bool:
-    with suppress(*_MALFORMED):
+    with contextlib.suppress(*_MALFORMED):
         holder = json.loads(lease)
         if holder["machine"] and holder["machine"] == _machine():
             return _has_ended(holder["pid"])
@@ -205,6 +214,41 @@ def _holder_has_ended(lease: bytes) -> bool:
 def _has_ended(pid: int) -> bool:
     if pid == os.getpid() or not psutil.pid_exists(pid):  # a live save of ours is in `_held`
         return True
-    with suppress(psutil.Error):
+    with contextlib.suppress(psutil.Error):
         return bool(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
     return False
+
+
+def dead_saves(folder: Folder, save_ids: Iterable[str], now: float) -> dict[str, int]:
+    """With the number of ranks that may have left an unfinished upload."""
+    found = {save_id: ranks_if_dead(folder, save_id, now) for save_id in save_ids}
+    return {save_id: ranks for save_id, ranks in found.items() if ranks is not None}
+
+
+def remove_unneeded(folder: Folder, listing: Listing, dead: dict[str, int]) -> None:
+    """The commit is read only now, when these saves can no longer store one."""
+    commit = folder.current_commit() if dead else None
+    needed = save_ids_in(commit.data) if commit else set()
+    if commit and not needed and b".distcp" not in commit.data:
+        return  # nobody can say what it needs
+    remove_saves(folder, listing, {each: dead[each] for each in dead.keys() - needed})
+    spent = {own_name(kind, each) for each in needed & dead.keys() for kind in MARKS}
+    if commit and commit.name in listing and not any(map(PRUNE_NAME.fullmatch, listing)):
+        spent |= {own_name(BACKUP, each) for each in needed & dead.keys()}
+    folder.delete(listing.keys() & spent)
+
+
+def remove_saves(folder: Folder, listing: Listing, dead: dict[str, int]) -> None:
+    """The leases and marks go last, so that whoever comes after a kill finds the uploads too."""
+    data = (name for save_id, ranks in dead.items() for name in data_files(save_id, ranks))
+    unfinished = (name for name in data if name not in listing)
+    fetch_all(functools.partial(_abort, folder), unfinished, AT_ONCE)
+    marks = [own_name(kind, each) for each in dead for kind in MARKS]
+    folder.delete(name for name in listing if save_id_of(name) in dead and name not in marks)
+    folder.delete(marks)
+
+
+def _abort(folder: Folder, name: str) -> None:
+    # Listing uploads needs a right of its own.
+    with contextlib.suppress(AccessDeniedError, TransferError):
+        folder.backend.abort_uploads(folder.requests.contexts(folder / name))

@@ -9,6 +9,7 @@ So that finding the order costs a save no round trip, the save starts under an I
 while a search of the run checks it, and the search lists at once all that it expects to need.
 """
 
+import contextlib
 import dataclasses
 import secrets
 import time
@@ -17,7 +18,7 @@ from typing import NamedTuple
 
 from safeclient._concurrency.fork import ProcessLocal
 from safeclient._concurrency.thread_pool import Task
-from safeclient._errors import AccessDeniedError, TransferError, suppress
+from safeclient._errors import AccessDeniedError, TransferError
 from safeclient._look_ahead.window import fetch_all
 from safeclient.torch._checkpoint.folder import Folder, saves_in
 from safeclient.torch._checkpoint.names import PART_DEPTH, is_called_a_step, numbers_in, series_of
@@ -146,8 +147,8 @@ def _split(folder: Folder) -> tuple[Folder, str, str]:
     return run, f"{names[at]}/", "".join(f"{name}/" for name in names[at + 1 :])
 
 
-def _if_readable(run: Folder) -> suppress:
+def _if_readable(run: Folder) -> contextlib.suppress:
     """A save needs no right to list, and a neighbour's broken link must not stop it."""
-    return (
-        suppress(AccessDeniedError, TransferError) if run.is_local else suppress(AccessDeniedError)
-    )
+    if run.is_local:
+        return contextlib.suppress(AccessDeniedError, TransferError)
+    return contextlib.suppress(AccessDeniedError)

@@ -14,9 +14,7 @@ import contextlib
 import secrets
 from collections.abc import Iterator
 
-from safeclient._errors import AlreadyExistsError, suppress
-from safeclient.torch._checkpoint import leftovers
-from safeclient.torch._checkpoint.contents import examine
+from safeclient._errors import AlreadyExistsError
 from safeclient.torch._checkpoint.folder import (
     BACKUP,
     INDEX,
@@ -42,15 +40,18 @@ from safeclient.torch._checkpoint.folder import (
 from safeclient.torch._checkpoint.lease import (
     EXPIRY_SECONDS,
     Lease,
+    dead_saves,
     if_there_is_room,
     mark_as_ended,
     prune_is_dead,
+    remove_saves,
+    remove_unneeded,
     server_time,
     was_stored_here,
 )
 from safeclient.torch._checkpoint.order import highest_order, order_of
 from safeclient.torch._checkpoint.ranking import is_surely_later, was_saved_again_after
-from safeclient.torch._checkpoint.run import Part, Run, Step, has_other_parts
+from safeclient.torch._checkpoint.run import Part, Run, Step, examine, has_other_parts
 
 
 def superseded(steps: list[Step], kept: list[Step]) -> list[Step]:
@@ -100,7 +101,7 @@ def _remove_step(run: Run, step: Step, now: float) -> bool:
     doomed = []
     for part in step.parts.values():
         folder, listing = part.folder, part.folder.list()
-        dead = leftovers.dead_saves(folder, saves_in(listing), now)
+        dead = dead_saves(folder, saves_in(listing), now)
         if not part.is_still_in(listing) or dead.keys() != saves_in(listing):
             return False
         contents = examine(folder, listing)
@@ -134,7 +135,7 @@ def _remove(
         # For a rank or thread with no items, torch's writer leaves a file that no metadata names.
         empty = {name for name in listing if STOCK_DATA.fullmatch(name) and not listing[name].size}
         folder.delete(files | empty)
-        leftovers.remove(folder, listing, dead)
+        remove_saves(folder, listing, dead)
     _remove_dead_prunes(folder, listing, now)
     return True
 
@@ -175,7 +176,7 @@ def _restore_commit(folder: Folder, head: Listing) -> None:
         copies = {rank_metadata(n): own_name(INDEX, save_id, n) for n in sorted(ranks)[::-1]}
     for name, source in copies.items():
         if (data := folder.read(source)) is not None:
-            with if_there_is_room(), suppress(AlreadyExistsError):
+            with if_there_is_room(), contextlib.suppress(AlreadyExistsError):
                 folder.write(name, data, overwrite=False)
 
 
@@ -200,8 +201,8 @@ def _tidy(part: Part, now: float, is_superseded: bool) -> None:
         is_as_old = bool(part.commit) and not order_of(save_id)
         return (is_quiet and (is_superseded or is_as_old)) or was_stored_here(folder, save_id)
 
-    dead = leftovers.dead_saves(folder, filter(is_no_copy_in_progress, saves_in(listing)), now)
-    leftovers.remove_unneeded(folder, listing, dead)
+    dead = dead_saves(folder, filter(is_no_copy_in_progress, saves_in(listing)), now)
+    remove_unneeded(folder, listing, dead)
     if dead and not part.commit:
         folder.remove_if_empty()
 

@@ -9,10 +9,9 @@ from collections.abc import Iterable, Iterator
 
 from safeclient._errors import TransferError
 from safeclient.torch._checkpoint import names
-from safeclient.torch._checkpoint.contents import UNKNOWN_RANKS
 from safeclient.torch._checkpoint.folder import Folder, saves_in
 from safeclient.torch._checkpoint.order import highest_order
-from safeclient.torch._checkpoint.run import Step
+from safeclient.torch._checkpoint.run import UNKNOWN_RANKS, Step
 
 _log = logging.getLogger("safeclient")
 

@@ -1,6 +1,7 @@
 """`CheckpointReader`: the items that a rank needs, by sorted, merged and parallel ranges.
 
-Pool threads fetch and verify. Only the caller's thread touches the planner and the tensors.
+The metadata is verified before its pickle is run. Pool threads fetch and verify the items. Only
+the caller's thread touches the planner and the tensors.
 """
 
 import collections
@@ -9,13 +10,20 @@ import dataclasses
 import functools
 import io
 import itertools
+import logging
 import math
+import pickle
 import uuid
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.metadata import (
+    Metadata,
+    MetadataIndex,
+    StorageMeta,
+    TensorStorageMetadata,
+)
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
@@ -23,26 +31,43 @@ from torch.futures import Future
 from safeclient._concurrency.wait import shielded
 from safeclient._errors import (
     IntegrityError,
+    NotFoundError,
     ObjectChangedError,
     SafeClientError,
     TransferError,
-    raise_if_interrupt,
 )
-from safeclient._look_ahead.window import Window, fetch_in_order
+from safeclient._interrupts import unless_interrupt
+from safeclient._look_ahead.window import Window, fetch_all, fetch_in_order
 from safeclient._transfer import download
 from safeclient._transfer.ranges import merged
 from safeclient.torch._checkpoint import compat
-from safeclient.torch._checkpoint.folder import Folder
-from safeclient.torch._checkpoint.index import Index, read_index
-from safeclient.torch._checkpoint.side_file import crc_of, damaged
-from safeclient.torch._checkpoint.storage import CheckpointId, Storage
+from safeclient.torch._checkpoint.folder import (
+    AT_ONCE,
+    INDEX,
+    METADATA,
+    RANK_METADATA,
+    CheckpointId,
+    Folder,
+    Storage,
+    own_name,
+    rank_metadata,
+)
+from safeclient.torch._checkpoint.side_file import crc_of, damaged, find_side_file, read_side_file
 from safeclient.torch._checkpoint.tensors import TensorReader
 
-_AT_ONCE = 16
+_log = logging.getLogger("safeclient")
 _AHEAD = 32
 _BUDGET = 256 * 2**20
 _LARGEST_REQUEST = 4 * 2**20  # of several items
 _LARGEST_GAP = 4096
+
+
+class _Index(NamedTuple):
+    metadata: Metadata
+    checksums: dict[str, dict[str, int]]  # by file and offset; none for another writer's
+    commit: int  # tells one save from another
+    # Of a save without collectives: the `rank` and `ranks` that this index was read for.
+    read_for: tuple[int, int | None] | None = None
 
 
 class _Item(NamedTuple):
@@ -61,7 +86,7 @@ class CheckpointReader(Storage, StorageReader):
     """
 
     __module__ = "safeclient.torch"
-    _call: Index | SafeClientError | None = None
+    _call: _Index | SafeClientError | None = None
 
     def reset(self, checkpoint_id: CheckpointId | None = None) -> None:
         earlier = self.checkpoint_id
@@ -79,9 +104,8 @@ class CheckpointReader(Storage, StorageReader):
         else:
             rank, size = 0, 1
         try:
-            self._call = index = read_index(self._folder, rank, size)
-        except SafeClientError as error:
-            raise_if_interrupt(error)
+            self._call = index = _read_index(self._folder, rank, size)
+        except unless_interrupt(SafeClientError) as error:
             if not ranks:
                 raise
             self._call = error.with_traceback(None)  # here, torch would make it "metadata is None"
@@ -99,9 +123,9 @@ class CheckpointReader(Storage, StorageReader):
         self._call = self._index._replace(metadata=metadata)
 
     @property
-    def _index(self) -> Index:
+    def _index(self) -> _Index:
         """Raises the failure that `read_metadata` has kept back."""
-        if not isinstance(self._call, Index):
+        if not isinstance(self._call, _Index):
             raise vars(self).pop("_call", RuntimeError("set_up_storage_reader comes first"))
         return self._call
 
@@ -133,7 +157,7 @@ class CheckpointReader(Storage, StorageReader):
         for item in itertools.chain.from_iterable(files.values()):
             if not item.length:  # a planner's own bytes can be empty, and no range asks for none
                 _load(item, memoryview(b""), tensors, planner)
-        window = Window(functools.partial(_fetch, self._folder, {}), _AT_ONCE, _BUDGET)
+        window = Window(functools.partial(_fetch, self._folder, {}), AT_ONCE, _BUDGET)
         with contextlib.closing(fetch_in_order(window, _requests(files), _AHEAD)) as tasks:
             for task in tasks:
                 for item, data in task.result():
@@ -141,6 +165,78 @@ class CheckpointReader(Storage, StorageReader):
         done: Future[None] = Future()
         done.set_result(None)
         return done
+
+
+def _read_index(folder: Folder, rank: int, ranks: int | None) -> _Index:
+    """Of a save without collectives, `rank` gets its own part if `ranks` is None or as saved.
+
+    On another number of ranks it gets all the parts, merged.
+    """
+    if not (commit := folder.current_commit()):
+        raise _missing(folder, METADATA, "there is no complete checkpoint")
+    save_id, side = find_side_file(folder, commit.name, commit.data)
+    if save_id and not side:
+        _log.warning("%r has lost its side file, and is loaded unverified", folder.url)
+    if commit.name == METADATA:
+        metadata = _unpickled(folder / METADATA, commit.data)
+        return _Index(metadata, side.items if side else {}, crc_of(commit.data))
+    if side:
+        saved_by = side.ranks
+    else:
+        saved_by = sum(bool(RANK_METADATA.fullmatch(name)) for name in folder.list())
+    wanted = [rank]
+    if ranks not in {None, saved_by}:
+        wanted = sorted(range(saved_by), key=lambda each: each != rank)  # its own comes first
+    read = functools.partial(_of_one_rank, folder, save_id)
+    (metadata, checksums), *others = fetch_all(read, wanted, AT_ONCE)
+    for more, more_checksums in others:
+        _merge(metadata, more)
+        checksums |= more_checksums
+    return _Index(metadata, checksums, crc_of(commit.data), (rank, ranks))
+
+
+def _of_one_rank(
+    folder: Folder, save_id: str, rank: int
+) -> tuple[Metadata, dict[str, dict[str, int]]]:
+    name = own_name(INDEX, save_id, rank) if save_id else rank_metadata(rank)
+    if (data := folder.read(name)) is None:
+        raise _missing(folder, name, f"rank {rank}'s part of the checkpoint is missing")
+    side = read_side_file(folder, name, data, save_id, rank) if save_id else None
+    return _unpickled(folder / name, data), side.items if side else {}
+
+
+def _unpickled(url: str, data: bytes) -> Metadata:
+    try:
+        metadata = pickle.loads(data)
+    except (pickle.UnpicklingError, EOFError, ValueError, IndexError):
+        metadata = None
+    if not isinstance(metadata, Metadata):
+        raise damaged(url, "it is not the metadata of a torch checkpoint")
+    return metadata
+
+
+def _merge(metadata: Metadata, more: Metadata) -> None:
+    """Shards are added up. Of what several ranks saved alike, the first is kept."""
+    metadata.storage_data = more.storage_data | metadata.storage_data
+    for name, entry in more.state_dict_metadata.items():
+        known = metadata.state_dict_metadata.setdefault(name, entry)
+        if isinstance(known, TensorStorageMetadata) and isinstance(entry, TensorStorageMetadata):
+            chunks = {chunk.offsets: chunk for chunk in known.chunks}
+            for chunk in entry.chunks:
+                first = chunks.get(chunk.offsets)
+                # An empty shard can have the offsets, and so the index, of one that is not.
+                if chunk.sizes.numel() and not (first and first.sizes.numel()):
+                    chunks[chunk.offsets], index = chunk, MetadataIndex(name, chunk.offsets)
+                    metadata.storage_data[index] = more.storage_data[index]
+            known.chunks = list(chunks.values())
+    if isinstance(metadata.planner_data, dict):
+        metadata.planner_data = more.planner_data | metadata.planner_data
+
+
+def _missing(folder: Folder, name: str, what: str) -> NotFoundError:
+    error = NotFoundError(f"{folder.url}: {what} (no {name})")
+    error.url = folder / name
+    return error
 
 
 def _check_all_is_read(
@@ -163,7 +259,7 @@ def _check_all_is_read(
             )
 
 
-def _items_by_file(index: Index, plan: LoadPlan) -> dict[str, list[_Item]]:
+def _items_by_file(index: _Index, plan: LoadPlan) -> dict[str, list[_Item]]:
     files: dict[str, dict[tuple[int, int], _Item]] = {}
     for read in plan.items:
         place = index.metadata.storage_data[read.storage_index]

@@ -4,31 +4,50 @@ Nothing here decides which step is the latest. Metadata is read only when a call
 part is whole, or when the names in a folder do not tell which save it holds.
 """
 
+import contextlib
 import functools
+import io
+import os
+import pickle
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from safeclient._concurrency.fork import ProcessLocal
-from safeclient._errors import AccessDeniedError, raise_if_interrupt
+from safeclient._errors import AccessDeniedError, IntegrityError, SafeClientError
+from safeclient._interrupts import unless_interrupt
 from safeclient._look_ahead.window import fetch_all
 from safeclient.torch._checkpoint import names
-from safeclient.torch._checkpoint.contents import Contents, examine
 from safeclient.torch._checkpoint.folder import (
+    AT_ONCE,
+    DATA,
+    INDEX,
     LEASE,
     SIDE_FILE,
     STOCK_DATA,
     Folder,
     Listing,
     commit_in,
+    is_by_rank,
     is_of_a_save,
+    own_name,
     save_ids_in,
     saves_in,
     saves_with,
     written_at,
 )
 from safeclient.torch._checkpoint.order import highest_order
+from safeclient.torch._checkpoint.side_file import find_side_file
 
-AT_ONCE = 16
+UNKNOWN_RANKS = "torch's writer saved it with use_collectives=False, so ranks may be missing"
 _MOST_REMEMBERED = 10_000
+
+
+class Contents(NamedTuple):
+    flaw: str | None  # why it is not whole
+    order: int | None = None
+    files: frozenset[str] = frozenset()  # the data files that the metadata names
+    has_its_own_times: bool = False  # it lies where it was saved, so its times are the save's
+
 
 # By folder and a hash of its listing, so that a job's prunes read each kept checkpoint once.
 _whole: ProcessLocal[dict[tuple[str, int], Contents]] = ProcessLocal(dict)
@@ -145,8 +164,7 @@ def read_step(
             inside = {} if is_a_part else listing
             if is_a_part and nested:
                 inside = folder.list()
-        except AccessDeniedError as error:
-            raise_if_interrupt(error)
+        except AccessDeniedError:
             if step.numbers:
                 raise
             continue  # such as lost+found
@@ -205,8 +223,7 @@ class Run:
         def look(name: str) -> Part | None:
             try:
                 head = self.root.child(name).head()
-            except AccessDeniedError as error:
-                raise_if_interrupt(error)
+            except AccessDeniedError:
                 return None
             return Part(self.root.child(name), head, False) if saves_in(head) else None
 
@@ -216,3 +233,73 @@ class Run:
         """Whether the step is a link, or a link beside it, such as `best`, leads into it."""
         inside = f"{step.folder.place}/" if self.links else ""
         return any(f"{target}/".startswith(inside) for target in self.links.values())
+
+
+def examine(folder: Folder, listing: Listing) -> Contents:
+    """Whether the folder holds a whole checkpoint. None of its pickle's code runs."""
+    commit = commit_in(listing)
+    if not commit or (data := folder.read(commit)) is None:
+        return Contents("it has no metadata")
+    order = highest_order(save_ids_in(data))
+    if (parsed := _parse(data)) is None:
+        return Contents("its metadata is damaged, or is not torch's", order)
+    sizes, saved_to = parsed
+    needed = dict(sizes)
+    try:
+        save_id, side = find_side_file(folder, commit, data)
+    except IntegrityError:
+        return Contents("its metadata or its side file is damaged", order)
+    if is_by_rank(commit, listing):
+        if not side:
+            return Contents("it lacks its side file" if save_id else UNKNOWN_RANKS, order)
+        for rank in range(side.ranks):
+            for kind in DATA, SIDE_FILE, INDEX:
+                needed.setdefault(own_name(kind, save_id, rank), 0)
+    for name, size in needed.items():
+        if name not in listing or listing[name].size < size:
+            return Contents(f"it lacks {name}, or part of it", order)
+    # A save stores its metadata last. A copy back to the same place seldom does.
+    is_last = all(written_at(listing[name]) <= written_at(listing[commit]) for name in sizes)
+    return Contents(None, order, frozenset(sizes), is_last and _is_at(folder, saved_to))
+
+
+def _is_at(folder: Folder, url: str) -> bool:
+    with contextlib.suppress(SafeClientError):
+        return Folder(url, folder.fetcher).place == folder.place
+    return False
+
+
+def _parse(metadata: bytes) -> tuple[dict[str, int], str] | None:
+    """The least size of each file that it names, and where it was saved. None if not torch's."""
+    try:
+        fields = _InertUnpickler(io.BytesIO(metadata)).load().state
+        sizes: dict[str, int] = {}
+        for place in (each.state for each in fields["storage_data"].values()):
+            end, name = place["offset"] + place["length"], place["relative_path"]
+            sizes[name] = max(sizes.get(name, 0), end)
+        saved_to = meta.state.get("checkpoint_id") if (meta := fields.get("storage_meta")) else ""
+        if isinstance(saved_to, _Inert):  # a `Path`
+            saved_to = os.path.join("", *map(str, saved_to.arguments))
+    except unless_interrupt(Exception):
+        return None
+    return (sizes, str(saved_to or "")) if b"torch.distributed.checkpoint" in metadata else None
+
+
+class _Inert:
+    """Stands for any class or function that a pickle names."""
+
+    state: Any = None
+    arguments: tuple[object, ...] = ()
+
+    def __init__(self, *arguments: object, **named: object) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state
+
+    __call__ = __setitem__ = append = extend = __init__
+
+
+class _InertUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type:
+        return _Inert

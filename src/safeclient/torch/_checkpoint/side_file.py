@@ -5,11 +5,13 @@ It is one line of JSON, and then the CRC32 of that line in hexadecimal:
     {"version": 1, "ranks": 2, "metadata": CRC, "items": {FILE: {OFFSET: CRC}}}
 """
 
+import contextlib
 import json
 from typing import NamedTuple
 
-from safeclient._errors import IntegrityError, TransferError, suppress
+from safeclient._errors import IntegrityError, TransferError
 from safeclient._http.checksums import Crc32
+from safeclient.torch._checkpoint.folder import SIDE_FILE, Folder, own_name, save_ids_in
 
 VERSION = 1
 RANK_COUNTS = range(1, 2**20 + 1)  # readers do some work for each rank
@@ -33,7 +35,7 @@ class SideFile(NamedTuple):
         line, _, rest = data.partition(b"\n")
         if rest != b"%08x\n" % crc_of(line):
             raise damaged(url, "it does not match its own checksum")
-        with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
             fields = json.loads(line)
             if (version := fields.pop("version")) != VERSION:
                 raise TransferError(
@@ -42,11 +44,35 @@ class SideFile(NamedTuple):
                 )
             side = cls(**fields)
             crcs = (crc for by_offset in side.items.values() for crc in by_offset.values())
-            if {*map(type, (side.ranks, side.metadata, *crcs))} == {
-                int
-            } and side.ranks in RANK_COUNTS:
+            types = {type(number) for number in (side.ranks, side.metadata, *crcs)}
+            if types == {int} and side.ranks in RANK_COUNTS:
                 return side
         raise damaged(url, "it is not a checkpoint's side file")
+
+
+def find_side_file(folder: Folder, name: str, metadata: bytes) -> tuple[str, SideFile | None]:
+    """The ID of the save that stored this metadata, or "" for another writer, and its side file."""
+    save_ids = sorted(save_ids_in(metadata))
+    # Damage can give a second ID, and cannot hide the first, which stands there twice.
+    for save_id in save_ids:
+        if side := read_side_file(folder, name, metadata, save_id):
+            return save_id, side
+    return min(save_ids, default=""), None
+
+
+def read_side_file(
+    folder: Folder, name: str, metadata: bytes, save_id: str, rank: int = 0
+) -> SideFile | None:
+    """Raises `IntegrityError` unless it matches `metadata`, which was read from the file `name`."""
+    side_name = own_name(SIDE_FILE, save_id, rank)
+    stored = folder.read(side_name)
+    if stored is None:
+        return None
+    side = SideFile.decode(stored, folder / side_name)
+    if side.metadata != crc_of(metadata):
+        advice = f"If it was edited on purpose, remove {side_name}"
+        raise damaged(folder / name, f"it does not match its checksum. {advice}")
+    return side
 
 
 def damaged(url: str, why: str) -> IntegrityError:

@@ -1,10 +1,11 @@
-"""`CheckpointWriter`: torch's steps of a save, on top of the lease, the data files and the commit.
+"""`CheckpointWriter`: torch's steps of a save, and a rank's items end to end in one object.
 
 A rank's failure travels to the coordinator as its result. torch would skip `finish` after an
 exception, and then nobody could end the lease and remove the other ranks' files.
 """
 
 import dataclasses
+import io
 import logging
 import pickle
 import threading
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, StorageMeta
-from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
@@ -23,18 +24,20 @@ from safeclient._errors import (
     InvalidArgumentError,
     SafeClientError,
     TransferError,
-    raise_if_interrupt,
 )
 from safeclient._fetcher.base import BaseFetcher
+from safeclient._http.checksums import Crc32
+from safeclient._interrupts import unless_interrupt
 from safeclient._util.arguments import check_flag
 from safeclient.torch._checkpoint import compat
 from safeclient.torch._checkpoint.commit import begin, commit, commit_each_ranks_own, undoing
-from safeclient.torch._checkpoint.data_file import Place, write_items
 from safeclient.torch._checkpoint.folder import (
     DATA,
     METADATA,
     SIDE_FILE,
+    CheckpointId,
     Folder,
+    Storage,
     own_name,
     rank_metadata,
     save_id_of,
@@ -42,10 +45,17 @@ from safeclient.torch._checkpoint.folder import (
 from safeclient.torch._checkpoint.lease import Lease
 from safeclient.torch._checkpoint.order import OrderSearch
 from safeclient.torch._checkpoint.side_file import SideFile, crc_of
-from safeclient.torch._checkpoint.storage import CheckpointId, Storage
+from safeclient.torch._checkpoint.tensors import TensorWriter
 
 _log = logging.getLogger("safeclient")
 _FORMAT_VERSION = "1.0.0"  # torch's
+
+
+class _Place(NamedTuple):
+    file: str
+    offset: int
+    length: int
+    crc: int
 
 
 class _Assignment(NamedTuple):
@@ -155,9 +165,8 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
         try:
             name = own_name(DATA, *_new_assignment(self._save.folder, plan))
             # Also with no items: the files show how far a save has come (`lease.py`).
-            results = write_items(self._save.folder, name, plan.items, planner)
-        except Exception as error:
-            raise_if_interrupt(error)
+            results = _write_items(self._save.folder, name, plan.items, planner)
+        except unless_interrupt(Exception) as error:
             if not isinstance(error, SafeClientError):
                 _log.exception("writing %s failed", name)
             # Its frames lead to the future, and no collector sees through torch's futures.
@@ -196,6 +205,30 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
             commit(lease, *encoded[0], self.overwrite)
 
 
+def _write_items(
+    folder: Folder, name: str, items: list[WriteItem], planner: SavePlanner
+) -> list[WriteResult]:
+    """Only one item at a time is copied from its device, or out of a larger storage."""
+    results = []
+    with folder.fetcher.open(folder / name, "wb") as file:
+        tensors = TensorWriter(file.write)
+        for item in items:
+            offset, data = file.tell(), planner.resolve_data(item)
+            if isinstance(data, io.BytesIO):
+                file.write(value := data.getvalue())
+                crc = Crc32.of(value)
+            else:
+                crc = tensors.write(_on_its_own(data))
+            place = _Place(name, offset, crc.length, crc.value)
+            results.append(WriteResult(item.index, place.length, place))
+    return results
+
+
+def _on_its_own(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach().cpu()
+    return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
+
+
 def _new_assignment(folder: Folder, plan: SavePlan) -> _Assignment:
     """Never the same twice, since that would write over an earlier save's data."""
     for assignment in vars(_received).pop("assignment", None), plan.storage_data:
@@ -210,7 +243,7 @@ def _new_assignment(folder: Folder, plan: SavePlan) -> _Assignment:
 
 def _places(
     save: _Save, metadata: Metadata, results: list[list[WriteResult]]
-) -> dict[MetadataIndex, Place]:
+) -> dict[MetadataIndex, _Place]:
     """Raises a rank's failure, or that something planned was not written by this save."""
     places = {result.index: result.storage_data for each in results for result in each}
     for place in places.values():
@@ -226,7 +259,7 @@ def _places(
 
 
 def _encode(
-    metadata: Metadata, places: dict[MetadataIndex, Place], ranks: int
+    metadata: Metadata, places: dict[MetadataIndex, _Place], ranks: int
 ) -> tuple[bytes, SideFile]:
     metadata.storage_data = {index: compat.StorageInfo(*at[:3]) for index, at in places.items()}
     metadata.version = _FORMAT_VERSION
