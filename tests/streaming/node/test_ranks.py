@@ -20,6 +20,7 @@ from tests.streaming.support import (
     PATIENCE,
     Child,
     epoch,
+    first_in_short,
     ids,
     loader,
     on_ranks,
@@ -83,11 +84,11 @@ def error_of(function):
 
 @pytest.mark.parametrize(
     "ranks, per_node, launches",
-    [
+    first_in_short(
         (2, 2, [(no_variables, True), (lightning, True), (slurm, False), (open_mpi, False)]),
         (4, 2, [(lightning, True), (slurm, True), (open_mpi, True)]),
         (2, 1, [(slurm, True), (torchrun_variables, False)]),
-    ],
+    ),
     ids=["core", "two nodes", "no group"],
 )
 def test_every_launcher_gives_the_order_of_torchrun(make, ranks, per_node, launches):
@@ -101,6 +102,7 @@ def test_every_launcher_gives_the_order_of_torchrun(make, ranks, per_node, launc
         assert on_ranks(read, ranks, per_node, variables, group) == expected, variables.__name__
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("variables", [no_variables, lightning, torchrun_variables])
 @pytest.mark.parametrize("travels", [False, True])
 def test_a_dataset_built_before_its_ranks_is_split(make, variables, travels):

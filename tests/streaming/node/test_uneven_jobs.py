@@ -27,12 +27,12 @@ from tests.streaming.support import (
     PATIENCE,
     epoch,
     ids,
-    in_child,
     loader,
     on_ranks,
     torchrun_variables,
     write_shards,
 )
+from tests.zygote import preloaded
 
 ALL = list(range(64))
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader")
@@ -223,16 +223,14 @@ def test_a_ranks_worker_that_builds_the_dataset_has_to_choose(make, tmp_path, me
 
 @pytest.mark.long
 @pytest.mark.parametrize("has_imported", [True, False])
+@preloaded("frameworks")
 def test_without_ranks_a_spawned_worker_reads_all_if_its_parent_could_say_so(
-    make, tmp_path, has_imported
+    make, tmp_path, monkeypatch, has_imported
 ):
-    def read():
-        if not has_imported:
-            del multiprocessing.current_process()._config["safeclient group"]
-        built = BuiltInTheWorker(str(tmp_path / "train"), str(tmp_path / "in-worker"))
-        return epoch(loader(built, 1, 1, multiprocessing_context="spawn"))[0]
-
-    seen = in_child(read)
+    if not has_imported:
+        monkeypatch.delitem(multiprocessing.current_process()._config, "safeclient group")
+    built = BuiltInTheWorker(str(tmp_path / "train"), str(tmp_path / "in-worker"))
+    seen = epoch(loader(built, 1, 1, multiprocessing_context="spawn"))[0]
     assert sorted(seen) == ALL if has_imported else "import safeclient there" in seen
 
 
