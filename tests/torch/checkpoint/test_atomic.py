@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import multiprocessing
 import os
 import signal
 import threading
@@ -37,13 +38,16 @@ from tests.torch.checkpoint.support import (
 
 pytestmark = pytest.mark.usefixtures("small_upload_parts")
 REFUSE = faults.error(400, "Refused")
+LONG = pytest.mark.long
 # Whether the earlier save used collectives, and whether the new one does.
 MODES = pytest.mark.parametrize(
     "modes",
     [
         (True, True),
-        (False, False),
-        *(pytest.param((each, not each), marks=pytest.mark.long) for each in (True, False)),
+        *(
+            pytest.param(each, marks=LONG)
+            for each in [(False, False), (True, False), (False, True)]
+        ),
     ],
     ids=str,
 )
@@ -58,6 +62,19 @@ def parts_left(scripted):
     return sum(len(each.parts) for each in scripted.writes.unfinished.values())
 
 
+def at_request(number, fault, reached, only_writes=False):
+    """Reads change nothing, so a fault that follows a request's effect can pass over them."""
+    counter = itertools.count()
+
+    def spoil(request, reply):
+        is_read = request.method in {"GET", "HEAD"}
+        if request.bucket == "bucket" and not (is_read and only_writes) and next(counter) == number:
+            reached.set()
+            fault(request, reply)
+
+    return spoil
+
+
 @MODES
 def test_any_failed_request_leaves_one_whole_step_and_raises_on_every_rank(scripted, modes):
     def control(request):
@@ -68,7 +85,8 @@ def test_any_failed_request_leaves_one_whole_step_and_raises_on_every_rank(scrip
             number, _, how = request.key.partition("/")
             if how:
                 spoil = {"refused": REFUSE, "done": faults.done_but(REFUSE)}[how]
-                scripted.then(None, *[None] * int(number), spoil)
+                reached.clear()
+                scripted.always(at_request(int(number), spoil, reached, how == "done"))
             else:
                 rounds.append((kinds(scripted), parts_left(scripted)))
 
@@ -80,30 +98,33 @@ def test_any_failed_request_leaves_one_whole_step_and_raises_on_every_rank(scrip
 
     def job():
         outcomes = []
-        for number, how in itertools.product(range(34), ["refused", "done"]):
-            save(0, use_collectives=modes[0])
-            tell("look")
-            tell(f"{number}/{how}")
-            failed = bool(failure_of(save, 1, use_collectives=modes[1]))
-            tell("0/")
-            outcomes.append((failed, load()))
+        for how in "refused", "done":
+            for number in itertools.count():
+                save(0, use_collectives=modes[0])
+                tell("look")
+                tell(f"{number}/{how}")
+                failed = bool(failure_of(save, 1, use_collectives=modes[1]))
+                tell("0/")
+                outcomes.append((failed, load()))
+                if not reached.is_set():  # every request has had its turn
+                    break
         return outcomes
 
     rounds, scripted.on_head = [], control
+    reached = multiprocessing.get_context("fork").Event()
     first, second = on_ranks(2, job)
     assert first == second
     assert set(first) == {(True, 0), (True, 1), (False, 1)}
-    assert first[-2:] == [(False, 1)] * 2  # so every request has had its turn
+    assert len(first) > 30
     assert rounds[::2] == [(tidy(modes[0]), 0)] * len(first)
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-@pytest.mark.parametrize("collectives", [True, pytest.param(False, marks=pytest.mark.long)])
+@pytest.mark.parametrize("collectives", [True, pytest.param(False, marks=LONG)])
 def test_a_rank_that_is_killed_at_any_request_leaves_one_whole_step(scripted, collectives, victim):
     def kill(request, reply):
         started.wait(DEADLINE)
         os.kill(ranks.processes[victim].pid, signal.SIGKILL)
-        killed.append(request)
 
     def job():
         save(1, use_collectives=collectives)
@@ -111,10 +132,10 @@ def test_a_rank_that_is_killed_at_any_request_leaves_one_whole_step(scripted, co
     on_ranks(2, lambda: save(0, use_collectives=collectives) and None)
     before, steps = dict(scripted.objects), set()
     for number in itertools.count():
-        started, killed = threading.Event(), []
+        started, killed = threading.Event(), threading.Event()
         scripted.objects.clear()
         scripted.objects.update(before)
-        scripted.then(*[None] * number, kill)
+        scripted.always(at_request(number, kill, killed, only_writes=True))
         with Ranks(2, job) as ranks:
             started.set()
             errors = [error for _, error in ranks.outcomes()]
@@ -129,7 +150,7 @@ def test_a_rank_that_is_killed_at_any_request_leaves_one_whole_step(scripted, co
             assert prune_checkpoints("s3://bucket/run", 1) == []
             assert (kinds(scripted), load()) == (tidy(collectives), step)
         assert not parts_left(scripted)
-        if not killed:
+        if not killed.is_set():
             break
     assert steps == {0, 1}
 

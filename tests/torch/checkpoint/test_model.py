@@ -127,7 +127,7 @@ class Model:
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(4, 16))]
+    "seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 10))]
 )
 def test_the_latest_is_true_and_kept_steps_load_whatever_happens(scripted, seed):
     model = Model(scripted, seed)

@@ -5,8 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.zygote import preloaded
+
 
 @pytest.mark.timeout(400)
+@preloaded("torch")
 def test_ddp_and_both_fsdps_resume_on_other_ranks_after_each_way_of_saving(bucket):
     command = [sys.executable, "-m", "tests.torch.checkpoint.training_job", bucket.url("run")]
     environment, root = os.environ | {"MASTER_ADDR": "127.0.0.1"}, Path(__file__).parents[3]
