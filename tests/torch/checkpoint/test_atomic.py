@@ -119,7 +119,7 @@ def test_any_failed_request_leaves_one_whole_step_and_raises_on_every_rank(scrip
     assert rounds[::2] == [(tidy(modes[0]), 0)] * len(first)
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [0, pytest.param(1, marks=LONG)])
 @pytest.mark.parametrize("collectives", [True, pytest.param(False, marks=LONG)])
 def test_a_rank_that_is_killed_at_any_request_leaves_one_whole_step(scripted, collectives, victim):
     def kill(request, reply):
@@ -284,6 +284,11 @@ def test_ranks_that_find_different_checkpoints_raise(scripted):
     save(1, f"{URL}1")
     errors = on_ranks(2, lambda: type(failure_of(load, f"{URL}{dist.get_rank()}")))
     assert errors == [safeclient.ObjectChangedError] * 2
+
+
+def test_a_save_to_a_read_only_store_is_refused_before_any_request(scripted):
+    error = failure_of(save, 1, f"{scripted.endpoint}/bucket/run/step-1")
+    assert ("only read from" in str(error), scripted.requests) == (True, [])
 
 
 def test_one_who_may_only_write_can_save(scripted):

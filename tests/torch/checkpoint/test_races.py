@@ -41,7 +41,7 @@ def restore(scripted, objects):
 
 
 @pytest.mark.parametrize("then_fails", [False, True])
-@pytest.mark.parametrize("collectives", [True, False])
+@pytest.mark.parametrize("collectives", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_a_save_outlives_a_prune_that_is_held_up_at_any_request(scripted, collectives, then_fails):
     save(1, FIRST, use_collectives=collectives)
     save(2, SECOND)

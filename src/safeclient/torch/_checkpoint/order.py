@@ -68,9 +68,7 @@ class OrderSearch:
         self._seen = _runs.get().setdefault(self._run.url, _Seen())
         self._found: dict[str, _Found] = {}
         self.likely_id = _new_id(self._seen)
-        self._searching = Task(self._search)
-        if not folder.backend.is_read_only:  # there, the save fails at its lease
-            self._searching.start()
+        self._searching = Task(self._search).start()
 
     def final_id(self) -> str:
         """Waits for the search. The ID is `likely_id`, unless the run is ahead of the clock."""

@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
+from safeclient._backends.base import refuse_to_write
 from safeclient._concurrency.wait import shielded
 from safeclient._errors import (
     AlreadyExistsError,
@@ -123,6 +124,8 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         save, alone = self._save, not kwargs.get("use_collectives", True)
         save.folder, save.named, save.lease = save.named or self._folder, None, None
+        if save.folder.backend.is_read_only:
+            refuse_to_write(save.folder.requests.context_for(save.folder / METADATA))
         save.ranks_on_their_own = compat.calling_ranks() if alone else None
         if alone and not save.ranks_on_their_own:
             raise InvalidArgumentError(
