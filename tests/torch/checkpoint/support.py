@@ -61,7 +61,8 @@ def failure_of(action, *arguments, **named):
 
 def files(scripted, url=URL):
     prefix = url.removeprefix("s3://bucket/") + "/"
-    return sorted(key.removeprefix(prefix) for _, key in scripted.objects if key.startswith(prefix))
+    keys = [key for _, key in scripted.objects.copy()]  # the server may be storing one
+    return sorted(key.removeprefix(prefix) for key in keys if key.startswith(prefix))
 
 
 def kinds(scripted, url=URL):

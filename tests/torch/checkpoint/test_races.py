@@ -17,7 +17,7 @@ from safeclient.torch import (
 )
 from safeclient.torch._checkpoint import lease
 from testbed import faults
-from tests.processes import DEADLINE, in_background
+from tests.processes import DEADLINE, eventually, in_background
 from tests.torch.checkpoint.support import (
     URL,
     Held,
@@ -133,11 +133,10 @@ def test_a_revoked_save_does_not_commit_while_its_files_are_being_removed(script
     assert (load(), kinds(scripted)) == (0, ["checksums", "distcp", "metadata"])
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_save_that_passes_its_check_as_it_is_revoked_is_spared(scripted, ranks):
+def test_a_save_that_passes_its_check_as_it_is_revoked_is_spared(scripted):
     def hold(request, reply):
         """The mark lands after the save's check, and the commit after the prune has ended."""
-        if request.key.endswith("distcp") and request.method == "PUT":
+        if "/__1_0." in request.key and request.method == "PUT":
             writing.set()
             revoking.wait(DEADLINE)
         elif request.key.endswith("revoked") and request.method == "PUT":
@@ -147,20 +146,23 @@ def test_a_save_that_passes_its_check_as_it_is_revoked_is_spared(scripted, ranks
             committing.set()
             pruned.wait(DEADLINE)
 
-    def job():  # a second rank has no item to write
-        return failure_of(dcp.save, {"step": 1}, storage_writer=CheckpointWriter(URL))
+    def job():  # rank 1 has no item to write
+        planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+        writer = CheckpointWriter(URL)
+        return failure_of(dcp.save, {"step": 1}, storage_writer=writer, planner=planner)
 
     save(0)
     writing, revoking, committing, pruned = (threading.Event() for _ in range(4))
     scripted.always(hold)
-    with Ranks(ranks, job) as saving:
+    with Ranks(2, job) as saving:
         assert writing.wait(DEADLINE)
+        eventually(lambda: kinds(scripted).count("distcp") == 2)  # the earlier one, and rank 0's
         for stored in scripted.objects.values():
             stored.modified -= 2 * 86400
         with on_another_machine():
             prune_checkpoints(RUN, 1)
         pruned.set()
-        assert saving.outcomes() == [(None, None)] * ranks
+        assert saving.outcomes() == [(None, None)] * 2
     dcp.load(loaded := {"step": 0}, storage_reader=CheckpointReader(URL))
     assert (revoking.is_set(), loaded) == (True, {"step": 1})
 
