@@ -32,16 +32,30 @@ _MOVED = {
         "_Product": "._boto.client_proxy:_HelperProxy",
         "_unsigned": "._migrations:_unsigned",
     },
-    "streaming._adopt": {"_blank": "._patches.wrapping:_blank"},
-    "streaming._compat.patch": {"_blank": "._patches.wrapping:_blank"},
+    "streaming._adopt": {"_blank": "._patches.wrapping:blank"},
+    "streaming._compat.patch": {"_blank": "._patches.wrapping:blank"},
+    "streaming._compat.upstream": {"WebVidDownloader": "._migrations:_nothing"},
     "streaming._files": {"SampleFiles": ".streaming._files.reader:SampleFiles"},
+    "streaming._install": {"_download_if_absent": "._migrations:_nothing"},
     "streaming._job": {"Job": "._migrations:_nothing", "Segment": "._migrations:_nothing"},
     "streaming._shards": {"ShardFacts": ".streaming._shards.table:ShardTable"},
-    "streaming._stock": {"WebVidDownloader": ".streaming._compat.upstream:WebVidDownloader"},
+    "streaming._stock": {"WebVidDownloader": "._migrations:_nothing"},
     "_shared_list.holders": {"_attach": "._shared_list.pickling:_load"},
 }
 # Modules that still exist. Each one sets `__getattr__ = old_names(__name__)`.
-_STILL_THERE = ("_boto.client_proxy", "streaming._files", "streaming._shards")
+_STILL_THERE = (
+    "_boto.client_proxy",
+    "streaming._compat.upstream",
+    "streaming._files",
+    "streaming._install",
+    "streaming._shards",
+)
+# What the first two forms of a streaming dataset hold, and today's has no use for.
+_DROPPED_FROM_DATASETS = (
+    *("_locals_shm", "_next_epoch", "_cache_usage", "_resume_shm", "_shared_barrier"),
+    *("_shard_states", "_shard_access_times", "_shard_facts", "_node_job", "_missing_counter"),
+    *("_shard_table", "_worlds_as_set", "_is_overruled", "_extra_downloader"),
+)
 
 
 def register() -> None:
@@ -107,6 +121,52 @@ def file_dataset_state(state: dict[str, Any]) -> dict[str, Any]:
 def client_arguments(arguments: Any, from_call: Callable[..., Any]) -> Any:
     """The first forms hold a pickle of the call to `client`, with its secrets inside."""
     return from_call(*pickle.loads(arguments)) if isinstance(arguments, bytes) else arguments
+
+
+def stream_state(state: dict[str, Any]) -> dict[str, Any]:
+    """The first two forms hold a `Downloader` in place of the arguments that chose it."""
+    state = dict(state)
+    if "_own_downloader" in state:
+        state["_own_arguments"] = state.pop("_own_downloader").as_arguments()
+    if "_inherited_downloader" in state:
+        state["_dataset_arguments"] = state.pop("_inherited_downloader").as_arguments()
+    return state
+
+
+def streaming_dataset_state(
+    state: dict[str, Any], fingerprint_of: Callable[..., Any]
+) -> dict[str, Any]:
+    """The first form holds no position, and the second holds it in a `Coordinator`."""
+    if "_saved" in state or "_began" in state:
+        return state
+    state = {name: value for name, value in state.items() if name not in _DROPPED_FROM_DATASETS}
+    if "_coordinator" not in state:
+        fingerprint = fingerprint_of(types.SimpleNamespace(**state), True, may_read=False)
+        state |= {"_saved": _saved_dataset(fingerprint, None, 2 * 3600.0, (0, b"", 0)), "_live": {}}
+    return state
+
+
+def sample_files_state(state: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(state["downloader"], dict):
+        return state
+    return state | {"downloader": state["downloader"].as_arguments()}
+
+
+def coordinator_state(state: dict[str, Any] | tuple[Any, ...]) -> dict[str, Any]:
+    if isinstance(state, dict):
+        return state
+    members, ranks = state[0], vars(state[0]["ranks"])
+    timeout, progress = members["timeout"], members["_progress"]
+    return _saved_dataset(ranks["fingerprint"], ranks["_split"], timeout, progress)
+
+
+def _saved_dataset(
+    fingerprint: Any, split: bool | None, timeout: float, progress: tuple[int, bytes, int]
+) -> dict[str, Any]:
+    saved = {"version": 3, "split_across_ranks": split, "epoch_timeout": timeout}
+    ranks = {"built_in": "", "declared": None, "declared_on_purpose": False}
+    position = dict(zip(("next_epoch", "checkpoint", "replaced_samples"), progress, strict=True))
+    return saved | ranks | position | {"fingerprint": list(fingerprint)}
 
 
 def open_file_state(state: dict[str, Any] | int, current_etag: str) -> dict[str, Any]:

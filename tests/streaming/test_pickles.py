@@ -1,4 +1,4 @@
-"""Frozen pickles: of the first release (v1), and of the form that is written now (v2)."""
+"""Frozen pickles: of the first two forms (v1, v2), and of the form that is written now (v3)."""
 
 # ruff: noqa: E402
 import copy
@@ -58,7 +58,7 @@ def test_a_version_1_pickle_still_opens(thaw):
     assert ids(pickle.loads(pickle.dumps(files))) == ALL
 
 
-@pytest.mark.parametrize("sample", ["installed-v1", "everything-v2"])
+@pytest.mark.parametrize("sample", ["installed-v1", "everything-v2", "everything-v3"])
 def test_streams_and_installed_classes_still_open(thaw, sample):
     def read():
         found = thaw(sample)
@@ -77,11 +77,53 @@ def test_streams_and_installed_classes_still_open(thaw, sample):
     in_child(read)
 
 
-def test_a_version_2_pickle_goes_on_from_its_epoch(thaw):
-    found = thaw("everything-v2")
+@pytest.mark.parametrize("sample", ["everything-v2", "everything-v3"])
+def test_a_frozen_pickle_goes_on_from_its_epoch(thaw, sample):
+    found = thaw(sample)
     assert found["StreamingDataset"].next_epoch == 1
     assert sorted(ids(epoch(loader(found["StreamingDataset"])))) == ALL
     assert [sample["content"] for sample in found["StreamingFileDataset"]] == CONTENTS
+
+
+class NamingModules(pickle.Unpickler):
+    def __init__(self, data):
+        super().__init__(io.BytesIO(data))
+        self.modules = set()
+
+    def find_class(self, module, name):
+        self.modules.add(module)
+        return super().find_class(module, name)
+
+
+@pytest.mark.parametrize("sample", ["everything-v2", "everything-v3"])
+def test_a_stored_pickle_names_only_our_public_modules(thaw, sample):
+    found = thaw(sample)
+    assert len(list(found["StreamingFileDataset"])) == len(ALL)
+    loading = NamingModules(pickle.dumps(found))
+    loading.load()
+    ours = {name for name in loading.modules if name.startswith("safeclient")}
+    assert ours == {"safeclient", "safeclient.streaming"}
+
+
+class WithOwnState(StreamingFileDataset):
+    def __setstate__(self, state):
+        vars(self).update(state)
+
+
+class PicklingItself(WithOwnState):
+    def __getstate__(self):
+        return dict(vars(self))
+
+
+@pytest.mark.parametrize("kind", [StreamingFileDataset, WithOwnState, PicklingItself])
+def test_a_pickle_keeps_the_arguments_the_epoch_and_a_subclasss_attributes(tmp_path, kind):
+    source = write_files(tmp_path / "source", len(ALL), size=100)
+    arguments = file_arguments(source, tmp_path / "local")
+    dataset = kind(**arguments, batch_size=4, shuffle=True, shuffle_seed=3)
+    dataset.tag, first = "mine", ids(dataset)
+    loaded = pickle.loads(pickle.dumps(dataset))
+    assert (type(loaded), loaded.tag, loaded.next_epoch) == (kind, "mine", 1)
+    assert ids(loaded) == ids(dataset) != first
 
 
 def test_a_dataset_leaves_its_keys_out_of_a_pickle_and_of_shared_memory(scripted, tmp_path):

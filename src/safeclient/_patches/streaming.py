@@ -70,8 +70,3 @@ def take_over_constructors(stream: Constructor, dataset: Constructor, webvid: Co
     wrap(streaming.StreamingDataset, "__init__", dataset)
     wrap(streaming.multimodal.webvid.StreamingOutsideGIWebVid, "__init__", webvid)
     wrap(streaming.multimodal.webvid.StreamingOutsideDTWebVid, "__init__", webvid)
-
-
-def replace_webvid_download(download: Callable[[str, str, float], None]) -> None:
-    """For streaming 0.9, whose WebVid classes call a function of their module."""
-    streaming.multimodal.webvid.download_file = download

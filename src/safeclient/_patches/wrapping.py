@@ -36,7 +36,7 @@ def _combine(theirs: type, ours: type) -> type:
     # A class made here cannot be imported by name, so a spawned worker makes it again.
     def reduce(self: Any, protocol: int) -> tuple[object, ...]:
         state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
-        return _blank, (theirs, ours), state
+        return ours._blank_subclass_of, (theirs,), state  # type: ignore[attr-defined]
 
     # If this class claimed to be in the main script, dill would swap it for `theirs` on loading.
     is_in_main = theirs.__module__ in ("__main__", "__mp_main__")
@@ -44,5 +44,6 @@ def _combine(theirs: type, ours: type) -> type:
     return type(theirs)(theirs.__name__, (theirs, ours), members)
 
 
-def _blank(theirs: type, ours: type) -> object:
+def blank(theirs: type, ours: type) -> object:
+    """An empty adopted object. A pickle reaches this through `ours`, which has a public name."""
     return object.__new__(_combine(theirs, ours))

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import safeclient
+from safeclient import _migrations
 from safeclient._concurrency.fork import current_process
 from safeclient._errors import InvalidArgumentError, ObjectChangedError, releasing_frames
 from safeclient._job.pickling import JobOnly, unwrapped
@@ -34,16 +35,20 @@ from safeclient.streaming._download import Downloader, Hook
 from safeclient.streaming._files.prefetch import FilePrefetcher
 from safeclient.streaming._fingerprint import fingerprint_of
 from safeclient.streaming._node import folders, sample_order
-from safeclient.streaming._node.coordinator import Coordinator, Order, Reading
+from safeclient.streaming._node.coordinator import Coordinator, Order, Reading, is_position
 from safeclient.streaming._node.epoch_barrier import EpochStart
-from safeclient.streaming._node.position import is_position
 from safeclient.streaming._node.ranks import ALONE, Ranks, by_variables, job_name
 from safeclient.streaming._shards.cache import ShardCache
 from safeclient.streaming._shards.local import may_change, snapshot_of, source_of
 from safeclient.streaming._shards.prefetch import ShardPrefetcher
 from safeclient.streaming._shards.table import ShardTable
-from safeclient.streaming._stream import Stream, adopt_stream, source_of_files
-from safeclient.streaming._versions.other_ranks import compare_versions
+from safeclient.streaming._stream import (
+    Stream,
+    adopt_stream,
+    downloader_of_dataset,
+    source_of_files,
+)
+from safeclient.streaming._versions.check import compare_versions
 from safeclient.streaming._versions.webvid import refresh_file
 
 _log = logging.getLogger("safeclient.streaming")
@@ -89,7 +94,10 @@ class StreamingDataset(upstream.DatasetBase):
     __module__ = "safeclient.streaming"
 
     _gave_share = False  # whether `len()` has returned one of several shares
-    _revalidate_after: RevalidateAfter = ONCE  # also for pickles that are older than it
+    _revalidate_after: RevalidateAfter = ONCE
+    # After loading: our arguments and the position, and the objects that reach only our own job.
+    _saved: dict[str, Any]
+    _live: JobOnly[dict[str, Any]] | dict[str, Any]
     # When it was made, or first used after it was loaded from a stored pickle. Until then, None.
     _began: JobOnly[float | None] | None = None
 
@@ -130,7 +138,7 @@ class StreamingDataset(upstream.DatasetBase):
             settings |= {"remote": remote, "local": local}
             streams = [_stream_class(stream_name)(**((stream_config or {}) | settings))]
         for stream in streams:
-            adopt_stream(stream, downloader, self._revalidate_after, is_whole=split is False)
+            adopt_stream(stream, downloader, self._revalidate_after, split)
         if split is not False:
             by_variables()  # streaming's own errors for these name no cause
         remotes = _remote_by_folder(streams, arguments.get("split"))
@@ -138,41 +146,53 @@ class StreamingDataset(upstream.DatasetBase):
         folders.refuse_clash(registration)  # before the index in another's folder is replaced
         self._began = JobOnly(time.time(), None)
         super().__init__(streams=streams, cache_limit=limit, **arguments)
-        self._set_up_ranks(split, epoch_timeout)
-        if declared := self._coordinator.ranks.declared:
-            self._follow(declared)
+        self._join_job(split, epoch_timeout)
         folders.register(registration, self)
         self._shard_table = ShardTable(self)
         self._shard_cache().trim(recount=not self._layout_in_force().local_rank)
 
-    def _set_up_ranks(self, split: bool | None, timeout: float) -> None:
-        seen = self._layout_in_force()
-        may_read = split is not False and bool(self._began)  # not while an old pickle loads
-        fingerprint = fingerprint_of(self, seen.size == 1, may_read)
-        self._coordinator = Coordinator(Ranks(seen, fingerprint, split), timeout)
+    def _join_job(self, split: bool | None, timeout: float) -> None:
+        is_alone = self._layout_in_force().size == 1  # by the variables that streaming reads
+        ranks = Ranks(fingerprint_of(self, is_alone, may_read=split is not False), split)
+        if split is not False:
+            ranks.declare()
+        self._coordinator = Coordinator(ranks, timeout, ranks.declared or ALONE)
+        self._coordinator.barrier.state.keep()  # now, so that forked children share it
+        if ranks.declared:
+            self._follow(ranks.declared)
         dataloader.follow_loaders()
 
     def __getstate__(self) -> Any:
+        """A stored pickle gets `_saved` in place of our objects, which are made anew from it."""
         state = getattr(super(), "__getstate__", vars(self).copy)()  # object has none before 3.11
-        downloader = self.streams[0]._inherited_downloader  # noqa: SLF001
-        return downloader.withholding_secret(state, "extra_remote")
+        if not isinstance(state, dict):
+            return state
+        live: dict[str, Any] = {"table": self._shard_table} if self._began else {}
+        if dataloader.is_pickled_for_a_child() or dataloader.iterator_of_this_worker():
+            live["coordinator"] = self._coordinator
+        state = state | {"_saved": self._coordinator.saved(), "_live": JobOnly(live, {})}
+        state.pop("_coordinator", None)
+        state.pop("_shard_table", None)
+        return downloader_of_dataset(self.streams[0]).withholding_secret(state, "extra_remote")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Touches neither the disk nor the network, so that a checkpoint loads on any machine."""
-        super().__setstate__(state)
+        self.__dict__.update(_migrations.streaming_dataset_state(state, fingerprint_of))
         if "extra_remote" in state:
             self.extra_remote = unwrapped(state["extra_remote"])
         began = self._time_of_start()
         self._began = JobOnly(began, None) if began else None
+        self._coordinator = self._coordinator  # now, so that the loaders are followed
+
+    # These two are made at their first use, since a subclass may have a `__setstate__` of its own.
+    @functools.cached_property
+    def _coordinator(self) -> Coordinator:
         dataloader.follow_loaders()
-        if "_coordinator" not in state:  # the first form of pickle, which held no epoch
-            self._shard_table = state["_shard_facts"]
-            self._shard_table.set_folders(self.streams)
-            self._forget("_shard_facts", "_node_job", "_missing_counter")
-            replication, self.replication = self.replication, None
-            self._enforce(ALONE)
-            self.replication = replication
-            self._set_up_ranks(None, _EPOCH_TIMEOUT)
+        return unwrapped(self._live).get("coordinator") or Coordinator.from_saved(self._saved)
+
+    @functools.cached_property
+    def _shard_table(self) -> ShardTable:
+        return unwrapped(self._live).get("table") or self._check_after_loading()
 
     @property
     def next_epoch(self) -> int:
@@ -238,7 +258,7 @@ class StreamingDataset(upstream.DatasetBase):
         reader = functools.partial(self.shards[shard_id].__getitem__, index)
         sample = self._shard_cache().read(shard_id, reader)
         if self._is_webvid:  # which reads the file next
-            self._refresh_webvid_file(sample)
+            self._fetch_webvid_file(sample)
         return sample
 
     def _refuse_indices_from_a_share(self) -> None:
@@ -251,12 +271,16 @@ class StreamingDataset(upstream.DatasetBase):
                 "pass split_across_ranks=True."
             )
 
-    def _refresh_webvid_file(self, sample: Mapping[str, Any]) -> None:
-        began, remote, local = self._time_of_start(), self.extra_remote, self.extra_local
-        if began and remote and local and self._revalidate_after is not None:
-            places = os.fspath(remote), os.fspath(local)
-            source = source_of_files(self.streams[0], *places, self.download_timeout)
-            refresh_file(source, sample["content_path"], began)
+    def _fetch_webvid_file(self, sample: Mapping[str, Any]) -> None:
+        if not (self.extra_remote and self.extra_local):
+            return
+        name, began = sample["content_path"], self._time_of_start()
+        places = os.fspath(self.extra_remote), os.fspath(self.extra_local)
+        source = source_of_files(self.streams[0], *places, self.download_timeout)
+        if began and self._revalidate_after is not None:
+            refresh_file(source, name, began)
+        if not os.path.exists(source.path(name)):
+            source.request_file(name, name)
 
     def __iter__(self) -> Iterator[Any]:
         if not isinstance(self.batch_size, int):
@@ -323,7 +347,7 @@ class StreamingDataset(upstream.DatasetBase):
     def _time_of_start(self) -> float | None:
         return self._began.value if isinstance(self._began, JobOnly) else self._began
 
-    def _check_after_loading(self) -> None:
+    def _check_after_loading(self) -> ShardTable:
         """A dataset from a stored pickle reads the data as it is at its first use."""
         for remote in (*(each.remote for each in self.streams), vars(self).get("extra_remote")):
             check_is_whole(remote)
@@ -336,12 +360,9 @@ class StreamingDataset(upstream.DatasetBase):
                         f"The data has changed: {source_of(stream).shown('index.json')} is not "
                         "the index that this dataset was pickled with. Build the dataset again."
                     )
-        self._shard_table.set_folders(self.streams)
-        self._shard_table.note_versions(self)
-        with contextlib.suppress(FileNotFoundError):  # an unchecked stream may have no index yet
-            self._shard_table.index_bytes = sum(each.get_index_size() for each in self.streams)
-        self._began = JobOnly(began, None)
+        self._shard_table, self._began = ShardTable(self), JobOnly(began, None)
         self._shard_cache().trim(recount=True)
+        return self._shard_table
 
     def _file_prefetcher(self, sample_ids: Ids) -> FilePrefetcher | None:
         return None

@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import urllib.parse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -139,6 +139,15 @@ class Downloader:
         if fetcher is not None and hook is not None:
             raise InvalidArgumentError("Give either fetcher or download_file, not both")
         return cls(fetcher, hook)
+
+    @classmethod
+    def named_in(cls, arguments: Mapping[str, Any]) -> "Downloader":
+        return cls(arguments.get("fetcher"), arguments.get("download_file"))
+
+    def as_arguments(self) -> dict[str, Any]:
+        """Plain data for a pickle. It is empty for the default fetcher."""
+        is_default = self == Downloader()
+        return {} if is_default else {"fetcher": self.fetcher, "download_file": self.hook}
 
     def uses_a_fetcher_for(self, remote: str) -> bool:
         """Only a `Fetcher` that the user gave takes the other stores from streaming."""

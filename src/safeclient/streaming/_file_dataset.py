@@ -1,6 +1,7 @@
 """A dataset whose samples point to files outside its shards."""
 
 import contextlib
+import functools
 import itertools
 import os
 import random
@@ -69,6 +70,7 @@ class StreamingFileDataset(StreamingDataset):
 
     __module__ = "safeclient.streaming"
     _splits: Sequence[Any] = ()  # until `replace_within`
+    _saved_files: dict[str, Any]
 
     @upstream.showing_arguments_of(StreamingDataset, **_ORDER)
     def __init__(
@@ -136,8 +138,22 @@ class StreamingFileDataset(StreamingDataset):
                 full_urls,
             )
 
+    def __getstate__(self) -> Any:
+        state = super().__getstate__()
+        if isinstance(state, dict) and self._sample_files:
+            state.pop("_sample_files", None)
+            state["_saved_files"] = self._sample_files.__getstate__()
+        return state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(file_dataset_state(state))
+
+    @functools.cached_property
+    def _sample_files(self) -> SampleFiles | None:
+        """After loading. It is made at its first use, as the coordinator is."""
+        files = object.__new__(SampleFiles)
+        files.__setstate__(self._saved_files)
+        return files
 
     @property
     def cache(self) -> "safeclient.Cache":

@@ -4,18 +4,17 @@ Constructors are wrapped, and each object becomes one of ours as it is made. Its
 its pickle, so a spawned worker needs no `install` of its own and cannot fall back.
 """
 
-import functools
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import safeclient
+from safeclient import _migrations
 from safeclient._job.signed_urls import let_reach_workers
 from safeclient._patches.streaming import Constructor, take_over_constructors
 from safeclient._patches.wrapping import adopt
 from safeclient._util.arguments import ONCE, RevalidateAfter, check_revalidate_after
 from safeclient.streaming._compat import upstream
 from safeclient.streaming._dataset import StreamingDataset
-from safeclient.streaming._download import Downloader, with_retries
+from safeclient.streaming._download import Downloader
 from safeclient.streaming._stream import Stream, adopt_stream
 
 
@@ -45,7 +44,7 @@ def _build_stream(original: Constructor, stream: Any, /, **arguments: Any) -> No
     if isinstance(stream, Stream):
         original(stream, **arguments)
     else:
-        adopt_stream(stream, *_installed[0], is_whole=False)
+        adopt_stream(stream, *_installed[0], split=None)
         Stream.__init__(stream, **arguments)
 
 
@@ -60,17 +59,13 @@ def _build_dataset(original: Constructor, dataset: Any, /, **arguments: Any) -> 
 
 
 def _build_webvid(original: Constructor, dataset: Any, /, **arguments: Any) -> None:
-    # The constructor would only make a downloader for it, or refuse its scheme.
+    # The constructor would make a downloader for `extra_remote`, or refuse its scheme. It needs
+    # none, since our dataset fetches each file before the stock class looks for it.
     original(dataset, **(arguments | {"extra_remote": None}))
+    upstream.drop_stock_downloader(dataset)
     dataset.extra_remote = arguments.get("extra_remote")
     let_reach_workers(dataset.extra_remote)
-    retry = dataset.streams[0].download_retry
-    download = functools.partial(_download_if_absent, _installed[0].downloader, retry)
-    upstream.WebVidDownloader(download).attach_to(dataset)
 
 
-def _download_if_absent(
-    downloader: Downloader, download_retry: int, remote: str, local: str, timeout: float
-) -> None:
-    if not Path(local).exists():
-        with_retries(lambda: downloader.fetch_whole(remote, local, timeout), download_retry)
+if not TYPE_CHECKING:
+    __getattr__ = _migrations.old_names(__name__)

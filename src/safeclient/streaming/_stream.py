@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Final, Literal
 
 import safeclient
+from safeclient import _migrations
 from safeclient._concurrency.wait import polls
 from safeclient._errors import IntegrityError, InvalidArgumentError, NotFoundError, from_os_error
 from safeclient._interrupts import unless_interrupt
@@ -45,10 +47,9 @@ class Stream(upstream.StreamBase):
     """
 
     __module__ = "safeclient.streaming"
-    _own_downloader = _inherited_downloader = Downloader()
-    _own_revalidate_after: RevalidateAfter | Literal["inherit"] = _INHERIT
-    _inherited_revalidate_after: RevalidateAfter = ONCE
-    _is_whole = False  # its dataset is not split across ranks
+    # The arguments that streaming's own class lacks, as far as they were given.
+    _own_arguments: Mapping[str, Any] = {}
+    _dataset_arguments: Mapping[str, Any] = {}
     _snapshot: JobOnly[Snapshot | None] | None = None  # a stored pickle is read by a later job
 
     @upstream.showing_arguments_of(upstream.StockStream)
@@ -62,9 +63,10 @@ class Stream(upstream.StreamBase):
         revalidate_after: RevalidateAfter | Literal["inherit"] = _INHERIT,
         **arguments: Any,
     ) -> None:
-        self._own_downloader = Downloader.chosen(fetcher, download_file)
+        own = Downloader.chosen(fetcher, download_file).as_arguments()
         if revalidate_after != _INHERIT:
-            self._own_revalidate_after = check_revalidate_after(revalidate_after)
+            own["revalidate_after"] = check_revalidate_after(revalidate_after)
+        self._own_arguments = own
         remote = None if remote is None else check_path("remote", remote)
         local = None if local is None else check_path("local", local)
         # streaming refuses a scheme that it has no downloader for, so show it a path instead.
@@ -83,7 +85,7 @@ class Stream(upstream.StreamBase):
         return self._chosen_downloader().withholding_secret(state, "remote")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+        self.__dict__.update(_migrations.stream_state(state))
         self.remote = unwrapped(self.remote)
         self._snapshot = JobOnly(snapshot_of(self), None)
 
@@ -97,7 +99,8 @@ class Stream(upstream.StreamBase):
                 check.hold_unchecked(self._source(), self)
             return self._shards_in_any_index(world, allow_unsafe_types)
         source, is_guarded = self._source(), upstream.is_building_ours()
-        snapshot = check.take_snapshot(source, self._revalidate_after, is_guarded, self._is_whole)
+        is_whole = self._dataset_arguments.get("split_across_ranks") is False
+        snapshot = check.take_snapshot(source, self._revalidate_after, is_guarded, is_whole)
         self._snapshot = JobOnly(snapshot, None)
         shards = self._shards_in_any_index(world, allow_unsafe_types)
         check.confirm_index(source, snapshot)
@@ -251,13 +254,13 @@ class Stream(upstream.StreamBase):
         self._chosen_downloader().fetch_whole(remote, local, timeout or self.download_timeout)
 
     def _chosen_downloader(self) -> Downloader:
-        own = self._own_downloader
-        return own if own != Downloader() else self._inherited_downloader
+        return Downloader.named_in({**self._dataset_arguments, **self._own_arguments})
 
     @property
     def _revalidate_after(self) -> RevalidateAfter:
-        own = self._own_revalidate_after
-        return self._inherited_revalidate_after if own == _INHERIT else own
+        arguments = {**self._dataset_arguments, **self._own_arguments}
+        seconds: RevalidateAfter = arguments.get("revalidate_after", ONCE)
+        return seconds
 
     def _source(self) -> Source:
         return Source(
@@ -271,9 +274,13 @@ class Stream(upstream.StreamBase):
         )
 
 
+def downloader_of_dataset(stream: Stream) -> Downloader:
+    return Downloader.named_in(stream._dataset_arguments)  # noqa: SLF001
+
+
 def source_of_files(stream: Stream, remote: str, local: str, timeout: float) -> Source:
     """Per-sample files that come by the downloader of the stream's dataset."""
-    downloader, retry = stream._inherited_downloader, stream.download_retry  # noqa: SLF001
+    downloader, retry = downloader_of_dataset(stream), stream.download_retry
 
     def request_file(name: str, local_name: str) -> None:
         paths = os.path.join(remote, name), os.path.join(local, local_name)
@@ -283,7 +290,7 @@ def source_of_files(stream: Stream, remote: str, local: str, timeout: float) -> 
 
 
 def adopt_stream(
-    stream: Any, downloader: Downloader, revalidate_after: RevalidateAfter, is_whole: bool
+    stream: Any, downloader: Downloader, revalidate_after: RevalidateAfter, split: bool | None
 ) -> None:
     """Make any stream one of ours, with these settings unless it has its own."""
     if not isinstance(stream, upstream.StockStream):
@@ -292,9 +299,10 @@ def adopt_stream(
     signed_urls.check_is_whole(remote)
     signed_urls.let_reach_workers(remote)
     adopt(stream, Stream)
-    upstream.replace_downloader(stream, downloader if downloader != Downloader() else None)
-    stream._inherited_revalidate_after = revalidate_after  # noqa: SLF001
-    stream._is_whole = is_whole  # noqa: SLF001
+    upstream.drop_stock_downloader(stream)
+    given = {"revalidate_after": revalidate_after, "split_across_ranks": split}
+    given |= downloader.as_arguments()
+    stream._dataset_arguments = {**stream._dataset_arguments, **given}  # noqa: SLF001
 
 
 if upstream.streams_registry is not None:

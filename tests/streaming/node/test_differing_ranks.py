@@ -15,7 +15,7 @@ import torch.distributed as dist
 from safeclient._job import launch
 from safeclient.streaming import Stream, StreamingDataset
 from safeclient.streaming._node import ranks
-from safeclient.streaming._node.group_store import first_posted
+from safeclient.streaming._node.peers import first_posted
 from tests.streaming.node.test_ranks import error_of, no_variables, slurm
 from tests.streaming.support import (
     epoch,

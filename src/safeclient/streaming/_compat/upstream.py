@@ -13,13 +13,15 @@ import threading
 import types
 import urllib.parse
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
+from safeclient import _migrations
 from safeclient._concurrency.fork import ProcessLocal
 from safeclient._errors import InvalidArgumentError, SafeClientError
+from safeclient._patches.wrapping import blank
 
 
 class IncompatibleStreamingError(SafeClientError, ImportError):
@@ -143,22 +145,14 @@ def download_with_streaming(remote: str, local: str, timeout: float) -> None:
         raise
 
 
-class WebVidDownloader:
-    """Takes the place of the downloader of a stock WebVid dataset, in every process it reaches."""
-
-    def __init__(self, download: Callable[[str, str, float], None]) -> None:
-        self.download = download
-        if _CloudDownloader is None:
-            patches.replace_webvid_download(download)
-
-    def attach_to(self, dataset: Any) -> None:
-        dataset._extra_downloader = self
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return WebVidDownloader, (self.download,)
+class _Adopting:
+    @classmethod
+    def _blank_subclass_of(cls, theirs: type) -> object:
+        """Stored pickles of adopted objects name this method."""
+        return blank(theirs, cls)
 
 
-class StreamBase(StockStream):  # type: ignore[misc]
+class StreamBase(_Adopting, StockStream):  # type: ignore[misc]
     """A stock Stream, with its private methods under names of ours.
 
     Calls go through those methods, so that a subclass which overrides them is still heard.
@@ -208,10 +202,10 @@ def layout_of_shards(shards: Iterable[Shard]) -> list[object]:
     ]
 
 
-def replace_downloader(stream: Any, ours: object) -> None:
-    vars(stream).pop("_downloader", None)  # it may hold a client, which would not pickle
-    if ours:
-        stream._inherited_downloader = ours
+def drop_stock_downloader(stream_or_dataset: Any) -> None:
+    """It may hold a client, which would not pickle."""
+    for name in "_downloader", "_extra_downloader":
+        vars(stream_or_dataset).pop(name, None)
 
 
 class Layout(NamedTuple):
@@ -262,13 +256,12 @@ class _RankWorld:
         vars(dataset)[self._name] = world if is_possible else _base.world.World(1, 1, 1, 0)
 
 
-class DatasetBase(StockDataset):  # type: ignore[misc]
+class DatasetBase(_Adopting, StockDataset):  # type: ignore[misc]
     """A stock dataset that is built with no collective and no shared memory."""
 
     cache_limit: int
     num_canonical_nodes: int | None
     # What this package asks of the public subclass, whose users are to see no further names.
-    _shard_table: Any
     _stored_checkpoint: Callable[..., bytes]
     _count_shares: Callable[..., int]
     _is_split: Callable[..., bool]
@@ -296,18 +289,9 @@ class DatasetBase(StockDataset):  # type: ignore[misc]
         for stream, first, count in zip(*places, strict=True):
             yield stream, self.shards[first : first + count]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._forget("_locals_shm", "_next_epoch", "_cache_usage", "_resume_shm")
-        self._forget("_shard_states", "_shard_access_times", "_shared_barrier")
-
     @functools.cached_property
     def _is_webvid(self) -> bool:
         return isinstance(self, tuple(WEBVID_CLASSES))
-
-    def _forget(self, *attributes: str) -> None:
-        for name in attributes:
-            self.__dict__.pop(name, None)
 
     def _read_index_again(self, stream: Any) -> list[Shard]:
         world, is_unsafe = self._unique_rank_world, self.allow_unsafe_types
@@ -329,7 +313,7 @@ class DatasetBase(StockDataset):  # type: ignore[misc]
                 f"cannot be replicated {self.replication} times."
             )
         shares = world.replicate(self.replication) if self.replication else world.copy()
-        vars(self).update(_unique_rank_world=world, _parallel_rank_world=shares)
+        self.__dict__.update(_unique_rank_world=world, _parallel_rank_world=shares)
         self.length = -(-self.epoch_size // self._shares_in_force())
 
     def _detect_workers(self) -> int:
@@ -388,3 +372,7 @@ class DatasetBase(StockDataset):  # type: ignore[misc]
             return np.reshape(whole, (world.workers_per_node, whole[0, 0].size))
 
         return _epoch.get()[2](world.worker_of_node, self._count_readers_on_node(), plan)
+
+
+if not TYPE_CHECKING:
+    __getattr__ = _migrations.old_names(__name__)

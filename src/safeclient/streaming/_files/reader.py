@@ -25,6 +25,7 @@ from safeclient._fetcher.snapshot import Snapshot
 from safeclient._job.job_counters import waiting
 from safeclient._job.pickling import unwrapped
 from safeclient._look_ahead.window import Window, fetch_in_order
+from safeclient._migrations import sample_files_state
 from safeclient.streaming._download import (
     Downloader,
     as_streaming_reads,
@@ -70,10 +71,13 @@ class SampleFiles:
         self.typical_size = 0.0
 
     def __getstate__(self) -> Any:
-        return self.downloader.withholding_secret(vars(self), "remote")
+        """Plain data, in which the downloader is the arguments that chose it."""
+        state = vars(self) | {"downloader": self.downloader.as_arguments()}
+        return self.downloader.withholding_secret(state, "remote")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, remote=unwrapped(state["remote"]))
+        downloader = Downloader.named_in(sample_files_state(state)["downloader"])
+        vars(self).update(state, remote=unwrapped(state["remote"]), downloader=downloader)
 
     def urls_of(self, sample: Mapping[str, Any]) -> list[str]:
         values = [self._value(sample, column) for column in self.columns]

@@ -1,24 +1,29 @@
-"""A dataset's part in its job: its ranks, and the epoch that each iterator reads."""
+"""A dataset's part in its job: its ranks, each iterator's epoch, and how far that has been read."""
 
 import collections
 import contextlib
+import dataclasses
 import secrets
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from safeclient import _migrations
 from safeclient._concurrency.fork import ProcessLocal
+from safeclient._errors import InvalidArgumentError
 from safeclient.streaming._compat import dataloader
 from safeclient.streaming._compat.dataloader import IteratorId
 from safeclient.streaming._compat.upstream import Layout
 from safeclient.streaming._node.epoch_barrier import EpochBarrier, EpochStart, EpochState
 from safeclient.streaming._node.other_nodes import CrossNodeCheck, Read
-from safeclient.streaming._node.position import Bookmark
+from safeclient.streaming._node.peers import history
 from safeclient.streaming._node.ranks import ALONE, Ranks, check_still_alone
 from safeclient.streaming._node.shared_state import ByteLock, digest, path_for
 
 _BATCHES_IN_A_PEEK = 50
 _BATCHES_THAT_COUNT_AS_READING = 200
 _LOADERS_REMEMBERED = 256
+_SAVED_VERSION = 3
+_POSITION_MARK, _POSITION_VERSION = "safeclient_position", 1
 
 # A rank's nth dataset of one fingerprint is every other rank's nth.
 _bindings: ProcessLocal[collections.Counter[str]] = ProcessLocal(collections.Counter)
@@ -35,36 +40,51 @@ class Order(NamedTuple):
 class Coordinator:
     layout: Layout
     _others: CrossNodeCheck | None
-    _lone_loaders: tuple[int, ...] = ()  # whose workers started when no other rank was to be seen
 
-    def __init__(self, ranks: Ranks, timeout: float) -> None:
+    def __init__(self, ranks: Ranks, timeout: float, layout: Layout = ALONE) -> None:
+        """Opens no shared memory for one rank alone, so that a pickle loads anywhere."""
         self.ranks, self.timeout = ranks, timeout
         self.bookmark = Bookmark()
-        self._rank_lock: ByteLock | None = None
         self._progress: EpochState | None = None
         self._passes: tuple[IteratorId | None, int] = None, 0
         self._announced: collections.deque[int] = collections.deque(maxlen=8)
+        self._lone_loaders: tuple[int, ...] = ()  # whose workers saw no other rank at their start
         # Until the rank itself iterates, the ranks' child processes count their epochs here.
-        self._bind(ranks.declared or ALONE, "built")
-        self._barrier.state.keep()  # now, so that forked children share it
+        self._bind(layout, "built")
 
-    def __getstate__(self) -> tuple[dict[str, Any], bool, dataloader.Workers | None]:
+    def saved(self) -> dict[str, Any]:
+        """Plain data for a stored pickle: the arguments, and the position."""
         progress = self._progress or self._barrier.progress()
-        travels = {"_rank_lock": None, "_progress": progress, "bookmark": None}
-        for_a_child = dataloader.is_pickled_for_a_child()
-        workers = dataloader.current_workers.get() if for_a_child else None
-        return vars(self) | travels, for_a_child, workers
+        own = {"version": _SAVED_VERSION, "epoch_timeout": self.timeout}
+        return own | self.ranks.saved() | progress._asdict()
 
-    def __setstate__(self, state: tuple[dict[str, Any], bool, dataloader.Workers | None]) -> None:
-        members, for_a_child, workers = state
-        vars(self).update(members, bookmark=Bookmark())
-        if workers:
-            dataloader.current_workers.set(workers)
-            dataloader.follow_loaders()
+    @classmethod
+    def from_saved(cls, saved: dict[str, Any]) -> "Coordinator":
+        if saved["version"] != _SAVED_VERSION:
+            raise InvalidArgumentError("This dataset was pickled by a newer safeclient: upgrade it")
+        coordinator = cls(Ranks.from_saved(saved), saved["epoch_timeout"])
+        coordinator._progress = EpochState(*(saved[name] for name in EpochState._fields))
+        return coordinator
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A child process may be a rank's worker or helper, and so gets all that the rank knows."""
+        if not dataloader.is_pickled_for_a_child():
+            return self.saved()
+        progress = self._progress or self._barrier.progress()
+        members = vars(self) | {"_rank_lock": None, "_progress": progress, "bookmark": Bookmark()}
+        return {"members": members, "workers": dataloader.current_workers.get()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = _migrations.coordinator_state(state)
+        dataloader.follow_loaders()
+        if "members" not in state:
+            vars(self).update(vars(self.from_saved(state)))
             return
-        self.ranks.arrive(for_a_child)
-        if not for_a_child and self.layout.size > 1:  # it must not be taken for one of that job's
-            self._bind(ALONE, "built")
+        vars(self).update(state["members"])
+        if state["workers"]:
+            dataloader.current_workers.set(state["workers"])
+        else:
+            history.built.append(self.ranks.fingerprint)
 
     @property
     def barrier(self) -> EpochBarrier:
@@ -176,3 +196,73 @@ class Reading:
 
     def close(self) -> None:
         self._lock.close()
+
+
+@dataclasses.dataclass
+class Position:
+    """How far one worker has read, which torchdata's `StatefulDataLoader` saves and gives back."""
+
+    epoch: int
+    offset: int  # as in `EpochStart`
+    samples: int = 0  # of this worker's share
+    finished: bool = False
+
+
+def is_position(state: Any) -> bool:
+    return isinstance(state, dict) and _POSITION_MARK in state
+
+
+class Bookmark:
+    """Keeps a dataset's position in one process. No pickle holds it: its reader stays behind."""
+
+    _reading: tuple[IteratorId | None, Position] | None = None
+    _loaded: tuple[int, Position] | None = None  # with its turn
+    _workers_read = False
+
+    def note_new_iterator(self, barrier: EpochBarrier, has_workers: bool) -> None:
+        self._reading, self._workers_read = None, has_workers
+        if self._loaded and self._loaded[1].finished:
+            barrier.set_next_epoch(self._loaded[1].epoch + 1)
+            self._loaded = None
+
+    def begin(self, start: EpochStart) -> Position:
+        loaded, self._loaded = self._loaded, None
+        is_resumed = loaded and (loaded[0], loaded[1].epoch) == (start.turn, start.epoch)
+        position = loaded[1] if loaded and is_resumed else Position(start.epoch, start.offset)
+        self._reading = dataloader.iterator_of_this_worker(), position
+        return position
+
+    def save(self, barrier: EpochBarrier, split: dict[str, Any]) -> dict[str, Any]:
+        """`split` has all that decides which samples a worker gets."""
+        iterator = dataloader.iterator_of_this_worker()
+        if self._workers_read and not iterator:
+            raise InvalidArgumentError(
+                "Only its workers know how far this dataset has been read: call the state_dict() "
+                "of a StatefulDataLoader or StreamingDataLoader, or pass num_samples"
+            )
+        if self._loaded:
+            position = self._loaded[1]
+        elif self._reading and self._reading[0] == iterator:
+            position = self._reading[1]
+        else:
+            position = Position(*barrier.expected_start(iterator))
+        return {_POSITION_MARK: _POSITION_VERSION, **vars(position), **split}
+
+    def load(self, state: dict[str, Any], barrier: EpochBarrier, split: dict[str, Any]) -> None:
+        if state[_POSITION_MARK] != _POSITION_VERSION:
+            raise InvalidArgumentError("This state is from a newer safeclient: upgrade it")
+        for name, value in split.items():
+            if state[name] != value and name == "samples_per_stream":
+                raise InvalidArgumentError(
+                    f"This state was saved with {name}={state[name]}, and now it is {value}. To "
+                    "go on with the next epoch, leave the loader's state out and set "
+                    f"dataset.next_epoch = {state['epoch'] + 1}."
+                )
+            if state[name] != value:
+                raise InvalidArgumentError(
+                    f"This state was saved with {name}={state[name]}, and now it is {value}. To "
+                    "resume on other ranks or workers, use streaming's StreamingDataLoader."
+                )
+        position = Position(*(state[field.name] for field in dataclasses.fields(Position)))
+        turn = barrier.resume(dataloader.iterator_about_to_start(), position.epoch)
+        self._loaded = turn, position

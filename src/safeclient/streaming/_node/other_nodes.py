@@ -9,8 +9,7 @@ import collections
 
 from safeclient._errors import SafeClientError
 from safeclient.streaming._node import peers
-from safeclient.streaming._node.group_store import first_posted
-from safeclient.streaming._node.peers import Fingerprint
+from safeclient.streaming._node.peers import Fingerprint, first_posted
 
 _RULE = "Every rank has to make the same iterators over the dataset, and load the same state."
 _MOST_SKIPS_POSTED = 4

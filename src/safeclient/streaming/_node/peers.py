@@ -33,7 +33,7 @@ class Fingerprint(NamedTuple):
     folders: str
     order: str
     alone: bool  # whether the variables that streaming reads showed no other rank
-    # Older pickles lack these.
+    # The defaults let the fingerprint in an old pickle load.
     mix: str = ""  # how many samples an epoch takes from each stream, and how
     shards: str = ""  # their sizes
     remotes: str = ""  # whatever their order
@@ -100,6 +100,16 @@ class _History:
 
 
 history = _History()
+
+
+def first_posted(key: str, value: str, ranks: int) -> str:
+    """The value that the first rank to get here gave. Without a group of `ranks`, it is `value`."""
+    group = launch.process_group()
+    if not (group and group.store and group.size == ranks):
+        return value
+    # torchrun keeps its store over a restart, and counts none where only the nodes have changed.
+    attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{ranks}"
+    return bytes(group.store.compare_set(f"safeclient/{attempt}/{key}", "", value)).decode()
 
 
 def publish_in_group(group: launch.Group) -> ReadRecords:

@@ -25,9 +25,14 @@ from safeclient._job import launch
 from safeclient._job.launch import Group
 from safeclient.streaming._compat.upstream import Layout
 from safeclient.streaming._node import peers
-from safeclient.streaming._node.group_store import first_posted
 from safeclient.streaming._node.other_nodes import difference_from_first
-from safeclient.streaming._node.peers import Fingerprint, RankRecord, ReadRecords, history
+from safeclient.streaming._node.peers import (
+    Fingerprint,
+    RankRecord,
+    ReadRecords,
+    first_posted,
+    history,
+)
 from safeclient.streaming._node.shared_state import digest
 
 _log = logging.getLogger("safeclient.streaming")
@@ -71,28 +76,37 @@ def _uneven_nodes() -> InvalidArgumentError:
 
 
 class Ranks:
-    """Decides which ranks share a dataset. `seen` is what streaming made of the variables."""
+    """Decides which ranks share a dataset."""
 
-    _ended_group: Layout | None = None  # which this process was in when it last had the dataset
-
-    def __init__(self, seen: Layout, fingerprint: Fingerprint, split: bool | None) -> None:
+    def __init__(self, fingerprint: Fingerprint, split: bool | None) -> None:
         self._split, self.fingerprint = split, fingerprint
         self._ordinal = 0
         self._built_in = self._asked_in = _process_id.get()
         self._circumstances = _circumstances()
         self._layout: Layout | None = None
+        self._ended_group: Layout | None = None  # which this process was in when it last asked
         self.declared: Layout | None = None
         self._on_purpose = False
         if split is not False:
             history.built.append(fingerprint)
-            self._declare(seen)
 
-    def arrive(self, in_a_child: bool) -> None:
-        """Note a copy from a pickle. A child may be a rank's helper, and so keeps the answer."""
-        history.built.append(self.fingerprint)
-        if not in_a_child:
-            self._forget()
-            self._asked_in, self._circumstances, self._ended_group = "", (), None
+    def saved(self) -> dict[str, Any]:
+        """Plain data. What the variables declared counts only in the process that built it."""
+        return {
+            "split_across_ranks": self._split,
+            "fingerprint": list(self.fingerprint),
+            "built_in": self._built_in,
+            "declared": self.declared and list(self.declared),
+            "declared_on_purpose": self._on_purpose,
+        }
+
+    @classmethod
+    def from_saved(cls, saved: dict[str, Any]) -> "Ranks":
+        ranks = cls(Fingerprint(*saved["fingerprint"]), saved["split_across_ranks"])
+        ranks._built_in, ranks._asked_in, ranks._circumstances = saved["built_in"], "", ()
+        ranks.declared = saved["declared"] and Layout(*saved["declared"])
+        ranks._on_purpose = saved["declared_on_purpose"]
+        return ranks
 
     @property
     def is_borrowed(self) -> bool:
@@ -119,7 +133,7 @@ class Ranks:
             # The ranks are still there after their group's end.
             stays_split = has_no_group and self._layout and self._layout.size > 1
             if (here, circumstances) != (self._asked_in, self._circumstances) and not stays_split:
-                self._forget()
+                self._layout, self._ordinal = None, 0
                 if not has_no_group:
                     self._ended_group = None
                 elif self._circumstances[0]:
@@ -145,17 +159,12 @@ class Ranks:
             mine, are_copies = self.fingerprint, bool(self._split)
             _refuse(difference_from_first(mine, self._ordinal, layout.size, are_copies))
 
-    def _forget(self) -> None:
-        self._layout = None
-        self._ordinal = 0
-
-    def _declare(self, seen: Layout) -> None:
+    def declare(self) -> None:
+        """When the dataset is built, note what the variables say, or else tell the other ranks."""
         variables, at_start = by_variables(), _start_environment()
         changed = any(at_start.get(name) != os.environ.get(name) for name in ("RANK", "WORLD_SIZE"))
         if variables:
-            self._adopt(seen, on_purpose=changed or seen != variables)
-        elif seen.rank < seen.size != _world_size_variable():
-            self._adopt(seen, on_purpose=True)  # streaming's own detection has been replaced
+            self._adopt(variables, on_purpose=changed)
         elif changed and _world_size_is_one() and self._split is None:
             self._adopt(ALONE, on_purpose=True)
         elif (group := launch.group_of_rank()) and group.store:
@@ -399,11 +408,6 @@ def _circumstances() -> tuple[Any, ...]:
     group = launch.group_of_rank()
     in_group = group and (group.rank, group.size)
     return in_group, launch.placement(os.environ), launch.job_variables(os.environ)
-
-
-def _world_size_variable() -> int:
-    size, per_node = (int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
-    return size // per_node * per_node or 1
 
 
 def _world_size_is_one() -> bool:

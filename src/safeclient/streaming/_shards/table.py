@@ -8,7 +8,6 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -46,22 +45,23 @@ _FAILURES = 16
 class ShardTable:
     """It belongs to the folders and not to a job, so it needs no ranks to be found."""
 
-    _checks: SharedState | None
-
     def __init__(self, dataset: Any) -> None:
-        keeps_zip = np.array([stream.safe_keep_zip for stream in dataset.streams])
-        refetchable = np.array([can_fetch_again(stream) for stream in dataset.streams])
+        streams = dataset.streams
+        keeps_zip = np.array([stream.safe_keep_zip for stream in streams])
+        refetchable = np.array([can_fetch_again(stream) for stream in streams])
         self.evictable = refetchable[dataset.stream_per_shard]
         self.peak_bytes = np.array([shard.get_max_size() for shard in dataset.shards], np.int64)
         raw_bytes = np.array([shard.get_raw_size() for shard in dataset.shards], np.int64)
         self.kept_bytes = np.where(keeps_zip[dataset.stream_per_shard], self.peak_bytes, raw_bytes)
-        self.index_bytes: int = sum(stream.get_index_size() for stream in dataset.streams)
-        self.set_folders(dataset.streams)
-        self.note_versions(dataset)
-
-    def note_versions(self, dataset: Any) -> None:
-        """What the data is now is what the dataset reads from here on."""
-        streams, self._checks = dataset.streams, None
+        self.index_bytes = 0
+        for stream in streams:
+            with contextlib.suppress(FileNotFoundError):  # an unchecked one may have no index yet
+                self.index_bytes += stream.get_index_size()
+        self._folders = [(local_path(stream), as_stored(stream.remote)) for stream in streams]
+        self._state: SharedState | None = None
+        self._checks: SharedState | None = None
+        self._limit_lock: ByteLock | None = None
+        # What the data is now is what the dataset reads from here on.
         self.originals = np.zeros(len(self.peak_bytes), np.int64)
         for shard_id in np.flatnonzero(~self.evictable):
             if may_change(stream := streams[dataset.stream_per_shard[shard_id]]):
@@ -69,12 +69,6 @@ class ShardTable:
                 self.originals[shard_id] = shard.original_signature()
         scopes = [snapshot and snapshot.scope for snapshot in map(snapshot_of, streams)]
         self._scope = digest(scopes, self.originals.tobytes())
-
-    def set_folders(self, streams: Sequence[Any]) -> None:
-        """The state is looked up at its next use, on whichever machine that is."""
-        self._folders = [(local_path(stream), as_stored(stream.remote)) for stream in streams]
-        self._state: SharedState | None = None
-        self._limit_lock: ByteLock | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         shared = {} if is_pickled_for_a_child() else {"_state": None, "_checks": None}

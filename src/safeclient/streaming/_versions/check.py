@@ -4,6 +4,7 @@ The ETags of all the shards are taken at once, before the first read. A shard th
 days later can then be told from one that has replaced it meanwhile.
 """
 
+import collections
 import contextlib
 import dataclasses
 import json
@@ -12,7 +13,7 @@ import os
 import secrets
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,11 +31,13 @@ from safeclient._job import launch
 from safeclient._local_files.node import node_id
 from safeclient._look_ahead.window import fetch_all
 from safeclient._util.arguments import RevalidateAfter
+from safeclient.streaming._compat.upstream import Layout
 from safeclient.streaming._download import stall_timeout
+from safeclient.streaming._node.peers import first_posted
 from safeclient.streaming._node.ranks import job_name
 from safeclient.streaming._node.shared_state import digest
 from safeclient.streaming._versions.record import Check, Record, bare, write_whole
-from safeclient.streaming._versions.snapshot import Snapshot, sha256
+from safeclient.streaming._versions.snapshot import START_AGAIN, Snapshot, sha256
 from safeclient.streaming._versions.source import INDEX, Source
 from safeclient.streaming._versions.users import Users
 
@@ -46,6 +49,10 @@ _WITHOUT_A_CHECK = "to read what `local` has without asking the remote, pass rev
 # The check that this process last used for each folder. A forked child has used its parent's.
 _last_used: dict[str, str] = {}
 _used_here: ProcessLocal[set[str]] = ProcessLocal(set)
+# A rank's nth dataset of the same remotes is every other rank's nth.
+_compared: ProcessLocal[collections.Counter[str]] = ProcessLocal(collections.Counter)
+
+Streams = Sequence[tuple[Source, Snapshot]]
 
 
 class _Index(NamedTuple):
@@ -143,6 +150,39 @@ def warn_of_blind_downloads(source: Source) -> None:
         "data with hashes=['xxh64'], or pass revalidate_after=None if the data never changes.",
         source.shown(),
     )
+
+
+def compare_versions(streams: Streams, layout: Layout) -> None:
+    """Raise if the ranks began on either side of a change. Each calls it, and none waits."""
+    if not streams:
+        return
+    first, remotes = streams[0][1], digest([source.shown() for source, _ in streams])
+    if first.comparison is None:
+        if layout.size > layout.per_node and not layout.local_rank:
+            _look_at_folders_again(streams)
+        first.comparison = _compared.get()[remotes]
+        _compared.get()[remotes] += 1
+    indexes = [snapshot.record.check.index_sha256 for _, snapshot in streams]
+    # Each node may have its own copy of a folder, or its own mirror, with ETags of their own.
+    stored = [snapshot.record for source, snapshot in streams if not source.is_a_folder]
+    servers = [record.check.source for record in stored]
+    for place, ours in (None, indexes), (servers, [record.version for record in stored]):
+        key = f"versions/{digest(remotes, first.comparison, place)}"
+        if first_posted(key, digest(ours), layout.size) != digest(ours):
+            names = ", ".join(source.shown() for source, _ in streams[:4])
+            raise ObjectChangedError(
+                f"The data has changed while this job started: rank {layout.rank} has another "
+                f"version of {names} than another rank. {START_AGAIN}"
+            )
+
+
+def _look_at_folders_again(streams: Streams) -> None:
+    """Their ETags cannot be compared between nodes, but the node that began early can tell."""
+    for source, snapshot in streams:
+        if source.is_a_folder and (etags := snapshot.record.etags):
+            for name, etag in source.listed_etags(etags).items():
+                if etag != etags[name]:
+                    raise snapshot.changed(source, name)
 
 
 def _can_be_trusted(
