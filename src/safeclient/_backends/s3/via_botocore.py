@@ -110,7 +110,8 @@ def _send_signed(
 def _head_of(endpoint: Endpoint, request: Any, headers: Headers = ()) -> tuple[Address, bytes]:
     for name, value in request.headers.items():
         text = value.decode("latin-1") if isinstance(value, bytes) else value
-        if name.lower() != "expect":  # `Sender` sees an early refusal without a round trip
+        # `Sender` sees an early refusal without "expect". `head` writes "host", as awscrt does.
+        if name.lower() not in {"expect", "host"}:
             headers += ((name.lower(), text),)
     url = parse_http_url(request.url)
     host = endpoint.http.host(url.origin)
