@@ -118,7 +118,8 @@ class Prometheus(Emulator):
     installed_as, needs = "prometheus/bin/prometheus", "micromamba"
 
     def command(self):
-        scrape = {"job_name": "node", "scrape_interval": "1s"}
+        # The interval is also the longest that a scrape may take, on a machine that may be busy.
+        scrape = {"job_name": "node", "scrape_interval": "4s"}
         scrape["static_configs"] = [{"targets": [self.target]}]
         (self.folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [scrape]}))
         return [
