@@ -10,8 +10,7 @@ from collections.abc import Callable, Mapping
 from errno import EACCES, EDQUOT, EEXIST, EFBIG, ENOENT, ENOSPC, EPERM, EROFS, ETIMEDOUT
 from typing import ParamSpec, TypeVar
 
-from safeclient._interrupts import ignoring, is_os_failure
-from safeclient._interrupts import is_interrupt as is_interrupt
+from safeclient._interrupts import ignoring, is_interrupt, is_os_failure
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -111,18 +110,6 @@ def from_os_error(error: OSError, action: str, url: str | None = None) -> Except
     ours = _BY_ERRNO.get(error.errno, TransferError)(f"{action}: {error.strerror or error}")
     ours.errno, ours.url = error.errno, url
     return ours
-
-
-def raise_if_interrupt(error: BaseException) -> None:
-    """The older spelling of `except unless_interrupt(...)`."""
-    try:
-        if is_interrupt(error):
-            raise error
-    finally:
-        del error  # or this frame, being in its traceback, would keep it alive
-
-
-suppress = ignoring
 
 
 def release_frames(error: BaseException) -> None:
