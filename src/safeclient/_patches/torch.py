@@ -24,7 +24,7 @@ class Follower(Protocol):
 
 
 class _Running(threading.local):
-    dataset: object = None  # that of the loader which is making a batch in this thread
+    dataset: object = None  # the one that a loader is reading in this thread
 
 
 _running = _Running()
@@ -66,7 +66,7 @@ def follow_iterators(
         original: Callable[..., None], fetcher: Any, dataset: object, *more: Any, **named: Any
     ) -> None:
         on_pass(dataset)
-        original(fetcher, dataset, *more, **named)
+        _call_for(dataset, functools.partial(original, fetcher, dataset, *more, **named))
 
     fetch = sys.modules["torch.utils.data._utils.fetch"]
     wrap(_iterator_class(), "__init__", make_iterator)
@@ -79,10 +79,14 @@ def _iterator_class() -> Any:
 
 
 def _next_noting_dataset(original: Callable[[Any], Any], iterator: Any) -> Any:
+    return _call_for(iterator._dataset, functools.partial(original, iterator))
+
+
+def _call_for(dataset: object, call: Callable[[], Any]) -> Any:
     outer = _running.dataset
     try:
-        _running.dataset = iterator._dataset
-        return original(iterator)
+        _running.dataset = dataset
+        return call()
     finally:
         _running.dataset = outer
 

@@ -93,6 +93,7 @@ class StreamingDataset(upstream.DatasetBase):
 
     __module__ = "safeclient.streaming"
 
+    _made_by_loader = False  # whether a wrapper built or loaded it while a DataLoader read that
     _gave_share = False  # whether `len()` has returned one of several shares
     _revalidate_after: RevalidateAfter = ONCE
     # After loading: our arguments and the position, and the objects that reach only our own job.
@@ -161,6 +162,7 @@ class StreamingDataset(upstream.DatasetBase):
         if ranks.declared:
             self._follow(ranks.declared)
         dataloader.follow_loaders()
+        self._made_by_loader = dataset_of_running_loader() is not None
 
     def __getstate__(self) -> Any:
         """A stored pickle gets `_saved` in place of our objects, which are made anew from it."""
@@ -182,6 +184,7 @@ class StreamingDataset(upstream.DatasetBase):
             self.extra_remote = unwrapped(state["extra_remote"])
         began = self._time_of_start()
         self._began = JobOnly(began, None) if began else None
+        self._made_by_loader = dataset_of_running_loader() is not None
         self._coordinator = self._coordinator  # now, so that the loaders are followed
 
     # These two are made at their first use, since a subclass may have a `__setstate__` of its own.
@@ -432,15 +435,17 @@ class StreamingDataset(upstream.DatasetBase):
     def _check_unannounced_loader(self) -> None:
         """A loader that reads this dataset may not have found it among its wrappers' attributes."""
         outermost = dataset_of_running_loader()
-        if not (dataloader.is_iterable_style(outermost) and self._is_split()):
+        if not dataloader.is_iterable_style(outermost):
             return
-        in_a_worker = dataloader.iterator_of_this_worker() is not None
-        accelerate.refuse_second_split(outermost, self._shares_in_force(), in_a_worker)
-        if in_a_worker and self._coordinator.ranks.is_borrowed:
+        if self._is_split():
+            in_a_worker = dataloader.iterator_of_this_worker() is not None
+            accelerate.refuse_second_split(outermost, self._shares_in_force(), in_a_worker)
+        is_hidden = not (self._made_by_loader or self in dataloader.datasets_in(outermost))
+        if is_hidden and (self.shuffle or self._is_split()):
             raise InvalidArgumentError(
-                "The DataLoader did not find this streaming dataset, so it cannot keep the ranks "
-                f"in one epoch. Keep it in an attribute of {type(outermost).__name__}, the dataset "
-                "that the loader gets, as in `self.source = dataset`."
+                "The DataLoader did not find this streaming dataset, so other ranks or a resumed "
+                "job could read another epoch's order and lose samples. Keep it in an attribute of "
+                f"{type(outermost).__name__}, the loader's dataset, as in `self.source = dataset`."
             )
 
     def _object_to_hidden_state(self, loader: Any) -> None:

@@ -80,11 +80,11 @@ def is_iterable_style(dataset: object) -> bool:
 
 def datasets_iterated_by(loader: Any) -> list[DatasetBase]:
     if isinstance(loader, DataLoader) and is_iterable_style(loader.dataset):
-        return _datasets_in(loader.dataset)
+        return datasets_in(loader.dataset)
     return []
 
 
-def _datasets_in(outermost: object) -> list[DatasetBase]:
+def datasets_in(outermost: object) -> list[DatasetBase]:
     """Our datasets under any wrappers. A wrapper is whatever can be iterated or indexed."""
     ours, reached, seen = [], [outermost], {id(outermost)}
     for each in reached:
@@ -119,7 +119,7 @@ def _count_shares(dataset: object) -> int | None:
 
 
 def _on_iterator(loader: Any) -> "_Follower | None":
-    datasets, follower = _datasets_in(loader.dataset), None
+    datasets, follower = datasets_in(loader.dataset), None
     for dataset in datasets:
         dataset._check_loader(loader)
     if loader.num_workers and is_iterable_style(loader.dataset):
