@@ -41,11 +41,13 @@ class LoadersBatch(NamedTuple):
 
 def loaders_batch() -> LoadersBatch | None:
     """The batch that a DataLoader is reading in this thread."""
-    for frame in _frames():
-        if frame.f_code is _LOADERS_FETCH:
-            loader, keys = _owner(frame), frame.f_locals["possibly_batched_index"]
-            return LoadersBatch(loader, keys) if loader.auto_collation else None
-    return None
+    frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
+    while frame and frame.f_code is not _LOADERS_FETCH:  # a generator would slow every single read
+        frame = frame.f_back
+    variables = frame.f_locals if frame else None
+    if variables is None or not variables["self"].auto_collation:
+        return None
+    return LoadersBatch(variables["self"], variables["possibly_batched_index"])
 
 
 def running_reads() -> list[tuple[Any, str]]:

@@ -244,6 +244,7 @@ SKIPPED = {
     "around one that batches": lambda a: Forwarding(AsAdvised(a)),
     "around a subset of it": lambda a: Forwarding(Subset(AsAdvised(a), range(8))),
     "in a subset": lambda a: Subset(Forwarding(AsAdvised(a)), range(8)),
+    "inside one that batches": lambda a: AsAdvised(Forwarding(a)),
     "between two": lambda a: AsAdvised(Forwarding(AsAdvised(a))),
     "in a sum": lambda a: a + AsAdvised(Forwarding(AsAdvised(a))),
     "around a subclass that batches": lambda a: Forwarding(Batching(a.urls, int)),
@@ -269,9 +270,7 @@ def test_so_is_a_subclass_of_subset_that_torch_would_skip(pair):
         list(DataLoader(NegatingSubset(pair[0], range(8)), 4))
 
 
-def test_a_wrapper_does_not_forward_batches_to_our_dataset(pair):
-    with pytest.raises(AttributeError, match=r"^Forwarding\S* would be passed.*def __getitems__"):
-        list(DataLoader(AsAdvised(Forwarding(pair[0])), 4))
+def test_a_forwarding_wrapper_gets_its_turn_beside_its_own_dataset(pair):
     both = DataLoader(StackDataset(Forwarding(pair[0]), pair[0]), 2, sampler=[1, 2])
     assert [each.tolist() for each in next(iter(both))] == [[-1, -2], [1, 2]]
 

@@ -17,6 +17,7 @@ from testbed.environment import reserve_port
 from tests.memory import start_tracing
 from tests.processes import eventually, in_child
 from tests.torch.support import flat, gets, numbered
+from tests.zygote import preloaded
 
 torch = pytest.importorskip("torch")
 from torch.utils.data import (
@@ -234,6 +235,32 @@ def test_no_sample_is_lost_or_repeated_on_resume(scripted, sampler, workers):
     assert sorted(flat(new(saved(loader)))) == everything  # saved after the epoch's end
 
 
+def stored_state(name, kind):
+    """From an earlier release, three batches into 30 keys: the state and the keys that followed."""
+    stored = torch.load(Path(__file__).with_name("sampler-states-v1.pt"))[name, kind]
+    assert sorted(stored["head"] + stored["rest"]) == list(range(30))
+    return stored["state"], stored["rest"]
+
+
+@pytest.mark.parametrize("name", [name for name in SAMPLERS if name != "with a generator"])
+def test_a_stored_state_of_the_sampler_still_resumes(name):
+    state, rest = stored_state(name, "sampler")
+    batches = iter(PrefetchBatchSampler(SAMPLERS[name](range(30)), 4, ahead=8))
+    batches.load_state_dict(state)
+    assert flat(batches) == rest
+
+
+@pytest.mark.parametrize("name, workers", [("torch's random", 0), ("torchdata's random", 2)])
+def test_so_does_that_of_a_loader_around_it(scripted, name, workers):
+    state, rest = stored_state(name, workers)
+    dataset = S3Dataset(numbered(scripted, 30), int)
+    loader = looking_ahead(
+        dataset, SAMPLERS[name](dataset), 4, workers, StatefulDataLoader, ahead=8
+    )
+    loader.load_state_dict(state)
+    assert flat(loader) == rest
+
+
 def test_a_plain_stateful_loader_resumes_a_dataset_too(scripted):
     dataset = S3Dataset(numbered(scripted, 50), int)
     first, second = (StatefulDataLoader(dataset, 4, shuffle=True, num_workers=2) for _ in range(2))
@@ -250,6 +277,7 @@ def test_a_bad_setting_is_named(wrong):
 
 @pytest.mark.long
 @pytest.mark.parametrize("framework", ["lightning", "accelerate", "accelerate-split"])
+@preloaded("frameworks")
 def test_two_ranks_of_a_framework_read_ahead_and_once(scripted, tmp_path, framework):
     numbered(scripted, 256)
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

@@ -14,6 +14,7 @@ import pytest
 import safeclient
 from tests.boto.test_credentials import key_of
 from tests.processes import DEADLINE, START_METHODS, in_child
+from tests.zygote import preloaded
 
 torch = pytest.importorskip("torch")
 from torch.utils.data import DataLoader  # noqa: E402
@@ -110,6 +111,7 @@ if __name__ == "__main__":
 
 @pytest.mark.long
 @pytest.mark.timeout(400)
+@preloaded("frameworks")
 def test_keys_reach_lightnings_spawned_ranks_and_none_of_its_files(scripted, tmp_path):
     urls = [scripted.put(str(number), b"%d" % number) for number in range(4)]
     (tmp_path / "job.py").write_text(WITH_KEYS)

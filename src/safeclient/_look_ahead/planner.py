@@ -115,7 +115,7 @@ class Planner(Generic[K, T]):
         window = self.window
         if not window:  # as in each batch of a plain DataLoader
             window.extend(now)
-            missing = collections.Counter(later)
+            self.backlog = collections.OrderedDict.fromkeys(later)
         else:
             wanted, held = collections.Counter([*now, *later]), collections.Counter(window.keys)
             for key in (held - wanted).elements():
@@ -127,7 +127,7 @@ class Planner(Generic[K, T]):
                 else:
                     missing[key] -= 1
                     window.add(key)
-        self.backlog = collections.OrderedDict.fromkeys(+missing)
+            self.backlog = collections.OrderedDict.fromkeys(+missing)
         self._top_up()
 
     def _remove(self, key: K) -> Task[T] | None:

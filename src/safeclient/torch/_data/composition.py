@@ -10,6 +10,7 @@ from torch.utils.data import Dataset
 
 from safeclient import _callers as callers
 from safeclient._bad_samples import give_up
+from safeclient._errors import InvalidArgumentError
 from safeclient._interrupts import ignoring
 from safeclient.torch._data.batch_sampler import Batch, Outlook
 from safeclient.torch._data.plan import (
@@ -40,6 +41,10 @@ class _Way(threading.local):
 _way = _Way()
 
 
+class _NoSuchMethod(InvalidArgumentError, AttributeError):
+    """torch takes it to mean that there is no `__getitems__`. Other callers get the line to add."""
+
+
 class _NotForwarded:
     """A method that a wrapper's `__getattr__` does not find, so that torch calls the wrapper."""
 
@@ -49,7 +54,7 @@ class _NotForwarded:
     def __get__(self, dataset: object, kind: type | None = None) -> Callable[..., list[Any]]:
         wrapper = None if dataset is None else callers.forwarding_wrapper()
         if wrapper is not None:
-            raise AttributeError(why_skipped(wrapper))
+            raise _NoSuchMethod(why_skipped(wrapper))
         bound: Callable[..., list[Any]] = self._method.__get__(dataset, kind)
         return bound
 
@@ -59,7 +64,8 @@ class Composable(Dataset[Any]):
     def __getitems__(self, indices: Iterable[Any]) -> list[Any]:
         keys, batch = list(indices), callers.loaders_batch()
         loader = batch.loader if batch else None
-        refuse_skipped_wrappers(loader.dataset if loader else None)
+        if not (batch and batch.keys is indices and batch.loader.dataset is self):
+            refuse_skipped_wrappers(loader.dataset if loader else None)
         outlook = indices.outlook if isinstance(indices, Batch) else _outlook_of(self, keys, batch)
         members, others = list[Share](), list[Share]()
         for share in divide(Share(self, [keys, *(outlook.batches if outlook else ())])):

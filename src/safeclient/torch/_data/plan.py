@@ -7,6 +7,7 @@ Invariant: a plan and a `ReadingState` belong to one thread, and are neither pic
 """
 
 import collections
+import itertools
 import logging
 import threading
 import weakref
@@ -108,16 +109,21 @@ class _Fetch:
 
     def _begin(self, at: int) -> None:
         self._has_begun = True
-        coming = self._indices_for(key for batch in self._share.batches[1:] for key in batch)
-        self.reader.expect(self._urls_at(self._indices[at:]), self._urls_at(coming), self._budget)
+        now, coming = self._indices[at:], itertools.chain.from_iterable(self._share.batches[1:])
+        later = self._indices_for(coming)
+        # Most of these were among the coming objects of the batch before.
+        url_at, known = self._share.dataset._url_to_fetch, self.reader.urls  # noqa: SLF001
+        urls = {i: known.get(i) or url_at(i) for i in (*now, *later) if i is not None}
+        self.reader.urls = urls
+        self.reader.expect(
+            [urls[i] for i in now if i is not None],
+            [urls[i] for i in later if i is not None],
+            self._budget,
+        )
 
     def _indices_for(self, keys: Iterable[Any]) -> list[int | None]:
         index_for, count = self._share.dataset.index_for, len(self._share.dataset.urls)
         return [as_index(index_for(key), count) for key in keys]
-
-    def _urls_at(self, indices: Iterable[int | None]) -> list[str]:
-        url_at = self._share.dataset._url_to_fetch  # noqa: SLF001
-        return [url_at(index) for index in indices if index is not None]
 
 
 class Plan:
@@ -128,7 +134,7 @@ class Plan:
     ) -> None:
         self._outer, self.may_warn = outer, False
         by_source: dict[int, Share] = {}
-        for share in (each for part in shares for each in follow(part)):
+        for share in itertools.chain.from_iterable(map(follow, shares)):
             name = id(share.dataset)
             by_source[name] = _joined(by_source[name], share) if name in by_source else share
         budget = outlook.budget if outlook else None

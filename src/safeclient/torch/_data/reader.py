@@ -23,6 +23,7 @@ class BatchReader:
     def __init__(self, fetcher: S3Fetcher, as_paths: bool) -> None:
         self.fetcher, self._as_paths = fetcher, as_paths
         self._ahead: ReadAhead[str] | None = None
+        self.urls: dict[int, str] = {}  # of the latest plan, by index
         self._promised: list[str] = []
         self._early: set[str] = set()
 
