@@ -290,9 +290,9 @@ def no_pauses(monkeypatch):
     monkeypatch.setattr("safeclient._http.retry.RetryPolicy.backoff", lambda *_: 0)
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def fresh_warnings():
-    """Some are given once for a process and all its children."""
+    """Some are given once for a process and its children, or after throttles in earlier tests."""
     shared = job_counters.own_row.get().shared
     for word in counter_table.Shared:
         shared[word] = 0

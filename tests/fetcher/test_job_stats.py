@@ -196,7 +196,6 @@ def test_without_a_table_a_process_counts_for_itself(scripted, since, tmp_path, 
     assert (in_child(work), since().requests) == (5, 0)
 
 
-@pytest.mark.usefixtures("fresh_warnings")
 def test_lasting_throttling_is_warned_of_once_by_all_workers(
     scripted, since, tmp_path, monkeypatch
 ):

@@ -296,6 +296,7 @@ def test_stale_connections_cost_no_back_off(scripted, new_fetcher, monkeypatch):
     assert fetcher.get(url) == SMALL
 
 
+@pytest.mark.usefixtures("no_hedges")
 def test_throttled_workers_back_off_and_succeed(scripted, new_fetcher, caplog):
     caplog.set_level(logging.INFO, "safeclient")
     url, fetcher = scripted.put("key", SMALL), new_fetcher()
