@@ -52,6 +52,7 @@ def follow_iterators(
     """
 
     def make_iterator(original: Callable[..., None], iterator: Any, loader: Any) -> None:
+        iterator._safeclient_dataset = loader.dataset
         try:
             follower = on_iterator(loader)
         except BaseException:
@@ -79,7 +80,9 @@ def _iterator_class() -> Any:
 
 
 def _next_noting_dataset(original: Callable[[Any], Any], iterator: Any) -> Any:
-    return _call_for(iterator._dataset, functools.partial(original, iterator))
+    # An iterator that is older than these patches had no chance to find a dataset of ours.
+    dataset = vars(iterator).get("_safeclient_dataset")
+    return _call_for(dataset, functools.partial(original, iterator))
 
 
 def _call_for(dataset: object, call: Callable[[], Any]) -> Any:

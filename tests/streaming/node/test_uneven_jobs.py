@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import queue
+import subprocess
 import sys
 import threading
 import types
@@ -256,27 +257,54 @@ def test_a_wrapper_that_reads_in_its_own_way_keeps_the_epochs(make, read):
     assert two_epochs(Wrapper(read, make())) == two_epochs(make(folder=2))
 
 
-def test_a_split_dataset_has_to_be_in_an_attribute_of_its_wrapper(make):
-    def hidden(dataset):
-        return Wrapper(lambda nothing: iter(dataset), None)
+def hidden(dataset):
+    return Wrapper(lambda nothing: iter(dataset), None)
 
-    def read(rank):
-        refusal = error_of(lambda dataset: epoch(loader(hidden(dataset), 1)))
-        return refusal(make()), ids(epoch(loader(hidden(make()), 0)))
 
-    said, without_workers = zip(*on_ranks(read), strict=True)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_split_dataset_has_to_be_in_an_attribute_of_its_wrapper(make, workers):
+    said = on_ranks(error_of(lambda rank: epoch(loader(hidden(make(shuffle=False)), workers))))
     assert all("in an attribute of Wrapper" in each for each in said)
-    assert together(without_workers) == ALL
-    assert sorted(ids(epoch(loader(hidden(make(folder=2)))))) == ALL
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_so_does_a_shuffled_one_and_no_other(make, workers):
+    with pytest.raises(safeclient.InvalidArgumentError, match="in an attribute of Wrapper"):
+        epoch(loader(hidden(make()), workers))
+    assert ids(epoch(loader(hidden(make(folder=2, shuffle=False)), workers))) == ALL
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_wrapper_may_build_a_shuffled_dataset_as_it_is_iterated(make, workers):
+    building = Wrapper(lambda nothing: iter(make()), None)
+    for _ in range(2):
+        assert sorted(ids(epoch(loader(building, workers)))) == ALL
+
+
+BUILDS_THE_FIRST_DATASET = """
+import sys
+from torch.utils.data import DataLoader, IterableDataset
+from safeclient.streaming import StreamingDataset
+
+class Building(IterableDataset):
+    def __iter__(self):
+        return iter(StreamingDataset(local=sys.argv[1], batch_size=4, shuffle=True))
+
+assert len(list(DataLoader(Building(), 4))) == 16
+"""
+
+
+@pytest.mark.long
+def test_that_may_be_the_programs_first_dataset(make, tmp_path):
+    command = [sys.executable, "-c", BUILDS_THE_FIRST_DATASET, tmp_path / "train"]
+    subprocess.run(command, check=True, timeout=170)
 
 
 def test_accelerate_does_not_split_a_hidden_dataset_again(make):
     shard = pytest.importorskip("accelerate.data_loader").IterableDatasetShard
 
     def read(rank):
-        dataset = make()
-        hidden = Wrapper(lambda nothing: iter(dataset), None)
-        epoch(loader(shard(hidden, num_processes=2, process_index=rank), 0))
+        epoch(loader(shard(hidden(make()), num_processes=2, process_index=rank), 0))
 
     assert all("install_accelerate()" in each for each in on_ranks(error_of(read)))
 

@@ -94,7 +94,8 @@ class EpochBarrier:
         if not (lock := self.state.try_lock(_FIRST_RANK_BYTE + self._rank)):
             raise InvalidArgumentError(
                 f"Another process is local rank {self._rank} of this dataset already. If it is "
-                "another job's, give each job its own MASTER_PORT or its own `local`."
+                "another job's, give each job its own MASTER_PORT or its own `local`. If it is "
+                "another DataLoader worker, build the dataset in the rank."
             )
         return lock
 
