@@ -1,4 +1,4 @@
-"""The datasets' only reading of the stack, for what torch tells neither a dataset nor a sampler.
+"""The only reading of the stack outside the probe, for what torch does not tell its plug-ins.
 
 torch hands a dataset keys, with no sign of the loader or the wrappers that they came through, and
 patching torch would change every loader of the program. What is read here never chooses a sample:
@@ -6,6 +6,7 @@ patching torch would change every loader of the program. What is read here never
 - It turns a wrong result into an error: a wrapper that torch would skip, or a substitute that might
   be from another split or get the wrong partner.
 - It says how far to look ahead: the loader's batch, and how many workers take turns.
+- It finds the process group of a checkpoint's save or load. Without it, those that need it raise.
 """
 
 import sys
@@ -18,6 +19,7 @@ from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 _LOADERS_FETCH = _MapDatasetFetcher.fetch.__code__
+_CHECKPOINT_CALLS = {"_save_state_dict", "_load_state_dict"}
 
 
 def _frames() -> Iterator[FrameType]:
@@ -75,6 +77,15 @@ def forwarding_wrapper() -> Any:
     """For a descriptor's `__get__`: the object whose `__getattr__` asks it, or None."""
     frame = sys._getframe(2)  # noqa: SLF001
     return _owner(frame) if frame.f_code.co_name == "__getattr__" else None
+
+
+def checkpoint_ranks() -> object:
+    """torch's object for the process group of the `dcp.save` or `dcp.load` that is calling."""
+    for frame in _frames():
+        is_torchs = frame.f_globals.get("__name__", "").startswith("torch.distributed.checkpoint.")
+        if is_torchs and frame.f_code.co_name in _CHECKPOINT_CALLS:
+            return frame.f_locals.get("distW")
+    return None
 
 
 class Consumer(NamedTuple):

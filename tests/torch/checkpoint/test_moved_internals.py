@@ -8,14 +8,15 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import safeclient
+from safeclient import _callers
 from safeclient.torch import CheckpointReader, CheckpointWriter
-from safeclient.torch._checkpoint import compat, writer
+from safeclient.torch._checkpoint import writer
 from tests.torch.checkpoint.support import URL, failure_of, kinds, load, on_ranks, save, state
 
 
 @pytest.fixture
 def no_frames(monkeypatch):
-    monkeypatch.setattr(compat, "_CALLERS", set())
+    monkeypatch.setattr(_callers, "_CHECKPOINT_CALLS", set())
 
 
 def save_with(planner, step):
@@ -69,7 +70,7 @@ def test_no_rank_is_given_another_ranks_part(scripted):
     def job():
         own = {"rank": torch.tensor(dist.get_rank())}
         dcp.save(own, storage_writer=CheckpointWriter(URL), use_collectives=False)
-        compat._CALLERS.clear()
+        _callers._CHECKPOINT_CALLS.clear()
         error = failure_of(dcp.load, own, storage_reader=CheckpointReader(URL))
         return "which part is its own" in str(error), own["rank"].item()
 

@@ -1,7 +1,5 @@
 """All that the checkpoint classes use of torch's private names."""
 
-import sys
-import traceback
 from collections.abc import Sequence
 from typing import IO, Any
 
@@ -11,24 +9,20 @@ from torch.distributed.checkpoint.planner_helpers import _create_chunk_list
 from torch.distributed.checkpoint.utils import _DistWrapper as Ranks
 from torch.distributed.tensor import DTensor
 
-__all__ = ["Ranks", "StorageInfo", "calling_ranks", "local_size", "narrowed", "untransformed"]
+from safeclient import _callers as callers
 
-_CALLERS = {"_save_state_dict", "_load_state_dict"}
+__all__ = ["Ranks", "StorageInfo", "calling_ranks", "local_size", "narrowed", "untransformed"]
 
 
 def calling_ranks() -> Ranks | None:
     """The process group of the `dcp.save` or `dcp.load` that is calling, from that call's frame.
 
     torch tells a writer or reader nothing of its group, and `use_collectives=False` needs it: to
-    agree on one commit, and to give each rank its own part back. If torch renames these functions,
+    agree on one commit, and to give each rank its own part back. If torch renames what is read,
     such a save or load is refused, and all others work as before.
     """
-    for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        is_torchs = frame.f_globals.get("__name__", "").startswith("torch.distributed.checkpoint.")
-        if is_torchs and frame.f_code.co_name in _CALLERS:
-            found = frame.f_locals.get("distW")
-            return found if isinstance(found, Ranks) else None
-    return None
+    found = callers.checkpoint_ranks()
+    return found if isinstance(found, Ranks) else None
 
 
 def local_size(value: Any) -> int:
