@@ -25,7 +25,7 @@ from torch.utils.data import (
 
 from safeclient.torch import ConcatDataset, PrefetchBatchSampler, S3Dataset
 
-pytestmark = pytest.mark.usefixtures("fresh_warnings", "no_hedges")
+pytestmark = pytest.mark.usefixtures("no_hedges")
 
 
 @pytest.fixture
@@ -80,6 +80,31 @@ class NegatingConcat(ConcatDataset):
         return -super().__getitem__(index)
 
 
+class SubsetAsTorchAdvises(NegatingSubset):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+class Slotted:
+    __slots__ = ("dataset", "unset")
+    __init__, __len__ = Wrapper.__init__, Wrapper.__len__
+
+    def __getitem__(self, index):
+        return -self.dataset[index]
+
+
+class InheritingSlots(Slotted):
+    __slots__ = ()
+
+
+class Intercepting(Wrapper):
+    def __getattribute__(self, name):
+        try:
+            return super().__getattribute__(name)
+        except AttributeError:
+            return getattr(self.dataset, name)
+
+
 def split(dataset):
     return random_split(dataset, [0.75, 0.25], torch.Generator().manual_seed(0))[0]
 
@@ -98,6 +123,8 @@ COMPOSITIONS = {
     "as advised": lambda a, b: AsAdvised(split(a + b)),
     "advised in a sum": lambda a, b: ConcatDataset([AsAdvised(a)]),
     "subclass of the sum": lambda a, b: NegatingConcat([a]),
+    "subclass of a subset": lambda a, b: SubsetAsTorchAdvises(a, range(15, 0, -2)),
+    "with slots": lambda a, b: InheritingSlots(a),
 }
 
 
@@ -110,6 +137,17 @@ def test_a_composition_gives_its_own_items_at_once(scripted, pair, compose, capl
     barrier = only_together(scripted, wanted.total())
     assert flat(DataLoader(dataset, 64)) == expected
     assert (gets(scripted), barrier.broken, caplog.messages) == (wanted, False, [])
+
+
+def test_a_wrapper_of_several_datasets_fetches_those_that_it_reads_at_once(scripted, pair, caplog):
+    class Paired(Wrapper):
+        def __getitem__(self, index):
+            return 100 * self.dataset[index] + self.partners[index]
+
+    paired = Paired(pair[0])
+    paired.partners, paired.unread = pair[1], S3Dataset(numbered(scripted, 16, first=32), int)
+    assert flat(DataLoader(paired, 16)) == [101 * n + 16 for n in range(16)]
+    assert (gets(scripted).total(), caplog.messages) == (32, [])
 
 
 def test_a_sum_is_torchs_and_survives_a_pickle(pair):
@@ -263,6 +301,12 @@ def test_a_wrapper_that_cannot_get_its_turn_is_refused(pair, compose, monkeypatc
     monkeypatch.setattr(Forwarding, "__getitems__", as_the_error_says, raising=False)
     batches = DataLoader(dataset, 4, collate_fn=list)
     assert [*itertools.chain(*batches)] == [dataset[n] for n in range(len(dataset))]
+
+
+@pytest.mark.parametrize("around", [lambda wrapper: wrapper, split])
+def test_so_is_one_that_forwards_by_getattribute(pair, around):
+    with pytest.raises(safeclient.InvalidArgumentError, match=r"^Intercepting\S* would be passed"):
+        list(DataLoader(around(Intercepting(pair[0])), 4))
 
 
 def test_so_is_a_subclass_of_subset_that_torch_would_skip(pair):

@@ -4,7 +4,6 @@ A worker alone cannot know which iterator it serves, and may be killed before it
 the training process follows torch's iterators, from the first of our datasets on.
 """
 
-import contextlib
 import contextvars
 import itertools
 import multiprocessing.context
@@ -16,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from safeclient._interrupts import ignoring
 from safeclient._patches import lightning, streaming, torch
+from safeclient._util.attributes import attributes_of
 from safeclient.streaming._compat.upstream import DatasetBase
 
 _LONGEST_CONTAINER_SEARCHED = 10_000  # a longer one holds samples, not datasets
@@ -107,11 +107,7 @@ def _parts_of(wrapper: Any) -> Iterable[object]:
     for kind in list, tuple, dict:
         if issubclass(type(wrapper), kind) and kind.__len__(wrapper) <= _LONGEST_CONTAINER_SEARCHED:
             yield from list(dict.values(wrapper) if kind is dict else kind.__iter__(wrapper))
-    with contextlib.suppress(AttributeError):
-        yield from list(object.__getattribute__(wrapper, "__dict__").values())
-    for slot in getattr(type(wrapper), "__slots__", ()):
-        with contextlib.suppress(AttributeError):
-            yield object.__getattribute__(wrapper, slot)
+    yield from attributes_of(wrapper)
 
 
 def _count_shares(dataset: object) -> int | None:

@@ -7,6 +7,7 @@ Invariant: a plan and a `ReadingState` belong to one thread, and are neither pic
 """
 
 import collections
+import inspect
 import itertools
 import logging
 import threading
@@ -225,7 +226,8 @@ def refuse_skipped_wrappers(loaders_dataset: Any) -> None:
 
 def _forwards_batches(wrapper: Any, dataset: Any) -> bool:
     kind = type(wrapper)
-    if hasattr(kind, "__getattr__") and not hasattr(kind, "__getitems__"):
+    may_forward = hasattr(kind, "__getattr__") or inspect.isfunction(kind.__getattribute__)
+    if may_forward and not hasattr(kind, "__getitems__"):
         with ignoring(Exception):  # any object's `__getattr__` may run here
             return wrapper.__getitems__.__self__ is dataset
     return False
@@ -263,5 +265,5 @@ def _cause(name: str, is_subclass: bool) -> str:
         f"{name}, or a wrapper inside it, does not pass batches on. Give it this: "
         "def __getitems__(self, indices): "
         "return [self.transform(item) for item in self.dataset.__getitems__(indices)]. "
-        "Or, if it wraps one dataset and changes the indices, give it an index_for(self, key)."
+        "Or, if it changes the indices, give it an index_for(self, key)."
     )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
+from safeclient._util.attributes import attributes_of
 from safeclient.torch._data.reader import BatchReader
 
 _MOST_IN_A_CONTAINER = 64  # a longer one holds samples, not datasets
@@ -57,13 +58,17 @@ def route(dataset: Any, key: Any, until: object = None) -> tuple[Any, Any]:
         if method is ConcatDataset.__getitem__:
             dataset, key = _part_of(dataset, key)
         elif method is Subset.__getitem__:
-            try:
-                dataset, key = dataset.dataset, dataset.indices[key]
-            except (LookupError, TypeError):
-                return None, key
+            dataset, key = _in_subset(dataset, key)
         else:
             break
     return dataset, key
+
+
+def _in_subset(subset: Any, key: Any) -> tuple[Any, Any]:
+    try:
+        return subset.dataset, subset.indices[key]
+    except (LookupError, TypeError):
+        return None, key
 
 
 def _part_of(joined: Any, key: Any) -> tuple[Any, Any]:
@@ -104,20 +109,32 @@ def follow(share: Share, until: object = None, above: tuple[int, ...] = ()) -> I
 
 
 def _unwrapped(share: Share, path: tuple[int, ...]) -> list[Share]:
-    """A wrapper of one dataset is expected to pass on its key, or what its `index_for` gives."""
+    """A wrapper is expected to pass on its key, or what its `index_for` gives."""
     wrapper, batches, kind = share.dataset, share.batches, type(share.dataset)
     if issubclass(kind, StackDataset):
         is_certain = share.is_certain and kind.__getitem__ is StackDataset.__getitem__
         return [Share(member, batches, is_certain) for member in _values_of(wrapper.datasets)]
     if issubclass(kind, ConcatDataset):
         return _grouped(share._replace(is_certain=False), lambda key: _part_of(wrapper, key))
-    ways = [part for part in parts_of(wrapper) if any(map(is_source, inside(part, path)))]
-    if len(ways) != 1:
-        return []
     if hasattr(kind, "index_for"):
         mapped = (map(wrapper.index_for, batch) for batch in batches)
         batches = [[key for key in batch if key is not None] for batch in mapped]
-    return [Share(ways[0], batches, is_certain=False)]
+    elif issubclass(kind, Subset):
+        return _grouped(share._replace(is_certain=False), lambda key: _in_subset(wrapper, key))
+    return [Share(way, batches, is_certain=False) for way in _ways_to_sources(wrapper, path)]
+
+
+def _ways_to_sources(wrapper: Any, path: tuple[int, ...]) -> list[Any]:
+    """The wrapper's parts that hold a source. Empty if two of them lead to the same one."""
+    ways, reached = [], set[int]()
+    for part in parts_of(wrapper):
+        sources = {id(each) for each in inside(part, path) if is_source(each)}
+        if sources & reached:
+            return []
+        if sources:
+            ways.append(part)
+            reached |= sources
+    return ways
 
 
 def inside(dataset: Any, left_out: Iterable[int] = ()) -> Iterator[Any]:
@@ -137,7 +154,7 @@ def parts_of(wrapper: Any) -> list[Any]:
     if issubclass(type(wrapper), ConcatDataset | StackDataset):
         values += _values_of(wrapper.datasets)
     else:
-        for value in getattr(wrapper, "__dict__", {}).values():
+        for value in attributes_of(wrapper):
             if type(value) not in (list, tuple, dict):
                 values.append(value)
             elif len(value) <= _MOST_IN_A_CONTAINER:
