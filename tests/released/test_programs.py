@@ -1,4 +1,4 @@
-"""What the first release offered, from frozen samples of its names and its pickles."""
+"""What earlier releases offered, from frozen samples of their names and their pickles."""
 
 import dataclasses
 import datetime
@@ -15,7 +15,10 @@ import pytest
 import safeclient
 
 HERE = Path(__file__).parent
-API = json.loads((HERE / "api-v1.json").read_text())
+# v1 is the first release, and v2 is commit 1a08526. Never edit a sample.
+APIS = [json.loads((HERE / f"api-v{version}.json").read_text()) for version in (1, 2)]
+# Each of these has its upgrade step in CHANGELOG.md.
+NEW_DEFAULTS = {("Cache", "revalidate_after"): "'once'"}
 
 
 def parameters_of(function):
@@ -34,7 +37,7 @@ def is_kept(released, now):
 
 def check_names(module_name):
     module = importlib.import_module(module_name)
-    for path, released in API[module_name].items():
+    for path, released in (each for api in APIS for each in api.get(module_name, {}).items()):
         name, _, member = path.partition(".")
         found = getattr(module, name)
         assert (name in module.__all__, found.__module__) == (True, module_name), path
@@ -44,6 +47,9 @@ def check_names(module_name):
         found = getattr(found, member) if member else found
         if released is not None:
             now = parameters_of(found)
+            released = [
+                [*each[:2], NEW_DEFAULTS.get((path, each[0]), each[2])] for each in released
+            ]
             positional = [each for each in released if each[1] == "POSITIONAL_OR_KEYWORD"]
             assert all(map(is_kept, positional, now)), path
             assert all(any(is_kept(old, new) for new in now) for old in released), path
@@ -59,6 +65,11 @@ def test_every_name_and_argument_is_still_there(module):
 def test_so_are_those_of_the_adapters(module):
     pytest.importorskip("streaming")
     check_names(module)
+
+
+def test_so_are_those_of_the_filesystem():
+    pytest.importorskip("fsspec")
+    check_names("safeclient.fsspec")
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -14,6 +14,7 @@ import pytest
 import safeclient
 from tests.boto.test_credentials import key_of
 from tests.processes import DEADLINE, START_METHODS, in_child
+from tests.torch.support import flat, numbered
 from tests.zygote import preloaded
 
 torch = pytest.importorskip("torch")
@@ -39,6 +40,21 @@ def test_a_pickle_is_read_after_its_process_has_gone(make, library):
     dumps = pytest.importorskip(library).dumps
     dataset = pickle.loads(in_child(lambda: dumps(make())))
     assert items_of(dataset) == items_of(copy.deepcopy(dataset)) == EXPECTED
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_frozen_datasets_still_read(scripted, version):
+    """Version 1 was pickled by commit 1a08526. The port is swapped for one of the same length."""
+    urls = numbered(scripted, 8)
+    frozen = Path(__file__).with_name(f"datasets-v{version}.pickle").read_bytes()
+    port = scripted.endpoint.rpartition(":")[2].zfill(5)
+    found = pickle.loads(frozen.replace(b"127.0.0.1:00009", f"127.0.0.1:{port}".encode()))
+    assert items_of(found["plain"]) == [0, 1, 2, 3]
+    assert items_of(found["labelled"]) == list(zip(range(8), "abababab", urls, strict=True))
+    assert items_of(found["replacing"]) == [0, 1, 2, 0]
+    assert items_of(found["subset"]) == [6, 1]
+    assert flat(DataLoader(found["sum"], batch_sampler=found["sampler"])) == list(range(8))
+    assert (found["sampler"].ahead, list(found["list"])) == (5, [1, "two", {"three": 3}])
 
 
 def test_a_checkpoint_loads_where_the_cache_and_profile_are_missing(make, tmp_path):
