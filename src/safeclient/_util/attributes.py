@@ -2,11 +2,12 @@
 
 import contextlib
 from types import MemberDescriptorType
+from typing import Any
 
 
-def attributes_of(wrapper: object) -> list[object]:
+def attributes_of(wrapper: object) -> list[Any]:
     """The values in an object's `__dict__` and slots. None of the object's own code runs."""
-    values: list[object] = []
+    values: list[Any] = []
     with contextlib.suppress(AttributeError):
         values += object.__getattribute__(wrapper, "__dict__").values()
     for kind in type(wrapper).__mro__:
