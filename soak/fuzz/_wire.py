@@ -23,7 +23,7 @@ class _Socket(socket.socket):
         """TCP's options do not apply."""
 
 
-def _connect(*_, **__):
+async def _connect(host, port, timeout, new_socket):
     try:
         sent = _replies.pop(0)  # a hedge may be connecting too
     except IndexError:
@@ -32,11 +32,15 @@ def _connect(*_, **__):
     theirs.sendall(sent)
     theirs.shutdown(socket.SHUT_WR)
     _ends.append(theirs)
-    return _Socket(fileno=ours.detach())
+    new_socket.__self__._socket = _Socket(fileno=ours.detach())
+
+
+async def _no_pause(*_):
+    pass
 
 
 connection.connect = _connect
-retry.sleep = lambda *_: None
+retry.sleep = _no_pause
 os.environ.update(
     STORAGE_EMULATOR_HOST=ENDPOINT,
     HF_ENDPOINT=ENDPOINT,

@@ -11,6 +11,7 @@ import pytest
 
 import safeclient
 from safeclient._backends.base import NotModified
+from safeclient._concurrency.wait import block_on
 from safeclient._fetcher.base import requests_of
 from safeclient._transfer import download
 from tests.backends.stores import READABLE, WRITABLE, make_store
@@ -68,14 +69,14 @@ def test_a_missing_object_is_named(source, tmp_path):
 
 def test_the_version_changes_with_the_bytes(source):
     context = requests_of(source.fetcher).context_for(source.put("key", b"first"))
-    _, first = download.read(context)
+    _, first = block_on(download.read(context))
     assert first.can_be_pinned
     with pytest.raises(NotModified):
-        download.read(context, unless=first.etag)
+        block_on(download.read(context, unless=first.etag))
     source.put("key", b"other")
-    assert download.read(context, unless=first.etag)[0] == b"other"
+    assert block_on(download.read(context, unless=first.etag))[0] == b"other"
     with pytest.raises(safeclient.ObjectChangedError):
-        download.read_once(context, 1, 3, first)
+        block_on(download.read_once(context, 1, 3, first))
 
 
 def test_a_listing_is_by_prefix_in_order_and_agrees_with_stat(store):

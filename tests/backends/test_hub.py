@@ -126,7 +126,11 @@ def test_the_hubs_own_library_reads_the_scripted_hub_alike(hub, monkeypatch, tmp
 
 def test_its_rate_limit_is_waited_for_and_it_is_never_written_to(hub, monkeypatch):
     url, pauses = hub.add("owner/model", "file", b"value"), []
-    monkeypatch.setattr("safeclient._http.retry.sleep", lambda pause, _: pauses.append(pause))
+
+    async def note(pause, deadline):
+        pauses.append(pause)
+
+    monkeypatch.setattr("safeclient._http.retry.sleep", note)
     hub.then(faults.error(429, "", {"RateLimit": '"resolvers";r=0;t=17'}))
     fetcher = safeclient.Fetcher()
     assert fetcher.get(url) == b"value"

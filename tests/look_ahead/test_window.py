@@ -40,7 +40,11 @@ def test_closing_cancels_the_waits_of_its_jobs_and_of_theirs():
 
 
 def test_the_first_failure_cancels_the_others_and_is_the_one_raised():
-    window = Window(lambda key: 1 / key if not key else wait.sleep(DEADLINE), 3, stop_at=Exception)
+    window = Window(
+        lambda key: 1 / key if not key else wait.block_on(wait.sleep(DEADLINE)),
+        3,
+        stop_at=Exception,
+    )
     window.extend([2, 1, 0])
     with pytest.raises(ZeroDivisionError):
         window.results()

@@ -25,7 +25,15 @@ from safeclient._auth.credentials import PERMANENT, TRANSIENT, UNCLEAR, Credenti
 from safeclient._concurrency.fork import ProcessLocal
 from safeclient._concurrency.setup_lock import SetupLock
 from safeclient._concurrency.thread_pool import Task
-from safeclient._concurrency.wait import SLICE, CancelScope, Deadline, check_cancelled, polls, sleep
+from safeclient._concurrency.wait import (
+    SLICE,
+    CancelScope,
+    Deadline,
+    block_on,
+    check_cancelled,
+    polls,
+    sleep,
+)
 from safeclient._errors import CredentialsError, NoProgressError
 from safeclient._http.retry import retry
 from safeclient._interrupts import ignoring
@@ -95,6 +103,11 @@ class SharedLookup(abc.ABC):
     def _ask_the_source(self) -> Credentials:
         """Keeps nothing for the next time, which may be in a fork. Raises `LookupFailed`."""
 
+    def are_at_hand(self) -> bool:
+        """Whether `current` returns at once."""
+        credentials = self._current
+        return credentials is not None and time.time() + SLICE < credentials.usable_until
+
     def current(self, deadline: Deadline | None = None) -> Credentials:
         credentials, now = self._current, time.time()
         if credentials is None or now >= credentials.usable_until:
@@ -106,7 +119,8 @@ class SharedLookup(abc.ABC):
     def replace(self, rejected: Credentials, deadline: Deadline) -> bool:
         """Look again, since the server refused `rejected`. Says whether there are other keys."""
         if self._current is rejected:
-            sleep(rejected.found_at + _SECONDS_BETWEEN_FORCED_LOOKUPS - time.time(), deadline)
+            pause = rejected.found_at + _SECONDS_BETWEEN_FORCED_LOOKUPS - time.time()
+            block_on(sleep(pause, deadline))
         if self._current is rejected:
             self._wait_for_newer(rejected, deadline)
         return not self.current(deadline).same_secret(rejected)

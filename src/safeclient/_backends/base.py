@@ -7,9 +7,11 @@ contract that each one has to pass.
 import abc
 import dataclasses
 import datetime
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol
 
+from safeclient._concurrency.loop import one_at_a_time
 from safeclient._errors import AlreadyExistsError, InvalidArgumentError, SafeClientError
 from safeclient._http.checksums import Checksum
 from safeclient._http.context import RequestContext
@@ -117,6 +119,8 @@ class Backend(abc.ABC):
     credentials_source = "none"
     """For `safeclient doctor`."""
     is_read_only = False
+    blocks = False
+    """Whether its reads wait for a disk, and so cannot run on the I/O loop."""
     can_copy = True
     """Whether the store copies an object by itself, whole or not at all."""
     always_has_ranges = has_suffix_ranges = True
@@ -140,8 +144,15 @@ class Backend(abc.ABC):
         """Who asks, since other credentials may see other objects. It may be a secret."""
         return ""
 
+    def is_prepared(self, url: Any) -> bool:
+        """Whether a request can be made without waiting, as for credentials."""
+        return True
+
+    def prepare(self, context: "Context") -> None:  # noqa: B027
+        """Wait for what a request needs."""
+
     @abc.abstractmethod
-    def open_range(
+    async def open_range(
         self, context: "Context", request: RangeRequest, stall_timeout: float
     ) -> RangeResponse:
         """Make one attempt. Raises `RequestFailure`, `NotModified` or the caller's error."""
@@ -204,6 +215,12 @@ class Router(Protocol):
 
 
 Context = RequestContext[Backend]
+
+
+async def prepare(context: Context) -> None:
+    """Comes before a request on the I/O loop, which must not wait for credentials."""
+    backend = context.backend
+    await one_at_a_time(backend, functools.partial(backend.prepare, context), context.deadline)
 
 
 def refuse_to_write(context: Context) -> NoReturn:

@@ -35,7 +35,7 @@ class HttpBackend(Backend):
     """How the names of the store's own headers start."""
 
     @abc.abstractmethod
-    def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
+    async def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
         """Send one GET. A status that is not `EXPECTED` is raised as a `RequestFailure`."""
 
     @abc.abstractmethod
@@ -45,7 +45,7 @@ class HttpBackend(Backend):
     def etag_in(self, headers: Mapping[str, str]) -> str:
         return headers.get("etag", "").strip()
 
-    def open_range(
+    async def open_range(
         self, context: Context, request: RangeRequest, stall_timeout: float
     ) -> RangeResponse:
         if request.start < 0 and not self.has_suffix_ranges:
@@ -55,7 +55,9 @@ class HttpBackend(Backend):
         encoding = request.version.encoding if request.version else None
         unsized: Version | None = None  # from a reply that gave no length
         while True:
-            response = self.get(context, headers_for(request, ranged, encoding), stall_timeout)
+            response = await self.get(
+                context, headers_for(request, ranged, encoding), stall_timeout
+            )
             headers, found = response.headers, None
             etag = self.etag_in(headers)
             try:

@@ -17,7 +17,7 @@ from safeclient._backends.base import Context, ObjectInfo, folder_info
 from safeclient._backends.keys import check_key
 from safeclient._backends.rest import MALFORMED, listed_size, pages
 from safeclient._backends.web import WebBackend, WebUrl
-from safeclient._concurrency.wait import Deadline
+from safeclient._concurrency.wait import Deadline, block_on
 from safeclient._errors import CredentialsError, InvalidArgumentError, from_os_error
 from safeclient._http.checksums import Checksum, first_usable
 from safeclient._http.client import MOST_REDIRECTS, Answer, HttpClient, read_body, redirected
@@ -86,12 +86,16 @@ class HubBackend(WebBackend):
         path = f"{repository}/resolve/{url.revision}/{urllib.parse.quote(url.path)}"
         return WebUrl(self._endpoint.below(path), self._authorization)
 
-    def ask(self, context: Context, url: WebUrl, headers: Headers, stall_timeout: float) -> Answer:
+    async def ask(
+        self, context: Context, url: WebUrl, headers: Headers, stall_timeout: float
+    ) -> Answer:
         unranged = tuple(each for each in headers if each[0] != "range")
         if unranged == headers or (sent_directly := self._sent_directly.get(context.url, list)):
-            return super().ask(context, url, headers, stall_timeout)
+            return await super().ask(context, url, headers, stall_timeout)
         for _ in range(MOST_REDIRECTS):  # a renamed repository leads to another /resolve/
-            response = self._http.get(context, url.place, unranged + url.credentials, stall_timeout)
+            response = await self._http.get(
+                context, url.place, unranged + url.credentials, stall_timeout
+            )
             if response.status == 200:
                 response.close()
                 sent_directly[:] = [True]
@@ -101,12 +105,12 @@ class HubBackend(WebBackend):
             response.close()
             origin, target = url.place.origin, redirected(url.place, response.headers["location"])
             if target.origin not in {origin, origin.replace("http:", "https:", 1)}:
-                answer = self._http.follow(context, target, headers, stall_timeout)
+                answer = await self._http.follow(context, target, headers, stall_timeout)
                 return answer._replace(first_party=response.headers)
             url = url._replace(place=target)
             if "/resolve/" not in target.path:  # the Hub's own cache of small files
                 break
-        return super().ask(context, url, headers, stall_timeout)
+        return await super().ask(context, url, headers, stall_timeout)
 
     def etag_in(self, answer: Answer) -> str:
         return f'"{found[:_ETAG_LENGTH]}"' if (found := _hash_in(answer)) else ""
@@ -142,7 +146,8 @@ class HubBackend(WebBackend):
 
         def fetch(url: HttpUrl | None) -> Any:
             retries = Retries(page := new_context(), context.timeout / 3)
-            return retries.run(lambda: self._page(page, url or first, retries.stall_timeout))
+            asking = retries.run(lambda: self._page(page, url or first, retries.stall_timeout))
+            return block_on(asking)
 
         found: Iterator[ObjectInfo] = (
             info
@@ -151,16 +156,16 @@ class HubBackend(WebBackend):
         )
         yield from sorted(found, key=lambda info: info.url)  # the Hub gives its folders first
 
-    def _page(self, context: Context, url: HttpUrl, stall_timeout: float) -> Any:
+    async def _page(self, context: Context, url: HttpUrl, stall_timeout: float) -> Any:
         located = WebUrl(url, self._authorization)
         context.secrets = located.secrets
-        response, url, _ = self.ask(context, located, (), stall_timeout)
+        response, url, _ = await self.ask(context, located, (), stall_timeout)
         if response.status != 200:
             response.close()
             if response.headers.get("x-error-code") == "EntryNotFound":
                 return [], None
             raise self.failure_in(response.status, response.headers)
-        body = read_body(response, Deadline(stall_timeout))
+        body = await read_body(response, Deadline(stall_timeout))
         try:
             found = [_listed(context.url, entry) for entry in json.loads(body)]
             link = re.search(r'<([^>]*)>;\s*rel="?next', response.headers.get("link", ""))

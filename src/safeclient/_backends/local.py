@@ -50,6 +50,7 @@ _PIECE = 2**20
 
 class LocalBackend(Backend):
     kind, name = "a file system", "this machine"
+    blocks = True
 
     def __init__(self, as_store: bool = False) -> None:
         """`as_store`, a folder's path names a missing object, as a prefix does in a bucket."""
@@ -72,7 +73,7 @@ class LocalBackend(Backend):
     def cache_name(self, url: str) -> str:
         return os.path.abspath(url)
 
-    def open_range(
+    async def open_range(
         self, context: Context, request: RangeRequest, stall_timeout: float
     ) -> RangeResponse:
         context.metrics.requested()
@@ -195,7 +196,7 @@ class _FileBody:
         self._position = self.start
         self.end = size if request.end is None else min(request.end, size)
 
-    def read(self, stall: Deadline) -> bytes:
+    async def read(self, stall: Deadline) -> bytes:
         check_cancelled()
         start, count = self._position, min(_PIECE, self.end - self._position)
         if self._whole is not None:

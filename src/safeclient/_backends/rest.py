@@ -9,7 +9,7 @@ from safeclient._auth.tokens import Tokens
 from safeclient._backends import publishing
 from safeclient._backends.base import Context, WriteOptions
 from safeclient._backends.http_ranges import EXPECTED, HttpBackend
-from safeclient._concurrency.wait import Deadline
+from safeclient._concurrency.wait import Deadline, block_on
 from safeclient._errors import (
     CredentialsError,
     NoProgressError,
@@ -61,6 +61,12 @@ class RestBackend(HttpBackend):
     def identity(self, context: Context) -> str:
         return self._tokens.identity if self._tokens else ""
 
+    def is_prepared(self, url: Any) -> bool:
+        return self._tokens is None or self._tokens.are_at_hand()
+
+    def prepare(self, context: Context) -> None:
+        self._token(context)
+
     @abc.abstractmethod
     def authorized(self, context: Context, request: Request, token: Credentials | None) -> Request:
         """The request as it is sent."""
@@ -78,18 +84,27 @@ class RestBackend(HttpBackend):
     @abc.abstractmethod
     def delete_one(self, context: Context) -> None: ...
 
-    def read(
+    async def read(
         self, context: Context, url: HttpUrl, headers: Headers, stall_timeout: float
     ) -> HttpResponse:
         """One attempt at a GET of an object's bytes."""
         token = self._token(context)
         request = self.authorized(context, Request("GET", url, headers), token)
-        response = self._http.get(context, request.url, request.headers, stall_timeout)
+        response = await self._http.get(context, request.url, request.headers, stall_timeout)
         if response.status in EXPECTED:
             return response
-        raise self._refusal(context, response, Deadline(stall_timeout), token)
+        raise await self._refusal(context, response, Deadline(stall_timeout), token)
 
     def call(
+        self,
+        context: Context,
+        request: Request,
+        understand: Callable[[Reply], T],
+        statuses: Collection[int] = range(200, 300),
+    ) -> T:
+        return block_on(self.calling(context, request, understand, statuses))
+
+    async def calling(
         self,
         context: Context,
         request: Request,
@@ -100,20 +115,20 @@ class RestBackend(HttpBackend):
         # A page of a listing can be slow to make, so the timeout is split between few silences.
         retries, sender = Retries(context, context.timeout / 3), Sender(context, request.method)
 
-        def attempt() -> T:
+        async def attempt() -> T:
             token = self._token(context)
             try:
                 sent = self.authorized(context, request, token)
-                response = self._http.send(sender, *sent, retries.stall_timeout)
+                response = await self._http.send(sender, *sent, retries.stall_timeout)
                 if response.status not in statuses:
-                    raise self._refusal(context, response, sender.stall, token)
-                body = read_body(response, sender.stall)
+                    raise await self._refusal(context, response, sender.stall, token)
+                body = await read_body(response, sender.stall)
                 return _understood(understand, Reply(response.status, response.headers, body))
             except RequestFailure as failure:
                 context.lost_a_reply |= failure.status is None or failure.status >= 500
                 raise
 
-        return retries.run(attempt)
+        return await retries.run(attempt)
 
     def publish(self, context: Context, options: WriteOptions, send: Callable[[], object]) -> None:
         """Run the requests that make the object appear. `options` come from `with_write_id`."""
@@ -155,11 +170,11 @@ class RestBackend(HttpBackend):
             context.secrets += (token.token,)
         return token
 
-    def _refusal(
+    async def _refusal(
         self, context: Context, response: HttpResponse, stall: Deadline, token: Credentials | None
     ) -> StatusFailure:
         failure = self.failure_in(
-            Reply(response.status, response.headers, read_error(response, stall))
+            Reply(response.status, response.headers, await read_error(response, stall))
         )
         if failure.action is RetryAction.NEW_CREDENTIALS:
             failure.remedy = lambda: self._replace(context, token)

@@ -32,6 +32,7 @@ from safeclient._backends.http_ranges import (
     is_unwanted,
     span_in,
 )
+from safeclient._concurrency.loop import off_loop
 from safeclient._concurrency.wait import Deadline
 from safeclient._errors import InvalidArgumentError, SafeClientError
 from safeclient._http.checksums import Checksum, first_usable
@@ -115,9 +116,11 @@ class WebBackend(Backend):
         """Where the object is asked for."""
         return url  # type: ignore[no-any-return]
 
-    def ask(self, context: Context, url: WebUrl, headers: Headers, stall_timeout: float) -> Answer:
+    async def ask(
+        self, context: Context, url: WebUrl, headers: Headers, stall_timeout: float
+    ) -> Answer:
         """A GET of what `locate` gave, and its redirects."""
-        return self._http.follow(context, url.place, headers, stall_timeout, url.credentials)
+        return await self._http.follow(context, url.place, headers, stall_timeout, url.credentials)
 
     def etag_in(self, answer: Answer) -> str:
         return answer.response.headers.get("etag", "").strip()
@@ -137,11 +140,11 @@ class WebBackend(Backend):
     def failure_in(self, status: int, headers: Mapping[str, str]) -> StatusFailure:
         return StatusFailure(status, headers, action=RetryAction.NONE if status == 401 else None)
 
-    def open_range(
+    async def open_range(
         self, context: Context, request: RangeRequest, stall_timeout: float
     ) -> RangeResponse:
         try:
-            response = self._open_range(context, request, stall_timeout)
+            response = await self._open_range(context, request, stall_timeout)
         except RequestFailure as failure:
             if isinstance(context.url, WebUrl):
                 self._dead_links.limit_retries(failure, context, context.url.allowance)
@@ -149,14 +152,16 @@ class WebBackend(Backend):
         self._dead_links.note_answer()
         return response
 
-    def _open_range(
+    async def _open_range(
         self, context: Context, request: RangeRequest, stall_timeout: float
     ) -> RangeResponse:
         ranged = bool(request.start or request.end is not None or request.version)
         # The version is checked in the reply. Servers differ too much in how they take If-Match.
         asked = request._replace(version=None, unless=None if request.version else request.unless)
         while True:
-            answer = self._get(context, request, headers_for(asked, ranged, None), stall_timeout)
+            answer = await self._get(
+                context, request, headers_for(asked, ranged, None), stall_timeout
+            )
             response, etag, found = answer.response, self.etag_in(answer), None
             try:
                 if ranged and request.start < 0 and response.status in {400, 416, 501}:
@@ -171,17 +176,19 @@ class WebBackend(Backend):
                         return RangeResponse(Version(0, ""), 0, 0, None)
                     ranged = False
                 else:
-                    return (found := self._found(context, request, answer, ranged, stall_timeout))
+                    return (
+                        found := await self._found(context, request, answer, ranged, stall_timeout)
+                    )
             finally:
                 if not found or found.body is not response:
                     response.close()
 
-    def _found(
+    async def _found(
         self, context: Context, request: RangeRequest, answer: Answer, ranged: bool, stall: float
     ) -> RangeResponse:
         response, headers = answer.response, answer.response.headers
         span = span_in(response, request.start, must_tell=False)
-        spool = None if span else _Spool(context, response, Deadline(stall))
+        spool = None if span else await off_loop(_spooled(context, response, Deadline(stall)))
         length = spool.size if spool else 0
         start, end, size = span or (0, length, length)
         offers_ranges = not ranged and "bytes" in headers.get("accept-ranges", "")
@@ -195,7 +202,7 @@ class WebBackend(Backend):
                 known[:] = [redirect]
         return RangeResponse(version, start, end, spool or response)
 
-    def _get(
+    async def _get(
         self, context: Context, request: RangeRequest, headers: Headers, stall_timeout: float
     ) -> Answer:
         """Further ranges go straight to where the first was redirected, until that is refused."""
@@ -205,12 +212,12 @@ class WebBackend(Backend):
         for known in self._redirects.get(context.url, list)[:] if is_further else ():
             is_recent = time.monotonic() < known.seen_at + _SECONDS_TO_TRUST_A_REDIRECT
             if known.etag == request.version.etag if request.version else is_recent:
-                answer = self._http.follow(context, known.url, headers, stall_timeout)
+                answer = await self._http.follow(context, known.url, headers, stall_timeout)
                 if answer.response.status not in {400, 401, 403, 404, 410}:
                     return answer._replace(first_party=known.first_party)
                 answer.response.close()
                 self._redirects.get(context.url, list).clear()
-        return self.ask(context, located, headers, stall_timeout)
+        return await self.ask(context, located, headers, stall_timeout)
 
     def list(
         self,
@@ -233,29 +240,32 @@ class WebBackend(Backend):
 class _Spool:
     """A body that has no length, in a temporary file: what lies above needs the size first."""
 
-    def __init__(self, context: Context, response: HttpResponse, stall: Deadline) -> None:
+    def __init__(self) -> None:
         self.size = 0
-        with restating_errors(
-            context.describe("cannot keep it in a temporary file"), str(context.url)
-        ):
-            self._file = tempfile.SpooledTemporaryFile(8 * PIECE)  # noqa: SIM115
-            try:
-                while piece := response.read(stall):
-                    self._file.write(piece)
-                    stall.advance(len(piece))
-                    if self.size + len(piece) > context.furthest:  # else a retry's old ground
-                        context.deadline.advance(len(piece))
-                    self.size += len(piece)
-                    context.furthest = max(context.furthest, self.size)
-                    if context.on_progress:
-                        context.on_progress(0)
-                self._file.seek(0)
-            except BaseException:
-                self._file.close()
-                raise
+        self.file = tempfile.SpooledTemporaryFile(8 * PIECE)  # noqa: SIM115
 
-    def read(self, stall: Deadline) -> bytes:
-        return self._file.read(PIECE)
+    async def read(self, stall: Deadline) -> bytes:
+        return self.file.read(PIECE)
 
     def close(self) -> None:
-        self._file.close()
+        self.file.close()
+
+
+async def _spooled(context: Context, response: HttpResponse, stall: Deadline) -> _Spool:
+    with restating_errors(context.describe("cannot keep it in a temporary file"), str(context.url)):
+        spool = _Spool()
+        try:
+            while piece := await response.read(stall):
+                spool.file.write(piece)
+                stall.advance(len(piece))
+                if spool.size + len(piece) > context.furthest:  # else a retry's old ground
+                    context.deadline.advance(len(piece))
+                spool.size += len(piece)
+                context.furthest = max(context.furthest, spool.size)
+                if context.on_progress:
+                    context.on_progress(0)
+            spool.file.seek(0)
+        except BaseException:
+            spool.close()
+            raise
+    return spool

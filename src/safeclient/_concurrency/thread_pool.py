@@ -12,8 +12,8 @@ import _thread
 import contextlib
 import queue
 import threading
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, TypeVar
 
 from safeclient._concurrency import wait
 from safeclient._concurrency.fork import ProcessLocal
@@ -92,10 +92,11 @@ class Task(Generic[T]):
     """A job and its outcome. It is cancelled with `parent`, or with the task that made it."""
 
     __slots__ = ("_error", "_job", "_result", "_unfinished", "done", "scope")
+    _awaits_its_job = False
 
     def __init__(self, job: Callable[[], T], parent: wait.CancelScope | None = None) -> None:
         self.done, self.scope = False, wait.CancelScope(parent or wait.current.scope)
-        self._job = [job]
+        self._job: list[Callable[[], Any]] = [job]
         self._result: list[T] = []
         self._error: list[BaseException] = []
         self._unfinished = threading.Lock()
@@ -116,6 +117,9 @@ class Task(Generic[T]):
 
     def run(self) -> None:
         """Do the job here, unless another thread has taken it."""
+        wait.block_on(self.perform())
+
+    async def perform(self) -> None:
         try:
             job = self._job.pop()
         except IndexError:
@@ -124,7 +128,7 @@ class Task(Generic[T]):
         try:
             wait.current.scope = self.scope
             wait.check_cancelled()
-            self._result.append(job())
+            self._result.append(await job() if self._awaits_its_job else job())
         except BaseException as error:
             if threading.get_ident() == threading.main_thread().ident and is_interrupt(error):
                 self._error.append(wait.Cancelled())
@@ -136,7 +140,10 @@ class Task(Generic[T]):
             self._error.append(error)
         finally:
             wait.current.scope, self.done = outer, True
-            self._unfinished.release()
+            if lane := wait.current.lane:  # a waiter that woke now would fight the loop for the GIL
+                lane.after_round.append(self._unfinished.release)
+            else:
+                self._unfinished.release()
 
     def wait(self, seconds: float = wait.SLICE) -> bool:
         """Whether it is done, after at most `seconds`."""
@@ -172,3 +179,13 @@ class Task(Generic[T]):
         if self._error:
             raise self._error.pop()
         return self._result.pop()
+
+
+class CoroutineTask(Task[T]):
+    """A task whose job is a coroutine function, so that the I/O loop can run it."""
+
+    __slots__ = ()
+    _awaits_its_job = True
+
+    def __init__(self, job: Callable[[], Awaitable[T]], parent: wait.CancelScope) -> None:
+        super().__init__(job, parent)  # type: ignore[arg-type]

@@ -5,14 +5,17 @@ Invariants:
   two looks means that the process was suspended, and it is not counted. A call that has to block
   for longer says so first, through `Deadline.allot`.
 - Threads share a deadline without a lock. A lost update moves it by one look at most.
+- A coroutine suspends only in a lane of the I/O loop. Anywhere else its waits block the thread.
 """
 
 import functools
 import math
+import select
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import ParamSpec, TypeVar
+import types
+from collections.abc import Callable, Coroutine, Generator, Iterator
+from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -36,11 +39,61 @@ class CancelScope:
         self.parent, self.cancelled, self.shields = parent, False, shields
 
 
+class Lane:
+    """A coroutine on the I/O loop, with what a thread would keep for it."""
+
+    __slots__ = ("after_round", "descriptors", "state", "work")
+
+    def __init__(
+        self, work: Coroutine[Any, Any, None], after_round: list[Callable[[], object]]
+    ) -> None:
+        self.work: Coroutine[Any, Any, None] | None = work  # None once it has ended
+        self.state: dict[str, Any] = {}  # its attributes of `current`
+        self.descriptors: tuple[int, ...] = ()
+        self.after_round = after_round
+        """What the loop calls once every lane that is ready has run."""
+
+
 class _Current(threading.local):
+    """What belongs to the running job. Each lane has its own values, as each thread has."""
+
+    lane: Lane | None = None
     scope: CancelScope | None = None
+    reserve: Callable[[int], None] | None = None  # in a window's budget
 
 
 current = _Current()
+
+
+def block_on(work: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine to its end in this thread."""
+    lane = current.lane
+    try:
+        if lane:
+            current.lane = None
+        work.send(None)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    finally:
+        if lane:
+            current.lane = lane
+    raise AssertionError("only a lane suspends")
+
+
+@types.coroutine
+def suspend(descriptors: tuple[int, ...], events: int, seconds: float) -> Generator[Any, Any, bool]:
+    """`ready`, for code that knows that it is in a lane."""
+    return (yield descriptors, events, seconds)  # type: ignore[no-any-return]
+
+
+async def ready(descriptors: tuple[int, ...], events: int, seconds: float) -> bool:
+    """Whether a descriptor has one of `poll`'s events, after at most `seconds`."""
+    if current.lane:
+        return await suspend(descriptors, events, seconds)
+    poll = select.poll()
+    for descriptor in descriptors:
+        poll.register(descriptor, events)
+    return bool(poll.poll(max(seconds, 0) * 1000))
 
 
 def is_cancelled() -> bool:
@@ -108,12 +161,15 @@ class Deadline:
         self._counted_until = max(self._counted_until, time.monotonic() + _LONGEST_GAP)
 
 
-def sleep(seconds: float, deadline: Deadline | None = None) -> None:
+async def sleep(seconds: float, deadline: Deadline | None = None) -> None:
     """Ends early at the deadline."""
     end = time.monotonic() + seconds
     while (left := min(end - time.monotonic(), deadline.left() if deadline else SLICE)) > 0:
         check_cancelled()
-        time.sleep(min(left, SLICE))
+        if current.lane:
+            await suspend((), 0, min(left, SLICE))
+        else:
+            time.sleep(min(left, SLICE))
 
 
 def polls(

@@ -11,13 +11,14 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from safeclient._backends.base import ObjectInfo, Router, WriteOptions
+from safeclient._backends.base import Backend, Context, ObjectInfo, Router, WriteOptions
 from safeclient._backends.file_source import file_source
 from safeclient._cache.access.read import WHOLE
 from safeclient._cache.cache import Cache, store_of
 from safeclient._cache.store import Store
+from safeclient._concurrency.loop import in_thread
 from safeclient._concurrency.thread_pool import MOST_THREADS, Task
-from safeclient._concurrency.wait import shielded
+from safeclient._concurrency.wait import block_on, shielded
 from safeclient._errors import (
     AccessDeniedError,
     InvalidArgumentError,
@@ -26,10 +27,10 @@ from safeclient._errors import (
     releasing_frames,
 )
 from safeclient._fetcher.cached_blocks import CachedBlocks
-from safeclient._fetcher.origin import BackendOrigin, revision_of
+from safeclient._fetcher.origin import BackendOrigin, read_held, revision_of
 from safeclient._fetcher.prefetch import Prefetches
 from safeclient._fetcher.requests import Requests
-from safeclient._fetcher.snapshot import held_in
+from safeclient._fetcher.snapshot import SnapshotUrl, held_in
 from safeclient._fetcher.writes import ObjectOptions, Writes, combined
 from safeclient._http.failures import ARCHIVED
 from safeclient._http.source import UploadSource
@@ -37,7 +38,7 @@ from safeclient._interrupts import unless_interrupt
 from safeclient._job.job_counters import waiting
 from safeclient._job.stats import FetcherStats
 from safeclient._look_ahead.read_ahead import ReadAhead
-from safeclient._look_ahead.window import Window, fetch_in_order
+from safeclient._look_ahead.window import LoopWindow, fetch_in_order
 from safeclient._transfer import download
 from safeclient._transfer.blocks import Blocks
 from safeclient._transfer.file import BUFFER_SIZE, ObjectReader
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 AnyPath = str | os.PathLike[str]
+Wanted = str | tuple[str, int | None, int | None]
 
 GET_MANY_BUDGET = 256 * 2**20
 
@@ -95,7 +97,7 @@ def list_whole(fetcher: "BaseFetcher", prefix: str) -> Iterator[ObjectInfo]:
 
 def read_ahead_of(fetcher: "BaseFetcher", concurrency: int, budget: int) -> ReadAhead[str]:
     """It does with each URL what `get_many` does."""
-    return ReadAhead(fetcher._read, concurrency, budget, fetcher._peek)  # noqa: SLF001
+    return ReadAhead(fetcher._fetch, concurrency, budget, fetcher._peek)  # noqa: SLF001
 
 
 def overrides(fetcher: "BaseFetcher", name: str) -> bool:
@@ -138,7 +140,7 @@ class BaseFetcher:
         """The object's bytes, or `bytes[start:end]`. Only whole reads are added to the cache."""
         if start is None and end is None:
             return self._read(url)
-        return self._read_slices(url, [(start, end)])[0]
+        return _waiting_for(self._fetch_slices(url, [(start, end)]))[0]
 
     @releasing_frames
     @shielded
@@ -149,33 +151,38 @@ class BaseFetcher:
         """
         if not isinstance(ranges, Iterable):
             raise wrong_type("ranges", "(start, end) pairs", ranges)
-        return self._read_slices(url, ranges)
+        return _waiting_for(self._fetch_slices(url, ranges))
 
     @overload
     def get_many(
-        self, urls: Iterable[str], concurrency: int = 16, *, return_exceptions: Literal[False] = ...
+        self,
+        urls: Iterable[Wanted],
+        concurrency: int = 16,
+        *,
+        return_exceptions: Literal[False] = ...,
     ) -> Generator[bytes, None, None]: ...
 
     @overload
     def get_many(
-        self, urls: Iterable[str], concurrency: int = 16, *, return_exceptions: bool
+        self, urls: Iterable[Wanted], concurrency: int = 16, *, return_exceptions: bool
     ) -> Generator[bytes | SafeClientError, None, None]: ...
 
     @shielded
     def get_many(
-        self, urls: Iterable[str], concurrency: int = 16, *, return_exceptions: bool = False
+        self, urls: Iterable[Wanted], concurrency: int = 16, *, return_exceptions: bool = False
     ) -> Generator[bytes | SafeClientError, None, None]:
         """Each object's bytes, in order, with up to `concurrency` being fetched ahead.
 
-        `urls` may be endless. At most 256 MiB are held beyond the next object. An object's error is
-        raised when the iterator reaches it, or with `return_exceptions` is yielded in its place.
-        Closing or dropping the iterator stops the work.
+        In place of a URL, `(url, start, end)` gives `bytes[start:end]`. `urls` may be endless. At
+        most 256 MiB are held beyond the next object. An object's error is raised when the iterator
+        reaches it, or with `return_exceptions` is yielded in its place. Closing or dropping the
+        iterator stops the work.
         """
         _check_many(urls, "get_many takes an iterable of URLs; for one, use get")
         if not isinstance(concurrency, int) or not 1 <= concurrency <= MOST_THREADS:
             raise InvalidArgumentError(f"concurrency must be 1 to {MOST_THREADS}: {concurrency!r}")
         as_values = check_flag("return_exceptions", return_exceptions)
-        window = Window(self._read, concurrency, GET_MANY_BUDGET, peek=self._peek)
+        window = LoopWindow(self._fetch, concurrency, GET_MANY_BUDGET, peek=self._peek)
         return _outcomes(fetch_in_order(window, urls, concurrency), as_values)
 
     @releasing_frames
@@ -259,7 +266,7 @@ class BaseFetcher:
     def stat(self, url: str) -> ObjectInfo:
         """The object's size, ETag and time. It asks the server, and never the cache."""
         context, modified = self._request_factory.context_for(url), None
-        version = current_version(context)
+        version = block_on(current_version(context))
         with contextlib.suppress(ValueError, OverflowError):
             modified = email.utils.parsedate_to_datetime(version.modified)
         return ObjectInfo(str(context.url), version.size, version.etag.strip('"'), modified)
@@ -269,7 +276,7 @@ class BaseFetcher:
     def exists(self, url: str) -> bool:
         """Whether the server has the object. Denied access or an outage raises an error."""
         try:
-            current_version(self._request_factory.context_for(url))
+            block_on(current_version(self._request_factory.context_for(url)))
         except NotFoundError:
             self._writes.forget(url)
             return False
@@ -340,10 +347,10 @@ class BaseFetcher:
         """What this fetcher has done in this process. A worker counts from zero."""
         return self._request_factory.metrics.get().stats()
 
-    def _peek(self, url: str) -> bytes | None:
-        """A small object in the cache: handing that to a thread costs more than the read."""
+    def _peek(self, url: Wanted) -> bytes | None:
+        """A small object in the cache: handing that to the loop costs more than the read."""
         requests, store = self._request_factory, self._cache_store
-        if store is None or self._prefetches.are_used:
+        if store is None or self._prefetches.are_used or not isinstance(url, str):
             return None
         try:
             backend = requests.backend_for(url)
@@ -367,10 +374,7 @@ class BaseFetcher:
             if data is not None:
                 return data
         if store is None:
-            context = requests.context(backend, parsed)
-            if held:
-                return BackendOrigin(context, held=held).read_uncached()
-            return download.read(context)[0]
+            return block_on(_download(requests.context(backend, parsed), held))
         name, reader = backend.cache_name(parsed), requests.readers.get(backend)
         if held or reader is None:
             reader = requests.reader(backend, parsed, store, held)
@@ -380,8 +384,18 @@ class BaseFetcher:
         origin = BackendOrigin(requests.context(backend, parsed), reader, held)
         return store.get(name, origin, requests.timeout, has_peeked=True)
 
-    @waiting
-    def _read_slices(self, url: str, ranges: Iterable[Slice]) -> list[bytes]:
+    async def _fetch(self, wanted: Wanted) -> bytes:
+        """A job of a batch."""
+        if not isinstance(wanted, str) and isinstance(wanted, tuple | list):
+            url, *bounds = _checked_triple(wanted)
+            if bounds != [None, None]:
+                return (await self._fetch_slices(url, [bounds]))[0]
+            wanted = url
+        if self._cache_store or self._prefetches.are_used:
+            return await in_thread(functools.partial(self._read, wanted))
+        return await _download(self._request_factory.context_for(wanted), held_in(wanted, None))
+
+    async def _fetch_slices(self, url: str, ranges: Iterable[Any]) -> list[bytes]:
         requests = self._request_factory
         backend = requests.backend_for(url)
         parsed = backend.parse(url)
@@ -390,12 +404,19 @@ class BaseFetcher:
             return []
         cached = None
         if store := self._cache_store:
-            name, reader = backend.cache_name(parsed), requests.reader(backend, parsed, store)
-            cached = store.peek_slices(name, slices, reader)
-            if not cached and store.has(name):
-                is_current = BackendOrigin(requests.context(backend, parsed)).is_current
-                cached = store.revalidate_slices(name, slices, reader, is_current, requests.timeout)
-        return cached or read_slices(requests.context(backend, parsed), slices)
+            cached = await in_thread(lambda: self._cached_slices(store, backend, parsed, slices))
+        return cached or await read_slices(requests.context(backend, parsed), slices)
+
+    def _cached_slices(
+        self, store: Store, backend: Backend, parsed: Any, slices: list[Slice]
+    ) -> list[bytes] | None:
+        requests = self._request_factory
+        name, reader = backend.cache_name(parsed), requests.reader(backend, parsed, store)
+        cached = store.peek_slices(name, slices, reader)
+        if not cached and store.has(name):
+            is_current = BackendOrigin(requests.context(backend, parsed)).is_current
+            cached = store.revalidate_slices(name, slices, reader, is_current, requests.timeout)
+        return cached
 
     # Last, since it hides the built-in from the annotations below it.
     def list(self, prefix: str, recursive: bool = True) -> Iterator[ObjectInfo]:
@@ -408,6 +429,10 @@ class BaseFetcher:
         return checked_listing(self, listing)
 
 
+async def _download(context: Context, held: SnapshotUrl | None) -> bytes:
+    return await read_held(context, held) if held else (await download.read(context))[0]
+
+
 def _outcomes(
     tasks: Generator[Task[bytes], None, None], errors_as_values: bool
 ) -> Generator[bytes | SafeClientError, None, None]:
@@ -418,6 +443,7 @@ def _outcomes(
 
 
 _next_task: Callable[[Iterator[Task[bytes]], None], Task[bytes] | None] = waiting(next)
+_waiting_for = waiting(block_on)
 
 
 def _check_many(urls: Any, if_one: str) -> None:
@@ -425,6 +451,12 @@ def _check_many(urls: Any, if_one: str) -> None:
         raise InvalidArgumentError(if_one)
     if not isinstance(urls, Iterable) and not hasattr(urls, "__getitem__"):
         raise wrong_type("urls", "an iterable of URLs", urls)
+
+
+def _checked_triple(wanted: Any) -> Any:
+    if len(wanted) != 3:
+        raise InvalidArgumentError(f"a range is (url, start, end), not {len(wanted)} values")
+    return wanted
 
 
 def _checked(pair: Any) -> Slice:

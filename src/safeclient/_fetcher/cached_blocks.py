@@ -10,6 +10,7 @@ from typing import Any
 
 from safeclient._backends.base import Context, Version
 from safeclient._cache.store import Store
+from safeclient._concurrency.wait import block_on
 from safeclient._fetcher.origin import BackendOrigin, Fetch
 from safeclient._fetcher.requests import Requests, first_block_name
 from safeclient._http.checksums import Checksum
@@ -50,7 +51,7 @@ class CachedBlocks(Blocks):
 
     def fetch(self, version: Version, span: range) -> bytes:
         def fetch(context: Context, unless: str | None) -> tuple[bytes, Version]:
-            return download.read_once(context, span.start, span.stop, version)
+            return block_on(download.read_once(context, span.start, span.stop, version))
 
         return self._get(self._immutable, self._name_of(version, span.start), fetch)
 

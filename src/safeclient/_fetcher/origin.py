@@ -9,6 +9,8 @@ from collections.abc import Callable
 from safeclient._backends.base import Context, NotModified, Version
 from safeclient._cache.origin import WITHOUT_CREDENTIALS, Allocate, Progress, Reader
 from safeclient._cache.stamp import Revision, fingerprint_of
+from safeclient._concurrency.loop import in_thread
+from safeclient._concurrency.wait import block_on
 from safeclient._fetcher.snapshot import SnapshotUrl
 from safeclient._transfer import download
 from safeclient._transfer.range_reader import current_version
@@ -17,13 +19,17 @@ Fetch = Callable[[Context, str | None], tuple[bytes, Version]]
 """Takes the ETag that is not wanted, and gives the bytes with their version."""
 
 
+def _read(context: Context, unless: str | None) -> tuple[bytes, Version]:
+    return block_on(download.read(context, unless))
+
+
 class BackendOrigin:
     def __init__(
         self,
         context: Context,
         reader: Reader = WITHOUT_CREDENTIALS,
         held: SnapshotUrl | None = None,
-        fetch: Fetch = download.read,
+        fetch: Fetch = _read,
     ) -> None:
         """Any version but that of `held` is an error. `fetch` is what `read` does."""
         self.name, self.reader = context.backend.cache_name(context.url), reader
@@ -46,7 +52,7 @@ class BackendOrigin:
     ) -> Revision | None:
         began = self._begin(progress)
         try:
-            version = download.write(self._context, allocate, self._unwanted_etag(known))
+            version = block_on(download.write(self._context, allocate, self._unwanted_etag(known)))
         except NotModified:
             self._verified(known)
             return None
@@ -57,16 +63,10 @@ class BackendOrigin:
         if known.fingerprint is None:
             return False
         try:
-            version = current_version(self._context, unless=known.etag or None)
+            version = block_on(current_version(self._context, unless=known.etag or None))
         except NotModified:
             return True
         return revision_of(self._context, version, time.time()).fingerprint == known.fingerprint
-
-    def read_uncached(self) -> bytes:
-        began = time.time()
-        data, version = self._fetch(self._context, None)
-        self.verify(version, began)
-        return data
 
     def verify(self, version: Version, asked_at: float) -> None:
         self._verified(revision_of(self._context, version, asked_at))
@@ -87,6 +87,16 @@ class BackendOrigin:
         if self._held:
             self._held.verify(self._context, revision)
         return revision
+
+
+async def read_held(context: Context, held: SnapshotUrl) -> bytes:
+    """With no cache. Any version but the one that the dataset began with is an error."""
+    began = time.time()
+    data, version = await download.read(context)
+    revision = revision_of(context, version, began)
+    if not held.reader().began_with(revision):
+        await in_thread(lambda: held.verify(context, revision))  # which may list
+    return data
 
 
 def revision_of(context: Context, version: Version, asked_at: float) -> Revision:

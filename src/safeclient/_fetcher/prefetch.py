@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from safeclient._cache.stamp import Revision
 from safeclient._cache.store import Store
 from safeclient._concurrency.fork import ProcessLocal
+from safeclient._concurrency.loop import in_thread
 from safeclient._errors import InvalidArgumentError
 from safeclient._fetcher.origin import revision_of
 from safeclient._fetcher.requests import Requests
@@ -68,22 +69,26 @@ class Prefetches:
             ahead.forget(_Wanted(name))
 
 
-def into_cache(requests: Requests, store: Store, url: str) -> None:
+async def into_cache(requests: Requests, store: Store, url: str) -> None:
     """A job for a `ReadAhead`."""
-    origin = requests.origin(url, store)
-    if not store.prefetch(origin.name, origin, requests.timeout):
+
+    def fetch() -> bool:
+        origin = requests.origin(url, store)
+        return store.prefetch(origin.name, origin, requests.timeout)
+
+    if not await in_thread(fetch):
         raise NoRoom
 
 
-def _fetch(
+async def _fetch(
     requests: Requests, store: Store | None, revisions: _Revisions, wanted: _Wanted
 ) -> bytes | None:
     if store is None:
         context, asked_at = requests.context_for(wanted.url), time.time()
-        data, version = download.read(context)
+        data, version = await download.read(context)
         revisions[wanted.name] = revision_of(context, version, asked_at)
         if len(revisions) > 2 * MOST_AHEAD:  # some were dropped unread
             revisions.popitem(last=False)
         return data
-    into_cache(requests, store, wanted.url)
+    await into_cache(requests, store, wanted.url)
     return None

@@ -15,6 +15,8 @@ from safeclient._backends.base import (
     refuse_to_write,
 )
 from safeclient._cache.store import Store
+from safeclient._concurrency.loop import in_thread
+from safeclient._concurrency.wait import block_on
 from safeclient._errors import (
     AccessDeniedError,
     InvalidArgumentError,
@@ -110,7 +112,8 @@ class Writes:
             attempt = functools.partial(backend.copy, origin, new_context, options)
         else:
             attempt = functools.partial(copy_through, old_context, new_context, options)
-        self._changing([destination], download.starting_over, origin, attempt)
+        copying = functools.partial(download.starting_over, origin, lambda: in_thread(attempt))
+        self._changing([destination], lambda: block_on(copying()))
 
     def delete(self, urls: Iterable[str]) -> None:
         # All are checked first, so that a typo does not leave the work half done.

@@ -7,7 +7,7 @@ import dataclasses
 import time
 import urllib.parse
 import urllib.request
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Mapping
 from typing import NamedTuple
 
 from safeclient._concurrency.wait import Deadline
@@ -65,9 +65,9 @@ class Host:
         start = f"{method} {target} HTTP/1.1\r\nhost: {self.name}\r\n{self.proxy_lines}"
         return f"{start}{lines}\r\n".encode("latin-1")
 
-    def ask(self, send: Callable[[], HttpResponse]) -> HttpResponse:
+    async def ask(self, sending: Awaitable[HttpResponse]) -> HttpResponse:
         try:
-            response = send()
+            response = await sending
         except RequestFailure as failure:
             if failure.action is RetryAction.CHECK_ADDRESS:
                 failure.remedy = lambda: self.has_answered
@@ -83,14 +83,14 @@ class HttpClient:
         self._ca_bundle = ca_bundle
         self._hosts: LRUCache[Host] = LRUCache(256)
 
-    def get(
+    async def get(
         self, context: RequestContext[Server], url: HttpUrl, headers: Headers, stall_timeout: float
     ) -> HttpResponse:
         host = self.host(url.origin)
         request = HedgedRequest(context, host.address, host.head("GET", url, headers), headers)
-        return host.ask(lambda: request.send(stall_timeout))
+        return await host.ask(request.send(stall_timeout))
 
-    def follow(
+    async def follow(
         self,
         context: RequestContext[Server],
         url: HttpUrl,
@@ -102,7 +102,7 @@ class HttpClient:
         is_first_party = True
         for _ in range(MOST_REDIRECTS + 1):
             sent = headers + credentials if is_first_party else headers
-            response = self.get(context, url, sent, stall_timeout)
+            response = await self.get(context, url, sent, stall_timeout)
             if is_first_party:
                 first_party = response.headers
             if response.status not in REDIRECTS or "location" not in response.headers:
@@ -112,7 +112,7 @@ class HttpClient:
             is_first_party &= url.origin in (origin, origin.replace("http:", "https:", 1))
         raise RequestFailure(RetryAction.NONE, f"it redirects more than {MOST_REDIRECTS} times")
 
-    def send(
+    async def send(
         self,
         sender: Sender,
         method: str,
@@ -126,7 +126,7 @@ class HttpClient:
         if method != "GET":
             headers += (("content-length", str(body.size)),)
         head = host.head(method, url, headers)
-        return host.ask(lambda: sender.send(host.address, head, body, stall_timeout))
+        return await host.ask(sender.send(host.address, head, body, stall_timeout))
 
     def host(self, origin: str) -> Host:
         return self._hosts.get(origin, lambda: self._find(origin))
@@ -151,11 +151,11 @@ def redirected(url: HttpUrl, location: str) -> HttpUrl:
     return target
 
 
-def read_body(response: HttpResponse, stall: Deadline, patience: float = 0.0) -> bytes:
+async def read_body(response: HttpResponse, stall: Deadline, patience: float = 0.0) -> bytes:
     """Read all of it, and close it. For `patience` seconds, any byte counts as progress."""
     body, patient_until = bytearray(), time.monotonic() + patience
     try:
-        while piece := response.read(stall):
+        while piece := await response.read(stall):
             stall.advance(len(piece))
             if time.monotonic() < patient_until:
                 stall.renew()
@@ -167,11 +167,11 @@ def read_body(response: HttpResponse, stall: Deadline, patience: float = 0.0) ->
     return bytes(body)
 
 
-def read_error(response: HttpResponse, stall: Deadline) -> bytes:
+async def read_error(response: HttpResponse, stall: Deadline) -> bytes:
     """As much of it as can be had, and close it."""
     body = b""
     try:
-        while len(body) < LONGEST_ERROR_BODY and (piece := response.read(stall)):
+        while len(body) < LONGEST_ERROR_BODY and (piece := await response.read(stall)):
             body += piece
     except RequestFailure:
         if not body and response.status in {400, 403} and "content-length" in response.headers:

@@ -9,26 +9,35 @@ import errno
 import functools
 import os
 import re
+import select
 import socket
 import ssl
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
 
 from safeclient._concurrency.fork import ProcessLocal, delay_fork
+from safeclient._concurrency.loop import one_at_a_time
 from safeclient._concurrency.setup_lock import SetupLock
+from safeclient._concurrency.wait import SLICE, Deadline, check_cancelled, ready
 from safeclient._errors import InvalidArgumentError
 from safeclient._http.failures import RequestFailure, RetryAction
 from safeclient._interrupts import unless_interrupt
 from safeclient._util.lru import LRUCache
 
-# The resolver and OpenSSL hold their locks while they compute. A connect that is older than this
+# The resolver and OpenSSL hold their locks while they compute. A lookup that is older than this
 # is waiting for the network, and a fork can go ahead.
 CONNECT_SECONDS = 1.0
 _LEAST_SECONDS_FOR_AN_ADDRESS = 0.3
 _LONGEST_PROXY_REPLY = 16 * 1024
 _contexts: ProcessLocal[LRUCache[ssl.SSLContext]] = ProcessLocal(lambda: LRUCache(16))
 _contexts_lock = ProcessLocal(SetupLock)
+_answers: ProcessLocal[LRUCache[list[Any]]] = ProcessLocal(lambda: LRUCache(64))  # with their time
+_is_an_address = re.compile(r"[\d.]+|.*:.*").fullmatch
+
+
+Exchange = Callable[[bytes], Awaitable[bytes]]
+"""Sends bytes, and returns the next bytes that come back."""
 
 
 class Proxy(NamedTuple):
@@ -43,20 +52,50 @@ def encoded(host: str) -> bytes:
     return host.encode("ascii" if host.isascii() else "idna")
 
 
-def connect(host: str, port: int, timeout: float) -> socket.socket:
-    addresses = socket.getaddrinfo(encoded(host), port, 0, socket.SOCK_STREAM)
+async def connect(
+    host: str, port: int, timeout: float, new_socket: Callable[[int, int, int], socket.socket]
+) -> None:
+    """Connects the last socket that it has asked `new_socket` for."""
+    addresses = await _addresses(host, port, timeout)
     deadline = time.monotonic() + timeout
     for tried, (family, kind, protocol, _, address) in enumerate(addresses):
         if (left := deadline - time.monotonic()) <= 0:
             break
         seconds = min(max(left / (len(addresses) - tried), _LEAST_SECONDS_FOR_AN_ADDRESS), left)
         try:
-            connection = _connect(socket.socket(family, kind, protocol), address, seconds)
+            return await _connect(new_socket(family, kind, protocol), address, seconds)
         except unless_interrupt(OSError):
             if tried + 1 == len(addresses):
                 raise
+    raise timed_out()
+
+
+async def _addresses(host: str, port: int, timeout: float) -> list[Any]:
+    """The connections that a batch opens together share one lookup, and spread over its answer."""
+    asked_at, answers = time.monotonic(), _answers.get()
+
+    def look_up() -> list[Any]:
+        answered_at, found = answers.get((host, port), lambda: [0.0, []])
+        if answered_at > asked_at:
+            alike = [each for each in found if each[0] == found[0][0]]  # IPv6 may lead nowhere
+            found[:] = [*alike[1:], alike[0], *(each for each in found if each not in alike)]
         else:
-            return connection
+            with delay_fork(CONNECT_SECONDS):
+                found = socket.getaddrinfo(encoded(host), port, 0, socket.SOCK_STREAM)
+            answers.get((host, port), list)[:] = time.monotonic(), found
+        return list(found)
+
+    if _is_an_address(host):
+        return look_up()
+    return await one_at_a_time(host, look_up, Deadline(timeout))
+
+
+async def wait_until(deadline: float, connection: socket.socket, events: int) -> None:
+    """For one of `poll`'s events, while a connection is being opened."""
+    while (left := deadline - time.monotonic()) > 0:
+        if await ready((connection.fileno(),), events, min(left, SLICE)):
+            return
+        check_cancelled()
     raise timed_out()
 
 
@@ -65,13 +104,12 @@ def timed_out() -> TimeoutError:
     return TimeoutError(errno.ETIMEDOUT, "timed out")
 
 
-def open_tunnel(exchange: Callable[[bytes], bytes], proxy: Proxy, host: str, port: int) -> None:
-    """`exchange` sends bytes to the proxy, and returns the next bytes that come from it."""
+async def open_tunnel(exchange: Exchange, proxy: Proxy, host: str, port: int) -> None:
     place = (f"[{host}]" if ":" in host else encoded(host).decode()) + f":{port}"
     request = f"CONNECT {place} HTTP/1.1\r\nhost: {place}\r\n{proxy.header_lines}\r\n"
-    reply = exchange(request.encode())
+    reply = await exchange(request.encode())
     while b"\r\n\r\n" not in reply and len(reply) < _LONGEST_PROXY_REPLY:
-        reply += exchange(b"")
+        reply += await exchange(b"")
     status = int(match[1]) if (match := re.match(rb"HTTP/1\.\d (\d{3})", reply)) else 0
     if not 200 <= status < 300:
         action = RetryAction.BACK_OFF if status >= 500 else RetryAction.NONE
@@ -79,20 +117,14 @@ def open_tunnel(exchange: Callable[[bytes], bytes], proxy: Proxy, host: str, por
         raise RequestFailure(action, f"the proxy {proxy.host}:{proxy.port} answers {answer}")
 
 
-def _connect(
-    connection: socket.socket, address: tuple[object, ...], seconds: float
-) -> socket.socket:
-    try:
-        connection.settimeout(seconds)
-        code = connection.connect_ex(address)
-        if code == errno.EWOULDBLOCK:
-            raise timed_out()
-        if code:
-            raise OSError(code, os.strerror(code))
-    except BaseException:
-        connection.close()
-        raise
-    return connection
+async def _connect(connection: socket.socket, address: tuple[object, ...], seconds: float) -> None:
+    connection.setblocking(False)
+    code = connection.connect_ex(address)
+    if code == errno.EINPROGRESS:
+        await wait_until(time.monotonic() + seconds, connection, select.POLLOUT)
+        code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+    if code:
+        raise OSError(code, os.strerror(code))
 
 
 def tls_context(ca_bundle: str | None, user: str) -> ssl.SSLContext:

@@ -1,4 +1,4 @@
-"""One HTTP/1.1 connection, used by one thread at a time.
+"""One HTTP/1.1 connection, used by one request at a time.
 
 TLS runs over memory buffers, so one system call brings in many records and closing sends nothing:
 a forked child can close an inherited connection and leave the parent's intact.
@@ -13,20 +13,22 @@ import ssl
 import struct
 import termios
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import httptools
 
 from safeclient._concurrency.fork import delay_fork
+from safeclient._concurrency.wait import current, ready, suspend
 from safeclient._http.connect import (
     CONNECT_SECONDS,
+    Exchange,
     Proxy,
     connect,
     encoded,
     open_tunnel,
-    timed_out,
     tls_context,
+    wait_until,
 )
 from safeclient._http.failures import InvalidResponse
 from safeclient._interrupts import ignoring
@@ -100,13 +102,14 @@ class _Tls:
         self._state = context.wrap_bio(self._incoming, self._outgoing, False, encoded(host))
         self.has_ended = False  # the server has said goodbye
 
-    def shake_hands(self, exchange: Callable[[bytes], bytes]) -> None:
+    async def shake_hands(self, exchange: Exchange) -> None:
         while True:
             try:
-                return self._state.do_handshake()  # its last flight leaves with the first request
+                with delay_fork(CONNECT_SECONDS):
+                    return self._state.do_handshake()  # its last flight leaves with a request
             except ssl.SSLWantReadError:
                 pass
-            self._incoming.write(exchange(self._outgoing.read()))
+            self._incoming.write(await exchange(self._outgoing.read()))
 
     def encrypt(self, pieces: list[bytes | memoryview]) -> bytes:
         for piece in pieces:
@@ -130,7 +133,7 @@ class _Tls:
 
 
 class Connection:
-    def __init__(self, address: Address, timeout: float) -> None:
+    def __init__(self, address: Address) -> None:
         self.address = address
         self.message = Message()
         self.sent_at = self.idle_since = 0.0
@@ -139,43 +142,52 @@ class Connection:
         self._layers: list[_Tls] = []  # the outermost first
         first_hop = address.proxy or address
         self.is_encrypted = address.secure or first_hop.secure
-        context = tls_context(address.ca_bundle, "direct") if self.is_encrypted else None
-        with delay_fork(CONNECT_SECONDS):
-            self._socket = connect(first_hop.host, first_hop.port, timeout)
-            try:
-                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                self._socket.setblocking(True)
-                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_TIMEOUT)
-                self._poll = select.poll()
-                self._poll.register(self._socket, select.POLLIN)
-                if context:
-                    self._start_tls(context, time.monotonic() + timeout)
-            except BaseException:
-                self.close()
-                raise
 
-    def _start_tls(self, context: ssl.SSLContext, deadline: float) -> None:
+    async def open(self, timeout: float) -> None:
+        address = self.address
+        first_hop = address.proxy or address
+        context = tls_context(address.ca_bundle, "direct") if self.is_encrypted else None
+        try:
+            await connect(first_hop.host, first_hop.port, timeout, self._new_socket)
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._socket.setblocking(True)
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_TIMEOUT)
+            self._descriptors = (self._socket.fileno(),)
+            self._poll = select.poll()
+            self._poll.register(self._socket, select.POLLIN)
+            if context:
+                await self._start_tls(context, time.monotonic() + timeout)
+        except BaseException:
+            self.close()
+            raise
+
+    def _new_socket(self, family: int, kind: int, protocol: int) -> socket.socket:
+        self.close()
+        with delay_fork(CONNECT_SECONDS):  # until a child would know to close it
+            self._socket = socket.socket(family, kind, protocol)
+        return self._socket
+
+    async def _start_tls(self, context: ssl.SSLContext, deadline: float) -> None:
         address, exchange = self.address, functools.partial(self._exchange, deadline)
 
-        def add_layer(host: str) -> None:
-            layer = _Tls(context, host)
-            layer.shake_hands(exchange)
+        async def add_layer(host: str) -> None:
+            with delay_fork(CONNECT_SECONDS):
+                layer = _Tls(context, host)
+            await layer.shake_hands(exchange)
             self._layers.append(layer)
 
         if address.proxy and address.proxy.secure:
-            add_layer(address.proxy.host)
+            await add_layer(address.proxy.host)
         if address.secure:
             if address.proxy:
-                open_tunnel(exchange, address.proxy, address.host, address.port)
-            add_layer(address.host)
+                await open_tunnel(exchange, address.proxy, address.host, address.port)
+            await add_layer(address.host)
 
-    def _exchange(self, deadline: float, data: bytes) -> bytes:
+    async def _exchange(self, deadline: float, data: bytes) -> bytes:
         """Send `data` through the layers made so far, and wait for the next bytes, if any."""
         if data:
             self._socket.sendall(self.encrypted([data]) if self._layers else data, _NO_SIGNAL)
-        left = deadline - time.monotonic()
-        if left <= 0 or not self.wait(left):
-            raise timed_out()
+        await wait_until(deadline, self._socket, select.POLLIN)
         buffer = memoryview(bytearray(2 * _TLS_RECORD))
         if not (count := self._socket.recv_into(buffer, _TLS_RECORD)):
             raise ConnectionResetError("the server hung up during the TLS handshake")
@@ -203,11 +215,10 @@ class Connection:
         except BlockingIOError:
             return 0
 
-    def wait_for_room(self, seconds: float) -> bool:
+    async def wait_for_room(self, seconds: float) -> bool:
         """For at most `seconds`. Says whether there is something to receive instead."""
-        poll = select.poll()
-        poll.register(self._socket, select.POLLIN | select.POLLOUT)
-        return any(events & ~select.POLLOUT for _, events in poll.poll(seconds * 1000))
+        await ready(self._descriptors, select.POLLIN | select.POLLOUT, seconds)
+        return self.has_input()
 
     def unacknowledged(self) -> int:
         """The bytes that we have sent, and that may still be on this machine."""
@@ -218,8 +229,13 @@ class Connection:
     def spoil(self) -> None:
         self._spoilt = True
 
-    def wait(self, seconds: float) -> bool:
+    def has_input(self) -> bool:
+        return bool(self._poll.poll(0))
+
+    async def wait(self, seconds: float) -> bool:
         """Whether there is something to receive, after at most `seconds`."""
+        if current.lane:
+            return await suspend(self._descriptors, select.POLLIN, seconds)
         # A timeout on the socket would start again at every signal, such as a profiler's.
         return bool(self._poll.poll(seconds * 1000))
 
@@ -310,12 +326,11 @@ class Connection:
         return self._socket.fileno()
 
     def close(self) -> None:
-        self._socket.close()
+        if connection := vars(self).get("_socket"):
+            connection.close()
 
 
-def wait_for_any(connections: Iterable[Connection], seconds: float) -> list[Connection]:
+async def wait_for_any(connections: Sequence[Connection], seconds: float) -> list[Connection]:
     """Those that have something to receive, after at most `seconds`."""
-    poll, by_descriptor = select.poll(), {each.fileno(): each for each in connections}
-    for descriptor in by_descriptor:
-        poll.register(descriptor, select.POLLIN)
-    return [by_descriptor[descriptor] for descriptor, _ in poll.poll(max(seconds, 0) * 1000)]
+    await ready(tuple(each.fileno() for each in connections), select.POLLIN, seconds)
+    return [each for each in connections if each.has_input()]

@@ -2,15 +2,16 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, Generic, Protocol, TypeVar
 
+from safeclient._concurrency.loop import one_at_a_time
 from safeclient._concurrency.wait import Deadline
 from safeclient._errors import NoProgressError, NotFoundError, ObjectChangedError, SafeClientError
 from safeclient._http.failures import InvalidResponse, RequestFailure, RetryAction
 from safeclient._http.metrics import Metrics
 from safeclient._http.response import Headers
-from safeclient._http.retry import NEVER, RetryPolicy, retry
+from safeclient._http.retry import RetryPolicy, Tries
 from safeclient._util.text import printable
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ BRIEF_TIMEOUT = 10.0
 _WARN_AT_FAILURE = 6
 
 
-class Server(Protocol):
+class Server(Hashable, Protocol):
     kind: str  # such as "S3"
     name: str  # such as the endpoint's URL
 
@@ -76,10 +77,16 @@ class Retries:
         self.stall_timeout = stall_timeout
         """How long a request may bring under 64 KiB before another is tried."""
 
-    def run(self, request: Callable[[], T]) -> T:
-        context = self._context
+    async def run(self, request: Callable[[], Awaitable[T]]) -> T:
+        tries = None
         try:
-            return retry(request, self._classify, context.deadline, self._before_retry)
+            while True:
+                try:
+                    return await request()
+                except RequestFailure as failure:
+                    tries = tries or Tries(self._context.deadline, self._before_retry)
+                    if not await tries.pause_after(failure, await self._classify(failure)):
+                        raise
         except RequestFailure as failure:
             raise self._counted(self._as_error(failure)) from None
         except SafeClientError as error:
@@ -92,14 +99,14 @@ class Retries:
             self._context.metrics.failed()
         return error
 
-    def _classify(self, failure: Exception) -> RetryPolicy:
-        if not isinstance(failure, RequestFailure):
-            return NEVER
+    async def _classify(self, failure: RequestFailure) -> RetryPolicy:
+        context = self._context
         if failure.action is RetryAction.SLOW_DOWN:
-            self._context.metrics.throttled(self._context.backend.kind)
+            context.metrics.throttled(context.backend.kind)
         elif failure.action is RetryAction.WAIT_LONGER:
             self.stall_timeout *= 2
-        if failure.remedy and not failure.remedy():
+        remedy = failure.remedy
+        if remedy and not await one_at_a_time(context.backend, remedy, context.deadline):
             failure.action = RetryAction.NONE
         return failure.action.value
 

@@ -1,6 +1,6 @@
 """A request that is sent again if its reply is late.
 
-The calling thread watches all copies of its request, so hedging needs no other thread. The first
+One coroutine watches all copies of its request, so hedging needs no other thread. The first
 copy to bring its headers wins, and the others are closed before any body is passed on.
 """
 
@@ -30,34 +30,34 @@ class HttpResponse(ReceivesInPlace):
         self.status = connection.status
         self.headers: Mapping[str, str] = connection.message.headers()
 
-    def read(self, stall: Deadline) -> bytes:
+    async def read(self, stall: Deadline) -> bytes:
         connection = self._connection
         message = connection.message
         while not message.body:
             if len(message.parts_ended) == WHOLE:
                 return b""
-            self._receive(stall, connection.receive)
+            await self._receive(stall, connection.receive)
         return message.body.popleft()
 
-    def read_into(self, stall: Deadline, room: memoryview, left: int) -> bytes | memoryview:
+    async def read_into(self, stall: Deadline, room: memoryview, left: int) -> bytes | memoryview:
         connection, headers = self._connection, self.headers
         is_plain = "content-length" in headers and "transfer-encoding" not in headers
         has_ended = len(connection.message.parts_ended) == WHOLE
         if connection.message.body or has_ended or connection.is_encrypted or not is_plain:
-            return self.read(stall)
+            return await self.read(stall)
         receive = functools.partial(connection.receive_body, room, left)
-        while not (count := self._receive(stall, receive)):
+        while not (count := await self._receive(stall, receive)):
             pass
         return room[:count]
 
-    def _receive(self, stall: Deadline, receive: Callable[[], int]) -> int:
+    async def _receive(self, stall: Deadline, receive: Callable[[], int]) -> int:
         """Once, and wait a while if nothing has come."""
         check_cancelled()
         if (left := min(stall.left(), self._deadline.left())) <= 0:
             raise stalled()
         try:
             if not (count := receive()):
-                self._connection.wait(min(left, SLICE))
+                await self._connection.wait(min(left, SLICE))
         except unless_interrupt(OSError) as error:
             raise from_network_error(error) from None
         return count
@@ -80,12 +80,12 @@ class HedgedRequest:
         self._headers = headers
         self._copies: list[Connection] = []
 
-    def send(self, stall_timeout: float) -> HttpResponse:
+    async def send(self, stall_timeout: float) -> HttpResponse:
         """Returns once a reply's headers are in. Raises `RequestFailure`."""
         context = self._context
         try:
-            self._send(stall_timeout)
-            winner = self._wait(stall_timeout)
+            await self._send(stall_timeout)
+            winner = await self._wait(stall_timeout)
             self._copies.remove(winner)
         except SafeClientError:
             raise
@@ -99,10 +99,10 @@ class HedgedRequest:
         context.log_request("GET", self._headers, response.status, winner.sent_at)
         return response
 
-    def _send(self, connect_seconds: float, reuse: bool = True) -> None:
+    async def _send(self, connect_seconds: float, reuse: bool = True) -> None:
         connections, deadline = pool.get(), self._context.deadline
         if not (connection := connections.take_idle(self._address) if reuse else None):
-            connection = connections.connect(self._address, deadline, connect_seconds)
+            connection = await connections.connect(self._address, deadline, connect_seconds)
         self._copies.append(connection)
         self._context.metrics.requested()
         connection.send(self._request)
@@ -112,7 +112,7 @@ class HedgedRequest:
         connection.close()
         self._context.log_request("GET", self._headers, why, connection.sent_at)
 
-    def _listen(self, connection: Connection) -> bool:
+    async def _listen(self, connection: Connection) -> bool:
         """Receive once, and say whether the headers are in."""
         try:
             connection.receive()
@@ -123,41 +123,41 @@ class HedgedRequest:
                 if not went_stale_on_the_way:
                     raise
                 self._context.metrics.retried()
-                self._send(self._context.deadline.left() / 2, reuse=False)
+                await self._send(self._context.deadline.left() / 2, reuse=False)
             return False
         return bool(connection.message.parts_ended)
 
-    def _wait(self, stall_timeout: float) -> Connection:
+    async def _wait(self, stall_timeout: float) -> Connection:
         deadline, metrics = self._context.deadline, self._context.metrics
         first, lateness = self._copies[0], metrics.late_after
-        if first.wait(min(lateness, stall_timeout, SLICE)) and self._listen(first):
+        if await first.wait(min(lateness, stall_timeout, SLICE)) and await self._listen(first):
             return first
         hedge_at, retry_at = first.sent_at + lateness, first.sent_at + stall_timeout
         while (left := deadline.left()) > 0:
             check_cancelled()
             wait = min(min(hedge_at, retry_at) - time.monotonic(), left, SLICE)
-            for connection in wait_for_any(self._copies, wait):
-                if self._listen(connection):
+            for connection in await wait_for_any(self._copies, wait):
+                if await self._listen(connection):
                     return connection
             if (now := time.monotonic()) >= retry_at:
                 # A retry that leaves the earlier copies open, in case the server is only slow.
                 stall_timeout *= 2
                 retry_at, hedge_at = now + stall_timeout, math.inf
                 metrics.retried()
-                self._send_copy()
+                await self._send_copy()
             elif now >= hedge_at:
                 lateness *= 2
                 hedge_at = now + lateness
                 if len(self._copies) < _MOST_COPIES - 1 and metrics.take_hedge():
-                    self._send_copy()
+                    await self._send_copy()
         raise stalled()
 
-    def _send_copy(self) -> None:
+    async def _send_copy(self) -> None:
         if len(self._copies) == _MOST_COPIES:
             self._drop(self._copies[1], "dropped with no reply")
         open_before = len(self._copies)
         try:
-            self._send(_CONNECT_SECONDS_FOR_A_COPY)
+            await self._send(_CONNECT_SECONDS_FOR_A_COPY)
         except unless_interrupt(OSError) as error:
             for failed in self._copies[open_before:]:
                 self._drop(failed, error)

@@ -33,18 +33,19 @@ class _Pool:
             if connection.address == address and self._idle.pop(connection, False):
                 is_young = time.monotonic() < connection.idle_since + _LONGEST_IDLE
                 # An idle connection has nothing to say, unless it is a goodbye.
-                if is_young and not connection.wait(0):
+                if is_young and not connection.has_input():
                     return connection
                 connection.close()
         return None
 
-    def connect(self, address: Address, deadline: Deadline, most_seconds: float) -> Connection:
+    async def connect(self, address: Address, deadline: Deadline, seconds: float) -> Connection:
+        connection = Connection(address)
+        self._open.add(weakref.ref(connection, self._open.discard))
         try:
-            connection = Connection(address, deadline.allot(most_seconds))
+            await connection.open(deadline.allot(seconds))
         except socket.gaierror:
             deadline.count_gap()  # the resolver keeps to no timeout of ours
             raise
-        self._open.add(weakref.ref(connection, self._open.discard))
         return connection
 
     def give_back(self, connection: Connection) -> None:

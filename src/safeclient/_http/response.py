@@ -11,7 +11,7 @@ REDIRECTS = frozenset({301, 302, 303, 307, 308})
 
 
 class Body(Protocol):
-    def read(self, stall: Deadline) -> bytes:
+    async def read(self, stall: Deadline) -> bytes:
         """The next piece, never decoded, or b"" at the end.
 
         Raises `RequestFailure`, also once `stall` or the call's own deadline has passed.
@@ -24,7 +24,7 @@ class ReceivesInPlace(abc.ABC):
     __slots__ = ()
 
     @abc.abstractmethod
-    def read_into(self, stall: Deadline, room: memoryview, left: int) -> bytes | memoryview:
+    async def read_into(self, stall: Deadline, room: memoryview, left: int) -> bytes | memoryview:
         """Like `read`, but the piece may be the start of `room`. The body has `left` bytes to go.
 
         Once a piece has come in `room`, `read` must not be called.

@@ -1,4 +1,4 @@
-"""The one retry loop, and the policies that it follows."""
+"""When to try again, and after how long."""
 
 import collections
 import dataclasses
@@ -7,10 +7,12 @@ import random
 from collections.abc import Callable
 from typing import TypeVar
 
-from safeclient._concurrency.wait import Deadline, check_cancelled, sleep
+from safeclient._concurrency.wait import Deadline, block_on, check_cancelled, sleep
 from safeclient._interrupts import unless_interrupt
 
 T = TypeVar("T")
+BeforeRetry = Callable[[Exception, int, float], float]
+"""Gets the error, the number of failures and the pause, and returns the pause."""
 
 _LONGEST_PAUSE = 5.0
 # Not the global generator: training seeds it alike in every rank, and relies on its sequence.
@@ -38,29 +40,39 @@ class RetryPolicy:
 NEVER = RetryPolicy(tries=1)
 
 
+class Tries:
+    """The failures of one piece of work."""
+
+    def __init__(self, deadline: Deadline | None, before_retry: BeforeRetry | None) -> None:
+        self._deadline, self._before_retry = deadline, before_retry
+        self._failures: collections.Counter[RetryPolicy] = collections.Counter()
+
+    async def pause_after(self, error: Exception, policy: RetryPolicy) -> bool:
+        """Whether to try again. False once tries or time are used up."""
+        deadline, failures = self._deadline, self._failures
+        failures[policy] += 1
+        left = deadline.left() if deadline else math.inf
+        if failures[policy] >= policy.tries or left <= 0:
+            return False
+        check_cancelled()
+        pause = policy.backoff(failures.total(), left)
+        if self._before_retry:
+            pause = self._before_retry(error, failures.total(), pause)
+        await sleep(pause, deadline)
+        return deadline is None or deadline.left() > 0
+
+
 def retry(
     attempt: Callable[[], T],
     classify: Callable[[Exception], RetryPolicy],
     deadline: Deadline | None = None,
-    before_retry: Callable[[Exception, int, float], float] | None = None,
+    before_retry: BeforeRetry | None = None,
 ) -> T:
-    """Call `attempt` until it returns. Its last error is raised once tries or time are used up.
-
-    `before_retry` gets the error, the number of failures and the pause, and returns the pause.
-    """
-    tries: collections.Counter[RetryPolicy] | None = None
+    """Call `attempt` until it returns. Its last error is raised once tries or time are used up."""
+    tries = Tries(deadline, before_retry)
     while True:
         try:
             return attempt()
         except unless_interrupt(Exception) as error:
-            policy = classify(error)
-            tries = tries or collections.Counter()
-            tries[policy] += 1
-            left = deadline.left() if deadline else math.inf
-            if tries[policy] >= policy.tries or left <= 0:
-                raise
-            check_cancelled()
-            pause = policy.backoff(tries.total(), left)
-            sleep(before_retry(error, tries.total(), pause) if before_retry else pause, deadline)
-            if deadline and deadline.left() <= 0:
+            if not block_on(tries.pause_after(error, classify(error))):
                 raise

@@ -38,7 +38,7 @@ class Sender:
         self._context, self.label = context, label
         self._furthest = 0
 
-    def send(
+    async def send(
         self,
         address: Address,
         head: bytes,
@@ -50,18 +50,18 @@ class Sender:
         context, connections, connection = self._context, pool.get(), None
         outcome: object = "dropped with no reply"
         try:
-            connection = connections.take_idle(address) or connections.connect(
+            connection = connections.take_idle(address) or await connections.connect(
                 address, context.deadline, min(stall_timeout, _LONGEST_CONNECT)
             )
             context.metrics.requested()
             connection.expect_reply()
             self.stall: Deadline = _Stall(stall_timeout, context.deadline)
             self._sent = self._delivered = 0
-            is_sent = self._send(connection, head, body)
-            if is_sent and connection.wait(min(stall_timeout, SLICE)):
+            is_sent = await self._send(connection, head, body)
+            if is_sent and await connection.wait(min(stall_timeout, SLICE)):
                 connection.receive()
             while not connection.message.parts_ended:
-                if connection.wait(self._time_to_wait()):
+                if await connection.wait(self._time_to_wait()):
                     connection.receive()
                 else:
                     self._note_progress(connection)
@@ -82,7 +82,7 @@ class Sender:
             if connection:
                 context.log_request(self.label, (), outcome, connection.sent_at)
 
-    def _send(self, connection: Connection, head: bytes, body: UploadSource) -> bool:
+    async def _send(self, connection: Connection, head: bytes, body: UploadSource) -> bool:
         """False if the reply came first."""
         is_secure, end = connection.is_encrypted, body.start + body.size
         step = _TLS_PIECE if is_secure else PIECE
@@ -100,7 +100,7 @@ class Sender:
                         break
                     unsent[0] = memoryview(unsent[0])[count:]
                     self._note_progress(connection)
-                    if connection.wait_for_room(self._time_to_wait()):
+                    if await connection.wait_for_room(self._time_to_wait()):
                         connection.receive()
                         if connection.message.parts_ended:
                             connection.spoil()

@@ -4,17 +4,18 @@ Invariant: an outcome carries its key, so no interruption can hand over another 
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from typing import NamedTuple, TypeVar
 
 from safeclient._errors import SafeClientError, release_frames
 from safeclient._interrupts import unless_interrupt
 from safeclient._job.job_counters import waiting
 from safeclient._look_ahead.planner import Destination, Planner
-from safeclient._look_ahead.window import Window, reserve
+from safeclient._look_ahead.window import LoopWindow, Window, reserve
 
 K = TypeVar("K", bound=Hashable)
-_Fetch = Callable[[K], bytes | None]
+_Fetch = Callable[[K], Awaitable[bytes | None]]
+_Peek = Callable[[K], bytes | None]
 
 MOST_AHEAD = 1024
 _RETRIES_AT_A_TIME = 4
@@ -27,14 +28,14 @@ class Outcome(NamedTuple):
 
 class _Memory(Destination[K, Outcome]):
     def __init__(
-        self, fetch: _Fetch[K], peek: _Fetch[K], concurrency: int, budget: int, first: int
+        self, fetch: _Fetch[K], peek: _Peek[K], concurrency: int, budget: int, first: int
     ) -> None:
         self._fetch, self._peek = fetch, peek
         self._concurrency, self._budget, self._first = concurrency, budget, first
         self._usual_size: float | None = None
 
     def new_window(self) -> Window[K, Outcome]:
-        return Window(self._job, self._concurrency, self._budget, peek=self._at_hand)
+        return LoopWindow(self._job, self._concurrency, self._budget, peek=self._at_hand)
 
     def room(self, window: Window[K, Outcome]) -> float:
         """Up to half of the budget by the usual size, which leaves room for larger objects."""
@@ -48,10 +49,10 @@ class _Memory(Destination[K, Outcome]):
         """A few, whatever the room: refused jobs count as held, and a cache's room is not known."""
         return _RETRIES_AT_A_TIME
 
-    def _job(self, key: K) -> Outcome:
+    async def _job(self, key: K) -> Outcome:
         try:
             reserve(int(self._usual_size or 0))  # so that no request goes out only to be dropped
-            data = self._fetch(key)
+            data = await self._fetch(key)
         except unless_interrupt(SafeClientError) as error:
             release_frames(error)
             error.__traceback__ = error.__context__ = None
@@ -76,10 +77,10 @@ class ReadAhead(Planner[K, Outcome]):
         fetch: _Fetch[K],
         concurrency: int,
         budget: int,
-        peek: _Fetch[K] = lambda key: None,
+        peek: _Peek[K] = lambda key: None,
         first: int = 1,
     ) -> None:
-        """`peek` gives cached bytes without a thread. `first` jobs start before a size is known."""
+        """`peek` gives cached bytes without a job. `first` jobs start before a size is known."""
         self.budget = budget
         super().__init__(_Memory(fetch, peek, concurrency, budget, first))
 

@@ -2,10 +2,11 @@
 
 Invariants:
 - Only the consumer's thread adds and takes, so a paused consumer causes no new work.
-- At most `concurrency` pool threads serve a window, each taking the oldest job that is waiting.
-  The consumer runs a job that it needs and that no thread has taken.
+- At most `concurrency` lanes serve a window, each taking the oldest job that is waiting. A lane is
+  a pool thread, or for a `LoopWindow` a coroutine on the I/O loop. The consumer runs a job that it
+  needs and that no lane has taken.
 - Only the oldest job may take the reserved bytes past the budget.
-- No pool thread waits for room. A job that finds none gives up, and is started again later.
+- No lane waits for room. A job that finds none gives up, and is started again later.
 - Jobs hold no reference to the window, so dropping it frees its results at once.
 """
 
@@ -15,13 +16,13 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from safeclient._concurrency import thread_pool
+from safeclient._concurrency import loop, thread_pool
 from safeclient._concurrency.fork import current_process
-from safeclient._concurrency.thread_pool import Task
-from safeclient._concurrency.wait import Cancelled, CancelScope, current, polls
+from safeclient._concurrency.thread_pool import CoroutineTask, Task
+from safeclient._concurrency.wait import SLICE, Cancelled, CancelScope, block_on, current, polls
 from safeclient._interrupts import unless_interrupt
 
 K = TypeVar("K")
@@ -66,21 +67,16 @@ class _Budget:
         return self.limit - sum(self.reserved.copy().values())
 
 
-class _Job(threading.local):
-    reserve: Callable[[int], None] | None = None
-
-
-_job = _Job()
-
-
 def reserve(size: int) -> None:
     """A job calls this before it holds `size` bytes. Raises `NoRoom`, which it must let through."""
-    if _job.reserve:
-        _job.reserve(size)
+    if current.reserve:
+        current.reserve(size)
 
 
 class Window(Generic[K, T]):
     """Runs `fetch(key)` for each key that is added. It goes on in a forked child."""
+
+    _is_on_loop = False
 
     def __init__(
         self,
@@ -150,6 +146,8 @@ class Window(Generic[K, T]):
             return self.remove(0)
         if self._lanes and len(self.keys) > self.concurrency:
             self._tasks[0].wait(1.0)  # running it here would be one too many at once
+        elif self._lanes and self._is_on_loop and len(self.keys) > 1:
+            self._tasks[0].wait(SLICE)  # or would fight the loop for the GIL
         while isinstance(self._tasks[0].join().error, NoRoom):
             self._tasks[0] = self._submit(self.keys[0], self._numbers[0])
         return self.remove(0)
@@ -203,14 +201,14 @@ class Window(Generic[K, T]):
         if self._peeks_to_skip:
             self._peeks_to_skip -= 1
         elif self._peek:
-            began, outer = time.monotonic(), _job.reserve
+            began, outer = time.monotonic(), current.reserve
             try:
-                _job.reserve = functools.partial(self._budget.reserve, number)
+                current.reserve = functools.partial(self._budget.reserve, number)
                 found = self._peek(key)
             except NoRoom:
                 return None
             finally:
-                _job.reserve = outer
+                current.reserve = outer
             if time.monotonic() - began > _SLOW_PEEK:  # a slow disk is better read in parallel
                 self._peeks_to_skip = self.concurrency
             if found is not None:
@@ -219,19 +217,24 @@ class Window(Generic[K, T]):
 
     def _submit(self, key: K, number: int) -> Task[T]:
         budget, lanes = self._budget, self._lanes
-        job = functools.partial(_run, self._fetch, key, budget, number, self._stop_at, self.scope)
-        task = Task(job, self.scope)
+        job = functools.partial(
+            _run, self._fetch, self._is_on_loop, key, budget, number, self._stop_at, self.scope
+        )
+        task: Task[T] = CoroutineTask(job, self.scope)
         self._waiting.append(task)
         self.lacks_threads = False
         if len(lanes) < self.concurrency:
             lanes.add(lane := object())
             serve = functools.partial(_serve, self._waiting, lanes, self._serving, lane)
-            if not thread_pool.start(serve):
+            if not self._start_lane(serve):
                 lanes.discard(lane)
                 self.lacks_threads = True
                 while self._waiting and not lanes and _is_over(self._waiting[0]):
                     self._waiting.popleft().run()
         return task
+
+    def _start_lane(self, serve: Callable[[], Coroutine[Any, Any, None]]) -> bool:
+        return thread_pool.start(lambda: block_on(serve()))
 
     def resume_postponed(self, most: float = math.inf) -> int:
         """Start the jobs again that found no room, and would now. Returns how many."""
@@ -254,19 +257,39 @@ class Window(Generic[K, T]):
             self.extend(keys)
 
 
-def _run(
-    fetch: Callable[[K], T],
+class LoopWindow(Window[K, T]):
+    """A window whose `fetch` is a coroutine function. Its jobs run on the I/O loop."""
+
+    _is_on_loop = True
+
+    def __init__(
+        self,
+        fetch: Callable[[K], Awaitable[T]],
+        concurrency: int,
+        budget: float = math.inf,
+        stop_at: _Kinds = (),
+        peek: Callable[[K], T | None] | None = None,
+    ) -> None:
+        super().__init__(fetch, concurrency, budget, stop_at, peek)  # type: ignore[arg-type]
+
+    def _start_lane(self, serve: Callable[[], Coroutine[Any, Any, None]]) -> bool:
+        return loop.start(serve())
+
+
+async def _run(
+    fetch: Callable[[K], Any],
+    is_awaited: bool,
     key: K,
     budget: _Budget,
     number: int,
     stop_at: _Kinds,
     scope: CancelScope,
-) -> T:
-    outer = _job.reserve
+) -> Any:
+    outer = current.reserve
     try:
         is_limited = budget.limit < math.inf
-        _job.reserve = functools.partial(budget.reserve, number) if is_limited else None
-        return fetch(key)
+        current.reserve = functools.partial(budget.reserve, number) if is_limited else None
+        return await fetch(key) if is_awaited else fetch(key)
     except NoRoom:
         budget.has_refused = True
         raise
@@ -274,20 +297,20 @@ def _run(
         scope.cancelled = True
         raise
     finally:
-        _job.reserve = outer
+        current.reserve = outer
 
 
 def _is_over(task: Task[T]) -> bool:
     return task.done or task.scope.cancelled
 
 
-def _serve(
+async def _serve(
     waiting: "collections.deque[Task[Any]]", lanes: set[object], serving: set[object], lane: object
 ) -> None:
     serving.add(lane)
     while True:
         try:
-            waiting.popleft().run()
+            await waiting.popleft().perform()
         except IndexError:
             lanes.discard(lane)
             if not waiting:  # else it came just now, from a consumer that counted on this lane
@@ -300,6 +323,14 @@ def fetch_all(
 ) -> list[T]:
     """Each key's result, in order, or else the first failure. It cancels what is left."""
     with contextlib.closing(Window(fetch, concurrency, stop_at=stop_at)) as window:
+        window.extend(keys)
+        return window.results()
+
+
+def fetch_all_on_loop(
+    fetch: Callable[[K], Awaitable[T]], keys: Iterable[K], concurrency: int
+) -> list[T]:
+    with contextlib.closing(LoopWindow(fetch, concurrency, stop_at=Exception)) as window:
         window.extend(keys)
         return window.results()
 

@@ -10,6 +10,7 @@ from typing import IO, NamedTuple
 
 from safeclient._backends.base import Context, Version
 from safeclient._backends.file_source import restating_errors
+from safeclient._concurrency.wait import block_on
 from safeclient._errors import ObjectChangedError
 from safeclient._http.checksums import can_compute
 from safeclient._local_files import atomic_file
@@ -44,11 +45,12 @@ class Blocks:
         return self.first_unless(self.new_context(), None)
 
     def first_unless(self, context: Context, etag: str | None) -> Block:
-        return read_block(context, 0 if _is_sequential(str(context.url)) else -TAIL_SIZE, etag)
+        start = 0 if _is_sequential(str(context.url)) else -TAIL_SIZE
+        return block_on(read_block(context, start, etag))
 
     def head(self, version: Version) -> Block:
         """By a request for the whole object, which brings its checksum."""
-        block = read_block(context := self.new_context(), 0)
+        block = block_on(read_block(context := self.new_context(), 0))
         if block.version[:2] != version[:2]:
             raise context.error(ObjectChangedError, "the object was replaced after it was opened")
         return block
@@ -58,7 +60,7 @@ class Blocks:
         return None
 
     def fetch(self, version: Version, span: range) -> bytes:
-        return download.read_once(self.new_context(), span.start, span.stop, version)[0]
+        return block_on(download.read_once(self.new_context(), span.start, span.stop, version))[0]
 
     def forget(self, version: Version) -> None:
         """It has failed its checksum, or has been replaced."""
@@ -79,23 +81,26 @@ class DownloadedBlocks(Blocks):
 
     def first(self) -> Block:
         descriptor = self._file.fileno()
-        version = download.write(self.new_context(), lambda size: atomic_file.emptied(descriptor))
+        writing = download.write(self.new_context(), lambda size: atomic_file.emptied(descriptor))
+        version = block_on(writing)
         return Block(version._replace(checksum=None), 0, b"")  # it has been checked
 
     def peek(self, version: Version, position: int) -> Block:
         return Block(version, position, os.pread(self._file.fileno(), HEAD_SIZE, position))
 
 
-def read_block(context: Context, start: int, unless: str | None = None) -> Block:
+async def read_block(context: Context, start: int, unless: str | None = None) -> Block:
     """The head for 0, and else the last `-start` bytes. A server may give its first instead."""
-    return download.starting_over(context, functools.partial(_read_block, context, start, unless))
+    return await download.starting_over(
+        context, functools.partial(_read_block, context, start, unless)
+    )
 
 
-def _read_block(context: Context, start: int, unless: str | None) -> Block:
+async def _read_block(context: Context, start: int, unless: str | None) -> Block:
     with RangeReader(context, start, unless=unless) as reader:
-        version, first = reader.open(), reader.position
+        version, first = await reader.open(), reader.position
         reader.end = min(version.size, first + (-start or HEAD_SIZE))
-        data = reader.read_all()
+        data = await reader.read_all()
     is_whole, checksum = len(data) == version.size, version.checksum
     if is_whole and checksum:
         download.verify_bytes(context, checksum, data)

@@ -2,6 +2,7 @@
 
 There is no HEAD. The first GET is a plain one, so it brings the size, the ETag and the checksum.
 If the object is large, that reply serves as the first part and is dropped at the part's end.
+A large body leaves the I/O loop for threads, which copy and decrypt it in parallel.
 """
 
 import contextlib
@@ -9,15 +10,17 @@ import functools
 import logging
 import math
 import os
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, TypeVar
 
 from safeclient._backends.base import Context, Version
+from safeclient._concurrency.loop import in_thread, off_loop
 from safeclient._concurrency.thread_pool import Task
-from safeclient._concurrency.wait import Cancelled
+from safeclient._concurrency.wait import Cancelled, block_on
 from safeclient._errors import IntegrityError, ObjectChangedError, TransferError
 from safeclient._http.checksums import Checksum, Digest, is_crc32_of
-from safeclient._http.retry import NEVER, RetryPolicy, retry
+from safeclient._http.retry import RetryPolicy, Tries
+from safeclient._interrupts import unless_interrupt
 from safeclient._job.job_counters import waiting
 from safeclient._local_files import atomic_file
 from safeclient._look_ahead.window import Window, reserve
@@ -29,18 +32,19 @@ T = TypeVar("T")
 
 _log = logging.getLogger("safeclient")
 ONE_REQUEST_SIZE = 8 * 2**20
+LARGEST_ON_THE_LOOP = 2**20
 PARTS_AT_ONCE = 16
 _PART_SIZES = 2 * 2**20, 64 * 2**20
 _ROOM = 2**20  # so that its pages stay in the CPU's cache while they are zeroed, filled and checked
 _START_OVER = RetryPolicy(tries=5, immediate=math.inf)
 
 
-def read(context: Context, unless: str | None = None) -> tuple[bytes, Version]:
+async def read(context: Context, unless: str | None = None) -> tuple[bytes, Version]:
     """The whole object, into memory."""
-    return starting_over(context, functools.partial(read_once, context, unless=unless))
+    return await starting_over(context, functools.partial(read_once, context, unless=unless))
 
 
-def read_once(
+async def read_once(
     context: Context,
     start: int = 0,
     end: int | None = None,
@@ -49,39 +53,50 @@ def read_once(
 ) -> tuple[bytes, Version]:
     """Raises if the object changes. Inside a window's job, the size is reserved first."""
     with RangeReader(context, start, end, version, unless) as reader:
-        found, size, checksum = _open(reader)
+        found, size, checksum = await _open(reader)
         reserve(size)
         if size > ONE_REQUEST_SIZE:
             sink = _memory_sink(context, size)
-            _fill(context, reader, found, checksum, sink)
+            await in_thread(functools.partial(_fill, context, reader, found, checksum, sink))
             return sink.value(), found
-        data = reader.read_all()
+        reading = _read_all(context, reader, checksum)
+        return await (off_loop(reading) if size > LARGEST_ON_THE_LOOP else reading), found
+
+
+async def _read_all(context: Context, reader: RangeReader, checksum: Checksum | None) -> bytes:
+    data = await reader.read_all()
     if checksum:
         verify_bytes(context, checksum, data)
-    return data, found
+    return data
 
 
-def read_writable(context: Context, start: int, end: int) -> tuple[memoryview, Version]:
+async def read_writable(context: Context, start: int, end: int) -> tuple[memoryview, Version]:
     """`read_once`, with one copy fewer, for a caller that does not need `bytes`."""
     reserve(end - start)
     with RangeReader(context, start, end) as reader:
-        found, size, checksum = _open(reader)
-        _fill(context, reader, found, checksum, BufferSink(buffer := new_buffer(size)))
+        found, size, checksum = await _open(reader)
+        sink = BufferSink(buffer := new_buffer(size))
+        await in_thread(functools.partial(_fill, context, reader, found, checksum, sink))
     return buffer, found
 
 
-def write(context: Context, allocate: Callable[[int], int], unless: str | None = None) -> Version:
+async def write(
+    context: Context, allocate: Callable[[int], int], unless: str | None = None
+) -> Version:
     """Into the file that `allocate` gives for the object's size."""
 
-    def attempt() -> Version:
+    async def attempt() -> Version:
         with RangeReader(context, unless=unless) as reader:
-            found, size, checksum = _open(reader)
+            found, size, checksum = await _open(reader)
             sink = FileSink(size, allocate(size), context.describe("cannot write the download"))
             context.deadline.renew()  # the wait for room was not the server's fault
-            _fill(context, reader, found, checksum, sink)
+            if size > LARGEST_ON_THE_LOOP:
+                await in_thread(functools.partial(_fill, context, reader, found, checksum, sink))
+            else:
+                sink.write(0, await _read_all(context, reader, checksum))
         return found
 
-    return starting_over(context, attempt)
+    return await starting_over(context, attempt)
 
 
 @waiting
@@ -90,27 +105,28 @@ def save(context: Context, local: str | os.PathLike[str]) -> None:
 
     def fill(descriptor: int) -> None:
         context.deadline.renew()  # it may have waited for another's download
-        write(context, lambda size: atomic_file.emptied(descriptor))
+        block_on(write(context, lambda size: atomic_file.emptied(descriptor)))
 
     source = context.backend.cache_name(context.url)
     atomic_file.publish(local, source, context.timeout, fill, shown=str(context.url))
 
 
-def starting_over(context: Context, attempt: Callable[[], T]) -> T:
-    def note(error: Exception, failures: int, pause: float) -> float:
-        _log.warning("starting again: %s", error)
-        context.metrics.retried()
-        return pause
+async def starting_over(context: Context, attempt: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    tries = None
+    while True:
+        try:
+            return await (off_loop(attempt()) if context.backend.blocks else attempt())
+        except unless_interrupt(ObjectChangedError, IntegrityError) as error:
+            tries = tries or Tries(None, functools.partial(_note_new_start, context))
+            if not await tries.pause_after(error, _START_OVER):
+                context.metrics.failed()
+                raise
 
-    try:
-        return retry(attempt, _start_over_if_spoilt, before_retry=note)
-    except (ObjectChangedError, IntegrityError):
-        context.metrics.failed()
-        raise
 
-
-def _start_over_if_spoilt(error: Exception) -> RetryPolicy:
-    return _START_OVER if isinstance(error, ObjectChangedError | IntegrityError) else NEVER
+def _note_new_start(context: Context, error: Exception, failures: int, pause: float) -> float:
+    _log.warning("starting again: %s", error)
+    context.metrics.retried()
+    return pause
 
 
 def verify(context: Context, digest: Digest) -> None:
@@ -125,8 +141,8 @@ def verify_bytes(context: Context, checksum: Checksum, data: bytes) -> None:
         verify(context, digest)
 
 
-def _open(reader: RangeReader) -> tuple[Version, int, Checksum | None]:
-    version = reader.open()
+async def _open(reader: RangeReader) -> tuple[Version, int, Checksum | None]:
+    version = await reader.open()
     size = max((reader.end or 0) - reader.position, 0)
     return version, size, version.checksum if size == version.size else None
 
@@ -189,7 +205,7 @@ def _copy(sink: Sink, start: int, checksum: Checksum | None, part: RangeReader) 
         room = None
         while (left := (part.end or 0) - part.position) > 0:
             room = room or sink.view(offset, min(left, _ROOM))
-            piece = part.read_into(room) if room else part.read()
+            piece = block_on(part.read_into(room) if room else part.read())
             if isinstance(piece, bytes):
                 sink.write(offset, piece)
             offset += len(piece)

@@ -4,10 +4,10 @@ No byte is passed on from a reply that is not of the version first seen.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
-from safeclient._backends.base import Context, RangeRequest, Version
-from safeclient._concurrency.wait import Deadline, check_cancelled
+from safeclient._backends.base import Context, RangeRequest, Version, prepare
+from safeclient._concurrency.wait import Deadline, check_cancelled, current
 from safeclient._errors import ObjectChangedError
 from safeclient._http.context import Retries
 from safeclient._http.failures import InvalidResponse, RequestFailure, RetryAction
@@ -39,26 +39,28 @@ class RangeReader:
     def __enter__(self) -> "RangeReader":
         return self
 
-    def open(self) -> Version:
+    async def open(self) -> Version:
         """Learn the version, and lower `end` to the object's size."""
-        version = self._version or self._retries.run(self._request)
+        version = self._version or await self._retries.run(self._request)
         self.end = version.size if self.end is None else min(self.end, version.size)
         return version
 
-    def read(self) -> bytes:
+    async def read(self) -> bytes:
         """The next piece, or b"" at the end. Raises `ObjectChangedError` if the version is gone."""
-        return self._next(self._receive)  # type: ignore[return-value]
+        return await self._next(self._receive)  # type: ignore[return-value]
 
-    def read_into(self, room: memoryview) -> bytes | memoryview:
+    async def read_into(self, room: memoryview) -> bytes | memoryview:
         """Like `read`, but the piece may be the start of `room`."""
-        return self._next(functools.partial(self._receive, room))
+        return await self._next(functools.partial(self._receive, room))
 
-    def _next(self, receive: Callable[[], bytes | memoryview]) -> bytes | memoryview:
+    async def _next(
+        self, receive: Callable[[], Awaitable[bytes | memoryview]]
+    ) -> bytes | memoryview:
         context = self._context
         assert self.end is not None, "open() comes first"
         if self.position >= self.end:
             return b""
-        piece = self._retries.run(receive)
+        piece = await self._retries.run(receive)
         if len(piece) > self.end - self.position:
             piece = piece[: self.end - self.position]
         self.position += (count := len(piece))
@@ -68,9 +70,11 @@ class RangeReader:
             context.on_progress(count)
         return piece
 
-    def read_all(self) -> bytes:
-        first = self.read()
-        return first if self.position == self.end else b"".join([first, *iter(self.read, b"")])
+    async def read_all(self) -> bytes:
+        pieces = [await self._next(self._receive)]
+        while self.position < (self.end or 0):
+            pieces.append(await self._next(self._receive))
+        return b"".join(pieces)
 
     def close(self, *exception: object) -> None:
         body, self._body = self._body, None
@@ -79,17 +83,17 @@ class RangeReader:
 
     __exit__ = close
 
-    def _receive(self, room: memoryview | None = None) -> bytes | memoryview:
+    async def _receive(self, room: memoryview | None = None) -> bytes | memoryview:
         try:
             while True:
                 if not self._body:
-                    self._request()
+                    await self._request()
                 unwanted = self.position - self._body_position  # from a server that ignores ranges
                 if room and not unwanted and isinstance(self._body, ReceivesInPlace):
                     left = self._body_end - self._body_position
-                    piece = self._body.read_into(self._stall, room, left)
+                    piece = await self._body.read_into(self._stall, room, left)
                 else:
-                    piece = self._body.read(self._stall) if self._body else b""
+                    piece = await self._body.read(self._stall) if self._body else b""
                 if not piece:
                     raise RequestFailure(RetryAction.BACK_OFF, "the reply was cut short")
                 self._body_position += len(piece)
@@ -106,14 +110,16 @@ class RangeReader:
             self.close()
             raise
 
-    def _request(self) -> Version:
+    async def _request(self) -> Version:
         check_cancelled()
         context, wanted, stall_timeout = self._context, self._version, self._retries.stall_timeout
         if wanted and not wanted.can_be_pinned:
             raise self._changed("the server gives no ETag to resume or split a read by")
+        if current.lane and not context.backend.is_prepared(context.url):
+            await prepare(context)
         self._asked_at = self.position
         request = RangeRequest(self.position, self.end, wanted, self._unless)
-        response = context.backend.open_range(context, request, stall_timeout)
+        response = await context.backend.open_range(context, request, stall_timeout)
         found, self._body_position, self._body_end, self._body = response
         self._stall = Deadline(stall_timeout)
         if self.position < 0:
@@ -131,10 +137,10 @@ class RangeReader:
         return self._context.error(ObjectChangedError, why)
 
 
-def current_version(context: Context, unless: str | None = None) -> Version:
+async def current_version(context: Context, unless: str | None = None) -> Version:
     """By a one-byte GET. A HEAD's refusal has no body, so expired keys would look like a denial."""
     context.may_be_missing = True
     with RangeReader(context, 0, 1, unless=unless) as reader:
-        version = reader.open()
-        reader.read()  # so that the connection can be used again
+        version = await reader.open()
+        await reader.read()  # so that the connection can be used again
     return version

@@ -1,14 +1,18 @@
 """Slices of one version of an object: near ones in one request, and the requests in parallel."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeVar
 
 from safeclient._backends.base import Context, Version
+from safeclient._concurrency.loop import in_thread
+from safeclient._concurrency.wait import block_on
 from safeclient._errors import ObjectChangedError
-from safeclient._look_ahead.window import fetch_all
+from safeclient._look_ahead.window import fetch_all, fetch_all_on_loop
 from safeclient._transfer import download
 from safeclient._transfer.blocks import read_block
 from safeclient._transfer.range_reader import current_version
 
+T = TypeVar("T")
 Slice = tuple[int | None, int | None]
 
 _LARGEST_GAP = 512 * 2**10  # reading this much in vain costs less than another request
@@ -16,29 +20,29 @@ _OBJECTS_END = 2**63 - 1
 _REPLACED = "the object was replaced while it was being read"
 
 
-def read_slices(context: Context, slices: Sequence[Slice]) -> list[bytes]:
-    return download.starting_over(context, lambda: _read(context, slices))
+async def read_slices(context: Context, slices: Sequence[Slice]) -> list[bytes]:
+    return await download.starting_over(context, lambda: _read(context, slices))
 
 
-def _read(context: Context, slices: Sequence[Slice]) -> list[bytes]:
+async def _read(context: Context, slices: Sequence[Slice]) -> list[bytes]:
     known = None
     (start, end), *others = slices
     is_suffix = not others and end is None and -download.ONE_REQUEST_SIZE <= (start or 0) < 0
     if start and is_suffix and context.backend.has_suffix_ranges:
-        known, first, data, _ = read_block(context, start)
+        known, first, data, _ = await read_block(context, start)
         if first + len(data) == known.size:
             return [data]
     # Counting from the end needs the size, and an empty slice still needs the object.
     from_the_end = any((start or 0) < 0 or (end or 0) < 0 for start, end in slices)
     is_empty = all(end is not None and end <= (start or 0) for start, end in slices)
-    known = known or (current_version(context) if from_the_end or is_empty else None)
+    known = known or (await current_version(context) if from_the_end or is_empty else None)
     pinned = known if known and known.can_be_pinned else None
     spans = [slice(*each).indices(known.size if known else _OBJECTS_END)[:2] for each in slices]
     results = [b""] * len(spans)
 
-    def fetch(members: list[int]) -> tuple[int, Version]:
+    async def fetch(members: list[int]) -> tuple[int, Version]:
         start, end = spans[members[0]][0], max(spans[each][1] for each in members)
-        data, version = download.read_once(
+        data, version = await download.read_once(
             context, start, None if end == _OBJECTS_END else end, pinned
         )
         if known and start < known.size != version.size:
@@ -49,15 +53,24 @@ def _read(context: Context, slices: Sequence[Slice]) -> list[bytes]:
 
     groups = merged(spans, _LARGEST_GAP, download.ONE_REQUEST_SIZE)
     if len(groups) > 1 and not known and not context.backend.always_has_ranges:
-        known = current_version(context)
+        known = await current_version(context)
     if len(groups) > 1 and (not known or known.can_be_split):
-        answers = fetch_all(fetch, groups, download.PARTS_AT_ONCE)
+        on_loop = not context.backend.blocks
+        answers = await in_thread(lambda: _fetch_all(fetch, groups, on_loop))
         if all(version.can_be_pinned for start, version in answers if start < version.size):
             _check_one_version(context, answers)
             return results
     if groups:  # without ETags, only one reply is surely of one version
-        fetch([member for group in groups for member in group])
+        await fetch([member for group in groups for member in group])
     return results
+
+
+def _fetch_all(
+    fetch: Callable[[list[int]], Coroutine[Any, Any, T]], groups: list[list[int]], on_loop: bool
+) -> list[T]:
+    if on_loop:
+        return fetch_all_on_loop(fetch, groups, download.PARTS_AT_ONCE)
+    return fetch_all(lambda group: block_on(fetch(group)), groups, download.PARTS_AT_ONCE)
 
 
 def merged(

@@ -7,6 +7,7 @@ import pickle
 import pytest
 
 import safeclient
+from safeclient._concurrency.wait import block_on
 from safeclient._fetcher.base import requests_of
 from safeclient._transfer import download
 from testbed.messages import checksum_of
@@ -65,7 +66,7 @@ def test_minios_stored_checksums_are_found_and_agree(bucket, new_fetcher, algori
     data = noise(9 * 2**20)
     stated = {f"Checksum{algorithm.upper()}": checksum_of(algorithm, data)}
     url, fetcher = bucket.put("key", data, **stated), new_fetcher()
-    got, version = download.read(requests_of(fetcher).context_for(url))
+    got, version = block_on(download.read(requests_of(fetcher).context_for(url)))
     assert (got, version.checksum.algorithm) == (data, algorithm)
 
 

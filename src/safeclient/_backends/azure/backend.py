@@ -126,8 +126,8 @@ class AzureBackend(RestBackend):
                 failure.action, self._clock_offset = RetryAction.SET_CLOCK, offset
         return failure
 
-    def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
-        response = self.read(context, self._blob(context), headers, stall_timeout)
+    async def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
+        response = await self.read(context, self._blob(context), headers, stall_timeout)
         if response.headers.get(upload.METADATA + _FOLDER_MARK, "").lower() == "true":
             response.close()
             raise context.error(NotFoundError, "it is a folder")

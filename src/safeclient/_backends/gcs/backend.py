@@ -115,13 +115,13 @@ class GcsBackend(RestBackend):
         is_taken = error.status in {409, 412} and isinstance(error, ObjectChangedError)
         return Refusal.TAKEN if is_taken else None
 
-    def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
+    async def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
         conditions = {_CONDITIONS[name]: value for name, value in headers if name in _CONDITIONS}
         headers = tuple(each for each in headers if each[0] not in _CONDITIONS)
         query = query_of({"alt": "media", **conditions})
         url = self._endpoint.below(f"/download/storage/v1{context.url.path}", query)
         try:
-            return self.read(context, url, headers, stall_timeout)
+            return await self.read(context, url, headers, stall_timeout)
         except StatusFailure as failure:
             if failure.status == 404 and "generation" in conditions:
                 why = "the object was replaced or deleted while it was being read"

@@ -54,9 +54,16 @@ class S3Backend(HttpBackend):
         credentials = credentials_for(self.endpoint, context)
         return credentials.identity if credentials else ""
 
-    def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
+    def is_prepared(self, url: S3Url) -> bool:
+        return self.endpoint.is_prepared(url.bucket)
+
+    def prepare(self, context: Context) -> None:
+        self.endpoint.route(context.url.bucket)
+        credentials_for(self.endpoint, context)
+
+    async def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
         try:
-            return self._get(context, headers, stall_timeout)
+            return await self._get(context, headers, stall_timeout)
         except ErrorResponse as failure:
             if not (location := failure.location) or not self.endpoint.settings.endpoint_url:
                 raise
@@ -65,23 +72,23 @@ class S3Backend(HttpBackend):
         asked = parse_http_url(self.name).below(f"/{bucket}/{urllib.parse.quote(key)}")
         url = redirected(asked, location)
         context.secrets += (url.query,)
-        response = self.endpoint.http.follow(context, url, headers, stall_timeout).response
+        response = (await self.endpoint.http.follow(context, url, headers, stall_timeout)).response
         if response.status in EXPECTED:
             return response
-        refusal = transport.error_in(response, Deadline(stall_timeout), to_a_get=False)
+        refusal = await transport.error_in(response, Deadline(stall_timeout), to_a_get=False)
         if response.status in {400, 401, 403}:  # the next try gets a new signature
             refusal.action, refusal.error = RetryAction.A_FEW_TRIES, AccessDeniedError
         raise refusal
 
-    def _get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
+    async def _get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
         endpoint = self.endpoint
         # A pinned request continues one that has brought the checksum already.
         if endpoint.settings.checksums and not (headers and headers[0][0] == "if-match"):
             headers = (("x-amz-checksum-mode", "ENABLED"), *headers)
         if route := endpoint.route(context.url.bucket):
             send = functools.partial(direct.get, endpoint, context, route, headers, stall_timeout)
-            return send_authorized(endpoint, context, send)
-        return send_authorized(
+            return await send_authorized(endpoint, context, send)
+        return await send_authorized(
             endpoint, context, lambda _: via_botocore.get(endpoint, context, headers, stall_timeout)
         )
 

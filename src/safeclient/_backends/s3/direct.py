@@ -79,7 +79,7 @@ def _quoted_path(route: Route, key: str) -> str:
     return route.path_prefix + (key if _needs_no_quoting(key) else urllib.parse.quote(key))
 
 
-def get(
+async def get(
     endpoint: Endpoint,
     context: Context,
     route: Route,
@@ -96,10 +96,10 @@ def get(
     if signer:
         lines += f"authorization: {signer.authorization(path)}\r\n"
     head = f"GET {route.before_path}{path} HTTP/1.1\r\n{lines}\r\n".encode()
-    return transport.get(endpoint, context, route.address, head, headers, stall_timeout)
+    return await transport.get(endpoint, context, route.address, head, headers, stall_timeout)
 
 
-def send_upload(
+async def send_upload(
     endpoint: Endpoint,
     context: Context,
     route: Route,
@@ -128,7 +128,7 @@ def send_upload(
         lines += f"authorization: {signer.authorization(path, method, query, crc)}\r\n"
     target = route.before_path + (f"{path}?{query}" if query else path)
     head = f"{method} {target} HTTP/1.1\r\n{lines}content-length: {body.size}\r\n\r\n".encode()
-    return _result(transport.send(endpoint, sender, route.address, head, body, stall_timeout))
+    return _result(await transport.send(endpoint, sender, route.address, head, body, stall_timeout))
 
 
 def _query(parameters: dict[str, Any]) -> str:

@@ -94,6 +94,13 @@ class Endpoint:
         self.shared_credentials.note_region(self.settings.region)
         return self.shared_credentials.current(deadline)
 
+    def is_prepared(self, bucket: str) -> bool:
+        """Whether `route` and `credentials` return at once."""
+        needs_no_lookup = self.settings.anonymous or self.settings.keys
+        return bucket in self._routes and bool(
+            needs_no_lookup or self.shared_credentials.are_at_hand()
+        )
+
     def route(self, bucket: str) -> Route | None:
         """Where the bucket's requests go, or None if botocore must build and sign them."""
         try:

@@ -5,7 +5,7 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from safeclient._auth.credentials import Credentials
@@ -14,6 +14,8 @@ from safeclient._backends.s3 import direct, via_botocore
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.errors import ErrorResponse
 from safeclient._backends.s3.transport import SLOW_OPERATIONS
+from safeclient._concurrency.loop import in_thread
+from safeclient._concurrency.wait import block_on
 from safeclient._errors import IntegrityError, SafeClientError
 from safeclient._http.context import Retries
 from safeclient._http.failures import InvalidResponse, RequestFailure, RetryAction
@@ -34,6 +36,12 @@ _FIXED_SOURCES = {"env", "explicit"}  # nothing outside this process can renew t
 def perform(
     endpoint: Endpoint, context: Context, operation: str, **parameters: Any
 ) -> dict[str, Any]:
+    return block_on(performing(endpoint, context, operation, **parameters))
+
+
+async def performing(
+    endpoint: Endpoint, context: Context, operation: str, **parameters: Any
+) -> dict[str, Any]:
     """Names and parameters are botocore's, except that a `Body` is an `UploadSource`."""
     # A page of a listing can be slow to make, so the timeout is split between only two silences.
     retries, sender = Retries(context, context.timeout / 3), Sender(context, operation)
@@ -43,7 +51,7 @@ def perform(
         operation in direct.UPLOAD_METHODS and endpoint.upload_style(bucket).may_be_direct
     )
 
-    def attempt(credentials: Credentials | None) -> dict[str, Any]:
+    async def attempt(credentials: Credentials | None) -> dict[str, Any]:
         nonlocal failed_before
         route = endpoint.route(bucket) if may_be_direct else None
         seconds = context.timeout if is_slow else retries.stall_timeout
@@ -51,11 +59,12 @@ def perform(
             seconds = min(seconds, max(context.deadline.left(), context.timeout / 4))
         try:
             if route:
-                reply = direct.send_upload(
+                reply = await direct.send_upload(
                     endpoint, context, route, sender, operation, parameters, seconds, credentials
                 )
             else:
-                reply = via_botocore.send(endpoint, context, sender, operation, parameters, seconds)
+                call = (endpoint, context, sender, operation, parameters, seconds)
+                reply = await in_thread(functools.partial(via_botocore.send, *call))
             _check(operation, parameters, reply)
         except RequestFailure as failure:
             if is_slow and not failed_before:
@@ -65,7 +74,7 @@ def perform(
             raise
         return reply
 
-    return retries.run(lambda: send_authorized(endpoint, context, attempt))
+    return await retries.run(lambda: send_authorized(endpoint, context, attempt))
 
 
 def _check(operation: str, parameters: dict[str, Any], reply: dict[str, Any]) -> None:
@@ -89,13 +98,13 @@ def credentials_for(endpoint: Endpoint, context: Context) -> Credentials | None:
         raise context.error(type(error), error) from None
 
 
-def send_authorized(
-    endpoint: Endpoint, context: Context, send: Callable[[Credentials | None], T]
+async def send_authorized(
+    endpoint: Endpoint, context: Context, send: Callable[[Credentials | None], Awaitable[T]]
 ) -> T:
     credentials = credentials_for(endpoint, context)
     context.secrets = (credentials.secret_key, credentials.token) if credentials else ()
     try:
-        return send(credentials)
+        return await send(credentials)
     except RequestFailure as failure:
         failure.remedy = _remedy(endpoint, context, credentials, failure)
         raise

@@ -17,7 +17,7 @@ SLOW_OPERATIONS = {"complete_multipart_upload", "copy_object", "upload_part_copy
 _LONGEST_OPERATION = 15 * 60
 
 
-def get(
+async def get(
     endpoint: Endpoint,
     context: Context,
     address: Address,
@@ -26,14 +26,14 @@ def get(
     stall_timeout: float,
 ) -> HttpResponse:
     """A hedged GET of an object, whose body is left to the caller. `headers` are for the log."""
-    response = HedgedRequest(context, address, head, headers).send(stall_timeout)
+    response = await HedgedRequest(context, address, head, headers).send(stall_timeout)
     endpoint.has_answered = True
     if response.status in EXPECTED:
         return response
-    raise error_in(response, Deadline(stall_timeout), to_a_get=True)
+    raise await error_in(response, Deadline(stall_timeout), to_a_get=True)
 
 
-def send(
+async def send(
     endpoint: Endpoint,
     sender: Sender,
     address: Address,
@@ -42,15 +42,17 @@ def send(
     stall_timeout: float,
 ) -> Reply:
     """Any other operation, which the sender's label names."""
-    response = sender.send(address, head, body, stall_timeout)
+    response = await sender.send(address, head, body, stall_timeout)
     endpoint.has_answered = True
     if not 200 <= response.status < 300:
-        raise error_in(response, sender.stall, to_a_get=False)
+        raise await error_in(response, sender.stall, to_a_get=False)
     patience = _LONGEST_OPERATION if sender.label in SLOW_OPERATIONS else 0
-    return Reply(response.status, response.headers, read_body(response, sender.stall, patience))
+    return Reply(
+        response.status, response.headers, await read_body(response, sender.stall, patience)
+    )
 
 
-def error_in(response: HttpResponse, deadline: Deadline, to_a_get: bool) -> ErrorResponse:
+async def error_in(response: HttpResponse, deadline: Deadline, to_a_get: bool) -> ErrorResponse:
     """Reads the reply, and closes it."""
-    fields = error_fields(read_error(response, deadline))
+    fields = error_fields(await read_error(response, deadline))
     return ErrorResponse(response.status, response.headers, fields, to_a_get)

@@ -15,6 +15,8 @@ from safeclient._backends.s3 import transport
 from safeclient._backends.s3.endpoint import Endpoint, outbox
 from safeclient._backends.s3.errors import ErrorResponse
 from safeclient._boto.causes import drop_tracebacks, raise_wrapped_interrupt
+from safeclient._concurrency.loop import one_at_a_time
+from safeclient._concurrency.wait import block_on
 from safeclient._errors import (
     CredentialsError,
     InvalidArgumentError,
@@ -46,9 +48,17 @@ class _SignedGet(BaseException):
     """Carries a signed GET out of botocore, which catches every `Exception` and reads bodies."""
 
 
-def get(
+async def get(
     endpoint: Endpoint, context: Context, headers: Headers, stall_timeout: float
 ) -> HttpResponse:
+    sign = functools.partial(_signed_get, endpoint, context, headers, stall_timeout)
+    address, head = await one_at_a_time(endpoint, sign, context.deadline)
+    return await transport.get(endpoint, context, address, head, headers, stall_timeout)
+
+
+def _signed_get(
+    endpoint: Endpoint, context: Context, headers: Headers, stall_timeout: float
+) -> tuple[Address, bytes]:
     parameters = {_PARAMETERS[name]: value for name, value in headers if name in _PARAMETERS}
     # Google's front end rewrites Accept-Encoding, so it is never signed.
     unsigned = tuple(header for header in headers if header[0] == "accept-encoding")
@@ -58,7 +68,7 @@ def get(
         send(endpoint, context, sender, "get_object", parameters, stall_timeout)
     except _SignedGet as signed:
         address, head = _head_of(endpoint, signed.args[0], unsigned)
-    return transport.get(endpoint, context, address, head, headers, stall_timeout)
+    return address, head
 
 
 def send(
@@ -103,7 +113,7 @@ def _send_signed(
     else:
         body = UploadSource.of(request.body or b"")
     address, head = _head_of(endpoint, request)
-    reply = transport.send(endpoint, sender, address, head, body, stall_timeout)
+    reply = block_on(transport.send(endpoint, sender, address, head, body, stall_timeout))
     return AWSResponse(request.url, reply.status, reply.headers, _Received(reply.body))
 
 

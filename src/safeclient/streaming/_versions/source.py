@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from safeclient._backends.base import Context, NotModified, Version
 from safeclient._backends.file_source import file_etag
+from safeclient._concurrency.wait import block_on
 from safeclient._errors import (
     AccessDeniedError,
     CredentialsError,
@@ -104,7 +105,7 @@ class Source:
         """Its bytes, and its ETag if that can be known."""
         if not self.tells_versions:
             return with_retries(self._read_index_blindly, self.download_retry), ""
-        read = functools.partial(self.request, download.read, INDEX)
+        read = functools.partial(self.request, _read, INDEX)
         data, version = with_retries(read, self.download_retry)
         return data, version.etag
 
@@ -122,7 +123,7 @@ class Source:
 
         def ask(context: Context) -> str:
             try:
-                return current_version(context, last_seen).etag
+                return block_on(current_version(context, last_seen)).etag
             except NotModified:
                 return last_seen or ""
 
@@ -198,9 +199,13 @@ class Source:
         return trying_both_keys(at, self._url(name))
 
 
+def _read(context: Context) -> tuple[bytes, Version]:
+    return block_on(download.read(context))
+
+
 def save(context: Context, staged: str) -> Version:
     """Make one attempt to download into a staging folder. Returns the version that came."""
     with Descriptor(staged, os.O_RDWR | os.O_CREAT, 0o666) as file:
-        version = download.write(context, lambda size: atomic_file.emptied(file.fd))
+        version = block_on(download.write(context, lambda size: atomic_file.emptied(file.fd)))
         os.close(os.dup(file.fd))  # NFS reports a failed write only on a close
     return version

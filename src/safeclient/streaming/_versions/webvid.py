@@ -9,6 +9,7 @@ import os
 import time
 
 from safeclient._backends.base import Context, Version
+from safeclient._concurrency.wait import block_on
 from safeclient._fetcher.origin import BackendOrigin
 from safeclient._fetcher.snapshot import Snapshot
 from safeclient._transfer.range_reader import current_version
@@ -38,7 +39,7 @@ def refresh_file(source: Source, name: str, began: float) -> None:
         return stamps.version_named(bare(version.etag), context.backend.cache_name(context.url))
 
     def keep_if_current(context: Context) -> bool:
-        asked_at, version = time.time(), current_version(context)
+        asked_at, version = time.time(), block_on(current_version(context))
         wanted = accept(context, version, asked_at)
         is_stamped = status and version.etag and stamps.has_stamp(status, wanted)
         if is_stamped or stamps.matches_etag(path, bare(version.etag)):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from safeclient._backends.base import ObjectInfo
 from safeclient._backends.stores import REMOTE_SCHEMES, is_web, scheme_of
+from safeclient._concurrency.wait import block_on
 from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError
 from safeclient._fetcher.any_store import default_for_any_store
 from safeclient._fetcher.base import BaseFetcher, requests_of
@@ -158,7 +159,7 @@ class Folder:
 
     def read(self, name: str) -> bytes | None:
         try:
-            return download.read(self.requests.context_for(self / name))[0]
+            return block_on(download.read(self.requests.context_for(self / name)))[0]
         except NotFoundError as error:
             if error.code == NO_SUCH_BUCKET:
                 raise

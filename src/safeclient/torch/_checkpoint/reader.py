@@ -28,7 +28,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from safeclient._concurrency.wait import shielded
+from safeclient._concurrency.wait import block_on, shielded
 from safeclient._errors import (
     IntegrityError,
     NotFoundError,
@@ -284,8 +284,9 @@ def _fetch(
     name, items = request
     context, start = folder.requests.context_for(folder / name), items[0].offset
 
-    def attempt() -> tuple[list[tuple[_Item, memoryview]], str]:
-        data, version = download.read_writable(context, start, items[-1].offset + items[-1].length)
+    async def attempt() -> tuple[list[tuple[_Item, memoryview]], str]:
+        end = items[-1].offset + items[-1].length
+        data, version = await download.read_writable(context, start, end)
         pieces: list[tuple[_Item, memoryview]] = []
         for item in items:
             at = item.offset - start
@@ -297,7 +298,7 @@ def _fetch(
             pieces.append((item, piece))
         return pieces, version.etag
 
-    pieces, etag = download.starting_over(context, attempt)
+    pieces, etag = block_on(download.starting_over(context, attempt))
     if etags.setdefault(name, etag) != etag:  # torch's own writer saves over its files
         raise context.error(ObjectChangedError, "it was replaced while it was being loaded")
     return pieces

@@ -7,6 +7,7 @@ import copy
 import functools
 from collections.abc import Generator
 
+from safeclient._concurrency.loop import in_thread
 from safeclient._errors import NotFoundError, SafeClientError
 from safeclient._fetcher import base
 from safeclient._fetcher.prefetch import into_cache
@@ -73,7 +74,8 @@ class _OwnGetReader(BatchReader):
         super().expect([] if self._as_paths else now, [], budget)
 
     def _new_read_ahead(self, budget: int, batch_size: int) -> ReadAhead[str]:
-        return ReadAhead(self.fetcher.get, _MOST_AT_ONCE, budget)
+        get = self.fetcher.get
+        return ReadAhead(lambda url: in_thread(lambda: get(url)), _MOST_AT_ONCE, budget)
 
 
 class _OwnGetManyReader(BatchReader):
