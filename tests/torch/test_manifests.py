@@ -13,6 +13,7 @@ import tracemalloc
 import pytest
 
 import safeclient
+from safeclient._fetcher.requests import Requests
 from tests.processes import DEADLINE, in_children
 from tests.torch.support import gets
 
@@ -418,3 +419,39 @@ def test_the_ranks_of_a_node_read_a_named_manifest_once(scripted):
 
     assert in_children(3, build) == [(2, ["cat", "dog"], [1, 0])] * 3
     assert gets(scripted) == {"m.csv": 1}
+
+
+@pytest.mark.parametrize("key", ["train/{}.jpg", "s3://bucket/train/{}.jpg"])
+def test_a_manifest_is_read_once_and_its_plain_keys_are_not_parsed_one_by_one(
+    scripted, monkeypatch, key
+):
+    rows = "".join(f"{key.format(number)},{number % 7}\n" for number in range(20_000))
+    url = scripted.put("m.csv", text := f"path,label\n{rows}".encode())
+    parsed, parse = [], Requests.parse
+    monkeypatch.setattr(
+        Requests, "parse", lambda *given, **named: parsed.append(1) or parse(*given, **named)
+    )
+    before = safeclient.job_stats()
+    dataset = S3Dataset.from_manifest(url)
+    assert list(dataset.urls) == [f"s3://bucket/train/{number}.jpg" for number in range(20_000)]
+    assert safeclient.job_stats().since(before).bytes == len(text)
+    assert len(parsed) < 10
+
+
+@pytest.mark.parametrize(
+    "root, key",
+    [
+        ("s3://bucket/" + "d" * 1000, "a" * 30 + ".jpg"),
+        ("s3://bucket", "a" * 1030 + ".jpg"),
+        ("s3://bucket", f"s3://{'b' * 256}/a.jpg"),
+        ("az://container", "d/a.jpg."),
+        ("az://container", "d/../a.jpg"),
+        ("hf://datasets", "owner/name"),
+    ],
+    ids=lambda text: text[:16],
+)
+def test_a_key_that_its_store_refuses_is_an_error_among_good_ones(tmp_path, monkeypatch, root, key):
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_NAME", "account")
+    (tmp_path / "m.csv").write_text(f"path\no/n/1.jpg\n{key}\no/n/2.jpg\n")
+    with pytest.raises(safeclient.InvalidArgumentError, match="line 3"):
+        ObjectDataset.from_manifest(tmp_path / "m.csv", root=root)

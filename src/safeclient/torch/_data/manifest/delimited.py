@@ -49,7 +49,8 @@ class DelimitedTable:
         if not (start := find_start(self._lines, self._layout)):
             return
         self._delimiter, self._lines, names = start.delimiter, start.lines, start.names
-        self._width = len(names)
+        strict = csv.reader([], delimiter=self._delimiter, skipinitialspace=True, strict=True)
+        self._dialect, self._width = strict.dialect, len(names)
         self._url, self._label = self._layout.columns(names)
         if start.header and '"' in start.header[1] and self._layout.quoted is not False:
             names = self._csv_cells(*start.header)  # a name may have several lines
@@ -86,7 +87,8 @@ class DelimitedTable:
     def _rows(self) -> Iterator[Row]:
         delimiter, width, url, label = self._delimiter, self._width, self._url, self._label
         has_no_quoting = self._layout.quoted is False
-        while taken := self._next_line():
+        lines, put_back = self._lines, self._put_back
+        while taken := put_back.popleft() if put_back else next(lines, None):
             number, line = taken
             cells: list[Any]
             if has_no_quoting or '"' not in line:
@@ -138,13 +140,14 @@ class DelimitedTable:
         return cells, further
 
     def _parsed(self, texts: Iterator[str]) -> list[str] | None:
-        reader = csv.reader(texts, delimiter=self._delimiter, skipinitialspace=True, strict=True)
         try:
-            return next(reader)
+            return next(csv.reader(texts, self._dialect))
         except csv.Error:
             return None
 
     def _csv_cells(self, number: int, line: str) -> list[str]:
+        if cells := self._parsed(iter([line])):  # few rows have several lines
+            return cells
         cells, further = self._read_as_csv(line)
         if cells is None:
             raise BadManifest(

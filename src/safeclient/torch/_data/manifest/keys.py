@@ -181,6 +181,10 @@ class _OddKeys:
 
 def _form_of(key: str) -> str | None:
     """None for a path."""
+    if key.isascii() and key.isalnum() and not key.isalpha():  # an ID, which few rules can match
+        if key.isdigit():
+            return "number"
+        return "numbered" if _NUMBERED.fullmatch(key) else "other"
     if _NO_VALUE.fullmatch(key):
         return "word"
     if _NUMBER.fullmatch(key):

@@ -2,11 +2,13 @@
 
 import array
 import collections
+import math
 import pickle
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from safeclient._errors import InvalidArgumentError
 from safeclient.torch._data.manifest.table import BadManifest, quoted_for_message
 
 _CHUNK = 8192
@@ -29,6 +31,8 @@ class Labels:
         return len(self._lines)
 
     def add(self, line: int, label: Any) -> None:
+        if type(label) is not str or not label:
+            _refuse_if_missing(label)
         self._lines.append(line)
         self._last.append(label)
         if len(self._last) == _CHUNK:
@@ -99,6 +103,12 @@ class Labels:
         if kinds.keys() <= {int, float} and not (are_names and float in kinds):
             return float if float in kinds else int
         return _as_flag if kinds.keys() == {bool} and not are_names else str
+
+
+def _refuse_if_missing(label: Any) -> None:
+    is_nan = isinstance(label, float) and math.isnan(label)
+    if label is None or is_nan or (isinstance(label, str) and not label):
+        raise InvalidArgumentError("it has no label")
 
 
 def _type_of(text: str) -> type | None:

@@ -4,7 +4,6 @@ import contextlib
 import csv
 import gzip
 import itertools
-import math
 import numbers
 import os
 import weakref
@@ -29,6 +28,7 @@ from safeclient.torch._data.manifest.labels import Labels
 from safeclient.torch._data.manifest.lines import numbered_lines
 from safeclient.torch._data.manifest.parquet import parquet_rows
 from safeclient.torch._data.manifest.table import NO_LABEL, BadManifest, Column, Layout, Row
+from safeclient.torch._data.manifest.urls import Urls
 
 _DELIMITED = ".csv", ".tsv", ".txt"
 _JSON = ".jsonl", ".ndjson", ".json"
@@ -59,7 +59,6 @@ class Manifest:
             self._path = os.path.abspath(os.path.expanduser(self._path))
         plain = self._path.partition("?")[0] if is_web(self._path) else self._path
         self._root = plain.rpartition("/")[0] if root is None else check_path("root", root)
-        self._root_is_local = scheme_of(self._root) in ("", "file")
         for name, column in {"url_column": url_column, "label_column": label_column}.items():
             if not isinstance(column, str | int | None) or column is True:
                 raise wrong_type(name, "a column's name or number", column)
@@ -110,7 +109,8 @@ class Manifest:
         self, are_names: bool, take_labels: Callable[[Iterator[Any]], object]
     ) -> Iterator[str]:
         """After the last URL, `take_labels` gets the labels, if only none."""
-        labels, table, parse = Labels(), None, requests_of(self._fetcher).parse
+        labels, table = Labels(), None
+        url_of = Urls(self._fetcher, self._root).url_of
         is_ours = is_s3(self._path) or isinstance(self._fetcher, Fetcher)
         fetcher = self._fetcher if is_ours else default_for_any_store()
         with self._naming_the_manifest(), fetcher.open(self._path) as file:
@@ -127,10 +127,9 @@ class Manifest:
             line = 0
             for line, key, label in rows:
                 try:
-                    url = self._url(key)
-                    parse(url)
+                    url = url_of(key)
                     if label is not NO_LABEL:
-                        labels.add(line, _checked(label))
+                        labels.add(line, label)
                 except InvalidArgumentError as error:
                     raise BadManifest(str(error), line) from None
                 yield url
@@ -150,29 +149,6 @@ class Manifest:
             if isinstance(error, SafeClientError):
                 raise
             raise InvalidArgumentError(f"{self.name} cannot be read: {error}") from None
-
-    def _url(self, key: Any) -> str:
-        if not (isinstance(key, str) and key):
-            raise InvalidArgumentError(
-                "it has no URL" if not key else f"a {type(key).__name__} is no URL"
-            )
-        is_local = self._root_is_local
-        if (":" in key and scheme_of(key)) or (is_local and key.startswith("/")):
-            return key
-        if is_local and not isinstance(self._fetcher, Fetcher):
-            raise InvalidArgumentError(f"{key!r} is no URL: pass the root='s3://...' that it is in")
-        key = key if "/" in key else key.replace("\\", "/")  # as Windows writes it
-        root, key = self._root.removesuffix("/"), key.removeprefix("./").removeprefix("/")
-        while key.startswith("../") and scheme_of(root) and root.count("/") > 2:
-            root, key = root.rpartition("/")[0], key.removeprefix("../")
-        return f"{root}/{key}"
-
-
-def _checked(label: Any) -> Any:
-    is_nan = isinstance(label, float) and math.isnan(label)
-    if label is None or is_nan or (isinstance(label, str) and not label):
-        raise InvalidArgumentError("it has no label")
-    return label
 
 
 def _line_numbers(given: Any) -> frozenset[int]:
