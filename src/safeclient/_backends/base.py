@@ -17,6 +17,7 @@ from safeclient._http.checksums import Checksum
 from safeclient._http.context import RequestContext
 from safeclient._http.response import Body
 from safeclient._http.source import UploadSource
+from safeclient._local_files.shelf import Shelf
 
 COPIED_HEADERS = "cache-control", "content-disposition", "content-encoding", "content-language"
 DELETES_AT_ONCE = 1000
@@ -102,6 +103,9 @@ class Upload(abc.ABC):
     @abc.abstractmethod
     def send_part(self, number: int, offset: int, source: UploadSource) -> None:
         """Parts count from 1, and are sent from several threads at once."""
+
+    def set_aside(self, shelf: Shelf) -> None:  # noqa: B027
+        """All parts have arrived, and thousands of other uploads may come before the commit."""
 
     @abc.abstractmethod
     def commit(self) -> None: ...

@@ -42,6 +42,7 @@ from safeclient._http.source import UploadSource
 from safeclient._interrupts import ignoring, unless_interrupt
 from safeclient._local_files import atomic_file
 from safeclient._local_files.partial_files import PARTIAL_NAME, STAGING_AREA, sweep_staging
+from safeclient._local_files.shelf import Shelf, Stage
 from safeclient._util.arguments import check_path
 from safeclient._util.text import without_secrets
 
@@ -135,31 +136,54 @@ class _StagedFile(Upload):
         self._restated = functools.partial(
             restating_errors, f"cannot write {context.url!r}", context.url
         )
-        self._cleanup = contextlib.ExitStack()
+        self._place: tuple[Stage, str] | None = None
+        self._file: io.FileIO | None = None  # until all its bytes are on the disk
 
     def begin(self) -> None:
         folder, name = os.path.split(self._context.url)
         with self._restated():
-            stage = self._cleanup.enter_context(atomic_file.staging(folder or ".", name))
-            self._file = self._cleanup.enter_context(io.FileIO(f"{stage}/file", "x"))
+            stage = Stage(folder or ".", name)
+            self._place = stage, stage.first
+            self._file = io.FileIO(stage.first, "x")
 
     def send_part(self, number: int, offset: int, source: UploadSource) -> None:
+        assert self._file
         for piece in source.pieces():
             with self._restated():
                 atomic_file.write_at(self._file.fileno(), piece, offset)
             offset += len(piece)
 
+    def set_aside(self, shelf: Shelf) -> None:
+        assert self._place
+        with self._restated():
+            self._sync_and_close()
+            self._place = shelf.keep_file(*self._place)
+
     def commit(self) -> None:
-        with self._restated(), self._cleanup:
-            os.fsync(self._file.fileno())  # or a power cut could leave the name and no bytes
-            self._file.close()
+        assert self._place
+        with self._restated():
             try:
-                (os.replace if self._overwrite else os.link)(self._file.name, self._context.url)
+                self._sync_and_close()
+                (os.replace if self._overwrite else os.link)(self._place[1], self._context.url)
             except FileExistsError:
                 raise self._context.error(AlreadyExistsError, "it exists already") from None
+            finally:
+                self.abort()
 
     def abort(self) -> None:
-        self._cleanup.close()
+        try:
+            if self._file:
+                self._file.close()
+        finally:
+            if self._place:
+                stage, path = self._place
+                stage.release(path)
+
+    def _sync_and_close(self) -> None:
+        if self._file:
+            os.fsync(self._file.fileno())  # or a power cut could leave the name and no bytes
+            self._file.close()
+            self._file = None
 
 
 def _store(upload: Upload, source: UploadSource) -> None:

@@ -12,7 +12,8 @@ from safeclient._backends.base import MOST_PARTS, Context, Upload, WriteOptions
 from safeclient._backends.parts import PartsInFlight
 from safeclient._concurrency.wait import SLICE
 from safeclient._http.source import UploadSource
-from safeclient._transfer.upload import PARTS_AT_ONCE, refuse_a_folder, too_large
+from safeclient._local_files.shelf import Shelf
+from safeclient._transfer.upload import PARTS_AT_ONCE, part_jobs, refuse_a_folder, too_large
 from safeclient._util.buffers import new_buffer
 
 _MIB = 2**20
@@ -47,12 +48,27 @@ class UploadStream:
             self._buffer[self._filled : self._filled + count] = data[taken : taken + count]
             self._filled, self.size, taken = self._filled + count, self.size + count, taken + count
 
-    def finish(self) -> None:
+    def write_whole(
+        self, source: UploadSource, on_progress: Callable[[int], object] | None
+    ) -> None:
+        """In place of every `write`. It needs no buffer, since parts are read as they are sent."""
+        if not source.size:
+            return
+        refuse_a_folder(context := self._new_context())
+        for job in part_jobs(context, self._upload, source, on_progress):
+            self._parts_sent += 1
+            self._parts.add(job)
+        self._parts.wait()
+        self.size = source.size
+
+    def finish(self, shelf: Shelf) -> None:
         """Send every byte, so that only the commit is left to fail."""
         if self._filled:
             self._send_buffer()
             self._parts.wait()
         self._buffer, self._filled, self._free = memoryview(b""), 0, _Free()
+        if self._parts_sent:
+            self._upload.set_aside(shelf)
 
     def commit(self) -> None:
         if self._parts_sent:

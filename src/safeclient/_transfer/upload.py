@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Callable
 
-from safeclient._backends.base import MOST_PARTS, PART_SIZES, Context, WriteOptions
-from safeclient._backends.parts import PartsInFlight
+from safeclient._backends.base import MOST_PARTS, PART_SIZES, Context, Upload, WriteOptions
+from safeclient._backends.parts import Job, PartsInFlight
 from safeclient._errors import InvalidArgumentError
 from safeclient._http.source import UploadSource
 
@@ -20,20 +20,31 @@ def upload_in_parts(
     on_progress: Callable[[int], object] | None,
 ) -> None:
     context = new_context()
+    target = context.backend.new_upload(new_context, options)
+    jobs = part_jobs(context, target, source, on_progress)
+    with PartsInFlight(target, PARTS_AT_ONCE) as parts:
+        for job in jobs:
+            parts.add(job)
+
+
+def part_jobs(
+    context: Context,
+    target: Upload,
+    source: UploadSource,
+    on_progress: Callable[[int], object] | None,
+) -> list[Job]:
     smallest, largest = _USUAL_PART_SIZES
     step = min(max(-(-source.size // PARTS_AT_ONCE), smallest), largest)
     if (step := max(step, -(-source.size // MOST_PARTS))) > PART_SIZES[1]:
         raise too_large(context, PART_SIZES[1] * MOST_PARTS)
-    target = context.backend.new_upload(new_context, options)
 
     def send(number: int, start: int) -> None:
         target.send_part(number, start, part := source.part(start, step))
         if on_progress:
             on_progress(part.size)
 
-    with PartsInFlight(target, PARTS_AT_ONCE) as parts:
-        for number, start in enumerate(range(0, source.size, step), 1):
-            parts.add(functools.partial(send, number, start))
+    starts = range(0, source.size, step)
+    return [functools.partial(send, number, start) for number, start in enumerate(starts, 1)]
 
 
 def refuse_a_folder(context: Context) -> None:

@@ -18,7 +18,9 @@ from safeclient._errors import (
     SafeClientError,
     TransferError,
 )
+from safeclient._http.source import UploadSource
 from safeclient._interrupts import ignoring
+from safeclient._local_files.shelf import Shelf
 from safeclient._transfer.file import BUFFER_SIZE, ObjectReader
 from safeclient._transfer.stream import UploadStream
 from safeclient._transfer.writer import ObjectWriter
@@ -121,6 +123,13 @@ class Writer(ObjectWriter):
         self._was_written_in_flight = self.is_in_an_exception
         return super().write(data)
 
+    @shielded
+    def write_whole(
+        self, source: UploadSource, on_progress: Callable[[int], object] | None
+    ) -> None:
+        """All that the file will hold, with no copy in a buffer."""
+        self._in_turn(lambda stream: stream.write_whole(source, on_progress))
+
     @property
     def is_in_an_exception(self) -> bool:
         return self._in_flight() is not None
@@ -150,7 +159,8 @@ class Writer(ObjectWriter):
             super()._store()
         elif not self._is_closed:
             self._is_closed = True
-            self._in_turn(UploadStream.finish)
+            shelf = self._transaction.shelf if self._transaction else Shelf()
+            self._in_turn(lambda stream: stream.finish(shelf))
             if self._transaction:
                 self._transaction.take_over(self)
 

@@ -6,10 +6,12 @@ Invariants:
   is a transaction of its own, and a file can join only while the transaction is open.
 - A filesystem that is made inside the block, by the same thread, joins it. So does an inner block.
 - It is open only in the process that began it. A forked worker's writes are its own.
+- A closed file costs it no descriptor and none of its bytes: what it needs is on the `shelf`.
 - It holds an open file weakly, so that the file notices when the program drops it.
 """
 
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Callable
@@ -17,6 +19,9 @@ from typing import Any
 
 from safeclient._concurrency.fork import current_process
 from safeclient._errors import AlreadyExistsError, InvalidArgumentError, TransferError
+from safeclient._local_files.shelf import Shelf
+
+_LARGE_COPIES_AT_ONCE = 2
 
 
 class _Thread(threading.local):
@@ -35,6 +40,12 @@ class Transaction:
         self._listed_in, self._lock = filesystems, threading.RLock()
         self._depth, self._has_failed = 0, False
         self._process: object = None
+        self._make_room()
+
+    def _make_room(self) -> None:
+        self.shelf = Shelf()
+        locks = [threading.RLock() for _ in range(_LARGE_COPIES_AT_ONCE)]
+        self.turns_to_copy = itertools.cycle(locks)
 
     @property
     def is_open(self) -> bool:
@@ -51,6 +62,7 @@ class Transaction:
         if not self.is_open:
             self._depth, self._has_failed, self._process = 0, False, current_process()
             self._lock, self.files, self._open, self._names = threading.RLock(), [], {}, set()
+            self._make_room()
             self._listed_in.append(self)
             _thread.begun = (*(each for each in _thread.begun if each.is_open), self)
         with self._lock:
@@ -86,7 +98,7 @@ class Transaction:
                 return
             self._listed_in.remove(self)
             files, still_open = self.files, list(self._open.values())
-            self.files, self._open, self._names = [], {}, set()
+            self.files, self._open, self._names, self.shelf = [], {}, set(), Shelf()
         try:
             if commit and still_open:  # a wrapper around it may still hold bytes
                 raise InvalidArgumentError(f"nothing is stored: {still_open[0][0]!r} is still open")

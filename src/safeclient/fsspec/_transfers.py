@@ -18,10 +18,13 @@ from safeclient._backends.stores import shown
 from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError, TransferError
 from safeclient._fetcher.base import reader_of, requests_of, writes_of
 from safeclient._http.failures import NO_SUCH_BUCKET
+from safeclient._http.source import UploadSource
 from safeclient._transfer import download
 from safeclient._transfer.bulk import run_all
 from safeclient._transfer.copy import inherited
+from safeclient._transfer.file import ObjectReader
 from safeclient._transfer.ranges import Slice
+from safeclient._util.arguments import check_bytes
 from safeclient.fsspec._files import Writer, logging_denial
 from safeclient.fsspec._listing import AT_ONCE
 from safeclient.fsspec._options import check_unused, object_options
@@ -182,8 +185,8 @@ class Transfers(Planning):
     def pipe_file(self, path: Any, value: Any, mode: str = "overwrite", **options: Any) -> None:
         name, open_mode = self._name_to_write(path), _open_mode(mode)
         if self._transactions.current() or options.get("compression"):
-            with self.open(name, open_mode, **options) as file:
-                file.write(value)
+            with self.open(name, open_mode, **options) as file, check_bytes("pipe", value) as view:
+                _fill(file, UploadSource.of(view), None)
             return
         with logging_denial():
             overwrite = open_mode == "wb"
@@ -220,8 +223,7 @@ class Transfers(Planning):
             callback.set_size(source.size)
             if self._transactions.current():
                 with self.open(rpath, _open_mode(mode), **options) as file:
-                    for piece in source.pieces():
-                        callback.relative_update(file.write(piece))
+                    _fill(file, source, callback.relative_update)
                 return
             writes = writes_of(self.fetcher)
             chosen = writes.options(object_options(options), _open_mode(mode) == "wb")
@@ -280,8 +282,13 @@ class Transfers(Planning):
 
     def _copy_object(self, source: str, url: str, options: dict[str, Any]) -> None:
         if transaction := self._transactions.current():
-            with self._copy_of(source, url, writes_of(self.fetcher).options(options)) as file:
-                file.hand_out("wb", False, transaction)
+            chosen = writes_of(self.fetcher).options(options)
+            with reader_of(self.fetcher, source, False) as old:
+                # The bytes pass through buffers here, since a server's own copy shows at once.
+                is_large = old.version.size > _COPY_SIZE
+                turn = next(transaction.turns_to_copy) if is_large else contextlib.nullcontext()
+                with turn, self._filled_from(old, source, url, chosen) as file:
+                    file.hand_out("wb", False, transaction)
             return
         with logging_denial():
             self.fetcher.copy(source, url, **options)
@@ -292,16 +299,30 @@ class Transfers(Planning):
 
     def _copy_of(self, source: str, url: str, options: WriteOptions) -> Writer:
         """An open file at `url` that has the source's bytes, content type and metadata."""
-        backend_for = requests_of(self.fetcher).backend_for
         with reader_of(self.fetcher, source, False) as old:
-            chosen = inherited(old.version, backend_for(source), backend_for(url), options)
-            file = self._writer(url, chosen)
-            try:
-                shutil.copyfileobj(old, file, _COPY_SIZE)
-            except BaseException:
-                file.abort()
-                raise
+            return self._filled_from(old, source, url, options)
+
+    def _filled_from(
+        self, old: ObjectReader, source: str, url: str, options: WriteOptions
+    ) -> Writer:
+        backend_for = requests_of(self.fetcher).backend_for
+        chosen = inherited(old.version, backend_for(source), backend_for(url), options)
+        file = self._writer(url, chosen)
+        try:
+            shutil.copyfileobj(old, file, max(min(_COPY_SIZE, old.version.size), 1))
+        except BaseException:
+            file.abort()
+            raise
         return file
+
+
+def _fill(file: Any, source: UploadSource, on_progress: Callable[[int], object] | None) -> None:
+    if isinstance(file, Writer):
+        return file.write_whole(source, on_progress)
+    for piece in source.pieces():  # through a compressor
+        count = file.write(piece)
+        if on_progress:
+            on_progress(count)
 
 
 def _open_mode(mode: str) -> str:

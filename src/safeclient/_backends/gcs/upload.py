@@ -17,6 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safeclient._backends.base import Context, Upload, WriteOptions
+from safeclient._backends.file_source import restating_errors
 from safeclient._backends.rest import Request, RestBackend, with_write_id
 from safeclient._concurrency.wait import SLICE, check_cancelled
 from safeclient._errors import IntegrityError, InvalidArgumentError, NotFoundError, TransferError
@@ -25,6 +26,8 @@ from safeclient._http.client import Reply
 from safeclient._http.failures import InvalidResponse, RequestFailure, RetryAction
 from safeclient._http.source import UploadSource
 from safeclient._http.url import HttpUrl, query_of
+from safeclient._interrupts import ignoring
+from safeclient._local_files.shelf import Shelf
 
 JSON = (("content-type", "application/json"),)
 _UNIT = 256 * 1024
@@ -108,6 +111,7 @@ class ResumableUpload(Upload):
         self._session: HttpUrl | None = None
         self._digest = Digest(Checksum("crc32c"))
         self._sent, self._tail = 0, b""
+        self._shelved_tail: Callable[[], bytes] = bytes
         self._turns: dict[int, queue.SimpleQueue[None]] = {}
         self._turn(1).put(None)
 
@@ -139,8 +143,14 @@ class ResumableUpload(Upload):
         del self._turns[number]
         self._turn(number + 1).put(None)
 
+    def set_aside(self, shelf: Shelf) -> None:
+        with ignoring(OSError):  # without a temporary file, the tail stays in memory
+            self._shelved_tail, self._tail = shelf.keep_bytes(self._tail), b""
+
     def commit(self) -> None:
-        context, tail = self._new_context(), UploadSource.of(self._tail)
+        context = self._new_context()
+        with restating_errors(context.describe("cannot read its last bytes"), str(context.url)):
+            tail = UploadSource.of(self._tail or self._shelved_tail())
         self._gcs.publish(
             context, self._options, lambda: self._send(context, tail, self._digest.value())
         )
