@@ -1,5 +1,6 @@
 import io
 import os
+import random
 import tarfile
 import zipfile
 
@@ -18,18 +19,20 @@ DATA = noise(5 * 2**20)
 @settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.lists(
-        st.tuples(st.just("read"), st.integers(-1, 3 * 2**20))
+        st.tuples(st.just("read"), st.integers(-1, 3 * 2**20) | st.integers(0, 2**17))
         | st.tuples(st.just("seek"), st.integers(0, 6 * 2**20))
         | st.tuples(st.just("seek"), st.integers(-5 * 2**20, 10), st.just(os.SEEK_END))
         | st.tuples(st.sampled_from(["tell", "readline"])),
         max_size=10,
-    )
+    ),
+    st.booleans(),
 )
-def test_it_behaves_as_a_file_in_memory_does(scripted, steps):
+def test_it_behaves_as_a_file_in_memory_does(scripted, tmp_path, steps, cache_blocks):
     if not scripted.objects:
         scripted.put("key", DATA)
     model = io.BytesIO(DATA)
-    with safeclient.S3Fetcher().open("s3://bucket/key") as file:
+    fetcher = safeclient.S3Fetcher(cache=safeclient.Cache(tmp_path, "3mb"))
+    with fetcher.open("s3://bucket/key", cache_blocks=cache_blocks) as file:
         for method, *arguments in steps:
             assert getattr(file, method)(*arguments) == getattr(model, method)(*arguments)
 
@@ -113,3 +116,32 @@ def test_a_tiny_object_costs_one_request_and_is_kept_from_its_opening(scripted):
     with safeclient.S3Fetcher().open(scripted.put("a.pt", b"first")) as file:
         scripted.put("a.pt", b"other")
         assert (file.read(), len(scripted.requests)) == (b"first", 1)
+
+
+@pytest.mark.parametrize("cache_blocks", [False, True])
+@pytest.mark.parametrize("name, order", [("a.bin", list), ("a.tar", list), ("a.npy", sorted)])
+def test_random_short_reads_fetch_little(scripted, tmp_path, cache_blocks, name, order):
+    url = scripted.put(name, data := DATA * 6, checksum=None)
+    fetcher = safeclient.S3Fetcher(cache=safeclient.Cache(tmp_path, "4mb"))
+    with fetcher.open(url, cache_blocks=cache_blocks) as file:
+        before = fetcher.stats().bytes
+        for start in order(random.Random(0).sample(range(len(data)), 60)):
+            file.seek(start)
+            assert file.read(4096) == data[start : start + 4096]
+    assert fetcher.stats().bytes - before < 12 * 60 * 4096
+
+
+@pytest.mark.parametrize("cache_blocks", [False, True])
+@pytest.mark.parametrize(
+    "name, start, skip, most",
+    [("a.bin", 0, 0, 8), ("a.bin", 2**20, 0, 14), ("a.tar", 0, 10**5, 10), ("a.pq", 4, 10**5, 20)],
+)
+def test_short_reads_in_order_take_few_requests(
+    scripted, tmp_path, no_hedges, cache_blocks, name, start, skip, most
+):
+    fetcher = safeclient.S3Fetcher(cache=safeclient.Cache(tmp_path, "20mb"))
+    with fetcher.open(scripted.put(name, DATA), cache_blocks=cache_blocks) as file:
+        file.seek(start)
+        while file.read(4096):
+            file.seek(skip, os.SEEK_CUR)
+    assert len(scripted.requests) <= most

@@ -41,10 +41,11 @@ from safeclient._look_ahead.read_ahead import ReadAhead
 from safeclient._look_ahead.window import LoopWindow, fetch_in_order
 from safeclient._transfer import download
 from safeclient._transfer.blocks import Blocks
-from safeclient._transfer.file import BUFFER_SIZE, ObjectReader
+from safeclient._transfer.file import ObjectReader
 from safeclient._transfer.listing import list_in_parallel
 from safeclient._transfer.range_reader import current_version
 from safeclient._transfer.ranges import Slice, read_slices
+from safeclient._transfer.read_pattern import BUFFER_SIZE
 from safeclient._transfer.writer import ObjectWriter
 from safeclient._util.arguments import (
     check_bytes,

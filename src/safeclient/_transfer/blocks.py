@@ -19,6 +19,9 @@ from safeclient._transfer.range_reader import RangeReader
 
 HEAD_SIZE = 2**20
 TAIL_SIZE = 64 * 1024  # what Parquet's and zip's readers ask for first
+# Where blocks are fixed, a short read after a jump takes pieces of a block in place of all of it.
+PIECE_SIZE = 32 * 1024
+MOST_IN_PIECES = 4 * PIECE_SIZE
 # Formats that are read from their start. Any other may have its index at its end.
 _is_sequential = re.compile(
     r"\.(tar|tgz|gz|bz2|xz|zst|lz4|jsonl?|ndjson|[ct]sv|txt|xml|ya?ml|jpe?g|png|webp|gif|wav|flac"
@@ -35,8 +38,8 @@ class Block(NamedTuple):
 
 
 class Blocks:
-    fixed_size: int | None = None
-    """If set, `fetch` takes only such blocks, which start at its multiples."""
+    are_fixed = False
+    """If so, `fetch` takes only spans of `HEAD_SIZE` or `PIECE_SIZE`, at multiples of that size."""
 
     def __init__(self, new_context: Callable[[], Context]) -> None:
         self.new_context = new_context
@@ -55,14 +58,18 @@ class Blocks:
             raise context.error(ObjectChangedError, "the object was replaced after it was opened")
         return block
 
-    def peek(self, version: Version, position: int) -> Block | None:
-        """The block around `position`, if it takes no request."""
+    def peek(self, version: Version, position: int, count: int) -> Block | None:
+        """Bytes around `position`, if they take no request. About `count` of them will be read."""
         return None
+
+    def has(self, version: Version, span: range) -> bool:
+        """Whether this very span is kept."""
+        return False
 
     def fetch(self, version: Version, span: range) -> bytes:
         return block_on(download.read_once(self.new_context(), span.start, span.stop, version))[0]
 
-    def forget(self, version: Version) -> None:
+    def forget(self, version: Version, is_damaged: bool) -> None:
         """It has failed its checksum, or has been replaced."""
 
 
@@ -85,7 +92,7 @@ class DownloadedBlocks(Blocks):
         version = block_on(writing)
         return Block(version._replace(checksum=None), 0, b"")  # it has been checked
 
-    def peek(self, version: Version, position: int) -> Block:
+    def peek(self, version: Version, position: int, count: int) -> Block:
         return Block(version, position, os.pread(self._file.fileno(), HEAD_SIZE, position))
 
 

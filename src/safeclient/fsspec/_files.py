@@ -21,7 +21,8 @@ from safeclient._errors import (
 from safeclient._http.source import UploadSource
 from safeclient._interrupts import ignoring
 from safeclient._local_files.shelf import Shelf
-from safeclient._transfer.file import BUFFER_SIZE, ObjectReader
+from safeclient._transfer.file import ObjectReader
+from safeclient._transfer.read_pattern import BUFFER_SIZE
 from safeclient._transfer.stream import UploadStream
 from safeclient._transfer.writer import ObjectWriter
 from safeclient.fsspec import _dropped

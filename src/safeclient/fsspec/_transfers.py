@@ -168,12 +168,8 @@ class Transfers(Planning):
             if not self._cache_blocks:
                 return self.fetcher.get_ranges(url, slices)
             with reader_of(self.fetcher, url, True) as file:
-                pieces = []
-                for start, end in slices:
-                    span = range(file.version.size)[start:end]
-                    file.seek(span.start)
-                    pieces.append(file.read(len(span)))
-                return pieces
+                whole = range(file.version.size)
+                return file.read_spans([whole[start:end] for start, end in slices])
         except NotFoundError as error:
             # zarr takes a FileNotFoundError for a chunk of zeros.
             if error.code == NO_SUCH_BUCKET or (is_s3(url) and not error.code):
