@@ -19,7 +19,7 @@ from safeclient import Cache
 from testbed.environment import isolate
 from testbed.slow_link import slow_link
 from tests.cache import support
-from tests.cache.simulation import shuffled, with_validation
+from tests.cache.simulation import MOVING_SETS, moving_set, shuffled, with_validation
 
 OBJECTS = 2048
 SIZE = 100 * 1024
@@ -142,6 +142,19 @@ def zipf():
         yield judge(f"cache 10%, Zipf {exponent}", rate, peers["LRU"], peers)
 
 
+def moving_sets():
+    """A working set moves through the data, which is where LRU is at its best."""
+    limit = OBJECTS * SIZE / 4
+    for pattern in MOVING_SETS:
+        for size in 48, 256:
+            epochs = [moving_set(pattern, OBJECTS, size, 4, seed) for seed in range(2)]
+            ours, lru = (hit_rates(each, limit, epochs) for each in (safeclient_reader, lru_reader))
+            worst = min((1 - other) / (1 - rate) for rate, other in zip(ours, lru, strict=True))
+            work = f"cache 25%, {pattern.__name__.replace('_', ' ')} of {size}"
+            detail = f"hits {ours[-1]:.1%}, LRU {lru[-1]:.1%}"
+            yield report(f"LRU's downloads over ours, {work}: worst epoch", worst, detail, 0.8)
+
+
 def streaming_files():
     # Importing torch takes longer than some of the other parts.
     from safeclient.streaming import StreamingFileDataset
@@ -189,6 +202,7 @@ PARTS = {
     "mixed": mixed_sizes,
     "validation": validation_set,
     "zipf": zipf,
+    "moving": moving_sets,
     "files": streaming_files,
     "simplecache": simplecache,
 }

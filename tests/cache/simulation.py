@@ -1,6 +1,7 @@
 """Orders of reads, and the real policy over a cache in memory, for objects of one size."""
 
 import collections
+import itertools
 import math
 import random
 
@@ -19,6 +20,51 @@ def with_validation(steps, validation, times):
     return [s for n, step in enumerate(steps, 1) for s in [step, *validation * (n in ends)]]
 
 
+def passes_over_chunks(names, size, passes, chance):
+    """Each chunk of the names is read several times, in a new order, before the next."""
+    chunks = [names[at : at + size] for at in range(0, len(names), size)]
+    return [n for chunk in chunks for _ in range(passes) for n in chance.sample(chunk, len(chunk))]
+
+
+def mixed_chunks(names, size, reads, chance):
+    """All the reads of a chunk are shuffled together, as of the records in a few open shards."""
+    chunks = [names[at : at + size] * reads for at in range(0, len(names), size)]
+    return [name for chunk in chunks for name in chance.sample(chunk, len(chunk))]
+
+
+def sliding_window(names, size, reads, chance):
+    """Random reads from a window that moves on by one name every few reads, as in a curriculum."""
+    firsts = [first for first in range(len(names)) for _ in range(reads)]
+    return [names[(first + chance.randrange(size)) % len(names)] for first in firsts]
+
+
+def overlapping_clips(names, size, reads, chance):
+    """Runs of neighbours, as of a video's frames, that overlap so that each is read a few times."""
+    return [n for at in range(0, len(names), size // reads) for n in names[at : at + size]]
+
+
+MOVING_SETS = passes_over_chunks, mixed_chunks, sliding_window, overlapping_clips
+
+
+def moving_set(pattern, count, size, reads, seed):
+    """An epoch in which a working set of `size` objects moves through the shuffled data."""
+    chance = random.Random(seed)
+    names = [f"a/{n}" for n in chance.sample(range(count), count)]
+    return [[name] for name in pattern(names, size, reads, chance)]
+
+
+def lru_misses(capacity, epochs):
+    held, misses = collections.OrderedDict(), []
+    for steps in epochs:
+        misses.append(0)
+        for name in (name for step in steps for name in step):
+            misses[-1] += not held.pop(name, False)
+            held[name] = True
+            if len(held) > capacity:
+                held.popitem(last=False)
+    return misses
+
+
 class Model:
     """Where the cache looks for a stale resident in a sample, this takes the stalest of all."""
 
@@ -31,6 +77,9 @@ class Model:
         self._tick = self._hits = self._idle = 0
 
     def hit_rate(self, steps):
+        return 1 - self.misses(steps) / sum(map(len, steps))
+
+    def misses(self, steps):
         before = self._tick
         for step in steps:
             replies = sorted(step, key=lambda name: not self._holds(name))
@@ -39,7 +88,7 @@ class Model:
                 replies[:early] = self._chance.sample(replies[:early], len(replies[:early]))
             for name in replies:
                 self._read(name)
-        return 1 - (self._tick - before) / sum(map(len, steps))
+        return self._tick - before
 
     def _holds(self, name):
         return name in self._residents or name in self._window
@@ -68,12 +117,22 @@ class Model:
         self._tick = tick = self._tick + 1
         self._history.observe(tick, self._hits, self._idle, entries)
         known = self._ghosts.get(name)
-        longest = self._history.record_miss(tick, known and policy.Ghost(tick - known[0], known[1]))
-        if not policy.may_reside(1, self._capacity, len(self._residents), 0, 0):
-            stalest = next(iter(self._residents))
-            if tick - self._residents[stalest] <= longest:
-                self._window[name] = tick
-                return
-            self._window[stalest] = self._residents.pop(stalest)
-            self._window.move_to_end(stalest, last=False)
-        self._residents[name] = tick
+        ghost = known and policy.Ghost(tick - known[0], known[1])
+        longest = self._history.record_miss(tick, ghost)
+        width = len(self._window) / self._capacity
+        widening = ghost and self._history.widening(ghost, longest, entries, width)
+        has_room = policy.may_reside(1, self._capacity, len(self._residents), 0, 0)
+        resides = (
+            (widening and self._demote(widening.longest, 1 + widening.objects))
+            or (has_room and not policy.window_keeps_its_room(width, tick))
+            or self._demote(longest, 1)
+        )
+        (self._residents if resides else self._window)[name] = tick
+
+    def _demote(self, longest, most):
+        oldest = itertools.islice(self._residents.items(), most)
+        stale = [name for name, used in oldest if self._tick - used > longest]
+        for name in reversed(stale):
+            self._window[name] = self._residents.pop(name)
+            self._window.move_to_end(name, last=False)
+        return bool(stale)

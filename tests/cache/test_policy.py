@@ -5,7 +5,16 @@ import pytest
 from safeclient import Cache
 from safeclient._cache import eviction, maintenance
 from safeclient._cache.ledger.repair import repair
-from tests.cache.simulation import Model, shuffled, with_validation
+from tests.cache.simulation import (
+    MOVING_SETS,
+    Model,
+    lru_misses,
+    mixed_chunks,
+    moving_set,
+    passes_over_chunks,
+    shuffled,
+    with_validation,
+)
 from tests.cache.support import KIB, audit, blocks, fill, get, room_for
 from tests.processes import in_children
 
@@ -92,6 +101,37 @@ def test_simulated_training_between_validations_does_not_flush_the_validation_se
     epochs = (with_validation(shuffled("a", 4000, 8, n), validation, 10) for n in range(3))
     rates = [model.hit_rate(steps) for steps in epochs]
     assert min(rates[1:]) >= 0.9 * best, rates
+
+
+@pytest.mark.parametrize("pattern", MOVING_SETS)
+@pytest.mark.parametrize(("size", "reads"), [(16, 5), (60, 2), (100, 4)])
+def test_simulated_moving_sets_miss_little_more_than_under_lru(pattern, size, reads):
+    model = Model(200, "hits first")
+    epochs = [moving_set(pattern, 800, size, reads, seed) for seed in range(3)]
+    for steps, under_lru in zip(epochs, lru_misses(200, epochs), strict=True):
+        assert model.misses(steps) <= 1.25 * under_lru
+
+
+def test_simulated_shuffled_epochs_hit_again_after_a_moving_set():
+    model = Model(400, "hits first")
+    model.misses(moving_set(passes_over_chunks, 1600, 300, 3, 0))
+    rates = [model.hit_rate(shuffled("a", 1600, 8, seed)) for seed in range(3)]
+    assert rates[2] >= 0.225, rates
+
+
+@pytest.mark.parametrize(
+    ("pattern", "count", "room", "size", "reads"),
+    [
+        (mixed_chunks, 60, 20, 6, 20),
+        *(pytest.param(p, 800, 200, 60, 4, marks=pytest.mark.long) for p in MOVING_SETS),
+    ],
+)
+def test_a_moving_set_is_downloaded_about_once(tmp_path, pattern, count, room, size, reads):
+    cache = Cache(tmp_path, quarter_of([4 * KIB] * 4 * room))
+    for seed in range(3):
+        steps = moving_set(pattern, count, size, reads, seed)
+        assert sum(get(cache, name, 4 * KIB) for (name,) in steps) <= 1.25 * count
+    audit(cache)
 
 
 @pytest.mark.long

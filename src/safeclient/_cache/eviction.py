@@ -68,18 +68,52 @@ class Evictor:
         def fits() -> bool:
             return policy.may_reside(size, header.capacity, header.resident, prefetched, in_flight)
 
-        tick, longest = header.misses, txn.observe_miss(digest)
-        if not fits() and longest < tick:
-            sample = next(self._samples())
-            stale = (e for page in sample for e in page.unused_since(RESIDENT, tick - longest))
-            for entry in policy.oldest_first(stale):
+        txn.observe_hits()
+        ghost, width = txn.ghost(digest), self._window_width(size)
+        longest = header.history.record_miss(header.misses, ghost)
+        if ghost and width is not None:
+            widening = header.history.widening(ghost, longest, header.entries, width)
+            if widening and self._demote(widening.longest, (1 + widening.objects) * size):
+                return RESIDENT if fits() else PROBATION
+        if not fits():
+            for entry in self._stale_residents(longest):
                 txn.update(entry, entry._replace(state=PROBATION))
                 if fits():
-                    break
-        return RESIDENT if fits() else PROBATION
+                    return RESIDENT
+            return PROBATION
+        if width is not None and policy.window_keeps_its_room(width, header.misses):
+            return RESIDENT if self._demote(longest, size) else PROBATION
+        return RESIDENT
+
+    def _window_width(self, size: int) -> float | None:
+        """The window's share of the cache. None while the cache is still filling."""
+        header = self._header
+        if not policy.is_full(header.limit - header.used, size, header.capacity):
+            return None
+        return (header.stored - header.resident - header.prefetched) / max(header.capacity, 1)
+
+    def _stale_residents(self, longest: float) -> list[Entry]:
+        """The residents in a sample that have been idle for over `longest` ticks, oldest first."""
+        since = self._header.misses - longest
+        if since <= 0:
+            return []
+        sample = next(self._samples())
+        return policy.oldest_first(e for page in sample for e in page.unused_since(RESIDENT, since))
+
+    def _demote(self, longest: float, size: int) -> bool:
+        """Move up to about `size` bytes of stale residents to the window. Whether any moved."""
+        moved = 0
+        for entry in self._stale_residents(longest):
+            self._txn.update(entry, entry._replace(state=PROBATION))
+            moved += entry.charge
+            if moved >= size:
+                break
+        return moved > 0
 
     def turn_away(self, digest: bytes, size: int) -> bool:
         """Leave only its ghost, if it would go on probation. Otherwise its miss is yet to count."""
+        if policy.is_widened(self._window_width(size) or 0):
+            return False
         history = self._txn.copy_history()
         if self.admit(digest, size, was_prefetched=False) == RESIDENT:
             self._txn.restore_history(history)

@@ -10,6 +10,11 @@ misses proves nothing: ranks in lock step get a step's hits at once and all its 
 the clock that says "hits have stopped" counts only cold misses, of objects that the ghost list
 has not seen in the last epochs, and is held against a whole epoch's cold misses. Which misses are
 cold does not depend on the order within a step.
+
+A working set that moves through the data needs the opposite: room for every new object. So the
+window widens for each miss that LRU would have served, at the cost of residents that have gone
+quiet, and narrows slowly at all other misses. The two balance at about one miss in ten that LRU
+would not have had. The window's width is what residents do not hold, so it needs no state.
 """
 
 import math
@@ -20,6 +25,13 @@ from typing import NamedTuple
 from safeclient._cache.entry import PROBATION, RESIDENT, Entry
 
 _WINDOW = 0.04
+_WIDENED = 0.06  # beyond this share, the window gives its room back slowly
+_WIDE = 0.1  # beyond this, it has shown its worth, and takes less proof to widen further
+_NARROWED_EVERY = 5  # misses, by one object
+_FIRST_WIDENING, _UNPROVEN_WIDENING, _FURTHER_WIDENING = 4, 3, 2  # objects
+_QUIET_AFTER_IDLES = 2  # which no resident reaches in shuffled epochs
+_QUIET_BESIDE_A_WIDE_WINDOW = 1.5  # idles, times the share that the window leaves
+_TOO_SOON_FOR_CHANCE = 0.02  # of the usual idle time
 _PREFETCH_SHARE = 0.25
 _KEPT_FOR_THE_STARVED = 0.25  # of that share, so that a reader who comes later can get in
 _COLD_AFTER_IDLES = 2.5
@@ -51,6 +63,13 @@ class Ghost(NamedTuple):
 
     idle: int
     idle_before: float  # between its last read and the one before, if that is known
+
+
+class Widening(NamedTuple):
+    """Residents that move to the window, because it has let go of an object too early."""
+
+    objects: int  # of the missed object's size
+    longest: float  # the ticks for which a resident must have been idle
 
 
 @dataclass(slots=True)
@@ -108,6 +127,23 @@ class HitHistory:
         # Two reads can be close by chance. Three span a whole epoch, and no resident idles for two.
         span = ghost.idle + ghost.idle_before
         return min(_STALE_AFTER_SPANS * span, _STALE_AFTER_IDLES * max(self.mean_idle, ghost.idle))
+
+    def widening(self, ghost: Ghost, longest: float, entries: int, width: float) -> Widening | None:
+        """What a miss in a full cache does for the window, which holds the share `width`.
+
+        `longest` is from `record_miss`. Where one epoch meets the next, some objects are read twice
+        in a short time by chance, so such a miss alone does not count against the residents.
+        """
+        if not entries * _WINDOW / 2 < ghost.idle < entries:
+            return None  # it was bypassed, or LRU would have missed it too
+        is_too_soon = ghost.idle < _TOO_SOON_FOR_CHANCE * self.mean_idle
+        if width >= _WIDE:
+            quiet = 0 if is_too_soon else _QUIET_BESIDE_A_WIDE_WINDOW * (1 - width) * self.mean_idle
+            return Widening(_FURTHER_WIDENING, max(quiet, ghost.idle))
+        if is_too_soon:
+            return Widening(_UNPROVEN_WIDENING, ghost.idle)
+        quiet = max(longest, _QUIET_AFTER_IDLES * self.mean_idle)
+        return Widening(_FIRST_WIDENING, max(quiet, ghost.idle))
 
     def eviction_order(self, residents: list[Entry], tick: int) -> list[Entry]:
         """Rank a sample of residents, for when the window has too little to give.
@@ -180,6 +216,19 @@ def may_reside(size: int, capacity: int, resident: int, prefetched: int, in_flig
     """
     window, taken = capacity * _WINDOW, resident + prefetched
     return taken + max(window, size + max(in_flight, window / 2)) <= capacity
+
+
+def is_full(free: int, size: int, capacity: int) -> bool:
+    return free < size + capacity * _WINDOW
+
+
+def is_widened(width: float) -> bool:
+    return width > _WIDENED
+
+
+def window_keeps_its_room(width: float, tick: int) -> bool:
+    """Whether a miss stays on probation although the residents are short of their share."""
+    return is_widened(width) and tick % _NARROWED_EVERY != 0
 
 
 def prefetch_budget(capacity: int, is_starved: bool = False) -> float:

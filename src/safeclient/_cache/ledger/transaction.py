@@ -239,11 +239,6 @@ class Transaction:
         _, hits, idle = self.hit_counters.totals()
         self.header.history.observe(self.header.misses, hits, idle, self.header.entries)
 
-    def observe_miss(self, digest: bytes) -> float:
-        """Returns how long a resident must have been idle to give way to this object."""
-        self.observe_hits()
-        return self.header.history.record_miss(self.header.misses, self.ghost(digest))
-
     def ghost(self, digest: bytes) -> policy.Ghost | None:
         return ghosts.look_up(self.candidate_buckets(digest), digest, self.header.misses)
 
