@@ -120,10 +120,10 @@ class Model:
         ghost = known and policy.Ghost(tick - known[0], known[1])
         longest = self._history.record_miss(tick, ghost)
         width = len(self._window) / self._capacity
-        widening = ghost and self._history.widening(ghost, longest, entries, width)
+        idle = self._history.idle_to_widen(ghost, longest, entries, width) if ghost else math.inf
         has_room = policy.may_reside(1, self._capacity, len(self._residents), 0, 0)
         resides = (
-            (widening and self._demote(widening.longest, 1 + widening.objects))
+            self._demote(idle, 1 + policy.WIDENING)
             or (has_room and not policy.window_keeps_its_room(width, tick))
             or self._demote(longest, 1)
         )

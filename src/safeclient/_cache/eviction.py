@@ -69,11 +69,13 @@ class Evictor:
             return policy.may_reside(size, header.capacity, header.resident, prefetched, in_flight)
 
         txn.observe_hits()
-        ghost, width = txn.ghost(digest), self._window_width(size)
+        ghost = txn.ghost(digest)
+        # Prefetches borrow the residents' room, which has to go back to them as an epoch ends.
+        width = None if was_prefetched else self._window_width(size)
         longest = header.history.record_miss(header.misses, ghost)
         if ghost and width is not None:
-            widening = header.history.widening(ghost, longest, header.entries, width)
-            if widening and self._demote(widening.longest, (1 + widening.objects) * size):
+            idle = header.history.idle_to_widen(ghost, longest, header.entries, width)
+            if self._demote(idle, (1 + policy.WIDENING) * size):
                 return RESIDENT if fits() else PROBATION
         if not fits():
             for entry in self._stale_residents(longest):

@@ -24,11 +24,11 @@ from typing import NamedTuple
 
 from safeclient._cache.entry import PROBATION, RESIDENT, Entry
 
+WIDENING = 2  # objects, for one miss
 _WINDOW = 0.04
-_WIDENED = 0.06  # beyond this share, the window gives its room back slowly
+_WIDENED = 0.06  # beyond this share, nothing bypasses the window
 _WIDE = 0.1  # beyond this, it has shown its worth, and takes less proof to widen further
 _NARROWED_EVERY = 5  # misses, by one object
-_FIRST_WIDENING, _UNPROVEN_WIDENING, _FURTHER_WIDENING = 4, 3, 2  # objects
 _QUIET_AFTER_IDLES = 2  # which no resident reaches in shuffled epochs
 _QUIET_BESIDE_A_WIDE_WINDOW = 1.5  # idles, times the share that the window leaves
 _TOO_SOON_FOR_CHANCE = 0.02  # of the usual idle time
@@ -63,13 +63,6 @@ class Ghost(NamedTuple):
 
     idle: int
     idle_before: float  # between its last read and the one before, if that is known
-
-
-class Widening(NamedTuple):
-    """Residents that move to the window, because it has let go of an object too early."""
-
-    objects: int  # of the missed object's size
-    longest: float  # the ticks for which a resident must have been idle
 
 
 @dataclass(slots=True)
@@ -128,22 +121,19 @@ class HitHistory:
         span = ghost.idle + ghost.idle_before
         return min(_STALE_AFTER_SPANS * span, _STALE_AFTER_IDLES * max(self.mean_idle, ghost.idle))
 
-    def widening(self, ghost: Ghost, longest: float, entries: int, width: float) -> Widening | None:
-        """What a miss in a full cache does for the window, which holds the share `width`.
+    def idle_to_widen(self, ghost: Ghost, longest: float, entries: int, width: float) -> float:
+        """How long residents must have been idle for this miss to give their room to the window.
 
-        `longest` is from `record_miss`. Where one epoch meets the next, some objects are read twice
-        in a short time by chance, so such a miss alone does not count against the residents.
+        `longest` is from `record_miss`, and `width` is the window's share. Where two epochs meet,
+        some objects are read twice in a short time by chance, so such a miss alone proves little.
         """
         if not entries * _WINDOW / 2 < ghost.idle < entries:
-            return None  # it was bypassed, or LRU would have missed it too
-        is_too_soon = ghost.idle < _TOO_SOON_FOR_CHANCE * self.mean_idle
+            return math.inf  # it was bypassed, or LRU would have missed it too
+        if ghost.idle < _TOO_SOON_FOR_CHANCE * self.mean_idle:
+            return ghost.idle
         if width >= _WIDE:
-            quiet = 0 if is_too_soon else _QUIET_BESIDE_A_WIDE_WINDOW * (1 - width) * self.mean_idle
-            return Widening(_FURTHER_WIDENING, max(quiet, ghost.idle))
-        if is_too_soon:
-            return Widening(_UNPROVEN_WIDENING, ghost.idle)
-        quiet = max(longest, _QUIET_AFTER_IDLES * self.mean_idle)
-        return Widening(_FIRST_WIDENING, max(quiet, ghost.idle))
+            return max(ghost.idle, _QUIET_BESIDE_A_WIDE_WINDOW * (1 - width) * self.mean_idle)
+        return max(ghost.idle, longest, _QUIET_AFTER_IDLES * self.mean_idle)
 
     def eviction_order(self, residents: list[Entry], tick: int) -> list[Entry]:
         """Rank a sample of residents, for when the window has too little to give.
@@ -228,7 +218,7 @@ def is_widened(width: float) -> bool:
 
 def window_keeps_its_room(width: float, tick: int) -> bool:
     """Whether a miss stays on probation although the residents are short of their share."""
-    return is_widened(width) and tick % _NARROWED_EVERY != 0
+    return width >= _WINDOW and tick % _NARROWED_EVERY != 0
 
 
 def prefetch_budget(capacity: int, is_starved: bool = False) -> float:
