@@ -15,6 +15,7 @@ from safeclient._cache import maintenance
 from safeclient._cache.entry import PREFETCHED, RESIDENT
 from safeclient._cache.origin import WITHOUT_CREDENTIALS
 from safeclient._cache.stamp import Revision
+from safeclient._concurrency.wait import block_on
 
 KIB = 1024
 DEADLINE = 60
@@ -51,7 +52,7 @@ class Source:
     def version(self):
         return Revision.of(f'"{zlib.crc32(self.data):x}"')
 
-    def read(self, known_version, progress):
+    async def read(self, known_version, progress):
         self.requests += 1
         if known_version == self.version:
             return None
@@ -59,7 +60,7 @@ class Source:
         self.downloads += 1
         return self.data, self.version
 
-    def write(self, known_version, allocate, progress):
+    async def write(self, known_version, allocate, progress):
         self.requests += 1
         if known_version == self.version:
             return None
@@ -68,7 +69,15 @@ class Source:
         self.midway(progress)
         os.pwrite(fd, self.data[half:], half)
         self.downloads += 1
-        return self.version
+        return None, self.version
+
+
+def read(store, *arguments):
+    return block_on(store.get(*arguments))
+
+
+def read_ahead(store, *arguments):
+    return block_on(store.prefetch(*arguments))
 
 
 def get(cache, name, size=10 * KIB, timeout=DEADLINE):
@@ -76,7 +85,7 @@ def get(cache, name, size=10 * KIB, timeout=DEADLINE):
     source = Source(content(name, size))
     data = cache._store.peek(name)
     if data is None:
-        data = cache._store.get(name, source, timeout)
+        data = read(cache._store, name, source, timeout)
     assert data == source.data
     return bool(source.downloads)
 
@@ -86,7 +95,7 @@ def pin(cache, name, size=10 * KIB, timeout=DEADLINE, midway=None):
 
 
 def prefetch(cache, name, size=10 * KIB):
-    return cache._store.prefetch(name, Source(content(name, size)), DEADLINE)
+    return read_ahead(cache._store, name, Source(content(name, size)), DEADLINE)
 
 
 def fill(cache, count, size=10 * KIB, prefix="object"):
@@ -151,11 +160,11 @@ def audit(cache):
     """With no user left: accounts equal the folder, files are whole, and nothing is left over."""
     stats = cache.stats()
 
-    def read(txn):
+    def accounts(txn):
         pages = map(txn.page, range(txn.header.buckets))
         return txn.header, [entry for page in pages for entry in page.entries()]
 
-    header, entries = maintenance.run(cache._store, read)
+    header, entries = maintenance.run(cache._store, accounts)
     files = object_files(cache)
     assert files == sorted(Path(entry.path(cache._store.layout.root)) for entry in entries)
     for path in files:

@@ -52,7 +52,7 @@ def test_a_pickle_names_only_public_classes(tmp_path):
     copy, stats = OnlyPublic(io.BytesIO(pickle.dumps((cache, cache.stats())))).load()
     assert (repr(copy), copy.directory, copy.stats()) == (repr(cache), tmp_path, stats)
     assert copy._store.ledger.lru
-    assert copy._store.get("a", Source(b"changed"), 5) == b"changed"
+    assert support.read(copy._store, "a", Source(b"changed"), 5) == b"changed"
 
 
 def test_a_pickle_of_the_first_release_loads_and_works(tmp_path, monkeypatch):
@@ -80,7 +80,7 @@ def use_in_every_way(directory):
     with contextlib.suppress(ConnectionError), pin(cache, "fails", midway=fail):
         pytest.fail("it did not fail")
     with contextlib.suppress(ConnectionError):
-        cache._store.get("fails", Source(b"", fail), 5)
+        support.read(cache._store, "fails", Source(b"", fail), 5)
     assert not all([prefetch(cache, f"ahead-{number}") for number in range(12)])  # noqa: C419
     get(cache, "ahead-0")
     cache._store.abandon("ahead-1")

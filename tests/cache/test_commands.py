@@ -142,7 +142,7 @@ def test_an_interrupt_ends_warms_downloads(scripted, cache, run):
     scripted.then(None, faults.stall(10))
 
     def interrupt():
-        support.wait_until(lambda: cache.stats().bytes > 100 * KIB)
+        support.wait_until(lambda: len(scripted.requests) == 2 and support.downloads(cache))
         signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
 
     before = signal.signal(signal.SIGUSR1, signal.default_int_handler)

@@ -51,7 +51,7 @@ class CacheModel(stateful.RuleBasedStateMachine):
     @stateful.rule(name=NAMES)
     def get(self, name):
         source, self.uncached = Source(self.remote[name]), self.cache.stats().uncached
-        self.check(name, source, self.store.get(name, source, 5))
+        self.check(name, source, support.read(self.store, name, source, 5))
         self.note(name, source)
 
     @stateful.rule(name=NAMES, start=st.integers(-5, 5000))
@@ -62,7 +62,7 @@ class CacheModel(stateful.RuleBasedStateMachine):
     @stateful.rule(name=NAMES)
     def prefetch(self, name):
         source = Source(self.remote[name])
-        if self.store.prefetch(name, source, 5) and source.downloads:
+        if support.read_ahead(self.store, name, source, 5) and source.downloads:
             self.served[name] = source.data
 
     @stateful.rule(name=NAMES)

@@ -152,7 +152,7 @@ def read_by(how, cache, name, source):
         with store.pin(name, source, TIMEOUT) as path:
             return path.read_bytes()
     if how == "get":
-        return store.peek(name) or store.get(name, source, TIMEOUT)
+        return store.peek(name) or support.read(store, name, source, TIMEOUT)
     task = Task(functools.partial(read_by, "get", cache, name, source)).start()
     assert task.wait(2 * TIMEOUT)  # on a pool thread, as in get_many
     return task.result()
@@ -204,11 +204,11 @@ def test_an_upload_from_a_handler_leaves_the_cache_true(cache, outer, sweep):
     class Snapshot(Source):
         """Answers with what the object was when the request began."""
 
-        def read(self, *arguments):
-            return Source(source.data).read(*arguments)
+        async def read(self, *arguments):
+            return await Source(source.data).read(*arguments)
 
-        def write(self, *arguments):
-            return Source(source.data).write(*arguments)
+        async def write(self, *arguments):
+            return await Source(source.data).write(*arguments)
 
     def work():
         if outer == "stats":

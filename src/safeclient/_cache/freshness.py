@@ -28,6 +28,8 @@ class Freshness(NamedTuple):
 
     def at(self, now: float) -> "Freshness":
         """For a call that may wait: a check that another makes meanwhile is good enough."""
+        if self.max_age == math.inf:
+            return self
         return self._replace(since=max(self.since, now - self.max_age), max_age=math.inf)
 
     def accepts(self, entry: Entry, reader: Reader) -> bool:

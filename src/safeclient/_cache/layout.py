@@ -90,12 +90,17 @@ class Layout:
         try:
             return work()
         except unless_interrupt(OSError) as error:
-            if isinstance(error, SafeClientError) or not (error.filename or error.errno):
-                raise
-            action = f"cannot use the cache {self.directory}"
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise from_os_error(error, action) from error
-            raise CacheError(f"{action}: {error.strerror or error}") from error
+            self.raise_as_ours(error)
+            raise
+
+    def raise_as_ours(self, error: OSError) -> None:
+        """Returns if it is no error of the file system's."""
+        if isinstance(error, SafeClientError) or not (error.filename or error.errno):
+            return
+        action = f"cannot use the cache {self.directory}"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise from_os_error(error, action) from error
+        raise CacheError(f"{action}: {error.strerror or error}") from error
 
     def warn(self, message: str, *details: str) -> None:
         """The message's first `%s` is the folder."""

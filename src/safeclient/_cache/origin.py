@@ -11,7 +11,8 @@ Progress = Callable[[int], None]
 Allocate = Callable[[int], int]
 """Reserves room for an object of the given size and returns a descriptor to read and `pwrite`.
 
-Called before any byte is written, from the calling thread, and again if the download starts over.
+Called before any byte is written, and again if the download starts over. It blocks, so it is never
+called on the I/O loop.
 """
 
 
@@ -36,15 +37,17 @@ class Origin(Protocol):
     """One remote object. `read` and `write` return None if its version is still `known`.
 
     Whatever `allocate` or `progress` raises passes through. After a method has returned or raised,
-    nothing more is written.
+    nothing more is written. A method may run on the I/O loop, so it does not block.
     """
 
     reader: Reader
 
-    def read(self, known: Revision | None, progress: Progress) -> tuple[bytes, Revision] | None:
+    async def read(
+        self, known: Revision | None, progress: Progress
+    ) -> tuple[bytes, Revision] | None:
         """Fetch the verified bytes into memory, and return them with their version."""
 
-    def write(
+    async def write(
         self, known: Revision | None, allocate: Allocate, progress: Progress
-    ) -> Revision | None:
-        """Fetch the verified bytes into the allocated file, and return their version."""
+    ) -> tuple[bytes | None, Revision] | None:
+        """Like `read`, but a large object goes into the allocated file, and its bytes are None."""

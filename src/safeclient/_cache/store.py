@@ -1,32 +1,36 @@
-"""The cache as its users see it: read, pin and prefetch by name. Safe in any thread or process."""
+"""The cache as its users see it: read, pin and prefetch by name. Safe in any thread or process.
+
+The methods that may download are coroutines, for a lane of the I/O loop or for `block_on`.
+"""
 
 import copy
 import functools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from safeclient._cache import policy, stamp
 from safeclient._cache.access import write
 from safeclient._cache.access.lookup import Admit, Lookup
 from safeclient._cache.access.pin import Pin
 from safeclient._cache.access.prefetch import Prefetcher
-from safeclient._cache.access.read import WHOLE, Slices, read_slices
+from safeclient._cache.access.read import WHOLE, Slices, read_slices, size_of_slices
+from safeclient._cache.disk import LARGEST_ON_THE_LOOP
 from safeclient._cache.entry import PREFETCHED, PROBATION, RESIDENT, Entry, digest_of
 from safeclient._cache.eviction import Evictor
 from safeclient._cache.freshness import IMMUTABLE, Freshness, doubted
 from safeclient._cache.layout import Layout, charge
 from safeclient._cache.ledger.file import BRIEF_WAIT, Ledger, LockUnavailableError
+from safeclient._cache.ledger.shared_transactions import SharedTransactions
 from safeclient._cache.ledger.transaction import SpaceShortfall, Transaction
 from safeclient._cache.origin import WITHOUT_CREDENTIALS, Origin, Reader
 from safeclient._cache.policy import PrefetchOptions
 from safeclient._cache.stamp import Revision
 from safeclient._concurrency.fork import ProcessLocal, current_process
+from safeclient._concurrency.wait import block_on
 from safeclient._errors import CacheError, NoSpaceError
 from safeclient._interrupts import ignoring, unless_interrupt
 from safeclient._util.arguments import ONCE, RevalidateAfter
-
-_QUICK_TO_READ = 2**20
 
 
 class Store:
@@ -48,14 +52,14 @@ class Store:
         self.revalidate_after, self.began = revalidate_after, began or time.time()
         self.layout = layout = Layout(directory)
         self._freshness = Freshness.of(revalidate_after, self.began)
-        self._ledger = ProcessLocal(lambda: Ledger(layout, limit, lru))
+        self._shared = ProcessLocal(lambda: SharedTransactions(Ledger(layout, limit, lru)))
         self._prefetcher = Prefetcher()
         self._bypass = policy.WindowBypass()
         self._warned_in: object = None
 
     @property
     def ledger(self) -> Ledger:
-        return self._ledger.get()
+        return self._shared.get().ledger
 
     def for_immutable_names(self) -> "Store":
         """The same store, for names that hold their object's version."""
@@ -81,17 +85,19 @@ class Store:
         if_quick: bool = False,
     ) -> list[bytes] | None:
         """Like `peek`, for slices of one version."""
-        ledger = self._ledger.get()
+        ledger = self._shared.get().ledger
         try:
             file = ledger.file or ledger.open(BRIEF_WAIT)
             entry, tick, entries = file.lockless_lookup(digest_of(name))
-            if entry is None or (if_quick and (entry.flags or entry.size > _QUICK_TO_READ)):
+            if entry is None or not self._freshness.accepts(entry, reader):
                 return None
-            if not self._freshness.accepts(entry, reader):
+            if if_quick and (
+                entry.flags or size_of_slices(entry.size, slices) > LARGEST_ON_THE_LOOP
+            ):
                 return None
             if entry.flags:
                 lookup = self._lookup(name, reader, BRIEF_WAIT)
-                return lookup.run(lambda: lookup.read(entry, slices))
+                return block_on(lookup.run(functools.partial(lookup.read, entry, slices)))
             found = read_slices(entry.path(self.layout.root), entry.size, slices)
         except unless_interrupt(OSError):
             return None
@@ -99,35 +105,43 @@ class Store:
             file.count_hit(entry, tick, entries)
         return found
 
-    def get(self, name: str, origin: Origin, timeout: float, has_peeked: bool = False) -> bytes:
+    async def get(
+        self, name: str, origin: Origin, timeout: float, already_missed: bool = False
+    ) -> bytes:
         """The object's bytes, downloaded once for all who ask. Uncached if it cannot be kept.
 
         A full cache leaves out most objects that it would only evict unread: see `WindowBypass`.
         """
         lookup = self._lookup(name, origin.reader, timeout)
-        lookup.has_peeked = has_peeked
-        if is_bypassed := self._bypasses(lookup):
+        lookup.already_missed = already_missed
+        if is_bypassed := self._bypass.takes_next() and await self._bypasses(lookup):
             data, is_counted = None, True
         else:
-            data, is_counted = lookup.run(lambda: self._read_through(lookup, origin))
+            data, is_counted = await lookup.run(lambda: self._read_through(lookup, origin))
         if data is None:
-            fetched = origin.read(None, lambda size: None)
+            fetched = await origin.read(None, lambda size: None)
             assert fetched
             data = fetched[0]
         if is_bypassed:
             self._bypass.size = max(len(data), 1)
         if not is_counted:
             with ignoring(OSError):
-                lookup.transact(lambda txn: txn.count_miss(uncached=True))
+                await lookup.transact(lambda txn: txn.count_miss(uncached=True))
         return data
 
-    def _bypasses(self, lookup: Lookup) -> bool:
-        if (bypass := self._bypass).takes_next():
-            with ignoring(OSError):
-                passed = lookup.transact(lambda txn: write.bypass(txn, lookup.digest, bypass.size))
-                bypass.admitted = 0 if passed else bypass.admitted + 1
-                return passed
+    async def _bypasses(self, lookup: Lookup) -> bool:
+        bypass, digest = self._bypass, lookup.digest
+        with ignoring(OSError):
+            if not lookup.already_missed and await self._has(lookup):
+                return False
+            passed = await lookup.transact(lambda txn: write.bypass(txn, digest, bypass.size))
+            bypass.admitted = 0 if passed else bypass.admitted + 1
+            return passed
         return False
+
+    async def _has(self, lookup: Lookup) -> bool:
+        file = await lookup.open()
+        return bool((await lookup.disk.call(lambda: file.lockless_lookup(lookup.digest)))[0])
 
     def _note_stored(self, entry: Entry) -> None:
         with ignoring(OSError):
@@ -135,58 +149,58 @@ class Store:
                 hits, uncorrelated, _ = file.hit_counters.totals()
                 self._bypass.note_stored(entry, hits - uncorrelated)
 
-    def _read_through(self, lookup: Lookup, origin: Origin) -> tuple[bytes | None, bool]:
+    async def _read_through(self, lookup: Lookup, origin: Origin) -> tuple[bytes | None, bool]:
         """The bytes if it got them, and whether they are in the cache. The origin's errors pass."""
         while True:
             try:
-                while entry := lookup.find_or_claim():
-                    if found := lookup.read(entry, WHOLE):
+                while entry := await lookup.find_or_claim():
+                    if found := await lookup.read(entry, WHOLE):
                         return found[0], True
             except unless_interrupt(OSError) as error:
                 self._warn(error)
                 return None, False
             if not (claim := lookup.claim):
                 return None, False
-            fetched = origin.read(lookup.known_version(), claim.progress)
+            fetched = await origin.read(lookup.known_version(), claim.progress)
             try:
                 if fetched:
-                    self._note_stored(lookup.store(claim, *fetched))
+                    self._note_stored(await lookup.store(claim, *fetched))
                     return fetched[0], True
-                lookup.confirm(claim)
+                entry = await lookup.confirm(claim)
+                if entry and (found := await lookup.read(entry, WHOLE)):
+                    return found[0], True
             except unless_interrupt(SpaceShortfall, OSError) as error:
                 self._warn(error)
                 claim.decline()
                 return fetched[0] if fetched else None, False
 
-    def revalidate_slices(
+    async def get_slices(
         self,
         name: str,
         slices: Slices,
         reader: Reader,
-        is_current: Callable[[Revision], bool],
+        is_current: Callable[[Revision], Awaitable[bool]],
         timeout: float,
     ) -> list[bytes] | None:
         """Like `peek_slices`, but it checks a copy that is due, and drops one that has changed."""
         lookup = self._lookup(name, reader, timeout)
 
-        def check_and_read() -> list[bytes] | None:
+        async def check_and_read() -> list[bytes] | None:
             with ignoring(OSError):
-                if entry := lookup.find_or_claim():
-                    return lookup.read(entry, slices)
+                if await self._has(lookup) and (entry := await lookup.find_or_claim()):
+                    return await lookup.read(entry, slices)
             claim, known = lookup.claim, lookup.known_version()
             if not (claim and known):
                 return None
-            is_same = is_current(known)
+            is_same = await is_current(known)
             with ignoring(OSError):
                 if not is_same:
-                    lookup.drop_stale()
-                    return None
-                lookup.confirm(claim)
-                if entry := lookup.find_or_claim():
-                    return lookup.read(entry, slices)
+                    await lookup.drop_stale()
+                elif entry := await lookup.confirm(claim) or await lookup.find_or_claim():
+                    return await lookup.read(entry, slices)
             return None
 
-        return lookup.run(check_and_read)
+        return await lookup.run(check_and_read)
 
     def note_listed(self, name: str, etag: str, reader: Reader, listed_at: float) -> None:
         """Take a listing that began at `listed_at` for a check of the cached copy, if any."""
@@ -221,15 +235,22 @@ class Store:
         """Stop serving an object that has been replaced."""
         self.layout.translating_errors(lambda: self.ledger.invalidate(digest_of(name)))
 
-    def prefetch(
+    async def prefetch(
         self, name: str, origin: Origin, timeout: float, options: PrefetchOptions | None = None
     ) -> bool:
         """Fetch for a later read. False, without waiting, if there is no room for it now."""
         lookup = self._lookup(name, origin.reader, timeout)
         options = self._in_force(options or PrefetchOptions())
-        fetch = functools.partial(self._prefetcher.fetch, lookup, origin, options)
+
+        async def fetch() -> bool:
+            try:
+                return await self._prefetcher.fetch(lookup, origin, options)
+            except unless_interrupt(OSError) as error:
+                self.layout.raise_as_ours(error)
+                raise
+
         try:
-            return lookup.run(lambda: self.layout.translating_errors(fetch))
+            return await lookup.run(fetch)
         except (CacheError, NoSpaceError, LockUnavailableError) as error:
             self._warn(error)
             return False
@@ -296,7 +317,7 @@ class Store:
     def _lookup(
         self, name: str, reader: Reader, timeout: float, admit: Admit | None = None
     ) -> Lookup:
-        return Lookup(self.ledger, digest_of(name), timeout, self._freshness, reader, admit)
+        return Lookup(self._shared.get(), digest_of(name), timeout, self._freshness, reader, admit)
 
     def _shrink_if_over_limit(self) -> None:
         with ignoring(OSError):

@@ -221,6 +221,16 @@ async def in_thread(job: Callable[[], T]) -> T:
     return task.result()
 
 
+async def joined(task: Task[T]) -> Task[T]:
+    """`Task.join`, for a lane, and a task whose job is fit for the loop."""
+    await task.perform()
+    task.on_done = functools.partial(wake, current.lane)  # type: ignore[arg-type]
+    while not task.done:
+        check_cancelled()
+        await suspend((), 0, SLICE)
+    return task
+
+
 async def off_loop(work: Coroutine[Any, Any, T]) -> T:
     """`in_thread`, for a coroutine that would keep the loop busy."""
     if current.lane is None:

@@ -91,11 +91,12 @@ def start(job: Callable[[], object], urgent: bool = False) -> bool:
 class Task(Generic[T]):
     """A job and its outcome. It is cancelled with `parent`, or with the task that made it."""
 
-    __slots__ = ("_error", "_job", "_result", "_unfinished", "done", "scope")
+    __slots__ = ("_error", "_job", "_result", "_unfinished", "done", "on_done", "scope")
     _awaits_its_job = False
 
     def __init__(self, job: Callable[[], T], parent: wait.CancelScope | None = None) -> None:
         self.done, self.scope = False, wait.CancelScope(parent or wait.current.scope)
+        self.on_done: Callable[[], object] | None = None
         self._job: list[Callable[[], Any]] = [job]
         self._result: list[T] = []
         self._error: list[BaseException] = []
@@ -144,6 +145,8 @@ class Task(Generic[T]):
                 lane.after_round.append(self._unfinished.release)
             else:
                 self._unfinished.release()
+            if self.on_done:
+                self.on_done()
 
     def wait(self, seconds: float = wait.SLICE) -> bool:
         """Whether it is done, after at most `seconds`."""

@@ -60,6 +60,7 @@ class _Current(threading.local):
     lane: Lane | None = None
     scope: CancelScope | None = None
     reserve: Callable[[int], None] | None = None  # in a window's budget
+    holding: tuple[CancelScope, ...] = ()  # see the cache's `reentry.py`
 
 
 current = _Current()
@@ -185,14 +186,43 @@ def polls(
     another value. A wait that clean-up depends on must not be `cancellable`.
     """
     yield
+    for pause in _pauses(timeout, progress, longest_pause, cancellable, pause_share):
+        time.sleep(pause)
+        yield
+
+
+async def until(
+    condition: Callable[[], object],
+    timeout: float | Deadline,
+    progress: Callable[[], object] | None = None,
+) -> bool:
+    """Whether the condition came true in time. It is looked at as often as `polls` yields."""
+    if condition():
+        return True
+    for pause in _pauses(timeout, progress):
+        if current.lane:
+            await suspend((), 0, pause)
+        else:
+            time.sleep(pause)
+        if condition():
+            return True
+    return False
+
+
+def _pauses(
+    timeout: float | Deadline,
+    progress: Callable[[], object] | None,
+    longest_pause: float = 0.02,
+    cancellable: bool = True,
+    pause_share: float = 1 / 8,
+) -> Iterator[float]:
     deadline = timeout if isinstance(timeout, Deadline) else Deadline(timeout)
     began = looked = time.monotonic()
     seen = progress and progress()
     while deadline.left() > 0:
         if cancellable:
             check_cancelled()
-        time.sleep(min(0.00005 + (time.monotonic() - began) * pause_share, longest_pause))
-        yield
+        yield min(0.00005 + (time.monotonic() - began) * pause_share, longest_pause)
         is_due = time.monotonic() - looked > deadline.timeout / _LOOKS_FOR_PROGRESS
         if progress and (is_due or deadline.left() <= 0):
             looked = time.monotonic()

@@ -4,19 +4,16 @@ import contextlib
 import email.utils
 import functools
 import io
-import operator
 import os
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from safeclient._backends.base import Backend, Context, ObjectInfo, Router, WriteOptions
+from safeclient._backends.base import ObjectInfo, Router, WriteOptions
 from safeclient._backends.file_source import file_source
-from safeclient._cache.access.read import WHOLE
 from safeclient._cache.cache import Cache, store_of
 from safeclient._cache.store import Store
-from safeclient._concurrency.loop import in_thread
 from safeclient._concurrency.thread_pool import MOST_THREADS, Task
 from safeclient._concurrency.wait import block_on, shielded
 from safeclient._errors import (
@@ -27,14 +24,14 @@ from safeclient._errors import (
     releasing_frames,
 )
 from safeclient._fetcher.cached_blocks import CachedBlocks
-from safeclient._fetcher.origin import BackendOrigin, read_held, revision_of
+from safeclient._fetcher.origin import revision_of
 from safeclient._fetcher.prefetch import Prefetches
+from safeclient._fetcher.reads import Reads, Wanted
 from safeclient._fetcher.requests import Requests
-from safeclient._fetcher.snapshot import SnapshotUrl, held_in
+from safeclient._fetcher.snapshot import held_in
 from safeclient._fetcher.writes import ObjectOptions, Writes, combined
 from safeclient._http.failures import ARCHIVED
 from safeclient._http.source import UploadSource
-from safeclient._interrupts import unless_interrupt
 from safeclient._job.job_counters import waiting
 from safeclient._job.stats import FetcherStats
 from safeclient._look_ahead.read_ahead import ReadAhead
@@ -44,7 +41,7 @@ from safeclient._transfer.blocks import Blocks
 from safeclient._transfer.file import ObjectReader
 from safeclient._transfer.listing import list_in_parallel
 from safeclient._transfer.range_reader import current_version
-from safeclient._transfer.ranges import Slice, read_slices
+from safeclient._transfer.ranges import Slice
 from safeclient._transfer.read_pattern import BUFFER_SIZE
 from safeclient._transfer.writer import ObjectWriter
 from safeclient._util.arguments import (
@@ -59,7 +56,6 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 AnyPath = str | os.PathLike[str]
-Wanted = str | tuple[str, int | None, int | None]
 
 GET_MANY_BUDGET = 256 * 2**20
 
@@ -98,7 +94,8 @@ def list_whole(fetcher: "BaseFetcher", prefix: str) -> Iterator[ObjectInfo]:
 
 def read_ahead_of(fetcher: "BaseFetcher", concurrency: int, budget: int) -> ReadAhead[str]:
     """It does with each URL what `get_many` does."""
-    return ReadAhead(fetcher._fetch, concurrency, budget, fetcher._peek)  # noqa: SLF001
+    reads = fetcher._reads  # noqa: SLF001
+    return ReadAhead(reads.fetch, concurrency, budget, reads.peek)
 
 
 def overrides(fetcher: "BaseFetcher", name: str) -> bool:
@@ -129,6 +126,7 @@ class BaseFetcher:
         self._cache, self._cache_store = cache, store_of(cache) if cache else None
         defaults = combined(WriteOptions(), options or {})
         self._prefetches = Prefetches(self._request_factory, self._cache_store)
+        self._reads = Reads(self._request_factory, self._cache_store, self._prefetches)
         self._writes = Writes(self._request_factory, self._cache_store, self._prefetches, defaults)
 
     @property
@@ -140,8 +138,8 @@ class BaseFetcher:
     def get(self, url: str, start: int | None = None, end: int | None = None) -> bytes:
         """The object's bytes, or `bytes[start:end]`. Only whole reads are added to the cache."""
         if start is None and end is None:
-            return self._read(url)
-        return _waiting_for(self._fetch_slices(url, [(start, end)]))[0]
+            return self._reads.get(url)
+        return _waiting_for(self._reads.fetch_slices(url, [(start, end)]))[0]
 
     @releasing_frames
     @shielded
@@ -152,7 +150,7 @@ class BaseFetcher:
         """
         if not isinstance(ranges, Iterable):
             raise wrong_type("ranges", "(start, end) pairs", ranges)
-        return _waiting_for(self._fetch_slices(url, ranges))
+        return _waiting_for(self._reads.fetch_slices(url, ranges))
 
     @overload
     def get_many(
@@ -183,7 +181,7 @@ class BaseFetcher:
         if not isinstance(concurrency, int) or not 1 <= concurrency <= MOST_THREADS:
             raise InvalidArgumentError(f"concurrency must be 1 to {MOST_THREADS}: {concurrency!r}")
         as_values = check_flag("return_exceptions", return_exceptions)
-        window = LoopWindow(self._fetch, concurrency, GET_MANY_BUDGET, peek=self._peek)
+        window = LoopWindow(self._reads.fetch, concurrency, GET_MANY_BUDGET, peek=self._reads.peek)
         return _outcomes(fetch_in_order(window, urls, concurrency), as_values)
 
     @releasing_frames
@@ -213,7 +211,8 @@ class BaseFetcher:
         """The object as a file in the cache, which is not evicted inside the `with` block."""
         store = needed_store(self, "local_path")
         origin = self._request_factory.origin(url, store)
-        self._prefetches.take(origin.name)
+        if self._prefetches.are_used:
+            _waiting_for(self._prefetches.take(origin.name))
         return store.pin(origin.name, origin, self._request_factory.timeout)
 
     @overload
@@ -348,77 +347,6 @@ class BaseFetcher:
         """What this fetcher has done in this process. A worker counts from zero."""
         return self._request_factory.metrics.get().stats()
 
-    def _peek(self, url: Wanted) -> bytes | None:
-        """A small object in the cache: handing that to the loop costs more than the read."""
-        requests, store = self._request_factory, self._cache_store
-        if store is None or self._prefetches.are_used or not isinstance(url, str):
-            return None
-        try:
-            backend = requests.backend_for(url)
-            parsed = backend.parse(url)
-        except unless_interrupt(SafeClientError):  # the read raises it, in its turn
-            return None
-        if not requests.can_name_reader(backend, store):
-            return None
-        reader = requests.reader(backend, parsed, store, held_in(url, store))
-        return store.peek(backend.cache_name(parsed), reader, if_quick=True)
-
-    @waiting
-    def _read(self, url: str) -> bytes:
-        """Each call on the way to a hit costs it 1%, so the usual case makes few."""
-        requests, store = self._request_factory, self._cache_store
-        backend = requests.backend_for(url)
-        parsed = backend.parse(url)
-        held = None if type(url) is str else held_in(url, store)
-        if self._prefetches.are_used:
-            data = self._prefetches.take(backend.cache_name(parsed), held)
-            if data is not None:
-                return data
-        if store is None:
-            return block_on(_download(requests.context(backend, parsed), held))
-        name, reader = backend.cache_name(parsed), requests.readers.get(backend)
-        if held or reader is None:
-            reader = requests.reader(backend, parsed, store, held)
-        found = store.peek_slices(name, WHOLE, reader)
-        if found:
-            return found[0]
-        origin = BackendOrigin(requests.context(backend, parsed), reader, held)
-        return store.get(name, origin, requests.timeout, has_peeked=True)
-
-    async def _fetch(self, wanted: Wanted) -> bytes:
-        """A job of a batch."""
-        if not isinstance(wanted, str) and isinstance(wanted, tuple | list):
-            url, *bounds = _checked_triple(wanted)
-            if bounds != [None, None]:
-                return (await self._fetch_slices(url, [bounds]))[0]
-            wanted = url
-        if self._cache_store or self._prefetches.are_used:
-            return await in_thread(functools.partial(self._read, wanted))
-        return await _download(self._request_factory.context_for(wanted), held_in(wanted, None))
-
-    async def _fetch_slices(self, url: str, ranges: Iterable[Any]) -> list[bytes]:
-        requests = self._request_factory
-        backend = requests.backend_for(url)
-        parsed = backend.parse(url)
-        slices = [_checked(each) for each in ranges]
-        if not slices:
-            return []
-        cached = None
-        if store := self._cache_store:
-            cached = await in_thread(lambda: self._cached_slices(store, backend, parsed, slices))
-        return cached or await read_slices(requests.context(backend, parsed), slices)
-
-    def _cached_slices(
-        self, store: Store, backend: Backend, parsed: Any, slices: list[Slice]
-    ) -> list[bytes] | None:
-        requests = self._request_factory
-        name, reader = backend.cache_name(parsed), requests.reader(backend, parsed, store)
-        cached = store.peek_slices(name, slices, reader)
-        if not cached and store.has(name):
-            is_current = BackendOrigin(requests.context(backend, parsed)).is_current
-            cached = store.revalidate_slices(name, slices, reader, is_current, requests.timeout)
-        return cached
-
     # Last, since it hides the built-in from the annotations below it.
     def list(self, prefix: str, recursive: bool = True) -> Iterator[ObjectInfo]:
         """Every object whose URL starts with `prefix`, fetched a page at a time.
@@ -428,10 +356,6 @@ class BaseFetcher:
         new_context = self._request_factory.contexts(prefix, as_prefix=True)
         listing = new_context().backend.list(new_context, check_flag("recursive", recursive))
         return checked_listing(self, listing)
-
-
-async def _download(context: Context, held: SnapshotUrl | None) -> bytes:
-    return await read_held(context, held) if held else (await download.read(context))[0]
 
 
 def _outcomes(
@@ -452,17 +376,3 @@ def _check_many(urls: Any, if_one: str) -> None:
         raise InvalidArgumentError(if_one)
     if not isinstance(urls, Iterable) and not hasattr(urls, "__getitem__"):
         raise wrong_type("urls", "an iterable of URLs", urls)
-
-
-def _checked_triple(wanted: Any) -> Any:
-    if len(wanted) != 3:
-        raise InvalidArgumentError(f"a range is (url, start, end), not {len(wanted)} values")
-    return wanted
-
-
-def _checked(pair: Any) -> Slice:
-    try:
-        start, end = (None if each is None else operator.index(each) for each in pair)
-    except (TypeError, ValueError):
-        raise InvalidArgumentError(f"start and end must be integers: {pair!r}") from None
-    return start, end

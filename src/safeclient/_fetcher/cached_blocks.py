@@ -31,14 +31,14 @@ class CachedBlocks(Blocks):
         self._immutable, self._revalidated = store.for_immutable_names(), store
 
     def first(self) -> Block:
-        def fetch(context: Context, unless: str | None) -> tuple[bytes, Version]:
+        async def fetch(context: Context, unless: str | None) -> tuple[bytes, Version]:
             block = self.first_unless(context, unless)
             return _packed(block), block.version
 
         return _unpacked(self._get(self._revalidated, first_block_name(self._name), fetch))
 
     def head(self, version: Version) -> Block:
-        def fetch(context: Context, unless: str | None) -> tuple[bytes, Version]:
+        async def fetch(context: Context, unless: str | None) -> tuple[bytes, Version]:
             block = Blocks.head(self, version)
             return _packed(block), block.version
 
@@ -60,8 +60,8 @@ class CachedBlocks(Blocks):
         return self._immutable.has(self._name_of_span(version, span))
 
     def fetch(self, version: Version, span: range) -> bytes:
-        def fetch(context: Context, unless: str | None) -> tuple[bytes, Version]:
-            return block_on(download.read_once(context, span.start, span.stop, version))
+        async def fetch(context: Context, unless: str | None) -> tuple[bytes, Version]:
+            return await download.read_once(context, span.start, span.stop, version)
 
         if _is_a_piece(span, version) and (data := self._peek_in_block(version, span)):
             return data
@@ -92,7 +92,8 @@ class CachedBlocks(Blocks):
         if data := store.peek(name, self._reader):
             return data
         context = self.new_context()
-        return store.get(name, BackendOrigin(context, self._reader, fetch=fetch), context.timeout)
+        origin = BackendOrigin(context, self._reader, fetch=fetch)
+        return block_on(store.get(name, origin, context.timeout, already_missed=True))
 
 
 def _around(position: int, size: int, version: Version) -> range:

@@ -4,23 +4,20 @@ import contextlib
 import email.utils
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from safeclient._backends.base import Context, NotModified, Version
 from safeclient._cache.origin import WITHOUT_CREDENTIALS, Allocate, Progress, Reader
 from safeclient._cache.stamp import Revision, fingerprint_of
-from safeclient._concurrency.loop import in_thread
-from safeclient._concurrency.wait import block_on
+from safeclient._concurrency.loop import off_loop, one_at_a_time
 from safeclient._fetcher.snapshot import SnapshotUrl
 from safeclient._transfer import download
 from safeclient._transfer.range_reader import current_version
 
-Fetch = Callable[[Context, str | None], tuple[bytes, Version]]
+T = TypeVar("T")
+Fetch = Callable[[Context, str | None], Awaitable[tuple[bytes, Version]]]
 """Takes the ETag that is not wanted, and gives the bytes with their version."""
-
-
-def _read(context: Context, unless: str | None) -> tuple[bytes, Version]:
-    return block_on(download.read(context, unless))
 
 
 class BackendOrigin:
@@ -29,7 +26,7 @@ class BackendOrigin:
         context: Context,
         reader: Reader = WITHOUT_CREDENTIALS,
         held: SnapshotUrl | None = None,
-        fetch: Fetch = _read,
+        fetch: Fetch = download.read,
     ) -> None:
         """Any version but that of `held` is an error. `fetch` is what `read` does."""
         self.name, self.reader = context.backend.cache_name(context.url), reader
@@ -38,65 +35,74 @@ class BackendOrigin:
     def __str__(self) -> str:
         return str(self._context.url)
 
-    def read(self, known: Revision | None, progress: Progress) -> tuple[bytes, Revision] | None:
-        began = self._begin(progress)
-        try:
-            data, version = self._fetch(self._context, self._unwanted_etag(known))
-        except NotModified:
-            self._verified(known)
-            return None
-        return data, self._verified(revision_of(self._context, version, began))
+    async def read(
+        self, known: Revision | None, progress: Progress
+    ) -> tuple[bytes, Revision] | None:
+        return await self._download(self._fetch, known, progress)
 
-    def write(
+    async def write(
         self, known: Revision | None, allocate: Allocate, progress: Progress
-    ) -> Revision | None:
-        began = self._begin(progress)
-        try:
-            version = block_on(download.write(self._context, allocate, self._unwanted_etag(known)))
-        except NotModified:
-            self._verified(known)
-            return None
-        return self._verified(revision_of(self._context, version, began))
+    ) -> tuple[bytes | None, Revision] | None:
+        return await self._download(
+            lambda context, unless: download.read_or_write(context, allocate, unless),
+            known,
+            progress,
+        )
 
-    def is_current(self, known: Revision) -> bool:
+    async def is_current(self, known: Revision) -> bool:
         """Downloads one byte at most."""
         if known.fingerprint is None:
             return False
+        context = self._context
+        context.deadline.renew()  # the time so far went on waiting for another's download
         try:
-            version = block_on(current_version(self._context, unless=known.etag or None))
+            asking = current_version(context, unless=known.etag or None)
+            version = await (off_loop(asking) if context.backend.blocks else asking)
         except NotModified:
             return True
-        return revision_of(self._context, version, time.time()).fingerprint == known.fingerprint
+        return revision_of(context, version, time.time()).fingerprint == known.fingerprint
 
     def verify(self, version: Version, asked_at: float) -> None:
-        self._verified(revision_of(self._context, version, asked_at))
-
-    def _begin(self, progress: Progress) -> float:
-        self._context.on_progress = progress
-        self._context.deadline.renew()  # the time so far went on waiting for another's download
-        return time.time()
-
-    def _unwanted_etag(self, known: Revision | None) -> str | None:
-        """Without an ETag to make a request conditional, the version is compared here."""
-        if known and not known.etag and self.is_current(known):
-            raise NotModified
-        return (known and known.etag) or None
-
-    def _verified(self, revision: Revision | None) -> Revision:
-        assert revision, "only a known version can be unchanged"
         if self._held:
-            self._held.verify(self._context, revision)
-        return revision
+            self._held.verify(self._context, revision_of(self._context, version, asked_at))
+
+    async def _download(
+        self,
+        fetch: Callable[[Context, str | None], Awaitable[tuple[T, Version]]],
+        known: Revision | None,
+        progress: Progress,
+    ) -> tuple[T, Revision] | None:
+        context, held, began = self._context, self._held, time.time()
+        context.on_progress = progress
+        context.deadline.renew()  # the time so far went on waiting for another's download
+        try:
+            # Without an ETag to make a request conditional, the version is compared here.
+            if known and not known.etag and await self.is_current(known):
+                raise NotModified
+            data, version = await fetch(context, (known and known.etag) or None)
+        except NotModified:
+            assert known, "only a known version can be unchanged"
+            fetched, revision = None, known
+        else:
+            revision = revision_of(context, version, began)
+            fetched = data, revision
+        if held:
+            await _verify(context, held, revision)
+        return fetched
 
 
 async def read_held(context: Context, held: SnapshotUrl) -> bytes:
     """With no cache. Any version but the one that the dataset began with is an error."""
     began = time.time()
     data, version = await download.read(context)
-    revision = revision_of(context, version, began)
-    if not held.reader().began_with(revision):
-        await in_thread(lambda: held.verify(context, revision))  # which may list
+    await _verify(context, held, revision_of(context, version, began))
     return data
+
+
+async def _verify(context: Context, held: SnapshotUrl, revision: Revision) -> None:
+    if not held.reader().began_with(revision):
+        verifying = functools.partial(held.verify, context, revision)  # which may list
+        await one_at_a_time(held.snapshot, verifying, context.deadline)
 
 
 def revision_of(context: Context, version: Version, asked_at: float) -> Revision:

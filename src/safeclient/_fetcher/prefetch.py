@@ -10,11 +10,10 @@ from collections.abc import Iterable
 from safeclient._cache.stamp import Revision
 from safeclient._cache.store import Store
 from safeclient._concurrency.fork import ProcessLocal
-from safeclient._concurrency.loop import in_thread
 from safeclient._errors import InvalidArgumentError
 from safeclient._fetcher.origin import revision_of
 from safeclient._fetcher.requests import Requests
-from safeclient._fetcher.snapshot import SnapshotUrl
+from safeclient._fetcher.snapshot import SnapshotUrl, held_in
 from safeclient._look_ahead.read_ahead import MOST_AHEAD, ReadAhead
 from safeclient._look_ahead.window import NoRoom
 from safeclient._transfer import download
@@ -51,10 +50,10 @@ class Prefetches:
         self.are_used = True
         self._ahead.get().extend(wanted, may_repeat=True)
 
-    def take(self, name: str, held: SnapshotUrl | None = None) -> bytes | None:
+    async def take(self, name: str, held: SnapshotUrl | None = None) -> bytes | None:
         """Wait for it. None if it is in the cache now, has failed or was not asked for."""
         ahead = self._ahead.peek()
-        outcome = ahead.take(_Wanted(name)) if ahead else None
+        outcome = await ahead.wait_for(_Wanted(name)) if ahead else None
         revision = self._revisions.pop(name, None)
         if not (outcome and isinstance(outcome.value, bytes)):
             return None
@@ -71,12 +70,8 @@ class Prefetches:
 
 async def into_cache(requests: Requests, store: Store, url: str) -> None:
     """A job for a `ReadAhead`."""
-
-    def fetch() -> bool:
-        origin = requests.origin(url, store)
-        return store.prefetch(origin.name, origin, requests.timeout)
-
-    if not await in_thread(fetch):
+    origin = await requests.origin_of(requests.context_for(url), store, held_in(url, store))
+    if not await store.prefetch(origin.name, origin, requests.timeout):
         raise NoRoom
 
 

@@ -10,6 +10,7 @@ from safeclient._backends.base import Backend, Context, ObjectInfo, Router
 from safeclient._cache.origin import WITHOUT_CREDENTIALS, Reader
 from safeclient._cache.store import Store
 from safeclient._concurrency.fork import ProcessLocal
+from safeclient._concurrency.loop import one_at_a_time
 from safeclient._errors import SafeClientError
 from safeclient._fetcher.origin import BackendOrigin
 from safeclient._fetcher.snapshot import SnapshotUrl, held_in
@@ -71,6 +72,16 @@ class Requests:
     ) -> BackendOrigin:
         context, held = self.context_for(url, timeout), held_in(url, store)
         return BackendOrigin(context, self.reader(context.backend, context.url, store, held), held)
+
+    async def origin_of(
+        self, context: Context, store: Store, held: SnapshotUrl | None = None
+    ) -> BackendOrigin:
+        """`origin`, for the I/O loop, which must not wait for credentials."""
+        backend = context.backend
+        if not self.can_name_reader(backend, store):
+            naming = functools.partial(self.reader, backend, context.url, store)
+            await one_at_a_time(backend, naming, context.deadline)
+        return BackendOrigin(context, self.reader(backend, context.url, store, held), held)
 
     def checking_cache(
         self, listing: Iterable[ObjectInfo], store: Store | None

@@ -19,6 +19,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, TypeVar
 
 from safeclient._concurrency.thread_pool import Task
+from safeclient._concurrency.wait import until
 from safeclient._look_ahead.window import NoRoom, Window
 
 K = TypeVar("K", bound=Hashable)
@@ -26,6 +27,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _PASSES_BEFORE_GIVING_UP = 128  # reads of later keys, after which earlier ones count as skipped
+_LANES_WAIT = 2.0  # the lock's holder may be under a signal handler that waits for the lane
 
 
 class Destination(Generic[K, T]):
@@ -89,6 +91,15 @@ class Planner(Generic[K, T]):
 
     def close(self, wait: bool = False) -> None:
         self.window.close(wait)
+
+    async def from_a_lane(self, call: Callable[[], R]) -> R | None:
+        """Call one of these methods without blocking the I/O loop. None if the lock stays held."""
+        if not await until(lambda: self._lock.acquire(blocking=False), _LANES_WAIT):
+            return None
+        try:
+            return call()
+        finally:
+            self._lock.release()
 
     def _alone(self, change: Callable[..., R], *arguments: object) -> R | None:
         with self._lock:

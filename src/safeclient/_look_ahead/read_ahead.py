@@ -7,6 +7,9 @@ import math
 from collections.abc import Awaitable, Callable, Hashable
 from typing import NamedTuple, TypeVar
 
+from safeclient._concurrency.loop import joined
+from safeclient._concurrency.thread_pool import Task
+from safeclient._concurrency.wait import current
 from safeclient._errors import SafeClientError, release_frames
 from safeclient._interrupts import unless_interrupt
 from safeclient._job.job_counters import waiting
@@ -92,7 +95,25 @@ class ReadAhead(Planner[K, Outcome]):
     def take(self, key: K) -> Outcome | None:
         """Wait for the key's object. None if it is not on its way, so the reader must fetch it."""
         task = self.remove(key)
-        outcome = task.result() if task and task.join().succeeded else None
+        outcome = _outcome_of(task.join(), key) if task else None
+        self._go_on()
+        return outcome
+
+    async def wait_for(self, key: K) -> Outcome | None:
+        """`take`, for a reader that may be a lane of the I/O loop."""
+        if current.lane is None:
+            return self.take(key)
+        task = await self.from_a_lane(lambda: self.remove(key))
+        if task:
+            await joined(task)
+        await self.from_a_lane(self._go_on)
+        return _outcome_of(task, key) if task else None
+
+    def _go_on(self) -> None:
         if self.backlog or self.window.has_refused:
             self.top_up()
-        return outcome if outcome and outcome.key == key else None
+
+
+def _outcome_of(task: Task[Outcome], key: Hashable) -> Outcome | None:
+    outcome = task.result() if task.succeeded else None
+    return outcome if outcome and outcome.key == key else None

@@ -88,8 +88,7 @@ async def write(
     async def attempt() -> Version:
         with RangeReader(context, unless=unless) as reader:
             found, size, checksum = await _open(reader)
-            sink = FileSink(size, allocate(size), context.describe("cannot write the download"))
-            context.deadline.renew()  # the wait for room was not the server's fault
+            sink = _file_sink(context, size, allocate)
             if size > LARGEST_ON_THE_LOOP:
                 await in_thread(functools.partial(_fill, context, reader, found, checksum, sink))
             else:
@@ -97,6 +96,32 @@ async def write(
         return found
 
     return await starting_over(context, attempt)
+
+
+async def read_or_write(
+    context: Context, allocate: Callable[[int], int], unless: str | None = None
+) -> tuple[bytes | None, Version]:
+    """A small object's bytes. A large one goes into a file, with `allocate` called in a thread."""
+
+    async def attempt() -> tuple[bytes | None, Version]:
+        with RangeReader(context, unless=unless) as reader:
+            found, size, checksum = await _open(reader)
+            if size <= LARGEST_ON_THE_LOOP:
+                return await _read_all(context, reader, checksum), found
+
+            def fill() -> None:
+                _fill(context, reader, found, checksum, _file_sink(context, size, allocate))
+
+            await in_thread(fill)
+        return None, found
+
+    return await starting_over(context, attempt)
+
+
+def _file_sink(context: Context, size: int, allocate: Callable[[int], int]) -> FileSink:
+    sink = FileSink(size, allocate(size), context.describe("cannot write the download"))
+    context.deadline.renew()  # the wait for room was not the server's fault
+    return sink
 
 
 @waiting

@@ -31,16 +31,16 @@ def test_the_budget_is_a_quarter_and_a_refusal_sends_no_request(cache):
     names = use_up_budget(cache)
     assert len(names) == 20
     source = Source(bytes(10 * KIB))
-    assert not cache._store.prefetch("one more", source, 5)
+    assert not support.read_ahead(cache._store, "one more", source, 5)
     assert source.requests == 0
     get(cache, names[0])
-    assert cache._store.prefetch("one more", source, 5)
+    assert support.read_ahead(cache._store, "one more", source, 5)
     audit(cache)
 
 
 def test_one_object_may_pass_the_budget_and_one_too_large_is_asked_for_once(cache):
     source = Source(bytes(2 << 20))
-    assert not any(cache._store.prefetch("huge", source, 5) for _ in range(5))
+    assert not any(support.read_ahead(cache._store, "huge", source, 5) for _ in range(5))
     assert source.requests == 1
     assert [prefetch(cache, name, 400 * KIB) for name in "ab"] == [True, False]
     audit(cache)
@@ -108,7 +108,7 @@ def test_only_a_lease_that_is_over_loses_its_budget_and_can_get_it_again(cache):
     assert not prefetch(cache, paused)
     get(cache, active[0])
     source = Source(b"")
-    assert cache._store.prefetch(paused, source, 5) and not source.requests
+    assert support.read_ahead(cache._store, paused, source, 5) and not source.requests
     fill(cache, 300)
     assert not any(get(cache, name) for name in [paused, *active[1:], *taken])
     audit(cache)
@@ -116,8 +116,8 @@ def test_only_a_lease_that_is_over_loses_its_budget_and_can_get_it_again(cache):
 
 def test_the_last_quarter_of_the_budget_is_for_readers_who_are_short(cache):
     def ask(number):
-        return cache._store.prefetch(
-            str(number), Source(bytes(10 * KIB)), 5, PrefetchOptions(is_starved=False)
+        return support.read_ahead(
+            cache._store, str(number), Source(bytes(10 * KIB)), 5, PrefetchOptions(is_starved=False)
         )
 
     assert sum(map(ask, range(30))) == 15

@@ -53,9 +53,9 @@ def test_no_name_reaches_outside_the_private_folder(tmp_path):
 
 def test_a_download_that_starts_over_with_another_size_is_counted_right(cache):
     class Restarting(Source):
-        def write(self, known_version, allocate, progress):
+        async def write(self, known_version, allocate, progress):
             os.pwrite(allocate(50 * KIB), b"x" * 50 * KIB, 0)
-            return super().write(known_version, allocate, progress)
+            return await super().write(known_version, allocate, progress)
 
     with cache._store.pin("a", Restarting(b"short"), 5) as path:
         assert path.read_bytes() == b"short"
@@ -68,17 +68,17 @@ def test_a_failed_download_raises_and_leaves_nothing(cache, error):
         raise error
 
     store, source = cache._store, Source(bytes(9000), fail)
-    for call in store.get, store.prefetch, lambda *given: store.pin(*given).__enter__():
+    for call in support.read, support.read_ahead, lambda _, *given: store.pin(*given).__enter__():
         with pytest.raises(type(error)):
-            call("a", source, 5)
+            call(store, "a", source, 5)
         assert support.downloads(cache) == []
     assert source.requests == 3
     audit(cache)
 
 
 def test_objects_are_immutable_by_default(cache):
-    cache._store.get("a", Source(b"old"), 5)
-    assert cache._store.get("a", Source(b"new"), 5) == b"old"
+    support.read(cache._store, "a", Source(b"old"), 5)
+    assert support.read(cache._store, "a", Source(b"new"), 5) == b"old"
 
 
 def test_revalidation_downloads_only_what_changed(tmp_path, monkeypatch):
@@ -94,15 +94,15 @@ def test_revalidation_downloads_only_what_changed(tmp_path, monkeypatch):
     ]:
         monkeypatch.setattr(time, "time", lambda later=later: now + later)
         source.data = data
-        assert (store.peek("a") or store.get("a", source, 5)) == data
+        assert (store.peek("a") or support.read(store, "a", source, 5)) == data
         assert (source.requests, source.downloads) == (requests, downloads)
 
 
 def test_an_objects_age_counts_from_the_start_of_its_download(tmp_path, monkeypatch):
     store, later = Cache(tmp_path, "1mb", revalidate_after=100)._store, time.time() + 200
     slow = Source(b"old", lambda progress: monkeypatch.setattr(time, "time", lambda: later))
-    assert store.get("a", slow, 5) == b"old"
-    assert (store.peek("a") or store.get("a", Source(b"new"), 5)) == b"new"
+    assert support.read(store, "a", slow, 5) == b"old"
+    assert (store.peek("a") or support.read(store, "a", Source(b"new"), 5)) == b"new"
 
 
 def test_a_pinned_version_outlives_its_replacement(tmp_path):
@@ -117,8 +117,8 @@ def test_a_pinned_version_outlives_its_replacement(tmp_path):
 
 def test_forgetting_covers_a_download_under_way(cache):
     source = Source(b"old", midway=lambda progress: cache._store.forget("a"))
-    assert cache._store.get("a", source, 5) == b"old"
-    assert cache._store.get("a", Source(b"new"), 5) == b"new"
+    assert support.read(cache._store, "a", source, 5) == b"old"
+    assert support.read(cache._store, "a", Source(b"new"), 5) == b"new"
     cache._store.forget("a")
     assert cache._store.peek("a") is None
     audit(cache)

@@ -77,7 +77,7 @@ def test_a_reader_between_record_and_rename_spares_the_entry(cache, monkeypatch)
 def test_many_readers_cause_one_download(cache, waiting):
     source = Source(b"bytes", lambda _: support.wait_until(lambda: len(waiting) == 15))
     with ThreadPoolExecutor(16) as pool:
-        results = [pool.submit(cache._store.get, "a", source, 60) for _ in range(16)]
+        results = [pool.submit(support.read, cache._store, "a", source, 60) for _ in range(16)]
     assert [result.result() for result in results] == [b"bytes"] * 16
     assert source.requests == 1
 
@@ -93,7 +93,7 @@ def test_readers_of_an_object_that_cannot_be_kept_do_not_queue(cache, waiting):
 
     source = Source(bytes(2 << 20), midway)
     with ThreadPoolExecutor(4) as pool:
-        results = [pool.submit(cache._store.get, "a", source, 60) for _ in range(4)]
+        results = [pool.submit(support.read, cache._store, "a", source, 60) for _ in range(4)]
     assert [len(result.result()) for result in results] == [2 << 20] * 4
 
 

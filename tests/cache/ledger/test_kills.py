@@ -38,7 +38,7 @@ def prefetch_and_read(cache):
 def replacement_of_a_pinned_version(cache):
     store = Cache(cache.directory, LIMIT, revalidate_after=0)._store
     with store.pin("changing", Source(b"old"), 5):
-        store.get("changing", Source(b"new"), 5)
+        support.read(store, "changing", Source(b"new"), 5)
 
 
 def rebuild_of_the_ledger(cache):

@@ -11,6 +11,7 @@ from safeclient._cache import maintenance, syscalls
 from safeclient._cache.entry import RECORD
 from safeclient._cache.ledger import file as ledger
 from safeclient._cache.ledger.header import TABLE_AT
+from safeclient._concurrency.wait import block_on
 from tests.cache import support
 from tests.cache.support import KIB, Source, audit, content, fill, get, ledger_of, object_files, pin
 
@@ -57,7 +58,9 @@ def test_an_object_whose_version_was_lost_is_not_taken_for_current(cache, damage
     names = fill(cache, 60)
     DAMAGE[damage](ledger_of(cache))
     store = Cache(cache.directory, cache.limit)._store
-    assert {store.peek(name) or store.get(name, Source(b"new"), 5) for name in names} == {b"new"}
+    assert {store.peek(name) or support.read(store, name, Source(b"new"), 5) for name in names} == {
+        b"new"
+    }
     audit(cache)
 
 
@@ -108,7 +111,7 @@ def test_a_folder_removed_during_a_download_costs_only_that_download(cache):
             shutil.rmtree(cache.directory)
 
     source = Source(b"bytes", remove_once)
-    assert cache._store.get("a", source, 5) == b"bytes"
+    assert support.read(cache._store, "a", source, 5) == b"bytes"
     source = Source(b"bytes", remove_once)
     with cache._store.pin("b", source, 5) as path:
         assert path.read_bytes() == b"bytes"
@@ -135,8 +138,12 @@ def test_after_a_power_cut_only_whole_files_are_served(cache, monkeypatch):
     monkeypatch.setattr(ledger, "boot_id", lambda: b"the next boot...")
     cache = Cache(cache.directory, cache.limit)
     assert [get(cache, name) for name in ("whole", "empty", "zeros")] == [False, True, True]
-    ranged = "zeros, by range", [(0, 10)], Source.reader, lambda known: True, 5
-    assert cache._store.revalidate_slices(*ranged) is None
+
+    async def is_current(known):
+        return True
+
+    ranged = "zeros, by range", [(0, 10)], Source.reader, is_current, 5
+    assert block_on(cache._store.get_slices(*ranged)) is None
     with pin(cache, "zeros, by path") as path:
         assert path.read_bytes() == content("zeros, by path", 10 * KIB)
     audit(cache)
@@ -145,7 +152,7 @@ def test_after_a_power_cut_only_whole_files_are_served(cache, monkeypatch):
 def test_a_rebuild_does_not_guess_which_of_two_versions_is_newer(tmp_path):
     cache = Cache(tmp_path, "1mb", revalidate_after=0)
     with cache._store.pin("a", Source(b"old"), 5):
-        cache._store.get("a", Source(b"new"), 5)
+        support.read(cache._store, "a", Source(b"new"), 5)
         ledger_of(cache).unlink()
         assert Cache(tmp_path, "1mb", revalidate_after=None)._store.peek("a") is None
     audit(cache)

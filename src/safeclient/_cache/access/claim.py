@@ -7,24 +7,29 @@ Invariants:
 """
 
 import errno
+import fcntl
 import os
 import time
 
 from safeclient._cache import syscalls
 from safeclient._cache.layout import Layout
-from safeclient._concurrency.wait import PROGRESS_BYTES, Deadline, polls
+from safeclient._concurrency.wait import PROGRESS_BYTES, Deadline, until
 from safeclient._interrupts import ignoring
 from safeclient._local_files.file_locks import Descriptor, try_lock
 
 _HEARTBEAT_EVERY = 0.02
+_OPENING = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
 DECLINED = 0  # as a heartbeat: the owner found no room, so waiting in turn is pointless
 
 
 class Claim(Descriptor):
     def __init__(self, layout: Layout, digest: bytes) -> None:
-        if not syscalls.stat(layout.incoming):
+        self._path = layout.download(digest)
+        try:
+            super().__init__(self._path, _OPENING)
+        except FileNotFoundError:
             layout.create()
-        super().__init__(layout.download(digest), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW)
+            super().__init__(self._path, _OPENING)
         self.digest = digest
         self.made = time.time()  # what the origin answers was true then, but perhaps no later
         self.nonce = int.from_bytes(os.urandom(4), "little")
@@ -44,10 +49,19 @@ class Claim(Descriptor):
             self.size, self.owned = status.st_size, True  # a dead writer's reservation is inherited
         return self.owned
 
-    def wait(self, deadline: Deadline) -> bool:
+    async def wait(self, deadline: Deadline) -> bool:
         """Whether the owner has ended. Its heartbeat renews the deadline."""
-        looks = polls(deadline, self.heartbeat)
-        return any(try_lock(self.fd, shared=True) or not self.is_current() for _ in looks)
+
+        def has_ended() -> bool:
+            return try_lock(self.fd, shared=True) or not self.is_current()
+
+        return await until(has_ended, deadline, self.heartbeat)
+
+    def become_pin(self) -> None:
+        syscalls.flock(self.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+    def unlock(self) -> None:
+        syscalls.bare_flock(self.fd, fcntl.LOCK_UN)
 
     def heartbeat(self) -> int:
         return os.fstat(self.fd).st_atime_ns
@@ -66,14 +80,14 @@ class Claim(Descriptor):
     def path(self) -> str:
         """Where the file is now. Raises FileNotFoundError if it was removed from outside."""
         if self.is_current():
-            return self._layout.download(self.digest)
+            return self._path
         if self._is_at(stolen := self._layout.download(self.digest, self._inode)):
             return stolen
         raise FileNotFoundError(errno.ENOENT, "a download was removed from outside", stolen)
 
     def is_current(self) -> bool:
         """Whether this is still the file that others would claim."""
-        return self._is_at(self._layout.download(self.digest))
+        return self._is_at(self._path)
 
     def _is_at(self, path: str) -> bool:
         status = syscalls.stat(path)

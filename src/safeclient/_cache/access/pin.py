@@ -12,7 +12,7 @@ from safeclient._cache.entry import Entry
 from safeclient._cache.layout import charge
 from safeclient._cache.ledger.transaction import SpaceShortfall
 from safeclient._cache.origin import Origin
-from safeclient._concurrency.wait import polls
+from safeclient._concurrency.wait import block_on, polls
 from safeclient._errors import NoSpaceError
 from safeclient._job.job_counters import waiting
 from safeclient._local_files.file_locks import Descriptor
@@ -22,6 +22,7 @@ _REMOVALS = 5  # times that a download starts over after its file is removed fro
 
 # The thread, path and charge of each pin in this process.
 _pins: dict["weakref.ref[Descriptor]", tuple[int, str, int]] = {}
+_waiting_for = waiting(block_on)
 
 
 class _WeakExit:
@@ -48,9 +49,10 @@ class Pin:
 
     def __enter__(self) -> Path:
         lookup = self._look_up()
+        lookup.needs_file = True
         take = functools.partial(self._take, lookup)
         try:
-            return lookup.ledger.layout.translating_errors(lambda: waiting(lookup.run)(take))
+            return lookup.ledger.layout.translating_errors(lambda: _waiting_for(lookup.run(take)))
         except BaseException:
             self._close()
             raise
@@ -68,13 +70,14 @@ class Pin:
         if self._file:
             self._file.close()
 
-    def _take(self, lookup: Lookup) -> Path:
+    async def _take(self, lookup: Lookup) -> Path:
+        """Never runs on the I/O loop, so it may block."""
         layout, cause = lookup.ledger.layout, None
         for _ in polls(lookup.timeout, longest_pause=0.01):
             try:
-                entry = self._find_or_download(lookup)
+                entry = await self._find_or_download(lookup)
             except SpaceShortfall as shortfall:
-                lookup.release()  # so that a `get` of this object need not wait
+                await lookup.release()  # so that a `get` of this object need not wait
                 limit = shortfall.limit
                 if cause := _why_not_wait(shortfall, lookup):
                     break
@@ -90,15 +93,15 @@ class Pin:
             f" {layout.directory}, whose limit is {format_size(limit)}, but {cause}"
         )
 
-    def _find_or_download(self, lookup: Lookup) -> Entry:
+    async def _find_or_download(self, lookup: Lookup) -> Entry:
         removals = 0
         while True:
             try:
-                if entry := lookup.find_or_claim(needs_file=True):
-                    if lookup.pin_entry(entry):
-                        lookup.count_read(entry)
+                if entry := await lookup.find_or_claim():
+                    if await lookup.pin_entry(entry):
+                        await lookup.count_read(entry)
                         return entry
-                elif entry := lookup.download(self._origin, lookup.size):
+                elif entry := await lookup.download(self._origin, lookup.size):
                     return entry
             except FileNotFoundError as error:
                 removals += 1

@@ -15,6 +15,7 @@ from safeclient._cache.access.lookup import Lookup
 from safeclient._cache.entry import PREFETCHED, PROBATION, UNREAD, Entry
 from safeclient._cache.eviction import Evictor
 from safeclient._cache.layout import charge
+from safeclient._cache.ledger.header import Header
 from safeclient._cache.ledger.transaction import SpaceShortfall, Transaction
 from safeclient._cache.origin import Origin
 from safeclient._cache.policy import PrefetchOptions
@@ -30,9 +31,9 @@ class Prefetcher:
         self.nothing_lapsed_at = -math.inf
         self._refused: dict[bytes, int] = {}
 
-    def fetch(self, lookup: Lookup, origin: Origin, options: PrefetchOptions) -> bool:
-        file, lookup.options = lookup.ledger.open(lookup.timeout), options
-        entry, tick, _ = file.lockless_lookup(lookup.digest)
+    async def fetch(self, lookup: Lookup, origin: Origin, options: PrefetchOptions) -> bool:
+        file, lookup.options = await lookup.open(), options
+        entry, tick, _ = await lookup.disk.call(lambda: file.lockless_lookup(lookup.digest))
         if entry and lookup.is_fresh(entry):
             if entry.state == PREFETCHED:
                 file.touch(entry, entry.tick, time.time() + options.lease)
@@ -40,16 +41,18 @@ class Prefetcher:
                 file.touch(entry, tick, time.time())  # to stay until its read
             if not _has_lost_protection(entry):
                 return True
-            has_budget = self._find_budget(lookup, entry.charge, options)
-            return has_budget and lookup.transact(lambda txn: _protect_again(txn, entry, options))
+            if not await self._find_budget(lookup, file.read_header(), entry.charge, options):
+                return False
+            return await lookup.transact(lambda txn: _protect_again(txn, entry, options))
         header = file.read_header()
         expected = self._refused.get(lookup.digest, header.usual_prefetch if header else 0)
         # A cached copy only has to be checked, which takes no room unless it has changed.
-        if not entry and not self._find_budget(lookup, charge(expected), options):
+        if not entry and not await self._find_budget(lookup, header, charge(expected), options):
             return False
+        lookup.already_missed = True
         try:
-            if not lookup.find_or_claim() and lookup.claim:
-                lookup.download(origin, expected)
+            if not await lookup.find_or_claim() and lookup.claim:
+                await lookup.download(origin, expected)
         except SpaceShortfall:
             if lookup.size is not None:
                 if len(self._refused) >= _SIZES_KEPT:
@@ -59,14 +62,15 @@ class Prefetcher:
         self._refused.pop(lookup.digest, None)
         return True
 
-    def _find_budget(self, lookup: Lookup, size: int, options: PrefetchOptions) -> bool:
+    async def _find_budget(
+        self, lookup: Lookup, header: Header | None, size: int, options: PrefetchOptions
+    ) -> bool:
         """A refusal seldom takes the lock. Whoever is let through is checked again under it."""
-        header = lookup.ledger.open(lookup.timeout).read_header()
         if not header or header.may_prefetch(size, options):
             return True
         if time.monotonic() - self.nothing_lapsed_at < _RECLAIM_EVERY:
             return False
-        if not (found := lookup.transact(lambda txn: Evictor(txn).reclaim(size, options))):
+        if not (found := await lookup.transact(lambda txn: Evictor(txn).reclaim(size, options))):
             self.nothing_lapsed_at = time.monotonic()
         return found
 

@@ -18,9 +18,15 @@ Slices = Sequence[tuple[int | None, int | None]]
 WHOLE: Slices = ((None, None),)
 
 
+def size_of_slices(size: int, slices: Slices) -> int:
+    if slices is WHOLE:
+        return size
+    return sum(len(range(size)[start:end]) for start, end in slices)
+
+
 def read_slices(path: str, size: int, slices: Slices) -> list[bytes] | None:
     """None if the file is short. Needs no pin: an open file outlives its eviction."""
-    reserve(size)
+    reserve(size if slices is WHOLE else size_of_slices(size, slices))
     fd = os.open(path, os.O_RDONLY)
     try:
         if slices is WHOLE and size <= _LONGEST_READ:  # nearly every hit

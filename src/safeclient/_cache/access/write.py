@@ -1,6 +1,5 @@
 """A download's two steps in the ledger. `options` are those of a prefetch, and None for a read."""
 
-import fcntl
 import time
 
 from safeclient._cache import syscalls
@@ -10,7 +9,6 @@ from safeclient._cache.eviction import Evictor
 from safeclient._cache.layout import BLOCK, charge
 from safeclient._cache.ledger.transaction import SpaceShortfall, Transaction
 from safeclient._cache.policy import PrefetchOptions, was_just_read
-from safeclient._cache.stamp import Stamp
 
 _FILES_PER_SUBDIRECTORY = 1_000_000
 _THRASHING = (
@@ -21,39 +19,38 @@ _THRASHING = (
 
 def reserve(txn: Transaction, claim: Claim, options: PrefetchOptions | None, size: int) -> None:
     """Make the claim's file `size` bytes long, within the limit."""
-    evictor = Evictor(txn, spare_prefetched=bool(options))
-    evictor.clean_up_if_due()
     claim.path()  # a file that was removed from outside is in nobody's accounts
+    _make_room(txn, Evictor(txn, spare_prefetched=bool(options)), claim, options, size)
+    txn.resize_download(claim.fd, claim.size, size)
+    claim.size = size
+
+
+def _make_room(
+    txn: Transaction, evictor: Evictor, claim: Claim, options: PrefetchOptions | None, size: int
+) -> None:
+    evictor.clean_up_if_due()
     mine = charge(claim.size)
     if (need := charge(size) - mine) > 0:
         if options and not txn.header.may_prefetch(charge(size), options, mine):
             raise SpaceShortfall(need, 0, txn.header.limit)
         evictor.make_room(need, mine)
-    txn.resize_download(claim.fd, claim.size, size)
-    claim.size = size
-
-
-def store(
-    txn: Transaction,
-    claim: Claim,
-    options: PrefetchOptions | None,
-    stamp: Stamp,
-    crc: int,
-    data: bytes,
-) -> Entry:
-    """Both steps in one transaction, with the writing between them."""
-    if len(data) != claim.size:
-        reserve(txn, claim, options, len(data))
-    syscalls.pwrite(claim.fd, data, 0)
-    return publish(txn, claim, options, stamp, crc)
 
 
 def publish(
-    txn: Transaction, claim: Claim, options: PrefetchOptions | None, stamp: Stamp, crc: int
+    txn: Transaction,
+    claim: Claim,
+    options: PrefetchOptions | None,
+    stamp: bytes,
+    crc: int,
+    data: bytes | None,
 ) -> Entry:
-    """Make the file an entry. The claim's lock becomes a pin."""
+    """Make the file an entry. With `data`, both steps are taken, with the writing between them."""
     evictor = Evictor(txn, spare_prefetched=bool(options))
     download = claim.path()
+    if data is not None:
+        _make_room(txn, evictor, claim, options, len(data))
+        txn.fill_download(claim.fd, claim.size, data)
+        claim.size = len(data)
     was_stolen = download != txn.layout.download(claim.digest)  # so its bytes may be out of date
     if not was_stolen and (replaced := txn.find(claim.digest)):
         txn.retire(replaced)
@@ -76,14 +73,13 @@ def publish(
         flags=UNREAD if options else 0,
         prefetcher=txn.hit_counters.token,
         validated=claim.made,
-        stamp=stamp.pack(),
+        stamp=stamp,
         used=time.time() + (options.lease if options else 0),
         tick=txn.header.misses,
         offset=offset,
     )
     txn.publish(entry, download)
     claim.owned = False
-    syscalls.flock(claim.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
     _warn_if_thrashing(txn)
     return entry
 

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from safeclient._cache import policy, syscalls
-from safeclient._cache.entry import USE, USE_AT, Entry
+from safeclient._cache.entry import RETIRED, USE, USE_AT, Entry
 from safeclient._cache.layout import BLOCK, Layout
 from safeclient._cache.ledger import header, table
 from safeclient._cache.ledger.boot import boot_id, is_this_boot
@@ -57,6 +57,13 @@ class LockUnavailableError(NoProgressError):
     """The ledger's lock is held by a process that does nothing, or by an interrupted call."""
 
 
+class WouldWaitError(Exception):
+    """A transaction that has no timeout cannot be made at once."""
+
+    def __init__(self, needs_repair: bool = False) -> None:
+        self.needs_repair = needs_repair
+
+
 class _ReplacedError(Exception):
     """The ledger that is open is no longer the folder's."""
 
@@ -79,19 +86,27 @@ class LedgerFile(Descriptor):
                 return table.lockless_lookup(self.fd, digest, buckets), tick, entries
         return None, 0, 0
 
-    def surely_lacks(self, digest: bytes) -> bool:
-        """For the holder of its claim. Only a split or a repair can hide a record from a reader."""
+    def look_as_owner(self, digest: bytes) -> tuple[Entry | None, bool]:
+        """For the holder of its claim: the entry, and whether that answer is sure.
+
+        Only a split or a repair can hide a record from a reader without the lock.
+        """
         before = self.read_header()
         if not before or before.change in (Change.SPLIT, Change.REPAIR):
-            return False
+            return None, False
         try:
-            buckets = table.candidate_buckets(digest, before.buckets)
-            if any(digest in table.Page(self.fd, each).raw for each in buckets):
-                return False
-        except CorruptLedgerError:
-            return False
+            buckets = set(table.candidate_buckets(digest, before.buckets))
+            pages = [table.Page(self.fd, each) for each in buckets]
+            found = [entry for page in pages for entry in page.with_digest(digest)]
+        except CorruptLedgerError:  # or a record that is being written
+            return None, False
         after = self.read_header()
-        return bool(after and after.buckets == before.buckets and after.change != Change.REPAIR)
+        if not after or after.buckets != before.buckets or after.change == Change.REPAIR:
+            return None, False
+        if not found:
+            return None, True
+        is_plain = len(found) == 1 and found[0].state != RETIRED
+        return found[0], is_plain and digest not in _awaiting_invalidation
 
     def touch(self, entry: Entry, tick: int, used: float) -> None:
         # If the record has just moved, this makes another look recently used: no harm.
@@ -137,8 +152,11 @@ class Ledger:
                 self.run(lambda txn: None, timeout)
         return file
 
-    def run(self, change: Callable[[Transaction], T], timeout: float) -> T:
-        """Call `change` under the lock, and again after a repair if it meets damage."""
+    def run(self, change: Callable[[Transaction], T], timeout: float | None) -> T:
+        """Call `change` under the lock, and again after a repair if it meets damage.
+
+        With no timeout it neither waits nor repairs, and raises `WouldWaitError` instead.
+        """
         self.refuse_reentry()
         deferred = Deferred()
         try:
@@ -178,7 +196,9 @@ class Ledger:
         file = self.file or self._opened.get(None)
         return file or self._opened.setdefault(None, LedgerFile(self.layout))
 
-    def _run(self, change: Callable[[Transaction], T], timeout: float, deferred: Deferred) -> T:
+    def _run(
+        self, change: Callable[[Transaction], T], timeout: float | None, deferred: Deferred
+    ) -> T:
         try:
             # The thread that holds the mutex has a deadline of its own, but it may be a later one.
             if not self._mutex.acquire(blocking=False):
@@ -192,7 +212,7 @@ class Ledger:
                     if self.file and status and status.inode != self.file.inode:
                         self.file, self._opened = None, {}
                         with ignoring(OSError, CorruptLedgerError, _ReplacedError):
-                            self._attempt(lambda txn: None, timeout, True, deferred)
+                            self._attempt(lambda txn: None, timeout or BRIEF_WAIT, True, deferred)
                     return result
                 except CorruptLedgerError:
                     damaged = True
@@ -206,14 +226,18 @@ class Ledger:
                 pass
 
     def _attempt(
-        self, change: Callable[[Transaction], T], timeout: float, damaged: bool, deferred: Deferred
+        self,
+        change: Callable[[Transaction], T],
+        timeout: float | None,
+        damaged: bool,
+        deferred: Deferred,
     ) -> T:
         file = self._opening()
         with delay_fork(_FORK_DELAY):  # the files that are tried for locks are not Descriptors
             try:
                 if not try_lock(file.fd, call=syscalls.flock):
                     self._wait(lambda: try_lock(file.fd, call=syscalls.flock), timeout)
-                txn = self._begin(file, damaged, deferred)
+                txn = self._begin(file, damaged, deferred, may_repair=timeout is not None)
                 self.file = file
                 try:
                     result = change(txn)
@@ -226,11 +250,17 @@ class Ledger:
             finally:
                 syscalls.bare_flock(file.fd, fcntl.LOCK_UN)
 
-    def _begin(self, file: LedgerFile, damaged: bool, deferred: Deferred) -> Transaction:
+    def _begin(
+        self, file: LedgerFile, damaged: bool, deferred: Deferred, may_repair: bool
+    ) -> Transaction:
         status = syscalls.stat(self.layout.ledger)
         if not status or status.inode != file.inode:
             raise _ReplacedError
-        if not (found := file.read_header()):
+        found = file.read_header()
+        is_whole = found and found.change != Change.REPAIR and file is self.file and not damaged
+        if not (is_whole or may_repair):
+            raise WouldWaitError(needs_repair=True)
+        if not found:
             syscalls.pwrite(file.fd, bytes(TABLE_AT), 0)
         counters = file.hit_counters
         txn = Transaction(self.layout, file.fd, found or Header(), counters, self.lru, deferred)
@@ -256,8 +286,10 @@ class Ledger:
             return found or self._last_limit or NO_LIMIT
         return found if found not in (0, NO_LIMIT) else self.limit or found
 
-    def _wait(self, acquire: Callable[[], bool], timeout: float) -> None:
+    def _wait(self, acquire: Callable[[], bool], timeout: float | None) -> None:
         """Wait while the header keeps changing. Clean-up needs the lock, so nothing cancels it."""
+        if timeout is None:
+            raise WouldWaitError
         progress = self._opening().read_header
         for seconds in min(timeout, 0.05), timeout:
             # A long wait means many waiters, whose polling would take the holder's CPU.

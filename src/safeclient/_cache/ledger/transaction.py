@@ -174,6 +174,16 @@ class Transaction:
         truncate(fd, new)
         self.header.reserved += min(growth, 0)
 
+    def fill_download(self, fd: int, old: int, data: bytes) -> None:
+        """Resize it by writing. After a kill, a journalled change has all downloads recounted."""
+        if len(data) < old:
+            self.resize_download(fd, old, len(data))
+        else:
+            self.header.reserved += charge(len(data)) - charge(old)
+            if self.header.change == Change.NOTHING:
+                self.save()
+        syscalls.pwrite(fd, data, 0)
+
     def discard_download(self, path: str, size: int) -> None:
         syscalls.unlink(path)
         self.header.reserved -= charge(size)

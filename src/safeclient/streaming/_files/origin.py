@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from safeclient._cache.layout import default_directory
 from safeclient._cache.origin import WITHOUT_CREDENTIALS, Allocate, Origin, Progress
 from safeclient._cache.stamp import Revision
-from safeclient._concurrency.wait import PROGRESS_BYTES
+from safeclient._concurrency.loop import in_thread
+from safeclient._concurrency.wait import PROGRESS_BYTES, block_on
 from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.s3 import local_files
 from safeclient._local_files.atomic_file import staging
@@ -29,16 +30,25 @@ class HookOrigin:
     def __str__(self) -> str:
         return shown(self._url)
 
-    def read(self, known: Revision | None, progress: Progress) -> tuple[bytes, Revision]:
-        with self._downloaded(progress) as file:
-            fetched = file.read(None, progress)
+    async def read(self, known: Revision | None, progress: Progress) -> tuple[bytes, Revision]:
+        def read() -> tuple[bytes, Revision] | None:
+            with self._downloaded(progress) as file:
+                return block_on(file.read(None, progress))
+
+        fetched = await in_thread(read)
         assert fetched
         return fetched[0], Revision()
 
-    def write(self, known: Revision | None, allocate: Allocate, progress: Progress) -> Revision:
-        with self._downloaded(progress) as file:
-            file.write(None, allocate, progress)
-        return Revision()
+    async def write(
+        self, known: Revision | None, allocate: Allocate, progress: Progress
+    ) -> tuple[bytes | None, Revision]:
+        def write() -> tuple[bytes | None, Revision] | None:
+            with self._downloaded(progress) as file:
+                return block_on(file.write(None, allocate, progress))
+
+        fetched = await in_thread(write)
+        assert fetched
+        return fetched[0], Revision()
 
     @contextlib.contextmanager
     def _downloaded(self, progress: Progress) -> Iterator[Origin]:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from safeclient._cache.cache import store_of
 from safeclient._cache.policy import PrefetchOptions
 from safeclient._concurrency.thread_pool import Task
-from safeclient._concurrency.wait import is_cancelled, polls
+from safeclient._concurrency.wait import block_on, is_cancelled, polls
 from safeclient._interrupts import unless_interrupt
 from safeclient._job.job_counters import waiting
 from safeclient._look_ahead.planner import Destination, Planner
@@ -198,7 +198,8 @@ class _CacheShare(Destination[_File, None]):
         self.unfetched.discard(file)
         with logging_failure(shown(file.url)):
             name, origin = self._files.locate(file.url)
-            is_admitted = self._store.prefetch(name, origin, self._files.timeout, self._options())
+            fetching = self._store.prefetch(name, origin, self._files.timeout, self._options())
+            is_admitted = block_on(fetching)
         self._refused = not is_admitted
         if not is_admitted:
             if not is_cancelled():

@@ -1,6 +1,5 @@
 """The files that samples point to: where each is, and reading it through the cache."""
 
-import functools
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -12,6 +11,7 @@ import safeclient
 from safeclient._cache.cache import store_of
 from safeclient._cache.layout import charge
 from safeclient._cache.origin import Origin
+from safeclient._concurrency.wait import block_on
 from safeclient._errors import (
     InvalidArgumentError,
     NoProgressError,
@@ -117,8 +117,9 @@ class SampleFiles:
         name, origin = self.locate(url)
         store = store_of(self.cache)
         if (content := store.peek(name, origin.reader)) is None:
-            get = functools.partial(store.get, name, origin, self.timeout)
-            content = with_retries(get, self.download_retry)
+            content = with_retries(
+                lambda: block_on(store.get(name, origin, self.timeout)), self.download_retry
+            )
         self._note_size(len(content))
         return content
 
