@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
+from safeclient.torch._checkpoint import tensors as module
 from safeclient.torch._checkpoint.tensors import TensorReader, TensorWriter
 
 
@@ -55,6 +56,18 @@ def test_every_blob_is_a_sound_zip_that_torch_loads(name):
         for loaded in read, torch.load(io.BytesIO(blob)):
             torch.testing.assert_close(loaded, tensor, rtol=0, atol=0, check_stride=True)
             assert vars(loaded) == vars(tensor)
+
+
+@pytest.mark.parametrize("name", PLAIN | OTHERS)
+def test_a_large_blob_is_not_copied_though_it_is_the_first_of_its_kind(name, monkeypatch):
+    monkeypatch.setattr(module, "_LARGEST_TO_COPY", 0)
+    tensor = (PLAIN | OTHERS)[name]()
+    (blob,) = write([tensor])
+    read = TensorReader().read(memoryview(blob))
+    torch.testing.assert_close(read, tensor, rtol=0, atol=0, check_stride=True)
+    assert vars(read) == vars(tensor)
+    start = torch.frombuffer(blob, dtype=torch.uint8).data_ptr()
+    assert (start <= read.data_ptr() < start + len(blob)) == (name in PLAIN)
 
 
 def test_tensors_of_one_size_keep_their_own_types_and_shapes():

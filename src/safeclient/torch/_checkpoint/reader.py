@@ -1,7 +1,8 @@
 """`CheckpointReader`: the items that a rank needs, by sorted, merged and parallel ranges.
 
 The metadata is verified before its pickle is run. Pool threads fetch and verify the items. Only
-the caller's thread touches the planner and the tensors.
+the caller's thread touches the planner and the tensors. A tensor beyond the budget of memory is
+verified after it has been copied, and is wiped if it was damaged.
 """
 
 import collections
@@ -14,7 +15,7 @@ import logging
 import math
 import pickle
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -53,6 +54,7 @@ from safeclient.torch._checkpoint.folder import (
     rank_metadata,
 )
 from safeclient.torch._checkpoint.side_file import crc_of, damaged, find_side_file, read_side_file
+from safeclient.torch._checkpoint.slabs import Part, SlabbedTensor, takes_slabs
 from safeclient.torch._checkpoint.tensors import TensorReader
 
 _log = logging.getLogger("safeclient")
@@ -157,11 +159,13 @@ class CheckpointReader(Storage, StorageReader):
         for item in itertools.chain.from_iterable(files.values()):
             if not item.length:  # a planner's own bytes can be empty, and no range asks for none
                 _load(item, memoryview(b""), tensors, planner)
-        window = Window(functools.partial(_fetch, self._folder, {}), AT_ONCE, _BUDGET)
+        fetch = functools.partial(_fetch, self._folder, {})
+        for name, items in files.items():
+            files[name] = [item for item in items if not _load_in_slabs(fetch, name, item, planner)]
+        window = Window(fetch, AT_ONCE, _BUDGET)
         with contextlib.closing(fetch_in_order(window, _requests(files), _AHEAD)) as tasks:
             for task in tasks:
-                for item, data in task.result():
-                    _load(item, data, tensors, planner)
+                _load_all(task.result(), tensors, planner)
         done: Future[None] = Future()
         done.set_result(None)
         return done
@@ -306,6 +310,43 @@ def _fetch(
 
 def _damaged(url: str, item: _Item, why: str) -> IntegrityError:
     return damaged(url, f"{item.reads[0].storage_index.fqn!r}, at byte {item.offset:,}, {why}")
+
+
+def _load_in_slabs(
+    fetch: Callable[[tuple[str, list[_Item]]], list[tuple[_Item, memoryview]]],
+    name: str,
+    item: _Item,
+    planner: LoadPlanner,
+) -> bool:
+    """False if it has to be fetched whole. That also tells a passing damage from a lasting one."""
+    read, *others = item.reads  # a planner may lend one buffer to each read in turn
+    if item.length <= _BUDGET or item.transforms or others or read.type == LoadItemType.BYTE_IO:
+        return False
+
+    def fetch_span(span: range) -> memoryview:
+        part = item._replace(offset=item.offset + span.start, length=len(span), crc=None)
+        return fetch((name, [part]))[0][1]
+
+    saved = SlabbedTensor(fetch_span, item.length)
+    if not saved.holds(read.storage_offsets, read.lengths):
+        return False
+    target = planner.resolve_tensor(read).detach()
+    if not takes_slabs(target) or target.shape != read.lengths:
+        return False
+    if item.crc not in {None, saved.fill(Part(read.storage_offsets, target))}:
+        target.zero_()
+        return False
+    planner.commit_tensor(read, target)
+    return True
+
+
+def _load_all(
+    pieces: list[tuple[_Item, memoryview]], tensors: TensorReader, planner: LoadPlanner
+) -> None:
+    """It empties `pieces`, so that their memory is free before the next large item is fetched."""
+    for item, data in pieces:
+        _load(item, data, tensors, planner)
+    pieces.clear()
 
 
 def _load(item: _Item, data: memoryview, tensors: TensorReader, planner: LoadPlanner) -> None:

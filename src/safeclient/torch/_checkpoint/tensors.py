@@ -2,28 +2,33 @@
 
 Such a blob is a zip file: a head that gives the type and shape, the tensor's memory as it is, and
 a tail that has that memory's CRC twice. torch writes or reads the first tensor of each kind, and
-its head and tail serve for the rest. Whatever does not look like this is left to torch.
+its head and tail serve for the rest. A large one is read from its head at once, since torch would
+copy it. Whatever does not look like this is left to torch.
 """
 
 import ctypes
 import io
+import os
+import pickle
 import struct
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from safeclient._http.checksums import Crc32
+from safeclient._interrupts import ignoring
 
 Buffer = bytes | memoryview
 Write = Callable[[Buffer], object]
 
-_LONGEST_FRAME = 16 * 1024
+LONGEST_FRAME = 16 * 1024
+_LARGEST_TO_COPY = 4 * 2**20
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip entry: the lengths of what lies before its data
 
 
-class _Kind(NamedTuple):
+class Kind(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -31,14 +36,14 @@ class _Kind(NamedTuple):
     storage_size: int
 
 
-def _kind_of(tensor: Any) -> _Kind | None:
+def _kind_of(tensor: Any) -> Kind | None:
     """None if its pickle may hold more than that."""
     if type(tensor) is not torch.Tensor or vars(tensor) or tensor.layout != torch.strided:
         return None
     if tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
         return None
     size, offset = tensor.untyped_storage().nbytes(), int(tensor.storage_offset())
-    return _Kind(tensor.dtype, tuple(tensor.shape), tensor.stride(), offset, size) if size else None
+    return Kind(tensor.dtype, tuple(tensor.shape), tensor.stride(), offset, size) if size else None
 
 
 def _memory_of(tensor: torch.Tensor) -> memoryview:
@@ -50,7 +55,7 @@ def _memory_of(tensor: torch.Tensor) -> memoryview:
 class TensorWriter:
     def __init__(self, write: Write) -> None:
         self._write = write
-        self._frames: dict[_Kind | None, tuple[bytes, list[bytes]]] = {}
+        self._frames: dict[Kind | None, tuple[bytes, list[bytes]]] = {}
 
     def write(self, tensor: torch.Tensor) -> Crc32:
         """Returns the CRC of the blob."""
@@ -69,7 +74,7 @@ class TensorWriter:
             self._learn(kind, _memory_of(tensor), sink)
         return sink.crc  # type: ignore[no-any-return]
 
-    def _learn(self, kind: _Kind, memory: memoryview, sink: "_Sink") -> None:
+    def _learn(self, kind: Kind, memory: memoryview, sink: "_Sink") -> None:
         crc = Crc32.of(memory)
         head = sink.first[: _start_of_data(sink.first)]
         tail = sink.last[len(head) + len(memory) - sink.crc.length :]
@@ -91,8 +96,8 @@ class _Sink:
             if not self.errors:
                 self._write(data)
                 self.crc = self.crc.extended(data)
-                self.first += data[: _LONGEST_FRAME - len(self.first)]
-                self.last = (self.last + data[-_LONGEST_FRAME:])[-_LONGEST_FRAME:]
+                self.first += data[: LONGEST_FRAME - len(self.first)]
+                self.last = (self.last + data[-LONGEST_FRAME:])[-LONGEST_FRAME:]
         except BaseException as error:
             self.errors.append(error)
         return len(data)
@@ -110,13 +115,15 @@ def _start_of_data(blob: bytes) -> int:
 
 class TensorReader:
     def __init__(self) -> None:
-        self._kinds: dict[tuple[bytes, int], _Kind] = {}
+        self._kinds: dict[tuple[bytes, int], Kind] = {}
 
     def read(self, blob: memoryview) -> torch.Tensor:
         """It may take over the blob's memory."""
-        first = bytes(blob[:_LONGEST_FRAME])
-        head = first[: _start_of_data(first)]
-        if kind := self._kinds.get((head, len(blob))):
+        head = head_of(blob)
+        kind = self._kinds.get((head, len(blob)))
+        if not kind and len(blob) > _LARGEST_TO_COPY:
+            kind = kind_in(head, len(blob))
+        if kind:
             start, size = len(head), kind.storage_size
             address = ctypes.addressof(ctypes.c_char.from_buffer(blob, start))
             aligned = blob[start - address % kind.dtype.itemsize :][:size]
@@ -124,9 +131,88 @@ class TensorReader:
                 aligned[:] = blob[start : start + size]
             flat = torch.frombuffer(aligned, dtype=kind.dtype)
             return flat.as_strided(kind.shape, kind.stride, kind.offset)
-        tensor: torch.Tensor = torch.load(io.BytesIO(blob), map_location="cpu", weights_only=True)
+        file: Any = _BlobFile(blob) if len(blob) > _LARGEST_TO_COPY else io.BytesIO(blob)
+        tensor: torch.Tensor = torch.load(file, map_location="cpu", weights_only=True)
         if sys.byteorder.encode() in head and (kind := _kind_of(tensor)):
             stored = blob[len(head) : len(head) + kind.storage_size]
             if Crc32.of(stored) == Crc32.of(_memory_of(tensor)):
                 self._kinds[head, len(blob)] = kind
         return tensor
+
+
+def head_of(blob: memoryview) -> bytes:
+    first = bytes(blob[:LONGEST_FRAME])
+    return first[: _start_of_data(first)]
+
+
+def kind_in(head: bytes, size: int) -> Kind | None:
+    """None unless a blob of that size is one plain tensor, whose memory follows `head` as it is."""
+    if sys.byteorder.encode() not in head:
+        return None
+    with ignoring(Exception):  # torch says what is wrong with a blob
+        pickle_start = _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack_from(head))
+        kind = _KindUnpickler(io.BytesIO(head[pickle_start:])).load()
+        numbers = *kind.shape, *kind.stride, kind.offset, kind.storage_size
+        is_sound = isinstance(kind, Kind) and all(type(each) is int for each in numbers)
+        if is_sound and 0 < size - len(head) - kind.storage_size < LONGEST_FRAME:
+            return cast(Kind, kind)
+    return None
+
+
+class _KindUnpickler(pickle.Unpickler):
+    """Gives a `Kind` for a plain tensor's pickle, and raises for any other. It imports nothing."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return dtype
+        if module == "torch":
+            return torch.serialization.StorageType(name).dtype
+        return _STAND_INS[f"{module}.{name}"]
+
+    def persistent_load(self, saved_id: Any) -> tuple[torch.dtype, int]:
+        _, dtype, _, _, count = saved_id
+        return dtype, count * dtype.itemsize
+
+
+def _rebuilt_v2(storage: Any, offset: int, shape: Any, stride: Any, grad: bool, hooks: Any) -> Kind:
+    dtype, size = storage
+    return Kind(dtype, tuple(shape), tuple(stride), offset, size)
+
+
+def _rebuilt_v3(*arguments: Any) -> Kind:
+    """The newer types, such as float8, have a storage of bytes."""
+    *as_in_v2, dtype = arguments
+    return _rebuilt_v2(*as_in_v2)._replace(dtype=dtype)
+
+
+_STAND_INS = {
+    "collections.OrderedDict": dict,
+    "torch.storage.UntypedStorage": torch.uint8,
+    "torch._utils._rebuild_tensor_v2": _rebuilt_v2,
+    "torch._utils._rebuild_tensor_v3": _rebuilt_v3,
+}
+
+
+class _BlobFile(io.RawIOBase):
+    """`BytesIO` would copy the blob."""
+
+    def __init__(self, blob: memoryview) -> None:
+        self._blob, self._position = blob, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        bases = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: len(self._blob)}
+        self._position = bases[whence] + offset
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        with memoryview(buffer).cast("B") as target:
+            piece = self._blob[self._position : self._position + len(target)]
+            target[: len(piece)] = piece
+        self._position += len(piece)
+        return len(piece)
