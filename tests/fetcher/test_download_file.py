@@ -9,6 +9,7 @@ import pytest
 
 import safeclient
 from safeclient._local_files import atomic_file
+from safeclient._transfer import download
 from testbed import faults
 from tests.data import noise
 from tests.processes import DEADLINE, eventually, in_background, in_child
@@ -22,7 +23,8 @@ def url(scripted):
 
 
 @pytest.fixture
-def stalled_writer(scripted, url, tmp_path):
+def stalled_writer(scripted, url, tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "LARGEST_ON_THE_LOOP", 0)  # or nothing is written until the end
     scripted.then(faults.stall(200_000))
     fork = multiprocessing.get_context("fork")
     writer = fork.Process(target=safeclient.download_file, args=(url, tmp_path / "file", 600))

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 from safeclient._concurrency.loop import one_at_a_time
 from safeclient._errors import AlreadyExistsError, InvalidArgumentError, SafeClientError
 from safeclient._http.checksums import Checksum
+from safeclient._http.connection import Address
 from safeclient._http.context import RequestContext
-from safeclient._http.response import Body
+from safeclient._http.response import Body, Headers
 from safeclient._http.source import UploadSource
 from safeclient._local_files.shelf import Shelf
 
@@ -77,6 +78,10 @@ class RangeResponse(NamedTuple):
     start: int
     end: int
     body: Body | None  # None if the object ends at or before the range's start
+
+
+PreparedGet = tuple[Address, bytes, Headers]
+"""Where it goes, its head, and the headers that say what it asks for."""
 
 
 class NotModified(Exception):
@@ -154,6 +159,19 @@ class Backend(abc.ABC):
 
     def prepare(self, context: "Context") -> None:  # noqa: B027
         """Wait for what a request needs."""
+
+    def prepared_get(self, context: "Context", request: RangeRequest) -> PreparedGet | None:
+        """What `open_range` would send first, if that needs no wait and the server has answered."""
+        return None
+
+    def usual_reply(
+        self, request: RangeRequest, status: int, headers: Mapping[str, str]
+    ) -> tuple[Version | None, int] | None:
+        """The version and the body's length, if the body is just what was asked for.
+
+        The version is None if it is not wanted. All else is None, and is left to `open_range`.
+        """
+        return None
 
     @abc.abstractmethod
     async def open_range(

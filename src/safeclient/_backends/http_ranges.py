@@ -45,6 +45,32 @@ class HttpBackend(Backend):
     def etag_in(self, headers: Mapping[str, str]) -> str:
         return headers.get("etag", "").strip()
 
+    def usual_reply(
+        self, request: RangeRequest, status: int, headers: Mapping[str, str]
+    ) -> tuple[Version | None, int] | None:
+        etag = self.etag_in(headers)
+        if not etag or headers.get("x-goog-stored-content-encoding") == "gzip":
+            return None
+        if request.unless and is_unwanted(request, status, etag):
+            return (None, 0) if status == 304 else None
+        text, span = headers.get("content-length", ""), headers.get("content-range")
+        if not (len(text) < 20 and text.isascii() and text.isdigit()):
+            return None
+        size = length = int(text)
+        if request.end is None:
+            if status != 200 or span is not None:
+                return None
+        elif status == 206 and (match := _CONTENT_RANGE.fullmatch(span or "")):
+            start, end, size = int(match[1]), int(match[2]) + 1, int(match[3])
+            if not (request.start == start < end == min(request.end, size) == start + length):
+                return None
+        else:
+            return None
+        is_told = length == size or self.ranges_bring_checksums
+        checksum = self.checksum_in(headers) if is_told else None
+        modified = headers.get("last-modified", "")
+        return Version(size, etag, modified, checksum, None, True, headers), length
+
     async def open_range(
         self, context: Context, request: RangeRequest, stall_timeout: float
     ) -> RangeResponse:
@@ -89,6 +115,13 @@ class HttpBackend(Backend):
             finally:
                 if not found:
                     response.close()
+
+
+def first_headers(request: RangeRequest) -> Headers:
+    """Of a request that pins no version, and does not count from the end."""
+    if request.end is None and not (request.unless or request.start):
+        return ()
+    return headers_for(request, bool(request.start or request.end is not None), None)
 
 
 def headers_for(request: RangeRequest, ranged: bool, encoding: str | None) -> Headers:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 from safeclient._auth.credentials import Credentials
 from safeclient._auth.tokens import Tokens
 from safeclient._backends import publishing
-from safeclient._backends.base import Context, WriteOptions
-from safeclient._backends.http_ranges import EXPECTED, HttpBackend
+from safeclient._backends.base import Context, PreparedGet, RangeRequest, WriteOptions
+from safeclient._backends.http_ranges import EXPECTED, HttpBackend, first_headers
 from safeclient._concurrency.wait import Deadline, block_on
 from safeclient._errors import (
     CredentialsError,
@@ -27,7 +27,7 @@ from safeclient._http.failures import (
     StatusFailure,
 )
 from safeclient._http.hedging import HttpResponse
-from safeclient._http.response import Headers
+from safeclient._http.response import Headers, Response
 from safeclient._http.sending import Sender
 from safeclient._http.source import UploadSource
 from safeclient._http.url import HttpUrl
@@ -84,12 +84,23 @@ class RestBackend(HttpBackend):
     @abc.abstractmethod
     def delete_one(self, context: Context) -> None: ...
 
-    async def read(
-        self, context: Context, url: HttpUrl, headers: Headers, stall_timeout: float
-    ) -> HttpResponse:
-        """One attempt at a GET of an object's bytes."""
+    @abc.abstractmethod
+    def get_request(self, context: Context, headers: Headers) -> Request:
+        """The GET of an object's bytes, with these standard headers in the store's own form."""
+
+    def prepared_get(self, context: Context, request: RangeRequest) -> PreparedGet | None:
+        if not self.is_prepared(context.url):
+            return None
+        unsigned = self.get_request(context, first_headers(request))
+        _, url, headers, _ = self.authorized(context, unsigned, self._token(context))
+        host = self._http.host(url.origin)
+        if not host.has_answered:
+            return None
+        return host.address, host.head("GET", url, headers), unsigned.headers
+
+    async def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
         token = self._token(context)
-        request = self.authorized(context, Request("GET", url, headers), token)
+        request = self.authorized(context, self.get_request(context, headers), token)
         response = await self._http.get(context, request.url, request.headers, stall_timeout)
         if response.status in EXPECTED:
             return response

@@ -51,11 +51,14 @@ class Checksum(NamedTuple):
     value: str = ""  # base64
 
 
-def is_crc32_of(checksum: Checksum, data: bytes) -> bool:
-    """The usual case, at a fraction of a `Digest`'s cost."""
-    return checksum.algorithm == "crc32" and checksum.value.encode() == binascii.b2a_base64(
-        zlib_ng.crc32(data).to_bytes(4, "big"), newline=False
-    )
+def matches(checksum: Checksum, data: bytes) -> bool:
+    if checksum.algorithm == "crc32":  # the usual case, at a fraction of a `Digest`'s cost
+        crc = zlib_ng.crc32(data).to_bytes(4, "big")
+        if checksum.value.encode() == binascii.b2a_base64(crc, newline=False):
+            return True
+    digest = Digest(checksum)
+    digest.update(data)
+    return not digest.mismatch()
 
 
 def first_usable(values: Mapping[str, str | None]) -> Checksum | None:

@@ -136,7 +136,8 @@ class Connection:
     def __init__(self, address: Address) -> None:
         self.address = address
         self.message = Message()
-        self.sent_at = self.idle_since = 0.0
+        self.sent_at = self.answered_at = self.idle_since = 0.0
+        self.failure: Exception | None = None  # put back, for the next `receive` to raise
         self._parser = httptools.HttpResponseParser(self.message)
         self._spoilt = False
         self._layers: list[_Tls] = []  # the outermost first
@@ -241,6 +242,8 @@ class Connection:
 
     def receive(self) -> bool:
         """Add to `message` whatever has arrived, and say whether anything had."""
+        if self.failure:
+            raise self._take_failure()
         try:
             buffer = _spare_buffers.pop()
         except IndexError:
@@ -261,6 +264,11 @@ class Connection:
         finally:
             _spare_buffers.append(buffer)
         return True
+
+    def _take_failure(self) -> Exception:
+        failure, self.failure, self._spoilt = self.failure, None, True
+        assert failure
+        return failure
 
     def receive_body(self, room: memoryview, left: int) -> int:
         """Some of an unencrypted body's last `left` bytes, past the parser. Gives their number."""
@@ -304,6 +312,7 @@ class Connection:
     def _parse(self, data: memoryview) -> None:
         message = self.message
         if not message.parts_ended:
+            self.answered_at = time.monotonic()
             allowed = LONGEST_HEAD - message.head_bytes
             message.head_bytes += len(data)
             if len(data) > allowed:

@@ -3,11 +3,12 @@
 import logging
 import time
 from collections.abc import Awaitable, Callable, Hashable
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from safeclient._concurrency.loop import one_at_a_time
 from safeclient._concurrency.wait import Deadline
 from safeclient._errors import NoProgressError, NotFoundError, ObjectChangedError, SafeClientError
+from safeclient._http.connection import Connection
 from safeclient._http.failures import InvalidResponse, RequestFailure, RetryAction
 from safeclient._http.metrics import Metrics
 from safeclient._http.response import Headers
@@ -29,16 +30,30 @@ class Server(Hashable, Protocol):
 S = TypeVar("S", bound=Server, covariant=True)
 
 
+class Sent(NamedTuple):
+    """A GET that is on its way."""
+
+    connection: Connection
+    head: bytes
+
+
 class RequestContext(Generic[S]):
+    on_progress: Callable[[int], object] | None = None
+    secrets: tuple[str | None, ...] = ()  # those last sent
+    furthest = 0  # in a body that each try has to read from its start
+    may_be_missing = False  # so that is not counted as an error
+    lost_a_reply = False  # so a write that failed may have been carried out
+    sent: Sent | None = None  # for the next `HedgedRequest` to go on with
+
     def __init__(self, backend: S, url: Any, metrics: Metrics, timeout: float) -> None:
         """`url` is what the backend's `parse` gave."""
         self.backend, self.url, self.metrics, self.timeout = backend, url, metrics, timeout
         self.deadline = Deadline(timeout)
-        self.on_progress: Callable[[int], object] | None = None
-        self.secrets: tuple[str | None, ...] = ()  # those last sent
-        self.furthest = 0  # in a body that each try has to read from its start
-        self.may_be_missing = False  # so that is not counted as an error
-        self.lost_a_reply = False  # so a write that failed may have been carried out
+
+    def drop_sent(self) -> None:
+        sent, self.sent = self.sent, None
+        if sent:
+            sent.connection.close()
 
     def brief(self) -> "RequestContext[S]":
         """For a last request after a failure, which should not double the caller's wait."""

@@ -63,10 +63,16 @@ class HttpResponse(ReceivesInPlace):
         return count
 
     def close(self) -> None:
-        if self.status < 200 or self.headers.get("connection", "").lower() == "close":
+        if self.status < 200:
             self._connection.close()
         else:
-            pool.get().give_back(self._connection)
+            pool.get().give_back(self._connection, self.headers)
+
+
+def _asked(head: bytes) -> list[bytes]:
+    """The lines that say which bytes are wanted. A date or a signature may differ."""
+    first, *lines = head.split(b"\r\n")
+    return [first, *(line for line in lines if line.startswith((b"range:", b"if-", b"accept-")))]
 
 
 class HedgedRequest:
@@ -84,7 +90,8 @@ class HedgedRequest:
         """Returns once a reply's headers are in. Raises `RequestFailure`."""
         context = self._context
         try:
-            await self._send(stall_timeout)
+            if not self._adopt():
+                await self._send(stall_timeout)
             winner = await self._wait(stall_timeout)
             self._copies.remove(winner)
         except SafeClientError:
@@ -95,9 +102,21 @@ class HedgedRequest:
             while self._copies:
                 self._drop(self._copies[0], "dropped with no reply")
         response = HttpResponse(context.deadline, winner)
-        context.metrics.answered(time.monotonic() - winner.sent_at)
+        context.metrics.answered(winner.answered_at - winner.sent_at)
         context.log_request("GET", self._headers, response.status, winner.sent_at)
         return response
+
+    def _adopt(self) -> bool:
+        """Go on with the same request, if the shortcut has sent it."""
+        context = self._context
+        if (sent := context.sent) is None:
+            return False
+        if sent.connection.address != self._address or _asked(sent.head) != _asked(self._request):
+            context.drop_sent()
+            return False
+        self._copies.append(sent.connection)
+        context.sent = None
+        return True
 
     async def _send(self, connect_seconds: float, reuse: bool = True) -> None:
         connections, deadline = pool.get(), self._context.deadline
@@ -130,7 +149,11 @@ class HedgedRequest:
     async def _wait(self, stall_timeout: float) -> Connection:
         deadline, metrics = self._context.deadline, self._context.metrics
         first, lateness = self._copies[0], metrics.late_after
-        if await first.wait(min(lateness, stall_timeout, SLICE)) and await self._listen(first):
+        waited = time.monotonic() - first.sent_at
+        seconds = max(min(lateness, stall_timeout, SLICE) - waited, 0)
+        if first.message.parts_ended:
+            return first
+        if (first.failure or await first.wait(seconds)) and await self._listen(first):
             return first
         hedge_at, retry_at = first.sent_at + lateness, first.sent_at + stall_timeout
         while (left := deadline.left()) > 0:

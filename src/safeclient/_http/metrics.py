@@ -56,9 +56,15 @@ class Metrics:
     def failed(self) -> None:
         self.count(fields.ERRORS)
 
-    def answered(self, latency: float) -> None:
-        self.count(FIRST_BUCKET + bisect.bisect_left(LATENCY_BOUNDS, latency))
-        self.count(fields.LATENCY_SECONDS, latency)
+    def answered(self, latency: float, received: int = 0) -> None:
+        counts, words = self._counts, self._job.words  # `count` would take three calls
+        bucket = FIRST_BUCKET + bisect.bisect_left(LATENCY_BOUNDS, latency)
+        counts[bucket] += 1
+        words[bucket] += 1
+        counts[fields.LATENCY_SECONDS] += latency
+        words[fields.LATENCY_SECONDS] += latency
+        counts[fields.BYTES] += received
+        words[fields.BYTES] += received
         if self._hedge_budget < _HEDGE_BURST:
             self._hedge_budget += _HEDGES_PER_REQUEST
         self._answers += 1

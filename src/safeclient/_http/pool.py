@@ -11,6 +11,7 @@ Invariants:
 import socket
 import time
 import weakref
+from collections.abc import Mapping
 
 from safeclient._concurrency import thread_pool
 from safeclient._concurrency.fork import ProcessLocal
@@ -48,8 +49,10 @@ class _Pool:
             raise
         return connection
 
-    def give_back(self, connection: Connection) -> None:
-        if not connection.can_be_reused() or len(self._idle) >= _MOST_CONNECTIONS:
+    def give_back(self, connection: Connection, headers: Mapping[str, str]) -> None:
+        """`headers` are those of its reply."""
+        is_last = "connection" in headers and headers["connection"].lower() == "close"
+        if is_last or not connection.can_be_reused() or len(self._idle) >= _MOST_CONNECTIONS:
             return connection.close()
         connection.message.body.clear()
         now = connection.idle_since = time.monotonic()

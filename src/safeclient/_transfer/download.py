@@ -13,18 +13,20 @@ import os
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
-from safeclient._backends.base import Context, Version
+from safeclient._backends.base import Context, RangeRequest, Version
 from safeclient._concurrency.loop import in_thread, off_loop
 from safeclient._concurrency.thread_pool import Task
 from safeclient._concurrency.wait import Cancelled, block_on
 from safeclient._errors import IntegrityError, ObjectChangedError, TransferError
-from safeclient._http.checksums import Checksum, Digest, is_crc32_of
+from safeclient._http.checksums import Checksum, Digest, matches
 from safeclient._http.retry import RetryPolicy, Tries
 from safeclient._interrupts import unless_interrupt
 from safeclient._job.job_counters import waiting
 from safeclient._local_files import atomic_file
 from safeclient._look_ahead.window import Window, reserve
+from safeclient._transfer import shortcut
 from safeclient._transfer.range_reader import RangeReader
+from safeclient._transfer.shortcut import LARGEST_ON_THE_LOOP
 from safeclient._transfer.sinks import BufferSink, FileSink, MemorySink, Sink
 from safeclient._util.buffers import new_buffer
 
@@ -32,16 +34,23 @@ T = TypeVar("T")
 
 _log = logging.getLogger("safeclient")
 ONE_REQUEST_SIZE = 8 * 2**20
-LARGEST_ON_THE_LOOP = 2**20
 PARTS_AT_ONCE = 16
 _PART_SIZES = 2 * 2**20, 64 * 2**20
 _ROOM = 2**20  # so that its pages stay in the CPU's cache while they are zeroed, filled and checked
+_WHOLE_OBJECT = RangeRequest()
 _START_OVER = RetryPolicy(tries=5, immediate=math.inf)
 
 
 async def read(context: Context, unless: str | None = None) -> tuple[bytes, Version]:
     """The whole object, into memory."""
-    return await starting_over(context, functools.partial(read_once, context, unless=unless))
+    request = RangeRequest(unless=unless) if unless else _WHOLE_OBJECT
+    try:
+        if found := await shortcut.read(context, request):
+            return found
+        return await starting_over(context, functools.partial(read_once, context, unless=unless))
+    finally:
+        if context.sent:
+            context.drop_sent()
 
 
 async def read_once(
@@ -160,7 +169,7 @@ def verify(context: Context, digest: Digest) -> None:
 
 
 def verify_bytes(context: Context, checksum: Checksum, data: bytes) -> None:
-    if not is_crc32_of(checksum, data):
+    if not matches(checksum, data):
         digest = Digest(checksum)
         digest.update(data)
         verify(context, digest)

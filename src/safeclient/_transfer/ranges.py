@@ -3,12 +3,12 @@
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
-from safeclient._backends.base import Context, Version
+from safeclient._backends.base import Context, RangeRequest, Version
 from safeclient._concurrency.loop import in_thread
 from safeclient._concurrency.wait import block_on
 from safeclient._errors import ObjectChangedError
 from safeclient._look_ahead.window import fetch_all, fetch_all_on_loop
-from safeclient._transfer import download
+from safeclient._transfer import download, shortcut
 from safeclient._transfer.blocks import read_block
 from safeclient._transfer.range_reader import current_version
 
@@ -21,7 +21,15 @@ _REPLACED = "the object was replaced while it was being read"
 
 
 async def read_slices(context: Context, slices: Sequence[Slice]) -> list[bytes]:
-    return await download.starting_over(context, lambda: _read(context, slices))
+    start, end = slices[0][0] or 0, slices[0][1] or 0
+    is_usual = len(slices) == 1 and 0 <= start < end <= start + shortcut.LARGEST_ON_THE_LOOP
+    try:
+        if is_usual and (found := await shortcut.read(context, RangeRequest(start, end))):
+            return [found[0]]
+        return await download.starting_over(context, lambda: _read(context, slices))
+    finally:
+        if context.sent:
+            context.drop_sent()
 
 
 async def _read(context: Context, slices: Sequence[Slice]) -> list[bytes]:

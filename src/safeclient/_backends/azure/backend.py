@@ -20,7 +20,15 @@ from safeclient._auth.tokens import Tokens
 from safeclient._backends.azure import signing, upload
 from safeclient._backends.azure.account import Account
 from safeclient._backends.azure.url import BlobUrl, parse_url
-from safeclient._backends.base import Context, ObjectInfo, Upload, WriteOptions, folder_info
+from safeclient._backends.base import (
+    Context,
+    ObjectInfo,
+    RangeRequest,
+    Upload,
+    Version,
+    WriteOptions,
+    folder_info,
+)
 from safeclient._backends.publishing import Refusal
 from safeclient._backends.rest import WRITE_ID, Request, RestBackend, listed_size, pages
 from safeclient._errors import (
@@ -126,8 +134,17 @@ class AzureBackend(RestBackend):
                 failure.action, self._clock_offset = RetryAction.SET_CLOCK, offset
         return failure
 
+    def get_request(self, context: Context, headers: Headers) -> Request:
+        return Request("GET", self._blob(context), headers)
+
+    def usual_reply(
+        self, request: RangeRequest, status: int, headers: Mapping[str, str]
+    ) -> tuple[Version | None, int] | None:
+        is_marked = upload.METADATA + _FOLDER_MARK in headers
+        return None if is_marked else super().usual_reply(request, status, headers)
+
     async def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
-        response = await self.read(context, self._blob(context), headers, stall_timeout)
+        response = await super().get(context, headers, stall_timeout)
         if response.headers.get(upload.METADATA + _FOLDER_MARK, "").lower() == "true":
             response.close()
             raise context.error(NotFoundError, "it is a folder")

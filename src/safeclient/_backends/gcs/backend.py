@@ -115,15 +115,18 @@ class GcsBackend(RestBackend):
         is_taken = error.status in {409, 412} and isinstance(error, ObjectChangedError)
         return Refusal.TAKEN if is_taken else None
 
-    async def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
+    def get_request(self, context: Context, headers: Headers) -> Request:
         conditions = {_CONDITIONS[name]: value for name, value in headers if name in _CONDITIONS}
         headers = tuple(each for each in headers if each[0] not in _CONDITIONS)
         query = query_of({"alt": "media", **conditions})
         url = self._endpoint.below(f"/download/storage/v1{context.url.path}", query)
+        return Request("GET", url, headers)
+
+    async def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
         try:
-            return await self.read(context, url, headers, stall_timeout)
+            return await super().get(context, headers, stall_timeout)
         except StatusFailure as failure:
-            if failure.status == 404 and "generation" in conditions:
+            if failure.status == 404 and "if-match" in dict(headers):
                 why = "the object was replaced or deleted while it was being read"
                 raise context.error(ObjectChangedError, why) from None
             raise

@@ -9,11 +9,13 @@ from typing import Any
 from safeclient._backends.base import (
     Context,
     ObjectInfo,
+    PreparedGet,
+    RangeRequest,
     Upload,
     WriteOptions,
     folder_info,
 )
-from safeclient._backends.http_ranges import EXPECTED, HttpBackend
+from safeclient._backends.http_ranges import EXPECTED, HttpBackend, first_headers
 from safeclient._backends.s3 import direct, transport, upload, via_botocore
 from safeclient._backends.s3.copy import copy
 from safeclient._backends.s3.delete import delete
@@ -42,6 +44,7 @@ class S3Backend(HttpBackend):
     def __init__(self, endpoint: Endpoint) -> None:
         settings = endpoint.settings
         self.endpoint, self.name = endpoint, settings.endpoint_url or "AWS S3"
+        self._checksum_mode = (("x-amz-checksum-mode", "ENABLED"),) if settings.checksums else ()
         # No endpoint has a "?" in it, so no namespace can give another endpoint's name.
         self._name_in_cache = "?".join(filter(None, [self.name, settings.cache_namespace]))
 
@@ -60,6 +63,16 @@ class S3Backend(HttpBackend):
     def prepare(self, context: Context) -> None:
         self.endpoint.route(context.url.bucket)
         credentials_for(self.endpoint, context)
+
+    def prepared_get(self, context: Context, request: RangeRequest) -> PreparedGet | None:
+        endpoint, url = self.endpoint, context.url
+        if not (endpoint.has_answered and endpoint.is_prepared(url.bucket)):
+            return None
+        if (route := endpoint.route(url.bucket)) is None:
+            return None
+        headers = self._checksum_mode + first_headers(request)
+        keys = credentials_for(endpoint, context)
+        return route.address, direct.head_of_get(endpoint, url, route, headers, keys), headers
 
     async def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
         try:
@@ -83,8 +96,8 @@ class S3Backend(HttpBackend):
     async def _get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
         endpoint = self.endpoint
         # A pinned request continues one that has brought the checksum already.
-        if endpoint.settings.checksums and not (headers and headers[0][0] == "if-match"):
-            headers = (("x-amz-checksum-mode", "ENABLED"), *headers)
+        if not (headers and headers[0][0] == "if-match"):
+            headers = self._checksum_mode + headers
         if route := endpoint.route(context.url.bucket):
             send = functools.partial(direct.get, endpoint, context, route, headers, stall_timeout)
             return await send_authorized(endpoint, context, send)

@@ -19,6 +19,7 @@ from safeclient._backends.s3 import transport
 from safeclient._backends.s3.endpoint import Endpoint, Route
 from safeclient._backends.s3.errors import ErrorResponse, error_fields
 from safeclient._backends.s3.signing import BLANK, EMPTY_SHA256, UNSIGNED_PAYLOAD, Signer
+from safeclient._backends.s3.url import S3Url
 from safeclient._http.client import Reply
 from safeclient._http.hedging import HttpResponse
 from safeclient._http.response import Headers
@@ -87,16 +88,27 @@ async def get(
     stall_timeout: float,
     credentials: Credentials | None,
 ) -> HttpResponse:
-    bucket, key = context.url
+    head = head_of_get(endpoint, context.url, route, headers, credentials)
+    return await transport.get(endpoint, context, route.address, head, headers, stall_timeout)
+
+
+def head_of_get(
+    endpoint: Endpoint, url: S3Url, route: Route, headers: Headers, credentials: Credentials | None
+) -> bytes:
+    bucket, key = url
+    span = ""
+    if headers and headers[-1][0] == "range":  # all ranges share one signer
+        span, headers = headers[-1][1], (*headers[:-1], ("range", BLANK))
     path = _quoted_path(route, key)
     second = int(time.time() + endpoint.clock_offset)
     lines, signer = _prepare(
         route, headers, endpoint.settings.pays_for(bucket), credentials, second
     )
+    if span:
+        lines = lines.replace(BLANK, span)
     if signer:
-        lines += f"authorization: {signer.authorization(path)}\r\n"
-    head = f"GET {route.before_path}{path} HTTP/1.1\r\n{lines}\r\n".encode()
-    return await transport.get(endpoint, context, route.address, head, headers, stall_timeout)
+        lines += f"authorization: {signer.authorization(path, 'GET', '', span)}\r\n"
+    return f"GET {route.before_path}{path} HTTP/1.1\r\n{lines}\r\n".encode()
 
 
 async def send_upload(
