@@ -8,7 +8,9 @@ import time
 import pytest
 
 import safeclient
+from safeclient._concurrency.wait import block_on
 from safeclient._local_files import atomic_file, node, partial_files
+from safeclient._transfer.bulk import threaded
 from tests.data import noise
 from tests.processes import DEADLINE, in_background, in_child
 
@@ -31,7 +33,7 @@ class HalfDone:
 
     def __init__(self, path):
         self._begun, self._resume, self.starts = threading.Event(), threading.Event(), 0
-        self._done = in_background(atomic_file.publish, path, "source", DEADLINE, self._fill)
+        self._done = in_background(publish, path, self._fill)
         assert self._begun.wait(DEADLINE)
         (self.partial,) = path.parent.iterdir()
 
@@ -47,6 +49,10 @@ class HalfDone:
         self._done.result(DEADLINE)
 
 
+def publish(path, fill):
+    block_on(atomic_file.publish(path, "source", DEADLINE, threaded(fill)))
+
+
 def become_another_node(monkeypatch):
     monkeypatch.setattr(node, "_boot", lambda: "another")
 
@@ -54,7 +60,7 @@ def become_another_node(monkeypatch):
 def die_in_mid_download(path):
     if not (pid := os.fork()):
         try:
-            atomic_file.publish(path, "source", DEADLINE, lambda descriptor: os._exit(0))
+            publish(path, lambda descriptor: os._exit(0))
         finally:
             os._exit(1)
     assert os.waitpid(pid, 0)[1] == 0
@@ -75,7 +81,7 @@ def test_a_live_partial_file_is_left_alone(tmp_path, monkeypatch, other):
         monkeypatch.setattr(fcntl, "flock", lambda *_: None)
         first = HalfDone(tmp_path / "file")
     try:
-        atomic_file.publish(tmp_path / "file", "source", DEADLINE, lambda fd: os.write(fd, b"2nd"))
+        publish(tmp_path / "file", lambda fd: os.write(fd, b"2nd"))
         assert (tmp_path / "file").read_bytes() == b"2nd"
         assert first.partial.read_bytes() == DATA[:50_000]
     finally:

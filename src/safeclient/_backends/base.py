@@ -8,7 +8,7 @@ import abc
 import dataclasses
 import datetime
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 from safeclient._concurrency.loop import one_at_a_time
@@ -21,7 +21,6 @@ from safeclient._http.source import UploadSource
 from safeclient._local_files.shelf import Shelf
 
 COPIED_HEADERS = "cache-control", "content-disposition", "content-encoding", "content-language"
-DELETES_AT_ONCE = 1000
 MOST_PARTS = 10_000
 PART_SIZES = 5 * 2**20, 5 * 2**30  # but for the last
 
@@ -129,9 +128,11 @@ class Backend(abc.ABC):
     """For `safeclient doctor`."""
     is_read_only = False
     blocks = False
-    """Whether its reads wait for a disk, and so cannot run on the I/O loop."""
+    """Whether its requests wait for a disk, and so cannot run on the I/O loop."""
     can_copy = True
     """Whether the store copies an object by itself, whole or not at all."""
+    deletes_in_a_batch, batches_at_once = 1000, 4
+    """How many objects one call of `delete` takes, and how many calls may run at once."""
     always_has_ranges = has_suffix_ranges = True
     ranges_bring_checksums = True
     """Or else only a request for the whole object does."""
@@ -192,7 +193,7 @@ class Backend(abc.ABC):
         """
 
     @abc.abstractmethod
-    def put(self, context: "Context", source: UploadSource, options: WriteOptions) -> None:
+    async def put(self, context: "Context", source: UploadSource, options: WriteOptions) -> None:
         """Store a small object whole, or leave what was there."""
 
     @abc.abstractmethod
@@ -201,7 +202,7 @@ class Backend(abc.ABC):
     def abort_uploads(self, new_context: Callable[[], "Context"]) -> None:  # noqa: B027
         """Remove what dead writers of this object have left, unless the store does."""
 
-    def copy(
+    async def copy(
         self, source: "Context", new_context: Callable[[], "Context"], options: WriteOptions
     ) -> None:
         """One version of the source, whole or not at all. Only where it `can_copy`."""
@@ -215,8 +216,8 @@ class Backend(abc.ABC):
         """If it is empty, and the store has folders of their own."""
 
     @abc.abstractmethod
-    def delete(self, contexts: Sequence["Context"]) -> Iterable[SafeClientError]:
-        """Up to `DELETES_AT_ONCE` objects, missing or not. Gives an error for each that stays."""
+    async def delete(self, contexts: Sequence["Context"]) -> Sequence[SafeClientError]:
+        """One batch of objects, missing or not. Gives an error for each that stays."""
 
     def list_after(
         self, new_context: Callable[[], "Context"], url: str

@@ -99,7 +99,7 @@ class LocalBackend(Backend):
         folder, start = os.path.split(new_context().url)
         return _walk(folder, start, recursive)
 
-    def put(self, context: Context, source: UploadSource, options: WriteOptions) -> None:
+    async def put(self, context: Context, source: UploadSource, options: WriteOptions) -> None:
         _store(_StagedFile(context, options), source)
 
     def new_upload(self, new_context: Callable[[], Context], options: WriteOptions) -> Upload:
@@ -108,24 +108,26 @@ class LocalBackend(Backend):
     def abort_uploads(self, new_context: Callable[[], Context]) -> None:
         sweep_staging(os.path.dirname(new_context().url) or ".")
 
-    def copy(
+    async def copy(
         self, source: Context, new_context: Callable[[], Context], options: WriteOptions
     ) -> None:
         with file_source(source.url) as opened:
-            self.put(new_context(), opened, options)
+            _store(_StagedFile(new_context(), options), opened)
 
     def remove_folder(self, prefix: str) -> None:
         with ignoring(OSError):
             os.rmdir(prefix)
 
-    def delete(self, contexts: Sequence[Context]) -> Iterator[SafeClientError]:
+    async def delete(self, contexts: Sequence[Context]) -> Sequence[SafeClientError]:
+        failures = []
         for context in contexts:
             try:
                 with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                     os.unlink(context.url)
             except unless_interrupt(OSError) as error:
                 failure = from_os_error(error, f"cannot delete {context.url!r}", context.url)
-                yield cast(SafeClientError, failure)
+                failures.append(cast(SafeClientError, failure))
+        return failures
 
 
 class _StagedFile(Upload):

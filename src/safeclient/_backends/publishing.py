@@ -8,7 +8,7 @@ which therefore leaves an ID in the object's metadata.
 import contextlib
 import enum
 import secrets
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from safeclient._backends.base import Context, WriteOptions, already_exists
 from safeclient._errors import (
@@ -28,16 +28,16 @@ class Refusal(enum.Enum):
     DROPPED = "the server no longer has the upload's parts"
 
 
-def publish(
+async def publish(
     context: Context,
-    send: Callable[[], object],
+    send: Callable[[], Awaitable[object]],
     overwrite: bool,
     refusal_in: Callable[[SafeClientError], Refusal | None],
-    is_ours: Callable[[Context], bool],
+    is_ours: Callable[[Context], Awaitable[bool]],
 ) -> None:
     """Run `send`. `is_ours` looks at the stored object, and raises if it sees none."""
     try:
-        send()
+        await send()
     except unless_interrupt(SafeClientError) as error:
         refusal = refusal_in(error)
         is_taken = refusal is Refusal.TAKEN and not overwrite
@@ -47,7 +47,7 @@ def publish(
         if (may_be_ours and context.lost_a_reply) or (is_dropped and not overwrite):
             exists = False
             with ignoring(SafeClientError):
-                if is_ours(context.brief()):
+                if await is_ours(context.brief()):
                     return
                 exists = True
             if is_taken and not exists:
@@ -61,10 +61,10 @@ def publish(
         raise
 
 
-def refuse_if_taken(context: Context, look: Callable[[Context], object]) -> None:
+async def refuse_if_taken(context: Context, look: Callable[[Context], Awaitable[object]]) -> None:
     """Fail a create-only write before its bytes are sent. `look` raises if it sees no object."""
     with contextlib.suppress(NotFoundError, AccessDeniedError):
-        look(context)
+        await look(context)
         raise already_exists(context)
 
 

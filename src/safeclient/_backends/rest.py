@@ -1,15 +1,15 @@
 """What GCS and Azure share: authorized requests with their retries."""
 
 import abc
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from safeclient._auth.credentials import Credentials
 from safeclient._auth.tokens import Tokens
 from safeclient._backends import publishing
-from safeclient._backends.base import Context, PreparedGet, RangeRequest, WriteOptions
+from safeclient._backends.base import Context, PreparedGet, RangeRequest, WriteOptions, prepare
 from safeclient._backends.http_ranges import EXPECTED, HttpBackend, first_headers
-from safeclient._concurrency.wait import Deadline, block_on
+from safeclient._concurrency.wait import Deadline, current
 from safeclient._errors import (
     CredentialsError,
     NoProgressError,
@@ -32,12 +32,10 @@ from safeclient._http.sending import Sender
 from safeclient._http.source import UploadSource
 from safeclient._http.url import HttpUrl
 from safeclient._interrupts import unless_interrupt
-from safeclient._look_ahead.window import fetch_all
 
 T = TypeVar("T")
 
 WRITE_ID = "safeclient_write_id"
-_DELETES_AT_ONCE = 16
 # What comes of taking a reply for JSON or XML of a certain shape, if it is not.
 MALFORMED = (
     *(ValueError, LookupError, TypeError, AttributeError),
@@ -53,6 +51,8 @@ class Request(NamedTuple):
 
 
 class RestBackend(HttpBackend):
+    deletes_in_a_batch, batches_at_once = 1, 64
+
     def __init__(self, http: HttpClient, tokens: Tokens | None) -> None:
         self._http, self._tokens = http, tokens
         if tokens:
@@ -79,10 +79,10 @@ class RestBackend(HttpBackend):
         """What the failure of a create-only write says of the object."""
 
     @abc.abstractmethod
-    def stored_metadata(self, context: Context) -> Mapping[str, str]: ...
+    async def stored_metadata(self, context: Context) -> Mapping[str, str]: ...
 
     @abc.abstractmethod
-    def delete_one(self, context: Context) -> None: ...
+    async def delete_one(self, context: Context) -> None: ...
 
     @abc.abstractmethod
     def get_request(self, context: Context, headers: Headers) -> Request:
@@ -106,16 +106,7 @@ class RestBackend(HttpBackend):
             return response
         raise await self._refusal(context, response, Deadline(stall_timeout), token)
 
-    def call(
-        self,
-        context: Context,
-        request: Request,
-        understand: Callable[[Reply], T],
-        statuses: Collection[int] = range(200, 300),
-    ) -> T:
-        return block_on(self.calling(context, request, understand, statuses))
-
-    async def calling(
+    async def call(
         self,
         context: Context,
         request: Request,
@@ -127,6 +118,8 @@ class RestBackend(HttpBackend):
         retries, sender = Retries(context, context.timeout / 3), Sender(context, request.method)
 
         async def attempt() -> T:
+            if current.lane and not self.is_prepared(context.url):
+                await prepare(context)
             token = self._token(context)
             try:
                 sent = self.authorized(context, request, token)
@@ -141,34 +134,34 @@ class RestBackend(HttpBackend):
 
         return await retries.run(attempt)
 
-    def publish(self, context: Context, options: WriteOptions, send: Callable[[], object]) -> None:
+    async def publish(
+        self, context: Context, options: WriteOptions, send: Callable[[], Awaitable[object]]
+    ) -> None:
         """Run the requests that make the object appear. `options` come from `with_write_id`."""
 
-        def is_ours(looking: Context) -> bool:
-            return self.stored_metadata(looking).get(WRITE_ID) == (options.metadata or {})[WRITE_ID]
+        async def is_ours(looking: Context) -> bool:
+            stored = await self.stored_metadata(looking)
+            return stored.get(WRITE_ID) == (options.metadata or {})[WRITE_ID]
 
         if options.overwrite:
-            send()  # these stores accept its repeat
+            await send()  # these stores accept its repeat
         else:
-            publishing.publish(context, send, False, self.refusal_in, is_ours)
+            await publishing.publish(context, send, False, self.refusal_in, is_ours)
 
-    def refuse_if_taken(self, context: Context, options: WriteOptions) -> None:
+    async def refuse_if_taken(self, context: Context, options: WriteOptions) -> None:
         if not options.overwrite:
-            publishing.refuse_if_taken(context, self.stored_metadata)
+            await publishing.refuse_if_taken(context, self.stored_metadata)
 
-    def delete(self, contexts: Sequence[Context]) -> Iterable[SafeClientError]:
-        return filter(None, fetch_all(self._try_to_delete, contexts, _DELETES_AT_ONCE))
-
-    def _try_to_delete(self, context: Context) -> SafeClientError | None:
-        context.deadline.renew()  # it has waited for its turn
+    async def delete(self, contexts: Sequence[Context]) -> Sequence[SafeClientError]:
+        [context] = contexts
         try:
-            self.delete_one(context)
+            await self.delete_one(context)
         except unless_interrupt(SafeClientError) as error:
             if isinstance(error, CredentialsError | NoProgressError):  # the rest would fail alike
                 raise
             if not isinstance(error, NotFoundError) or error.code == NO_SUCH_BUCKET:
-                return error.with_traceback(None)
-        return None
+                return [error.with_traceback(None)]
+        return []
 
     def _token(self, context: Context) -> Credentials | None:
         if not self._tokens:

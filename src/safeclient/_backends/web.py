@@ -7,7 +7,7 @@ parsed again. A reply's body is never quoted in an error, since it may echo the 
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from safeclient._backends.base import (
@@ -227,13 +227,13 @@ class WebBackend(Backend):
     ) -> Iterator[ObjectInfo]:
         raise new_context().error(InvalidArgumentError, "it cannot be listed: name each URL")
 
-    def put(self, context: Context, source: UploadSource, options: WriteOptions) -> None:
+    async def put(self, context: Context, source: UploadSource, options: WriteOptions) -> None:
         refuse_to_write(context)
 
     def new_upload(self, new_context: Callable[[], Context], options: WriteOptions) -> Upload:
         refuse_to_write(new_context())
 
-    def delete(self, contexts: Sequence[Context]) -> Iterable[SafeClientError]:
+    async def delete(self, contexts: Sequence[Context]) -> Sequence[SafeClientError]:
         refuse_to_write(contexts[0])
 
 

@@ -36,7 +36,7 @@ from safeclient._errors import (
 from safeclient._fetcher.base import list_whole, requests_of
 from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.s3 import S3Fetcher
-from safeclient._transfer.bulk import run_all
+from safeclient._transfer.bulk import run_all, threaded
 from safeclient._util.sizes import format_size
 from safeclient._util.text import printable
 from safeclient._util.variables import CACHE_LIMIT, first_set
@@ -168,7 +168,7 @@ def _warm(arguments: argparse.Namespace) -> int:
             progress.advance(bar)
 
         added, failed = run_all(
-            add,
+            threaded(add),
             urls,
             arguments.concurrency,
             lambda _: progress.advance(bar),

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,7 +65,7 @@ def print_error(progress: rich.progress.Progress, error: BaseException) -> None:
     progress.console.out(f"safeclient: {printable(str(error))}", highlight=False)
 
 
-def copy_all(transfer: Callable[[Copy, Progress], int], copies: Iterable[Copy]) -> int:
+def copy_all(transfer: Callable[[Copy, Progress], Awaitable[int]], copies: Iterable[Copy]) -> int:
     """Returns the exit status. `transfer` returns the bytes that it has moved."""
     progress = progress_bar(
         rich.progress.BarColumn(),
@@ -82,10 +82,10 @@ def copy_all(transfer: Callable[[Copy, Progress], int], copies: Iterable[Copy]) 
         progress.update(bar, total=listed_bytes or None)
         return copy
 
-    def run(copy: Copy) -> int:
+    async def run(copy: Copy) -> int:
         if copy.refusal:
             raise copy.refusal
-        return transfer(copy, functools.partial(progress.advance, bar))
+        return await transfer(copy, functools.partial(progress.advance, bar))
 
     def add_copied(size: int) -> None:
         nonlocal copied_bytes
@@ -94,7 +94,13 @@ def copy_all(transfer: Callable[[Copy, Progress], int], copies: Iterable[Copy]) 
     on_error = functools.partial(print_error, progress)
     with progress:
         files, failed = run_all(
-            run, map(add_to_total, copies), _AT_ONCE, add_copied, on_error, _WOULD_FAIL_THE_REST
+            run,
+            map(add_to_total, copies),
+            _AT_ONCE,
+            add_copied,
+            on_error,
+            _WOULD_FAIL_THE_REST,
+            uses_disk=True,
         )
     if files:
         print(f"Copied {files:,} file{'s' * (files != 1)}, {format_size(copied_bytes)}.")

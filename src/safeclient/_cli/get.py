@@ -21,6 +21,7 @@ from safeclient._cli.connection import (
     read_urls,
 )
 from safeclient._cli.copying import Copy, LocalDestination, Progress, copy_all
+from safeclient._concurrency.loop import in_thread
 from safeclient._errors import (
     AccessDeniedError,
     InvalidArgumentError,
@@ -178,12 +179,12 @@ def _inside(folder: Path, name: str, url: str, size: int | None = None, why_not:
     return Copy(url, str(path), size, refusal)
 
 
-def _download(fetcher: S3Fetcher, asked_for: str, copy: Copy, on_progress: Progress) -> int:
+async def _download(fetcher: S3Fetcher, asked_for: str, copy: Copy, on_progress: Progress) -> int:
     url = copy.source
     context = requests_of(fetcher).context_for(url)
     context.on_progress = on_progress
-    download.save(context, copy.destination)
-    if url == asked_for and copy.size and _is_a_folder(fetcher, url):
+    await download.save(context, copy.destination)
+    if url == asked_for and copy.size and await in_thread(lambda: _is_a_folder(fetcher, url)):
         raise InvalidArgumentError(
             f"saved the object {url}, but skipped the folder of that name: get {url}/"
         )

@@ -109,7 +109,7 @@ def _key(name: str) -> str:
     return os.fsencode(name).decode(errors="surrogateescape")
 
 
-def _upload(writes: Writes, options: WriteOptions, copy: Copy, on_progress: Progress) -> int:
+async def _upload(writes: Writes, options: WriteOptions, copy: Copy, on_progress: Progress) -> int:
     with file_source(copy.source) as source:
-        writes.upload(copy.destination, source, options, on_progress)
+        await writes.upload(copy.destination, source, options, on_progress)
     return source.size

@@ -61,6 +61,7 @@ class _Current(threading.local):
     scope: CancelScope | None = None
     reserve: Callable[[int], None] | None = None  # in a window's budget
     holding: tuple[CancelScope, ...] = ()  # see the cache's `reentry.py`
+    is_publishing = False  # a local file
 
 
 current = _Current()

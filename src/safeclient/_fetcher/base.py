@@ -31,7 +31,6 @@ from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.snapshot import held_in
 from safeclient._fetcher.writes import ObjectOptions, Writes, combined
 from safeclient._http.failures import ARCHIVED
-from safeclient._http.source import UploadSource
 from safeclient._job.job_counters import waiting
 from safeclient._job.stats import FetcherStats
 from safeclient._look_ahead.read_ahead import ReadAhead
@@ -45,7 +44,6 @@ from safeclient._transfer.ranges import Slice
 from safeclient._transfer.read_pattern import BUFFER_SIZE
 from safeclient._transfer.writer import ObjectWriter
 from safeclient._util.arguments import (
-    check_bytes,
     check_flag,
     check_local_path,
     check_path,
@@ -205,7 +203,7 @@ class BaseFetcher:
         """
         context = self._request_factory.context_for(check_path("remote", remote), timeout)
         instead = "to store the object there, use Fetcher().copy(source, destination)"
-        download.save(context, check_local_path("local", local, instead))
+        _waiting_for(download.save(context, check_local_path("local", local, instead)))
 
     def local_path(self, url: str) -> contextlib.AbstractContextManager[Path]:
         """The object as a file in the cache, which is not evicted inside the `with` block."""
@@ -265,25 +263,13 @@ class BaseFetcher:
     @shielded
     def stat(self, url: str) -> ObjectInfo:
         """The object's size, ETag and time. It asks the server, and never the cache."""
-        context, modified = self._request_factory.context_for(url), None
-        version = block_on(current_version(context))
-        with contextlib.suppress(ValueError, OverflowError):
-            modified = email.utils.parsedate_to_datetime(version.modified)
-        return ObjectInfo(str(context.url), version.size, version.etag.strip('"'), modified)
+        return block_on(self._stat(url))
 
     @releasing_frames
     @shielded
     def exists(self, url: str) -> bool:
         """Whether the server has the object. Denied access or an outage raises an error."""
-        try:
-            block_on(current_version(self._request_factory.context_for(url)))
-        except NotFoundError:
-            self._writes.forget(url)
-            return False
-        except AccessDeniedError as error:
-            if error.code != ARCHIVED:
-                raise
-        return True
+        return block_on(self._exists(url))
 
     @releasing_frames
     @shielded
@@ -296,11 +282,7 @@ class BaseFetcher:
         **options: "Unpack[ObjectOptions]",
     ) -> None:
         """Store `data`, whole or not at all. It is not copied, so leave it as it is meanwhile."""
-        # Released, or the caller could not close its mmap while an error is on its way.
-        with check_bytes("put", data) as view:
-            self._writes.upload(
-                url, UploadSource.of(view), self._writes.options(options, overwrite)
-            )
+        block_on(self._writes.put(url, data, self._writes.options(options, overwrite)))
 
     @releasing_frames
     @shielded
@@ -318,7 +300,7 @@ class BaseFetcher:
             raise InvalidArgumentError("upload_file takes the local file first, and then the URL")
         self._request_factory.parse(url)
         with file_source(path) as source:
-            self._writes.upload(url, source, chosen)
+            block_on(self._writes.upload(url, source, chosen))
 
     @releasing_frames
     @shielded
@@ -331,7 +313,7 @@ class BaseFetcher:
         **options: "Unpack[ObjectOptions]",
     ) -> None:
         """Copy an object with its content type, metadata and tags: on the server, if it can."""
-        self._writes.copy(source, destination, self._writes.options(options, overwrite))
+        block_on(self._writes.copy(source, destination, self._writes.options(options, overwrite)))
 
     @releasing_frames
     @shielded
@@ -346,6 +328,24 @@ class BaseFetcher:
     def stats(self) -> FetcherStats:
         """What this fetcher has done in this process. A worker counts from zero."""
         return self._request_factory.metrics.get().stats()
+
+    async def _stat(self, url: str) -> ObjectInfo:
+        context, modified = self._request_factory.context_for(url), None
+        version = await current_version(context)
+        with contextlib.suppress(ValueError, OverflowError):
+            modified = email.utils.parsedate_to_datetime(version.modified)
+        return ObjectInfo(str(context.url), version.size, version.etag.strip('"'), modified)
+
+    async def _exists(self, url: str) -> bool:
+        try:
+            await current_version(self._request_factory.context_for(url))
+        except NotFoundError:
+            await self._writes.forget(url)
+            return False
+        except AccessDeniedError as error:
+            if error.code != ARCHIVED:
+                raise
+        return True
 
     # Last, since it hides the built-in from the annotations below it.
     def list(self, prefix: str, recursive: bool = True) -> Iterator[ObjectInfo]:

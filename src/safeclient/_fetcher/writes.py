@@ -4,19 +4,18 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, TypedDict, TypeVar
 
 from safeclient._backends.base import (
-    DELETES_AT_ONCE,
     PART_SIZES,
     Backend,
     WriteOptions,
     refuse_to_write,
 )
 from safeclient._cache.store import Store
-from safeclient._concurrency.loop import in_thread
-from safeclient._concurrency.wait import block_on
+from safeclient._concurrency.loop import in_thread, off_loop, one_at_a_time
+from safeclient._concurrency.wait import CancelScope, Deadline, block_on, current
 from safeclient._errors import (
     AccessDeniedError,
     InvalidArgumentError,
@@ -27,18 +26,18 @@ from safeclient._fetcher.prefetch import Prefetches
 from safeclient._fetcher.requests import Requests, first_block_name
 from safeclient._http.source import UploadSource
 from safeclient._interrupts import unless_interrupt
-from safeclient._look_ahead.window import Window, fetch_in_order
 from safeclient._transfer import download, upload
+from safeclient._transfer.bulk import run_all
 from safeclient._transfer.copy import copy_through
 from safeclient._transfer.stream import UploadStream
 from safeclient._transfer.upload import refuse_a_folder
 from safeclient._transfer.writer import ObjectWriter
-from safeclient._util.arguments import check_flag, check_optional, wrong_type
+from safeclient._util.arguments import check_bytes, check_flag, check_optional, wrong_type
 from safeclient._util.sizes import format_size, parse_size
 
+T = TypeVar("T")
 W = TypeVar("W", bound=ObjectWriter)
 
-_BULK_DELETES_AT_ONCE = 4
 _FAILURES_SHOWN = 20
 
 
@@ -71,7 +70,12 @@ class Writes:
             return self.defaults
         return combined(self.defaults, given, overwrite)
 
-    def upload(
+    async def put(self, url: str, data: Any, options: WriteOptions) -> None:
+        # Released, or the caller could not close its mmap while an error is on its way.
+        with check_bytes("put", data) as view:
+            await self.upload(url, UploadSource.of(view), options)
+
+    async def upload(
         self,
         url: str,
         source: UploadSource,
@@ -83,10 +87,14 @@ class Writes:
             refuse_a_folder(context)
         if source.size >= upload.ONE_REQUEST_SIZE:
             new_context = self._requests.contexts(url)
-            return self._changing(
-                [url], upload.upload_in_parts, new_context, source, options, on_progress
+            send = functools.partial(
+                upload.upload_in_parts, new_context, source, options, on_progress
             )
-        self._changing([url], context.backend.put, context, source, options)
+            return await self._changing([url], in_thread, send)
+        if context.backend.blocks or source.size > download.LARGEST_ON_THE_LOOP:
+            await off_loop(self._changing([url], context.backend.put, context, source, options))
+        else:
+            await self._changing([url], context.backend.put, context, source, options)
         if on_progress:
             on_progress(source.size)
 
@@ -98,22 +106,23 @@ class Writes:
             least, most = map(format_size, PART_SIZES)
             raise InvalidArgumentError(f"part_size must be from {least} to {most}: {part_size!r}")
         stream = UploadStream(self._requests.contexts(url), options, size)
-        committing = functools.partial(self._changing, [url])
+        committing = functools.partial(self._commit, url)
         return kind(str(self._requests.parse(url)), stream, committing)
 
-    def copy(self, source: str, destination: str, options: WriteOptions) -> None:
+    async def copy(self, source: str, destination: str, options: WriteOptions) -> None:
         old_context, new_context = map(self._requests.contexts, (source, destination))
         origin, backend = old_context(), new_context().backend
         if not str(source).endswith("/"):
             refuse_a_folder(new_context())
         if backend.is_read_only:
             refuse_to_write(new_context())
+        attempt: Callable[[], Coroutine[Any, Any, None]]
         if backend is origin.backend and backend.can_copy:
             attempt = functools.partial(backend.copy, origin, new_context, options)
         else:
-            attempt = functools.partial(copy_through, old_context, new_context, options)
-        copying = functools.partial(download.starting_over, origin, lambda: in_thread(attempt))
-        self._changing([destination], lambda: block_on(copying()))
+            through = functools.partial(copy_through, old_context, new_context, options)
+            attempt = functools.partial(in_thread, through)
+        await self._changing([destination], download.starting_over, origin, attempt)
 
     def delete(self, urls: Iterable[str]) -> None:
         # All are checked first, so that a typo does not leave the work half done.
@@ -122,34 +131,38 @@ class Writes:
             if (backend := self._requests.backend_for(url)).is_read_only:
                 refuse_to_write(self._requests.context_for(url))
             by_backend.setdefault(backend, {})[str(backend.parse(url))] = None
-        groups = [list(group) for group in by_backend.values()]
-        left = dict.fromkeys(itertools.chain(*groups))
+        left = dict.fromkeys(itertools.chain(*by_backend.values()))
         if all(url.endswith("/") for url in left):
             self._refuse_full_folders(left)
-        total, step = len(left), DELETES_AT_ONCE
+        total = len(left)
         failures: dict[str, SafeClientError] = {}
-        batches = (each[at : at + step] for each in groups for at in range(0, len(each), step))
-        window = Window(self._delete_batch, _BULK_DELETES_AT_ONCE)
-        tasks = fetch_in_order(window, batches, _BULK_DELETES_AT_ONCE, wait_at_close=True)
+
+        def note(outcome: tuple[list[str], Sequence[SafeClientError]]) -> None:
+            batch, errors = outcome
+            failures.update((str(error.url), error) for error in errors)
+            for url in batch:
+                del left[url]
+
         try:
-            with contextlib.closing(tasks):
-                for task in tasks:
-                    batch, errors = task.result()
-                    failures.update((str(error.url), error) for error in errors)
-                    for url in batch:
-                        del left[url]
+            for backend, group in by_backend.items():
+                names, step = list(group), backend.deletes_in_a_batch
+                batches = [names[at : at + step] for at in range(0, len(names), step)]
+                run_all(self._delete_batch, batches, backend.batches_at_once, note)
         except unless_interrupt(SafeClientError) as error:
             failures.update(dict.fromkeys(left, error.with_traceback(None)))
         if failures:
             raise _summary(failures, total)
 
-    def forget(self, url: str) -> None:
-        if self._prefetches.are_used:
-            self._prefetches.forget(self._requests.cache_name(url))
-        if self._cache:
-            self._cache.forget(name := self._requests.cache_name(url))
-            if self._cache.has(first_block_name(name)):
-                self._cache.forget(first_block_name(name))
+    async def forget(self, *urls: str) -> None:
+        """Drop the cached copies. It is never cancelled, or an old copy would be served."""
+        if not (self._cache or self._prefetches.are_used):
+            return
+        outer, forget = current.scope, functools.partial(self._forget, urls)
+        try:
+            current.scope = outer and CancelScope(outer, shields=True)
+            await one_at_a_time(self, forget, Deadline(self._requests.timeout))
+        finally:
+            current.scope = outer
 
     def _refuse_full_folders(self, urls: Iterable[str]) -> None:
         """Such a URL may name a folder's marker. If it does not, nothing would be deleted."""
@@ -164,24 +177,36 @@ class Writes:
                         "fetcher.delete(each.url for each in fetcher.list(folder))",
                     )
 
-    def _delete_batch(self, urls: list[str]) -> tuple[list[str], list[SafeClientError]]:
-        contexts, errors = (
-            [self._requests.context_for(url) for url in urls],
-            list[SafeClientError](),
-        )
-        self._changing(urls, lambda: errors.extend(contexts[0].backend.delete(contexts)))
-        return urls, errors
+    async def _delete_batch(self, urls: list[str]) -> tuple[list[str], Sequence[SafeClientError]]:
+        contexts = [self._requests.context_for(url) for url in urls]
+        backend = contexts[0].backend
+        deleting = self._changing(urls, backend.delete, contexts)
+        return urls, await (off_loop(deleting) if backend.blocks or len(urls) > 1 else deleting)
 
-    def _changing(self, urls: list[str], change: Callable[..., object], *arguments: object) -> None:
-        stale = urls if self._cache or self._prefetches.are_used else ()
+    def _commit(self, url: str, commit: Callable[[], None]) -> None:
+        block_on(self._changing([url], in_thread, commit))
+
+    async def _changing(
+        self, urls: list[str], change: Callable[..., Awaitable[T]], *arguments: object
+    ) -> T:
+        if not (self._cache or self._prefetches.are_used):
+            return await change(*arguments)
         try:
-            change(*arguments)
-            for url in stale:
-                self.forget(url)
+            result = await change(*arguments)
+            await self.forget(*urls)
         except BaseException:  # a request whose answer was lost may have been carried out
-            for url in stale:
-                self.forget(url)
+            await self.forget(*urls)
             raise
+        return result
+
+    def _forget(self, urls: Iterable[str]) -> None:
+        for name in map(self._requests.cache_name, urls):
+            if self._prefetches.are_used:
+                self._prefetches.forget(name)
+            if self._cache:
+                self._cache.forget(name)
+                if self._cache.has(first_block_name(name)):
+                    self._cache.forget(first_block_name(name))
 
 
 def _summary(failures: dict[str, SafeClientError], total: int) -> SafeClientError:

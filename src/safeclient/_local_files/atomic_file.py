@@ -15,11 +15,11 @@ import contextlib
 import errno
 import os
 import stat
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 
-from safeclient._concurrency.wait import PROGRESS_BYTES, Deadline, polls
+from safeclient._concurrency.loop import in_thread
+from safeclient._concurrency.wait import PROGRESS_BYTES, Deadline, block_on, current, polls
 from safeclient._errors import InvalidArgumentError, from_os_error
 from safeclient._interrupts import ignoring
 from safeclient._local_files.file_locks import Descriptor, lock_excludes, try_lock_if_supported
@@ -40,17 +40,10 @@ _OPEN = os.O_RDWR | os.O_NOFOLLOW
 _CREATE = _OPEN | os.O_CREAT | os.O_EXCL
 _MOST_OWN_FILES = 3
 
-Fill = Callable[[int], object]
+Fill = Callable[[int], Awaitable[object]]
 
 
-class _Thread(threading.local):
-    is_publishing = False
-
-
-_thread = _Thread()
-
-
-def publish(
+async def publish(
     local: str | os.PathLike[str], source: str | None, timeout: float, fill: Fill, shown: str = ""
 ) -> None:
     """Have `fill` write to a descriptor, and give the result the name `local`.
@@ -59,34 +52,41 @@ def publish(
     """
     path = Path(local)
     failure = f"cannot save {shown or 'the data'!r} as {str(local)!r}"
-    is_nested = _thread.is_publishing  # in a signal handler, which must not wait for its own thread
+    is_nested = current.is_publishing  # in a signal handler, which must not wait for its own thread
     try:
-        _thread.is_publishing = True
+        current.is_publishing = True
         if os.fspath(local).endswith("/") or "\0" in str(path) or stat.S_ISDIR(mode := _mode(path)):
             raise InvalidArgumentError(f"{failure}: not a file name")
         if _is_special(path, mode):
             raise InvalidArgumentError(f"{failure}: it is not a regular file")
         if is_staged(path):  # which is private, and is published by its owner
             with Descriptor(path, _OPEN | os.O_CREAT, 0o666) as file:
-                return _fill(file.fd, fill)
+                return await _fill(file.fd, fill)
         if not stat.S_ISDIR(_mode(path.parent)):
             path.parent.mkdir(parents=True, exist_ok=True)
         scope = lock_scope(path.parent)
         sweep(path.parent, scope)
         shared = source and not is_nested and partial_path(path, source, scope)
-        if shared and _share(shared, path, Deadline(timeout), fill):
+        if shared and await _share(shared, path, Deadline(timeout), fill):
             return
         for _ in range(_MOST_OWN_FILES):
             own = unique_partial_path(path.parent, "", scope)
             with Descriptor(own, _CREATE, 0o666) as file:
-                _lock(file.fd, Deadline(timeout))  # tells a sweep that it is alive
-                if _fill_and_rename(file.fd, own, path, fill):
+                await _lock(file.fd, Deadline(timeout))  # tells a sweep that it is alive
+                if await _fill_and_rename(file.fd, own, path, fill):
                     return
         raise OSError("something keeps removing the partial file")
     except OSError as error:
         raise from_os_error(error, failure) from error.__cause__
     finally:
-        _thread.is_publishing = is_nested
+        current.is_publishing = is_nested
+
+
+def publish_bytes(local: str | os.PathLike[str], data: bytes, timeout: float) -> None:
+    async def fill(descriptor: int) -> None:
+        write_at(descriptor, data, 0)
+
+    block_on(publish(local, None, timeout, fill))
 
 
 @contextlib.contextmanager
@@ -138,7 +138,7 @@ def emptied(descriptor: int) -> int:
     return descriptor
 
 
-def _share(partial: Path, path: Path, deadline: Deadline, fill: Fill) -> bool:
+async def _share(partial: Path, path: Path, deadline: Deadline, fill: Fill) -> bool:
     """Write `partial` or wait for its writer, and say whether that gave the destination."""
     for _ in polls(deadline):
         try:
@@ -151,10 +151,10 @@ def _share(partial: Path, path: Path, deadline: Deadline, fill: Fill) -> bool:
             except PermissionError:  # another user's
                 return False
         with file:
-            is_locked = _lock(file.fd, deadline)
+            is_locked = await _lock(file.fd, deadline)
             if is_named(file.fd, partial):
                 if is_ours:
-                    return _fill_and_rename(file.fd, partial, path, fill)
+                    return await _fill_and_rename(file.fd, partial, path, fill)
                 if not is_locked or not lock_excludes(partial):
                     return False
                 try:
@@ -180,24 +180,30 @@ def _is_special(path: Path, mode: int) -> bool:
     return stat.S_ISLNK(_mode(path, False)) and os.readlink(path).startswith("/proc/")
 
 
-def _lock(descriptor: int, deadline: Deadline) -> bool:
+async def _lock(descriptor: int, deadline: Deadline) -> bool:
+    if (is_locked := try_lock_if_supported(descriptor)) is not False:
+        return bool(is_locked)
+    return await in_thread(lambda: _wait_for_lock(descriptor, deadline))
+
+
+def _wait_for_lock(descriptor: int, deadline: Deadline) -> bool:
     for _ in polls(deadline, lambda: os.fstat(descriptor).st_blocks * 512 // PROGRESS_BYTES):
         if (is_locked := try_lock_if_supported(descriptor)) is not False:
             return bool(is_locked)
     return False
 
 
-def _fill(descriptor: int, fill: Fill) -> None:
-    fill(descriptor)
+async def _fill(descriptor: int, fill: Fill) -> None:
+    await fill(descriptor)
     os.close(os.dup(descriptor))  # NFS reports a failed write only on a close
 
 
-def _fill_and_rename(descriptor: int, partial: Path, path: Path, fill: Fill) -> bool:
+async def _fill_and_rename(descriptor: int, partial: Path, path: Path, fill: Fill) -> bool:
     """False if the file was removed meanwhile, as it is when a job is suspended for long."""
     try:
         if not is_named(descriptor, partial):
             return False
-        _fill(descriptor, fill)
+        await _fill(descriptor, fill)
         if not is_named(descriptor, partial):
             return False
         partial.replace(path)

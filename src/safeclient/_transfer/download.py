@@ -21,7 +21,6 @@ from safeclient._errors import IntegrityError, ObjectChangedError, TransferError
 from safeclient._http.checksums import Checksum, Digest, matches
 from safeclient._http.retry import RetryPolicy, Tries
 from safeclient._interrupts import unless_interrupt
-from safeclient._job.job_counters import waiting
 from safeclient._local_files import atomic_file
 from safeclient._look_ahead.window import Window, reserve
 from safeclient._transfer import shortcut
@@ -133,16 +132,15 @@ def _file_sink(context: Context, size: int, allocate: Callable[[int], int]) -> F
     return sink
 
 
-@waiting
-def save(context: Context, local: str | os.PathLike[str]) -> None:
+async def save(context: Context, local: str | os.PathLike[str]) -> None:
     """As a file that is whole or absent. Those on this node who save it at once share the work."""
 
-    def fill(descriptor: int) -> None:
+    async def fill(descriptor: int) -> None:
         context.deadline.renew()  # it may have waited for another's download
-        block_on(write(context, lambda size: atomic_file.emptied(descriptor)))
+        await write(context, lambda size: atomic_file.emptied(descriptor))
 
     source = context.backend.cache_name(context.url)
-    atomic_file.publish(local, source, context.timeout, fill, shown=str(context.url))
+    await atomic_file.publish(local, source, context.timeout, fill, shown=str(context.url))
 
 
 async def starting_over(context: Context, attempt: Callable[[], Coroutine[Any, Any, T]]) -> T:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from safeclient._backends.base import MOST_PARTS, Context, Upload, WriteOptions
 from safeclient._backends.parts import PartsInFlight
-from safeclient._concurrency.wait import SLICE
+from safeclient._concurrency.wait import SLICE, block_on
 from safeclient._http.source import UploadSource
 from safeclient._local_files.shelf import Shelf
 from safeclient._transfer.upload import PARTS_AT_ONCE, part_jobs, refuse_a_folder, too_large
@@ -77,7 +77,7 @@ class UploadStream:
             self._parts.commit()
         else:
             context, source = self._new_context(), UploadSource.of(self._buffer[: self._filled])
-            context.backend.put(context, source, self._options)
+            block_on(context.backend.put(context, source, self._options))
 
     def abort(self) -> None:
         self._parts.abort()

@@ -15,16 +15,19 @@ import fsspec
 
 from safeclient._backends.base import ObjectInfo
 from safeclient._backends.stores import is_web, scheme_of, shown
+from safeclient._concurrency.loop import in_thread
+from safeclient._concurrency.wait import block_on
 from safeclient._errors import (
     AccessDeniedError,
     AlreadyExistsError,
     InvalidArgumentError,
     NotFoundError,
 )
+from safeclient._fetcher import jobs
 from safeclient._fetcher.base import checked_listing, list_whole, requests_of
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._local_files.local_tree import as_local_path
-from safeclient._look_ahead.window import fetch_all
+from safeclient._transfer.bulk import results_of, threaded
 from safeclient.fsspec._options import check_unused
 from safeclient.fsspec._tree import (
     Info,
@@ -87,23 +90,28 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
     def info(self, path: Any, **options: Any) -> Info:
         """An empty object that has a folder's name only marks that folder, as Hadoop's do."""
         check_unused(options)
-        name, url = self._strip_protocol(path), self._url(path)
+        return block_on(self._info(path))
+
+    async def _info(self, path: Any) -> Info:
+        url = self._url_of(name := self._strip_protocol(path))
         if is_web(url):
-            return describe_file(name, self.fetcher.stat(url))
+            return describe_file(name, await jobs.stat(self.fetcher, url))
         if self._is_root(name):
-            next(self._under(name, recursive=False, page_size=1), None)  # raises if it is missing
+            listing = self._under(name, recursive=False, page_size=1)
+            await in_thread(lambda: next(listing, None))  # raises if it is missing
             return describe_folder(name)
+        is_folder = threaded(lambda: self._is_folder(self._names(name)))
         try:
-            found = self.fetcher.stat(url)
+            found = await jobs.stat(self.fetcher, url)
         except NotFoundError as error:
             missing = error.with_traceback(None)
         else:
             # One who may not list can still see a file.
             with contextlib.suppress(AccessDeniedError):
-                if not found.size and self._is_folder(self._names(name)):
+                if not found.size and await is_folder():
                     return describe_folder(name)
             return describe_file(name, found)
-        if self._is_folder(self._names(name)):
+        if await is_folder():
             return describe_folder(name)
         raise missing
 
@@ -227,7 +235,9 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
         return bool(name and self._object(name))
 
     def sizes(self, paths: list[Any]) -> list[int]:
-        return fetch_all(self.size, paths, AT_ONCE)
+        if self._overrides(Listing.size, Listing.info):
+            return results_of(threaded(self.size), paths, AT_ONCE)
+        return [info["size"] for info in results_of(self._info, paths, AT_ONCE)]
 
     def du(
         self,
@@ -246,6 +256,10 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
         if not (moment := self.info(path).get("LastModified")):
             raise InvalidArgumentError(f"the store gives no time for {shown(self._url(path))!r}")
         return moment  # type: ignore[no-any-return]
+
+    def _overrides(self, *methods: Any) -> bool:
+        """Whether a subclass has its own form of one. A bulk call must then call that."""
+        return any(getattr(type(self), each.__name__) is not each for each in methods)
 
     def _object(self, name: str) -> ObjectInfo | None:
         with contextlib.suppress(NotFoundError):

@@ -3,8 +3,10 @@
 import collections
 import contextlib
 import errno
+import functools
 import itertools
 import os
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fsspec.callbacks import DEFAULT_CALLBACK
@@ -12,15 +14,19 @@ from fsspec.callbacks import DEFAULT_CALLBACK
 from safeclient._backends.base import refuse_to_write
 from safeclient._backends.file_source import restating_errors
 from safeclient._backends.stores import is_web, shown
+from safeclient._concurrency.loop import in_thread
+from safeclient._concurrency.wait import block_on
 from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError
+from safeclient._fetcher import jobs
 from safeclient._fetcher.base import requests_of, writes_of
 from safeclient._http.failures import NO_SUCH_BUCKET
 from safeclient._local_files import atomic_file
 from safeclient._look_ahead.window import fetch_all
+from safeclient._transfer.bulk import results_of, threaded
 from safeclient.fsspec._listing import AT_ONCE
 from safeclient.fsspec._options import check_unused, object_options
 from safeclient.fsspec._plan import Plan, is_pattern, missing, only_a_folder
-from safeclient.fsspec._transfers import Transfers, check_on_error, transfer_all
+from safeclient.fsspec._transfers import Transfer, Transfers, check_on_error, transfer_all
 from safeclient.fsspec._tree import Tree, as_argument, is_local, parents_of
 
 _LISTED_FOR_A_NAME = 100  # beyond that, looking each name up is cheaper than listing its folder
@@ -28,13 +34,18 @@ _LISTED_FOR_A_NAME = 100  # beyond that, looking each name up is cheaper than li
 
 class Moving(Transfers):
     def cp_file(self, path1: Any, path2: Any, **options: Any) -> None:
+        block_on(self._cp_file(threaded(self._copy_object), path1, path2, **options))
+
+    async def _cp_file(
+        self, copy: Callable[..., Awaitable[None]], path1: Any, path2: Any, /, **options: Any
+    ) -> None:
         url = self._url(self._name_to_write(path2))
-        if is_local(name := self._names(path1)) and os.path.isdir(name):
+        if is_local(name := self._names(path1)) and await in_thread(lambda: os.path.isdir(name)):
             raise only_a_folder(name, "copy")
         try:
-            self._copy_object(self._url(path1), url, object_options(options))
+            await copy(self._url(path1), url, object_options(options))
         except NotFoundError:
-            self._refuse_a_folder(path1, "copy")
+            await self._refuse_a_folder(path1, "copy")
             raise
 
     def copy(
@@ -55,14 +66,17 @@ class Moving(Transfers):
         if not may_skip:
             plan.refuse_specials()
 
-        def copy_one(source: str, to: str) -> None:
+        copy = self._copier(plan, options)
+
+        async def copy_one(source: str, to: str) -> None:
             try:
-                self._copy_one(plan, source, to, options)
+                await copy(source, to)
             except NotFoundError as error:
-                if not may_skip or error.code == NO_SUCH_BUCKET or self._object(source):
+                is_skipped = may_skip and error.code != NO_SUCH_BUCKET
+                if not is_skipped or await threaded(self._object)(source):
                     raise
 
-        transfer_all(self._transactions.lending(copy_one), plan.rounds, callback)
+        transfer_all(copy_one, plan.rounds, callback)
         self._make_folders(plan)
 
     def mv(
@@ -91,14 +105,16 @@ class Moving(Transfers):
             if tree.markers.get(source) and is_local(to):
                 raise InvalidArgumentError(f"nothing is moved: the key {source}/ holds data")
 
-        def move_one(source: str, to: str) -> None:
-            if source not in links:
-                self._copy_one(plan, source, to, options)
-            elif (source, to) not in plan.unchanged:
-                _copy_link(source, to)
-                writes_of(self.fetcher).forget(to)
+        copy = self._copier(plan, options)
 
-        transfer_all(self._transactions.lending(move_one), plan.rounds, callback)
+        async def move_one(source: str, to: str) -> None:
+            if source not in links:
+                await copy(source, to)
+            elif (source, to) not in plan.unchanged:
+                await in_thread(lambda: _copy_link(source, to))
+                await writes_of(self.fetcher).forget(to)
+
+        transfer_all(move_one, plan.rounds, callback)
         self._make_folders(plan)
         moved = tree.only({name for name in tree.names() if not tree.is_behind_a_link(name)})
         moved.specials |= moved.folders & moved.links
@@ -148,33 +164,39 @@ class Moving(Transfers):
             raise InvalidArgumentError(f"{shown(self._url(path))!r} is not an empty folder")
         self._remove(Tree(folders={name}, markers=tree.markers))
 
-    def _copy_one(self, plan: Plan, source: str, to: str, options: dict[str, Any]) -> None:
-        if (source, to) not in plan.unchanged or (options and not is_local(to)):
-            self.cp_file(as_argument(source), as_argument(to), **options)
-        elif not plan.sources.files.get(source):
-            self.fetcher.stat(self._url_of(source))  # raises if it is missing
+    def _copier(self, plan: Plan, options: dict[str, Any]) -> Transfer:
+        copy: Transfer = functools.partial(self._cp_file, self._copy_at_once, **options)
+        if self._needs_threads(Moving.cp_file):
+            copy = self._in_threads(self.cp_file, options)
+
+        async def copy_one(source: str, to: str) -> None:
+            if (source, to) not in plan.unchanged or (options and not is_local(to)):
+                await copy(as_argument(source), as_argument(to))
+            elif not plan.sources.files.get(source):
+                await jobs.stat(self.fetcher, self._url_of(source))  # raises if it is missing
+
+        return copy_one
 
     def _named_for_removal(self, names: list[str], must_exist: bool = True) -> Tree:
         """Deleting a missing key succeeds, so the names are looked up."""
         self._refuse_to_remove(names)
         emptied = {parent for name in names for parent in parents_of(name.rstrip("/"))}
 
-        def exists(name: str) -> bool:
+        async def exists(name: str) -> bool:
             bare = name.rstrip("/")
             if is_local(name):
-                is_folder = os.path.isdir(bare) and not os.path.islink(bare)
-                is_object = os.path.lexists(bare) and not is_folder
+                is_object, is_folder = await in_thread(lambda: _kind_of_local(bare))
             else:
                 is_object, is_folder = True, False
                 with contextlib.suppress(AccessDeniedError):  # a role may delete and not read
-                    is_object = self._has_key(name)
-                    is_folder = not is_object and self._is_folder(bare)
+                    is_object = await self._has_key(name)
+                    is_folder = not is_object and await in_thread(lambda: self._is_folder(bare))
             if is_folder and bare not in emptied:
                 raise only_a_folder(name, "rm")
             return is_object
 
         has_objects, unsure = self._sift(names) if len(names) > AT_ONCE else (False, names)
-        if not any(fetch_all(exists, unsure, AT_ONCE)) and not has_objects and must_exist:
+        if not any(results_of(exists, unsure, AT_ONCE)) and not has_objects and must_exist:
             raise missing(names[0])
         tree = Tree()
         for name in names:
@@ -227,8 +249,9 @@ class Moving(Transfers):
                         f"file as {os.path.realpath(name)!r}"
                     )
 
-    def _has_key(self, name: str) -> bool:
-        return not self._is_root(name.rstrip("/")) and self.fetcher.exists(self._url_of(name))
+    async def _has_key(self, name: str) -> bool:
+        is_root = self._is_root(name.rstrip("/"))
+        return not is_root and await jobs.exists(self.fetcher, self._url_of(name))
 
     def _remove(self, tree: Tree) -> None:
         names = [*tree.files, *tree.specials, *(f"{name}/" for name in tree.markers)]
@@ -252,6 +275,12 @@ class Moving(Transfers):
 
 def _as_list(names: str | list[str]) -> list[str]:
     return [names] if isinstance(names, str) else names
+
+
+def _kind_of_local(path: str) -> tuple[bool, bool]:
+    """Whether it is a file or a link, and whether it is a folder."""
+    is_folder = os.path.isdir(path) and not os.path.islink(path)
+    return os.path.lexists(path) and not is_folder, is_folder
 
 
 def _copy_link(source: str, to: str) -> None:

@@ -5,7 +5,7 @@ import functools
 import mimetypes
 import os
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from typing import Any
 
 import fsspec.utils
@@ -15,12 +15,15 @@ from safeclient._backends.base import WriteOptions
 from safeclient._backends.file_source import file_source
 from safeclient._backends.s3.url import is_s3
 from safeclient._backends.stores import shown
+from safeclient._concurrency.wait import block_on
 from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError, TransferError
+from safeclient._fetcher import jobs
 from safeclient._fetcher.base import reader_of, requests_of, writes_of
 from safeclient._http.failures import NO_SUCH_BUCKET
 from safeclient._http.source import UploadSource
+from safeclient._job.job_counters import waiting
 from safeclient._transfer import download
-from safeclient._transfer.bulk import run_all
+from safeclient._transfer.bulk import Job, run_all, threaded
 from safeclient._transfer.copy import inherited
 from safeclient._transfer.file import ObjectReader
 from safeclient._transfer.ranges import Slice
@@ -29,7 +32,7 @@ from safeclient.fsspec._files import Writer, logging_denial
 from safeclient.fsspec._listing import AT_ONCE
 from safeclient.fsspec._options import check_unused, object_options
 from safeclient.fsspec._plan import Plan, Planning, is_pattern, missing, only_a_folder
-from safeclient.fsspec._transaction import Transactions
+from safeclient.fsspec._transaction import Transaction, Transactions
 from safeclient.fsspec._tree import as_argument, is_local, local_names
 
 _COPY_SIZE = 8 * 2**20
@@ -37,6 +40,9 @@ _TRANSFERS_AT_ONCE = 32
 _FIXED_PART_SIZE = 50 * 2**20  # as in s3fs
 _IF_TO_A_URL = "to store it there, use copy"
 _IF_FROM_A_URL = "to copy from there, use copy"
+
+Transfer = Callable[[Any, Any], Coroutine[Any, Any, None]]
+_waiting_for = waiting(block_on)
 
 
 class Transfers(Planning):
@@ -60,7 +66,10 @@ class Transfers(Planning):
         paths = self._files_to_read([path] if is_one else path, recursive, maxdepth)
         if is_one and paths == [self._strip_protocol(path)]:
             return self.cat_file(path, **options)
-        found = _outcomes_of(functools.partial(self.cat_file, **options), paths, on_error)
+        read: Job[Any, bytes] = self._read_whole
+        if options or self._overrides(Transfers.cat_file):
+            read = threaded(functools.partial(self.cat_file, **options))
+        found = _outcomes_of(read, paths, on_error)
         pairs = zip(paths, found, strict=True)
         return {name: data for name, data in pairs if on_error != "omit" or isinstance(data, bytes)}
 
@@ -85,7 +94,8 @@ class Transfers(Planning):
         slices: dict[Any, list[Slice]] = {}
         for path, start, end in zip(paths, starts, ends, strict=True):
             slices.setdefault(path, []).append((start, end))
-        found = _outcomes_of(lambda path: iter(self._read(path, slices[path])), slices, on_error)
+        read = threaded(lambda path: iter(self._read(path, slices[path])))
+        found = _outcomes_of(read, slices, on_error)
         by_path = dict(zip(slices, found, strict=True))
         outcomes = (by_path[path] for path in paths)
         return [each if isinstance(each, Exception) else next(each) for each in outcomes]
@@ -106,14 +116,20 @@ class Transfers(Planning):
                 callback.relative_update(file.size)
             return
         path = local_names(lpath, _IF_TO_A_URL)
+        if callback is DEFAULT_CALLBACK:
+            return _waiting_for(self._save(rpath, path))
+        callback.set_size(self.size(rpath))
+        _waiting_for(self._save(rpath, path, callback.relative_update))
+
+    async def _save(
+        self, rpath: Any, path: str, on_progress: Callable[[int], object] | None = None
+    ) -> None:
         context = requests_of(self.fetcher).context_for(self._url(rpath))
-        if callback is not DEFAULT_CALLBACK:
-            callback.set_size(self.size(rpath))
-            context.on_progress = callback.relative_update
+        context.on_progress = on_progress
         try:
-            download.save(context, path)
+            await download.save(context, path)
         except NotFoundError:
-            self._refuse_a_folder(rpath, "get")
+            await self._refuse_a_folder(rpath, "get")
             raise
 
     def get(
@@ -130,17 +146,21 @@ class Transfers(Planning):
         plan = self._plan("get", self._names(rpath), destination, recursive, maxdepth)
         plan.refuse_specials()
 
-        def get_one(source: str, to: str) -> None:
-            if (source, to) not in plan.unchanged:
-                self.get_file(as_argument(source), to, **options)
+        save: Transfer = self._save
+        if self._overrides(Transfers.get_file):
+            save = threaded(functools.partial(self.get_file, **options))
 
-        transfer_all(get_one, plan.rounds, callback)
+        async def get_one(source: str, to: str) -> None:
+            if (source, to) not in plan.unchanged:
+                await save(as_argument(source), to)
+
+        transfer_all(get_one, plan.rounds, callback, uses_disk=True)
         for _, folder in plan.folders:
             os.makedirs(folder, exist_ok=True)
 
-    def _refuse_a_folder(self, path: Any, call: str) -> None:
+    async def _refuse_a_folder(self, path: Any, call: str) -> None:
         with contextlib.suppress(AccessDeniedError):
-            if self.isdir(path):
+            if await threaded(self.isdir)(path):
                 raise only_a_folder(self._names(path), call) from None
 
     def _files_to_read(self, paths: Any, recursive: bool, maxdepth: int | None) -> list[str]:
@@ -160,9 +180,12 @@ class Transfers(Planning):
                 found.update(map(as_argument, tree.files))
         return sorted(found)
 
+    async def _read_whole(self, path: Any) -> bytes:
+        with _only_a_key_is_missing(url := self._url(path)):
+            return await jobs.get(self.fetcher, url)
+
     def _read(self, path: Any, slices: list[Slice]) -> list[bytes]:
-        url = self._url(path)
-        try:
+        with _only_a_key_is_missing(url := self._url(path)):
             if slices == [(None, None)]:
                 return [self.fetcher.get(url)]
             if not self._cache_blocks:
@@ -170,13 +193,6 @@ class Transfers(Planning):
             with reader_of(self.fetcher, url, True) as file:
                 whole = range(file.version.size)
                 return file.read_spans([whole[start:end] for start, end in slices])
-        except NotFoundError as error:
-            # zarr takes a FileNotFoundError for a chunk of zeros.
-            if error.code == NO_SUCH_BUCKET or (is_s3(url) and not error.code):
-                other = TransferError(str(error))
-                vars(other).update(vars(error))
-                raise other from None
-            raise
 
     def pipe_file(self, path: Any, value: Any, mode: str = "overwrite", **options: Any) -> None:
         name, open_mode = self._name_to_write(path), _open_mode(mode)
@@ -184,9 +200,11 @@ class Transfers(Planning):
             with self.open(name, open_mode, **options) as file, check_bytes("pipe", value) as view:
                 _fill(file, UploadSource.of(view), None)
             return
+        block_on(self._store(self._url(name), value, open_mode == "wb", object_options(options)))
+
+    async def _store(self, url: str, value: Any, overwrite: bool, options: dict[str, Any]) -> None:
         with logging_denial():
-            overwrite = open_mode == "wb"
-            self.fetcher.put(self._url(name), value, overwrite=overwrite, **object_options(options))
+            await jobs.put(self.fetcher, url, value, overwrite, options)
 
     def pipe(
         self, path: Any, value: Any = None, callback: Any = DEFAULT_CALLBACK, **options: Any
@@ -195,11 +213,15 @@ class Transfers(Planning):
             raise InvalidArgumentError("pipe takes a dict, or a path and a value")
         pairs = list(path.items()) if isinstance(path, Mapping) else [(path, value)]
         requests = requests_of(self.fetcher)
-        objects = {requests.cache_name(self._url(self._name_to_write(each))) for each, _ in pairs}
-        if len(objects) < len(pairs):
+        urls = [self._url_of(self._name_to_write(each)) for each, _ in pairs]
+        if len(set(map(requests.cache_name, urls))) < len(pairs):
             raise InvalidArgumentError("nothing is stored: two of these paths name one object")
-        pipe_one = self._transactions.lending(functools.partial(self.pipe_file, **options))
-        transfer_all(pipe_one, [pairs], callback)
+        if options.get("compression") or self._needs_threads(Transfers.pipe_file):
+            return transfer_all(self._in_threads(self.pipe_file, options), [pairs], callback)
+        overwrite = _open_mode(options.pop("mode", "overwrite")) == "wb"
+        store = functools.partial(self._store, overwrite=overwrite, options=object_options(options))
+        values = [value for _, value in pairs]
+        transfer_all(store, [list(zip(urls, values, strict=True))], callback)
 
     def put_file(
         self,
@@ -209,6 +231,19 @@ class Transfers(Planning):
         mode: str = "overwrite",
         **options: Any,
     ) -> None:
+        transaction = self._transactions.current()
+        block_on(self._put_file(transaction, lpath, rpath, callback, mode, **options))
+
+    async def _put_file(
+        self,
+        transaction: Transaction | None,
+        lpath: Any,
+        rpath: Any,
+        callback: Any = DEFAULT_CALLBACK,
+        mode: str = "overwrite",
+        **options: Any,
+    ) -> None:
+        """With a transaction it blocks, and so cannot run on the I/O loop."""
         lpath, rpath = local_names(lpath, _IF_FROM_A_URL), self._name_to_write(rpath)
         if os.path.isdir(lpath):
             raise only_a_folder(lpath, "put")
@@ -217,14 +252,14 @@ class Transfers(Planning):
             options = {"content_type": guessed} | object_options(options)
         with file_source(lpath) as source:
             callback.set_size(source.size)
-            if self._transactions.current():
+            if transaction:
                 with self.open(rpath, _open_mode(mode), **options) as file:
                     _fill(file, source, callback.relative_update)
                 return
             writes = writes_of(self.fetcher)
             chosen = writes.options(object_options(options), _open_mode(mode) == "wb")
             with logging_denial():
-                writes.upload(self._url(rpath), source, chosen, callback.relative_update)
+                await writes.upload(self._url(rpath), source, chosen, callback.relative_update)
 
     def put(
         self,
@@ -239,11 +274,17 @@ class Transfers(Planning):
         plan = self._plan("put", sources, self._names(rpath), recursive, maxdepth)
         plan.refuse_specials()
 
-        def put_one(source: str, to: str) -> None:
-            if (source, to) not in plan.unchanged:
-                self.put_file(source, as_argument(to), **options)
+        upload: Transfer = functools.partial(self._put_file, None, **options)
+        if self._needs_threads(Transfers.put_file):
+            upload = self._in_threads(self.put_file, options)
+        elif plan.rounds and not mimetypes.inited:
+            mimetypes.init()  # it reads files, which would hold the loop up
 
-        transfer_all(self._transactions.lending(put_one), plan.rounds, callback)
+        async def put_one(source: str, to: str) -> None:
+            if (source, to) not in plan.unchanged:
+                await upload(source, as_argument(to))
+
+        transfer_all(put_one, plan.rounds, callback, uses_disk=True)
         self._make_folders(plan)
 
     def touch(self, path: Any, truncate: bool = True, **options: Any) -> None:
@@ -253,6 +294,13 @@ class Transfers(Planning):
         if not truncate and self.exists(path):
             raise InvalidArgumentError(f"an object's time cannot be set: {shown(name)!r} exists")
         self.pipe_file(path, b"", "overwrite" if truncate else "create", **options)
+
+    def _needs_threads(self, method: Any) -> bool:
+        """Whether a bulk write has to call that method for each file, and not its coroutine."""
+        return bool(self._transactions.current()) or self._overrides(method)
+
+    def _in_threads(self, write: Callable[..., None], options: dict[str, Any]) -> Transfer:
+        return threaded(self._transactions.lending(functools.partial(write, **options)))
 
     def _name_to_write(self, path: Any) -> str:
         if (name := self._names(path)).endswith("/"):
@@ -266,7 +314,7 @@ class Transfers(Planning):
             else:  # this marker holds data
                 self._copy_object(f"{self._url_of(source)}/", f"{self._url_of(to)}/", {})
 
-        transfer_all(self._transactions.lending(make), [plan.folders])
+        transfer_all(self._in_threads(make, {}), [plan.folders])
 
     def _make_folder(self, name: str, options: dict[str, Any]) -> None:
         transaction, url = self._transactions.current(), f"{self._url_of(name)}/"
@@ -286,8 +334,11 @@ class Transfers(Planning):
                 with turn, self._filled_from(old, source, url, chosen) as file:
                     file.hand_out("wb", False, transaction)
             return
+        block_on(self._copy_at_once(source, url, options))
+
+    async def _copy_at_once(self, source: str, url: str, options: dict[str, Any]) -> None:
         with logging_denial():
-            self.fetcher.copy(source, url, **options)
+            await jobs.copy(self.fetcher, source, url, options)
 
     def _writer(self, url: str, options: WriteOptions) -> Writer:
         part_size = _FIXED_PART_SIZE if self._has_fixed_parts else None
@@ -321,6 +372,19 @@ def _fill(file: Any, source: UploadSource, on_progress: Callable[[int], object] 
             on_progress(count)
 
 
+@contextlib.contextmanager
+def _only_a_key_is_missing(url: str) -> Iterator[None]:
+    """zarr takes a FileNotFoundError for a chunk of zeros."""
+    try:
+        yield
+    except NotFoundError as error:
+        if error.code == NO_SUCH_BUCKET or (is_s3(url) and not error.code):
+            other = TransferError(str(error))
+            vars(other).update(vars(error))
+            raise other from None
+        raise
+
+
 def _open_mode(mode: str) -> str:
     if mode not in {"overwrite", "create"}:
         raise InvalidArgumentError(f"mode must be 'overwrite' or 'create', not {mode!r}")
@@ -332,16 +396,17 @@ def check_on_error(on_error: str, *choices: str) -> None:
         raise InvalidArgumentError(f"on_error must be one of {choices}, not {on_error!r}")
 
 
-def _outcomes_of(read: Callable[[Any], Any], paths: Iterable[Any], on_error: str) -> list[Any]:
+def _outcomes_of(read: Job[Any, Any], paths: Iterable[Any], on_error: str) -> list[Any]:
     found: list[Any] = []
     run_all(read, paths, AT_ONCE, found.append, None if on_error == "raise" else found.append)
     return found
 
 
 def transfer_all(
-    move: Callable[[Any, Any], None],
+    move: Transfer,
     rounds: list[list[tuple[Any, Any]]],
     callback: Any = DEFAULT_CALLBACK,
+    uses_disk: bool = False,
 ) -> None:
     callback.set_size(sum(map(len, rounds)))
     for pairs in rounds:
@@ -350,4 +415,5 @@ def transfer_all(
             pairs,
             _TRANSFERS_AT_ONCE,
             lambda _: callback.relative_update(),
+            uses_disk=uses_disk,
         )

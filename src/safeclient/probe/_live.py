@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from safeclient._concurrency.wait import Deadline
-from safeclient._local_files.atomic_file import publish, write_at
+from safeclient._local_files.atomic_file import publish_bytes
 from safeclient.probe._collect import memray_attach
 from safeclient.probe._collect.process_tree import ProcessTree
 from safeclient.probe._recording import Event, Recorder, Recording
@@ -188,4 +188,4 @@ def _replace_page(report: Report, recording: Recording, path: Path) -> None:
 
     page = render_page(report, [recording]).encode()
     with contextlib.suppress(OSError):  # the last page will say why it cannot be written
-        publish(path, None, _STOP_TIMEOUT, lambda descriptor: write_at(descriptor, page, 0))
+        publish_bytes(path, page, _STOP_TIMEOUT)

@@ -121,7 +121,7 @@ def test_unfinished_uploads_are_found_on_any_page_and_in_a_directory_bucket(
     uploads = [("run/other", "1"), ("run/key", "2"), ("run/key2", "3"), ("run/key", "4")]
     is_directory, aborted = bucket_name != "bucket", []
 
-    def perform(endpoint, context, operation, **given):
+    async def perform(endpoint, context, operation, **given):
         if operation == "abort_multipart_upload":
             return aborted.append((given["Key"], given["UploadId"]))
         assert given["Prefix"] == ("run/" if is_directory else "run/key")

@@ -31,6 +31,7 @@ from safeclient._backends.base import (
 )
 from safeclient._backends.publishing import Refusal
 from safeclient._backends.rest import WRITE_ID, Request, RestBackend, listed_size, pages
+from safeclient._concurrency.wait import block_on
 from safeclient._errors import (
     AccessDeniedError,
     CredentialsError,
@@ -176,15 +177,16 @@ class AzureBackend(RestBackend):
 
         def fetch(marker: str | None) -> Any:
             url = self._endpoint.below(f"/{prefix.container}", query_of(query | {"marker": marker}))
-            return self.call(new_context(), Request("GET", url), functools.partial(_page, prefix))
+            request = Request("GET", url)
+            return block_on(self.call(new_context(), request, functools.partial(_page, prefix)))
 
         yield from pages(fetch, context)
 
     def lists_in_order(self, prefix: BlobUrl) -> bool:
         return False  # an account with a hierarchical namespace sorts "/" first
 
-    def put(self, context: Context, source: UploadSource, options: WriteOptions) -> None:
-        upload.put(self, self._blob(context), context, source, options)
+    async def put(self, context: Context, source: UploadSource, options: WriteOptions) -> None:
+        await upload.put(self, self._blob(context), context, source, options)
 
     def new_upload(self, new_context: Callable[[], Context], options: WriteOptions) -> Upload:
         return upload.BlockUpload(self, self._blob(new_context()), new_context, options)
@@ -194,12 +196,12 @@ class AzureBackend(RestBackend):
             return Refusal.TAKEN
         return Refusal.DROPPED if error.code == "InvalidBlockList" else None
 
-    def stored_metadata(self, context: Context) -> Mapping[str, str]:
+    async def stored_metadata(self, context: Context) -> Mapping[str, str]:
         url = self._blob(context)._replace(query="comp=metadata")
-        return self.call(context, Request("GET", url), lambda reply: _metadata(upload.own(reply)))
+        return _metadata(await self.call(context, Request("GET", url), upload.own))
 
-    def delete_one(self, context: Context) -> None:
-        self.call(context, Request("DELETE", self._blob(context)), upload.own)
+    async def delete_one(self, context: Context) -> None:
+        await self.call(context, Request("DELETE", self._blob(context)), upload.own)
 
     def _blob(self, context: Context) -> HttpUrl:
         url = context.url

@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 
 from safeclient._backends.base import Context, Upload, WriteOptions
 from safeclient._backends.rest import Request, RestBackend, with_write_id
+from safeclient._concurrency.wait import block_on
 from safeclient._errors import InvalidArgumentError, TransferError
 from safeclient._http.checksums import Crc32, can_compute
 from safeclient._http.client import Reply
@@ -54,13 +55,13 @@ def _md5(source: UploadSource) -> Headers:
     return (("content-md5", source.checksum("md5")),) if can_compute("md5") else ()
 
 
-def put(
+async def put(
     azure: RestBackend, url: HttpUrl, context: Context, source: UploadSource, options: WriteOptions
 ) -> None:
     options = with_write_id(options)
     headers = (("x-ms-blob-type", "BlockBlob"), *_blob_headers(context, options), *_md5(source))
     request = Request("PUT", url, headers, source)
-    azure.publish(context, options, lambda: azure.call(context, request, own))
+    await azure.publish(context, options, lambda: azure.call(context, request, own))
 
 
 class BlockUpload(Upload):
@@ -77,13 +78,13 @@ class BlockUpload(Upload):
         self._crcs: dict[int, Crc32] = {}
 
     def begin(self) -> None:
-        self._azure.refuse_if_taken(self._new_context(), self._options)
+        block_on(self._azure.refuse_if_taken(self._new_context(), self._options))
 
     def send_part(self, number: int, offset: int, source: UploadSource) -> None:
         url = self._url._replace(query=query_of({"comp": "block", "blockid": self._block(number)}))
         scope = tuple(each for each in self._headers if each[0] == "x-ms-encryption-scope")
         request, crc = Request("PUT", url, scope + _md5(source), source), source.crc32()
-        self._azure.call(self._new_context(), request, own)
+        block_on(self._azure.call(self._new_context(), request, own))
         self._crcs[number] = crc
 
     def commit(self) -> None:
@@ -97,10 +98,9 @@ class BlockUpload(Upload):
             (*self._headers, (METADATA + CRC, f"{whole.length}:{whole}")),
             UploadSource.of(body.encode()),
         )
+        send = functools.partial(self._azure.call, context, request, own)
         try:
-            self._azure.publish(
-                context, self._options, lambda: self._azure.call(context, request, own)
-            )
+            block_on(self._azure.publish(context, self._options, send))
         except TransferError as error:
             if error.code != "InvalidBlockList":
                 raise

@@ -22,6 +22,7 @@ from safeclient._backends.rest import (
     pages,
     with_write_id,
 )
+from safeclient._concurrency.wait import block_on
 from safeclient._errors import (
     AccessDeniedError,
     InvalidArgumentError,
@@ -157,21 +158,22 @@ class GcsBackend(RestBackend):
 
         def fetch(token: str | None) -> Any:
             url = self._api(f"/b/{bucket}/o", query | {"pageToken": token})
-            return self.call(new_context(), Request("GET", url), lambda reply: _page(bucket, reply))
+            request = Request("GET", url)
+            return block_on(self.call(new_context(), request, lambda reply: _page(bucket, reply)))
 
         yield from pages(fetch, context)
 
-    def put(self, context: Context, source: UploadSource, options: WriteOptions) -> None:
-        upload.put(self, self._endpoint, context, source, options)
+    async def put(self, context: Context, source: UploadSource, options: WriteOptions) -> None:
+        await upload.put(self, self._endpoint, context, source, options)
 
     def new_upload(self, new_context: Callable[[], Context], options: WriteOptions) -> Upload:
         return upload.ResumableUpload(self, self._endpoint, new_context, options)
 
-    def copy(
+    async def copy(
         self, source: Context, new_context: Callable[[], Context], options: WriteOptions
     ) -> None:
-        found, context = self._resource(source), new_context()
-        self.refuse_if_taken(context, options)
+        found, context = await self._resource(source), new_context()
+        await self.refuse_if_taken(context, options)
         metadata = {k: v for k, v in found.get("metadata", {}).items() if k != WRITE_ID}
         options = with_write_id(options._replace(metadata=metadata | (options.metadata or {})))
         resource = {name: found[name] for name in _COPIED.split() if name in found}
@@ -179,13 +181,13 @@ class GcsBackend(RestBackend):
         query = upload.conditions(options) | {"sourceGeneration": found["generation"]}
         query["destinationKmsKeyName"] = options.kms_key_id
 
-        def rewrite() -> None:
+        async def rewrite() -> None:
             """A large object takes several requests, each of which has to get further."""
             path, token, copied = f"{source.url.path}/rewriteTo{context.url.path}", None, -1
             while True:
                 url = self._api(path, query | {"rewriteToken": token})
                 request = Request("POST", url, upload.JSON, UploadSource.of(body))
-                token, count = self.call(context, request, _rewrite_progress)
+                token, count = await self.call(context, request, _rewrite_progress)
                 if not token:
                     return
                 if count > copied:
@@ -195,20 +197,21 @@ class GcsBackend(RestBackend):
                     raise context.error(NoProgressError, "the server's copy stands still")
 
         try:
-            self.publish(context, options, rewrite)
+            await self.publish(context, options, rewrite)
         except NotFoundError:
-            if self._resource(source.brief())["generation"] == found["generation"]:
+            if (await self._resource(source.brief()))["generation"] == found["generation"]:
                 raise
             raise source.error(ObjectChangedError, "it was replaced during the copy") from None
 
-    def stored_metadata(self, context: Context) -> Mapping[str, str]:
-        return dict(self._resource(context).get("metadata", {}))
+    async def stored_metadata(self, context: Context) -> Mapping[str, str]:
+        return dict((await self._resource(context)).get("metadata", {}))
 
-    def delete_one(self, context: Context) -> None:
-        self.call(context, Request("DELETE", self._api(context.url.path, {})), _is_empty)
+    async def delete_one(self, context: Context) -> None:
+        await self.call(context, Request("DELETE", self._api(context.url.path, {})), _is_empty)
 
-    def _resource(self, context: Context) -> dict[str, Any]:
-        return self.call(context, Request("GET", self._api(context.url.path, {})), upload.stored)
+    async def _resource(self, context: Context) -> dict[str, Any]:
+        request = Request("GET", self._api(context.url.path, {}))
+        return await self.call(context, request, upload.stored)
 
     def _api(self, path: str, query: dict[str, object]) -> HttpUrl:
         return self._endpoint.below(f"/storage/v1{path}", query_of(query))

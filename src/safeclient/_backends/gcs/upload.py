@@ -9,6 +9,7 @@ Invariants of a resumable upload:
 """
 
 import contextlib
+import functools
 import json
 import queue
 import re
@@ -19,7 +20,7 @@ from typing import Any
 from safeclient._backends.base import Context, Upload, WriteOptions
 from safeclient._backends.file_source import restating_errors
 from safeclient._backends.rest import Request, RestBackend, with_write_id
-from safeclient._concurrency.wait import SLICE, check_cancelled
+from safeclient._concurrency.wait import SLICE, block_on, check_cancelled
 from safeclient._errors import IntegrityError, InvalidArgumentError, NotFoundError, TransferError
 from safeclient._http.checksums import Checksum, Digest
 from safeclient._http.client import Reply
@@ -74,7 +75,7 @@ def _upload_url(endpoint: HttpUrl, context: Context, kind: str, options: WriteOp
     return endpoint.below(f"/upload/storage/v1/b/{context.url.bucket}/o", query_of(query))
 
 
-def put(
+async def put(
     gcs: RestBackend,
     endpoint: HttpUrl,
     context: Context,
@@ -94,7 +95,8 @@ def put(
         (("content-type", f"multipart/related; boundary={boundary}"),),
         source.between(before.encode(), f"\r\n--{boundary}--".encode()),
     )
-    gcs.publish(context, options, lambda: gcs.call(context, request, lambda r: stored(r, crc)))
+    check = functools.partial(stored, crc=crc)
+    await gcs.publish(context, options, lambda: gcs.call(context, request, check))
 
 
 class ResumableUpload(Upload):
@@ -123,10 +125,10 @@ class ResumableUpload(Upload):
             # Our own origin, so that no reply can send the token elsewhere.
             self._session = url.follow(reply.headers["location"])._replace(origin=url.origin)
 
-        request = Request("POST", url, JSON, body)
-        self._gcs.publish(
-            context, self._options, lambda: self._gcs.call(context, request, note_session)
+        send = functools.partial(
+            self._gcs.call, context, Request("POST", url, JSON, body), note_session
         )
+        block_on(self._gcs.publish(context, self._options, send))
 
     def send_part(self, number: int, offset: int, source: UploadSource) -> None:
         while True:
@@ -138,7 +140,7 @@ class ResumableUpload(Upload):
             self._digest.update(piece)
         pending = source.between(self._tail)
         aligned = max(pending.size - 1, 0) // _UNIT * _UNIT
-        self._send(self._new_context(), pending.part(0, aligned))
+        block_on(self._send(self._new_context(), pending.part(0, aligned)))
         self._tail = b"".join(pending.part(aligned, _UNIT).pieces())
         del self._turns[number]
         self._turn(number + 1).put(None)
@@ -151,21 +153,22 @@ class ResumableUpload(Upload):
         context = self._new_context()
         with restating_errors(context.describe("cannot read its last bytes"), str(context.url)):
             tail = UploadSource.of(self._tail or self._shelved_tail())
-        self._gcs.publish(
-            context, self._options, lambda: self._send(context, tail, self._digest.value())
-        )
+        send = functools.partial(self._send, context, tail, self._digest.value())
+        block_on(self._gcs.publish(context, self._options, send))
         self._session = None
 
     def abort(self) -> None:
         if self._session:
             statuses = {200, 204, 404, 405, 410, _CANCELLED}
             request = Request("DELETE", self._session)
-            self._gcs.call(self._new_context().brief(), request, bool, statuses)
+            block_on(self._gcs.call(self._new_context().brief(), request, bool, statuses))
 
     def _turn(self, number: int) -> "queue.SimpleQueue[None]":
         return self._turns.setdefault(number, queue.SimpleQueue())
 
-    def _send(self, context: Context, chunk: UploadSource, whole_crc: str | None = None) -> None:
+    async def _send(
+        self, context: Context, chunk: UploadSource, whole_crc: str | None = None
+    ) -> None:
         """The server may keep only the start of a chunk, and says so."""
         assert self._session
         context.secrets += (self._session.query,)  # whoever has it can write
@@ -190,7 +193,9 @@ class ResumableUpload(Upload):
             rest = chunk.part(self._sent - first, chunk.size)
             request = Request("PUT", self._session, (("content-range", span), *crc), rest)
             try:
-                self._sent = self._gcs.call(context, request, received, {200, 201, _INCOMPLETE})
+                self._sent = await self._gcs.call(
+                    context, request, received, {200, 201, _INCOMPLETE}
+                )
             except NotFoundError as error:
                 raise _as_lost_upload(error) from None
             context.deadline.renew()

@@ -24,7 +24,7 @@ from safeclient._backends.s3.errors import ErrorResponse
 from safeclient._backends.s3.listed_objects import is_well_formed, objects_in
 from safeclient._backends.s3.operations import credentials_for, perform, send_authorized
 from safeclient._backends.s3.url import S3Url, is_directory_bucket, parse_url
-from safeclient._concurrency.wait import Deadline
+from safeclient._concurrency.wait import Deadline, block_on
 from safeclient._errors import AccessDeniedError, SafeClientError, TransferError
 from safeclient._http.checksums import ALGORITHMS, Checksum, can_compute
 from safeclient._http.client import redirected
@@ -140,9 +140,8 @@ class S3Backend(HttpBackend):
         while True:
             context = new_context()
             bucket, prefix = context.url
-            page = perform(
-                self.endpoint, context, "list_objects_v2", Prefix=prefix, **level, **following
-            )
+            asked = {"Prefix": prefix, **level, **following}
+            page = block_on(perform(self.endpoint, context, "list_objects_v2", **asked))
             token = page.get("NextContinuationToken")
             stuck = page.get("IsTruncated") and token in {None, following.get("ContinuationToken")}
             if stuck or not is_well_formed(page):
@@ -154,8 +153,8 @@ class S3Backend(HttpBackend):
                 return
             following = {"ContinuationToken": str(token)}
 
-    def put(self, context: Context, source: UploadSource, options: WriteOptions) -> None:
-        upload.put(self.endpoint, context, source, options)
+    async def put(self, context: Context, source: UploadSource, options: WriteOptions) -> None:
+        await upload.put(self.endpoint, context, source, options)
 
     def new_upload(self, new_context: Callable[[], Context], options: WriteOptions) -> Upload:
         return upload.MultipartUpload(self.endpoint, new_context, options)
@@ -163,13 +162,13 @@ class S3Backend(HttpBackend):
     def abort_uploads(self, new_context: Callable[[], Context]) -> None:
         upload.abort_all(self.endpoint, new_context)
 
-    def copy(
+    async def copy(
         self, source: Context, new_context: Callable[[], Context], options: WriteOptions
     ) -> None:
-        copy(self.endpoint, source, new_context, options)
+        await copy(self.endpoint, source, new_context, options)
 
-    def delete(self, contexts: Sequence[Context]) -> Iterator[SafeClientError]:
-        return delete(self.endpoint, contexts)
+    async def delete(self, contexts: Sequence[Context]) -> Sequence[SafeClientError]:
+        return await delete(self.endpoint, contexts)
 
     def lists_in_order(self, prefix: S3Url) -> bool:
         return not is_directory_bucket(prefix.bucket)

@@ -9,7 +9,8 @@ from safeclient._backends.base import MOST_PARTS, Context, WriteOptions
 from safeclient._backends.parts import PartsInFlight
 from safeclient._backends.s3 import upload
 from safeclient._backends.s3.endpoint import Endpoint
-from safeclient._backends.s3.operations import perform
+from safeclient._backends.s3.operations import perform, upload_style
+from safeclient._concurrency.loop import in_thread
 from safeclient._errors import AccessDeniedError, TransferError
 from safeclient._http.source import UploadSource
 
@@ -25,10 +26,10 @@ _INHERITED = [
 ]
 
 
-def copy(
+async def copy(
     endpoint: Endpoint, source: Context, new_context: Callable[[], Context], options: WriteOptions
 ) -> None:
-    found, context = upload.head(endpoint, source), new_context()
+    found, context = await upload.head(endpoint, source), new_context()
     size, inherited = found["ContentLength"], {k: found[k] for k in _INHERITED if found.get(k)}
     origin = {
         "CopySource": {"Bucket": source.url.bucket, "Key": source.url.key},
@@ -40,29 +41,35 @@ def copy(
     # Some servers ignore a condition on a copy, and none that on a PUT or a completion.
     in_one_request = options.overwrite and size <= _PART_SIZE
     if options.tags or not in_one_request:
-        options = options._replace(tags=_tags(endpoint, source) | (options.tags or {}))
+        options = options._replace(tags=await _tags(endpoint, source) | (options.tags or {}))
     if in_one_request:
         parameters = inherited | upload.object_parameters(options) | origin
         if options.tags:
             parameters["TaggingDirective"] = "REPLACE"
-        if endpoint.upload_style(context.url.bucket).checksums:
+        if (await upload_style(endpoint, context)).checksums:
             parameters["ChecksumAlgorithm"] = "CRC32"
         key = context.url.key
-        perform(
+        await perform(
             endpoint, context, "copy_object", Key=key, MetadataDirective="REPLACE", **parameters
         )
     elif size:
         new_upload = functools.partial(
             upload.MultipartUpload, endpoint, new_context, options, inherited
         )
-        try:
-            return _copy_in_parts(new_upload(), size, origin)
-        except TransferError as error:
-            if error.status not in {400, 501}:
-                raise
-        _copy_in_parts(new_upload(checksums=False), size, origin)  # MinIO computes none for a copy
+        await in_thread(functools.partial(_copy_large, new_upload, size, origin))
     else:
-        upload.put(endpoint, context, UploadSource.of(memoryview(b"")), options, inherited)
+        await upload.put(endpoint, context, UploadSource.of(memoryview(b"")), options, inherited)
+
+
+def _copy_large(
+    new_upload: Callable[..., upload.MultipartUpload], size: int, origin: dict[str, Any]
+) -> None:
+    try:
+        return _copy_in_parts(new_upload(), size, origin)
+    except TransferError as error:
+        if error.status not in {400, 501}:
+            raise
+    _copy_in_parts(new_upload(checksums=False), size, origin)  # MinIO computes none for a copy
 
 
 def _copy_in_parts(target: upload.MultipartUpload, size: int, origin: dict[str, Any]) -> None:
@@ -75,10 +82,10 @@ def _copy_in_parts(target: upload.MultipartUpload, size: int, origin: dict[str, 
             parts.add(functools.partial(target.copy_part, number, end - start, origin | span))
 
 
-def _tags(endpoint: Endpoint, source: Context) -> dict[str, str]:
+async def _tags(endpoint: Endpoint, source: Context) -> dict[str, str]:
     """Reading them needs a right of its own, and a server that has tags."""
     source.deadline.renew()
     with contextlib.suppress(AccessDeniedError, TransferError):
-        reply = perform(endpoint, source, "get_object_tagging", Key=source.url.key)
+        reply = await perform(endpoint, source, "get_object_tagging", Key=source.url.key)
         return {tag["Key"]: tag["Value"] for tag in reply.get("TagSet", ())}
     return {}

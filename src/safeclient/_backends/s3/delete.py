@@ -3,39 +3,44 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from safeclient._backends.base import Context
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.operations import perform
+from safeclient._concurrency.loop import in_thread
 from safeclient._errors import (
     AccessDeniedError,
     CredentialsError,
-    NoProgressError,
     NotFoundError,
     SafeClientError,
     TransferError,
 )
-from safeclient._look_ahead.window import fetch_all
+from safeclient._look_ahead.window import fetch_all_on_loop
 
 _AT_ONCE = 16
 # XML cannot hold these, or a parser may change them into another key.
 _UNFIT_FOR_XML = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\ufffe\uffff]|^\s|\s$")
 
 
-def delete(endpoint: Endpoint, contexts: Sequence[Context]) -> Iterator[SafeClientError]:
+async def delete(endpoint: Endpoint, contexts: Sequence[Context]) -> list[SafeClientError]:
     """An outage or bad keys are raised, since they would fail the rest."""
     alone = [each for each in contexts if _UNFIT_FOR_XML.search(each.url.key)]
     together = sorted(set(contexts) - set(alone), key=lambda each: each.url)
+    failures: list[SafeClientError | None] = []
     for _, group in itertools.groupby(together, lambda each: each.url.bucket):
-        left, refused = _delete_together(endpoint, {each.url.key: each for each in group})
+        left, refused = await _delete_together(endpoint, {each.url.key: each for each in group})
         alone += left
-        yield from refused
-    job, fatal = functools.partial(_delete_one, endpoint), (CredentialsError, NoProgressError)
-    yield from filter(None, fetch_all(job, alone, _AT_ONCE, stop_at=fatal))
+        failures += refused
+    if len(alone) == 1:
+        failures.append(await _delete_one(endpoint, alone[0]))
+    elif alone:
+        job = functools.partial(_delete_one, endpoint)
+        failures += await in_thread(lambda: fetch_all_on_loop(job, alone, _AT_ONCE))
+    return [each for each in failures if each]
 
 
-def _delete_together(
+async def _delete_together(
     endpoint: Endpoint, by_key: dict[str, Context]
 ) -> tuple[list[Context], list[SafeClientError]]:
     """What is left to try alone, and the refusals."""
@@ -44,7 +49,7 @@ def _delete_together(
     first, listed = next(iter(by_key.values())), {"Objects": [{"Key": key} for key in by_key]}
     first.deadline.renew()
     try:
-        reply = perform(endpoint, first, "delete_objects", Delete=listed)
+        reply = await perform(endpoint, first, "delete_objects", Delete=listed)
     except (TransferError, AccessDeniedError, NotFoundError) as error:
         if isinstance(error, CredentialsError):
             raise
@@ -61,10 +66,10 @@ def _delete_together(
     return list(by_key.values()), refused
 
 
-def _delete_one(endpoint: Endpoint, context: Context) -> SafeClientError | None:
+async def _delete_one(endpoint: Endpoint, context: Context) -> SafeClientError | None:
     context.deadline.renew()
     try:
-        perform(endpoint, context, "delete_object", Key=context.url.key)
+        await perform(endpoint, context, "delete_object", Key=context.url.key)
     except (TransferError, AccessDeniedError, NotFoundError) as error:
         if isinstance(error, CredentialsError):
             raise

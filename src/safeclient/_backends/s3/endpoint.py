@@ -80,7 +80,7 @@ class Endpoint:
         self.http = HttpClient(self.ca_bundle)
         self.clock_offset = 0.0
         self.has_answered = False
-        self._upload_styles: dict[str, UploadStyle] = {}
+        self.upload_styles: dict[str, UploadStyle] = {}
         self._regions: dict[str, str] = {}
         self._routes: dict[str, Route | None] = {}
         self._clients: ProcessLocal[LRUCache[Any]] = ProcessLocal(lambda: LRUCache(16))
@@ -110,12 +110,12 @@ class Endpoint:
         return self._lock.get().run(lambda: self._learn_route(bucket))
 
     def upload_style(self, bucket: str) -> UploadStyle:
-        if not (style := self._upload_styles.get(bucket)):
+        if not (style := self.upload_styles.get(bucket)):
             config = self.client(bucket).meta.config
             checksums = config.request_checksum_calculation == "when_supported"
             # The direct path leaves it to the CRC to protect the body.
             is_direct = checksums and not (config.s3 or {}).get("payload_signing_enabled")
-            style = self._upload_styles[bucket] = UploadStyle(checksums, is_direct)
+            style = self.upload_styles[bucket] = UploadStyle(checksums, is_direct)
         return style
 
     def _learn_route(self, bucket: str) -> Route | None:

@@ -9,13 +9,13 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from safeclient._auth.credentials import Credentials
-from safeclient._backends.base import Context
+from safeclient._backends.base import Context, prepare
 from safeclient._backends.s3 import direct, via_botocore
-from safeclient._backends.s3.endpoint import Endpoint
+from safeclient._backends.s3.endpoint import Endpoint, UploadStyle
 from safeclient._backends.s3.errors import ErrorResponse
 from safeclient._backends.s3.transport import SLOW_OPERATIONS
-from safeclient._concurrency.loop import in_thread
-from safeclient._concurrency.wait import block_on
+from safeclient._concurrency.loop import in_thread, one_at_a_time
+from safeclient._concurrency.wait import current
 from safeclient._errors import IntegrityError, SafeClientError
 from safeclient._http.context import Retries
 from safeclient._http.failures import InvalidResponse, RequestFailure, RetryAction
@@ -33,13 +33,15 @@ _NEEDED_IN_THE_REPLY = {
 _FIXED_SOURCES = {"env", "explicit"}  # nothing outside this process can renew these
 
 
-def perform(
-    endpoint: Endpoint, context: Context, operation: str, **parameters: Any
-) -> dict[str, Any]:
-    return block_on(performing(endpoint, context, operation, **parameters))
+async def upload_style(endpoint: Endpoint, context: Context) -> UploadStyle:
+    """The first call for a bucket may have to make a client."""
+    bucket = context.url.bucket
+    return endpoint.upload_styles.get(bucket) or await one_at_a_time(
+        endpoint, functools.partial(endpoint.upload_style, bucket), context.deadline
+    )
 
 
-async def performing(
+async def perform(
     endpoint: Endpoint, context: Context, operation: str, **parameters: Any
 ) -> dict[str, Any]:
     """Names and parameters are botocore's, except that a `Body` is an `UploadSource`."""
@@ -48,7 +50,7 @@ async def performing(
     bucket, failed_before = context.url.bucket, False
     is_slow = operation in SLOW_OPERATIONS  # nothing shows how far the server's work has come
     may_be_direct = (
-        operation in direct.UPLOAD_METHODS and endpoint.upload_style(bucket).may_be_direct
+        operation in direct.UPLOAD_METHODS and (await upload_style(endpoint, context)).may_be_direct
     )
 
     async def attempt(credentials: Credentials | None) -> dict[str, Any]:
@@ -74,7 +76,12 @@ async def performing(
             raise
         return reply
 
-    return await retries.run(lambda: send_authorized(endpoint, context, attempt))
+    async def prepared_attempt() -> dict[str, Any]:
+        if current.lane and not endpoint.is_prepared(bucket):
+            await prepare(context)
+        return await send_authorized(endpoint, context, attempt)
+
+    return await retries.run(prepared_attempt)
 
 
 def _check(operation: str, parameters: dict[str, Any], reply: dict[str, Any]) -> None:

@@ -5,14 +5,15 @@ import functools
 import hashlib
 import logging
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from safeclient._backends.base import Context, Upload, WriteOptions
 from safeclient._backends.publishing import Refusal, publish, refuse_if_taken, with_write_id
 from safeclient._backends.s3.endpoint import Endpoint
-from safeclient._backends.s3.operations import perform
+from safeclient._backends.s3.operations import perform, upload_style
 from safeclient._backends.s3.url import is_directory_bucket
+from safeclient._concurrency.wait import block_on
 from safeclient._errors import NotFoundError, SafeClientError, TransferError
 from safeclient._http.checksums import Crc32
 from safeclient._http.source import UploadSource
@@ -39,12 +40,12 @@ def object_parameters(options: WriteOptions) -> dict[str, Any]:
     return {name: value for name, value in parameters.items() if value}
 
 
-def head(endpoint: Endpoint, context: Context, with_checksum: bool = False) -> Reply:
+async def head(endpoint: Endpoint, context: Context, with_checksum: bool = False) -> Reply:
     mode = {"ChecksumMode": "ENABLED"} if with_checksum else {}
-    return perform(endpoint, context, "head_object", Key=context.url.key, **mode)
+    return await perform(endpoint, context, "head_object", Key=context.url.key, **mode)
 
 
-def put(
+async def put(
     endpoint: Endpoint,
     context: Context,
     source: UploadSource,
@@ -56,11 +57,11 @@ def put(
     if inherited:
         parameters = inherited | parameters
     parameters["Body"], crc = source, ""
-    if endpoint.upload_style(context.url.bucket).checksums:
+    if (await upload_style(endpoint, context)).checksums:
         parameters["ChecksumCRC32"] = crc = str(source.crc32())
     write_id = None if options.overwrite else parameters["Metadata"][WRITE_ID]
     expected = {"ContentLength": source.size, "ChecksumCRC32": crc}
-    _publish(endpoint, context, "put_object", parameters, write_id, expected)
+    await _publish(endpoint, context, "put_object", parameters, write_id, expected)
 
 
 class MultipartUpload(Upload):
@@ -83,7 +84,7 @@ class MultipartUpload(Upload):
     def begin(self) -> None:
         context = self._new_context()
         if self._write_id:
-            refuse_if_taken(context, functools.partial(head, self._s3))
+            block_on(refuse_if_taken(context, functools.partial(head, self._s3)))
         self._checksums &= self._s3.upload_style(context.url.bucket).checksums
         reply = self._create() if self._checksums else self._create_with()
         self._id = reply["UploadId"]
@@ -135,7 +136,7 @@ class MultipartUpload(Upload):
         else:
             expected["ETag"] = _multipart_etag(etags)
         operation, context = "complete_multipart_upload", self._new_context()
-        _publish(self._s3, context, operation, parameters, self._write_id, expected)
+        block_on(_publish(self._s3, context, operation, parameters, self._write_id, expected))
         self._id = None
 
     def abort(self) -> None:
@@ -144,7 +145,7 @@ class MultipartUpload(Upload):
 
     def _send(self, operation: str, **parameters: Any) -> Reply:
         context = self._new_context()
-        return perform(self._s3, context, operation, Key=context.url.key, **parameters)
+        return block_on(perform(self._s3, context, operation, Key=context.url.key, **parameters))
 
 
 def abort_all(endpoint: Endpoint, new_context: Callable[[], Context]) -> None:
@@ -155,7 +156,8 @@ def abort_all(endpoint: Endpoint, new_context: Callable[[], Context]) -> None:
         prefix, markers = key[: key.rfind("/") + 1], ["KeyMarker"]
     after: dict[str, str] = {}
     while True:
-        page = perform(endpoint, new_context(), "list_multipart_uploads", Prefix=prefix, **after)
+        asked = {"Prefix": prefix, **after}
+        page = block_on(perform(endpoint, new_context(), "list_multipart_uploads", **asked))
         for upload in page.get("Uploads", ()):
             if upload["Key"] == key:
                 _abort(endpoint, new_context(), upload["UploadId"])
@@ -166,13 +168,12 @@ def abort_all(endpoint: Endpoint, new_context: Callable[[], Context]) -> None:
 
 
 def _abort(endpoint: Endpoint, context: Context, upload_id: str) -> None:
+    upload = {"Key": context.url.key, "UploadId": upload_id}
     with contextlib.suppress(NotFoundError):
-        perform(
-            endpoint, context, "abort_multipart_upload", Key=context.url.key, UploadId=upload_id
-        )
+        block_on(perform(endpoint, context, "abort_multipart_upload", **upload))
 
 
-def _publish(
+async def _publish(
     endpoint: Endpoint,
     context: Context,
     operation: str,
@@ -184,8 +185,8 @@ def _publish(
     if write_id:
         parameters["IfNoneMatch"] = "*"
 
-    def send() -> None:
-        perform(endpoint, context, operation, Key=context.url.key, **parameters)
+    def send() -> Awaitable[Reply]:
+        return perform(endpoint, context, operation, Key=context.url.key, **parameters)
 
     def refusal_in(error: SafeClientError) -> Refusal | None:
         if error.status == 412 or error.code == "PreconditionFailed":
@@ -193,13 +194,13 @@ def _publish(
         is_in_conflict = "UploadId" in parameters and error.code == "ConditionalRequestConflict"
         return Refusal.DROPPED if is_in_conflict or error.code == "NoSuchUpload" else None
 
-    def is_ours(looking: Context) -> bool:
-        found = head(endpoint, looking, with_checksum=bool(expected.get("ChecksumCRC32")))
+    async def is_ours(looking: Context) -> bool:
+        found = await head(endpoint, looking, with_checksum=bool(expected.get("ChecksumCRC32")))
         if write_id:
             return write_id in found.get("Metadata", {}).values()
         return all(found.get(name) == value for name, value in expected.items())
 
-    publish(context, send, not write_id, refusal_in, is_ours)
+    await publish(context, send, not write_id, refusal_in, is_ours)
 
 
 def _multipart_etag(etags: tuple[str, ...]) -> str:

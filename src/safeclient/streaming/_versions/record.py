@@ -96,7 +96,7 @@ def size_in(folder: str) -> int:
 
 
 def write_whole(path: str, data: bytes) -> None:
-    atomic_file.publish(path, None, 60, lambda file: atomic_file.write_at(file, data, 0))
+    atomic_file.publish_bytes(path, data, 60)
 
 
 def _path(folder: str) -> str:
