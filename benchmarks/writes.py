@@ -1,8 +1,9 @@
 """Uploads and checkpoints against the peers, with every byte checked.
 
-python -m benchmarks.writes [cpu] [checkpoint] [memory]
+python -m benchmarks.writes [cpu] [batch] [checkpoint] [memory]
 """
 
+import asyncio
 import concurrent.futures
 import functools
 import gc
@@ -19,6 +20,7 @@ from unittest import mock
 import torch
 
 import safeclient
+import safeclient.fsspec
 from benchmarks import _peers, _writers
 from benchmarks._harness import extra_mebibytes, in_fresh_process, report, show
 from testbed.environment import isolate
@@ -26,6 +28,7 @@ from testbed.servers import Minio
 from testbed.slow_link import slow_link
 
 MIB = 2**20
+BATCH, IN_FLIGHT = 128, 32
 
 warnings.simplefilter("ignore")
 
@@ -76,6 +79,53 @@ def cpu(folder):
             at_least=1,
         ),
     ]
+
+
+def batch_writers():
+    """Each stores a dict of keys and bodies, with as many in flight as `pipe` has."""
+    fs, store = safeclient.fsspec.FileSystem(), _peers.Obstore().store
+    loop, threads = asyncio.new_event_loop(), concurrent.futures.ThreadPoolExecutor(IN_FLIGHT)
+
+    async def lane(pairs):
+        for key, data in pairs:
+            await store.put_async(key, data)
+
+    async def gather(pairs):
+        await asyncio.gather(*(lane(pairs) for _ in range(IN_FLIGHT)))
+
+    return {
+        "safeclient": lambda bodies: fs.pipe({f"bucket/{k}": v for k, v in bodies.items()}),
+        "obstore, async": lambda bodies: loop.run_until_complete(gather(iter(bodies.items()))),
+        "obstore, threads": lambda bodies: list(threads.map(store.put, bodies, bodies.values())),
+    }
+
+
+def cpu_in_a_batch(size, turns=9):
+    writers, fetcher = batch_writers(), safeclient.S3Fetcher()
+
+    def microseconds(write):
+        bodies = {f"batch/{number}": os.urandom(size) for number in range(BATCH)}
+        started = time.process_time()
+        write(bodies)
+        spent = time.process_time() - started
+        assert list(fetcher.get_many(f"s3://bucket/{key}" for key in bodies)) == [*bodies.values()]
+        return spent / BATCH * 1e6
+
+    costs = [list(map(microseconds, writers.values())) for _ in range(turns + 1)][1:]
+    return dict(zip(writers, map(statistics.median, zip(*costs, strict=True)), strict=True))
+
+
+def batch(folder):
+    met = []
+    with Minio(folder) as server:
+        server.new_bucket("bucket")
+        isolate(server.endpoint)
+        for kibibytes in 8, 100:
+            cost = in_fresh_process(functools.partial(cpu_in_a_batch, kibibytes * 1024))
+            show(f"Client CPU for a {kibibytes} KiB PUT in a batch of {BATCH}, µs", cost)
+            ours = cost.pop("safeclient")
+            met.append(report("obstore / ours", min(cost.values()) / ours, at_least=1.2))
+    return met
 
 
 def model(layers=20, fill=torch.rand):
@@ -131,7 +181,7 @@ def memory(folder):
 
 
 def main():
-    parts, met = {part.__name__: part for part in [cpu, checkpoint, memory]}, []
+    parts, met = {part.__name__: part for part in [cpu, batch, checkpoint, memory]}, []
     for name in sys.argv[1:] or parts:
         isolate()
         with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):
