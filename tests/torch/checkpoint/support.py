@@ -18,6 +18,7 @@ import safeclient
 from safeclient.torch import CheckpointReader, CheckpointWriter
 from safeclient.torch._checkpoint import lease, order
 from tests.processes import DEADLINE, in_background
+from tests.torch.checkpoint.features import collectives_option
 
 URL = "s3://bucket/run/last"
 
@@ -31,7 +32,8 @@ def state(step):
     return {"sharded": whole, "model": {"bias": torch.full((3,), step)}, "step": step}
 
 
-def save(step, url=URL, fetcher=None, **arguments):
+def save(step, url=URL, fetcher=None, use_collectives=True, **arguments):
+    arguments |= collectives_option(use_collectives)
     return dcp.save(state(step), storage_writer=CheckpointWriter(url, fetcher), **arguments)
 
 

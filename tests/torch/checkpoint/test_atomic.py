@@ -24,6 +24,7 @@ from safeclient.torch import (
 from safeclient.torch._checkpoint import lease
 from testbed import faults
 from tests.processes import DEADLINE, eventually, in_background
+from tests.torch.checkpoint import features
 from tests.torch.checkpoint.support import (
     URL,
     Ranks,
@@ -39,13 +40,14 @@ from tests.torch.checkpoint.support import (
 pytestmark = pytest.mark.usefixtures("small_upload_parts")
 REFUSE = faults.error(400, "Refused")
 LONG = pytest.mark.long
+LONG_WITHOUT_COLLECTIVES = [LONG, features.needs_use_collectives]
 # Whether the earlier save used collectives, and whether the new one does.
 MODES = pytest.mark.parametrize(
     "modes",
     [
         (True, True),
         *(
-            pytest.param(each, marks=LONG)
+            pytest.param(each, marks=LONG_WITHOUT_COLLECTIVES)
             for each in [(False, False), (True, False), (False, True)]
         ),
     ],
@@ -120,7 +122,7 @@ def test_any_failed_request_leaves_one_whole_step_and_raises_on_every_rank(scrip
 
 
 @pytest.mark.parametrize("victim", [0, pytest.param(1, marks=LONG)])
-@pytest.mark.parametrize("collectives", [True, pytest.param(False, marks=LONG)])
+@pytest.mark.parametrize("collectives", [True, pytest.param(False, marks=LONG_WITHOUT_COLLECTIVES)])
 def test_a_rank_that_is_killed_at_any_request_leaves_one_whole_step(scripted, collectives, victim):
     def kill(request, reply):
         started.wait(DEADLINE)
@@ -233,7 +235,8 @@ def test_overwrite_false_refuses_also_a_checkpoint_that_comes_meanwhile(scripted
     assert (load(), kinds(scripted)) == (0, ["checksums", "distcp", "metadata"])
 
 
-def test_a_planner_that_fails_on_one_rank_fails_all_and_leaves_nothing(scripted):
+@features.with_and_without_collectives
+def test_a_planner_that_fails_on_one_rank_fails_all_and_leaves_nothing(scripted, collectives):
     class Failing(dcp.DefaultSavePlanner):
         def resolve_data(self, item):
             if dist.get_rank():
@@ -241,15 +244,13 @@ def test_a_planner_that_fails_on_one_rank_fails_all_and_leaves_nothing(scripted)
             return super().resolve_data(item)
 
     def job():
-        return [
-            type(failure_of(save, 1, planner=Failing(), use_collectives=each))
-            for each in (True, False)
-        ]
+        return type(failure_of(save, 1, planner=Failing(), use_collectives=collectives))
 
-    assert on_ranks(2, job) == [[ZeroDivisionError] * 2] * 2
+    assert on_ranks(2, job) == [ZeroDivisionError] * 2
     assert not files(scripted)
 
 
+@features.needs_plan_caching
 def test_a_writer_and_cached_plans_can_be_used_again(scripted):
     def job():
         writer, planner = CheckpointWriter(URL), dcp.DefaultSavePlanner(enable_plan_caching=True)
@@ -262,7 +263,8 @@ def test_a_writer_and_cached_plans_can_be_used_again(scripted):
     assert on_ranks(2, job) == [(6, 1, 2)] * 2
 
 
-@pytest.mark.parametrize("collectives", [True, False])
+@features.needs_groups_without_rank_0
+@features.with_and_without_collectives
 def test_groups_save_apart(scripted, collectives):
     def job():
         rank, groups = dist.get_rank(), [dist.new_group([0]), dist.new_group([1, 2])]
@@ -270,7 +272,7 @@ def test_groups_save_apart(scripted, collectives):
         dcp.save(
             {"first": rank == 0},
             storage_writer=CheckpointWriter(url),
-            use_collectives=collectives,
+            **features.collectives_option(collectives),
             **options,
         )
         dcp.load(loaded := {"first": None}, storage_reader=CheckpointReader(url), **options)

@@ -10,6 +10,7 @@ import safeclient
 from safeclient.torch import latest_checkpoint, prune_checkpoints
 from testbed import faults
 from tests.processes import in_threads
+from tests.torch.checkpoint import features
 from tests.torch.checkpoint.support import files, load, on_ranks, save, state
 
 RUN = "s3://bucket/run"
@@ -40,7 +41,7 @@ def test_the_latest_is_kept_on_a_real_server_and_no_cache_answers(bucket, tmp_pa
         latest_checkpoint("s3://no-such-bucket/run")
 
 
-@pytest.mark.parametrize("collectives", [True, False])
+@features.with_and_without_collectives
 def test_a_checkpoint_that_lacks_a_file_is_passed_over_and_not_counted(scripted, collectives):
     (whole,), broken = save_steps(1), f"{RUN}/step-2"
     on_ranks(2, lambda: save(2, broken, use_collectives=collectives) and None)

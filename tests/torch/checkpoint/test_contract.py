@@ -15,6 +15,7 @@ from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
 import safeclient
 from safeclient.torch import CheckpointReader, CheckpointWriter, prune_checkpoints
 from testbed import faults
+from tests.torch.checkpoint import features
 from tests.torch.checkpoint.support import URL, failure_of, files, load, on_ranks, save, state
 
 
@@ -46,6 +47,7 @@ def shard_of(values, offset, size, whole):
     return tensor
 
 
+@features.needs_use_collectives
 def test_a_shards_padding_is_not_taken_for_a_missing_part(scripted):
     saved, loaded = shard_of([1, 2, 3, 0], 0, 3, 3), shard_of([0, 0, 0, 9], 0, 3, 3)
     dcp.save({"t": saved}, storage_writer=CheckpointWriter(URL), use_collectives=False)
@@ -53,6 +55,7 @@ def test_a_shards_padding_is_not_taken_for_a_missing_part(scripted):
     assert loaded.tolist() == [1, 2, 3, 9]
 
 
+@features.needs_use_collectives
 def test_a_tensor_may_list_its_own_shards(scripted):
     dcp.save({"t": torch.ones(2, 4)}, storage_writer=CheckpointWriter(URL), use_collectives=False)
     halves = [torch.zeros(2, 2), torch.zeros(2, 2)]
@@ -61,6 +64,7 @@ def test_a_tensor_may_list_its_own_shards(scripted):
     assert torch.cat(halves).all()
 
 
+@features.needs_use_collectives
 def test_a_rank_outside_a_tensors_mesh_needs_none_of_it(scripted):
     def job():
         dcp.save({"t": torch.ones(2)}, storage_writer=CheckpointWriter(URL), use_collectives=False)
@@ -71,6 +75,7 @@ def test_a_rank_outside_a_tensors_mesh_needs_none_of_it(scripted):
     assert on_ranks(2, job) == [[1, 1], []]
 
 
+@features.needs_use_collectives
 def test_an_empty_shard_does_not_hide_another_ranks_at_the_same_offset(scripted):
     def job():
         own = shard_of([1, 2], 0, 2 * dist.get_rank(), 2)
@@ -100,7 +105,8 @@ def test_a_tensor_that_is_loaded_whole_is_not_sliced(scripted):
 @pytest.mark.parametrize("has_storage_meta", [True, False])
 def test_an_older_torchs_metadata_lacks_the_newer_fields(tmp_path, has_storage_meta):
     metadata = dcp.save(state(1), checkpoint_id=tmp_path)
-    del metadata.storage_meta.modules, metadata.version  # as torch 2.6 writes it
+    vars(metadata.storage_meta).pop("modules", None)  # as torch 2.6 writes it
+    vars(metadata).pop("version", None)
     if not has_storage_meta:
         del metadata.storage_meta
     (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
@@ -108,6 +114,7 @@ def test_an_older_torchs_metadata_lacks_the_newer_fields(tmp_path, has_storage_m
     assert CheckpointReader(tmp_path).read_metadata().storage_meta.load_id
 
 
+@features.needs_modules
 def test_a_subclasss_storage_meta_is_stored(scripted):
     class Noting(CheckpointWriter):
         def storage_meta(self):

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint._extension import ExtensionRegistry, StreamTransformExtension
 from torch.distributed.tensor import Shard
 
 import safeclient
@@ -15,6 +14,7 @@ from safeclient._cli.main import main
 from safeclient.torch import CheckpointReader, CheckpointWriter, latest_checkpoint
 from safeclient.torch._checkpoint import side_file
 from testbed import faults
+from tests.torch.checkpoint import features
 from tests.torch.checkpoint.support import (
     URL,
     failure_of,
@@ -61,33 +61,7 @@ def test_the_stock_reader_loads_ours(bucket, new_fetcher, tmp_path):
     )  # views are cut out
 
 
-class Reversed(StreamTransformExtension):
-    """Stands for compression, which needs a package of its own."""
-
-    registry_name = staticmethod(lambda: "test.reversed")
-    from_descriptor = staticmethod(lambda version: Reversed())
-
-    def get_descriptor(self):
-        return "test.reversed/1"
-
-    def transform_to(self, output):
-        class Holding(io.BytesIO):
-            def close(self):
-                if not self.closed:
-                    output.write(self.getvalue()[::-1])
-                super().close()
-
-        return Holding()
-
-    def transform_from(self, input):
-        return io.BytesIO(input.read()[::-1])
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"single_file_per_rank": False}, {"_extensions": [Reversed()]}]
-)
-def test_we_load_the_stock_writers(bucket, tmp_path, monkeypatch, options):
-    monkeypatch.setattr(ExtensionRegistry, "from_descriptor_list", lambda self, names: [Reversed()])
+def check_the_stock_writers(bucket, tmp_path, **options):
     dcp.save(odd_state(0), storage_writer=dcp.FileSystemWriter(tmp_path, **options))
     for path in sorted(tmp_path.iterdir(), reverse=True):  # the metadata last, as it was written
         bucket.put(f"run/stock/{path.name}", path.read_bytes())
@@ -95,6 +69,40 @@ def test_we_load_the_stock_writers(bucket, tmp_path, monkeypatch, options):
     assert latest_checkpoint(bucket.url("run")) == url
     save(2, url)
     assert len(list(safeclient.S3Fetcher().list(url))) == 3  # the stock writer's files are gone
+
+
+@pytest.mark.parametrize("options", [{}, {"single_file_per_rank": False}])
+def test_we_load_the_stock_writers(bucket, tmp_path, options):
+    check_the_stock_writers(bucket, tmp_path, **options)
+
+
+@features.needs_extensions
+def test_we_load_what_the_stock_writer_has_transformed(bucket, tmp_path, monkeypatch):
+    from torch.distributed.checkpoint._extension import ExtensionRegistry, StreamTransformExtension
+
+    class Reversed(StreamTransformExtension):
+        """Stands for compression, which needs a package of its own."""
+
+        registry_name = staticmethod(lambda: "test.reversed")
+        from_descriptor = staticmethod(lambda version: Reversed())
+
+        def get_descriptor(self):
+            return "test.reversed/1"
+
+        def transform_to(self, output):
+            class Holding(io.BytesIO):
+                def close(self):
+                    if not self.closed:
+                        output.write(self.getvalue()[::-1])
+                    super().close()
+
+            return Holding()
+
+        def transform_from(self, input):
+            return io.BytesIO(input.read()[::-1])
+
+    monkeypatch.setattr(ExtensionRegistry, "from_descriptor_list", lambda self, names: [Reversed()])
+    check_the_stock_writers(bucket, tmp_path, _extensions=[Reversed()])
 
 
 def test_a_flipped_byte_in_any_file_is_an_integrity_error(scripted, no_pauses):
@@ -190,12 +198,13 @@ def test_a_stock_checkpoint_that_is_saved_over_is_never_mixed(scripted, tmp_path
     assert isinstance(error, safeclient.ObjectChangedError)
 
 
-@pytest.mark.parametrize("collectives", [True, False])
+@features.with_and_without_collectives
 def test_another_number_of_ranks_loads_it(scripted, collectives):
     on_ranks(2, lambda: save(1, use_collectives=collectives) and None)
     assert [load(), *on_ranks(2, load), *on_ranks(3, load)] == [1] * 6
 
 
+@features.needs_use_collectives
 def test_without_collectives_each_rank_gets_its_own_back_also_from_the_stock_reader(
     scripted, tmp_path
 ):
@@ -223,6 +232,7 @@ def test_without_collectives_each_rank_gets_its_own_back_also_from_the_stock_rea
     on_ranks(2, load_own)
 
 
+@features.needs_use_collectives
 def test_shards_that_no_rank_gives_are_an_error(scripted, tmp_path):
     def save_both():
         save(1, use_collectives=False)

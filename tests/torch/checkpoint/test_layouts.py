@@ -17,6 +17,7 @@ import safeclient
 from safeclient.torch import CheckpointWriter, latest_checkpoint, prune_checkpoints
 from safeclient.torch._checkpoint import order
 from tests.backends.stores import WRITABLE, make_store
+from tests.torch.checkpoint import features
 from tests.torch.checkpoint.support import load, on_another_machine, save, state
 
 HERE = Path(__file__).parent
@@ -328,6 +329,7 @@ def test_a_later_step_of_another_kind_is_an_error_and_an_unfinished_one_is_not(r
         latest(run)
 
 
+@features.needs_use_collectives
 def test_torchs_save_without_collectives_is_an_error_while_it_is_the_latest(run):
     dcp.save(state(1), checkpoint_id=run / "step-1", use_collectives=False)
     with pytest.raises(safeclient.TransferError, match="ranks may be missing"):
@@ -395,13 +397,15 @@ def test_the_cost_follows_the_number_of_checkpoints_and_not_of_their_files(scrip
     assert requests_of(save_all, run, "step-99")[0] <= 10
 
 
-@pytest.mark.parametrize("collectives", [True, False])
+@features.with_and_without_collectives
 def test_no_secret_of_the_fetcher_reaches_the_files(scripted, collectives):
     keys = {"aws_access_key_id": "key-id-1234", "aws_secret_access_key": "secret-1234"}
     fetcher = safeclient.S3Fetcher(**keys, aws_session_token="token-1234")
     for step in 1, 2:
         options = {"storage_writer": CheckpointWriter(f"s3://bucket/run/step-{step}", fetcher)}
-        saved = dcp.save({"t": torch.ones(1)}, use_collectives=collectives, **options)
+        saved = dcp.save(
+            {"t": torch.ones(1)}, **options, **features.collectives_option(collectives)
+        )
     assert prune_checkpoints("s3://bucket/run", 1, fetcher)
     bodies = [bytes(each.body) for each in scripted.requests if each.method == "PUT"]
     assert len(bodies) >= 10

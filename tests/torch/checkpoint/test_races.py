@@ -18,6 +18,7 @@ from safeclient.torch import (
 from safeclient.torch._checkpoint import lease
 from testbed import faults
 from tests.processes import DEADLINE, eventually, in_background
+from tests.torch.checkpoint import features
 from tests.torch.checkpoint.support import (
     URL,
     Held,
@@ -41,7 +42,10 @@ def restore(scripted, objects):
 
 
 @pytest.mark.parametrize("then_fails", [False, True])
-@pytest.mark.parametrize("collectives", [True, pytest.param(False, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "collectives",
+    [True, pytest.param(False, marks=[pytest.mark.long, features.needs_use_collectives])],
+)
 def test_a_save_outlives_a_prune_that_is_held_up_at_any_request(scripted, collectives, then_fails):
     save(1, FIRST, use_collectives=collectives)
     save(2, SECOND)

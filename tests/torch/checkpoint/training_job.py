@@ -1,4 +1,4 @@
-"""Saves real models and optimizers in every way, and loads each on another number of ranks."""
+"""Saves real models and optimizers in the given ways, and loads each on another number of ranks."""
 
 import functools
 import sys
@@ -6,8 +6,7 @@ import sys
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint import state_dict
-from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+from torch.distributed.checkpoint import state_dict, state_dict_saver
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
@@ -21,7 +20,6 @@ WRAPPERS = {
         model, mesh=init_device_mesh("cpu", (dist.get_world_size(),))
     ),
 }
-WAYS = ["sync", "thread", "process"]
 
 
 def build(strategy, seed):
@@ -46,17 +44,19 @@ def state_of(model, optimizer):
     )
 
 
-def save_all(prefix):
+def save_all(prefix, strategies, ways):
     group, losses = dist.new_group(backend="gloo"), {}
-    for strategy in WRAPPERS:
+    for strategy in strategies:
         train(*(trained := build(strategy, 0)))
-        for way in WAYS:
+        for way in ways:
             writer = CheckpointWriter(f"{prefix}/{strategy}-{way}")
             if way == "sync":
                 dcp.save(state_of(*trained), storage_writer=writer)
                 saving = None
             else:
-                kind = {"async_checkpointer_type": AsyncCheckpointerType(way)}
+                kind = {}  # a thread is the default
+                if way == "process":
+                    kind["async_checkpointer_type"] = state_dict_saver.AsyncCheckpointerType(way)
                 saving = dcp.async_save(
                     state_of(*trained), storage_writer=writer, process_group=group, **kind
                 )
@@ -66,10 +66,10 @@ def save_all(prefix):
     return losses
 
 
-def resume_all(prefix):
+def resume_all(prefix, strategies, ways):
     losses = {}
-    for strategy in WRAPPERS:
-        for way in WAYS:
+    for strategy in strategies:
+        for way in ways:
             loaded = state_of(*(fresh := build(strategy, 1)))
             dcp.load(loaded, storage_reader=CheckpointReader(f"{prefix}/{strategy}-{way}"))
             state_dict.set_state_dict(
@@ -80,7 +80,8 @@ def resume_all(prefix):
 
 
 if __name__ == "__main__":
-    expected = on_ranks(2, lambda: save_all(sys.argv[1]))[0]
-    resumed = on_ranks(3, lambda: resume_all(sys.argv[1]))[0]
+    arguments = sys.argv[1], sys.argv[2].split(), sys.argv[3].split()
+    expected = on_ranks(2, lambda: save_all(*arguments))[0]
+    resumed = on_ranks(3, lambda: resume_all(*arguments))[0]
     torch.testing.assert_close(resumed, expected, rtol=1e-3, atol=1e-5)
     print(len(resumed), "resumed")

@@ -3,15 +3,27 @@
 from collections.abc import Sequence
 from typing import IO, Any
 
+import torch
 from torch.distributed._shard._utils import narrow_tensor_by_index as narrowed
 from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
 from torch.distributed.checkpoint.planner_helpers import _create_chunk_list
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.utils import _DistWrapper as Ranks
 from torch.distributed.tensor import DTensor
 
 from safeclient import _callers as callers
 
-__all__ = ["Ranks", "StorageInfo", "calling_ranks", "local_size", "narrowed", "untransformed"]
+__all__ = [
+    "Ranks",
+    "StorageInfo",
+    "calling_ranks",
+    "copied_to_cpu",
+    "local_size",
+    "narrowed",
+    "staging_copies",
+    "untransformed",
+]
+
 
 
 def calling_ranks() -> Ranks | None:
@@ -30,6 +42,23 @@ def local_size(value: Any) -> int:
     if isinstance(value, DTensor) and value.device_mesh.get_coordinate() is None:
         return 0
     return sum(chunk.sizes.numel() for chunk in _create_chunk_list(value))
+
+
+def staging_copies() -> bool:
+    """Whether `async_save` copies a tensor that is on the CPU already. torch 2.6 does not."""
+    tensor = torch.zeros(1, device="cpu")
+    return BlockingAsyncStager().stage({"tensor": tensor})["tensor"] is not tensor
+
+
+def copied_to_cpu(state: dict[str, Any]) -> dict[str, Any]:
+    """A state that shares no tensor with `state`. Each tensor is copied once."""
+    from torch.distributed._state_dict_utils import _iterate_state_dict
+
+    def copy(tensor: torch.Tensor, *_: object) -> torch.Tensor:
+        moved = tensor.to(torch.device("cpu"))
+        return tensor.detach().clone() if moved is tensor else moved
+
+    return _iterate_state_dict(state, copy, copy, copy, type_check=False)
 
 
 def untransformed(stream: IO[bytes], descriptors: Sequence[str]) -> bytes:

@@ -117,6 +117,11 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
         if checkpoint_id:
             self._folder = self._save.named = Folder(checkpoint_id, self._folder.fetcher)
 
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        if self.cache_staged_state_dict or compat.staging_copies():
+            return super().stage(state_dict)
+        return compat.copied_to_cpu(state_dict)  # or training would change what is being saved
+
     def storage_meta(self) -> StorageMeta:
         return StorageMeta(checkpoint_id=self.checkpoint_id)
 
