@@ -94,8 +94,11 @@ def threads(folder):
     caches = {"no cache": None, "a cache of a third": safeclient.Cache(folder / "cache", "1mb")}
     print("\nThreads of a process that reads small objects, with its main one")
     with minio_with(stored, folder):
-        counts = {k: in_fresh_process(functools.partial(most_threads, c)) for k, c in caches.items()}
-    return all([report(name, count, at_most=6) for name, count in counts.items()])
+        counts = {
+            k: in_fresh_process(functools.partial(most_threads, c)) for k, c in caches.items()
+        }
+    met = [report(name, count, at_most=6) for name, count in counts.items()]
+    return all(met)
 
 
 def dropped(folder):

@@ -29,6 +29,7 @@ from safeclient._interrupts import unless_interrupt
 from safeclient._transfer import download, upload
 from safeclient._transfer.bulk import run_all
 from safeclient._transfer.copy import copy_through
+from safeclient._transfer.shortcut import LARGEST_ON_THE_LOOP
 from safeclient._transfer.stream import UploadStream
 from safeclient._transfer.upload import refuse_a_folder
 from safeclient._transfer.writer import ObjectWriter
@@ -91,7 +92,7 @@ class Writes:
                 upload.upload_in_parts, new_context, source, options, on_progress
             )
             return await self._changing([url], in_thread, send)
-        if context.backend.blocks or source.size > download.LARGEST_ON_THE_LOOP:
+        if context.backend.blocks or source.size > LARGEST_ON_THE_LOOP:
             await off_loop(self._changing([url], context.backend.put, context, source, options))
         else:
             await self._changing([url], context.backend.put, context, source, options)

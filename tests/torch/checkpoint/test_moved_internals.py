@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.staging import BlockingAsyncStager
 import safeclient
 from safeclient import _callers
 from safeclient.torch import CheckpointReader, CheckpointWriter
-from safeclient.torch._checkpoint import compat, writer
+from safeclient.torch._checkpoint import writer
 from tests.processes import DEADLINE
 from tests.torch.checkpoint import features
 from tests.torch.checkpoint.support import URL, failure_of, kinds, load, on_ranks, save, state

@@ -25,7 +25,6 @@ __all__ = [
 ]
 
 
-
 def calling_ranks() -> Ranks | None:
     """The process group of the `dcp.save` or `dcp.load` that is calling, from that call's frame.
 

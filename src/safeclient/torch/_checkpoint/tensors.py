@@ -166,7 +166,7 @@ class _KindUnpickler(pickle.Unpickler):
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
         if module == "torch":
-            return torch.serialization.StorageType(name).dtype
+            return torch.serialization.StorageType(name).dtype  # type: ignore[no-untyped-call]
         return _STAND_INS[f"{module}.{name}"]
 
     def persistent_load(self, saved_id: Any) -> tuple[torch.dtype, int]:
