@@ -6,6 +6,7 @@ import itertools
 import threading
 import tracemalloc
 
+import psutil
 import pytest
 
 import safeclient
@@ -22,6 +23,7 @@ SIZE = MIB  # which comes in parts here
 @pytest.fixture
 def large(scripted, monkeypatch):
     monkeypatch.setattr("safeclient._transfer.download.ONE_REQUEST_SIZE", SIZE // 2)
+    monkeypatch.setattr("safeclient._transfer.shortcut.LARGEST_ON_THE_LOOP", SIZE // 2)
     monkeypatch.setattr("safeclient._transfer.download._PART_SIZES", (SIZE // 4,) * 2)
     monkeypatch.setattr(base, "GET_MANY_BUDGET", 4 * SIZE)
     data = bytes(SIZE)
@@ -204,3 +206,21 @@ def test_a_burst_leaves_no_more_than_32_receive_buffers(scripted, monkeypatch):
         return sum(t.size >= 256 * 1024 for t in tracemalloc.take_snapshot().traces)
 
     assert measured(burst) == 32
+
+
+def test_dropped_batches_give_their_memory_back_to_the_system(scripted, monkeypatch):
+    # A thread that ends may happen to free its arena, but a job's threads stay busy.
+    monkeypatch.setattr("safeclient._concurrency.thread_pool._IDLE_SECONDS", 2 * DEADLINE)
+    url = scripted.put("clip", bytes(12 * MIB))
+
+    def drop_batches():
+        (fetcher := safeclient.S3Fetcher()).get(url)  # glibc keeps blocks of a size once freed
+        process = psutil.Process()
+        before = process.memory_info().rss
+        with contextlib.closing(fetcher.get_many([url] * 16)) as batch:
+            next(batch)
+            eventually(lambda: fetcher.stats().bytes >= 17 * 12 * MIB)
+        eventually(lambda: process.memory_info().rss < before + 40 * MIB)
+        return True
+
+    assert in_child(drop_batches)

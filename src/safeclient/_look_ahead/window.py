@@ -24,12 +24,14 @@ from safeclient._concurrency.fork import current_process
 from safeclient._concurrency.thread_pool import CoroutineTask, Task
 from safeclient._concurrency.wait import SLICE, Cancelled, CancelScope, block_on, current, polls
 from safeclient._interrupts import unless_interrupt
+from safeclient._look_ahead.trimming import trim_soon
 
 K = TypeVar("K")
 T = TypeVar("T")
 _Kinds = type[Exception] | tuple[type[Exception], ...]
 
 _SLOW_PEEK = 0.001
+_WORTH_A_TRIM = 16 * 2**20
 
 
 class NoRoom(Exception):
@@ -64,7 +66,10 @@ class _Budget:
             self.reserved.pop(number, None)
 
     def room(self) -> float:
-        return self.limit - sum(self.reserved.copy().values())
+        return self.limit - self.held()
+
+    def held(self) -> int:
+        return sum(self.reserved.copy().values())
 
 
 def reserve(size: int) -> None:
@@ -188,6 +193,8 @@ class Window(Generic[K, T]):
         self.keys.clear()
         self._tasks.clear()
         self._numbers.clear()
+        if self._budget.held() >= _WORTH_A_TRIM:
+            trim_soon()
 
     def remove(self, place: int) -> Task[T]:
         """Without waiting for it. It leaves the budget, and may have ended in `NoRoom`."""
