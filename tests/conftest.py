@@ -306,3 +306,15 @@ def no_hedges():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("safeclient._http.metrics.Metrics.take_hedge", lambda self: False)
         yield patch
+
+
+@pytest.fixture
+def on_the_loop(monkeypatch):
+    """No consumer runs a batch's job itself, as it would if the I/O loop were late or blocked."""
+    monkeypatch.setattr("safeclient._concurrency.thread_pool.CoroutineTask.run", lambda self: None)
+
+
+@pytest.fixture
+def no_stalls(monkeypatch, no_hedges):
+    """No request is repeated for being slow. Give the fetcher a long timeout too."""
+    monkeypatch.setattr("safeclient._transfer.range_reader._FIRST_STALL_TIMEOUT", 600)

@@ -100,7 +100,6 @@ class _Loop:
             except IndexError:
                 return
             try:
-                self._open_pipe()
                 self._run_until_idle()
                 self._close_pipe()
             except Exception:  # such as a MemoryError; the other lanes have their waiters
@@ -112,10 +111,9 @@ class _Loop:
 
     def _open_pipe(self) -> None:
         """Without descriptors to spare, the loop looks for new lanes once a slice."""
-        if not self._pipe:
-            with contextlib.suppress(OSError):
-                self._pipe = socket.socketpair()
-                self._poll.register(self._pipe[0], select.POLLIN)
+        with contextlib.suppress(OSError):
+            self._pipe = socket.socketpair()
+            self._poll.register(self._pipe[0], select.POLLIN)
 
     def _close_pipe(self) -> None:
         if self._pipe:
@@ -126,6 +124,8 @@ class _Loop:
     def _run_until_idle(self) -> None:
         incoming, due, busy_at = self._incoming, self._due, time.monotonic()
         while True:
+            if not self._pipe:
+                self._open_pipe()
             for _ in range(len(incoming)):
                 self._resume(incoming.popleft(), False)
             while self._after_round:
@@ -172,9 +172,11 @@ class _Loop:
         state["lane"] = lane
         try:
             lane.descriptors, events, seconds = work.send(is_ready if lane in self._due else None)
-        except StopIteration:
+        except Exception as end:
             lane.work, lane.state = None, {}
             self._due.pop(lane, None)
+            if type(end) is not StopIteration:
+                raise
         else:
             del state["lane"]
             lane.state = state.copy()

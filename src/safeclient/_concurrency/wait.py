@@ -42,7 +42,7 @@ class CancelScope:
 class Lane:
     """A coroutine on the I/O loop, with what a thread would keep for it."""
 
-    __slots__ = ("after_round", "descriptors", "state", "work")
+    __slots__ = ("after_round", "descriptors", "state", "unwritten_records", "work")
 
     def __init__(
         self, work: Coroutine[Any, Any, None], after_round: list[Callable[[], object]]
@@ -50,6 +50,7 @@ class Lane:
         self.work: Coroutine[Any, Any, None] | None = work  # None once it has ended
         self.state: dict[str, Any] = {}  # its attributes of `current`
         self.descriptors: tuple[int, ...] = ()
+        self.unwritten_records = 0  # see `lane_logs.py`
         self.after_round = after_round
         """What the loop calls once every lane that is ready has run."""
 

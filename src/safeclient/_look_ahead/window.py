@@ -14,12 +14,11 @@ import collections
 import contextlib
 import functools
 import math
-import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from safeclient._concurrency import loop, thread_pool
+from safeclient._concurrency import lane_logs, loop, thread_pool
 from safeclient._concurrency.fork import current_process
 from safeclient._concurrency.thread_pool import CoroutineTask, Task
 from safeclient._concurrency.wait import SLICE, Cancelled, CancelScope, block_on, current, polls
@@ -42,34 +41,35 @@ class NoRoom(Exception):
 
 
 class _Budget:
+    """It has no lock: one held under a signal handler would stop the I/O loop, and so its reads."""
+
     def __init__(self, limit: float) -> None:
         self.limit, self.oldest, self.latest_size = limit, 0, 0
-        self.reserved: dict[int, int] = {}  # by number, for each job that is still in the window
+        # By number, for each job that is still in the window. A job that has left it changes only
+        # its own list.
+        self.reserved: dict[int, list[int]] = {}
         self.has_refused = False  # whether a job that raised `NoRoom` may be in the window
         self._largest = 0
-        self._lock = threading.RLock()  # a signal handler may read in the middle of a job
 
     def reserve(self, number: int, size: int) -> None:
-        with self._lock:
-            self.latest_size = size
-            if size > self._largest:
-                self._largest = size
-            if number in self.reserved:
-                self.reserved[number] = 0
-                may_be_full = len(self.reserved) * self._largest > self.limit
-                if may_be_full and number > self.oldest and size > self.room():
-                    raise NoRoom(size)
-                self.reserved[number] = size
+        self.latest_size = size
+        if size > self._largest:
+            self._largest = size
+        if own := self.reserved.get(number):
+            own[0] = size  # first, so that of two jobs that race, at least one sees the other
+            may_be_full = len(self.reserved) * self._largest > self.limit
+            if may_be_full and number > self.oldest and self.room() < 0:
+                own[0] = 0
+                raise NoRoom(size)
 
     def release(self, number: int) -> None:
-        with self._lock:
-            self.reserved.pop(number, None)
+        self.reserved.pop(number, None)
 
     def room(self) -> float:
         return self.limit - self.held()
 
     def held(self) -> int:
-        return sum(self.reserved.copy().values())
+        return sum([size for [size] in self.reserved.copy().values()])
 
 
 def reserve(size: int) -> None:
@@ -133,7 +133,7 @@ class Window(Generic[K, T]):
     def add(self, key: K) -> None:
         self.restart_after_fork()
         number, self._next_number = self._next_number, self._next_number + 1
-        self._budget.reserved[number] = 0
+        self._budget.reserved[number] = [0]
         self._tasks.append(self._at_hand(key, number) or self._submit(key, number))
         self._numbers.append(number)
         self.keys.append(key)
@@ -305,6 +305,8 @@ async def _run(
         raise
     finally:
         current.reserve = outer
+        if (lane := current.lane) and lane.unwritten_records:
+            await lane_logs.written(lane)
 
 
 def _is_over(task: Task[T]) -> bool:
