@@ -14,7 +14,8 @@ from testbed import faults
 from testbed.environment import AZURE_ACCOUNT, azure_connection_string
 from testbed.relay import Relay
 from testbed.token_service import TokenService
-from tests.processes import in_child, in_children, in_threads
+from tests.gates import Gate
+from tests.processes import DEADLINE, in_background, in_child, in_children, in_threads
 
 pytest.importorskip("google.auth")
 pytest.importorskip("azure.identity")
@@ -88,6 +89,27 @@ def test_a_revoked_token_is_replaced_and_never_shown(store, service, caplog):
     shown = f"{caplog.text} {traceback.format_exception(raised.value)} {pickle.dumps(fetcher)}"
     assert len(service.issued) > 2
     assert not [token for token in service.issued if token[-60:] in shown]
+
+
+def test_a_batch_waits_for_one_token_while_the_loop_serves_others(
+    store, service, scripted, urls, on_the_loop
+):
+    service.always(gate := Gate())
+    fetcher = safeclient.Fetcher()
+    results = in_background(lambda: list(fetcher.get_many([store.url] * 8)))
+    with gate.holding():
+        assert list(fetcher.get_many(urls[:2])) == [b"0", b"1"]
+    assert (results.result(DEADLINE), len(service.issued)) == ([b"value"] * 8, 1)
+    store.accepted = lambda: service.issued[1:]
+    assert (list(fetcher.get_many([store.url] * 8)), len(service.issued)) == ([b"value"] * 8, 2)
+
+
+def test_a_late_refusal_is_held_against_the_token_that_was_sent(store, service, monkeypatch):
+    monkeypatch.setattr("safeclient._transfer.shortcut.SLICE", DEADLINE)
+    (fetcher := safeclient.Fetcher(timeout=600)).get(store.url)
+    store.accepted = lambda: service.issued[1:]
+    store.then(lambda request, reply: fetcher.get(store.url))  # which replaces the token
+    assert (fetcher.get(store.url), len(service.issued)) == (b"value", 2)
 
 
 def test_a_spawned_child_looks_its_token_up(store, service):

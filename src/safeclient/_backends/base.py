@@ -7,11 +7,9 @@ contract that each one has to pass.
 import abc
 import dataclasses
 import datetime
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol
 
-from safeclient._concurrency.loop import one_at_a_time
 from safeclient._errors import AlreadyExistsError, InvalidArgumentError, SafeClientError
 from safeclient._http.checksums import Checksum
 from safeclient._http.connection import Address
@@ -154,13 +152,6 @@ class Backend(abc.ABC):
         """Who asks, since other credentials may see other objects. It may be a secret."""
         return ""
 
-    def is_prepared(self, url: Any) -> bool:
-        """Whether a request can be made without waiting, as for credentials."""
-        return True
-
-    def prepare(self, context: "Context") -> None:  # noqa: B027
-        """Wait for what a request needs."""
-
     def prepared_get(self, context: "Context", request: RangeRequest) -> PreparedGet | None:
         """What `open_range` would send first, if that needs no wait and the server has answered."""
         return None
@@ -178,7 +169,10 @@ class Backend(abc.ABC):
     async def open_range(
         self, context: "Context", request: RangeRequest, stall_timeout: float
     ) -> RangeResponse:
-        """Make one attempt. Raises `RequestFailure`, `NotModified` or the caller's error."""
+        """Make one attempt. Raises `RequestFailure`, `NotModified` or the caller's error.
+
+        It may run on the I/O loop, and so must not block, as a lookup of credentials does.
+        """
 
     @abc.abstractmethod
     def list(
@@ -238,12 +232,6 @@ class Router(Protocol):
 
 
 Context = RequestContext[Backend]
-
-
-async def prepare(context: Context) -> None:
-    """Comes before a request on the I/O loop, which must not wait for credentials."""
-    backend = context.backend
-    await one_at_a_time(backend, functools.partial(backend.prepare, context), context.deadline)
 
 
 def refuse_to_write(context: Context) -> NoReturn:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 from safeclient._auth.credentials import Credentials
 from safeclient._auth.tokens import Tokens
 from safeclient._backends import publishing
-from safeclient._backends.base import Context, PreparedGet, RangeRequest, WriteOptions, prepare
+from safeclient._backends.base import Context, PreparedGet, RangeRequest, WriteOptions
 from safeclient._backends.http_ranges import EXPECTED, HttpBackend, first_headers
+from safeclient._concurrency.loop import one_at_a_time
 from safeclient._concurrency.wait import Deadline, current
 from safeclient._errors import (
     CredentialsError,
@@ -61,11 +62,8 @@ class RestBackend(HttpBackend):
     def identity(self, context: Context) -> str:
         return self._tokens.identity if self._tokens else ""
 
-    def is_prepared(self, url: Any) -> bool:
+    def _has_token(self) -> bool:
         return self._tokens is None or self._tokens.are_at_hand()
-
-    def prepare(self, context: Context) -> None:
-        self._token(context)
 
     @abc.abstractmethod
     def authorized(self, context: Context, request: Request, token: Credentials | None) -> Request:
@@ -89,17 +87,18 @@ class RestBackend(HttpBackend):
         """The GET of an object's bytes, with these standard headers in the store's own form."""
 
     def prepared_get(self, context: Context, request: RangeRequest) -> PreparedGet | None:
-        if not self.is_prepared(context.url):
+        if not self._has_token():
             return None
         unsigned = self.get_request(context, first_headers(request))
-        _, url, headers, _ = self.authorized(context, unsigned, self._token(context))
+        token = context.sent_with = self._token(context)
+        _, url, headers, _ = self.authorized(context, unsigned, token)
         host = self._http.host(url.origin)
         if not host.has_answered:
             return None
         return host.address, host.head("GET", url, headers), unsigned.headers
 
     async def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
-        token = self._token(context)
+        token = context.sent_with if context.sent else await self._awaited_token(context)
         request = self.authorized(context, self.get_request(context, headers), token)
         response = await self._http.get(context, request.url, request.headers, stall_timeout)
         if response.status in EXPECTED:
@@ -118,9 +117,7 @@ class RestBackend(HttpBackend):
         retries, sender = Retries(context, context.timeout / 3), Sender(context, request.method)
 
         async def attempt() -> T:
-            if current.lane and not self.is_prepared(context.url):
-                await prepare(context)
-            token = self._token(context)
+            token = await self._awaited_token(context)
             try:
                 sent = self.authorized(context, request, token)
                 response = await self._http.send(sender, *sent, retries.stall_timeout)
@@ -162,6 +159,11 @@ class RestBackend(HttpBackend):
             if not isinstance(error, NotFoundError) or error.code == NO_SUCH_BUCKET:
                 return [error.with_traceback(None)]
         return []
+
+    async def _awaited_token(self, context: Context) -> Credentials | None:
+        if current.lane and not self._has_token():
+            return await one_at_a_time(self, lambda: self._token(context), context.deadline)
+        return self._token(context)
 
     def _token(self, context: Context) -> Credentials | None:
         if not self._tokens:

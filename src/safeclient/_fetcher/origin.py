@@ -10,7 +10,7 @@ from typing import TypeVar
 from safeclient._backends.base import Context, NotModified, Version
 from safeclient._cache.origin import WITHOUT_CREDENTIALS, Allocate, Progress, Reader
 from safeclient._cache.stamp import Revision, fingerprint_of
-from safeclient._concurrency.loop import off_loop, one_at_a_time
+from safeclient._concurrency.loop import one_at_a_time
 from safeclient._fetcher.snapshot import SnapshotUrl
 from safeclient._transfer import download
 from safeclient._transfer.range_reader import current_version
@@ -56,8 +56,7 @@ class BackendOrigin:
         context = self._context
         context.deadline.renew()  # the time so far went on waiting for another's download
         try:
-            asking = current_version(context, unless=known.etag or None)
-            version = await (off_loop(asking) if context.backend.blocks else asking)
+            version = await current_version(context, unless=known.etag or None)
         except NotModified:
             return True
         return revision_of(context, version, time.time()).fingerprint == known.fingerprint

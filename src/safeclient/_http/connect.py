@@ -7,6 +7,7 @@ parsing a CA bundle takes 50 ms and 0.7 MiB.
 
 import errno
 import functools
+import ipaddress
 import os
 import re
 import select
@@ -33,7 +34,6 @@ _LONGEST_PROXY_REPLY = 16 * 1024
 _contexts: ProcessLocal[LRUCache[ssl.SSLContext]] = ProcessLocal(lambda: LRUCache(16))
 _contexts_lock = ProcessLocal(SetupLock)
 _answers: ProcessLocal[LRUCache[list[Any]]] = ProcessLocal(lambda: LRUCache(64))  # with their time
-_is_an_address = re.compile(r"[\d.]+|.*:.*").fullmatch
 
 
 Exchange = Callable[[bytes], Awaitable[bytes]]
@@ -75,19 +75,28 @@ async def _addresses(host: str, port: int, timeout: float) -> list[Any]:
     asked_at, answers = time.monotonic(), _answers.get()
 
     def look_up() -> list[Any]:
-        answered_at, found = answers.get((host, port), lambda: [0.0, []])
+        answered_at, found = answer = answers.get((host, port), lambda: [0.0, []])
         if answered_at > asked_at:
             alike = [each for each in found if each[0] == found[0][0]]  # IPv6 may lead nowhere
             found[:] = [*alike[1:], alike[0], *(each for each in found if each not in alike)]
         else:
             with delay_fork(CONNECT_SECONDS):
                 found = socket.getaddrinfo(encoded(host), port, 0, socket.SOCK_STREAM)
-            answers.get((host, port), list)[:] = time.monotonic(), found
+            answer[:] = time.monotonic(), found
         return list(found)
 
     if _is_an_address(host):
         return look_up()
     return await one_at_a_time(host, look_up, Deadline(timeout))
+
+
+def _is_an_address(host: str) -> bool:
+    """What only looks like one, as 300.1.2.3 does, is a name that the resolver has to ask about."""
+    try:
+        ipaddress.ip_address(host)
+    except unless_interrupt(ValueError):
+        return False
+    return True
 
 
 async def wait_until(deadline: float, connection: socket.socket, events: int) -> None:

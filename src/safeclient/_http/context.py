@@ -44,6 +44,7 @@ class RequestContext(Generic[S]):
     may_be_missing = False  # so that is not counted as an error
     lost_a_reply = False  # so a write that failed may have been carried out
     sent: Sent | None = None  # for the next `HedgedRequest` to go on with
+    sent_with: Any = None  # its credentials, which may have been replaced since
 
     def __init__(self, backend: S, url: Any, metrics: Metrics, timeout: float) -> None:
         """`url` is what the backend's `parse` gave."""

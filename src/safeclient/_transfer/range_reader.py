@@ -6,7 +6,8 @@ No byte is passed on from a reply that is not of the version first seen.
 import functools
 from collections.abc import Awaitable, Callable
 
-from safeclient._backends.base import Context, RangeRequest, Version, prepare
+from safeclient._backends.base import Context, RangeRequest, Version
+from safeclient._concurrency.loop import off_loop
 from safeclient._concurrency.wait import Deadline, check_cancelled, current
 from safeclient._errors import ObjectChangedError
 from safeclient._http.context import Retries
@@ -115,8 +116,6 @@ class RangeReader:
         context, wanted, stall_timeout = self._context, self._version, self._retries.stall_timeout
         if wanted and not wanted.can_be_pinned:
             raise self._changed("the server gives no ETag to resume or split a read by")
-        if current.lane and not context.backend.is_prepared(context.url):
-            await prepare(context)
         self._asked_at = self.position
         request = RangeRequest(self.position, self.end, wanted, self._unless)
         response = await context.backend.open_range(context, request, stall_timeout)
@@ -139,6 +138,8 @@ class RangeReader:
 
 async def current_version(context: Context, unless: str | None = None) -> Version:
     """By a one-byte GET. A HEAD's refusal has no body, so expired keys would look like a denial."""
+    if current.lane and context.backend.blocks:
+        return await off_loop(current_version(context, unless))
     context.may_be_missing = True
     with RangeReader(context, 0, 1, unless=unless) as reader:
         version = await reader.open()

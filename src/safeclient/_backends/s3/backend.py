@@ -22,7 +22,7 @@ from safeclient._backends.s3.delete import delete
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.errors import ErrorResponse
 from safeclient._backends.s3.listed_objects import is_well_formed, objects_in
-from safeclient._backends.s3.operations import credentials_for, perform, send_authorized
+from safeclient._backends.s3.operations import credentials_for, perform, route_for, send_authorized
 from safeclient._backends.s3.url import S3Url, is_directory_bucket, parse_url
 from safeclient._concurrency.wait import Deadline, block_on
 from safeclient._errors import AccessDeniedError, SafeClientError, TransferError
@@ -57,13 +57,6 @@ class S3Backend(HttpBackend):
         credentials = credentials_for(self.endpoint, context)
         return credentials.identity if credentials else ""
 
-    def is_prepared(self, url: S3Url) -> bool:
-        return self.endpoint.is_prepared(url.bucket)
-
-    def prepare(self, context: Context) -> None:
-        self.endpoint.route(context.url.bucket)
-        credentials_for(self.endpoint, context)
-
     def prepared_get(self, context: Context, request: RangeRequest) -> PreparedGet | None:
         endpoint, url = self.endpoint, context.url
         if not (endpoint.has_answered and endpoint.is_prepared(url.bucket)):
@@ -71,7 +64,7 @@ class S3Backend(HttpBackend):
         if (route := endpoint.route(url.bucket)) is None:
             return None
         headers = self._checksum_mode + first_headers(request)
-        keys = credentials_for(endpoint, context)
+        keys = context.sent_with = credentials_for(endpoint, context)
         return route.address, direct.head_of_get(endpoint, url, route, headers, keys), headers
 
     async def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
@@ -98,7 +91,7 @@ class S3Backend(HttpBackend):
         # A pinned request continues one that has brought the checksum already.
         if not (headers and headers[0][0] == "if-match"):
             headers = self._checksum_mode + headers
-        if route := endpoint.route(context.url.bucket):
+        if route := await route_for(endpoint, context):
             send = functools.partial(direct.get, endpoint, context, route, headers, stall_timeout)
             return await send_authorized(endpoint, context, send)
         return await send_authorized(

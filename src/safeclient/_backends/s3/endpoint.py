@@ -82,7 +82,7 @@ class Endpoint:
         self.has_answered = False
         self.upload_styles: dict[str, UploadStyle] = {}
         self._regions: dict[str, str] = {}
-        self._routes: dict[str, Route | None] = {}
+        self.routes: dict[str, Route | None] = {}
         self._clients: ProcessLocal[LRUCache[Any]] = ProcessLocal(lambda: LRUCache(16))
         self._lock = ProcessLocal(SetupLock)  # a batch's threads all arrive at once
 
@@ -96,15 +96,16 @@ class Endpoint:
 
     def is_prepared(self, bucket: str) -> bool:
         """Whether `route` and `credentials` return at once."""
-        needs_no_lookup = self.settings.anonymous or self.settings.keys
-        return bucket in self._routes and bool(
-            needs_no_lookup or self.shared_credentials.are_at_hand()
-        )
+        return bucket in self.routes and self.has_credentials()
+
+    def has_credentials(self) -> bool:
+        settings = self.settings
+        return bool(settings.anonymous or settings.keys or self.shared_credentials.are_at_hand())
 
     def route(self, bucket: str) -> Route | None:
         """Where the bucket's requests go, or None if botocore must build and sign them."""
         try:
-            return self._routes[bucket]
+            return self.routes[bucket]
         except KeyError:
             pass
         return self._lock.get().run(lambda: self._learn_route(bucket))
@@ -120,15 +121,15 @@ class Endpoint:
 
     def _learn_route(self, bucket: str) -> Route | None:
         with contextlib.suppress(KeyError):
-            return self._routes[bucket]
-        return self._routes.setdefault(bucket, self._find_route(bucket))
+            return self.routes[bucket]
+        return self.routes.setdefault(bucket, self._find_route(bucket))
 
     def move(self, bucket: str, region: str | None) -> bool:
         """Follow a redirect, if it is to a valid region."""
         if not region or not re.fullmatch(r"[a-zA-Z0-9-]{1,63}", region):
             return False
         self._regions[bucket] = region
-        self._routes.pop(bucket, None)
+        self.routes.pop(bucket, None)
         return True
 
     def client(self, bucket: str) -> Any:

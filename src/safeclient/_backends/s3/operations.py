@@ -9,9 +9,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from safeclient._auth.credentials import Credentials
-from safeclient._backends.base import Context, prepare
+from safeclient._backends.base import Context
 from safeclient._backends.s3 import direct, via_botocore
-from safeclient._backends.s3.endpoint import Endpoint, UploadStyle
+from safeclient._backends.s3.endpoint import Endpoint, Route, UploadStyle
 from safeclient._backends.s3.errors import ErrorResponse
 from safeclient._backends.s3.transport import SLOW_OPERATIONS
 from safeclient._concurrency.loop import in_thread, one_at_a_time
@@ -41,13 +41,20 @@ async def upload_style(endpoint: Endpoint, context: Context) -> UploadStyle:
     )
 
 
+async def route_for(endpoint: Endpoint, context: Context) -> Route | None:
+    """The first call for a bucket, or after a redirect, may have to make a client."""
+    if (bucket := context.url.bucket) in endpoint.routes:
+        return endpoint.route(bucket)
+    return await one_at_a_time(endpoint, lambda: endpoint.route(bucket), context.deadline)
+
+
 async def perform(
     endpoint: Endpoint, context: Context, operation: str, **parameters: Any
 ) -> dict[str, Any]:
     """Names and parameters are botocore's, except that a `Body` is an `UploadSource`."""
     # A page of a listing can be slow to make, so the timeout is split between only two silences.
     retries, sender = Retries(context, context.timeout / 3), Sender(context, operation)
-    bucket, failed_before = context.url.bucket, False
+    failed_before = False
     is_slow = operation in SLOW_OPERATIONS  # nothing shows how far the server's work has come
     may_be_direct = (
         operation in direct.UPLOAD_METHODS and (await upload_style(endpoint, context)).may_be_direct
@@ -55,7 +62,7 @@ async def perform(
 
     async def attempt(credentials: Credentials | None) -> dict[str, Any]:
         nonlocal failed_before
-        route = endpoint.route(bucket) if may_be_direct else None
+        route = await route_for(endpoint, context) if may_be_direct else None
         seconds = context.timeout if is_slow else retries.stall_timeout
         if failed_before:
             seconds = min(seconds, max(context.deadline.left(), context.timeout / 4))
@@ -76,12 +83,7 @@ async def perform(
             raise
         return reply
 
-    async def prepared_attempt() -> dict[str, Any]:
-        if current.lane and not endpoint.is_prepared(bucket):
-            await prepare(context)
-        return await send_authorized(endpoint, context, attempt)
-
-    return await retries.run(prepared_attempt)
+    return await retries.run(lambda: send_authorized(endpoint, context, attempt))
 
 
 def _check(operation: str, parameters: dict[str, Any], reply: dict[str, Any]) -> None:
@@ -108,7 +110,13 @@ def credentials_for(endpoint: Endpoint, context: Context) -> Credentials | None:
 async def send_authorized(
     endpoint: Endpoint, context: Context, send: Callable[[Credentials | None], Awaitable[T]]
 ) -> T:
-    credentials = credentials_for(endpoint, context)
+    if context.sent:
+        credentials = context.sent_with
+    elif current.lane and not endpoint.has_credentials():
+        looking_up = functools.partial(credentials_for, endpoint, context)
+        credentials = await one_at_a_time(context.backend, looking_up, context.deadline)
+    else:
+        credentials = credentials_for(endpoint, context)
     context.secrets = (credentials.secret_key, credentials.token) if credentials else ()
     try:
         return await send(credentials)
