@@ -7,10 +7,11 @@ import pytest
 import safeclient
 from safeclient._concurrency import thread_pool
 from safeclient._fetcher import base
+from safeclient._fetcher.reads import Reads
 from safeclient._http.pool import pool
 from testbed import faults
 from tests.data import noise
-from tests.processes import DEADLINE, eventually, in_child
+from tests.processes import DEADLINE, eventually, in_background, in_child
 
 
 def bodies(count):
@@ -74,6 +75,65 @@ def test_get_many_fetches_nothing_beyond_its_budget(scripted, monkeypatch, tmp_p
         consumed += len(data)
         assert fetcher.stats().bytes - consumed <= 250_000
     assert fetcher.stats().bytes == consumed == sum(map(len, objects))
+
+
+SPANS = [(0, 10), (5, None), (None, 7), (-9, None), (-9, -2), (8, 3), (990, 2000), (2000, 2**70)]
+
+
+@pytest.mark.parametrize("cache", [None, "cold", "warm"])
+def test_get_many_takes_ranges_among_urls(scripted, tmp_path, on_the_loop, cache):
+    url = scripted.put("key", data := noise(1000))
+    fetcher = safeclient.S3Fetcher(cache=cache and safeclient.Cache(tmp_path, "1mb"))
+    if cache == "warm":
+        fetcher.get(url)
+    wanted = [*((url, *span) for span in SPANS), [url, None, None], url]
+    assert list(fetcher.get_many(wanted)) == [*(data[slice(*span)] for span in SPANS), data, data]
+    assert cache != "warm" or fetcher.stats().bytes == len(data)
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_bad_range_is_an_error_in_its_place(scripted, urls, tmp_path, cached):
+    bad = [
+        ((urls[0], 1), "a range is (url, start, end), not 2 values"),
+        ((urls[0], (1, 2)), "a range is (url, start, end), not 2 values"),
+        ((), "a range is (url, start, end), not 0 values"),
+        ((urls[0], "1", 2), "start and end must be integers: ('1', 2)"),
+        ((urls[0], 0, 2.0), "start and end must be integers: (0, 2.0)"),
+        ((0, 2, urls[0]), "start and end must be integers"),
+        ((None, 0, 2), "URL must be a str"),
+        (((urls[0], 0, 2), None, None), "URL must be a str"),
+    ]
+    fetcher = safeclient.S3Fetcher(cache=safeclient.Cache(tmp_path, "1mb") if cached else None)
+    *errors, last = fetcher.get_many([*(each for each, _ in bad), urls[1]], return_exceptions=True)
+    for error, (_, words) in zip(errors, bad, strict=True):
+        assert isinstance(error, safeclient.InvalidArgumentError)
+        assert words in str(error)
+    assert (last, {request.key for request in scripted.requests}) == (b"1", {"1"})
+
+
+@pytest.mark.parametrize("span", [(0, 100_000), (20_000, None), (-100_000, None)], ids=str)
+def test_ranges_keep_to_the_budget(scripted, monkeypatch, on_the_loop, span):
+    def counted(job):
+        async def run(*arguments):
+            try:
+                return await job(*arguments)
+            finally:
+                ended.append(None)
+
+        return run
+
+    monkeypatch.setattr(base, "GET_MANY_BUDGET", 250_000)
+    monkeypatch.setattr(Reads, "fetch", counted(Reads.fetch))
+    url, ended = scripted.put("key", data := noise(120_000)), []
+    fetcher, all_have_ended = safeclient.S3Fetcher(), threading.Event()
+    scripted.always(faults.on_key("first", lambda *_: all_have_ended.wait(DEADLINE)))
+    wanted = [scripted.put("first", b""), *[(url, *span)] * 8]
+    results = in_background(lambda: list(fetcher.get_many(wanted)))
+    eventually(lambda: len(ended) >= 8)
+    held = fetcher.stats().bytes
+    all_have_ended.set()
+    assert results.result(DEADLINE) == [b"", *[data[slice(*span)]] * 8]
+    assert held <= 250_000
 
 
 def test_get_many_goes_on_in_a_forked_child(scripted, urls):

@@ -4,10 +4,10 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from safeclient._backends.base import Context, RangeRequest, Version
-from safeclient._concurrency.loop import in_thread
+from safeclient._concurrency.loop import in_thread, off_loop
 from safeclient._concurrency.wait import block_on
 from safeclient._errors import ObjectChangedError
-from safeclient._look_ahead.window import fetch_all, fetch_all_on_loop
+from safeclient._look_ahead.window import fetch_all, fetch_all_on_loop, reserve
 from safeclient._transfer import download, shortcut
 from safeclient._transfer.blocks import read_block
 from safeclient._transfer.range_reader import current_version
@@ -37,7 +37,10 @@ async def _read(context: Context, slices: Sequence[Slice]) -> list[bytes]:
     (start, end), *others = slices
     is_suffix = not others and end is None and -download.ONE_REQUEST_SIZE <= (start or 0) < 0
     if start and is_suffix and context.backend.has_suffix_ranges:
-        known, first, data, _ = await read_block(context, start)
+        reserve(-start)
+        reading = read_block(context, start)
+        is_small = -start <= shortcut.LARGEST_ON_THE_LOOP
+        known, first, data, _ = await (reading if is_small else off_loop(reading))
         if first + len(data) == known.size:
             return [data]
     # Counting from the end needs the size, and an empty slice still needs the object.
