@@ -67,6 +67,7 @@ def test_training_does_not_change_a_save_in_the_background(scripted, monkeypatch
 
     def job():
         live = state(1)
+        live["sharded"] = live["sharded"].clone()  # torch cannot stage a shard that is a view
         saving = dcp.async_save(live, storage_writer=CheckpointWriter(URL), planner=Late())
         live["sharded"].add_(1)
         live["model"]["bias"].add_(1)

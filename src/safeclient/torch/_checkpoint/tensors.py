@@ -154,7 +154,11 @@ def kind_in(head: bytes, size: int) -> Kind | None:
         kind = _KindUnpickler(io.BytesIO(head[pickle_start:])).load()
         numbers = *kind.shape, *kind.stride, kind.offset, kind.storage_size
         is_sound = isinstance(kind, Kind) and all(type(each) is int for each in numbers)
-        if is_sound and 0 < size - len(head) - kind.storage_size < LONGEST_FRAME:
+        if (
+            is_sound
+            and kind.storage_size
+            and 0 < size - len(head) - kind.storage_size < LONGEST_FRAME
+        ):
             return cast(Kind, kind)
     return None
 
