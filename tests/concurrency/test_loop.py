@@ -56,6 +56,18 @@ def test_lanes_take_turns_in_order_and_go_on_after_a_failure():
     assert ran == [0, 1, 2, 3]
 
 
+def test_a_job_that_is_quick_by_its_turn_stays_on_the_loop():
+    def work():
+        were_in_a_thread.append(current.lane is None)
+
+    async def job(key):
+        await loop.one_at_a_time("key", work, Deadline(600), lambda: bool(were_in_a_thread))
+
+    were_in_a_thread = []
+    fetch_all_on_loop(job, range(3), 3)
+    assert were_in_a_thread == [True, False, False]
+
+
 def test_a_turn_comes_at_the_deadline_though_the_one_before_hangs():
     gate = Gate()
 

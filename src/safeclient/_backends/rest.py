@@ -1,6 +1,7 @@
 """What GCS and Azure share: authorized requests with their retries."""
 
 import abc
+import functools
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -162,7 +163,8 @@ class RestBackend(HttpBackend):
 
     async def _awaited_token(self, context: Context) -> Credentials | None:
         if current.lane and not self._has_token():
-            return await one_at_a_time(self, lambda: self._token(context), context.deadline)
+            looking_up = functools.partial(self._token, context)
+            return await one_at_a_time(self, looking_up, context.deadline, self._has_token)
         return self._token(context)
 
     def _token(self, context: Context) -> Credentials | None:

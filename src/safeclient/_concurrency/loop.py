@@ -210,11 +210,11 @@ async def in_thread(job: Callable[[], T]) -> T:
     inherited = {name: value for name, value in vars(current).items() if name != "lane"}
     task = Task(job)
 
-    def run() -> None:
+    def run() -> Callable[[], None]:
         vars(current).update(inherited)
         task.run()
         vars(current).clear()
-        wake(lane)
+        return functools.partial(wake, lane)  # or the lane's next job would need a new thread
 
     if not thread_pool.start(run, urgent=True):
         task.run()
@@ -241,10 +241,13 @@ async def off_loop(work: Coroutine[Any, Any, T]) -> T:
         return await in_thread(functools.partial(block_on, work))
 
 
-async def one_at_a_time(key: Hashable, job: Callable[[], T], deadline: Deadline) -> T:
+async def one_at_a_time(
+    key: Hashable, job: Callable[[], T], deadline: Deadline, is_quick: Callable[[], bool] = bool
+) -> T:
     """`in_thread`, for what a whole batch needs at once and is quick once it has been done.
 
     The lanes with one key take turns, so they need one thread. A turn comes at the deadline too.
+    A job that `is_quick` by its turn needs none.
     """
     if (lane := current.lane) is None:
         return job()
@@ -255,7 +258,7 @@ async def one_at_a_time(key: Hashable, job: Callable[[], T], deadline: Deadline)
         while queue[0] is not lane and deadline.left() > 0:
             check_cancelled()
             await suspend((), 0, SLICE)
-        return await in_thread(job)
+        return job() if is_quick() else await in_thread(job)
     finally:
         queue.remove(lane)
         if queue:

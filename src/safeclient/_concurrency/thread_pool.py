@@ -63,8 +63,10 @@ class _Pool:
         try:
             while True:
                 try:
-                    mailbox.get(timeout=_IDLE_SECONDS)()
+                    last_step = mailbox.get(timeout=_IDLE_SECONDS)()
                     self._idle.append(mailbox)
+                    if callable(last_step):
+                        last_step = last_step()
                 except queue.Empty:
                     with contextlib.suppress(ValueError):  # a job is on its way
                         self._idle.remove(mailbox)
@@ -84,6 +86,7 @@ def start(job: Callable[[], object], urgent: bool = False) -> bool:
     """Run a job that raises nothing. False, with the job dropped, if there is no thread for it.
 
     An `urgent` job, which all the others may be waiting for, gets a thread beyond the bound.
+    A job may return a quick last step, which runs once its thread is free for the next job.
     """
     return _pool.get().start(job, urgent)
 

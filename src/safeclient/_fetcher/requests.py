@@ -80,7 +80,7 @@ class Requests:
         backend = context.backend
         if not self.can_name_reader(backend, store):
             naming = functools.partial(self.reader, backend, context.url, store)
-            await one_at_a_time(backend, naming, context.deadline)
+            await one_at_a_time(backend, naming, context.deadline, lambda: backend in self.readers)
         return BackendOrigin(context, self.reader(backend, context.url, store, held), held)
 
     def checking_cache(

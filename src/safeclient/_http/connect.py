@@ -72,10 +72,10 @@ async def connect(
 
 async def _addresses(host: str, port: int, timeout: float) -> list[Any]:
     """The connections that a batch opens together share one lookup, and spread over its answer."""
-    asked_at, answers = time.monotonic(), _answers.get()
+    asked_at, answer = time.monotonic(), _answers.get().get((host, port), lambda: [0.0, []])
 
     def look_up() -> list[Any]:
-        answered_at, found = answer = answers.get((host, port), lambda: [0.0, []])
+        answered_at, found = answer
         if answered_at > asked_at:
             alike = [each for each in found if each[0] == found[0][0]]  # IPv6 may lead nowhere
             found[:] = [*alike[1:], alike[0], *(each for each in found if each not in alike)]
@@ -87,7 +87,7 @@ async def _addresses(host: str, port: int, timeout: float) -> list[Any]:
 
     if _is_an_address(host):
         return look_up()
-    return await one_at_a_time(host, look_up, Deadline(timeout))
+    return await one_at_a_time(host, look_up, Deadline(timeout), lambda: answer[0] > asked_at)
 
 
 def _is_an_address(host: str) -> bool:

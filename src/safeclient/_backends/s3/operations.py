@@ -45,7 +45,8 @@ async def route_for(endpoint: Endpoint, context: Context) -> Route | None:
     """The first call for a bucket, or after a redirect, may have to make a client."""
     if (bucket := context.url.bucket) in endpoint.routes:
         return endpoint.route(bucket)
-    return await one_at_a_time(endpoint, lambda: endpoint.route(bucket), context.deadline)
+    find = functools.partial(endpoint.route, bucket)
+    return await one_at_a_time(endpoint, find, context.deadline, lambda: bucket in endpoint.routes)
 
 
 async def perform(
@@ -114,7 +115,9 @@ async def send_authorized(
         credentials = context.sent_with
     elif current.lane and not endpoint.has_credentials():
         looking_up = functools.partial(credentials_for, endpoint, context)
-        credentials = await one_at_a_time(context.backend, looking_up, context.deadline)
+        credentials = await one_at_a_time(
+            context.backend, looking_up, context.deadline, endpoint.has_credentials
+        )
     else:
         credentials = credentials_for(endpoint, context)
     context.secrets = (credentials.secret_key, credentials.token) if credentials else ()
