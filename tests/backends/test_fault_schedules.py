@@ -69,6 +69,18 @@ def test_a_read_gives_one_version_or_an_error(source, size, span, plan):
         assert got in [version[slice(*span)] for version in versions]
 
 
+def test_a_batch_overcomes_faults_in_each_store(source, on_the_loop):
+    objects = [noise(size, size) for size in [1, 1000, 1001, 70_000, 900_000]]
+    urls = [source.put(f"key-{number}", data) for number, data in enumerate(objects)]
+    wanted = [*urls, *((url, 500, 60_000) for url in urls), *((url, -300, None) for url in urls)]
+    spans = slice(None), slice(500, 60_000), slice(-300, None)
+    spoilers = [faults.cut(200), faults.reset(), None, faults.error(503, "SlowDown"), None]
+    source.relay.then(*spoilers * 5)
+    fetcher = source.new_fetcher()
+    assert list(fetcher.get_many(wanted, 4)) == [data[span] for span in spans for data in objects]
+    assert fetcher.stats().retries > 0
+
+
 def test_a_read_resumes_where_it_was_cut(source):
     url, fetcher = source.put("key", data := noise(300_000)), source.new_fetcher()
     source.relay.then(faults.cut(100_000), faults.cut(100_000))

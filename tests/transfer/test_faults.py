@@ -54,13 +54,15 @@ class Reading:
 
 @pytest.fixture(params=["whole", "range", "parts", "parts-to-disk", "batch", "cached"])
 def read(request, scripted, new_fetcher, small_parts, tmp_path):
+    if request.param == "batch":
+        request.getfixturevalue("on_the_loop")
     return Reading(request.param, scripted, new_fetcher, tmp_path)
 
 
 def ignore_range(server):
     def fault(request, reply):
         if reply.status == 206:
-            reply.status, reply.body = 200, server.objects["bucket", "key"].data
+            reply.status, reply.body = 200, server.objects["bucket", request.key].data
             reply.headers |= {"Content-Range": None, "Content-Length": len(reply.body)}
 
     return fault

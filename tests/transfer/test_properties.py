@@ -62,6 +62,31 @@ steps = st.sampled_from(
 ) | st.integers(0, 150_000)  # a cut after so many bytes
 
 
+class Schedule:
+    """A new object, and the faults that the reads of it meet."""
+
+    def __init__(self, server, key, size, is_whole, plan):
+        self.versions = [noise(size)]
+        self.url = server.put(key, self.versions[0])
+        self.may_fail = (
+            sum(step in {"replace", "flip", "shift", "login-page"} for step in plan) >= 3
+        )
+
+        def replace(request, reply):
+            self.versions.append(noise(size + len(self.versions) % 2 * 1000, len(self.versions)))
+            server.put(key, self.versions[-1])
+
+        def flip(request, reply):  # only a whole read has a checksum to catch it by
+            if is_whole and reply.status < 300 and reply.body:
+                faults.flip_byte()(request, reply)
+
+        named = PASSING | {"pass": None, "replace": replace, "flip": flip, "shift": shift_range}
+        named |= {"ignore": ignore_range(server), "shorten": shorten_range}
+        if "replace" in plan:
+            named["ignore"] = None  # it would pair a newer body with an older ETag
+        self.faults = [faults.cut(step) if isinstance(step, int) else named[step] for step in plan]
+
+
 @settings(max_examples=120, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     size=sizes,
@@ -71,30 +96,15 @@ steps = st.sampled_from(
 def test_any_faults_give_one_version_or_an_error(
     scripted, new_fetcher, small_parts, no_pauses, size, span, plan
 ):
-    whole = span == (None, None)
-    versions = [noise(size)]
-    url = scripted.put("key", versions[0])
-
-    def replace(request, reply):
-        versions.append(noise(size + len(versions) % 2 * 1000, len(versions)))
-        scripted.put("key", versions[-1])
-
-    def flip(request, reply):  # only a whole read has a checksum to catch it by
-        if whole and reply.status < 300 and reply.body:
-            faults.flip_byte()(request, reply)
-
-    named = PASSING | {"pass": None, "replace": replace, "flip": flip, "shift": shift_range}
-    named |= {"ignore": ignore_range(scripted), "shorten": shorten_range}
-    if "replace" in plan:
-        named["ignore"] = None  # it would pair a newer body with an older ETag
+    schedule = Schedule(scripted, "key", size, span == (None, None), plan)
     scripted.forget()
-    scripted.then(*(faults.cut(step) if isinstance(step, int) else named[step] for step in plan))
+    scripted.then(*schedule.faults)
     try:
-        got = new_fetcher().get(url, *span)
+        got = new_fetcher().get(schedule.url, *span)
     except safeclient.TransferError:
-        assert sum(step in {"replace", "flip", "shift", "login-page"} for step in plan) >= 3
+        assert schedule.may_fail
     else:
-        assert got in [version[slice(*span)] for version in versions]
+        assert got in [version[slice(*span)] for version in schedule.versions]
 
 
 def lose_the_request(request, reply):
