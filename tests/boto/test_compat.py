@@ -60,7 +60,7 @@ def test_no_other_module_overrides_or_inherits_a_private_name():
             for node in nodes
             if isinstance(node, ast.ClassDef)
             for member in node.body
-            if isinstance(member, ast.FunctionDef)
+            if isinstance(member, ast.FunctionDef | ast.AsyncFunctionDef)
         }
         stored = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
         suspects = (methods - used) | (used - methods - stored) | (used & (NEEDED | OPTIONAL))

@@ -69,7 +69,7 @@ class S3Backend(HttpBackend):
 
     async def get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
         try:
-            return await self._get_signed(context, headers, stall_timeout)
+            return await self._get(context, headers, stall_timeout)
         except ErrorResponse as failure:
             if not (location := failure.location) or not self.endpoint.settings.endpoint_url:
                 raise
@@ -86,9 +86,7 @@ class S3Backend(HttpBackend):
             refusal.action, refusal.error = RetryAction.A_FEW_TRIES, AccessDeniedError
         raise refusal
 
-    async def _get_signed(
-        self, context: Context, headers: Headers, stall_timeout: float
-    ) -> Response:
+    async def _get(self, context: Context, headers: Headers, stall_timeout: float) -> Response:
         endpoint = self.endpoint
         # A pinned request continues one that has brought the checksum already.
         if not (headers and headers[0][0] == "if-match"):
