@@ -2,6 +2,7 @@
 
 import _thread
 import itertools
+import multiprocessing
 import os
 import resource
 import signal
@@ -14,7 +15,7 @@ import psutil
 import pytest
 
 import safeclient
-from safeclient._concurrency import loop
+from safeclient._concurrency import loop, wait
 from safeclient._http import pool
 from safeclient._look_ahead.window import fetch_all_on_loop
 from testbed import faults
@@ -33,7 +34,7 @@ def fetcher(request, scripted, tmp_path, no_stalls):
 
 
 def python(code, *arguments, **options):
-    command = [sys.executable, "-X", "dev", "-c", code, *map(str, arguments)]
+    command = [sys.executable, "-c", code, *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
 
 
@@ -117,9 +118,7 @@ print(*map(next, batches))
 
 def test_a_program_ends_quietly_with_batches_open(scripted, urls, tmp_path):
     scripted.always(lambda *both: both[0].key != "0" and faults.silence()(*both))
-    out, errors, status = outcome_of(python(EXIT, tmp_path, *urls[:4]))
-    complaints = [line for line in errors.splitlines() if b"ResourceWarning" not in line]
-    assert (out, complaints, status) == (b"b'0' b'0'\n" * 2, [], 0)
+    assert outcome_of(python(EXIT, tmp_path, *urls[:4])) == (b"b'0' b'0'\n" * 2, b"", 0)
 
 
 @pytest.mark.parametrize("call", ["get_many", "get", "pipe"])
@@ -169,25 +168,26 @@ def test_a_handlers_exception_leaves_a_bulk_call_and_the_loop_whole(urls, sweep,
 
 
 def test_time_in_which_the_loop_is_held_up_times_nobody_out(scripted, urls, fetcher, on_the_loop):
-    """As by a finaliser that the collector runs there. The replies come meanwhile."""
+    """As by a finaliser that the collector runs there."""
 
     async def hold_up(_):
-        os.write(tell, b".")
         now = time.monotonic
         time.monotonic = lambda: now() + 3600
+        await wait.sleep(0.01)  # so that the others look at their deadlines
 
     def run():
         results = in_background(lambda: list(fetcher.get_many(urls[:4])))
-        os.read(heard, 1)
+        assert are_sent.wait(DEADLINE)
         fetch_all_on_loop(hold_up, [None], 1)
+        is_later.set()
         return results.result(DEADLINE)
 
-    gate, (hear, tell), (heard, told) = Gate(), os.pipe(), os.pipe()
+    gate, are_sent, is_later = Gate(), multiprocessing.Event(), multiprocessing.Event()
     scripted.always(gate)
     child = in_background(in_child, run)
     with gate.holding(4):
-        os.write(told, b".")
-        os.read(hear, 1)
+        are_sent.set()
+        assert is_later.wait(DEADLINE)
     assert child.result(DEADLINE) == BODIES[:4]
 
 

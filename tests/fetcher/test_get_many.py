@@ -5,12 +5,13 @@ import threading
 import pytest
 
 import safeclient
-from safeclient._concurrency import thread_pool
+from safeclient._concurrency import thread_pool, wait
 from safeclient._fetcher import base
 from safeclient._fetcher.reads import Reads
 from safeclient._http.pool import pool
 from testbed import faults
 from tests.data import noise
+from tests.gates import Gate
 from tests.processes import DEADLINE, eventually, in_background, in_child
 
 
@@ -113,27 +114,27 @@ def test_a_bad_range_is_an_error_in_its_place(scripted, urls, tmp_path, cached):
 
 @pytest.mark.parametrize("span", [(0, 100_000), (20_000, None), (-100_000, None)], ids=str)
 def test_ranges_keep_to_the_budget(scripted, monkeypatch, on_the_loop, span):
-    def counted(job):
-        async def run(*arguments):
-            try:
-                return await job(*arguments)
-            finally:
-                ended.append(None)
+    async def fetch(*arguments):
+        await wait.until(all_are_added.is_set, DEADLINE)  # before a known size holds them back
+        try:
+            return await real(*arguments)
+        finally:
+            ended.append(None)
 
-        return run
+    def wanted():
+        yield from [scripted.put("first", b""), *[(url, *span)] * 8]
+        all_are_added.set()
 
+    real, ended, all_are_added = Reads.fetch, [], threading.Event()
     monkeypatch.setattr(base, "GET_MANY_BUDGET", 250_000)
-    monkeypatch.setattr(Reads, "fetch", counted(Reads.fetch))
-    url, ended = scripted.put("key", data := noise(120_000)), []
-    fetcher, all_have_ended = safeclient.S3Fetcher(), threading.Event()
-    scripted.always(faults.on_key("first", lambda *_: all_have_ended.wait(DEADLINE)))
-    wanted = [scripted.put("first", b""), *[(url, *span)] * 8]
-    results = in_background(lambda: list(fetcher.get_many(wanted)))
-    eventually(lambda: len(ended) >= 8)
-    held = fetcher.stats().bytes
-    all_have_ended.set()
+    monkeypatch.setattr(Reads, "fetch", fetch)
+    url, fetcher = scripted.put("key", data := noise(120_000)), safeclient.S3Fetcher()
+    scripted.always(faults.on_key("first", gate := Gate()))
+    results = in_background(lambda: list(fetcher.get_many(wanted())))
+    with gate.holding():
+        eventually(lambda: len(ended) >= 8)
+        assert fetcher.stats().bytes <= 250_000
     assert results.result(DEADLINE) == [b"", *[data[slice(*span)]] * 8]
-    assert held <= 250_000
 
 
 def test_get_many_goes_on_in_a_forked_child(scripted, urls):
