@@ -31,6 +31,7 @@ def meanwhile(scripted, urls, gate):
         held = in_background(work)
         with gate.holding():
             assert list(others.get_many(urls[90:94])) == [b"90", b"91", b"92", b"93"]
+            assert not held.done()
         return held.result(DEADLINE)
 
     return run

@@ -113,7 +113,7 @@ def test_a_bad_range_is_an_error_in_its_place(scripted, urls, tmp_path, cached):
 
 
 @pytest.mark.parametrize("span", [(0, 100_000), (20_000, None), (-100_000, None)], ids=str)
-def test_ranges_keep_to_the_budget(scripted, monkeypatch, on_the_loop, span):
+def test_ranges_keep_to_the_budget(scripted, monkeypatch, on_the_loop, no_stalls, span):
     async def fetch(*arguments):
         await wait.until(all_are_added.is_set, DEADLINE)  # before a known size holds them back
         try:
@@ -125,10 +125,13 @@ def test_ranges_keep_to_the_budget(scripted, monkeypatch, on_the_loop, span):
         yield from [scripted.put("first", b""), *[(url, *span)] * 8]
         all_are_added.set()
 
+    url, fetcher = scripted.put("key", data := noise(120_000)), safeclient.S3Fetcher(timeout=600)
+    together = threading.Barrier(9)  # so that the shortcut finds open connections
+    scripted.then(*[lambda request, reply: together.wait(DEADLINE)] * 9)
+    list(fetcher.get_many([scripted.put("empty", b"")] * 9))
     real, ended, all_are_added = Reads.fetch, [], threading.Event()
     monkeypatch.setattr(base, "GET_MANY_BUDGET", 250_000)
     monkeypatch.setattr(Reads, "fetch", fetch)
-    url, fetcher = scripted.put("key", data := noise(120_000)), safeclient.S3Fetcher()
     scripted.always(faults.on_key("first", gate := Gate()))
     results = in_background(lambda: list(fetcher.get_many(wanted())))
     with gate.holding():

@@ -99,7 +99,7 @@ ODDITIES = {  # the fault, the span, and the requests, retries and bytes that th
     "cut": (faults.cut(4000), WHOLE, (2, 1, 20_000)),
     "cut range": (faults.cut(4000), PART, (2, 1, 8995)),
     "cut head": (faults.raw(b"HTTP/1.1 200 OK\r\nETag"), WHOLE, (2, 1, 20_000)),
-    "not HTTP": (PASSING["not-http"], WHOLE, (2, 1, 20_000)),
+    "not HTTP": (lambda _, reply: setattr(reply, "raw", b"SSH-2.0\r\n"), WHOLE, (2, 1, 20_000)),
     "login page": (lambda _, reply: setattr(reply, "raw", LOGIN_PAGE), WHOLE, (2, 1, 20_000)),
     "503": (PASSING["503"], WHOLE, (2, 1, 20_000)),
     "flipped": (faults.flip_byte(77), WHOLE, (2, 1, 40_000)),
