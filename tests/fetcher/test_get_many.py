@@ -112,6 +112,11 @@ def test_a_bad_range_is_an_error_in_its_place(scripted, urls, tmp_path, cached):
     assert (last, {request.key for request in scripted.requests}) == (b"1", {"1"})
 
 
+def test_one_range_is_not_taken_for_three_urls(urls):
+    with pytest.raises(safeclient.InvalidArgumentError, match=r"pass \[\(url, start, end\)]"):
+        safeclient.S3Fetcher().get_many((urls[0], 0, None))
+
+
 @pytest.mark.parametrize("span", [(0, 100_000), (20_000, None), (-100_000, None)], ids=str)
 def test_ranges_keep_to_the_budget(scripted, monkeypatch, on_the_loop, no_stalls, span):
     async def fetch(*arguments):

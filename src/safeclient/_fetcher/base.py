@@ -176,6 +176,8 @@ class BaseFetcher:
         iterator stops the work.
         """
         _check_many(urls, "get_many takes an iterable of URLs; for one, use get")
+        if isinstance(urls, tuple) and len(urls) == 3 and isinstance(urls[1], int | None):
+            raise InvalidArgumentError("for one range, pass [(url, start, end)], or use get")
         if not isinstance(concurrency, int) or not 1 <= concurrency <= MOST_THREADS:
             raise InvalidArgumentError(f"concurrency must be 1 to {MOST_THREADS}: {concurrency!r}")
         as_values = check_flag("return_exceptions", return_exceptions)
