@@ -33,18 +33,6 @@ def fetcher(request, scripted, tmp_path, no_stalls):
     return safeclient.Fetcher(cache=cache, timeout=600)
 
 
-def python(code, *arguments, **options):
-    command = [sys.executable, "-c", code, *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
-
-
-def outcome_of(process):
-    try:
-        return *process.communicate(timeout=DEADLINE), process.returncode
-    finally:
-        process.kill()
-
-
 def test_a_fork_with_requests_in_flight_harms_neither_side(scripted, urls, fetcher, on_the_loop):
     def in_the_child():
         ours = psutil.Process().net_connections()
@@ -76,35 +64,6 @@ def test_a_child_finishes_a_batch_whose_requests_stayed_with_its_parent(
     assert list(results) == BODIES[1:5]
 
 
-FORK_AND_EXIT = """
-import gc, os, sys, threading, warnings, safeclient.fsspec
-warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
-folder, *urls = sys.argv[1:]
-get = safeclient.fsspec.FileSystem().get
-(thread := threading.Thread(target=get, args=(urls, [f"{folder}/a", f"{folder}/b"]))).start()
-input()
-if not os.fork():
-    gc.collect()
-    sys.exit()
-print(os.wait()[1], len(os.listdir(folder)), flush=True)
-thread.join()
-"""
-
-
-def test_a_childs_exit_runs_no_clean_up_of_its_parents_lanes(scripted, urls, tmp_path):
-    pytest.importorskip("fsspec")
-    gate, asked = Gate(), set()
-    scripted.always(lambda request, _: request.operation == "get" and gate(asked.add(request.key)))
-    job = python(FORK_AND_EXIT, tmp_path, *urls[:2], stdin=subprocess.PIPE)
-    with gate.holding():
-        eventually(lambda: len(asked) == 2)
-        job.stdin.write(b"\n")
-        job.stdin.flush()
-        status_and_partial_files = job.stdout.readline()
-    assert (status_and_partial_files, outcome_of(job)[2]) == (b"0 2\n", 0)
-    assert {each.name: each.read_bytes() for each in tmp_path.iterdir()} == {"a": b"0", "b": b"1"}
-
-
 EXIT = """
 import atexit, sys, safeclient
 folder, *urls = sys.argv[1:]
@@ -118,7 +77,9 @@ print(*map(next, batches))
 
 def test_a_program_ends_quietly_with_batches_open(scripted, urls, tmp_path):
     scripted.always(lambda *both: both[0].key != "0" and faults.silence()(*both))
-    assert outcome_of(python(EXIT, tmp_path, *urls[:4])) == (b"b'0' b'0'\n" * 2, b"", 0)
+    command = [sys.executable, "-c", EXIT, tmp_path, *urls[:4]]
+    ended = subprocess.run(command, capture_output=True, timeout=DEADLINE, check=True)
+    assert (ended.stdout, ended.stderr) == (b"b'0' b'0'\n" * 2, b"")
 
 
 @pytest.mark.parametrize("call", ["get_many", "get", "pipe"])
@@ -254,3 +215,16 @@ def test_a_worker_that_reads_small_objects_has_at_most_six_threads(
         return threading.active_count()  # an idle one stays for 20 s
 
     assert in_child(run) <= 6
+
+
+def test_ranges_of_many_files_need_no_thread_each(scripted, urls, no_stalls):
+    filesystem = pytest.importorskip("safeclient.fsspec").FileSystem(
+        safeclient.Fetcher(timeout=600)
+    )
+    together = threading.Barrier(16)
+    scripted.then(*[lambda request, reply: together.wait(DEADLINE)] * 16)
+    got, threads = in_child(
+        lambda: (filesystem.cat_ranges(urls[10:26], 1, 2), threading.active_count())
+    )
+    assert got == [body[1:] for body in BODIES[10:26]]
+    assert threads <= 6

@@ -95,7 +95,7 @@ def test_keys_that_expire_between_two_requests_of_a_try(
     assert credential_server.lookups == 2
 
 
-def test_a_logging_handler(scripted, urls, gate, meanwhile, caplog):
+def test_a_logging_handler(scripted, urls, gate, meanwhile, caplog, no_pauses):
     class Slow(logging.Handler):
         def emit(self, record):
             if scripted.endpoint in record.getMessage():
@@ -148,13 +148,14 @@ def test_a_disk_that_was_seen_to_be_slow(gate, meanwhile, monkeypatch):
     assert meanwhile(run) == (8, 0)
 
 
-@pytest.mark.parametrize("method", ["get", "stat", "put", "copy"])
+@pytest.mark.parametrize("method", ["get", "get_ranges", "stat", "put", "copy"])
 def test_a_subclasss_method(urls, gate, meanwhile, method):
     pytest.importorskip("fsspec")
     own = {method: gate.before(getattr(safeclient.Fetcher, method))}
     filesystem = new_filesystem(type("Own", (safeclient.Fetcher,), own)())
     calls = {
         "get": lambda: filesystem.cat(urls[:2]),
+        "get_ranges": lambda: filesystem.cat_ranges(urls[:2], 0, 1),
         "stat": lambda: filesystem.sizes(urls[:2]),
         "put": lambda: filesystem.pipe(dict.fromkeys(urls[:2], b"new")),
         "copy": lambda: filesystem.copy(urls[:2], urls[2:4]),

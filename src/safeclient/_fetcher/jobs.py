@@ -12,12 +12,19 @@ from safeclient._backends.base import ObjectInfo
 from safeclient._concurrency.loop import in_thread
 from safeclient._concurrency.wait import current
 from safeclient._fetcher.base import BaseFetcher, overrides, writes_of
+from safeclient._transfer.ranges import Slice
 
 
 async def get(fetcher: BaseFetcher, url: str) -> bytes:
     if _stays_on_loop(fetcher, "get"):
         return await fetcher._reads.fetch(url)
     return await in_thread(lambda: fetcher.get(url))
+
+
+async def get_ranges(fetcher: BaseFetcher, url: str, slices: list[Slice]) -> list[bytes]:
+    if _stays_on_loop(fetcher, "get_ranges"):
+        return await fetcher._reads.fetch_slices(url, slices)
+    return await in_thread(lambda: fetcher.get_ranges(url, slices))
 
 
 async def stat(fetcher: BaseFetcher, url: str) -> ObjectInfo:

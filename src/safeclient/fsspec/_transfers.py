@@ -94,8 +94,7 @@ class Transfers(Planning):
         slices: dict[Any, list[Slice]] = {}
         for path, start, end in zip(paths, starts, ends, strict=True):
             slices.setdefault(path, []).append((start, end))
-        read = threaded(lambda path: iter(self._read(path, slices[path])))
-        found = _outcomes_of(read, slices, on_error)
+        found = _outcomes_of(lambda path: self._read_ranges(path, slices[path]), slices, on_error)
         by_path = dict(zip(slices, found, strict=True))
         outcomes = (by_path[path] for path in paths)
         return [each if isinstance(each, Exception) else next(each) for each in outcomes]
@@ -183,6 +182,14 @@ class Transfers(Planning):
     async def _read_whole(self, path: Any) -> bytes:
         with _only_a_key_is_missing(url := self._url(path)):
             return await jobs.get(self.fetcher, url)
+
+    async def _read_ranges(self, path: Any, slices: list[Slice]) -> Iterator[bytes]:
+        if slices == [(None, None)]:
+            return iter([await self._read_whole(path)])
+        if self._cache_blocks:
+            return iter(await threaded(self._read)(path, slices))
+        with _only_a_key_is_missing(url := self._url(path)):
+            return iter(await jobs.get_ranges(self.fetcher, url, slices))
 
     def _read(self, path: Any, slices: list[Slice]) -> list[bytes]:
         with _only_a_key_is_missing(url := self._url(path)):
