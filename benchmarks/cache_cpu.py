@@ -1,6 +1,6 @@
 """The CPU that the cache adds to `get_many`, alone and with many workers on one folder.
 
-python -m benchmarks.cache_cpu [miss] [hit] [workers]
+python -m benchmarks.cache_cpu [stored] [miss] [hit] [workers]
 """
 
 import functools
@@ -34,6 +34,36 @@ def microseconds(read, wanted, data=DATA):
         spent += time.process_time() - started
         assert bodies == [data] * len(batch)
     return spent / len(wanted) * 1e6
+
+
+def stored(folder):
+    """Misses through an empty cache with room for all, beside downloads that are saved plainly."""
+    everything = urls(2560)
+
+    def cost(make_reader):
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            read = make_reader(scratch)
+            microseconds(read, everything[: 2 * BATCH])  # opens the connections
+            return microseconds(read, everything[2 * BATCH :])
+
+    def save(scratch, fetcher, batch):
+        for url, data in zip(batch, fetcher.get_many(batch), strict=True):
+            path = f"{scratch}/{url.rpartition('/')[2]}"
+            with open(f"{path}.part", "wb") as file:
+                file.write(data)
+            os.rename(f"{path}.part", path)
+            yield data
+
+    readers = {
+        "a download": lambda scratch: S3Fetcher().get_many,
+        "and a plain file": lambda scratch: functools.partial(save, scratch, S3Fetcher()),
+        "a stored miss": lambda scratch: S3Fetcher(cache=Cache(scratch, "1gb")).get_many,
+    }
+    with minio_with(dict.fromkeys(map(str, range(len(everything))), DATA), folder / "minio"):
+        spent = medians_in_turns({n: functools.partial(cost, r) for n, r in readers.items()}, 7)
+    show("CPU for 100 KiB in get_many, µs", spent)
+    ratio = spent["a stored miss"] / spent["and a plain file"]
+    return report("a stored miss / a download and a plain file", ratio, at_most=1.5)
 
 
 def miss(folder):
@@ -111,4 +141,4 @@ def workers(folder):
 
 
 if __name__ == "__main__":
-    run_parts(miss, hit, workers)
+    run_parts(stored, miss, hit, workers)

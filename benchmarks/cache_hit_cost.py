@@ -1,24 +1,30 @@
-"""What a 100 KiB hit through `fetcher.get` costs, beside a plain read and two other caches."""
+"""What a 100 KiB hit through `fetcher.get` costs, beside a plain read and other caches.
 
+One of those is this library at `LEAN_COMMIT`, whose hits made no checks for changed data and fed no
+job counters. It is taken from the repository's history.
+"""
+
+import contextlib
+import functools
+import multiprocessing
 import operator
 import os
 import statistics
+import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import diskcache
 import fsspec
 
-from benchmarks._harness import report, show
-from safeclient import Cache, S3Fetcher
-from testbed import environment
+from benchmarks._harness import report, run_parts, show
 from testbed.scripted import ScriptedS3
 
-OBJECTS = 1000
-SIZE = 100 * 1024
-TURNS = 21
+OBJECTS, TURNS = 1000, 101
+DATA = os.urandom(100 * 1024)
+LEAN_COMMIT = "97da496"
+_FORK = multiprocessing.get_context("fork")
 
 
 def plain_read(path):
@@ -26,48 +32,88 @@ def plain_read(path):
         return file.read()
 
 
-def contenders(server, scratch):
-    """Each one's function, and its arguments for all the objects."""
-    data = os.urandom(SIZE)
-    urls = [server.put(f"train/{number:08}.jpg", data) for number in range(OBJECTS)]
-    (scratch / "plain").mkdir()
-    paths = [f"{scratch}/plain/{number:08}.jpg" for number in range(OBJECTS)]
-    disk = diskcache.Cache(scratch / "diskcache")
+def ours(endpoint, folder, commit=None):
+    if commit:
+        folder.mkdir()
+        archive = subprocess.check_output(
+            ["git", "archive", commit, "src"], cwd=Path(__file__).parents[1]
+        )
+        subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+        sys.path.insert(0, str(folder / "src"))
+        for name in [name for name in sys.modules if name.partition(".")[0] == "safeclient"]:
+            del sys.modules[name]
+    import safeclient
+
+    assert not commit or Path(safeclient.__file__).is_relative_to(folder)
+    return safeclient.S3Fetcher(endpoint, cache=safeclient.Cache(folder, "1gb")).get
+
+
+def filled_diskcache(folder, names):
+    cache = diskcache.Cache(folder)
+    for name in names:
+        cache.set(name, DATA)
+    return cache.get
+
+
+def simplecache(folder):
+    options = {"target_protocol": "file", "cache_storage": str(folder)}
+    return fsspec.filesystem("simplecache", **options).cat_file
+
+
+@contextlib.contextmanager
+def contestant(make, names):
+    """Yields a function that times one turn. Each has a process of its own, all on one core."""
+
+    def serve():
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        read = make()
+        theirs.send(all(read(name) == DATA for name in names))
+        while theirs.recv():
+            began = time.process_time()
+            for name in names:
+                read(name)
+            theirs.send((time.process_time() - began) / len(names) * 1e6)
+
+    mine, theirs = _FORK.Pipe()
+    process = _FORK.Process(target=serve)
+    process.start()
+    theirs.close()
+    try:
+        assert mine.recv(), "wrong bytes"
+        yield lambda: mine.send(True) or mine.recv()
+    finally:
+        process.kill()
+        process.join()
+
+
+def hit(folder):
+    paths = [f"{folder}/{number:08}.jpg" for number in range(OBJECTS)]
     for path in paths:
-        Path(path).write_bytes(data)
-        disk.set(path, data)
-    fetcher = S3Fetcher(server.endpoint, cache=Cache(scratch / "safeclient", "1gb"))
-    simple = fsspec.filesystem(
-        "simplecache", target_protocol="file", cache_storage=str(scratch / "simplecache")
-    )
-    found = {
-        "open().read()": (plain_read, paths),
-        "safeclient": (fetcher.get, urls),
-        "diskcache": (disk.get, paths),
-        "simplecache": (simple.cat_file, paths),
-    }
-    for read, names in found.values():
-        assert all(read(name) == data for name in names)
-    return found
+        Path(path).write_bytes(DATA)
+    with ScriptedS3() as server, contextlib.ExitStack() as stack:
+        urls = [server.put(f"train/{number:08}.jpg", DATA) for number in range(OBJECTS)]
+        fetching = functools.partial(ours, server.endpoint)
+        readers = {
+            "open().read()": (lambda: plain_read, paths),
+            "safeclient": (lambda: fetching(folder / "ours"), urls),
+            LEAN_COMMIT: (lambda: fetching(folder / "lean", LEAN_COMMIT), urls),
+            "diskcache": (lambda: filled_diskcache(folder / "diskcache", paths), paths),
+            "simplecache": (lambda: simplecache(folder / "simplecache"), paths),
+        }
+        timers = [stack.enter_context(contestant(*each)) for each in readers.values()]
+        requests = len(server.requests)
+        turns = [[timer() for timer in timers] for _ in range(TURNS)]
+        assert len(server.requests) == requests
+    times = dict(zip(readers, zip(*turns, strict=True), strict=True))
+    show("CPU for a 100 KiB hit, µs", {name: statistics.median(times[name]) for name in times})
 
+    def ratio(peer):
+        return statistics.median(map(operator.truediv, times["safeclient"], times[peer]))
 
-def main():
-    environment.isolate()
-    with ScriptedS3() as server, tempfile.TemporaryDirectory() as scratch:
-        readers = contenders(server, Path(scratch))
-        times = {label: [] for label in readers}
-        for _ in range(TURNS):
-            for label, (read, names) in readers.items():
-                began = time.perf_counter()
-                for name in names:
-                    read(name)
-                times[label].append((time.perf_counter() - began) / OBJECTS)
-        assert len(server.requests) == OBJECTS
-    medians = {label: statistics.median(turns) * 1e6 for label, turns in times.items()}
-    show("A 100 KiB hit, µs", medians)
-    ratio = statistics.median(map(operator.truediv, times["safeclient"], times["open().read()"]))
-    return not report("ours / a plain read", ratio, at_most=2)
+    targets = {"open().read()": 2, LEAN_COMMIT: 1}
+    met = [report(f"ours / {peer}", ratio(peer), at_most=most) for peer, most in targets.items()]
+    return all(met)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_parts(hit)

@@ -101,7 +101,7 @@ def files(source, scratch):
     theirs, mine = medians(in_turns(scratch, stock, safe))
     rates = {"safeclient": mine, "StreamingOutsideGIWebVid": theirs}
     show("Per-sample files of 100 KiB, samples a second", rates, panel="streaming")
-    yield report("100 KiB files, times stock", mine / theirs, at_least=20)
+    yield report("100 KiB files, times stock", mine / theirs, at_least=25)
 
 
 def peak_memory():

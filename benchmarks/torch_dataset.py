@@ -128,7 +128,7 @@ def cold_cache(folder):
         }
         rate = medians_in_turns(contestants, rounds=3)
     show("The same through an empty cache", rate)
-    return ratios(rate, [("safeclient, ahead", "litData", 1)])
+    return ratios(rate, [("safeclient", "litData", 1.5), ("safeclient, ahead", "litData", 1)])
 
 
 def batches_of_2(folder):
