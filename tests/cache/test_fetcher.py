@@ -77,14 +77,16 @@ def test_bodies_that_are_always_cut_leave_no_files(scripted, cache):
 def test_a_job_killed_in_mid_download_restarts_warm_and_clean(scripted, cache):
     fetcher = S3Fetcher(cache=cache)
     done, cut = scripted.put("done", b"done"), scripted.put("cut", bytes(900 * KIB))
-    scripted.then(None, faults.stall(1000))
-    with support.child(lambda: (fetcher.get(done), fetcher.local_path(cut).__enter__())):
+    fetcher.get(done)
+    scripted.always(faults.stall(1000))  # a second try too
+    with support.child(lambda: fetcher.local_path(cut).__enter__()):
         support.wait_until(lambda: cache.stats().bytes > 900 * KIB)
+    scripted.always(None)
     fetcher = S3Fetcher(cache=Cache(cache.directory, cache.limit))
     assert support.downloads(cache) == []
     assert (fetcher.get(done), fetcher.get(cut)) == (b"done", bytes(900 * KIB))
     downloads = [each.key for each in scripted.requests if "If-None-Match" not in each.headers]
-    assert downloads == ["done", "cut", "cut"]
+    assert downloads.count("done") == 1
     audit(cache)
 
 

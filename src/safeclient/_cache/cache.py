@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from safeclient import _migrations
 from safeclient._cache import maintenance
-from safeclient._cache.entry import digest_of
+from safeclient._cache.entry import new_hash
 from safeclient._cache.layout import default_directory, warn_once_if_unsuitable
 from safeclient._cache.ledger.header import NO_LIMIT
 from safeclient._cache.stats import CacheStats, read_stats
@@ -65,7 +65,7 @@ class Cache:
         if self._policy not in ("auto", "lru"):
             raise InvalidArgumentError(f"policy must be 'auto' or 'lru', not {policy!r}")
         revalidate_after = check_revalidate_after(revalidate_after)
-        digest_of("")  # a Python without the hash fails here, not in a worker
+        new_hash()  # a Python without the hash fails here, not in a worker
         self._directory = resolve_directory(directory)
         lru = self._policy == "lru"
         self._store = Store(str(self._directory), self._limit, lru, revalidate_after)

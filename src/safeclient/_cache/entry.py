@@ -4,6 +4,7 @@ A file's name holds its size and checksum, and is never used again for other byt
 that is stale, torn or damaged can lead to no file, but not to a wrong one.
 """
 
+import functools
 import hashlib
 import os
 import re
@@ -34,6 +35,7 @@ STATE_AT = 34
 USE_AT = RECORD.size - USE.size
 
 _FILE_NAME = re.compile(r"([0-9a-f]{32})-(0|[1-9a-f][0-9a-f]{0,12})-([0-9a-f]{8})([0-9a-f]{8})")
+_CRC_AND_NONCE = struct.Struct(">II")
 _PIECE = 1 << 20
 
 
@@ -58,8 +60,8 @@ class Entry(NamedTuple):
         return charge(self.size) or BLOCK
 
     def path(self, root: str) -> str:
-        name = f"{self.digest.hex()}-{self.size:x}-{self.crc << 32 | self.nonce:016x}"
-        return f"{root}/objects-{self.subdirectory}/{name}"
+        ending = _CRC_AND_NONCE.pack(self.crc, self.nonce).hex()
+        return f"{root}/objects-{self.subdirectory}/{self.digest.hex()}-{self.size:x}-{ending}"
 
     def same_file(self, other: "Entry") -> bool:
         return self[:5] == other[:5]
@@ -88,14 +90,22 @@ def from_file_name(name: str, subdirectory: int) -> Entry | None:
 
 
 def digest_of(name: str) -> bytes:
-    text = name.encode("utf-8", "surrogatepass")
+    hashing = _empty_hash().copy()  # which takes half as long as making one
+    hashing.update(name.encode("utf-8", "surrogatepass"))
+    return hashing.digest()[:16]
+
+
+def new_hash() -> "hashlib.blake2s":
     try:
-        return hashlib.blake2s(text, usedforsecurity=False).digest()[:16]
+        return hashlib.blake2s(usedforsecurity=False)
     except (AttributeError, TypeError, ValueError) as error:  # FIPS builds differ in how
         raise CacheError(
             f"the cache names its files by BLAKE2s, which this Python refuses ({error}): use a"
             " Python that allows it outside of security, or work without a cache"
         ) from error
+
+
+_empty_hash = functools.cache(new_hash)
 
 
 def checksum(fd: int, size: int, progress: Progress = lambda size: None) -> int:

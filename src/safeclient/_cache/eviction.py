@@ -72,7 +72,7 @@ class Evictor:
         ghost = txn.ghost(digest)
         # Prefetches borrow the residents' room, which has to go back to them as an epoch ends.
         width = None if was_prefetched else self._window_width(size)
-        longest = header.history.record_miss(header.misses, ghost)
+        longest = txn.record_miss(ghost)
         if ghost and width is not None:
             idle = header.history.idle_to_widen(ghost, longest, header.entries, width)
             if self._demote(idle, (1 + policy.WIDENING) * size):

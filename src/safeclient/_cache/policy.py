@@ -172,6 +172,8 @@ class WindowBypass:
     def note_stored(self, entry: Entry, correlated_hits: int) -> None:
         """With the node's running total of the hits that a window alone would have served."""
         if self._seen:
+            if entry.state != PROBATION and not self.size:
+                return  # the cache is still filling
             stored = max(entry.tick - self._seen[0], 0) / (_ONE_STORED_IN if self._is_on() else 1)
             kept = math.exp(-stored / _BYPASS_HISTORY)
             self._stored = kept * self._stored + stored
@@ -185,9 +187,10 @@ class WindowBypass:
         return self._is_on() and bool(self._turn % _ONE_STORED_IN)
 
     def _is_on(self) -> bool:
+        if not 0 < self.size <= _LARGEST_BYPASS:
+            return False
         is_unused = self._stored >= _LEAST_HISTORY and self._hits < _USEFUL_WINDOW * self._stored
-        is_small = 0 < self.size <= _LARGEST_BYPASS
-        return is_unused and is_small and self.admitted < _ADMITTED_WHILE_FILLING
+        return is_unused and self.admitted < _ADMITTED_WHILE_FILLING
 
 
 def was_just_read(ghost: Ghost | None, entries: int) -> bool:

@@ -143,11 +143,10 @@ class Store:
         file = await lookup.open()
         return bool((await lookup.disk.call(lambda: file.lockless_lookup(lookup.digest)))[0])
 
-    def _note_stored(self, entry: Entry) -> None:
-        with ignoring(OSError):
-            if file := self.ledger.file:
-                hits, uncorrelated, _ = file.hit_counters.totals()
-                self._bypass.note_stored(entry, hits - uncorrelated)
+    def _note_stored(self, ledger: Ledger, entry: Entry) -> None:
+        if file := ledger.file:
+            hits, uncorrelated, _ = file.hit_counters.last_totals  # as read to admit the entry
+            self._bypass.note_stored(entry, hits - uncorrelated)
 
     async def _read_through(self, lookup: Lookup, origin: Origin) -> tuple[bytes | None, bool]:
         """The bytes if it got them, and whether they are in the cache. The origin's errors pass."""
@@ -164,7 +163,7 @@ class Store:
             fetched = await origin.read(lookup.known_version(), claim.progress)
             try:
                 if fetched:
-                    self._note_stored(await lookup.store(claim, *fetched))
+                    self._note_stored(lookup.ledger, await lookup.store(claim, *fetched))
                     return fetched[0], True
                 entry = await lookup.confirm(claim)
                 if entry and (found := await lookup.read(entry, WHOLE)):

@@ -2,7 +2,8 @@
 
 Each function of `os` lets go of the GIL, and a busy main thread then keeps it for 5 ms. A prefetch
 thread that made its twenty calls that way would hold up every process on the node meanwhile.
-Layouts are those of 64-bit Linux.
+Layouts are those of 64-bit Linux. A call that has an answer writes it into a new `bytes`, as
+`os.pread` does before anything else can see that object.
 """
 
 import contextlib
@@ -10,8 +11,10 @@ import ctypes
 import errno
 import functools
 import itertools
+import operator
 import os
 import struct
+import sys
 from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_int64, c_void_p
 from typing import Any, NamedTuple
@@ -24,6 +27,7 @@ _STATX = struct.Struct("32xQQ208x")
 _STATVFS = struct.Struct("8xQQ8xQ216x")
 _NAME_IN_DIRENT = 19
 _ERRNOS = iter(ctypes.get_errno, None)
+_encode = operator.methodcaller("encode", sys.getfilesystemencoding(), "surrogateescape")
 
 
 def _declare(name: str, result: type, *arguments: type) -> Callable[..., Any]:
@@ -58,19 +62,14 @@ class Status(NamedTuple):
 
 
 def _call(function: Callable[..., int], *arguments: object, path: str | None = None) -> int:
-    while True:
+    """A call that fails has changed nothing, so it is made again to learn why it fails."""
+    result = function(*arguments)
+    while result is None or result < 0:
         # In one step, or a signal handler that uses the cache could change `errno` in between.
         result, code = next(zip(itertools.starmap(function, [arguments]), _ERRNOS))  # noqa: B905
-        if result is not None and result >= 0:
-            return result
-        if code != errno.EINTR:
+        if (result is None or result < 0) and code != errno.EINTR:
             raise OSError(code, os.strerror(code), path)
-
-
-@functools.cache
-def _buffer_type(size: int) -> "type[ctypes.Array[ctypes.c_char]]":
-    """Kept, since a type that is dropped is a reference cycle."""
-    return ctypes.c_char * size
+    return result
 
 
 flock: Callable[[int, int], Any] = functools.partial(_call, bare_flock)
@@ -78,9 +77,9 @@ ftruncate = functools.partial(_call, _declare("ftruncate", c_int, c_int, c_int64
 
 
 def pread(fd: int, size: int, offset: int) -> bytes:
-    buffer = _buffer_type(size)()
-    count = _call(_pread, fd, buffer, size, offset)
-    return buffer.raw[:count]
+    assert size > 1, "shorter bytes are shared"
+    buffer = bytes(size)
+    return buffer[: _call(_pread, fd, buffer, size, offset)]
 
 
 def pwrite(fd: int, data: bytes, offset: int) -> None:
@@ -89,30 +88,30 @@ def pwrite(fd: int, data: bytes, offset: int) -> None:
 
 
 def fcntl(fd: int, command: int, argument: bytes) -> bytes:
-    buffer = _buffer_type(len(argument)).from_buffer_copy(argument)
+    buffer = bytes(bytearray(argument))
     _call(_fcntl, fd, command, buffer)
-    return buffer.raw
+    return buffer
 
 
 def open_to_lock(path: str) -> int:
-    return _call(_open, os.fsencode(path), os.O_RDONLY | os.O_CLOEXEC, path=path)
+    return _call(_open, _encode(path), os.O_RDONLY | os.O_CLOEXEC, path=path)
 
 
 def unlink(path: str) -> None:
-    _call(_unlink, os.fsencode(path), path=path)
+    _call(_unlink, _encode(path), path=path)
 
 
 def rename(old: str, new: str) -> None:
-    _call(_rename, os.fsencode(old), os.fsencode(new), path=old)
+    _call(_rename, _encode(old), _encode(new), path=old)
 
 
 def stat(path: str) -> Status | None:
     """None if there is no such file."""
     if _has_statx:
-        buffer = _buffer_type(_STATX.size)()
+        buffer = bytes(_STATX.size)
         try:
-            _call(_statx, _AT_FDCWD, os.fsencode(path), 0, _STATX_INODE_AND_SIZE, buffer, path=path)
-            return Status(*_STATX.unpack(buffer.raw))
+            _call(_statx, _AT_FDCWD, _encode(path), 0, _STATX_INODE_AND_SIZE, buffer, path=path)
+            return tuple.__new__(Status, _STATX.unpack(buffer))
         except OSError as error:
             if error.errno == errno.ENOENT:
                 return None
@@ -130,15 +129,15 @@ def size_of(path: str) -> int:
 
 def disk_usage(fd: int) -> tuple[int, int]:
     """The size of the file system, and the bytes free to ordinary users."""
-    buffer = _buffer_type(_STATVFS.size)()
+    buffer = bytes(_STATVFS.size)
     _call(_fstatvfs, fd, buffer)
-    unit, blocks, free = _STATVFS.unpack(buffer.raw)
+    unit, blocks, free = _STATVFS.unpack(buffer)
     return unit * blocks, unit * free
 
 
 def listdir(path: str) -> list[str]:
     """Names in a folder, "." and ".." among them."""
-    folder = _call(_opendir, os.fsencode(path), path=path)
+    folder = _call(_opendir, _encode(path), path=path)
     try:
         entries = iter(lambda: _readdir(folder), None)
         return [os.fsdecode(ctypes.string_at(entry + _NAME_IN_DIRENT)) for entry in entries]

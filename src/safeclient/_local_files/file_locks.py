@@ -49,8 +49,10 @@ def _close_dropped(
 
 def _close(reference: "weakref.ref[Descriptor]", fd: int) -> None:
     # Closing alone would leave the lock with a child that ran no hooks.
-    with ignoring(OSError):  # a file system without locks
+    try:
         fcntl.flock(fd, fcntl.LOCK_UN)
+    except unless_interrupt(OSError):  # a file system without locks
+        pass
     if _open.get().pop(reference, None) is not None:
         os.close(fd)
 

@@ -226,14 +226,19 @@ def test_a_finaliser_inside_the_ledger_does_not_wait_for_it(cache, monkeypatch, 
     audit(cache)
 
 
-def test_a_finaliser_may_read_while_a_hit_is_being_counted(cache):
-    def read():
-        fill(cache, 1)
-        with cache._store.ledger.file.hit_counters._lock:
-            assert not get(cache, "object-0")
+def test_a_finaliser_may_read_while_a_hit_is_being_counted(cache, monkeypatch):
+    fill(cache, 1)
+    pwrite, counters = os.pwrite, cache._store.ledger.file.hit_counters
 
-    with child(read) as reader:
-        support.finish(reader, deadline=10)
+    def read_then_write(fd, data, offset):
+        if offset == counters._at:
+            monkeypatch.undo()
+            assert not get(cache, "object-0")
+        return pwrite(fd, data, offset)
+
+    monkeypatch.setattr(os, "pwrite", read_then_write)
+    assert not get(cache, "object-0")
+    assert cache.stats().hits == 2
 
 
 @pytest.mark.parametrize("victim", ["object", "dead download"])

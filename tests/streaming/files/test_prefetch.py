@@ -128,9 +128,8 @@ def test_loaders_that_both_read_share_the_budget(make):
     assert first.cache.stats().prefetches_evicted == 0
 
 
-@pytest.mark.parametrize("lock", ["ledger", "hit_counters"])
 @pytest.mark.parametrize("holder", ["this thread", "another thread"])
-def test_the_collector_closes_an_iterator_under_any_lock(make, monkeypatch, lock, holder):
+def test_the_collector_closes_an_iterator_under_the_ledgers_lock(make, monkeypatch, holder):
     def run():
         waits = []
         gc.disable()
@@ -151,12 +150,7 @@ def test_the_collector_closes_an_iterator_under_any_lock(make, monkeypatch, lock
                 thread.start()
                 thread.join()
 
-        store = dataset.cache._store
-        if lock == "ledger":
-            maintenance.run(store, collect)
-        else:
-            with store.ledger.file.hit_counters._lock:
-                collect()
+        maintenance.run(dataset.cache._store, collect)
         dataset.cache.stats()
         return len(waits), held(dataset)
 

@@ -51,6 +51,7 @@ _FORK_DELAY = 1.0
 _MOST_BUCKETS = 1 << 40
 
 _awaiting_invalidation: set[bytes] = set()
+_under_way: set[int] = set()  # transactions in any thread; one that is left over only costs time
 
 
 class LockUnavailableError(NoProgressError):
@@ -76,6 +77,7 @@ class LedgerFile(Descriptor):
         super().__init__(layout.ledger, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW)
         self.inode = os.fstat(self.fd).st_ino
         self.hit_counters = HitCounters(self.fd)
+        self._job = job_counters.own_row.get()
 
     def lockless_lookup(self, digest: bytes) -> tuple[Entry | None, int, int]:
         """The entry if it can be seen, the tick, and the number of entries."""
@@ -91,17 +93,18 @@ class LedgerFile(Descriptor):
 
         Only a split or a repair can hide a record from a reader without the lock.
         """
-        before = self.read_header()
-        if not before or before.change in (Change.SPLIT, Change.REPAIR):
+        buckets = header.buckets_at_rest(before := syscalls.pread(self.fd, header.SIZE, 0))
+        if not buckets:
             return None, False
         try:
-            buckets = set(table.candidate_buckets(digest, before.buckets))
-            pages = [table.Page(self.fd, each) for each in buckets]
-            found = [entry for page in pages for entry in page.with_digest(digest)]
+            first, second = table.candidate_buckets(digest, buckets)
+            found = table.Page(self.fd, first).with_digest(digest)
+            if second != first:
+                found += table.Page(self.fd, second).with_digest(digest)
         except CorruptLedgerError:  # or a record that is being written
             return None, False
-        after = self.read_header()
-        if not after or after.buckets != before.buckets or after.change == Change.REPAIR:
+        after = syscalls.pread(self.fd, header.SIZE, 0)
+        if after != before and header.buckets_at_rest(after) != buckets:
             return None, False
         if not found:
             return None, True
@@ -114,7 +117,7 @@ class LedgerFile(Descriptor):
 
     def count_hit(self, entry: Entry, tick: int, entries: int) -> None:
         idle = tick - entry.tick
-        job_counters.add(counter_table.CACHE_HITS)
+        self._job.words[counter_table.CACHE_HITS] += 1
         try:
             self.touch(entry, tick, time.time())
             counts = policy.is_uncorrelated(entry.state, idle, entries)
@@ -127,7 +130,7 @@ class LedgerFile(Descriptor):
 
 
 def is_in_transaction() -> bool:
-    return bool(holders(Deferred))
+    return bool(_under_way and holders(Deferred))
 
 
 class Ledger:
@@ -160,8 +163,10 @@ class Ledger:
         self.refuse_reentry()
         deferred = Deferred()
         try:
+            _under_way.add(id(deferred))
             return run_as_holder(deferred, lambda: self._run(change, timeout, deferred))
         finally:
+            _under_way.discard(id(deferred))
             for action in deferred:
                 with ignoring(OSError):
                     action()

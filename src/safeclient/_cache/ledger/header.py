@@ -28,10 +28,14 @@ NO_LIMIT = (1 << 50) - 1  # while no user has named one; some of the disk is sti
 
 _MAGIC = b"sfcache1"
 LOCKLESS_FIELDS = struct.Struct("<8xQQQ")  # buckets, misses, entries: all that a hit needs
+_BUCKETS_AND_CHANGE = struct.Struct("<8xQ120xQ")
 
 
 class Change(enum.IntEnum):
     NOTHING, WRITE, PUBLISH, REMOVE, SPLIT, REPAIR = range(6)
+
+
+_MOVING_RECORDS = Change.SPLIT, Change.REPAIR
 
 
 @dataclass(slots=True)
@@ -103,10 +107,20 @@ _BODY = struct.Struct(f"<8s18qd16s{RECORD.size}s4q2d")
 
 def unpack(raw: bytes) -> Header | None:
     """None if it is missing or damaged."""
-    body, crc = raw[: _BODY.size], raw[_BODY.size : _BODY.size + 4]
-    if not body.startswith(_MAGIC) or zlib_ng.crc32(body).to_bytes(4, "little") != crc:
+    if not _is_intact(raw):
         return None
-    values = _BODY.unpack(body)[1:]
+    values = _BODY.unpack_from(raw)[1:]
     header = Header(*values[: len(_OWN)])
     header.history = HitHistory(*values[len(_OWN) :])
     return header
+
+
+def buckets_at_rest(raw: bytes) -> int:
+    """Zero if it is missing or damaged, or while records are being moved."""
+    buckets, change = _BUCKETS_AND_CHANGE.unpack_from(raw) if _is_intact(raw) else (0, 0)
+    return 0 if change in _MOVING_RECORDS else buckets
+
+
+def _is_intact(raw: bytes) -> bool:
+    crc = zlib_ng.crc32(raw[: _BODY.size]).to_bytes(4, "little")
+    return raw.startswith(_MAGIC) and raw.startswith(crc, _BODY.size)

@@ -3,12 +3,11 @@
 A slot is held by a lock on its first byte, which ends with the process. The next holder counts on
 from what it finds there. Processes beyond the last slot share one, and may lose counts.
 
-Invariant: nothing is called under `_lock`, so no signal handler runs while it is held.
+Counting takes no lock: Python changes threads, and runs signal handlers, only at a call or a loop.
 """
 
 import os
 import struct
-import threading
 
 from safeclient._cache import syscalls
 from safeclient._cache.ledger import header
@@ -27,9 +26,9 @@ class HitCounters:
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
-        self._lock = threading.RLock()  # a finaliser may read from the cache
         self._at = 0
         self._counts = (0, 0, 0)
+        self.last_totals = [0, 0, 0]
         self.token = int.from_bytes(os.urandom(4), "little")
         try_lock_byte(fd, _TOKENS_AT + self.token)
 
@@ -37,9 +36,8 @@ class HitCounters:
         """Zero stands for a hit that is correlated with the one before."""
         if not 0 < self._at < _SHARED:
             self._take_slot()
-        with self._lock:
-            hits, uncorrelated, idle = self._counts
-            self._counts = hits + 1, uncorrelated + (ticks_idle > 0), idle + ticks_idle
+        hits, uncorrelated, idle = self._counts
+        self._counts = hits + 1, uncorrelated + (ticks_idle > 0), idle + ticks_idle
         written = None
         while written is not self._counts:  # or this write may have overtaken a newer one
             os.pwrite(self._fd, _SLOT.pack(*(written := self._counts)), self._at)
@@ -48,9 +46,8 @@ class HitCounters:
         at = self._at or next((at for at in _SLOTS[:-1] if try_lock_byte(self._fd, at)), _SHARED)
         found = os.pread(self._fd, _SLOT.size, at).ljust(_SLOT.size, b"\0")
         hits, uncorrelated, idle = (count & _LARGEST for count in _SLOT.unpack(found))
-        with self._lock:
-            if not 0 < self._at < _SHARED:
-                self._at, self._counts = at, (hits, uncorrelated, idle)
+        if not 0 < self._at < _SHARED:
+            self._at, self._counts = at, (hits, uncorrelated, idle)
 
     def totals(self) -> list[int]:
         """The three counts, summed over the node."""
@@ -58,7 +55,8 @@ class HitCounters:
         # Slots are taken in order, so nearly all the zeros at the end can be skipped.
         unused = slots.find(_NEVER_USED)
         counts = struct.unpack_from(f"<{(len(slots) if unused < 0 else unused + 7) // 8}Q", slots)
-        return [sum(counts[field::3]) & _LARGEST for field in range(3)]
+        self.last_totals = [sum(counts[field::3]) & _LARGEST for field in range(3)]
+        return self.last_totals
 
     def is_alive(self, token: int) -> bool:
         return token == self.token or is_byte_locked(self._fd, _TOKENS_AT + token, syscalls.fcntl)

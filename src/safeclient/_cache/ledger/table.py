@@ -19,7 +19,9 @@ from safeclient._cache.ledger.header import TABLE_AT
 LOAD = 20  # records to a bucket, on average
 SLOTS = 36
 _CROWDED = 26
+_RECORD_SIZE = RECORD.size
 _END = SLOTS * RECORD.size
+_TELLING_BYTE = 15  # of a digest; it plays no part in the choice of bucket
 _TICKS = struct.Struct("<" + f"{RECORD.size - 8}xQ" * SLOTS)
 _HASHES = struct.Struct("<QQ")
 
@@ -29,7 +31,8 @@ class CorruptLedgerError(Exception):
 
 
 def candidate_buckets(digest: bytes, buckets: int) -> tuple[int, int]:
-    first, second = _HASHES.unpack(digest)
+    """A packed record will do for `digest`, since it starts with one."""
+    first, second = _HASHES.unpack_from(digest)
     mask = (1 << buckets.bit_length()) - 1
     first &= mask
     second &= mask
@@ -37,10 +40,6 @@ def candidate_buckets(digest: bytes, buckets: int) -> tuple[int, int]:
         first if first < buckets else first & mask >> 1,
         second if second < buckets else second & mask >> 1,
     )
-
-
-def belongs(entry: Entry, bucket: int, buckets: int) -> bool:
-    return bucket in candidate_buckets(entry.digest, buckets)
 
 
 def next_to_split(buckets: int) -> int:
@@ -52,12 +51,21 @@ def lockless_lookup(fd: int, digest: bytes, buckets: int) -> Entry | None:
     for bucket in candidate_buckets(digest, buckets):
         offset = TABLE_AT + bucket * BLOCK
         page = os.pread(fd, _END, offset)
-        at = page.find(digest)
-        while at >= 0 and len(page) == _END and not at % RECORD.size:
+        at = _find(page, digest) if len(page) == _END else -1
+        while at >= 0:
             if page[at + STATE_AT] != RETIRED:
                 return unpack(page, at, offset + at)
-            at = page.find(digest, at + RECORD.size)
+            at = _find(page, digest, at // RECORD.size + 1)
     return None
+
+
+def _find(page: bytes, digest: bytes, slot: int = 0) -> int:
+    """Where the next record of this digest starts, or -1. One byte of each rules most out."""
+    column = page[_TELLING_BYTE:_END:_RECORD_SIZE]
+    while (slot := column.find(digest[_TELLING_BYTE], slot) + 1) > 0:
+        if page.startswith(digest, at := (slot - 1) * _RECORD_SIZE):
+            return at
+    return -1
 
 
 class Page:
@@ -90,11 +98,24 @@ class Page:
             self._entry(n * RECORD.size) for n, (s, used) in slots if used < tick and s == state
         ]
 
-    def with_digest(self, digest: bytes) -> Iterator[Entry]:
-        at = -1
-        while (at := self.raw.find(digest, at + 1)) >= 0:
-            if not at % RECORD.size:
-                yield self._entry(at)
+    def with_digest(self, digest: bytes) -> list[Entry]:
+        found, slot = [], 0
+        while (at := _find(self.raw, digest, slot)) >= 0:
+            found.append(self._entry(at))
+            slot = at // RECORD.size + 1
+        return found
+
+    def divide(self, buckets: int) -> tuple[list[bytes], list[bytes]]:
+        """The packed records that belong here in a table of this size, and the others."""
+        bucket = (self.offset - TABLE_AT) // BLOCK
+        staying: list[bytes] = []
+        moving: list[bytes] = []
+        for at in self._taken():
+            if not is_intact(self.raw, at):
+                raise CorruptLedgerError
+            record = self.raw[at : at + RECORD.size]
+            (staying if bucket in candidate_buckets(record, buckets) else moving).append(record)
+        return staying, moving
 
     def entries(self) -> list[Entry]:
         return [self._entry(at) for at in self._taken()]
@@ -114,14 +135,15 @@ class Page:
 
 def free_slot(first: Page, second: Page) -> int | None:
     """Where a new record goes. The first bucket is preferred, since a hit looks there first."""
-    page = first if len(first) < _CROWDED or len(first) <= len(second) else second
+    taken = len(first)
+    page = first if taken < _CROWDED or taken <= len(second) else second
     slot = page.states.find(0)
     return None if slot < 0 else page.offset + slot * RECORD.size
 
 
-def write_page(fd: int, bucket: int, entries: list[Entry]) -> None:
-    records = b"".join(entry.pack() for entry in entries)
-    syscalls.pwrite(fd, records.ljust(_END, b"\0") + _stamp(bucket), TABLE_AT + bucket * BLOCK)
+def write_page(fd: int, bucket: int, records: list[bytes]) -> None:
+    page = b"".join(records).ljust(_END, b"\0") + _stamp(bucket)
+    syscalls.pwrite(fd, page, TABLE_AT + bucket * BLOCK)
 
 
 @functools.lru_cache(maxsize=256)

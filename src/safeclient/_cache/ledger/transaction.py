@@ -9,7 +9,7 @@ import contextlib
 import fcntl
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from safeclient._cache import policy, syscalls
@@ -51,6 +51,7 @@ class Transaction:
     lru: bool
     deferred: Deferred
     is_repairing: bool = False  # nothing is journalled then: after a kill, the repair starts over
+    _has_read_hits: bool = False
     _deleted: list[Descriptor] = field(default_factory=list)
     _candidates: tuple[tuple[bytes, int], tuple[Page, Page]] | None = None
 
@@ -71,19 +72,23 @@ class Transaction:
         key = digest, self.header.writes
         if self._candidates is None or self._candidates[0] != key or self.is_repairing:
             first, second = table.candidate_buckets(digest, self.header.buckets)
-            self._candidates = key, (self.page(first), self.page(second))
+            self._candidates = key, (Page(self.fd, first), Page(self.fd, second))
         return self._candidates[1]
 
     def find(self, digest: bytes) -> Entry | None:
-        return next((entry for entry in self._versions(digest) if entry.state != RETIRED), None)
+        for entry in self._versions(digest):
+            if entry.state != RETIRED:
+                return entry
+        return None
 
     def current(self, seen: Entry) -> Entry | None:
         """The record of an entry that was seen before the lock was taken."""
         return next((entry for entry in self._versions(seen.digest) if entry.same_file(seen)), None)
 
-    def _versions(self, digest: bytes) -> Iterator[Entry]:
-        for page in {page.offset: page for page in self.candidate_buckets(digest)}.values():
-            yield from page.with_digest(digest)
+    def _versions(self, digest: bytes) -> list[Entry]:
+        """Each is there twice if both buckets are the same."""
+        first, second = self.candidate_buckets(digest)
+        return first.with_digest(digest) + second.with_digest(digest)
 
     def free_slot(self, digest: bytes, make_room: Callable[[int], None] = lambda size: None) -> int:
         """The offset for a new record. It may add buckets, which voids offsets read before."""
@@ -109,15 +114,11 @@ class Transaction:
     def _split(self) -> None:
         new = self.header.buckets
         old = table.next_to_split(new)
-        moving = [e for e in self.page(old).entries() if not table.belongs(e, old, new + 1)]
+        staying, moving = self.page(old).divide(new + 1)
         table.write_page(self.fd, new, moving)
         self.header.buckets += 1
         self.save(Change.SPLIT, old)
-        self._prune(old)
-
-    def _prune(self, bucket: int) -> None:
-        entries, buckets = self.page(bucket).entries(), self.header.buckets
-        table.write_page(self.fd, bucket, [e for e in entries if table.belongs(e, bucket, buckets)])
+        table.write_page(self.fd, old, staying)
 
     # Removing entries.
 
@@ -192,11 +193,13 @@ class Transaction:
         """Turn a finished download into an entry, in the free slot that `entry.offset` names."""
         self.header.reserved -= charge(entry.size)
         self._write(Change.PUBLISH, entry)
-        with contextlib.suppress(FileNotFoundError):
-            return syscalls.rename(download, entry.path(self.layout.root))
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(self.layout.subdirectory(entry.subdirectory), 0o700)
-        syscalls.rename(download, entry.path(self.layout.root))
+        path = entry.path(self.layout.root)
+        try:
+            syscalls.rename(download, path)
+        except FileNotFoundError:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(self.layout.subdirectory(entry.subdirectory), 0o700)
+            syscalls.rename(download, path)
 
     def steal_claim(self, digest: bytes) -> None:
         """Let others claim an object anew. The download under way stays counted, but isn't kept."""
@@ -246,10 +249,19 @@ class Transaction:
         self.header.usual_prefetch = usual + (size - usual) // 4
 
     def observe_hits(self) -> None:
-        _, hits, idle = self.hit_counters.totals()
+        if not self._has_read_hits:
+            self.hit_counters.totals()
+            self._has_read_hits = True
+        _, hits, idle = self.hit_counters.last_totals
         self.header.history.observe(self.header.misses, hits, idle, self.header.entries)
 
+    def record_miss(self, ghost: policy.Ghost | None) -> float:
+        """How long a resident must have been idle to give way to it."""
+        return self.header.history.record_miss(self.header.misses, ghost)
+
     def ghost(self, digest: bytes) -> policy.Ghost | None:
+        if not self.header.evictions:
+            return None
         return ghosts.look_up(self.candidate_buckets(digest), digest, self.header.misses)
 
     def starts_thrashing(self) -> bool:
@@ -274,7 +286,8 @@ class Transaction:
     def finish_interrupted_change(self) -> None:
         header = self.header
         if header.change == Change.SPLIT:
-            self._prune(header.change_at)
+            staying, _ = self.page(header.change_at).divide(header.buckets)
+            table.write_page(self.fd, header.change_at, staying)
         else:
             entry = unpack(header.change_record, 0, header.change_at)
             syscalls.pwrite(self.fd, header.change_record, entry.offset)
@@ -297,7 +310,7 @@ class Transaction:
         header.entries = header.stored = header.resident = header.prefetched = 0
 
     def restore_page(self, bucket: int, entries: list[Entry]) -> None:
-        table.write_page(self.fd, bucket, entries)
+        table.write_page(self.fd, bucket, [entry.pack() for entry in entries])
         for entry in entries:
             self.header.count(entry, +1)
         self.save()  # shows waiters that the repair is making progress
