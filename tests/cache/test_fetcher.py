@@ -74,17 +74,18 @@ def test_bodies_that_are_always_cut_leave_no_files(scripted, cache):
     assert support.downloads(cache) == support.object_files(cache) == []
 
 
-def test_a_job_killed_in_mid_download_restarts_warm_and_clean(scripted, cache):
+def test_a_job_killed_in_mid_download_restarts_warm_and_clean(scripted, tmp_path):
+    cache, size = Cache(tmp_path, "4mb"), 2048 * KIB  # too large to be held in memory first
     fetcher = S3Fetcher(cache=cache)
-    done, cut = scripted.put("done", b"done"), scripted.put("cut", bytes(900 * KIB))
+    done, cut = scripted.put("done", b"done"), scripted.put("cut", bytes(size))
     fetcher.get(done)
     scripted.always(faults.stall(1000))  # a second try too
     with support.child(lambda: fetcher.local_path(cut).__enter__()):
-        support.wait_until(lambda: cache.stats().bytes > 900 * KIB)
-    scripted.always(None)
+        support.wait_until(lambda: cache.stats().bytes > size)
+    scripted.always()
     fetcher = S3Fetcher(cache=Cache(cache.directory, cache.limit))
     assert support.downloads(cache) == []
-    assert (fetcher.get(done), fetcher.get(cut)) == (b"done", bytes(900 * KIB))
+    assert (fetcher.get(done), fetcher.get(cut)) == (b"done", bytes(size))
     downloads = [each.key for each in scripted.requests if "If-None-Match" not in each.headers]
     assert downloads.count("done") == 1
     audit(cache)
