@@ -33,6 +33,7 @@ USE = struct.Struct("<dQ")  # hits write this without the lock, so the record's 
 RECORD = struct.Struct(f"{_FACTS.format}4xdQ")
 STATE_AT = 34
 USE_AT = RECORD.size - USE.size
+CRC_RESIDUE = 0x2144DF1C  # the CRC-32 of any bytes that end in their own
 
 _FILE_NAME = re.compile(r"([0-9a-f]{32})-(0|[1-9a-f][0-9a-f]{0,12})-([0-9a-f]{8})([0-9a-f]{8})")
 _CRC_AND_NONCE = struct.Struct(">II")
@@ -76,8 +77,7 @@ def unpack(page: bytes, at: int, offset: int) -> Entry:
 
 
 def is_intact(page: bytes, at: int) -> bool:
-    end = at + _FACTS.size
-    return zlib_ng.crc32(page[at:end]).to_bytes(4, "little") == page[end : end + 4]
+    return zlib_ng.crc32(page[at : at + USE_AT]) == CRC_RESIDUE
 
 
 def from_file_name(name: str, subdirectory: int) -> Entry | None:

@@ -18,6 +18,7 @@ would not have had. The window's width is what residents do not hold, so it need
 """
 
 import math
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -238,4 +239,4 @@ def is_thrashing(hits: int, evictions: int, entries: int) -> bool:
 
 
 def oldest_first(entries: Iterable[Entry]) -> list[Entry]:
-    return sorted(entries, key=lambda entry: entry.used)
+    return sorted(entries, key=operator.attrgetter("used"))

@@ -1,6 +1,5 @@
 """Reading an entry that is already there, and what the ledger learns from it."""
 
-import itertools
 import os
 import time
 from collections.abc import Sequence
@@ -54,7 +53,7 @@ def drop(txn: Transaction, seen: Entry, only_if_gone: bool = False) -> None:
     if (entry := txn.current(seen)) and not (only_if_gone and syscalls.stat(seen.path(root))):
         txn.retire(entry)
         for page in txn.candidate_buckets(entry.digest):
-            for other in itertools.islice(page.in_state(RESIDENT), 4):
+            for other in page.in_state(RESIDENT)[:4]:
                 if not syscalls.stat(other.path(root)):
                     raise CorruptLedgerError
 

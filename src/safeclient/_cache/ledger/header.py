@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from zlib_ng import zlib_ng
 
-from safeclient._cache.entry import PREFETCHED, RECORD, RESIDENT, Entry
+from safeclient._cache.entry import CRC_RESIDUE, PREFETCHED, RECORD, RESIDENT, Entry
 from safeclient._cache.layout import BLOCK
 from safeclient._cache.policy import (
     HitHistory,
@@ -110,9 +110,7 @@ def unpack(raw: bytes) -> Header | None:
     if not _is_intact(raw):
         return None
     values = _BODY.unpack_from(raw)[1:]
-    header = Header(*values[: len(_OWN)])
-    header.history = HitHistory(*values[len(_OWN) :])
-    return header
+    return Header(*values[: len(_OWN)], HitHistory(*values[len(_OWN) :]))  # type: ignore[call-arg]
 
 
 def buckets_at_rest(raw: bytes) -> int:
@@ -122,5 +120,5 @@ def buckets_at_rest(raw: bytes) -> int:
 
 
 def _is_intact(raw: bytes) -> bool:
-    crc = zlib_ng.crc32(raw[: _BODY.size]).to_bytes(4, "little")
-    return raw.startswith(_MAGIC) and raw.startswith(crc, _BODY.size)
+    end = _BODY.size + 4
+    return raw.startswith(_MAGIC) and len(raw) >= end and zlib_ng.crc32(raw[:end]) == CRC_RESIDUE

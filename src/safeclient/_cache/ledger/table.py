@@ -9,7 +9,6 @@ import functools
 import itertools
 import os
 import struct
-from collections.abc import Iterator
 
 from safeclient._cache import syscalls
 from safeclient._cache.entry import RECORD, RETIRED, STATE_AT, Entry, is_intact, unpack
@@ -19,7 +18,6 @@ from safeclient._cache.ledger.header import TABLE_AT
 LOAD = 20  # records to a bucket, on average
 SLOTS = 36
 _CROWDED = 26
-_RECORD_SIZE = RECORD.size
 _END = SLOTS * RECORD.size
 _TELLING_BYTE = 15  # of a digest; it plays no part in the choice of bucket
 _TICKS = struct.Struct("<" + f"{RECORD.size - 8}xQ" * SLOTS)
@@ -61,9 +59,9 @@ def lockless_lookup(fd: int, digest: bytes, buckets: int) -> Entry | None:
 
 def _find(page: bytes, digest: bytes, slot: int = 0) -> int:
     """Where the next record of this digest starts, or -1. One byte of each rules most out."""
-    column = page[_TELLING_BYTE:_END:_RECORD_SIZE]
+    column = page[_TELLING_BYTE:_END:RECORD.size]
     while (slot := column.find(digest[_TELLING_BYTE], slot) + 1) > 0:
-        if page.startswith(digest, at := (slot - 1) * _RECORD_SIZE):
+        if page.startswith(digest, at := (slot - 1) * RECORD.size):
             return at
     return -1
 
@@ -83,10 +81,11 @@ class Page:
     def __len__(self) -> int:
         return SLOTS - self.states.count(0)
 
-    def in_state(self, state: int) -> Iterator[Entry]:
-        slot = -1
+    def in_state(self, state: int) -> list[Entry]:
+        found, slot = [], -1
         while (slot := self.states.find(state, slot + 1)) >= 0:
-            yield self._entry(slot * RECORD.size)
+            found.append(self._entry(slot * RECORD.size))
+        return found
 
     def unused_since(self, state: int, tick: float) -> list[Entry]:
         """The entries in a state whose last use was before `tick`."""
