@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from safeclient._backends.base import Context, RangeRequest, Version
 from safeclient._concurrency.loop import in_thread, off_loop
 from safeclient._concurrency.thread_pool import Task
-from safeclient._concurrency.wait import Cancelled, block_on
+from safeclient._concurrency.wait import Cancelled, block_on, current
 from safeclient._errors import IntegrityError, ObjectChangedError, TransferError
 from safeclient._http.checksums import Checksum, Digest, matches
 from safeclient._http.retry import RetryPolicy, Tries
@@ -40,13 +40,17 @@ _WHOLE_OBJECT = RangeRequest()
 _START_OVER = RetryPolicy(tries=5, immediate=math.inf)
 
 
-async def read(context: Context, unless: str | None = None) -> tuple[bytes, Version]:
+def read(context: Context, unless: str | None = None) -> Coroutine[Any, Any, tuple[bytes, Version]]:
     """The whole object, into memory."""
+    return _by_shortcut_or(functools.partial(read_once, context, unless=unless), context, unless)
+
+
+async def _by_shortcut_or(
+    attempt: Callable[[], Coroutine[Any, Any, T]], context: Context, unless: str | None
+) -> tuple[bytes, Version] | T:
     request = RangeRequest(unless=unless) if unless else _WHOLE_OBJECT
     try:
-        if found := await shortcut.read(context, request):
-            return found
-        return await starting_over(context, functools.partial(read_once, context, unless=unless))
+        return await shortcut.read(context, request) or await starting_over(context, attempt)
     finally:
         if context.sent:
             context.drop_sent()
@@ -123,7 +127,11 @@ async def read_or_write(
             await in_thread(fill)
         return None, found
 
-    return await starting_over(context, attempt)
+    budget, current.reserve = current.reserve, None  # the bytes do not stay in memory
+    try:
+        return await _by_shortcut_or(attempt, context, unless)
+    finally:
+        current.reserve = budget
 
 
 def _file_sink(context: Context, size: int, allocate: Callable[[int], int]) -> FileSink:

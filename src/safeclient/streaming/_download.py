@@ -119,7 +119,7 @@ def logging_failure(url: str) -> Iterator[None]:
     except unless_interrupt(Exception) as error:
         if not is_cancelled():
             level = logging.WARNING if next(_failed_prefetches).bit_count() == 1 else logging.DEBUG
-            _log.log(level, "A prefetch of %s failed: %s", url, str(error))
+            _log.log(level, "A prefetch of %s failed: %s", shown(url), str(error))
         raise
 
 

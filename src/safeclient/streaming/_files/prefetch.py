@@ -17,13 +17,13 @@ from typing import NamedTuple
 from safeclient._cache.cache import store_of
 from safeclient._cache.policy import PrefetchOptions
 from safeclient._concurrency.thread_pool import Task
-from safeclient._concurrency.wait import block_on, is_cancelled, polls
+from safeclient._concurrency.wait import is_cancelled, polls
 from safeclient._interrupts import unless_interrupt
 from safeclient._job.job_counters import waiting
 from safeclient._look_ahead.planner import Destination, Planner
-from safeclient._look_ahead.window import NoRoom, Window
+from safeclient._look_ahead.window import LoopWindow, NoRoom, Window
 from safeclient.streaming._compat.upstream import DatasetBase, Ids
-from safeclient.streaming._download import logging_failure, shown
+from safeclient.streaming._download import logging_failure
 from safeclient.streaming._files.reader import SampleFiles
 
 _MOST_AT_ONCE = 32
@@ -133,7 +133,7 @@ class _CacheShare(Destination[_File, None]):
         self._refused = self._lacks_room = False
 
     def new_window(self) -> Window[_File, None]:
-        return Window(self._fetch, _MOST_AT_ONCE)
+        return LoopWindow(self._fetch, _MOST_AT_ONCE)
 
     def room(self, window: Window[_File, None]) -> float:
         """A refusal costs a third of a download's CPU, so no more are tried than seem to fit.
@@ -161,7 +161,7 @@ class _CacheShare(Destination[_File, None]):
             self.unfetched.discard(file)
             self._names.pop(file, None)
         if self._refused or self._lacks_room:
-            names = (self._files.locate(file.url)[0] for file in files)
+            names = (self._files.name_of(file.url) for file in files)
             hits = sum(self._store.demote(name, self._began) for name in names)
             self._reads_without_hits = 0 if hits else self._reads_without_hits + 1
 
@@ -194,12 +194,12 @@ class _CacheShare(Destination[_File, None]):
             or self._reads_without_hits >= _READS_WITHOUT_HITS,
         )
 
-    def _fetch(self, file: _File) -> None:
+    async def _fetch(self, file: _File) -> None:
         self.unfetched.discard(file)
-        with logging_failure(shown(file.url)):
-            name, origin = self._files.locate(file.url)
-            fetching = self._store.prefetch(name, origin, self._files.timeout, self._options())
-            is_admitted = block_on(fetching)
+        with logging_failure(file.url):
+            name, origin = await self._files.locate(file.url)
+            timeout = self._files.timeout
+            is_admitted = await self._store.prefetch(name, origin, timeout, self._options())
         self._refused = not is_admitted
         if not is_admitted:
             if not is_cancelled():

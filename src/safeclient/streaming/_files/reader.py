@@ -20,8 +20,9 @@ from safeclient._errors import (
     releasing_frames,
 )
 from safeclient._fetcher.base import requests_of
+from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.s3 import local_files
-from safeclient._fetcher.snapshot import Snapshot
+from safeclient._fetcher.snapshot import Snapshot, held_in
 from safeclient._job.job_counters import waiting
 from safeclient._job.pickling import unwrapped
 from safeclient._look_ahead.window import Window, fetch_in_order
@@ -94,17 +95,28 @@ class SampleFiles:
             several = isinstance(value, list | tuple)
             sample[target] = [next(contents) for _ in value] if several else next(contents)
 
-    def locate(self, url: str) -> tuple[str, Origin]:
+    def name_of(self, url: str) -> str:
+        """A file's name in the cache."""
+        requests = self._requests_for(url)
+        return requests.cache_name(url) if requests else url
+
+    async def locate(self, url: str) -> tuple[str, Origin]:
         """A file's name in the cache, and where it comes from."""
+        if not (requests := self._requests_for(url)):
+            return url, HookOrigin(url, self.downloader, self.timeout)
+        store = store_of(self.cache)
+        held = held_in(Snapshot(_WAY_OUT, store.began).url(url), store)
+        origin = await requests.origin_of(requests.context_for(url, self.timeout), store, held)
+        return origin.name, origin
+
+    def _requests_for(self, url: str) -> Requests | None:
+        """None if a download function fetches it."""
         fetcher = self._s3
         if self.full_urls:
             fetcher = self.downloader.fetcher if self.downloader.uses_a_fetcher_for(url) else None
         if not fetcher and (self.downloader.hook is not None or scheme_of(url)):
-            return url, HookOrigin(url, self.downloader, self.timeout)
-        store = store_of(self.cache)
-        held = Snapshot(_WAY_OUT, store.began).url(url)
-        origin = requests_of(fetcher or local_files).origin(held, store, self.timeout)
-        return origin.name, origin
+            return None
+        return requests_of(fetcher or local_files)
 
     def _read_all(self, urls: list[str]) -> list[bytes]:
         """Concurrently, because under random access nothing has been prefetched."""
@@ -114,7 +126,7 @@ class SampleFiles:
         return [task.result() for task in fetch_in_order(window, urls, len(urls))]
 
     def _read(self, url: str) -> bytes:
-        name, origin = self.locate(url)
+        name, origin = block_on(self.locate(url))
         store = store_of(self.cache)
         if (content := store.peek(name, origin.reader)) is None:
             content = with_retries(
@@ -138,7 +150,7 @@ class SampleFiles:
             return [self._pin(url, pins, self.timeout) for url in urls]
 
     def _pin(self, url: str, pins: ExitStack, timeout: float) -> Path:
-        name, origin = self.locate(url)
+        name, origin = block_on(self.locate(url))
         store = store_of(self.cache)
         path = with_retries(
             lambda: pins.enter_context(store.pin(name, origin, timeout)), self.download_retry
