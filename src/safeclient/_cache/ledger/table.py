@@ -59,7 +59,7 @@ def lockless_lookup(fd: int, digest: bytes, buckets: int) -> Entry | None:
 
 def _find(page: bytes, digest: bytes, slot: int = 0) -> int:
     """Where the next record of this digest starts, or -1. One byte of each rules most out."""
-    column = page[_TELLING_BYTE:_END:RECORD.size]
+    column = page[_TELLING_BYTE : _END : RECORD.size]
     while (slot := column.find(digest[_TELLING_BYTE], slot) + 1) > 0:
         if page.startswith(digest, at := (slot - 1) * RECORD.size):
             return at
