@@ -8,6 +8,7 @@ import safeclient
 from safeclient._http import pool
 from safeclient._http.metrics import Metrics
 from testbed import faults
+from testbed.scripted import ScriptedS3
 from tests.processes import DEADLINE, eventually, in_child, in_threads, open_descriptors
 
 
@@ -79,3 +80,16 @@ def test_idle_connections_are_closed(scripted, urls):
     together = threading.Barrier(8)
     scripted.then(*[lambda request, reply: together.wait(DEADLINE)] * 8)
     in_child(read_and_rest)
+
+
+def test_a_full_pool_drops_its_oldest_connection_for_a_new_one(scripted, urls, no_stalls):
+    def read():
+        pool._MOST_CONNECTIONS, pool._LONGEST_IDLE = 1, DEADLINE
+        safeclient.S3Fetcher(other.endpoint).exists(urls[0])
+        fetcher = safeclient.S3Fetcher(timeout=600)
+        assert [fetcher.get(url) for url in urls[:3]] == bodies(3)
+        return len(pool.pool.get()._idle)
+
+    with ScriptedS3() as other:
+        assert in_child(read) == 1
+    assert len({request.connection for request in scripted.requests}) == 1

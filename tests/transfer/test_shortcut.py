@@ -42,9 +42,10 @@ class Warm:
 
 @pytest.fixture(params=["get", "batch", "batch over TLS"])
 def warm(request, monkeypatch, on_the_loop, no_stalls, no_pauses):
-    def noting(*arguments):
-        warm.handed_over.set()
-        return send(*arguments)
+    def noting(hedged, stall_timeout):
+        if hedged._context.backend.name == server.endpoint:  # and is no earlier test's request
+            warm.handed_over.set()
+        return send(hedged, stall_timeout)
 
     server = request.getfixturevalue("tls_scripted" if "TLS" in request.param else "scripted")
     warm, send = Warm(server, "batch" in request.param), HedgedRequest.send

@@ -52,8 +52,12 @@ class _Pool:
     def give_back(self, connection: Connection, headers: Mapping[str, str]) -> None:
         """`headers` are those of its reply."""
         is_last = "connection" in headers and headers["connection"].lower() == "close"
-        if is_last or not connection.can_be_reused() or len(self._idle) >= _MOST_CONNECTIONS:
+        if is_last or not connection.can_be_reused():
             return connection.close()
+        if len(self._idle) >= _MOST_CONNECTIONS:  # the oldest may lead where nobody reads any more
+            for oldest in list(self._idle)[:1]:
+                if self._idle.pop(oldest, False):
+                    oldest.close()
         connection.message.body.clear()
         now = connection.idle_since = time.monotonic()
         self._idle[connection] = True
