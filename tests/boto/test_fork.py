@@ -11,6 +11,7 @@ import botocore.session
 import pytest
 
 import safeclient
+from safeclient._concurrency import fork
 from testbed import faults
 from tests.processes import (
     DEADLINE,
@@ -57,8 +58,11 @@ def test_children_never_use_the_parents_connection(s3, read):
 
 
 @pytest.mark.sampled
-def test_a_fork_that_runs_no_hooks_is_noticed(s3, read):
+@pytest.mark.parametrize("kernel", ["this one", "one that clears nothing at a fork"])
+def test_a_fork_that_runs_no_hooks_is_noticed(s3, read, kernel):
     def around_a_fork():
+        if kernel != "this one":
+            fork._has_compared, fork._is_cleared = bytearray(1), False
         once = functools.partial(read_all, read, 1)
         return once() and in_child_forked_from_c(once) and once()
 

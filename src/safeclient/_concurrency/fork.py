@@ -5,12 +5,14 @@ Invariants:
   vanished thread may hold, so inherited values are parked for good.
 - A fork waits, up to a deadline, for other threads to leave `delay_fork` blocks. Those cover code
   that holds locks beyond our reach: imports, the resolver and OpenSSL.
-- A fork from C runs no hooks, so every entry point compares the pid as well.
+- A fork from C runs no hooks, so every entry point compares the pid as well. That is a system
+  call, which is spared for as long as a byte stays set that the kernel clears in each child.
 - No lock is held here. A fork and a block each announce themselves and then look for the other,
   and an announcement that a signal handler's exception leaves behind runs out.
 """
 
 import itertools
+import mmap
 import os
 import threading
 import time
@@ -23,6 +25,7 @@ from safeclient._concurrency.wait import polls
 T = TypeVar("T")
 
 LONGEST_FORK = 30.0
+_MADV_WIPEONFORK, _NO_ADVICE = 18, -1
 
 
 class _Process:
@@ -33,6 +36,17 @@ class _Process:
         self.delays: dict[object, tuple[int, float]] = {}  # thread and deadline of each block
 
 
+def _takes(page: mmap.mmap, advice: int) -> bool:
+    try:
+        page.madvise(advice)
+    except OSError:
+        return False
+    return True
+
+
+_has_compared = mmap.mmap(-1, 1, mmap.MAP_PRIVATE)
+# An emulator may take any advice and follow none.
+_is_cleared = _takes(_has_compared, _MADV_WIPEONFORK) and not _takes(_has_compared, _NO_ADVICE)
 _process = _Process()
 _forks = itertools.count(1)
 _locals: "weakref.WeakSet[ProcessLocal[object]]" = weakref.WeakSet()
@@ -42,14 +56,16 @@ _adopting: dict[int, threading.RLock] = {}
 
 def current_process() -> object:
     """A token that differs in every process, even where a pid is used again."""
-    return _process if _process.pid == os.getpid() else _current()
+    return _process if _has_compared[0] else _current()
 
 
 def _current() -> _Process:
-    if _process.pid != os.getpid():
-        with _adopting.setdefault(os.getpid(), threading.RLock()):
-            if _process.pid != os.getpid():
-                _enter_child()
+    if not _has_compared[0]:
+        if _process.pid != os.getpid():
+            with _adopting.setdefault(os.getpid(), threading.RLock()):
+                if _process.pid != os.getpid():
+                    _enter_child()
+        _has_compared[0] = _is_cleared
     return _process
 
 
@@ -129,7 +145,7 @@ class ProcessLocal(Generic[T]):
         _locals.add(self)  # type: ignore[arg-type]
 
     def get(self) -> T:
-        if _process.pid != os.getpid():
+        if not _has_compared[0]:
             _current()
         try:
             return self._slot[None]
