@@ -157,7 +157,9 @@ agent.run_round(bool)
 def test_a_round_keeps_nothing_of_the_job_alive_and_leaves_no_tracing(tmp_path):
     job = """
         gc.disable()
-        class Batch: pass
+        class Batch:
+            def __init__(self):
+                self.data = bytearray(10**6)
         batches = []
         def step():
             batches.append(Batch())

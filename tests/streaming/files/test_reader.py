@@ -348,7 +348,8 @@ def test_fifty_epochs_leave_nothing_behind(tmp_path, make):
             marks.append((*usage, tracemalloc.get_traced_memory()[0]))
         return marks
 
-    (descriptors, _, memory), (descriptors_later, threads, memory_later) = in_child(run)
+    early, late = in_child(run, seconds=300)  # tracing makes it several times as slow
+    (descriptors, _, memory), (descriptors_later, threads, memory_later) = early, late
     assert descriptors_later <= descriptors + 8
     assert threads <= 50
     assert memory_later < memory + 200 * KIB
