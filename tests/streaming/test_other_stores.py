@@ -1,4 +1,7 @@
 import pytest
+
+pytest.importorskip("streaming")
+
 from streaming import MDSWriter
 from torch.utils.data import DataLoader
 
