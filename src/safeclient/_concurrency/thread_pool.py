@@ -17,6 +17,7 @@ from typing import Any, Generic, TypeVar
 
 from safeclient._concurrency import wait
 from safeclient._concurrency.fork import ProcessLocal
+from safeclient._concurrency.wait import CancelScope
 from safeclient._errors import release_frames
 from safeclient._interrupts import is_interrupt
 
@@ -24,7 +25,7 @@ T = TypeVar("T")
 
 MOST_THREADS = 256
 _IDLE_SECONDS = 20.0
-_NOTHING_TO_CANCEL = wait.CancelScope(None)
+_NOTHING_TO_CANCEL = CancelScope(None)
 
 _Mailbox = queue.SimpleQueue[Callable[[], object]]
 
@@ -97,8 +98,8 @@ class Task(Generic[T]):
     __slots__ = ("_error", "_job", "_result", "_unfinished", "done", "on_done", "scope")
     _awaits_its_job = False
 
-    def __init__(self, job: Callable[[], T], parent: wait.CancelScope | None = None) -> None:
-        self.done, self.scope = False, wait.CancelScope(parent or wait.current.scope)
+    def __init__(self, job: Callable[[], T], parent: CancelScope | None = None) -> None:
+        self.done, self.scope = False, CancelScope(parent or wait.current.scope)
         self.on_done: Callable[[], object] | None = None
         self._job: list[Callable[[], Any]] = [job]
         self._result: list[T] = []
@@ -193,5 +194,5 @@ class CoroutineTask(Task[T]):
     __slots__ = ()
     _awaits_its_job = True
 
-    def __init__(self, job: Callable[[], Awaitable[T]], parent: wait.CancelScope) -> None:
+    def __init__(self, job: Callable[[], Awaitable[T]], parent: CancelScope) -> None:
         super().__init__(job, parent)  # type: ignore[arg-type]

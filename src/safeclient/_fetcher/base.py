@@ -1,5 +1,6 @@
 """Backends and a cache put together, as the methods that users call."""
 
+import builtins  # in the class, `list` is the method
 import contextlib
 import email.utils
 import functools
@@ -141,7 +142,7 @@ class BaseFetcher:
 
     @releasing_frames
     @shielded
-    def get_ranges(self, url: str, ranges: Iterable[Slice]) -> list[bytes]:
+    def get_ranges(self, url: str, ranges: Iterable[Slice]) -> builtins.list[bytes]:
         """`bytes[start:end]` for each pair, all of one version of the object.
 
         Ranges that lie close together share a request, and the requests run in parallel.
