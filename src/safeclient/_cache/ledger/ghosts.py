@@ -57,15 +57,15 @@ def _find(buckets: tuple[Page, Page], digest: bytes) -> tuple[Page, int] | None:
 def _cell_to_replace(buckets: tuple[Page, Page], chance: int, tick: int) -> tuple[Page, int] | None:
     """An empty cell, or else the oldest of one slot's."""
     lowest = [(page, len(page) + _LEFT_TO_RECORDS) for page in buckets]
-    slots = [
-        (page, slot * RECORD.size)
-        for slot in reversed(range(min(lowest[0][1], lowest[1][1]), SLOTS))
-        for page, first in lowest
-        if slot >= first and not page.states[slot]
-    ]
-    for page, start in slots:
-        if page.raw.startswith(_EMPTY, start + _CELLS[-1]):  # cells are taken in order
-            return page, next(start + c for c in _CELLS if page.raw.startswith(_EMPTY, start + c))
+    slots = []
+    for slot in reversed(range(min(lowest[0][1], lowest[1][1]), SLOTS)):
+        start = slot * RECORD.size
+        for page, first in lowest:
+            if slot >= first and not page.states[slot]:
+                if page.raw.startswith(_EMPTY, start + _CELLS[-1]):  # cells are taken in order
+                    cells = (start + c for c in _CELLS if page.raw.startswith(_EMPTY, start + c))
+                    return page, next(cells)
+                slots.append((page, start))
     if not slots:
         return None
     page, start = slots[chance % len(slots)]
