@@ -43,6 +43,8 @@ T = TypeVar("T")
 _log = logging.getLogger("safeclient")
 _AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _IDLE_SECONDS = 2.0
+_WORTH_GATHERING = 8  # replies that are still to come
+_GATHERING_MILLISECONDS = 1
 _SECONDS_TO_START = 1.0  # of a thread, before another is asked for
 
 
@@ -54,7 +56,7 @@ class _Loop:
         self._asked_until = 0.0
         self._pipe: tuple[socket.socket, ...] = ()  # a closed socket forgets its number
         self._is_polling = False
-        self._poll = select.poll()
+        self._poll, self._pause = select.poll(), select.poll()  # the second has only the pipe
         self._due: dict[Lane, float] = {}  # every lane that waits
         self._next_due = math.inf
         self._by_descriptor: dict[int, Lane] = {}
@@ -114,15 +116,18 @@ class _Loop:
         with contextlib.suppress(OSError):
             self._pipe = socket.socketpair()
             self._poll.register(self._pipe[0], select.POLLIN)
+            self._pause.register(self._pipe[0], select.POLLIN)
 
     def _close_pipe(self) -> None:
         if self._pipe:
             self._poll.unregister(self._pipe[0])
+            self._pause.unregister(self._pipe[0])
         self.close_inherited()
         self._pipe = ()
 
     def _run_until_idle(self) -> None:
         incoming, due, busy_at = self._incoming, self._due, time.monotonic()
+        awaited = 0
         while True:
             if not self._pipe:
                 self._open_pipe()
@@ -137,6 +142,10 @@ class _Loop:
                 return
             self._is_polling = True
             seconds = 0 if incoming else max(min(self._next_due - now, SLICE), 0)
+            before, awaited = awaited, len(self._by_descriptor)
+            if seconds and _WORTH_GATHERING <= awaited < before:
+                # A batch's replies are trickling in, and waking for each costs a tenth of its CPU.
+                self._pause.poll(_GATHERING_MILLISECONDS)
             events = self._poll.poll(seconds * 1000)
             self._is_polling = False
             self._resume_ready(events)

@@ -182,7 +182,8 @@ class BaseFetcher:
         if not isinstance(concurrency, int) or not 1 <= concurrency <= MOST_THREADS:
             raise InvalidArgumentError(f"concurrency must be 1 to {MOST_THREADS}: {concurrency!r}")
         as_values = check_flag("return_exceptions", return_exceptions)
-        window = LoopWindow(self._reads.fetch, concurrency, GET_MANY_BUDGET, peek=self._reads.peek)
+        peek = None if self._cache is None else self._reads.peek
+        window = LoopWindow(self._reads.fetch, concurrency, GET_MANY_BUDGET, peek=peek)
         return _outcomes(fetch_in_order(window, urls, concurrency), as_values)
 
     @releasing_frames
