@@ -3,6 +3,7 @@
 python -m benchmarks.interfaces [s3] [gs] [az] [1KiB] [1MiB] [1GiB] [a job, such as put_many]
 
 It is a survey, and has no target. A command runs in this process, so Python's start is left out.
+fake-gcs-server takes minutes for each upload of 1 GiB, so that runs only if both are named.
 """
 
 import contextlib
@@ -280,17 +281,24 @@ def survey_of(store, sizes, wanted):
 def main():
     stores, sizes = ([n for n in known if n in sys.argv] or [*known] for known in (SERVERS, SIZES))
     wanted = set(sys.argv[1:]) - {*SERVERS, *SIZES}
-    gaps = [gap for store in stores for gap in survey_of(store, sizes, wanted)]
+    for store in stores:
+        is_too_slow = store == "gs" and not {"gs", "1GiB"} <= {*sys.argv}
+        fitting = [size for size in sizes if not (is_too_slow and size == "1GiB")]
+        if fitting:
+            show(survey_of(store, fitting, wanted))
+
+
+def show(gaps):
     if not gaps:
         sys.exit(__doc__)
     gaps.sort(key=lambda gap: max(gap.against_best(field) for field in Cost._fields), reverse=True)
-    print(f"{'':<32}{'Time, ms':>10}{'/ the best peer':<22}{'CPU, ms':>10} / the best peer")
+    print(f"\n{'':<32}{'Time, ms':>10}{'/ the best peer':<22}{'CPU, ms':>10} / the best peer")
     for gap in gaps:
         line = f"{gap.what:<32}"
         for field, seconds in gap.ours._asdict().items():
             ratio, peer = gap.against_best(field)
             line += f"{seconds * 1000:>10,.2f}{ratio:>7.2f}x {peer:<13}"
-        print(line.rstrip())
+        print(line.rstrip(), flush=True)
 
 
 if __name__ == "__main__":

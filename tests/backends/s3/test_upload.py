@@ -101,6 +101,23 @@ def test_each_way_to_copy_keeps_the_contents_headers(bucket, new_fetcher, data, 
     assert {name: found.get(name) for name in headers} == headers
 
 
+@pytest.mark.parametrize("key", ["a b+c%20?versionId=1#", "größe/~日本"])
+def test_an_odd_name_is_copied_and_deleted_as_typed(bucket, new_fetcher, key):
+    fetcher, source = new_fetcher(), bucket.put(key, b"1", Metadata={"note": "two  spaces"})
+    fetcher.copy(source, f"{source} copy")
+    fetcher.delete(source)
+    assert [each.url for each in fetcher.list(bucket.url())] == [f"{source} copy"]
+    assert head(bucket, f"{key} copy")["Metadata"] == {"note": "two  spaces"}
+
+
+def test_a_small_copy_and_a_deletion_need_no_botocore(bucket, monkeypatch):
+    monkeypatch.delattr("safeclient._backends.s3.via_botocore.send")
+    fetcher = safeclient.S3Fetcher()
+    fetcher.copy(bucket.put("key", SMALL), bucket.url("copy"))
+    fetcher.delete(bucket.url("key"))
+    assert (fetcher.get(bucket.url("copy")), fetcher.exists(bucket.url("key"))) == (SMALL, False)
+
+
 def test_a_small_source_is_not_copied_by_range(scripted):
     """S3 allows a range only of a source that is over 5 MB."""
     xml = Reply.xml("CopyPartResult", '<ETag>"00"</ETag>')

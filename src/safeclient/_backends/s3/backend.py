@@ -33,7 +33,6 @@ from safeclient._http.response import Headers, Response
 from safeclient._http.source import UploadSource
 from safeclient._http.url import parse_http_url
 
-_METADATA = "x-amz-meta-"
 _CHECKSUM_HEADERS = [(name, f"x-amz-checksum-{name}") for name in ALGORITHMS]
 
 
@@ -111,8 +110,12 @@ class S3Backend(HttpBackend):
         return None
 
     def metadata_in(self, headers: Mapping[str, str]) -> dict[str, str]:
-        names = (name.removeprefix(_METADATA) for name in headers if name.startswith(_METADATA))
-        return {name: headers[_METADATA + name] for name in names if name != upload.WRITE_ID}
+        names = (
+            name.removeprefix(direct.METADATA)
+            for name in headers
+            if name.startswith(direct.METADATA)
+        )
+        return {name: headers[direct.METADATA + name] for name in names if name != upload.WRITE_ID}
 
     def list(
         self,

@@ -1,9 +1,10 @@
-"""The requests that we build and sign ourselves: a GET, and those of an upload.
+"""The requests that we build and sign ourselves: a GET, and those that write, copy or delete.
 
-An upload's requests take and give what botocore's do. Its body is not hashed for the signature:
-the body's CRC is a signed header, which the server checks.
+The latter take and give what botocore's do. An upload's body is not hashed for the signature: its
+CRC is a signed header, which the server checks.
 """
 
+import contextlib
 import email.utils
 import functools
 import html
@@ -21,6 +22,7 @@ from safeclient._backends.s3.errors import ErrorResponse, error_fields
 from safeclient._backends.s3.signing import BLANK, EMPTY_SHA256, UNSIGNED_PAYLOAD, Signer
 from safeclient._backends.s3.url import S3Url
 from safeclient._http.client import Reply
+from safeclient._http.failures import InvalidResponse
 from safeclient._http.hedging import HttpResponse
 from safeclient._http.response import Headers
 from safeclient._http.sending import Sender
@@ -28,8 +30,11 @@ from safeclient._http.source import UploadSource
 
 _UNSIGNED_HEADERS = {"accept-encoding": "identity", "user-agent": "safeclient"}
 _needs_no_quoting = re.compile(r"[\w./~-]+", re.ASCII).fullmatch
-UPLOAD_METHODS = {
+_METHODS = {
     "put_object": "PUT",
+    "head_object": "HEAD",
+    "copy_object": "PUT",
+    "delete_object": "DELETE",
     "create_multipart_upload": "POST",
     "upload_part": "PUT",
     "complete_multipart_upload": "POST",
@@ -38,19 +43,25 @@ UPLOAD_METHODS = {
 _HEADERS = {
     "CacheControl": "cache-control",
     "ChecksumAlgorithm": "x-amz-checksum-algorithm",
+    "ChecksumMode": "x-amz-checksum-mode",
     "ChecksumType": "x-amz-checksum-type",
     "ContentDisposition": "content-disposition",
     "ContentEncoding": "content-encoding",
     "ContentLanguage": "content-language",
     "ContentType": "content-type",
+    "CopySourceIfMatch": "x-amz-copy-source-if-match",
     "IfNoneMatch": "if-none-match",
+    "MetadataDirective": "x-amz-metadata-directive",
     "MpuObjectSize": "x-amz-mp-object-size",
     "ServerSideEncryption": "x-amz-server-side-encryption",
     "SSEKMSKeyId": "x-amz-server-side-encryption-aws-kms-key-id",
     "StorageClass": "x-amz-storage-class",
     "Tagging": "x-amz-tagging",
+    "TaggingDirective": "x-amz-tagging-directive",
 }
+METADATA = "x-amz-meta-"
 _NAMESPACE = "http://s3.amazonaws.com/doc/2006-03-01/"
+_SIZE = re.compile(r"[0-9]{1,19}")
 _RESULTS = re.compile(r"<(UploadId|ETag|ChecksumCRC32)>([^<]*)</\1>")
 
 
@@ -111,7 +122,16 @@ def head_of_get(
     return f"GET {route.before_path}{path} HTTP/1.1\r\n{lines}\r\n".encode()
 
 
-async def send_upload(
+def can_send(operation: str, parameters: dict[str, Any]) -> bool:
+    if operation != "copy_object":
+        return operation in _METHODS
+    # A copy repeats its source's headers, which another tool may have filled with any bytes.
+    texts = [parameters[name] for name in parameters.keys() & _HEADERS.keys()]
+    is_ascii = "".join([*texts, *parameters.get("Metadata", {}).values()]).isascii()
+    return is_ascii and not parameters["CopySource"]["Bucket"].startswith("arn:")
+
+
+async def send(
     endpoint: Endpoint,
     context: Context,
     route: Route,
@@ -121,8 +141,8 @@ async def send_upload(
     stall_timeout: float,
     credentials: Credentials | None,
 ) -> dict[str, Any]:
-    method, path = UPLOAD_METHODS[operation], _quoted_path(route, parameters["Key"])
-    query = "" if operation == "put_object" else _query(parameters)
+    method, path = _METHODS[operation], _quoted_path(route, parameters["Key"])
+    query = "" if operation.endswith("_object") else _query(parameters)
     body, crc = parameters.get("Body") or _xml_body(parameters), parameters.get("ChecksumCRC32", "")
     headers: Headers = (("x-amz-checksum-crc32", BLANK),) if crc else ()
     for name in parameters:
@@ -132,15 +152,21 @@ async def send_upload(
         moment = parameters["Expires"].timestamp()
         headers += (("expires", email.utils.formatdate(moment, usegmt=True)),)
     if "Metadata" in parameters:
-        headers += tuple((f"x-amz-meta-{k}", v) for k, v in parameters["Metadata"].items())
+        headers += tuple((METADATA + k, v) for k, v in parameters["Metadata"].items())
+    if "CopySource" in parameters:
+        source = "{Bucket}/{Key}".format_map(parameters["CopySource"])
+        headers += (("x-amz-copy-source", urllib.parse.quote(source)),)
     pays, now = endpoint.settings.pays_for(context.url.bucket), time.time() + endpoint.clock_offset
     lines, signer = _prepare(route, headers, pays, credentials, int(now), UNSIGNED_PAYLOAD)
     lines = lines.replace(BLANK, crc)
     if signer:
         lines += f"authorization: {signer.authorization(path, method, query, crc)}\r\n"
     target = route.before_path + (f"{path}?{query}" if query else path)
-    head = f"{method} {target} HTTP/1.1\r\n{lines}content-length: {body.size}\r\n\r\n".encode()
-    return _result(await transport.send(endpoint, sender, route.address, head, body, stall_timeout))
+    if method != "HEAD":
+        lines += f"content-length: {body.size}\r\n"
+    head = f"{method} {target} HTTP/1.1\r\n{lines}\r\n".encode()
+    reply = await transport.send(endpoint, sender, route.address, head, body, stall_timeout)
+    return _result(reply) | _described(reply) if method == "HEAD" else _result(reply)
 
 
 def _query(parameters: dict[str, Any]) -> str:
@@ -167,7 +193,7 @@ def _result(reply: Reply) -> dict[str, Any]:
         "ETag": headers.get("etag"),
         "ChecksumCRC32": headers.get("x-amz-checksum-crc32"),
         "ChecksumType": headers.get("x-amz-checksum-type"),
-        "ResponseMetadata": {"HTTPHeaders": headers},
+        "ResponseMetadata": {"HTTPHeaders": headers, "HTTPStatusCode": reply.status},
     }
     if not body:
         return result
@@ -175,4 +201,21 @@ def _result(reply: Reply) -> dict[str, Any]:
         raise ErrorResponse(500, headers, error_fields(body), to_a_get=False)  # as botocore has it
     for name, value in _RESULTS.findall(body.decode(errors="replace")):
         result[name] = html.unescape(value)
+    if b"</CopyObjectResult>" in body:
+        result["CopyObjectResult"] = {"ETag": result["ETag"]}
+    return result
+
+
+def _described(reply: Reply) -> dict[str, Any]:
+    """What the reply to a HEAD says of the object."""
+    headers = reply.headers
+    if not (size := _SIZE.fullmatch(headers.get("content-length", ""))):
+        raise InvalidResponse("it has no Content-Length")
+    result: dict[str, Any] = {name: headers.get(header) for name, header in _HEADERS.items()}
+    result["ContentLength"] = int(size[0])
+    result["Metadata"] = {
+        name.removeprefix(METADATA): headers[name] for name in headers if name.startswith(METADATA)
+    }
+    with contextlib.suppress(ValueError, OverflowError):  # such as "0", for "at once"
+        result["Expires"] = email.utils.parsedate_to_datetime(headers.get("expires", ""))
     return result

@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 _NEEDED_IN_THE_REPLY = {
     "create_multipart_upload": "UploadId",
+    "head_object": "ETag",
     "upload_part": "ETag",
     "complete_multipart_upload": "ETag",
     "copy_object": "CopyObjectResult",
@@ -58,7 +59,8 @@ async def perform(
     failed_before = False
     is_slow = operation in SLOW_OPERATIONS  # nothing shows how far the server's work has come
     may_be_direct = (
-        operation in direct.UPLOAD_METHODS and (await upload_style(endpoint, context)).may_be_direct
+        direct.can_send(operation, parameters)
+        and (await upload_style(endpoint, context)).may_be_direct
     )
 
     async def attempt(credentials: Credentials | None) -> dict[str, Any]:
@@ -69,7 +71,7 @@ async def perform(
             seconds = min(seconds, max(context.deadline.left(), context.timeout / 4))
         try:
             if route:
-                reply = await direct.send_upload(
+                reply = await direct.send(
                     endpoint, context, route, sender, operation, parameters, seconds, credentials
                 )
             else:
