@@ -105,8 +105,8 @@ def against_obstore(folder):
 
     with minio_with(SMALL, folder):
         ratios = sorted(in_fresh_process(ratio) for _ in range(10))
-    detail = "obstore / ours: " + " ".join(f"{each:.2f}" for each in ratios)
-    return report("runs of ten below obstore", sum(r > 1 for r in ratios), detail, at_least=9)
+    detail = "ten runs: " + " ".join(f"{each:.2f}" for each in ratios)
+    return report("obstore / ours for one get", statistics.median(ratios), detail, at_least=1.2)
 
 
 def large(folder):

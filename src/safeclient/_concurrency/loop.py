@@ -43,7 +43,7 @@ T = TypeVar("T")
 _log = logging.getLogger("safeclient")
 _AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _IDLE_SECONDS = 2.0
-_WORTH_GATHERING = 8  # replies that are still to come
+_WORTH_GATHERING = 4  # replies that are still to come
 _GATHERING_MILLISECONDS = 1
 _SECONDS_TO_START = 1.0  # of a thread, before another is asked for
 
@@ -219,7 +219,7 @@ async def in_thread(job: Callable[[], T]) -> T:
     inherited = {name: value for name, value in vars(current).items() if name != "lane"}
     task = Task(job)
 
-    def run() -> Callable[[], None]:
+    def run() -> object:
         vars(current).update(inherited)
         task.run()
         vars(current).clear()

@@ -58,9 +58,8 @@ class S3Backend(HttpBackend):
 
     def prepared_get(self, context: Context, request: RangeRequest) -> PreparedGet | None:
         endpoint, url = self.endpoint, context.url
-        if not (endpoint.has_answered and endpoint.is_prepared(url.bucket)):
-            return None
-        if (route := endpoint.route(url.bucket)) is None:
+        route = endpoint.routes.get(url.bucket)
+        if not (route and endpoint.has_answered and endpoint.has_credentials()):
             return None
         headers = self._checksum_mode + first_headers(request)
         keys = context.sent_with = credentials_for(endpoint, context)

@@ -94,11 +94,8 @@ class Endpoint:
         self.shared_credentials.note_region(self.settings.region)
         return self.shared_credentials.current(deadline)
 
-    def is_prepared(self, bucket: str) -> bool:
-        """Whether `route` and `credentials` return at once."""
-        return bucket in self.routes and self.has_credentials()
-
     def has_credentials(self) -> bool:
+        """Whether `credentials` returns at once."""
         settings = self.settings
         return bool(settings.anonymous or settings.keys or self.shared_credentials.are_at_hand())
 
