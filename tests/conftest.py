@@ -72,6 +72,8 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
+    for item in selection.importing_torch_anew(items):
+        item.add_marker(pytest.mark.long)
     for item in selection.beyond_a_sample(items):
         item.add_marker(pytest.mark.long)
     yield  # to `-m` and `-k`

@@ -11,6 +11,7 @@ _DIFFERS_BY_VERSION = re.compile(
     r"|tests/boto/test_(compat|memory|registry)\.py"
 )
 _ONE_IN = 8
+_USING_TORCH = ("tests/streaming/", "tests/torch/")
 
 
 def needs_an_extra(path):
@@ -52,6 +53,14 @@ def beyond_a_sample(items):
             uses.update(_values(best))
             cases.remove(best)
         yield from cases
+
+
+def importing_torch_anew(items):
+    """The cases whose workers are not forks. Each such worker takes seconds to import torch."""
+    for item in items:
+        words = item.callspec.id.split("-") if hasattr(item, "callspec") else ()
+        if item.nodeid.startswith(_USING_TORCH) and {"spawn", "forkserver"} & {*words}:
+            yield item
 
 
 def _values(case):

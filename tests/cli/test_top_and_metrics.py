@@ -162,6 +162,7 @@ def test_no_argument_is_taken_for_the_programs_name(words, expected):
     assert script_in(words.split()) == expected
 
 
+@pytest.mark.long
 def test_prometheus_scrapes_the_counts_from_loopback(reader, tmp_path):
     if not Prometheus.program():
         pytest.skip("needs Prometheus: put micromamba on PATH, and run `make emulators`")

@@ -178,6 +178,7 @@ def read_shards():
 
 
 @pytest.mark.parametrize("has_cache", [False, True])
+@pytest.mark.long
 def test_webdataset_gets_new_shards_in_a_new_job_and_never_mixes(scripted, cached, has_cache):
     def new_job(**named):
         install_webdataset(cached() if has_cache else None, **named)

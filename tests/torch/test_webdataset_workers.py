@@ -161,6 +161,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.long
 def test_ranks_without_variables_split_the_shards_in_spawned_workers(scripted, tmp_path):
     pytest.importorskip("webdataset")
     for number in range(4):

@@ -142,6 +142,7 @@ def test_lightning_ddp_resumes_in_mid_epoch(fitted_with_ddp):
         "S3Dataset",
     ),
 )
+@pytest.mark.long
 def test_lightning_ddp_fork_sees_every_sample_once_an_epoch(launch, remote, tmp_path, case):
     job = Job(remote, tmp_path, **LIGHTNING_JOBS[case])
     launch("with_lightning.run", job, "ddp_fork")

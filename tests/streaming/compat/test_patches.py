@@ -38,6 +38,7 @@ report()
 """
 
 
+@pytest.mark.long
 def test_importing_patches_nothing_and_the_rest_is_as_listed(tmp_path):
     command = [sys.executable, "-c", WATCH, write_shards(tmp_path / "local", 5)]
     printed = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=170).stdout

@@ -72,6 +72,7 @@ def test_the_rest_of_the_epoch_and_the_next_are_the_same(make, workers, persiste
 
 
 @pytest.mark.parametrize("workers, per_node", first_in_short((2, 2), (0, 2), (2, 1)))
+@pytest.mark.long
 def test_so_they_are_on_two_ranks(make, workers, per_node):
     on_ranks(
         lambda rank: check_resumes(lambda: make(workers, rank // per_node), before=dist.barrier),

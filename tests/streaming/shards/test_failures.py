@@ -190,6 +190,7 @@ def test_a_hook_that_hangs_is_given_up_and_tried_again(remote, local):
     assert in_child(read) == list(range(100))
 
 
+@pytest.mark.long
 def test_a_slow_download_that_moves_is_waited_for(remote, local):
     def drip(source, target, timeout):
         data = Path(source).read_bytes()
@@ -324,6 +325,7 @@ def test_a_dropped_dataset_frees_its_folder_and_lives_on_in_a_child(remote, loca
         assert child.result() == list(range(100))
 
 
+@pytest.mark.long
 def test_running_jobs_share_a_folder_only_where_it_is_safe(tmp_path, remote, local):
     first = StreamingDataset(remote=remote, local=local, batch_size=4)
 

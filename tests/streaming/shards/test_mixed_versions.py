@@ -171,6 +171,7 @@ def test_no_rank_trusts_the_check_of_one_ranks_own_dataset(make, scripted, has_r
     assert versions(first + second) == {2: COUNT}
 
 
+@pytest.mark.long
 def test_a_new_prefix_in_the_same_local_is_told_the_line_to_add(make, scripted):
     serve(scripted, written(1))
     other = serve(scripted, written(2), "other")

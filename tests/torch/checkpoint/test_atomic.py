@@ -78,6 +78,7 @@ def at_request(number, fault, reached, only_writes=False):
 
 
 @MODES
+@pytest.mark.long
 def test_any_failed_request_leaves_one_whole_step_and_raises_on_every_rank(scripted, modes):
     def control(request):
         """The ranks set the next fault by a request, since the server is in this process."""
@@ -123,6 +124,7 @@ def test_any_failed_request_leaves_one_whole_step_and_raises_on_every_rank(scrip
 
 @pytest.mark.parametrize("victim", [0, pytest.param(1, marks=LONG)])
 @pytest.mark.parametrize("collectives", [True, pytest.param(False, marks=LONG_WITHOUT_COLLECTIVES)])
+@pytest.mark.long
 def test_a_rank_that_is_killed_at_any_request_leaves_one_whole_step(scripted, collectives, victim):
     def kill(request, reply):
         started.wait(DEADLINE)

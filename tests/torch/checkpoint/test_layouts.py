@@ -374,6 +374,7 @@ def test_bad_choices_are_refused(run, options):
         latest(run, **options)
 
 
+@pytest.mark.long
 def test_the_cost_follows_the_number_of_checkpoints_and_not_of_their_files(scripted):
     run, steps = "s3://bucket/run", 40
     save_all(run, *(f"step-{step}" for step in range(steps)))

@@ -84,6 +84,7 @@ def test_a_search_that_is_held_up_at_any_request_finds_a_step(scripted):
 
 
 @pytest.mark.parametrize("other", ["prunes", "saves"])
+@pytest.mark.long
 def test_a_save_that_is_suspended_at_any_request_loses_no_commit(scripted, other):
     def suspend(request, reply):
         reached.set()

@@ -24,6 +24,7 @@ from tests.zygote import preloaded
     ],
 )
 @preloaded("torch")
+@pytest.mark.long
 def test_ddp_and_both_fsdps_resume_on_other_ranks_after_each_way_of_saving(
     bucket, strategies, ways, count
 ):
