@@ -34,3 +34,16 @@ class ReceivesInPlace(abc.ABC):
 class Response(Body, Protocol):
     status: int
     headers: Mapping[str, str]  # names in lower case
+
+
+def as_utf8(header: str) -> str:
+    """Headers are held as Latin-1, which keeps their bytes. This gives the text that they spell."""
+    try:
+        return header.encode("latin-1").decode()
+    except UnicodeError:
+        return header
+
+
+def as_header(text: str) -> str:
+    """The reverse of `as_utf8`."""
+    return text.encode().decode("latin-1")

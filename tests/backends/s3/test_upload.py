@@ -101,6 +101,13 @@ def test_each_way_to_copy_keeps_the_contents_headers(bucket, new_fetcher, data, 
     assert {name: found.get(name) for name in headers} == headers
 
 
+@pytest.mark.parametrize("overwrite", [True, False], ids=["copy", "parts"])
+def test_a_copy_keeps_the_bytes_of_a_header_that_is_not_ascii(bucket, new_fetcher, overwrite):
+    source = bucket.put("key", b"1", ContentDisposition="voilà 日本")
+    new_fetcher().copy(source, bucket.url("copy"), overwrite=overwrite)
+    assert head(bucket, "copy")["ContentDisposition"].encode("latin-1").decode() == "voilà 日本"
+
+
 @pytest.mark.parametrize("key", ["a b+c%20?versionId=1#", "größe/~日本"])
 def test_an_odd_name_is_copied_and_deleted_as_typed(bucket, new_fetcher, key):
     fetcher, source = new_fetcher(), bucket.put(key, b"1", Metadata={"note": "two  spaces"})

@@ -25,6 +25,7 @@ from safeclient._errors import IntegrityError, InvalidArgumentError, NotFoundErr
 from safeclient._http.checksums import Checksum, Digest
 from safeclient._http.client import Reply
 from safeclient._http.failures import InvalidResponse, RequestFailure, RetryAction
+from safeclient._http.response import as_utf8
 from safeclient._http.source import UploadSource
 from safeclient._http.url import HttpUrl, query_of
 from safeclient._interrupts import ignoring
@@ -42,12 +43,12 @@ def resource(context: Context, options: WriteOptions) -> dict[str, Any]:
         raise context.error(InvalidArgumentError, "name a Cloud KMS key as kms_key_id")
     fields = {
         "name": context.url.key,
-        "contentType": options.content_type,
+        "contentType": options.content_type and as_utf8(options.content_type),
         "storageClass": options.storage_class,
         "metadata": options.metadata,
     }
     for name, value in (options.copied_headers or {}).items():
-        fields[re.sub("-(.)", lambda letter: letter[1].upper(), name)] = value
+        fields[re.sub("-(.)", lambda letter: letter[1].upper(), name)] = as_utf8(value)
     return {name: value for name, value in fields.items() if value}
 
 

@@ -119,16 +119,12 @@ def head_of_get(
         lines = lines.replace(BLANK, span)
     if signer:
         lines += f"authorization: {signer.authorization(path, 'GET', '', span)}\r\n"
-    return f"GET {route.before_path}{path} HTTP/1.1\r\n{lines}\r\n".encode()
+    return f"GET {route.before_path}{path} HTTP/1.1\r\n{lines}\r\n".encode("latin-1")
 
 
 def can_send(operation: str, parameters: dict[str, Any]) -> bool:
-    if operation != "copy_object":
-        return operation in _METHODS
-    # A copy repeats its source's headers, which another tool may have filled with any bytes.
-    texts = [parameters[name] for name in parameters.keys() & _HEADERS.keys()]
-    is_ascii = "".join([*texts, *parameters.get("Metadata", {}).values()]).isascii()
-    return is_ascii and not parameters["CopySource"]["Bucket"].startswith("arn:")
+    source = parameters.get("CopySource")
+    return operation in _METHODS and not (source and source["Bucket"].startswith("arn:"))
 
 
 async def send(
@@ -164,7 +160,7 @@ async def send(
     target = route.before_path + (f"{path}?{query}" if query else path)
     if method != "HEAD":
         lines += f"content-length: {body.size}\r\n"
-    head = f"{method} {target} HTTP/1.1\r\n{lines}\r\n".encode()
+    head = f"{method} {target} HTTP/1.1\r\n{lines}\r\n".encode("latin-1")
     reply = await transport.send(endpoint, sender, route.address, head, body, stall_timeout)
     return _result(reply) | _described(reply) if method == "HEAD" else _result(reply)
 

@@ -6,6 +6,7 @@ import hmac
 import time
 
 from safeclient._auth.credentials import Credentials
+from safeclient._http.response import as_header
 
 BLANK = "\0"  # a header's value that differs between a signer's requests
 UNSIGNED_PAYLOAD = "UNSIGNED-PAYLOAD"
@@ -22,6 +23,11 @@ def _daily_key(secret_key: str, scope: str) -> tuple[bytes, bytes]:
     return bytes(each ^ 0x36 for each in block), bytes(each ^ 0x5C for each in block)
 
 
+def _trimmed(value: str) -> str:
+    """As bytes, since `str.split` takes two bytes that UTF-8 uses for spaces."""
+    return b" ".join(value.encode("latin-1").split()).decode("latin-1")
+
+
 class Signer:
     """Signs any path with one set of headers in one second, so all but the path is done once."""
 
@@ -33,19 +39,19 @@ class Signer:
         second: int,
         payload: str = EMPTY_SHA256,
     ) -> None:
-        """The names in `headers` are in lower case. `payload` is the body's SHA-256."""
+        """`headers` are Latin-1 text, with names in lower case. `payload` is the body's SHA-256."""
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(second))
         self.headers = headers | {"x-amz-date": stamp, "x-amz-content-sha256": payload}
         if credentials.token:
-            self.headers["x-amz-security-token"] = credentials.token
+            self.headers["x-amz-security-token"] = as_header(credentials.token)
         names = sorted(self.headers)
-        lines = "".join(f"{name}:{' '.join(self.headers[name].split())}\n" for name in names)
+        lines = "".join(f"{name}:{_trimmed(self.headers[name])}\n" for name in names)
         scope = f"{stamp[:8]}/{region}/s3/aws4_request"
         self._after_query = f"\n{lines}\n{';'.join(names)}\n{payload}"
         inner, self._outer = _daily_key(credentials.secret_key, scope)
         self._inner = inner + f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n".encode()
         self._before_signature = (
-            f"AWS4-HMAC-SHA256 Credential={credentials.access_key}/{scope}, "
+            f"AWS4-HMAC-SHA256 Credential={as_header(credentials.access_key)}/{scope}, "
             f"SignedHeaders={';'.join(names)}, Signature="
         )
 
@@ -54,6 +60,6 @@ class Signer:
     ) -> str:
         """`query` is quoted and sorted."""
         rest = self._after_query.replace(BLANK, blank) if blank else self._after_query
-        request = hashlib.sha256(f"{method}\n{quoted_path}\n{query}{rest}".encode())
+        request = hashlib.sha256(f"{method}\n{quoted_path}\n{query}{rest}".encode("latin-1"))
         inner = hashlib.sha256(self._inner + request.hexdigest().encode()).digest()
         return self._before_signature + hashlib.sha256(self._outer + inner).hexdigest()

@@ -26,7 +26,7 @@ from safeclient._errors import (
 from safeclient._http.connection import Address
 from safeclient._http.failures import InvalidResponse, RequestFailure, RetryAction
 from safeclient._http.hedging import HttpResponse
-from safeclient._http.response import Headers
+from safeclient._http.response import Headers, as_utf8
 from safeclient._http.sending import Sender
 from safeclient._http.source import UploadSource
 from safeclient._http.url import parse_http_url
@@ -37,6 +37,8 @@ _PARAMETERS = {
     "if-none-match": "IfNoneMatch",
     "x-amz-checksum-mode": "ChecksumMode",
 }
+# A copy takes these from its source's reply, and botocore encodes them as UTF-8.
+_TEXTS = {"CacheControl", "ContentDisposition", "ContentEncoding", "ContentLanguage", "ContentType"}
 # What botocore lets out for a reply with a missing or repeated element, or with an absurd date.
 _PARSER_ERRORS = (
     *(botocore.parsers.ResponseParserError, ValueError, KeyError, TypeError),
@@ -82,6 +84,8 @@ def send(
     """One attempt at an operation, with botocore's failures restated as ours."""
     bucket = context.url.bucket
     parameters = parameters | {"Bucket": bucket}
+    for name in _TEXTS & parameters.keys():
+        parameters[name] = as_utf8(parameters[name])
     if "Body" in parameters:
         parameters["Body"] = _SourceFile(parameters["Body"])
     if endpoint.settings.pays_for(bucket) and operation != "head_bucket":
