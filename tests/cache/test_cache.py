@@ -119,4 +119,4 @@ def test_only_the_transaction_changes_the_header():
                 is_change = isinstance(node.ctx, ast.Store) or node.attr in mutators
                 if is_change and re.search(r"header(\.history)?$", ast.unparse(node.value)):
                     writers.add(path.name)
-    assert writers - {"header.py"} == {"transaction.py"}
+    assert writers == {"transaction.py"}

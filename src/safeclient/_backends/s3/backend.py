@@ -109,12 +109,9 @@ class S3Backend(HttpBackend):
         return None
 
     def metadata_in(self, headers: Mapping[str, str]) -> dict[str, str]:
-        names = (
-            name.removeprefix(direct.METADATA)
-            for name in headers
-            if name.startswith(direct.METADATA)
-        )
-        return {name: headers[direct.METADATA + name] for name in names if name != upload.WRITE_ID}
+        found = direct.metadata_in(headers)
+        found.pop(upload.WRITE_ID, None)
+        return found
 
     def list(
         self,

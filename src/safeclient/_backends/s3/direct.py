@@ -11,6 +11,7 @@ import html
 import re
 import time
 import urllib.parse
+from collections.abc import Mapping
 from typing import Any
 from xml.etree import ElementTree
 
@@ -59,7 +60,7 @@ _HEADERS = {
     "Tagging": "x-amz-tagging",
     "TaggingDirective": "x-amz-tagging-directive",
 }
-METADATA = "x-amz-meta-"
+_METADATA = "x-amz-meta-"
 _NAMESPACE = "http://s3.amazonaws.com/doc/2006-03-01/"
 _SIZE = re.compile(r"[0-9]{1,19}")
 _RESULTS = re.compile(r"<(UploadId|ETag|ChecksumCRC32)>([^<]*)</\1>")
@@ -148,7 +149,7 @@ async def send(
         moment = parameters["Expires"].timestamp()
         headers += (("expires", email.utils.formatdate(moment, usegmt=True)),)
     if "Metadata" in parameters:
-        headers += tuple((METADATA + k, v) for k, v in parameters["Metadata"].items())
+        headers += tuple((_METADATA + k, v) for k, v in parameters["Metadata"].items())
     if "CopySource" in parameters:
         source = "{Bucket}/{Key}".format_map(parameters["CopySource"])
         headers += (("x-amz-copy-source", urllib.parse.quote(source)),)
@@ -202,6 +203,11 @@ def _result(reply: Reply) -> dict[str, Any]:
     return result
 
 
+def metadata_in(headers: Mapping[str, str]) -> dict[str, str]:
+    names = (name.removeprefix(_METADATA) for name in headers if name.startswith(_METADATA))
+    return {name: headers[_METADATA + name] for name in names}
+
+
 def _described(reply: Reply) -> dict[str, Any]:
     """What the reply to a HEAD says of the object."""
     headers = reply.headers
@@ -209,9 +215,7 @@ def _described(reply: Reply) -> dict[str, Any]:
         raise InvalidResponse("it has no Content-Length")
     result: dict[str, Any] = {name: headers.get(header) for name, header in _HEADERS.items()}
     result["ContentLength"] = int(size[0])
-    result["Metadata"] = {
-        name.removeprefix(METADATA): headers[name] for name in headers if name.startswith(METADATA)
-    }
+    result["Metadata"] = metadata_in(headers)
     with contextlib.suppress(ValueError, OverflowError):  # such as "0", for "at once"
         result["Expires"] = email.utils.parsedate_to_datetime(headers.get("expires", ""))
     return result
