@@ -206,6 +206,10 @@ class Backend(abc.ABC):
         """What a copy through the client keeps."""
         return {}
 
+    def tags_of(self, context: "Context", headers: Mapping[str, str]) -> dict[str, str]:
+        """For a copy through the client. `headers` are those of a GET of the object."""
+        return {}
+
     def remove_folder(self, prefix: Any) -> None:  # noqa: B027
         """If it is empty, and the store has folders of their own."""
 

@@ -19,14 +19,17 @@ _READ_SIZE = 8 * 2**20
 
 
 def inherited(
-    version: Version, source: Backend, destination: Backend, options: WriteOptions
+    version: Version, source: Context, destination: Backend, options: WriteOptions
 ) -> WriteOptions:
-    """With the content's headers, and within one kind of store the metadata."""
+    """With the content's headers, and within one kind of store the metadata and S3's tags."""
     headers = version.headers or {}
-    metadata = source.metadata_in(headers) if source.kind == destination.kind else {}
+    is_same_kind = source.backend.kind == destination.kind
+    metadata = source.backend.metadata_in(headers) if is_same_kind else {}
+    tags = source.backend.tags_of(source, headers) if is_same_kind else {}
     return options._replace(
         content_type=options.content_type or headers.get("content-type"),
         metadata=metadata | (options.metadata or {}) or None,
+        tags=tags | (options.tags or {}) or None,
         copied_headers={name: headers[name] for name in COPIED_HEADERS if name in headers} or None,
     )
 
@@ -35,7 +38,7 @@ def copy_through(
     source: Callable[[], Context], destination: Callable[[], Context], options: WriteOptions
 ) -> None:
     with ObjectReader(Blocks(source)) as reader:
-        options = inherited(reader.version, source().backend, destination().backend, options)
+        options = inherited(reader.version, source(), destination().backend, options)
         part_size = max(PART_SIZES[0], -(-reader.version.size // MOST_PARTS))
         stream = UploadStream(destination, options, part_size)
         try:

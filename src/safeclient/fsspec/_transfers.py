@@ -359,8 +359,9 @@ class Transfers(Planning):
     def _filled_from(
         self, old: ObjectReader, source: str, url: str, options: WriteOptions
     ) -> Writer:
-        backend_for = requests_of(self.fetcher).backend_for
-        chosen = inherited(old.version, backend_for(source), backend_for(url), options)
+        requests = requests_of(self.fetcher)
+        context, destination = requests.context_for(source), requests.backend_for(url)
+        chosen = inherited(old.version, context, destination, options)
         file = self._writer(url, chosen)
         try:
             shutil.copyfileobj(old, file, max(min(_COPY_SIZE, old.version.size), 1))

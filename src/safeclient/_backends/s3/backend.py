@@ -17,7 +17,7 @@ from safeclient._backends.base import (
 )
 from safeclient._backends.http_ranges import EXPECTED, HttpBackend, first_headers
 from safeclient._backends.s3 import direct, transport, upload, via_botocore
-from safeclient._backends.s3.copy import copy
+from safeclient._backends.s3.copy import copy, tags_of
 from safeclient._backends.s3.delete import delete
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.errors import ErrorResponse
@@ -112,6 +112,9 @@ class S3Backend(HttpBackend):
         found = direct.metadata_in(headers)
         found.pop(upload.WRITE_ID, None)
         return found
+
+    def tags_of(self, context: Context, headers: Mapping[str, str]) -> dict[str, str]:
+        return block_on(tags_of(self.endpoint, context)) if "x-amz-tagging-count" in headers else {}
 
     def list(
         self,

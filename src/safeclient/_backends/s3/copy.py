@@ -41,7 +41,7 @@ async def copy(
     # Some servers ignore a condition on a copy, and none that on a PUT or a completion.
     in_one_request = options.overwrite and size <= _PART_SIZE
     if options.tags or not in_one_request:
-        options = options._replace(tags=await _tags(endpoint, source) | (options.tags or {}))
+        options = options._replace(tags=await tags_of(endpoint, source) | (options.tags or {}))
     if in_one_request:
         parameters = inherited | upload.object_parameters(options) | origin
         if options.tags:
@@ -82,7 +82,7 @@ def _copy_in_parts(target: upload.MultipartUpload, size: int, origin: dict[str, 
             parts.add(functools.partial(target.copy_part, number, end - start, origin | span))
 
 
-async def _tags(endpoint: Endpoint, source: Context) -> dict[str, str]:
+async def tags_of(endpoint: Endpoint, source: Context) -> dict[str, str]:
     """Reading them needs a right of its own, and a server that has tags."""
     source.deadline.renew()
     with contextlib.suppress(AccessDeniedError, TransferError):
