@@ -26,6 +26,9 @@ class ShardFile(Protocol):
     url: str  # without secrets
     size: int
 
+    def __hash__(self) -> int:
+        """Files of one version are equal."""
+
     def read(self, start: int, end: int) -> bytes:
         """These bytes, in one request. Fewer come only where the shard ends."""
 
