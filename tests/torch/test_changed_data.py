@@ -18,8 +18,8 @@ pytest.importorskip("torch")
 import webdataset
 from torch.utils.data import DataLoader, SequentialSampler
 
+from safeclient._fetcher.selection import Selection
 from safeclient.torch import ObjectDataset, PrefetchBatchSampler, S3Dataset, install_webdataset
-from safeclient.torch._data.listing import Selection
 
 COUNT = 8
 

@@ -105,10 +105,18 @@ class Cache:
 
 
 def open_keeping_limit(
-    directory: str | os.PathLike[str], revalidate_after: RevalidateAfter = ONCE
+    directory: str | os.PathLike[str] | None, revalidate_after: RevalidateAfter = ONCE
 ) -> Cache:
     """For a user who names no limit, and so must not lift another's."""
     return Cache(directory, NO_LIMIT, revalidate_after=revalidate_after)
+
+
+def default_cache(limit: str) -> Cache:
+    """For a reader that was given none. `limit` is for a folder that has no limit yet."""
+    if first_set(os.environ, CACHE_LIMIT):
+        return Cache()
+    cache = open_keeping_limit(None)
+    return Cache(None, limit) if cache.limit == NO_LIMIT else cache
 
 
 def store_of(cache: Cache) -> Store:

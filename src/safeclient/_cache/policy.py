@@ -57,6 +57,7 @@ class PrefetchOptions(NamedTuple):
     lease: float = 60.0  # seconds of silence after which it counts as paused
     is_starved: bool = True  # it holds no more than half of what it wants
     may_displace: bool = True  # residents, which may have a hit coming
+    share: float = _PREFETCH_SHARE  # of the cache, up to which the node's readers may hold
 
 
 class Ghost(NamedTuple):
@@ -225,8 +226,10 @@ def window_keeps_its_room(width: float, tick: int) -> bool:
     return width >= _WINDOW and tick % _NARROWED_EVERY != 0
 
 
-def prefetch_budget(capacity: int, is_starved: bool = False) -> float:
-    return capacity * _PREFETCH_SHARE * (1 if is_starved else 1 - _KEPT_FOR_THE_STARVED)
+def prefetch_budget(
+    capacity: int, is_starved: bool = False, share: float = _PREFETCH_SHARE
+) -> float:
+    return capacity * share * (1 if is_starved else 1 - _KEPT_FOR_THE_STARVED)
 
 
 def room_beside_residents(resident: int, capacity: int) -> float:

@@ -254,6 +254,25 @@ class Store:
             self._warn(error)
             return False
 
+    async def locate(self, name: str, timeout: float, is_read: bool = False) -> str | None:
+        """The file of an immutable object, once any download of it has ended. It is not pinned.
+
+        Only with `is_read` does it count, and does a prefetched object give back its budget.
+        """
+        lookup = self._lookup(name, WITHOUT_CREDENTIALS, timeout)
+        lookup.needs_file = True
+
+        async def find() -> str | None:
+            with ignoring(OSError):
+                while entry := await lookup.find_or_claim():
+                    if await lookup.pin_entry(entry):
+                        if is_read:
+                            await lookup.count_read(entry)
+                        return entry.path(self.layout.root)
+            return None
+
+        return await lookup.run(find)
+
     def prefetch_room(self, options: PrefetchOptions) -> float:
         """The bytes that could be prefetched just now, read without a transaction."""
         with ignoring(OSError):

@@ -10,7 +10,7 @@ from safeclient._backends.base import Context
 from safeclient._cache.origin import WITHOUT_CREDENTIALS, Reader
 from safeclient._cache.stamp import Revision, fingerprint_of
 from safeclient._cache.store import Store
-from safeclient._errors import ObjectChangedError
+from safeclient._errors import ObjectChangedError, SafeClientError
 from safeclient._http.context import RequestContext
 from safeclient._util.arguments import ONCE
 
@@ -27,6 +27,13 @@ class Snapshot:
         held.snapshot, held.listed = self, listed if self.listing_is_comparable else None
         return held
 
+    def changed(self, context: Context) -> SafeClientError:
+        return context.error(
+            ObjectChangedError,
+            "the data has changed since this job began to read it, and going on would mix two "
+            f"versions. Start the job again. If the data is meant to change, {self.way_out}",
+        )
+
 
 class SnapshotUrl(str):
     snapshot: Snapshot
@@ -42,12 +49,7 @@ class SnapshotUrl(str):
         if self.listed is not None and _listed_now(context) == self.listed:
             self.snapshot.listing_is_comparable = False
         else:
-            raise context.error(
-                ObjectChangedError,
-                "the data has changed since this job began to read it, and going on would mix two "
-                "versions. Start the job again. If the data is meant to change, "
-                + self.snapshot.way_out,
-            )
+            raise self.snapshot.changed(context)
 
 
 def held_in(url: object, store: Store | None) -> SnapshotUrl | None:

@@ -17,6 +17,7 @@ from safeclient._errors import InvalidArgumentError, SafeClientError
 from safeclient._fetcher.any_store import Fetcher
 from safeclient._fetcher.base import needed_store, requests_of
 from safeclient._fetcher.s3 import S3Fetcher, pickles_keys
+from safeclient._fetcher.selection import Selection
 from safeclient._job.pickling import JobOnly, unwrapped
 from safeclient._job.signed_urls import as_stored, check_is_whole, has_secret
 from safeclient._migrations import object_dataset_state
@@ -25,13 +26,13 @@ from safeclient._splits import checked_splits
 from safeclient._util.arguments import check_flag, check_optional, wrong_type
 from safeclient.torch._data.classes import Classes, check_classes
 from safeclient.torch._data.composition import Composable
-from safeclient.torch._data.listing import DatasetSnapshot, Selection
 from safeclient.torch._data.manifest.samples import Manifest
 from safeclient.torch._data.manifest.table import Column
 from safeclient.torch._data.plan import take_fetched
 from safeclient.torch._data.reader import BatchReader, reader_for
 from safeclient.torch._data.replacing import expendable, replacing
 from safeclient.torch._data.routes import Source
+from safeclient.torch._data.snapshot import DatasetSnapshot
 
 Self = TypeVar("Self", bound="S3Dataset")
 OnError = Literal["raise", "replace"]
@@ -314,6 +315,12 @@ class ObjectDataset(S3Dataset):
 
     __module__ = "safeclient.torch"
     _default_fetcher = Fetcher
+
+
+def listed_version(dataset: S3Dataset, index: int) -> int | None:
+    """A hash of the object's ETag, if a listing gave that."""
+    snapshot = dataset._snapshot.value  # noqa: SLF001
+    return snapshot.fingerprint_at(dataset.urls, index) if snapshot else None
 
 
 class _WithoutSecrets:

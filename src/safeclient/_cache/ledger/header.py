@@ -80,7 +80,7 @@ class Header:
         return is_alone or size - already_reserved <= self.prefetch_room(options)
 
     def prefetch_room(self, options: PrefetchOptions) -> float:
-        most = prefetch_budget(self.capacity, options.is_starved)
+        most = prefetch_budget(self.capacity, options.is_starved, options.share)
         if not options.may_displace:
             most = min(most, room_beside_residents(self.resident, self.capacity))
         return most - self.prefetched - self.reserved

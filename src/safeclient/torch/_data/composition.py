@@ -45,7 +45,7 @@ class _NoSuchMethod(InvalidArgumentError, AttributeError):
     """torch takes it to mean that there is no `__getitems__`. Other callers get the line to add."""
 
 
-class _NotForwarded:
+class NotForwarded:
     """A method that a wrapper's `__getattr__` does not find, so that torch calls the wrapper."""
 
     def __init__(self, method: Callable[..., list[Any]]) -> None:
@@ -60,7 +60,7 @@ class _NotForwarded:
 
 
 class Composable(Dataset[Any]):
-    @_NotForwarded
+    @NotForwarded
     def __getitems__(self, indices: Iterable[Any]) -> list[Any]:
         keys, batch = list(indices), callers.loaders_batch()
         loader = batch.loader if batch else None

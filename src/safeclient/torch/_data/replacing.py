@@ -47,7 +47,7 @@ _IN_A_STACK = (
 GetItem = Callable[[Any, Any], Any]
 
 
-def _policy_of(dataset: Any) -> Policy:
+def policy_of(dataset: Any) -> Policy:
     """That of a sum has no rate: each dataset in it judges its own failures."""
     state = state_of(dataset)
     if state.policy is None:
@@ -61,7 +61,7 @@ def expendable(dataset: Any, url: str) -> str:
         return url
     link = ExpendableUrl(url)
     # Less than the whole burst, so that a short outage is waited for and does not end the job.
-    link.allowance = int(_policy_of(dataset).burst * 3 / 4)
+    link.allowance = int(policy_of(dataset).burst * 3 / 4)
     return link
 
 
@@ -86,7 +86,7 @@ def replacing(getitem: GetItem) -> GetItem:
                 raise  # its batch has candidates
             failure = error
         try:
-            return _policy_of(self).substitute(read, key, failure, candidates or (), advice)
+            return policy_of(self).substitute(read, key, failure, candidates or (), advice)
         finally:
             del failure  # this frame is in its traceback
 
@@ -102,7 +102,7 @@ def _is_past_the_end(dataset: Any, key: Any) -> bool:
 def _attempt(getitem: GetItem, dataset: Any, state: ReadingState, key: Any) -> Any:
     try:
         state.is_replacing = True
-        return (state.policy or _policy_of(dataset)).attempt(getitem, dataset, key)
+        return (state.policy or policy_of(dataset)).attempt(getitem, dataset, key)
     finally:
         state.is_replacing = False
 
@@ -122,7 +122,13 @@ def _candidates_without_batch(dataset: Any, key: Any) -> tuple[Iterable[int] | N
     return candidates, NO_BATCH if candidates is None else NO_SUBSTITUTE
 
 
-def read_items(dataset: Any, keys: list[Any], read: Callable[[Any], Any], loader: Any) -> list[Any]:
+def read_items(
+    dataset: Any,
+    keys: list[Any],
+    read: Callable[[Any], Any],
+    loader: Any,
+    if_none_is_good: str = _NONE_IN_THE_BATCH,
+) -> list[Any]:
     """A batch, with its bad samples replaced by its good ones or by those of the batches before."""
     earlier = _earlier_good_keys(dataset, loader)
     items: list[Any] = []
@@ -141,12 +147,12 @@ def read_items(dataset: Any, keys: list[Any], read: Callable[[Any], Any], loader
         for turn, at in enumerate(failures):
             mates = good or [key for batch in earlier for key in batch]
             first = turn % len(mates) if mates else 0  # so that one sample does not fill the batch
-            candidates, advice = mates[first:] + mates[:first], _NONE_IN_THE_BATCH
+            candidates, advice = mates[first:] + mates[:first], if_none_is_good
             if _is_being_paired():
                 candidates, advice = [], _IN_A_STACK
             elif any(map(is_pairing, inside(dataset))):  # `replace_within` would not help
                 advice = _IN_A_STACK
-            items[at] = _policy_of(dataset).substitute(
+            items[at] = policy_of(dataset).substitute(
                 dataset.__getitem__, keys[at], failures[at], candidates, advice
             )
     finally:

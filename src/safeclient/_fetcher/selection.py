@@ -1,19 +1,15 @@
-"""The samples under a prefix, and their versions: chosen by ending or glob, without markers."""
+"""The objects under a prefix: chosen by ending or glob, without markers."""
 
 import collections
 import fnmatch
-import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 
 from safeclient._backends.base import ObjectInfo
 from safeclient._backends.stores import scheme_of
-from safeclient._cache.stamp import fingerprint_of
-from safeclient._errors import InvalidArgumentError, NotFoundError
+from safeclient._errors import InvalidArgumentError
 from safeclient._fetcher.base import list_whole, overrides, requests_of
 from safeclient._fetcher.s3 import S3Fetcher
-from safeclient._fetcher.snapshot import Snapshot
-from safeclient._shared_list.shared_list import SharedList
 from safeclient._util.arguments import check_optional, wrong_type
 
 # The console's, EMR's, and what Hadoop, Spark and Databricks leave beside a job's output.
@@ -23,7 +19,7 @@ _MARKER = re.compile(
 _OF_A_JOB = re.compile(
     r"(?:^|/)(?:_temporary|_logs|_spark_metadata|_delta_log|\.(?:spark|hive)-staging[^/]*)/"
 )
-_HIDDEN = re.compile(r"(?:^|/)(?:\.|__MACOSX/|(?i:thumbs\.db|desktop\.ini)\Z)")
+HIDDEN = re.compile(r"(?:^|/)(?:\.|__MACOSX/|(?i:thumbs\.db|desktop\.ini)\Z)")
 _BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 
@@ -90,7 +86,7 @@ class Selection:
             url, below = info.url, info.url.removeprefix(self.root)
             if _MARKER.search(url) or _OF_A_JOB.search(below):
                 continue
-            if self._in_folders and ("/" not in below.lstrip("/") or _HIDDEN.search(below)):
+            if self._in_folders and ("/" not in below.lstrip("/") or HIDDEN.search(below)):
                 continue
             if url.lower().endswith(self._endings) and (not matches or matches(below.split("/"))):
                 yield info
@@ -109,38 +105,6 @@ class Selection:
         if backend.lists_in_order(backend.parse(prefix, as_prefix=True)):
             return listing
         return sorted(listing, key=lambda info: info.url)  # ranks must agree on the order
-
-
-class DatasetSnapshot(Snapshot):
-    """Which version of each object a dataset began with."""
-
-    def __init__(self) -> None:
-        super().__init__("give the dataset allow_changes=True.")
-        self._urls: SharedList[str] | None = None
-        self._fingerprints: SharedList[int | None] | None = None
-
-    def take_listing(self, selection: Selection, name: str | None) -> SharedList[str]:
-        """Gives the URLs, and keeps their versions. With a `name`, one rank of a node lists."""
-
-        @functools.cache
-        def rows() -> SharedList[tuple[str, int | None]]:
-            found = ((each.url, fingerprint_of(getattr(each, "etag", ""))) for each in selection)
-            return SharedList(found, name and f"{name} rows")
-
-        urls = SharedList[str](lambda: (row[0] for row in rows()), name)
-        if not urls:
-            raise NotFoundError(selection.why_empty())
-        self._fingerprints = SharedList(
-            lambda: (row[1] for row in rows()), name and f"{name} etags"
-        )
-        self._urls = urls
-        return urls
-
-    def url_at(self, urls: SharedList[str], index: int) -> str:
-        """A program may have given the dataset other URLs than those that were listed."""
-        if self._fingerprints is None or urls is not self._urls:
-            return self.url(urls[index])
-        return self.url(urls[index], self._fingerprints[index])
 
 
 def _without_empty_parents(listing: Iterable[ObjectInfo]) -> Iterator[ObjectInfo]:
