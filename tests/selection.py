@@ -11,7 +11,7 @@ _DIFFERS_BY_VERSION = re.compile(
     r"|tests/boto/test_(compat|memory|registry)\.py"
 )
 _ONE_IN = 8
-_USING_TORCH = ("tests/streaming/", "tests/torch/")
+_USING_TORCH = ("tests/shards/", "tests/streaming/", "tests/torch/")
 
 
 def needs_an_extra(path):

@@ -22,6 +22,7 @@ _COMMANDS = {
     "get": "copy an object or a prefix from any store",
     "put": "copy a file or a folder to a store",
     "ls": "list the objects and folders under a prefix",
+    "index": "count the samples of shards once, for ShardDataset",
     "top": "show the I/O and memory of your jobs on this node, live",
     "metrics": "serve what top shows to Prometheus",
     "doctor": "check this machine, try a read of a URL, and explain each failure",

@@ -74,6 +74,7 @@ class Shared(enum.IntEnum):
     THROTTLES_SINCE = 2
     WARNED_OF_THROTTLING = 3
     WARNED_OF_SINGLE_READS = 4
+    WARNED_OF_SCATTERED_READS = 5
 
 
 _PARENTS_AT = ROW_WORDS  # each holds its parent's number plus two, or 0 while it is unused

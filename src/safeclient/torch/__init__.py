@@ -1,4 +1,4 @@
-"""Cloud storage in plain PyTorch: a dataset, webdataset's shards and distributed checkpoints."""
+"""Cloud storage in plain PyTorch: datasets, a loader and distributed checkpoints."""
 
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,9 @@ from safeclient.torch._webdataset import install_webdataset
 _MODULES = {
     "CheckpointReader": "_checkpoint.reader",
     "CheckpointWriter": "_checkpoint.writer",
+    "Loader": "_loader.loader",
+    "ShardDataset": "_shard_dataset",
+    "Tokens": "_shard_dataset",
     "latest_checkpoint": "_checkpoint.catalog",
     "prune_checkpoints": "_checkpoint.catalog",
 }
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
     from safeclient.torch._checkpoint.catalog import latest_checkpoint, prune_checkpoints
     from safeclient.torch._checkpoint.reader import CheckpointReader
     from safeclient.torch._checkpoint.writer import CheckpointWriter
+    from safeclient.torch._loader.loader import Loader
+    from safeclient.torch._shard_dataset import ShardDataset, Tokens
 else:
     __getattr__ = _lazy_names(globals(), _MODULES)
 
@@ -32,9 +37,12 @@ __all__ = [
     "CheckpointReader",
     "CheckpointWriter",
     "ConcatDataset",
+    "Loader",
     "ObjectDataset",
     "PrefetchBatchSampler",
     "S3Dataset",
+    "ShardDataset",
+    "Tokens",
     "install_webdataset",
     "latest_checkpoint",
     "prune_checkpoints",

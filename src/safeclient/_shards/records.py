@@ -1,0 +1,120 @@
+"""A block as the cache keeps it: a table of where each record ends, and then the records.
+
+The table has one 64-bit offset more than there are records, the first being its own end. It is part
+of the cache's stored format, so a change needs another `FORM`.
+"""
+
+import os
+import struct
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from safeclient._cache.origin import Allocate, Progress
+from safeclient._local_files.atomic_file import write_at
+from safeclient._shards.formats.base import Buffer, Damaged, Integers
+
+FORM = 1
+LONGEST_RECORD = 2**31 - 2**12  # what one read(2) returns
+_SPAN = struct.Struct("<QQ")
+_WORD = 8
+_GATHERED = 2**18  # smaller pieces are written together
+
+Write = Callable[[Buffer, int], None]
+
+
+class RecordWriter:
+    """A format's `Records`. `write_at` is given the records in order, and last the table."""
+
+    def __init__(self, count: int, write_at: Write) -> None:
+        self._count, self._write_at = count, write_at
+        self._table_size = (count + 1) * _WORD
+        self._taken = self._written = 0  # bytes of records
+        self._gathered = bytearray()
+        self._ends: list[Sequence[int] | Integers] = []
+        self._latest_ends: list[int] = [0]
+
+    def add(self, record: Buffer) -> None:
+        self.write(record)
+        self._latest_ends.append(self._taken)
+
+    def write(self, data: Buffer) -> None:
+        self._taken += len(data)
+        if len(data) >= _GATHERED // 4:
+            self._flush()
+            self._put(data)
+        else:
+            self._gathered += data
+            if len(self._gathered) >= _GATHERED:
+                self._flush()
+
+    def end_at(self, ends: Sequence[int] | Integers) -> None:
+        self._ends += self._latest_ends, ends
+        self._latest_ends = []
+
+    def finish(self) -> int:
+        """Returns the size of it all."""
+        self._flush()
+        ends = np.concatenate(
+            [np.asarray(each, "<i8") for each in (*self._ends, self._latest_ends)]
+        )
+        if len(ends) != self._count + 1:
+            raise Damaged(
+                f"it has {len(ends) - 1:,} samples where its index counts {self._count:,}"
+            )
+        sizes = np.diff(ends)
+        if sizes.min() < 0 or ends[-1] > self._taken:
+            raise Damaged("its samples overlap, or reach beyond its end")
+        if sizes.max() > LONGEST_RECORD:
+            raise Damaged("it has a sample of 2 GiB or more")
+        self._write_at((ends + self._table_size).tobytes(), 0)
+        return self._table_size + self._taken
+
+    def _flush(self) -> None:
+        if self._gathered:
+            self._put(self._gathered)
+            self._gathered = bytearray()
+
+    def _put(self, data: Buffer) -> None:
+        self._write_at(data, self._table_size + self._written)
+        self._written += len(data)
+
+
+class GrowingFile:
+    """A download's file in the cache. Its size is reserved before it is written."""
+
+    def __init__(self, expected: int, allocate: Allocate, progress: Progress) -> None:
+        self._allocate, self._progress, self._reserved = allocate, progress, expected
+        self._descriptor = allocate(expected)
+
+    def write_at(self, data: Buffer, offset: int) -> None:
+        if offset + len(data) > self._reserved:
+            self._reserved = (offset + len(data)) * 9 // 8
+            self._allocate(self._reserved)
+        write_at(self._descriptor, memoryview(data), offset)
+        self._progress(len(data))
+
+
+def size_with_table(samples: int, size: int) -> int:
+    return (samples + 1) * _WORD + size
+
+
+def record_in_file(path: str, number: int) -> bytes | None:
+    """None if the file has been evicted or cut short. It holds nothing open, so needs no pin."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+    try:
+        start, end = _SPAN.unpack(os.pread(descriptor, 2 * _WORD, number * _WORD))
+        record = os.pread(descriptor, end - start, start)
+    except struct.error:
+        return None
+    finally:
+        os.close(descriptor)
+    return record if len(record) == end - start else None
+
+
+def record_in_memory(block: bytes, number: int) -> bytes:
+    start, end = _SPAN.unpack_from(block, number * _WORD)
+    return block[start:end]

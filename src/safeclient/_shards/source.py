@@ -1,0 +1,211 @@
+"""From what a user names (prefixes, globs, brace patterns or a list of them) to the shards."""
+
+import collections
+import itertools
+import os
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from safeclient._backends.stores import is_web, shown
+from safeclient._concurrency.wait import block_on
+from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError, TransferError
+from safeclient._fetcher.base import requests_of
+from safeclient._fetcher.s3 import S3Fetcher
+from safeclient._fetcher.selection import HIDDEN, Selection
+from safeclient._look_ahead.window import fetch_all_on_loop
+from safeclient._shards.file import Found, Location
+from safeclient._shards.formats.libraries import library
+from safeclient._shards.formats.names import format_of
+from safeclient._util.arguments import wrong_type
+
+MDS_INDEX = "index.json"
+MOST_SHARDS = 2_000_000
+_TOKEN_FILES = ".bin", ".npy"
+_WILDCARD = re.compile(r"[*?\[]")
+_LOOKUPS_AT_ONCE = 32
+
+
+class Chosen(NamedTuple):
+    format: str
+    files: list[Found]  # the shards, or for MDS their indexes
+    listed: dict[str, Found]  # all files that were seen, by URL
+
+
+def patterns_in(source: Any) -> list[str]:
+    """As text, with local paths made absolute."""
+    if isinstance(source, set | frozenset):
+        source = sorted(source, key=str)  # ranks must agree on the order
+    is_one = isinstance(source, str | os.PathLike) or not isinstance(source, Iterable)
+    patterns = []
+    for each in [source] if is_one else source:
+        if not isinstance(each, str | os.PathLike) or not os.fspath(each):
+            raise wrong_type("source", "a URL, a path, a pattern or a list of them", each)
+        patterns.append(absolute(os.fsdecode(each)))
+    if not patterns:
+        raise InvalidArgumentError("source is an empty list: name at least one shard")
+    return patterns
+
+
+def absolute(place: str) -> str:
+    """A `Path` of a URL has lost a slash. It is left for the fetcher to explain."""
+    if re.match(r"\s*[\w+.-]+:/", place):
+        return place
+    return os.path.abspath(place) + ("/" if place.endswith("/") else "")
+
+
+def common_folder(patterns: list[str], fetcher: S3Fetcher, as_written: bool = False) -> str:
+    """Below it, copies of the data in other places have the same names. It holds no secret."""
+    paths = [re.split(r"[*?\[{]", shown(pattern))[0].split("/")[:-1] for pattern in patterns]
+    shared = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
+    folder = "".join(f"{names[0]}/" for names in shared)
+    return folder if as_written else _as_listed(folder, fetcher)
+
+
+def _as_listed(folder: str, fetcher: S3Fetcher) -> str:
+    """A store may have several spellings, such as s3a:// for s3://."""
+    if is_web(folder) or not folder or folder.endswith("://"):
+        return folder
+    return str(requests_of(fetcher).parse(folder, as_prefix=True))
+
+
+def find(patterns: list[str], format: str | None, fetcher: S3Fetcher, location: Location) -> Chosen:
+    """`format` is None if the names are to tell it."""
+    places = _expanded(patterns)
+    named = _look_up_files(places, location)
+    by_place: list[tuple[str, list[Found]]] = []
+    for place in places:
+        files = [named[place]] if place in named else _listed(place, format, fetcher, location)
+        by_place.append((place, files))
+    listed = {file.url: file for _, files in by_place for file in files}
+    format = format or _only_format(listed, patterns[0])
+    shards = []
+    for place, files in by_place:
+        is_folder = place not in named and not _is_glob(place)
+        shards += _shards_among(files, format, is_folder, place)
+    for url, count in collections.Counter(each.url for each in shards).most_common(1):
+        if count > 1:
+            raise InvalidArgumentError(
+                f"{shown(url)} is named {count} times. To repeat data, give the Loader weights."
+            )
+    return Chosen(format, shards, listed)
+
+
+def _expanded(patterns: list[str]) -> list[str]:
+    if not any("{" in pattern for pattern in patterns):
+        return patterns
+    braceexpand = library("braceexpand", "a brace pattern")
+    expansions = (braceexpand.braceexpand(pattern, escape=False) for pattern in patterns)
+    try:
+        places = list(itertools.islice(itertools.chain.from_iterable(expansions), MOST_SHARDS + 1))
+    except braceexpand.UnbalancedBracesError:
+        raise InvalidArgumentError("source has a brace that is not closed or not opened") from None
+    if len(places) > MOST_SHARDS:
+        raise InvalidArgumentError(f"source names over {MOST_SHARDS:,} shards")
+    return places
+
+
+def _is_glob(place: str) -> bool:
+    return not is_web(place) and bool(_WILDCARD.search(place)) and not os.path.exists(place)
+
+
+def _look_up_files(places: list[str], location: Location) -> dict[str, Found]:
+    """The places that are files. A folder may be named like one, as Spark's `x.parquet` are."""
+
+    async def look_up(place: str) -> Found | None:
+        try:
+            url = place if is_web(place) else str(location.requests.parse(place))
+            return await location.look_up(url)
+        except (NotFoundError, InvalidArgumentError):
+            return None
+        except AccessDeniedError:  # which may be S3's answer for a missing key
+            if format_of(shown(place)) or is_web(place):
+                raise
+        except TransferError:
+            if not os.path.isdir(place):
+                raise
+        return None
+
+    wanted = [place for place in places if not place.endswith("/")]
+    found = fetch_all_on_loop(look_up, wanted, _LOOKUPS_AT_ONCE)
+    return {place: file for place, file in zip(wanted, found, strict=True) if file}
+
+
+def _listed(place: str, format: str | None, fetcher: S3Fetcher, location: Location) -> list[Found]:
+    wildcard = _WILDCARD.search(place) if _is_glob(place) else None
+    cut = place.rfind("/", 0, wildcard.start()) + 1 if wildcard else len(place)
+    folder, glob = place[:cut].removesuffix("/") + "/", place[cut:]
+    try:
+        selection = Selection(fetcher, folder, "", glob or None)
+        files = [
+            Found.listed(info)
+            for info in selection
+            if not HIDDEN.search(info.url.removeprefix(selection.root))
+        ]
+    except (AccessDeniedError, InvalidArgumentError) as refusal:
+        if glob or format not in (None, "mds"):
+            raise
+        try:  # MDS needs no listing
+            return [block_on(location.look_up(_as_listed(folder, fetcher) + MDS_INDEX))]
+        except (NotFoundError, AccessDeniedError):
+            if not (is_web(place) and not place.endswith("/")):
+                raise refusal from None
+            files = []
+    if not files:
+        raise NotFoundError(f"there is nothing at {shown(place)}")
+    return files
+
+
+def _is_mds_index(file: Found) -> bool:
+    return shown(file.url).endswith(f"/{MDS_INDEX}")
+
+
+def _only_format(listed: dict[str, Found], source: str) -> str:
+    formats = {format_of(shown(url)) for url in listed} - {None}
+    if not formats and any(map(_is_mds_index, listed.values())):
+        return "mds"
+    if len(formats) == 1:
+        return str(formats.pop())
+    if formats:
+        choices = " or ".join(f"format={each!r}" for each in sorted(formats, key=str))
+        raise InvalidArgumentError(f"{shown(source)} has files of several formats: add {choices}")
+    raise InvalidArgumentError(
+        f"names such as {shown(next(iter(listed)))} do not tell the format: add format='tar', "
+        "'parquet' or 'jsonl', or for token files format=Tokens(dtype, length)"
+    )
+
+
+def _shards_among(files: list[Found], format: str, is_folder: bool, place: str) -> list[Found]:
+    """Files that were named or matched are all shards. A folder may hold other things too."""
+    if format == "mds":
+        return _mds_indexes(files, place)
+    if not is_folder:
+        return files
+    if format == "tokens":
+        shards = [file for file in files if file.url.lower().endswith(_TOKEN_FILES)]
+    else:
+        shards = [file for file in files if format_of(file.url) == format]
+    if not shards:
+        example = shown(place).removesuffix("/") + "/**/*" + os.path.splitext(files[0].url)[1]
+        raise NotFoundError(
+            f"no file under {shown(place)} is named like {format} files. To read others, give a "
+            f"pattern, such as {example!r}."
+        )
+    return shards
+
+
+def _mds_indexes(files: list[Found], place: str) -> list[Found]:
+    """A merged index stands for those in the folders below it."""
+    indexes = sorted(filter(_is_mds_index, files), key=lambda file: len(file.url))
+    folders: set[str] = set()
+    outermost = []
+    for index in indexes:
+        folder = index.url.removesuffix(MDS_INDEX)
+        if not any(folder[: slash.end()] in folders for slash in re.finditer("/", folder)):
+            folders.add(folder)
+            outermost.append(index)
+    if not outermost:
+        raise NotFoundError(
+            f"{shown(place)} has no {MDS_INDEX}: for MDS, name the folder that holds that file"
+        )
+    return sorted(outermost)

@@ -1,0 +1,112 @@
+"""What a `Loader` needs to know of each dataset that it is given."""
+
+import functools
+import hashlib
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import IterableDataset, Subset
+
+from safeclient._backends.stores import scheme_of, shown
+from safeclient._errors import InvalidArgumentError
+from safeclient._shards.formats.base import Integers
+from safeclient._shards.order import Order, shuffle_blocks, shuffle_samples
+from safeclient._util.arguments import wrong_type
+from safeclient.torch._data.routes import inside
+from safeclient.torch._dataset import S3Dataset, listed_version
+from safeclient.torch._shard_dataset import ShardDataset, shards_of
+
+_COMPARED_URLS = 4096
+
+
+class Fingerprint(NamedTuple):
+    identity: str  # equal for copies of the data
+    place: str = ""
+    versions: str = ""  # of the objects, which says something only at the same place
+
+
+def digest_of(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+
+
+class Source:
+    """A dataset, or the part of it that some `Subset`s leave."""
+
+    def __init__(self, given: Any, is_shuffled: bool) -> None:
+        self.dataset, self._subset = _unwrapped(given)
+        _check(self.dataset)
+        self.shards = shards_of(self.dataset) if isinstance(self.dataset, ShardDataset) else None
+        self.count = len(self.dataset if self._subset is None else self._subset)
+        if is_shuffled and self._subset is not None:
+            self._subset = np.sort(self._subset)  # so that each block's samples lie together
+
+    def order(self, seed: int | None, share: float) -> Order:
+        if seed is None or not self.count:
+            return Order(self.count)
+        if self.shards is None:
+            return shuffle_samples(self.count, seed)
+        bounds, size = self.shards.index.bounds, int(self.shards.index.record_sizes.sum())
+        if self._subset is not None:
+            in_use = np.unique(self._subset.searchsorted(bounds))
+            bounds, size = in_use, size * (len(in_use) - 1) // (len(bounds) - 1)
+        return shuffle_blocks(bounds, size, share, seed)
+
+    def keys(self, indices: Integers) -> Integers:
+        """The dataset's own, for indices that the order gave."""
+        return indices if self._subset is None else self._subset[indices]
+
+    @functools.cached_property
+    def fingerprint(self) -> Fingerprint:
+        chosen = b"" if self._subset is None else self._subset.astype("<i8").tobytes()
+        extent = len(self.dataset), hashlib.sha256(chosen).hexdigest()
+        if self.shards:
+            shards = self.shards
+            return Fingerprint(digest_of(extent, shards.identity), shards.place, shards.versions)
+        objects = [_objects(each) for each in inside(self.dataset) if isinstance(each, S3Dataset)]
+        names, versions = [each[0] for each in objects], [each[1] for each in objects]
+        return Fingerprint(digest_of(extent, names), "anywhere", digest_of(versions))
+
+
+def _objects(dataset: S3Dataset) -> tuple[list[str], list[object]]:
+    """Of some of its objects, the names, and their listed ETags or else their URLs."""
+    count = len(dataset.urls)
+    names: list[str] = []
+    versions: list[object] = []
+    for index in range(0, count, count // _COMPARED_URLS + 1):
+        url = shown(dataset.urls[index])
+        names.append(url.rpartition("/")[2])
+        if scheme_of(url) not in ("", "file"):  # a local file's path and time tell nothing
+            versions.append(listed_version(dataset, index) or url)
+    return names, versions
+
+
+def _unwrapped(dataset: Any) -> tuple[Any, Integers | None]:
+    chosen: Integers | None = None
+    while getattr(type(dataset), "__getitem__", None) is Subset.__getitem__:
+        indices, count = np.asarray(dataset.indices), len(dataset.dataset)
+        is_valid = indices.ndim == 1 and (not len(indices) or indices.dtype.kind in "iu")
+        if not is_valid or (len(indices) and not -count <= indices.min() <= indices.max() < count):
+            raise InvalidArgumentError(f"a Subset's indices must be integers below {count}")
+        indices = indices.astype(np.int64) % max(count, 1)
+        dataset, chosen = dataset.dataset, indices if chosen is None else indices[chosen]
+    return dataset, chosen
+
+
+def _check(dataset: Any) -> None:
+    is_indexed = hasattr(type(dataset), "__getitem__") and hasattr(type(dataset), "__len__")
+    if not is_indexed or isinstance(dataset, IterableDataset | str | bytes | dict):
+        raise wrong_type("data", "a map-style dataset, such as a ShardDataset, or a list", dataset)
+    name = type(dataset).__name__
+    if isinstance(dataset, ShardDataset):
+        if len(dataset) != len(shards_of(dataset).index):
+            raise InvalidArgumentError(
+                f"{name} has a length of its own, so there is no telling which blocks its keys "
+                "need. To read some of the samples, give the Loader Subset(dataset, indices)."
+            )
+    elif any(isinstance(each, ShardDataset) for each in inside(dataset)):
+        raise InvalidArgumentError(
+            f"{name} hides the blocks of the ShardDataset inside it, so each sample would download "
+            "a whole block. Give the Loader the ShardDataset itself, with transform=, a Subset of "
+            "it, or a list such as Loader([a, b], ...)."
+        )

@@ -1,0 +1,81 @@
+"""A `Loader`'s place in its data, and the JSON that stands for it. That is a stored format."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from safeclient._errors import InvalidArgumentError
+from safeclient._shards import order
+from safeclient._shards.schedule import Schedule
+from safeclient.torch._loader.sources import Source, digest_of
+
+VERSION = order.VERSION
+_SETTINGS = {
+    "shuffle": "another `shuffle`",
+    "seed": "another seed",
+    "mix": "another `mix`",
+    "quotas": "other weights",
+}
+
+
+@dataclasses.dataclass
+class Place:
+    epoch: int
+    positions: list[int]  # in each of the schedule's queues
+
+
+def describe(sources: Sequence[Source], schedule: Schedule) -> dict[str, Any]:
+    """All that the order depends on, apart from the place."""
+    identities, places, versions = zip(*(source.fingerprint for source in sources), strict=True)
+    return {
+        "version": VERSION,
+        "data": digest_of(identities),
+        "location": digest_of(places),
+        "etags": digest_of(versions),
+        "shuffle": schedule.seed is not None,
+        "seed": schedule.seed or 0,
+        "mix": "samples" if schedule.mixes_samples else "batches",
+        "quotas": digest_of(schedule.quotas),
+    }
+
+
+def place_in(
+    state: Any, own: Mapping[str, Any], queues: Sequence[int], allow_changes: bool
+) -> Place:
+    """Raises unless the state is of a loader that `own` describes."""
+    if not isinstance(state, Mapping) or not _is_count(state.get("version")):
+        raise InvalidArgumentError("this is not what a Loader's state_dict() returned")
+    if state["version"] > VERSION:
+        raise InvalidArgumentError("this state was saved by a newer safeclient: upgrade it")
+    missing = [name for name in (*own, "epoch", "positions") if name not in state]
+    if missing:
+        raise InvalidArgumentError(f"this Loader state is damaged: it has no {missing[0]!r}")
+    start_over = "To start on this data from its beginning, leave out load_state_dict."
+    if state["data"] != own["data"]:
+        raise InvalidArgumentError(
+            "This state was saved for other data: the sources, their order, a Subset or the shards "
+            f"differ. {start_over}"
+        )
+    is_rewritten = state["location"] == own["location"] and state["etags"] != own["etags"]
+    if is_rewritten and not allow_changes:
+        raise InvalidArgumentError(
+            "This state was saved for objects of the same names and number, but not for these very "
+            "ones. If they hold the same samples, give the Loader allow_changes=True. "
+            f"{start_over}"
+        )
+    for name, difference in _SETTINGS.items():
+        if state[name] != own[name]:
+            values = "" if name == "quotas" else f" ({state[name]!r}, not {own[name]!r})"
+            raise InvalidArgumentError(
+                f"This state was saved with {difference}{values}, so its position is one in "
+                f"another order. {start_over}"
+            )
+    epoch, positions = state["epoch"], state["positions"]
+    is_whole = isinstance(positions, list | tuple) and len(positions) == len(queues)
+    if not (is_whole and _is_count(epoch) and all(map(_is_count, positions, queues))):
+        raise InvalidArgumentError("this Loader state is damaged: its position is not in the data")
+    return Place(epoch, list(positions))
+
+
+def _is_count(value: Any, most: float = 2**31) -> bool:
+    return type(value) is int and 0 <= value <= most
