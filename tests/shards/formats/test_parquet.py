@@ -1,3 +1,4 @@
+import contextlib
 import datetime
 import io
 import os
@@ -223,7 +224,7 @@ DAMAGE = {
     "cut short": WIDE[:-1],
     "encrypted": WIDE[:-1] + b"E",
     "footer claims": WIDE[:-8] + b"\xff\xff\xff\x7fPAR1",
-    "footer is wrong": WIDE[:4] + WIDE[300_000:],
+    "footer is wrong": WIDE[:4] + WIDE[700_000:],
     "pyarrow cannot read it": changed(WIDE, 4, b"\xff" * 20),
     "CRC": flipped(written(wide(), write_page_checksum=True), 50_000),
     "other files": summary(),
@@ -242,3 +243,11 @@ def test_a_block_that_the_shard_lacks():
     for wrong in {"start": 4, "end": None}, {"end": 9}, {"samples": 9}, {"samples": 11}:
         with pytest.raises(Damaged):
             load(Parquet(), MemoryFile(WIDE), layout.details, block._replace(**wrong))
+
+
+def test_any_changed_byte_gives_rows_or_damage():
+    table = pa.table({"n": [1, None], "s": [["a"], ["b"]], "t": [MOMENT] * 2})
+    data = written(table, store_schema=False)
+    for at in range(len(data)):
+        with contextlib.suppress(Damaged):
+            read(Parquet(), flipped(data, at))

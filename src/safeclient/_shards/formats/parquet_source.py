@@ -2,15 +2,28 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from safeclient._concurrency.fork import LONGEST_FORK, delay_fork
 from safeclient._errors import SafeClientError
 from safeclient._interrupts import unless_interrupt
 from safeclient._shards.formats.base import Damaged, ShardFile
+from safeclient._shards.formats.libraries import library
 from safeclient._shards.formats.streams import read_exactly
 
 # Ranges this close are one request, as the bytes between them cost far less than another.
 _LARGEST_GAP = 64 * 1024
+
+
+def open_parquet(source: Any, **options: Any) -> Any:
+    parquet = library("pyarrow.parquet", "Parquet shards")
+    # Buffering ahead would start pyarrow's threads.
+    return parquet.ParquetFile(source, pre_buffer=False, page_checksum_verification=True, **options)
+
+
+def batches_of(opened: Any, group: int, leaves: list[int], rows: int) -> Iterator[Any]:
+    # The reader takes leaves by number. In a name, a dot would be taken for a path.
+    yield from opened.reader.iter_batches(rows, [group], leaves, use_threads=False)
 
 
 class Source:
