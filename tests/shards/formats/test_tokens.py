@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from safeclient import InvalidArgumentError
+from safeclient import AccessDeniedError, InvalidArgumentError
 from safeclient._shards.formats.base import Damaged
 from safeclient._shards.formats.tokens import Tokens
 from tests.shards.formats.memory import MemoryFile, changed, read
@@ -96,6 +96,14 @@ DAMAGE = {
 def test_damage_is_named(message):
     with pytest.raises(Damaged, match=message):
         Tokens("uint16", 8).scan(DAMAGE[message], 100)
+
+
+def test_a_store_that_refuses_to_say_whether_there_is_an_index():
+    class Refusing(MemoryFile):
+        def beside(self, suffix):
+            raise AccessDeniedError("403")
+
+    assert len(read(Tokens("uint16", 10), Refusing(BARE, "train.bin"))) == 10
 
 
 def test_tokens_that_look_like_gzip():

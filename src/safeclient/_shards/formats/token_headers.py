@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from safeclient._errors import AccessDeniedError
 from safeclient._interrupts import unless_interrupt
 from safeclient._shards.formats.base import Damaged, ShardFile
 from safeclient._shards.formats.codecs import codec_of
@@ -42,9 +43,13 @@ def header_of(file: ShardFile) -> Header | None:
     # Tokens may look like a codec's mark by chance, so here the name has to agree.
     if is_compressed(file.url) and (codec := codec_of(head)):
         raise Damaged(f"it is compressed with {codec}, and files of tokens have to be plain")
-    if path_of(file.url).endswith(".bin") and (index := file.beside(".idx")):
-        return _megatron(index)
-    return None
+    if not path_of(file.url).endswith(".bin"):
+        return None
+    try:
+        index = file.beside(".idx")
+    except AccessDeniedError:
+        return None  # as S3 answers for a missing key, to a reader who may not list
+    return None if index is None else _megatron(index)
 
 
 def _npy(head: bytes) -> Header:

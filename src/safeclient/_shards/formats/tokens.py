@@ -75,9 +75,8 @@ class Tokens(Format):
     def load(self, file: ShardFile, details: Any, block: Block, records: Records) -> None:
         size, step = self.length * self.dtype.itemsize, self.stride * self.dtype.itemsize
         data = read_exactly(file, block.start, block.start + (block.samples - 1) * step + size)
-        if step != size:
-            data = np.ndarray((block.samples, size), np.uint8, data, strides=(step, 1)).tobytes()
-        records.write(data)
+        windows: Any = np.ndarray((block.samples, size), np.uint8, data, strides=(step, 1))
+        records.write(np.ascontiguousarray(windows).reshape(-1).data)
         records.end_at(np.arange(1, block.samples + 1, dtype=np.int64) * size)
 
     def decoder(self, details: Any) -> Callable[[bytes], Any]:
