@@ -24,6 +24,7 @@ import atheris
 from soak.fuzz._mutation import mutator
 
 TARGETS = "urls replies ranges listings s3_pages ledger recordings side_files".split()  # noqa: SIM905
+TARGETS += ["jsonl_shards", "mds_indexes", "mds_shards", "parquet_shards", "tar_shards", "tokens"]
 FOLDER = Path(".tools/fuzz")
 HANG_SECONDS = 20
 _KEPT_VARIABLES = "PATH", "PYTHONPATH", "TMPDIR"
