@@ -1,4 +1,4 @@
-"""The headers of a tar archive: v7, ustar, GNU and PAX. `tarfile` takes ten times as long."""
+"""The headers of a tar archive: v7, ustar, GNU and PAX. `tarfile` is far slower."""
 
 import struct
 from collections.abc import Iterator
@@ -69,7 +69,7 @@ def _check(header: bytes, field: bytes, position: int) -> None:
         stated = int(field.partition(b"\0")[0], 8)
     except ValueError:
         raise _no_header(position) from None
-    # The low half of Adler-32 is one more than that sum, and takes a tenth of the time of `sum`.
+    # The low half of Adler-32 is one more than that sum, and is far quicker than `sum`.
     total = (adler32(header) & 0xFFFF) - (adler32(field) & 0xFFFF) + _SPACES
     if (total - stated) % _ADLER_MODULUS == 0:
         return
