@@ -312,7 +312,7 @@ def test_a_cache_smaller_than_a_block_still_gives_every_sample(scripted, tmp_pat
     fetcher = Fetcher(cache=Cache(tmp_path / "cache", "64kib"))
     data = ShardDataset(put_shards(scripted, "data", [1500] * 2, size=500), id_of, fetcher)
     assert sorted(flat(Loader(data, 8, shuffle=True))) == list(range(3000))
-    monkeypatch.setattr("safeclient._shards.blocks.MEMORY_BUDGET", 300_000)
+    monkeypatch.setattr("safeclient._shards.known_blocks.MEMORY_BUDGET", 300_000)
     with pytest.raises(safeclient.NoSpaceError, match=r"Its limit is 64.*Raise that"):
         flat(Loader(data, 8, shuffle=True))
 

@@ -13,10 +13,10 @@ from safeclient._cache import policy, stamp
 from safeclient._cache.access import write
 from safeclient._cache.access.lookup import Admit, Lookup
 from safeclient._cache.access.pin import Pin
-from safeclient._cache.access.prefetch import Prefetcher
+from safeclient._cache.access.prefetch import Prefetcher, keep_until_read
 from safeclient._cache.access.read import WHOLE, Slices, read_slices, size_of_slices
 from safeclient._cache.disk import LARGEST_ON_THE_LOOP
-from safeclient._cache.entry import PREFETCHED, PROBATION, RESIDENT, Entry, digest_of
+from safeclient._cache.entry import PREFETCHED, PROBATION, RESIDENT, UNCHECKED, Entry, digest_of
 from safeclient._cache.eviction import Evictor
 from safeclient._cache.freshness import IMMUTABLE, Freshness, doubted
 from safeclient._cache.layout import Layout, charge
@@ -254,11 +254,18 @@ class Store:
             self._warn(error)
             return False
 
-    async def locate(self, name: str, timeout: float, is_read: bool = False) -> str | None:
-        """The file of an immutable object, once any download of it has ended. It is not pinned.
+    def peek_path(self, name: str, lease: float) -> str | None:
+        """An immutable object's file, which is not pinned. It renews a prefetch, and is no read."""
+        with ignoring(OSError):
+            file = self.ledger.file or self.ledger.open(BRIEF_WAIT)
+            entry, tick, _ = file.lockless_lookup(digest_of(name))
+            if entry and not entry.flags & UNCHECKED:
+                keep_until_read(file, entry, tick, lease, self.ledger.lru)
+                return entry.path(self.layout.root)
+        return None
 
-        Only with `is_read` does it count, and does a prefetched object give back its budget.
-        """
+    async def locate(self, name: str, timeout: float) -> str | None:
+        """Like `peek_path`, but it waits for a download of the object, and checks the file."""
         lookup = self._lookup(name, WITHOUT_CREDENTIALS, timeout)
         lookup.needs_file = True
 
@@ -266,8 +273,6 @@ class Store:
             with ignoring(OSError):
                 while entry := await lookup.find_or_claim():
                     if await lookup.pin_entry(entry):
-                        if is_read:
-                            await lookup.count_read(entry)
                         return entry.path(self.layout.root)
             return None
 

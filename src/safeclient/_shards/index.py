@@ -22,7 +22,7 @@ VERSION = 1
 _KIND = "safeclient shard index"
 _ARRAYS = "sizes", "record_sizes", "detail_numbers", "first_blocks", "bounds", "starts"
 _SMALL_BLOCK, _USUAL_BLOCK = 2**19, 2**21
-_FEW_BLOCKS, _MANY_BLOCKS = 2**12, 2**20
+_FEW_BLOCKS, _MANY_BLOCKS = 2**12, 2**19
 _NOT_AN_INDEX = (
     *(ValueError, KeyError, TypeError, EOFError, OSError, RuntimeError),
     *(zipfile.BadZipFile, zlib.error),

@@ -4,20 +4,24 @@ The table has one 64-bit offset more than there are records, the first being its
 of the cache's stored format, so a change needs another `FORM`.
 """
 
+import array
 import os
 import struct
+import sys
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from safeclient._cache.origin import Allocate, Progress
 from safeclient._local_files.atomic_file import write_at
+from safeclient._local_files.file_locks import Descriptor
 from safeclient._shards.formats.base import Buffer, Damaged, Integers
 
 FORM = 1
 LONGEST_RECORD = 2**31 - 2**12  # what one read(2) returns
-_SPAN = struct.Struct("<QQ")
+_SPAN = struct.Struct("QQ")
 _WORD = 8
+_TABLE_READ_AT_ONCE = 2**13
 _GATHERED = 2**18  # smaller pieces are written together
 
 Write = Callable[[Buffer, int], None]
@@ -56,7 +60,7 @@ class RecordWriter:
         """Returns the size of it all."""
         self._flush()
         ends = np.concatenate(
-            [np.asarray(each, "<i8") for each in (*self._ends, self._latest_ends)]
+            [np.asarray(each, np.int64) for each in (*self._ends, self._latest_ends)]
         )
         if len(ends) != self._count + 1:
             raise Damaged(
@@ -99,20 +103,37 @@ def size_with_table(samples: int, size: int) -> int:
     return (samples + 1) * _WORD + size
 
 
-def record_in_file(path: str, number: int) -> bytes | None:
-    """None if the file has been evicted or cut short. It holds nothing open, so needs no pin."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except FileNotFoundError:
-        return None
-    try:
-        start, end = _SPAN.unpack(os.pread(descriptor, 2 * _WORD, number * _WORD))
-        record = os.pread(descriptor, end - start, start)
-    except struct.error:
-        return None
-    finally:
-        os.close(descriptor)
-    return record if len(record) == end - start else None
+class RecordFile:
+    """A block's open file, which outlives its eviction. Dropping this closes it."""
+
+    __slots__ = ("_descriptor", "_table")
+
+    def __init__(self, path: str) -> None:
+        self._descriptor = Descriptor(path, os.O_RDONLY)
+        start = os.pread(self._descriptor.fd, _TABLE_READ_AT_ONCE, 0)
+        size = min(int.from_bytes(start[:_WORD], sys.byteorder), len(start))
+        self._table = array.array("Q", start[: size - size % _WORD])
+
+    @classmethod
+    def open(cls, path: str) -> "RecordFile | None":
+        """None if it has been evicted."""
+        try:
+            return cls(path) if path else None
+        except FileNotFoundError:
+            return None
+
+    def record(self, number: int) -> bytes | None:
+        """None if the file has been cut short."""
+        table, descriptor = self._table, self._descriptor.fd
+        if number + 1 >= len(table):
+            table = array.array("Q", [0, 0])
+            if os.preadv(descriptor, [table], number * _WORD) < 2 * _WORD:
+                return None
+            number = 0
+        start = table[number]
+        size = table[number + 1] - start
+        record = os.pread(descriptor, size, start)
+        return record if len(record) == size else None
 
 
 def record_in_memory(block: bytes, number: int) -> bytes:

@@ -218,6 +218,7 @@ class Shards:
             raise InvalidArgumentError(
                 f"{file.url} was made for another format: {index.format} {index.layout_key}"
             )
+        self.format.decoder(index.details[0])  # which refuses a wrong column now
         patterns = self._settings.patterns
         if index.patterns == [""] and len(patterns) == 1:
             self._root = source.common_folder([patterns[0].rstrip("/") + "/"], self.fetcher)

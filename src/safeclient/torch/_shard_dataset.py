@@ -8,7 +8,6 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
-import numpy as np
 from torch.utils.data import Dataset
 
 from safeclient import _callers as callers
@@ -28,7 +27,7 @@ from safeclient._job.counter_table import Shared
 from safeclient._job.job_counters import is_first_time
 from safeclient._job.pickling import JobOnly, unwrapped
 from safeclient._job.signed_urls import for_pickle, let_reach_workers
-from safeclient._shards.blocks import BlockReader, OpenBlock
+from safeclient._shards.blocks import BlockReader
 from safeclient._shards.formats.columns import check_columns
 from safeclient._shards.formats.tokens import Tokens
 from safeclient._shards.shards import Settings, Shards
@@ -105,26 +104,21 @@ class ShardDataset(Dataset[Any]):
         return len(shards_of(self).index)
 
     def __getitem__(self, index: int) -> Any:
-        indices, reader = self._checked([index]), reader_of(self)
-        [block] = self._bring(reader, indices)
-        return self._item(reader, block, int(indices[0]))
+        indices = self._checked([index])
+        if self._max_error_rate is None:
+            return self._read(indices)[0]
+        reader_of(self).bring(indices)  # first, since a shard's failure is never the sample's
+        return policy_of(self).attempt(self._read, indices)[0]
 
     @NotForwarded
     def __getitems__(self, keys: Iterable[Any]) -> list[Any]:
-        batch, given = callers.loaders_batch(), list(keys)
+        batch = callers.loaders_batch()
         loader = batch.loader if batch else None
-        reader = reader_of(self)
-        if reader.epoch is None and not (batch and batch.keys is keys and loader.dataset is self):  # type: ignore[union-attr]
+        if not (batch and batch.keys is keys and batch.loader.dataset is self):
             refuse_skipped_wrappers(loader.dataset if loader else None)
-        if type(self).__getitem__ is not ShardDataset.__getitem__:
-            self._bring_for_subclass(reader, given)
-        elif self._max_error_rate is None:
-            indices = self._checked(given)
-            pairs = zip(self._bring(reader, indices), indices.tolist(), strict=True)
-            return [self._read(reader, block, index) for block, index in pairs]
-        else:
-            self._bring(reader, self._checked(given))
-        return read_items(self, given, self.__getitem__, loader, _NONE_IS_GOOD)
+        if type(self).__getitem__ is ShardDataset.__getitem__:
+            return read_batch(self, self._checked(keys), loader)
+        return read_items(self, list(keys), self.__getitem__, loader, _NONE_IS_GOOD)
 
     def __add__(self, other: Dataset[Any]) -> ConcatDataset:
         return ConcatDataset([self, other])
@@ -154,42 +148,39 @@ class ShardDataset(Dataset[Any]):
         self._shards = shards
         self._reader = ProcessLocal(functools.partial(BlockReader, shards)) if shards else None
 
-    def _checked(self, keys: list[Any]) -> Any:
+    def _checked(self, keys: Iterable[Any]) -> list[int]:
         count = len(shards_of(self).index)
-        indices = [operator.index(key) for key in keys]
-        for index in (min(indices), max(indices)) if indices else ():
+        indices = list(map(operator.index, keys))
+        for index in indices:
             if not -count <= index < count:
                 raise IndexError(f"there is no sample {index}: the dataset has {count}")
-        return np.array(indices, np.int64) % count
+        return [index % count for index in indices]
 
-    def _bring(self, reader: BlockReader, indices: Any) -> list[OpenBlock]:
-        blocks = reader.bring(indices)
+    def _read(self, indices: list[int]) -> list[Any]:
+        reader, transform = reader_of(self), self.transform
+        items: list[Any] = []
+        for decode, record in reader.records(indices):
+            try:
+                items.append(transform(decode(record)) if transform else decode(record))
+            except unless_interrupt(Exception) as error:
+                add_to_message(error, f"in {shards_of(self).describe(indices[len(items)])}")
+                raise
         if reader.is_wasteful and is_first_time(Shared.WARNED_OF_SCATTERED_READS):
             _log.warning(
                 "A ShardDataset is read at scattered places, and downloads a whole block for each "
                 "sample. Use safeclient.torch.Loader(dataset, batch_size, shuffle=True), which "
                 "shuffles so that each block is downloaded once."
             )
-        return blocks
+        return items
 
-    def _bring_for_subclass(self, reader: BlockReader, keys: list[Any]) -> None:
-        """Only a Loader's keys are known to be indices."""
-        if reader.epoch is not None:
-            self._bring(reader, self._checked(keys))
 
-    def _item(self, reader: BlockReader, block: OpenBlock, index: int) -> Any:
-        if self._max_error_rate is None:
-            return self._read(reader, block, index)
-        return policy_of(self).attempt(self._read, reader, block, index)
-
-    def _read(self, reader: BlockReader, block: OpenBlock, index: int) -> Any:
-        record = reader.record(block, index)
-        try:
-            sample = block.decode(record)
-            return self.transform(sample) if self.transform else sample
-        except unless_interrupt(Exception) as error:
-            add_to_message(error, f"in {shards_of(self).describe(index)}")
-            raise
+def read_batch(dataset: ShardDataset, indices: list[int], loader: Any) -> list[Any]:
+    """`loader` stands for one pass, within which a bad sample's substitute is chosen."""
+    is_plain = type(dataset).__getitem__ is ShardDataset.__getitem__
+    if is_plain and dataset._max_error_rate is None:  # noqa: SLF001
+        return dataset._read(indices)  # noqa: SLF001
+    reader_of(dataset).bring(indices)
+    return read_items(dataset, indices, dataset.__getitem__, loader, _NONE_IS_GOOD)
 
 
 def shards_of(dataset: ShardDataset) -> Shards:

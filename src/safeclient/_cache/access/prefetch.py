@@ -15,6 +15,7 @@ from safeclient._cache.access.lookup import Lookup
 from safeclient._cache.entry import PREFETCHED, PROBATION, UNREAD, Entry
 from safeclient._cache.eviction import Evictor
 from safeclient._cache.layout import charge
+from safeclient._cache.ledger.file import LedgerFile
 from safeclient._cache.ledger.header import Header
 from safeclient._cache.ledger.transaction import SpaceShortfall, Transaction
 from safeclient._cache.origin import Origin
@@ -35,10 +36,7 @@ class Prefetcher:
         file, lookup.options = await lookup.open(), options
         entry, tick, _ = await lookup.disk.call(lambda: file.lockless_lookup(lookup.digest))
         if entry and lookup.is_fresh(entry):
-            if entry.state == PREFETCHED:
-                file.touch(entry, entry.tick, time.time() + options.lease)
-            elif entry.state == PROBATION or lookup.ledger.lru:
-                file.touch(entry, tick, time.time())  # to stay until its read
+            keep_until_read(file, entry, tick, options.lease, lookup.ledger.lru)
             if not _has_lost_protection(entry):
                 return True
             if not await self._find_budget(lookup, file.read_header(), entry.charge, options):
@@ -73,6 +71,14 @@ class Prefetcher:
         if not (found := await lookup.transact(lambda txn: Evictor(txn).reclaim(size, options))):
             self.nothing_lapsed_at = time.monotonic()
         return found
+
+
+def keep_until_read(file: LedgerFile, entry: Entry, tick: int, lease: float, lru: bool) -> None:
+    """Put off the eviction of a cached object that a reader has announced."""
+    if entry.state == PREFETCHED:
+        file.touch(entry, entry.tick, time.time() + lease)
+    elif entry.state == PROBATION or lru:
+        file.touch(entry, tick, time.time())
 
 
 def _has_lost_protection(entry: Entry) -> bool:

@@ -7,7 +7,7 @@ workers know nothing of epochs, and share nothing but the cache.
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from safeclient._shards.holds import Holds, SourceBlock
 from safeclient._shards.schedule import Schedule, Split, Step, grouped
 from safeclient.torch._data.batch_sampler import Batch, Outlook
 from safeclient.torch._loader.sources import Source
-from safeclient.torch._shard_dataset import ShardDataset, reader_of
+from safeclient.torch._shard_dataset import ShardDataset, read_batch, reader_of
 
 # The steps that are worked out together, and those that are known ahead, by three measures: their
 # number, this rank's samples in them, and all ranks'.
@@ -123,7 +123,6 @@ class Batches(Dataset[Any]):
         self._background = ProcessLocal(functools.partial(_new_background, datasets))
 
     def __getitems__(self, work: Work) -> list[Any]:
-        self._fetch_ahead(work.fetch)
         kinds = dict.fromkeys(work.keys.sources)
         if len(kinds) == 1:
             items = self._read(work, work.keys.sources[0], work.keys.keys)
@@ -132,13 +131,12 @@ class Batches(Dataset[Any]):
             items = [next(parts[kind]) for kind in work.keys.sources]
         for source, block in work.release:
             reader_of(self.datasets[source]).release(block)
+        self._fetch_ahead(work.fetch)  # last, so that a first batch has the link to itself
         return items
 
     def _fetch_ahead(self, blocks: list[SourceBlock]) -> None:
-        jobs: list[Callable[[], None]] = [
-            functools.partial(reader_of(self.datasets[source]).fetch_ahead, block)
-            for source, block in blocks
-        ]
+        found = (reader_of(self.datasets[source]).job_to_fetch(block) for source, block in blocks)
+        jobs = list(filter(None, found))
         if jobs:
             self._background.get().start(jobs)
 
@@ -148,6 +146,8 @@ class Batches(Dataset[Any]):
             reader = reader_of(dataset)
             try:
                 reader.epoch = work.epoch
+                if type(dataset).__getitems__ is ShardDataset.__getitems__:
+                    return read_batch(dataset, keys, self)
                 return dataset.__getitems__(keys)
             finally:
                 reader.epoch = None
