@@ -272,6 +272,7 @@ def small_parts(monkeypatch):
     monkeypatch.setattr("safeclient._transfer.download.ONE_REQUEST_SIZE", 400_000)
     monkeypatch.setattr("safeclient._transfer.download.LARGEST_ON_THE_LOOP", 400_000)
     monkeypatch.setattr("safeclient._transfer.shortcut.LARGEST_ON_THE_LOOP", 400_000)
+    monkeypatch.setattr("safeclient._transfer.shortcut.LARGEST_JOINED", 400_000)
     monkeypatch.setattr("safeclient._transfer.download._PART_SIZES", (100_000, 100_000))
 
 

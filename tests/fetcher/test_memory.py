@@ -23,7 +23,7 @@ SIZE = MIB  # which comes in parts here
 @pytest.fixture
 def large(scripted, monkeypatch):
     monkeypatch.setattr("safeclient._transfer.download.ONE_REQUEST_SIZE", SIZE // 2)
-    monkeypatch.setattr("safeclient._transfer.shortcut.LARGEST_ON_THE_LOOP", SIZE // 2)
+    monkeypatch.setattr("safeclient._transfer.shortcut.LARGEST_JOINED", SIZE // 2)
     monkeypatch.setattr("safeclient._transfer.download._PART_SIZES", (SIZE // 4,) * 2)
     monkeypatch.setattr(base, "GET_MANY_BUDGET", 4 * SIZE)
     data = bytes(SIZE)

@@ -38,7 +38,7 @@ class Reading:
                 return fetcher.get(self.url)
             case "range":
                 return fetcher.get(self.url, 1000, 150_000)
-            case "batch":
+            case "batch" | "in-place":
                 return next(fetcher.get_many([self.url]))
             case "cached":
                 with fetcher.local_path(self.url) as path:
@@ -52,9 +52,12 @@ class Reading:
         return (self.folder / "file").read_bytes()
 
 
-@pytest.fixture(params=["whole", "range", "parts", "parts-to-disk", "batch", "cached"])
-def read(request, scripted, new_fetcher, small_parts, tmp_path):
-    if request.param == "batch":
+@pytest.fixture(params=["whole", "range", "parts", "parts-to-disk", "batch", "in-place", "cached"])
+def read(request, scripted, new_fetcher, small_parts, tmp_path, monkeypatch):
+    if request.param == "in-place":
+        monkeypatch.setattr("safeclient._transfer.download.LARGEST_JOINED", 0)
+        monkeypatch.setattr("safeclient._transfer.shortcut.LARGEST_JOINED", 0)
+    if request.param in {"batch", "in-place"}:
         request.getfixturevalue("on_the_loop")
     return Reading(request.param, scripted, new_fetcher, tmp_path)
 

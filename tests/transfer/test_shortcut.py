@@ -87,7 +87,7 @@ def test_a_late_reply_is_not_asked_for_again(warm, monkeypatch, late, span):
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("size", [shortcut.LARGEST_ON_THE_LOOP + 1, 8 * 2**20], ids=["1M", "8M"])
+@pytest.mark.parametrize("size", [shortcut.LARGEST_JOINED + 1, 8 * 2**20], ids=["512K", "8M"])
 def test_a_large_reply_is_not_asked_for_again(warm, size):
     warm.server.put("key", data := noise(size))
     assert warm.read() == data

@@ -25,7 +25,7 @@ from safeclient._local_files import atomic_file
 from safeclient._look_ahead.window import Window, reserve
 from safeclient._transfer import shortcut
 from safeclient._transfer.range_reader import RangeReader
-from safeclient._transfer.shortcut import LARGEST_ON_THE_LOOP
+from safeclient._transfer.shortcut import LARGEST_JOINED, LARGEST_ON_THE_LOOP
 from safeclient._transfer.sinks import BufferSink, FileSink, MemorySink, Sink
 from safeclient._util.buffers import new_buffer
 
@@ -34,6 +34,7 @@ T = TypeVar("T")
 _log = logging.getLogger("safeclient")
 ONE_REQUEST_SIZE = 8 * 2**20
 PARTS_AT_ONCE = 16
+_LARGEST_READ_ON_THE_LOOP = 2 * 2**20  # into memory, which no disk can hold up
 _PART_SIZES = 2 * 2**20, 64 * 2**20
 _ROOM = 2**20  # so that its pages stay in the CPU's cache while they are zeroed, filled and checked
 _WHOLE_OBJECT = RangeRequest()
@@ -72,10 +73,15 @@ async def read_once(
             await in_thread(functools.partial(_fill, context, reader, found, checksum, sink))
             return sink.value(), found
         reading = _read_all(context, reader, checksum)
-        return await (off_loop(reading) if size > LARGEST_ON_THE_LOOP else reading), found
+        return await (off_loop(reading) if size > _LARGEST_READ_ON_THE_LOOP else reading), found
 
 
 async def _read_all(context: Context, reader: RangeReader, checksum: Checksum | None) -> bytes:
+    if (size := (reader.end or 0) - reader.position) > LARGEST_JOINED:
+        sink = _memory_sink(context, size)
+        if digest := await _copy(sink, reader.position, checksum, reader):
+            verify(context, digest)
+        return sink.value()
     data = await reader.read_all()
     if checksum:
         verify_bytes(context, checksum, data)
@@ -205,7 +211,10 @@ def _fill(
     whole = Digest(checksum) if checksum else None
     # A CRC is put together from those of the parts. A hash has to see the bytes in order.
     as_they_come = checksum if whole and (whole.can_be_joined or not later) else None
-    copy = functools.partial(_copy, sink, start, as_they_come)
+
+    def copy(part: RangeReader) -> Digest | None:
+        return block_on(_copy(sink, start, as_they_come, part))
+
     first.end = min(start + step, end)
     try:
         following = (RangeReader(context, at, min(at + step, end), version) for at in later)
@@ -239,13 +248,15 @@ def _copy_in_parallel(
         return [own.result(), *rest]
 
 
-def _copy(sink: Sink, start: int, checksum: Checksum | None, part: RangeReader) -> Digest | None:
+async def _copy(
+    sink: Sink, start: int, checksum: Checksum | None, part: RangeReader
+) -> Digest | None:
     digest, offset = Digest(checksum) if checksum else None, part.position - start
     with part:
         room = None
         while (left := (part.end or 0) - part.position) > 0:
             room = room or sink.view(offset, min(left, _ROOM))
-            piece = block_on(part.read_into(room) if room else part.read())
+            piece = await (part.read_into(room) if room else part.read())
             if isinstance(piece, bytes):
                 sink.write(offset, piece)
             offset += len(piece)

@@ -22,7 +22,7 @@ _REPLACED = "the object was replaced while it was being read"
 
 async def read_slices(context: Context, slices: Sequence[Slice]) -> list[bytes]:
     start, end = slices[0][0] or 0, slices[0][1] or 0
-    is_usual = len(slices) == 1 and 0 <= start < end <= start + shortcut.LARGEST_ON_THE_LOOP
+    is_usual = len(slices) == 1 and 0 <= start < end <= start + shortcut.LARGEST_JOINED
     try:
         if is_usual and (found := await shortcut.read(context, RangeRequest(start, end))):
             return [found[0]]

@@ -18,6 +18,7 @@ from safeclient._interrupts import unless_interrupt
 from safeclient._look_ahead.window import reserve
 
 LARGEST_ON_THE_LOOP = 2**20
+LARGEST_JOINED = 2**19  # from its pieces; a larger body is cheaper to receive in place
 
 
 async def read(context: Context, request: RangeRequest) -> tuple[bytes, Version] | None:
@@ -43,7 +44,7 @@ async def read(context: Context, request: RangeRequest) -> tuple[bytes, Version]
             seconds = until - time.monotonic()
         status, found = connection.status, message.headers()
         usual = backend.usual_reply(request, status, found)
-        if usual is None or (length := usual[1]) > LARGEST_ON_THE_LOOP:
+        if usual is None or (length := usual[1]) > LARGEST_JOINED:
             return None
         reserve(length)
         while len(message.parts_ended) < WHOLE:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from safeclient._concurrency.wait import Cancelled
 from safeclient._errors import from_os_error
 from safeclient._local_files.atomic_file import write_at
-from safeclient._util.buffers import populate
+from safeclient._util.buffers import populate, unfilled_bytes
 
 _READ_BACK_SIZE = 2**20
 
@@ -61,9 +61,11 @@ class BufferSink(Sink):
 
 
 class MemorySink(BufferSink):
+    """Its `value` may be taken only once every byte has been written."""
+
     def __init__(self, size: int) -> None:
         # BytesIO takes over a `bytes` that nobody else holds, and hands it out again uncopied.
-        self._owner = io.BytesIO(bytes(size))
+        self._owner = io.BytesIO(unfilled_bytes(size))
         super().__init__(self._owner.getbuffer())
 
     def value(self) -> bytes:

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 
 from safeclient._interrupts import ignoring
 
@@ -11,6 +12,16 @@ _MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23
 
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_allocate_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
+
+
+def unfilled_bytes(size: int) -> bytes:
+    """Of arbitrary content. `bytes(size)` would clear reused memory, with a fault for each page."""
+    if size > sys.maxsize:
+        raise MemoryError
+    return _allocate_bytes(None, size)  # type: ignore[no-any-return]
 
 
 def new_buffer(size: int, will_be_filled: bool = True) -> memoryview:
