@@ -5,6 +5,7 @@ import threading
 import pytest
 
 import safeclient
+from safeclient._cache.store import Store
 from safeclient._concurrency import thread_pool, wait
 from safeclient._fetcher import base
 from safeclient._fetcher.reads import Reads
@@ -221,3 +222,19 @@ def test_small_hits_need_no_thread_and_misses_among_them_still_come_at_once(
 
     assert in_child(threads_after_hits) == 1
     assert fetcher.cache.stats().hits == 8 + 16
+
+
+def test_a_cold_cache_is_seldom_peeked_at_until_it_hits_again(urls, tmp_path, monkeypatch):
+    def counted(store, *arguments, **named):
+        peeks.append(arguments)
+        return peek_slices(store, *arguments, **named)
+
+    fetcher = safeclient.S3Fetcher(cache=safeclient.Cache(tmp_path, "10mb", revalidate_after=None))
+    peeks, peek_slices = [], Store.peek_slices
+    monkeypatch.setattr(Store, "peek_slices", counted)
+    monkeypatch.setattr("safeclient._look_ahead.window._SLOW_PEEK", math.inf)
+    for expected in 64 + 2, 100 - 11, 100:
+        peeks.clear()
+        assert list(fetcher.get_many(urls)) == bodies(100)
+        assert len(peeks) == expected
+    assert (fetcher.cache.stats().misses, fetcher.cache.stats().hits) == (100, 200)

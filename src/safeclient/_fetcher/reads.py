@@ -24,10 +24,14 @@ from safeclient._transfer.ranges import Slice, read_slices
 
 Wanted = str | tuple[str, int | None, int | None]
 
+_MISSES_OF_A_COLD_CACHE = 64  # in a row
+_PEEKED_WHILE_COLD = 16  # one in so many
+
 
 class Reads:
     def __init__(self, requests: Requests, store: Store | None, prefetches: Prefetches) -> None:
         self._requests, self._store, self._prefetches = requests, store, prefetches
+        self._fruitless_peeks = 0  # in a row; only a hint, so threads share it without a lock
 
     @waiting
     def get(self, url: str) -> bytes:
@@ -45,7 +49,13 @@ class Reads:
         return block_on(self._whole(url, backend, parsed, already_missed=True))
 
     def peek(self, wanted: Wanted) -> bytes | None:
-        """A small hit: handing that to the loop costs more than the read."""
+        """A small hit: handing that to the loop costs more than the read.
+
+        A job looks for itself, so while nothing is found here, most are left to their jobs.
+        """
+        fruitless = self._fruitless_peeks = self._fruitless_peeks + 1
+        if fruitless > _MISSES_OF_A_COLD_CACHE and fruitless % _PEEKED_WHILE_COLD:
+            return None
         requests, store = self._requests, self._store
         if store is None:
             return None
@@ -64,7 +74,10 @@ class Reads:
             held = held_in(url, store) if slices is WHOLE else None
             reader = requests.reader(backend, parsed, store, held)
         found = store.peek_slices(backend.cache_name(parsed), slices, reader, if_quick=True)
-        return found[0] if found else None
+        if not found:
+            return None
+        self._fruitless_peeks = 0
+        return found[0]
 
     async def fetch(self, wanted: Wanted) -> bytes:
         """A job of a batch."""
