@@ -5,6 +5,7 @@ import pytest
 from safeclient import Cache
 from safeclient._cache import eviction, maintenance
 from safeclient._cache.ledger.repair import repair
+from safeclient._concurrency.fork import ProcessLocal
 from tests.cache.simulation import (
     MOVING_SETS,
     Model,
@@ -24,7 +25,7 @@ OBJECTS = 600
 
 @pytest.fixture(autouse=True)
 def seeded_sampling(monkeypatch):
-    monkeypatch.setattr(eviction, "_random", random.Random(0))
+    monkeypatch.setattr(eviction, "_random", ProcessLocal(lambda: random.Random(0)))
     # It runs by the clock, and draws numbers too.
     monkeypatch.setattr(eviction, "_CLEANUP_EVERY", 3600)
 
@@ -175,7 +176,8 @@ def test_a_small_dataset_moves_into_a_full_cache(tmp_path):
 
 def test_forked_workers_sample_different_entries(monkeypatch):
     monkeypatch.undo()
-    assert len(set(in_children(4, eviction._random.random))) == 4
+    eviction._random.get()
+    assert len(set(in_children(4, lambda: eviction._random.get().random()))) == 4
 
 
 @pytest.mark.long

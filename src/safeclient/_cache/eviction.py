@@ -11,6 +11,7 @@ from safeclient._cache.entry import PREFETCHED, PROBATION, RESIDENT, RETIRED, En
 from safeclient._cache.layout import charge
 from safeclient._cache.ledger.table import CorruptLedgerError, Page
 from safeclient._cache.ledger.transaction import SpaceShortfall, Transaction
+from safeclient._concurrency.fork import ProcessLocal
 
 PREFETCH_LIFETIME = 300.0
 _PAGES_PER_SAMPLE = 4
@@ -22,8 +23,8 @@ _CLEANUP_EVERY = 0.5
 _LARGEST_FLOOR = 1 << 30
 
 # Not the shared generator: drawing from it would change a seeded job's shuffles and augmentation.
-# Nor one with a state, which would make all forked workers sample the same entries.
-_random = random.SystemRandom()
+# Nor the system's, which lets go of the GIL. Each forked worker has to sample other entries.
+_random = ProcessLocal(random.Random)
 
 
 def usable_disk_space(fd: int) -> int:
@@ -244,5 +245,5 @@ class Evictor:
 
     def _pages(self) -> Iterator[Page]:
         buckets = self._header.buckets
-        first = _random.randrange(buckets)
+        first = _random.get().randrange(buckets)
         return (self._txn.page((first + step) % buckets) for step in range(buckets))
