@@ -5,9 +5,12 @@ raise it again in the training process.
 """
 
 import functools
+import gc
+import inspect
 import traceback
 from collections.abc import Callable, Mapping
 from errno import EACCES, EDQUOT, EEXIST, EFBIG, ENOENT, ENOSPC, EPERM, EROFS, ETIMEDOUT
+from types import CoroutineType, FrameType
 from typing import ParamSpec, TypeVar
 
 from safeclient._interrupts import ignoring, is_interrupt, is_os_failure
@@ -112,16 +115,29 @@ def from_os_error(error: OSError, action: str, url: str | None = None) -> Except
     return ours
 
 
+def _our_frames(error: BaseException) -> list[FrameType]:
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return [each for each in frames if each.f_globals.get("__name__", "").startswith("safeclient.")]
+
+
+def _close_unstarted(interrupt: BaseException) -> None:
+    """A coroutine that was being handed to the function that runs it warns when it is dropped."""
+    variables = gc.get_referents(*_our_frames(interrupt))
+    arguments = (each for group in variables if type(group) is tuple for each in group)
+    for each in *variables, *arguments:
+        if type(each) is CoroutineType and inspect.getcoroutinestate(each) == inspect.CORO_CREATED:
+            each.close()
+
+
 def release_frames(error: BaseException) -> None:
     """Drop the buffers and locks of our finished frames, which a kept error would keep."""
     seen: list[BaseException] = []
     cause: BaseException | None = error
     while cause is not None and all(cause is not each for each in seen):
-        for frame, _ in traceback.walk_tb(cause.__traceback__):
-            if frame.f_globals.get("__name__", "").startswith("safeclient."):
-                with ignoring(RuntimeError):  # it is still running
-                    frame.clear()
-                    _ = frame.f_locals  # before 3.13, a copy that only reading brings up to date
+        for frame in _our_frames(cause):
+            with ignoring(RuntimeError):  # it is still running
+                frame.clear()
+                _ = frame.f_locals  # before 3.13, a copy that only reading brings up to date
         seen.append(cause)
         cause = cause.__context__
 
@@ -134,7 +150,10 @@ def releasing_frames(method: Callable[P, T]) -> Callable[P, T]:
         try:
             return method(*arguments, **named)
         except BaseException as error:
-            if isinstance(error, SafeClientError) or is_interrupt(error):
+            if isinstance(error, SafeClientError):
+                release_frames(error)
+            elif is_interrupt(error):
+                _close_unstarted(error)
                 release_frames(error)
             raise
 

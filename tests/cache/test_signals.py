@@ -75,7 +75,7 @@ def assert_nothing_is_held(cache):
     "operation", [miss, hit, pinned_miss, pinned_hit, too_large, forget, Cache.stats]
 )
 def test_a_handlers_exception_reaches_the_caller_and_leaves_no_lock(
-    cache, operation, sweep, handler
+    cache, operation, sweep, handler, recwarn
 ):
     def after():
         assert_nothing_is_held(cache)
@@ -83,6 +83,8 @@ def test_a_handlers_exception_reaches_the_caller_and_leaves_no_lock(
         get(cache, "object-0")
 
     assert sweep(lambda: operation(cache), after, handler) > 20
+    if operation in {pinned_miss, pinned_hit}:
+        assert not [each for each in recwarn if "'Lookup.run' was never" in str(each.message)]
 
 
 @sweeps_and_handlers

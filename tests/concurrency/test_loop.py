@@ -87,7 +87,7 @@ def test_a_lane_that_breaks_is_dropped_and_the_others_go_on():
         raise MemoryError
 
     def run():
-        assert loop.start(broken())
+        assert loop.start(broken)
         assert has_broken.wait(DEADLINE)
         return fetch_all_on_loop(echo, range(4), 4)
 

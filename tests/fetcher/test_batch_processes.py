@@ -114,7 +114,6 @@ def test_ctrl_c_stops_a_batch_and_leaves_nothing(scripted, urls, tmp_path, on_th
 
 
 @sweeps_and_handlers
-@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 def test_a_handlers_exception_leaves_a_bulk_call_and_the_loop_whole(urls, sweep, handler):
     filesystem = pytest.importorskip("safeclient.fsspec").FileSystem(safeclient.Fetcher())
 

@@ -1,6 +1,8 @@
 """A signal at any step: its exception arrives, its handler may read, and time stays true."""
 
 import fcntl
+import gc
+import inspect
 import multiprocessing
 import os
 import signal
@@ -14,7 +16,7 @@ from safeclient._concurrency import at_exit
 from safeclient._concurrency.thread_pool import Task
 from testbed import faults
 from tests.data import noise
-from tests.interrupts import sweeps, sweeps_and_handlers
+from tests.interrupts import interrupt_at_each_step, sweeps, sweeps_and_handlers
 from tests.processes import DEADLINE, eventually, in_child, in_threads
 
 SMALL, LARGE = noise(1000), noise(450_000)
@@ -74,6 +76,21 @@ def test_a_handlers_exception_arrives_and_leaves_no_lock(
     assert sweep(lambda: work(fetcher), another_thread_works, handler) > 50
     work(fetcher)
     assert in_child(lambda: work(fetcher)) is None  # no fork is held up either
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_ctrl_c_leaves_no_coroutine_to_warn_that_it_never_ran(works, name, recwarn):
+    def takes_a_coroutine(frame):
+        arguments = [*frame.f_locals.values(), *frame.f_locals.get("arguments", ())]
+        return any(map(inspect.iscoroutine, arguments))
+
+    fetcher = safeclient.S3Fetcher()
+    works[name](fetcher)
+    gc.collect()  # what earlier tests left
+    recwarn.clear()
+    interrupt_at_each_step(lambda: works[name](fetcher), within=takes_a_coroutine)
+    gc.collect()
+    assert not [str(each.message) for each in recwarn if "never awaited" in str(each.message)]
 
 
 @pytest.mark.parametrize("name", ["get", "get_many", "download_file"])

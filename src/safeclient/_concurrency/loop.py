@@ -39,6 +39,7 @@ from safeclient._concurrency.wait import (
 from safeclient._interrupts import unless_interrupt
 
 T = TypeVar("T")
+Work = Callable[[], Coroutine[Any, Any, None]]
 
 _log = logging.getLogger("safeclient")
 _AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
@@ -51,7 +52,7 @@ _SECONDS_TO_START = 1.0  # of a thread, before another is asked for
 class _Loop:
     def __init__(self) -> None:
         self.turns: dict[Hashable, collections.deque[Lane]] = {}
-        self._incoming: collections.deque[Lane] = collections.deque()  # new, or woken
+        self._incoming: collections.deque[Work | Lane] = collections.deque()  # new, or woken
         self._vacancy = [True]  # whoever takes it is the loop's thread
         self._asked_until = 0.0
         self._pipe: tuple[socket.socket, ...] = ()  # a closed socket forgets its number
@@ -62,13 +63,12 @@ class _Loop:
         self._by_descriptor: dict[int, Lane] = {}
         self._after_round: list[Callable[[], object]] = []
 
-    def start(self, work: Coroutine[Any, Any, None]) -> bool:
-        self._incoming.append(lane := Lane(work, self._after_round))
+    def start(self, work: Work) -> bool:
+        self._incoming.append(work)
         if self._vacancy and time.monotonic() > self._asked_until:
             if not self._ask_for_a_thread():
                 with contextlib.suppress(ValueError):  # unless another caller had more luck
-                    self._incoming.remove(lane)
-                    work.close()
+                    self._incoming.remove(work)
                     return False
         else:
             self._interrupt_poll()
@@ -132,7 +132,10 @@ class _Loop:
             if not self._pipe:
                 self._open_pipe()
             for _ in range(len(incoming)):
-                self._resume(incoming.popleft(), False)
+                if isinstance(each := incoming.popleft(), Lane):
+                    self._resume(each, False)
+                else:
+                    self._resume(Lane(each(), self._after_round), None)
             while self._after_round:
                 self._after_round.pop()()
             now = time.monotonic()
@@ -169,7 +172,8 @@ class _Loop:
             self._resume(lane, False)
         self._next_due = min(self._due.values(), default=math.inf)
 
-    def _resume(self, lane: Lane, is_ready: bool) -> None:
+    def _resume(self, lane: Lane, is_ready: bool | None) -> None:
+        """`is_ready` is None for a lane's first step."""
         poll, by_descriptor, state = self._poll, self._by_descriptor, current.__dict__
         if (work := lane.work) is None:
             return
@@ -180,7 +184,7 @@ class _Loop:
         state.update(lane.state)
         state["lane"] = lane
         try:
-            lane.descriptors, events, seconds = work.send(is_ready if lane in self._due else None)
+            lane.descriptors, events, seconds = work.send(is_ready)
         except Exception as end:
             lane.work, lane.state = None, {}
             self._due.pop(lane, None)
@@ -202,8 +206,11 @@ class _Loop:
 _loop = ProcessLocal(_Loop, _Loop.close_inherited)
 
 
-def start(work: Coroutine[Any, Any, None]) -> bool:
-    """Run a coroutine that raises nothing. False, with it closed, if the loop has no thread."""
+def start(work: Work) -> bool:
+    """Run a coroutine function that raises nothing. False if the loop has no thread.
+
+    The loop calls it, since a coroutine that an interrupt or an exit leaves unstarted would warn.
+    """
     return _loop.get().start(work)
 
 

@@ -122,7 +122,11 @@ class Task(Generic[T]):
 
     def run(self) -> None:
         """Do the job here, unless another thread has taken it."""
-        wait.block_on(self.perform())
+        work = self.perform()
+        try:
+            wait.block_on(work)
+        finally:
+            work.close()  # or it warns, if an interrupt came before its first step
 
     async def perform(self) -> None:
         try:

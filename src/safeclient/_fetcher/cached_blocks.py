@@ -13,6 +13,7 @@ from typing import Any
 from safeclient._backends.base import Context, Version
 from safeclient._cache.store import Store
 from safeclient._concurrency.wait import block_on
+from safeclient._errors import releasing_frames
 from safeclient._fetcher.origin import BackendOrigin, Fetch
 from safeclient._fetcher.requests import Requests, first_block_name
 from safeclient._http.checksums import Checksum
@@ -88,6 +89,7 @@ class CachedBlocks(Blocks):
     def _name_of(self, version: Version, part: object) -> str:
         return f"\0block\0{part}\0{version.size}\0{version.etag}\0{self._name}"
 
+    @releasing_frames
     def _get(self, store: Store, name: str, fetch: Fetch) -> bytes:
         if data := store.peek(name, self._reader):
             return data

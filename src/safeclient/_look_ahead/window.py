@@ -280,7 +280,7 @@ class LoopWindow(Window[K, T]):
         super().__init__(fetch, concurrency, budget, stop_at, peek)  # type: ignore[arg-type]
 
     def _start_lane(self, serve: Callable[[], Coroutine[Any, Any, None]]) -> bool:
-        return loop.start(serve())
+        return loop.start(serve)
 
 
 async def _run(

@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 from safeclient._backends.base import Context, Version
 from safeclient._backends.file_source import restating_errors
 from safeclient._concurrency.wait import block_on
-from safeclient._errors import ObjectChangedError
+from safeclient._errors import ObjectChangedError, releasing_frames
 from safeclient._http.checksums import can_compute
 from safeclient._local_files import atomic_file
 from safeclient._transfer import download
@@ -47,10 +47,12 @@ class Blocks:
     def first(self) -> Block:
         return self.first_unless(self.new_context(), None)
 
+    @releasing_frames
     def first_unless(self, context: Context, etag: str | None) -> Block:
         start = 0 if _is_sequential(str(context.url)) else -TAIL_SIZE
         return block_on(read_block(context, start, etag))
 
+    @releasing_frames
     def head(self, version: Version) -> Block:
         """By a request for the whole object, which brings its checksum."""
         block = block_on(read_block(context := self.new_context(), 0))
@@ -66,6 +68,7 @@ class Blocks:
         """Whether this very span is kept."""
         return False
 
+    @releasing_frames
     def fetch(self, version: Version, span: range) -> bytes:
         return block_on(download.read_once(self.new_context(), span.start, span.stop, version))[0]
 

@@ -22,6 +22,7 @@ from safeclient._errors import (
     AlreadyExistsError,
     InvalidArgumentError,
     NotFoundError,
+    releasing_frames,
 )
 from safeclient._fetcher import jobs
 from safeclient._fetcher.base import checked_listing, list_whole, requests_of
@@ -87,6 +88,7 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
             name = as_local_path("a file:// URL's path", name, "write file:///path")
         return f"{name}/" if name and text.endswith("/") and not is_web(name) else name
 
+    @releasing_frames
     def info(self, path: Any, **options: Any) -> Info:
         """An empty object that has a folder's name only marks that folder, as Hadoop's do."""
         check_unused(options)

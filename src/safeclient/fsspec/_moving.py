@@ -16,7 +16,12 @@ from safeclient._backends.file_source import restating_errors
 from safeclient._backends.stores import is_web, shown
 from safeclient._concurrency.loop import in_thread
 from safeclient._concurrency.wait import block_on
-from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError
+from safeclient._errors import (
+    AccessDeniedError,
+    InvalidArgumentError,
+    NotFoundError,
+    releasing_frames,
+)
 from safeclient._fetcher import jobs
 from safeclient._fetcher.base import requests_of, writes_of
 from safeclient._http.failures import NO_SUCH_BUCKET
@@ -33,6 +38,7 @@ _LISTED_FOR_A_NAME = 100  # beyond that, looking each name up is cheaper than li
 
 
 class Moving(Transfers):
+    @releasing_frames
     def cp_file(self, path1: Any, path2: Any, **options: Any) -> None:
         block_on(self._cp_file(threaded(self._copy_object), path1, path2, **options))
 

@@ -16,7 +16,13 @@ from safeclient._backends.file_source import file_source
 from safeclient._backends.s3.url import is_s3
 from safeclient._backends.stores import shown
 from safeclient._concurrency.wait import block_on
-from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError, TransferError
+from safeclient._errors import (
+    AccessDeniedError,
+    InvalidArgumentError,
+    NotFoundError,
+    TransferError,
+    releasing_frames,
+)
 from safeclient._fetcher import jobs
 from safeclient._fetcher.base import reader_of, requests_of, writes_of
 from safeclient._http.failures import NO_SUCH_BUCKET
@@ -99,6 +105,7 @@ class Transfers(Planning):
         outcomes = (by_path[path] for path in paths)
         return [each if isinstance(each, Exception) else next(each) for each in outcomes]
 
+    @releasing_frames
     def get_file(
         self,
         rpath: Any,
@@ -201,6 +208,7 @@ class Transfers(Planning):
                 whole = range(file.version.size)
                 return file.read_spans([whole[start:end] for start, end in slices])
 
+    @releasing_frames
     def pipe_file(self, path: Any, value: Any, mode: str = "overwrite", **options: Any) -> None:
         name, open_mode = self._name_to_write(path), _open_mode(mode)
         if self._transactions.current() or options.get("compression"):
@@ -230,6 +238,7 @@ class Transfers(Planning):
         values = [value for _, value in pairs]
         transfer_all(store, [list(zip(urls, values, strict=True))], callback)
 
+    @releasing_frames
     def put_file(
         self,
         lpath: Any,

@@ -75,7 +75,7 @@ class Batch:
 
     def start(self):
         for task in self.tasks:
-            assert loop.start(task.perform())
+            assert loop.start(task.perform)
         return self
 
     def outcomes(self):
@@ -275,7 +275,7 @@ def test_two_processes_that_miss_the_same_keys_store_each_once(cache, monkeypatc
     ]
     with support.child(own) as process:
         claimed.wait()
-        assert all(loop.start(read.perform()) for read in reads)
+        assert all(loop.start(read.perform) for read in reads)
         wait_until(lambda: len(waiting) == 4)
         if owner == "finishes":
             go_on.send()

@@ -50,10 +50,11 @@ class Pin:
     def __enter__(self) -> Path:
         lookup = self._look_up()
         lookup.needs_file = True
-        take = functools.partial(self._take, lookup)
+        taking = lookup.run(functools.partial(self._take, lookup))
         try:
-            return lookup.ledger.layout.translating_errors(lambda: _waiting_for(lookup.run(take)))
+            return lookup.ledger.layout.translating_errors(lambda: _waiting_for(taking))
         except BaseException:
+            taking.close()  # or it warns, if an interrupt came before its first step
             self._close()
             raise
 
