@@ -158,6 +158,15 @@ def test_a_rotation_reads_each_source_before_it_is_replaced(scripted, fs):
     assert fs.cat("bucket/d", recursive=True) == {"bucket/d/x": b"outer", "bucket/d/d/x": b"inner"}
 
 
+@pytest.mark.parametrize("to", [["bucket/b", "bucket/c"], "bucket/folder/"], ids=str)
+def test_mv_finds_a_missing_source_before_it_writes(scripted, fs, to):
+    scripted.put("b", b"old")
+    with pytest.raises(FileNotFoundError, match="absent"):
+        fs.mv([scripted.put("a", b"new"), "bucket/absent"], to)
+    assert stored(scripted) == {"a": b"new", "b": b"old"}
+    assert not [each for each in scripted.requests if each.method == "PUT"]
+
+
 def test_two_sources_never_share_a_destination(scripted, fs, tmp_path):
     make(tmp_path, {"a/x": b"1", "b/x": b"2", "out/b": "a", "out/a/old": b""})
     objects = {"s/a/x": b"1", "s/b/x": b"2", "t/x": b"1", "t//x": b"2"}

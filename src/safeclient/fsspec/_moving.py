@@ -110,6 +110,7 @@ class Moving(Transfers):
         for source, to in plan.folders:
             if tree.markers.get(source) and is_local(to):
                 raise InvalidArgumentError(f"nothing is moved: the key {source}/ holds data")
+        self._refuse_missing(tree)
 
         copy = self._copier(plan, options)
 
@@ -182,6 +183,21 @@ class Moving(Transfers):
                 await jobs.stat(self.fetcher, self._url_of(source))  # raises if it is missing
 
         return copy_one
+
+    def _refuse_missing(self, sources: Tree) -> None:
+        """Of many names that were not looked up, before another's destination is replaced."""
+
+        async def look_up(name: str) -> None:
+            try:
+                await jobs.stat(self.fetcher, self._url_of(name))
+            except NotFoundError:
+                await self._refuse_a_folder(name, "mv")
+                raise
+
+        if len(sources.names()) > 1:
+            results_of(
+                look_up, [name for name, found in sources.files.items() if not found], AT_ONCE
+            )
 
     def _named_for_removal(self, names: list[str], must_exist: bool = True) -> Tree:
         """Deleting a missing key succeeds, so the names are looked up."""
