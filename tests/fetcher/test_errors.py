@@ -45,3 +45,13 @@ def test_other_errors_have_what_applies(tmp_path):
         safeclient.download_file(tmp_path / "file/below", tmp_path / "copy")
     assert attributes(raised.value)[1:] == (None, None, errno.ENOTDIR)
     assert attributes(safeclient.InvalidArgumentError("built from a string"))[1:] == (None,) * 3
+
+
+def test_a_copy_says_what_its_source_lacks(bucket, new_fetcher):
+    for source, code in {
+        bucket.url("absent"): "NoSuchKey",
+        "s3://absent/a": "NoSuchBucket",
+    }.items():
+        with pytest.raises(safeclient.NotFoundError, match=code) as caught:
+            new_fetcher().copy(source, bucket.url("copy"))
+        assert (caught.value.url, caught.value.code) == (source, code)

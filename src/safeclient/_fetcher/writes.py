@@ -19,6 +19,7 @@ from safeclient._concurrency.wait import CancelScope, Deadline, block_on, curren
 from safeclient._errors import (
     AccessDeniedError,
     InvalidArgumentError,
+    NotFoundError,
     SafeClientError,
     TransferError,
 )
@@ -29,6 +30,7 @@ from safeclient._interrupts import unless_interrupt
 from safeclient._transfer import download, upload
 from safeclient._transfer.bulk import run_all
 from safeclient._transfer.copy import copy_through
+from safeclient._transfer.range_reader import current_version
 from safeclient._transfer.shortcut import LARGEST_ON_THE_LOOP
 from safeclient._transfer.stream import UploadStream
 from safeclient._transfer.upload import refuse_a_folder
@@ -123,7 +125,12 @@ class Writes:
         else:
             through = functools.partial(copy_through, old_context, new_context, options)
             attempt = functools.partial(in_thread, through)
-        await self._changing([destination], download.starting_over, origin, attempt)
+        try:
+            await self._changing([destination], download.starting_over, origin, attempt)
+        except NotFoundError as error:
+            if error.status == 404 and not error.code:  # a HEAD's; a GET says what is missing
+                await current_version(old_context())
+            raise
 
     def delete(self, urls: Iterable[str]) -> None:
         # All are checked first, so that a typo does not leave the work half done.
