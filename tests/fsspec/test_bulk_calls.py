@@ -349,3 +349,13 @@ def test_a_long_list_is_removed_from_any_store(root):
         fs.rm([*names, f"{root}/.z"])
     fs.rm(names)
     assert len(fs.find(root)) == 1
+
+
+@pytest.mark.parametrize("cache_blocks", [False, True])
+def test_an_index_that_is_no_integer_is_refused(scripted, tmp_path, cache_blocks):
+    fetcher = safeclient.S3Fetcher(cache=safeclient.Cache(tmp_path, "1mb"))
+    files, url = FileSystem(fetcher, cache_blocks=cache_blocks), scripted.put("key", b"data")
+    with pytest.raises(InvalidArgumentError, match="must be integers"):
+        files.cat_file(url, 1.0, 2)
+    [error] = files.cat_ranges([url], [0], [2.0])
+    assert isinstance(error, InvalidArgumentError)

@@ -90,7 +90,7 @@ class Reads:
     async def fetch_slices(self, url: str, ranges: Iterable[Any]) -> list[bytes]:
         requests, store = self._requests, self._store
         context = requests.context_for(url)
-        slices = [_checked(each) for each in ranges]
+        slices = [checked_slice(each) for each in ranges]
         if not slices:
             return []
         if store:
@@ -125,10 +125,10 @@ def _url_and_slices(wanted: Any) -> tuple[Any, Any]:
     if len(wanted) != 3:
         raise InvalidArgumentError(f"a range is (url, start, end), not {len(wanted)} values")
     url, start, end = wanted
-    return url, WHOLE if start is None and end is None else [_checked((start, end))]
+    return url, WHOLE if start is None and end is None else [checked_slice((start, end))]
 
 
-def _checked(pair: Any) -> Slice:
+def checked_slice(pair: Any) -> Slice:
     try:
         start, end = (None if each is None else operator.index(each) for each in pair)
     except (TypeError, ValueError):

@@ -25,6 +25,7 @@ from safeclient._errors import (
 )
 from safeclient._fetcher import jobs
 from safeclient._fetcher.base import reader_of, requests_of, writes_of
+from safeclient._fetcher.reads import checked_slice
 from safeclient._http.failures import NO_SUCH_BUCKET
 from safeclient._http.source import UploadSource
 from safeclient._job.job_counters import waiting
@@ -204,6 +205,7 @@ class Transfers(Planning):
                 return [self.fetcher.get(url)]
             if not self._cache_blocks:
                 return self.fetcher.get_ranges(url, slices)
+            slices = [checked_slice(each) for each in slices]
             with reader_of(self.fetcher, url, True) as file:
                 whole = range(file.version.size)
                 return file.read_spans([whole[start:end] for start, end in slices])
