@@ -26,6 +26,16 @@ def container_of(blob, azurite, root):
     return blob.ContainerClient.from_connection_string(text, root[5:-1])
 
 
+def test_an_append_keeps_the_tags(az_root, azurite):
+    container = container_of(pytest.importorskip("azure.storage.blob"), azurite, az_root)
+    container.upload_blob("log", b"a", tags={"t": "a b", "u": "c"})
+    filesystem = pytest.importorskip("safeclient.fsspec").FileSystem(safeclient.Fetcher())
+    with filesystem.open(f"{az_root}log", "ab") as file:
+        file.write(b"b")
+    assert container.download_blob("log").readall() == b"ab"
+    assert container.get_blob_client("log").get_blob_tags() == {"t": "a b", "u": "c"}
+
+
 def test_both_directions_agree_with_azures_sdk(az_root, azurite):
     container = container_of(pytest.importorskip("azure.storage.blob"), azurite, az_root)
     fetcher, metadata = safeclient.Fetcher(), {"a_b": "7", "a1": "8"}
@@ -40,6 +50,7 @@ def test_both_directions_agree_with_azures_sdk(az_root, azurite):
         fetcher.copy(f"{az_root}ours/{name}", f"{az_root}copy/{name}")
         found = container.download_blob(f"copy/{name}", validate_content=True)
         assert found.readall() == data
+        assert container.get_blob_client(f"copy/{name}").get_blob_tags() == {"t": "a b"}
         assert found.properties.content_settings.content_type == "a/b"
         assert metadata.items() <= found.properties.metadata.items()
         container.upload_blob(f"theirs/{name}", data)

@@ -21,7 +21,7 @@ _READ_SIZE = 8 * 2**20
 def inherited(
     version: Version, source: Context, destination: Backend, options: WriteOptions
 ) -> WriteOptions:
-    """With the content's headers, and within one kind of store the metadata and S3's tags."""
+    """With the content's headers, and within one kind of store the metadata and tags."""
     headers = version.headers or {}
     is_same_kind = source.backend.kind == destination.kind
     metadata = source.backend.metadata_in(headers) if is_same_kind else {}

@@ -164,6 +164,15 @@ class AzureBackend(RestBackend):
         found = _metadata(headers)
         return {name: found[name] for name in found.keys() - {WRITE_ID, upload.CRC}}
 
+    def tags_of(self, context: Context, headers: Mapping[str, str]) -> dict[str, str]:
+        """Reading them needs a right of its own."""
+        if headers.get("x-ms-tag-count", "0") != "0":
+            request = Request("GET", self._blob(context)._replace(query="comp=tags"))
+            context.deadline.renew()
+            with contextlib.suppress(AccessDeniedError):
+                return block_on(self.call(context, request, _tags))
+        return {}
+
     def list(
         self,
         new_context: Callable[[], Context],
@@ -222,6 +231,11 @@ def _decoded(key: str) -> bytes:
 def _metadata(headers: Mapping[str, str]) -> dict[str, str]:
     start = upload.METADATA
     return {k.removeprefix(start): v for k, v in headers.items() if k.startswith(start)}
+
+
+def _tags(reply: Reply) -> dict[str, str]:
+    tags = ElementTree.fromstring(reply.body).iterfind("TagSet/Tag")
+    return {tag.findtext("Key", ""): tag.findtext("Value", "") for tag in tags}
 
 
 def _is_folder(blob: ElementTree.Element) -> bool:
