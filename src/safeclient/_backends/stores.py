@@ -31,7 +31,8 @@ from safeclient._util.lru import LRUCache
 from safeclient._util.text import without_secrets
 from safeclient._util.variables import first_set
 
-REMOTE_SCHEMES = ("s3", "s3a", "gs", "gcs", *azure_url.SCHEMES, "http", "https", "hf")
+WEB_SCHEMES = "http", "https"
+REMOTE_SCHEMES = ("s3", "s3a", "gs", "gcs", *azure_url.SCHEMES, *WEB_SCHEMES, "hf")
 _SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]*):/(/?)", re.IGNORECASE)
 _CA_VARIABLES = "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"
 _PREFIXES = (
@@ -51,7 +52,7 @@ def scheme_of(text: str) -> str:
 
 
 def is_web(text: str) -> bool:
-    return scheme_of(text) in {"http", "https"}
+    return scheme_of(text) in WEB_SCHEMES
 
 
 def shown(url: Any) -> str:
@@ -148,7 +149,7 @@ class Stores:
         endpoints, is_anonymous = self.endpoints, self._settings.anonymous
         if scheme in {"s3", "s3a"}:
             raise InvalidArgumentError(self._s3_fault)
-        if scheme in {"http", "https"}:
+        if scheme in WEB_SCHEMES:
             return WebBackend(self._http, self._namespace, self.ignore_signatures)
         if scheme == "hf":
             token = "" if is_anonymous else hub.token_in(self._variables)

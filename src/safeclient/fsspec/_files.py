@@ -5,7 +5,7 @@ import io
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from safeclient import _migrations
@@ -35,14 +35,15 @@ _append_locks = ProcessLocal(lambda: [threading.RLock() for _ in range(256)])
 _log = logging.getLogger("safeclient")
 
 
-@contextlib.contextmanager
-def logging_denial() -> Iterator[None]:
+class logging_denial:
     """Lightning swallows a `PermissionError` when it saves, and trains on without checkpoints."""
-    try:
-        yield
-    except AccessDeniedError as error:
-        _log.error("a write was denied, so its object is not stored: %s", str(error))
-        raise
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, AccessDeniedError):
+            _log.error("a write was denied, so its object is not stored: %s", str(error))
 
 
 class Reader(io.BufferedReader):

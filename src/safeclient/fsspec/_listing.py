@@ -14,7 +14,7 @@ from typing import Any
 import fsspec
 
 from safeclient._backends.base import ObjectInfo
-from safeclient._backends.stores import is_web, scheme_of, shown
+from safeclient._backends.stores import WEB_SCHEMES, is_web, scheme_of, shown
 from safeclient._concurrency.loop import in_thread
 from safeclient._concurrency.wait import block_on
 from safeclient._errors import (
@@ -62,9 +62,11 @@ class Listing(fsspec.AbstractFileSystem):  # type: ignore[misc]
         if isinstance(path, list | tuple):
             return [cls._strip_protocol(each) for each in path]
         text = fsspec.utils.stringify_path(path)
-        while scheme_of(text) in cls.protocol and not is_web(text):
+        while (scheme := scheme_of(text)) not in WEB_SCHEMES:
+            if scheme not in cls.protocol:
+                return text.strip("/")
             text = text.partition("://")[2]
-        return text if is_web(text) else text.strip("/")
+        return text
 
     def unstrip_protocol(self, name: str) -> str:
         is_whole = scheme_of(name) in self.protocol

@@ -323,7 +323,7 @@ class Transfers(Planning):
     def _name_to_write(self, path: Any) -> str:
         if (name := self._names(path)).endswith("/"):
             raise InvalidArgumentError(f"{name!r} names a folder: add the file's name")
-        return str(self._strip_protocol(path))
+        return str(self._strip_protocol(path) if is_local(name) else name)
 
     def _make_folders(self, plan: Plan) -> None:
         def make(source: str, to: str) -> None:
