@@ -182,7 +182,6 @@ class _Loop:
             del by_descriptor[descriptor]
         lane.descriptors = ()
         state.update(lane.state)
-        state["lane"] = lane
         try:
             lane.descriptors, events, seconds = work.send(is_ready)
         except Exception as end:
@@ -191,7 +190,6 @@ class _Loop:
             if type(end) is not StopIteration:
                 raise
         else:
-            del state["lane"]
             lane.state = state.copy()
             self._due[lane] = due = time.monotonic() + seconds
             if due < self._next_due:

@@ -13,7 +13,7 @@ import contextlib
 import queue
 import threading
 from collections.abc import Awaitable, Callable
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from safeclient._concurrency import wait
 from safeclient._concurrency.fork import ProcessLocal
@@ -95,7 +95,7 @@ def start(job: Callable[[], object], urgent: bool = False) -> bool:
 class Task(Generic[T]):
     """A job and its outcome. It is cancelled with `parent`, or with the task that made it."""
 
-    __slots__ = ("_error", "_job", "_result", "_unfinished", "done", "on_done", "scope")
+    __slots__ = ("_error", "_job", "_result", "_waiters", "done", "on_done", "scope")
     _awaits_its_job = False
 
     def __init__(self, job: Callable[[], T], parent: CancelScope | None = None) -> None:
@@ -104,8 +104,7 @@ class Task(Generic[T]):
         self._job: list[Callable[[], Any]] = [job]
         self._result: list[T] = []
         self._error: list[BaseException] = []
-        self._unfinished = threading.Lock()
-        self._unfinished.acquire()
+        self._waiters: list[threading.Lock] = []  # each adds its lock, and then looks at `done`
 
     @classmethod
     def finished(cls, value: T) -> "Task[T]":
@@ -149,17 +148,24 @@ class Task(Generic[T]):
             self._error.append(error)
         finally:
             wait.current.scope, self.done = outer, True
-            if lane := wait.current.lane:  # a waiter that woke now would fight the loop for the GIL
-                lane.after_round.append(self._unfinished.release)
-            else:
-                self._unfinished.release()
+            for waiter in self._waiters.copy():
+                if lane := wait.current.lane:  # if it woke now, it would fight the loop for the GIL
+                    lane.after_round.append(waiter.release)
+                else:
+                    waiter.release()
             if self.on_done:
                 self.on_done()
 
     def wait(self, seconds: float = wait.SLICE) -> bool:
         """Whether it is done, after at most `seconds`."""
-        if not self.done and self._unfinished.acquire(timeout=seconds):
-            self._unfinished.release()
+        if not self.done:
+            (waiter := threading.Lock()).acquire()
+            self._waiters.append(waiter)
+            try:
+                if not self.done:
+                    waiter.acquire(timeout=seconds)
+            finally:
+                self._waiters.remove(waiter)
         return self.done
 
     def join(self) -> "Task[T]":
@@ -198,5 +204,6 @@ class CoroutineTask(Task[T]):
     __slots__ = ()
     _awaits_its_job = True
 
-    def __init__(self, job: Callable[[], Awaitable[T]], parent: CancelScope) -> None:
-        super().__init__(job, parent)  # type: ignore[arg-type]
+    if TYPE_CHECKING:
+
+        def __init__(self, job: Callable[[], Awaitable[T]], parent: CancelScope) -> None: ...

@@ -48,7 +48,7 @@ class Lane:
         self, work: Coroutine[Any, Any, None], after_round: list[Callable[[], object]]
     ) -> None:
         self.work: Coroutine[Any, Any, None] | None = work  # None once it has ended
-        self.state: dict[str, Any] = {}  # its attributes of `current`
+        self.state: dict[str, Any] = {"lane": self}  # its attributes of `current`, until it ends
         self.descriptors: tuple[int, ...] = ()
         self.unwritten_records = 0  # see `lane_logs.py`
         self.after_round = after_round

@@ -59,8 +59,8 @@ def _new_buffer() -> memoryview:
 
 
 @functools.lru_cache(maxsize=32)  # a server sends the same names every time
-def _lower_case(names: bytes) -> list[str]:
-    return names.decode("latin-1").lower().split("\n")
+def _lower_case(*names: bytes) -> list[str]:
+    return [name.decode("latin-1").lower() for name in names]
 
 
 class Message:
@@ -91,7 +91,7 @@ class Message:
     def headers(self) -> dict[str, str]:
         raw = self._raw_headers
         values = b"\n".join(raw.values()).decode("latin-1").split("\n")
-        return dict(zip(_lower_case(b"\n".join(raw)), values, strict=False))
+        return dict(zip(_lower_case(*raw), values))  # noqa: B905 (a keyword slows the call)
 
 
 class _Tls:

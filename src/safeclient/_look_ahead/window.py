@@ -319,12 +319,14 @@ async def _serve(
     serving.add(lane)
     while True:
         try:
-            await waiting.popleft().perform()
-        except IndexError:
-            lanes.discard(lane)
-            if not waiting:  # else it came just now, from a consumer that counted on this lane
-                return serving.discard(lane)
-            lanes.add(lane)
+            while waiting:
+                await waiting.popleft().perform()
+        except IndexError:  # another thread took the last
+            pass
+        lanes.discard(lane)
+        if not waiting:  # else it came just now, from a consumer that counted on this lane
+            return serving.discard(lane)
+        lanes.add(lane)
 
 
 def fetch_all(

@@ -43,7 +43,7 @@ _START_OVER = RetryPolicy(tries=5, immediate=math.inf)
 
 def read(context: Context, unless: str | None = None) -> Coroutine[Any, Any, tuple[bytes, Version]]:
     """The whole object, into memory."""
-    return _by_shortcut_or(functools.partial(read_once, context, unless=unless), context, unless)
+    return _by_shortcut_or(lambda: read_once(context, unless=unless), context, unless)
 
 
 async def _by_shortcut_or(

@@ -37,6 +37,6 @@ def parse_url(text: str, as_prefix: bool = False) -> S3Url:
     if not (match := _URL.fullmatch(text)):
         problem = "has no valid bucket name" if is_s3(text) else "is not an S3 URL"
         raise InvalidArgumentError(f"{without_secrets(text)!r} {problem}: write s3://bucket/key")
-    url = S3Url(match[1], match[2] or "")
+    url = tuple.__new__(S3Url, match.groups(""))  # half the time of a call of the class
     check_key(text, url.key, as_prefix, "s3://bucket/key")
     return url
