@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 import shutil
 import tempfile
@@ -29,6 +30,7 @@ from testbed.servers import Minio
 from testbed.slow_link import slow_link
 
 BATCH = 64
+COLD_SHARDS, COLD_SAMPLES, COLD_SIZE = 16, 5120, 100 * 1024
 
 
 def loader_for(data, workers=0, **options):
@@ -86,64 +88,64 @@ def warm(folder):
     return all(met)
 
 
-def cold_seconds(make, workers, count):
-    """From making the dataset to the epoch's last batch."""
+def cold_seconds(name, make, workers):
+    """From making the dataset to the epoch's last batch. A peer that fails has lost its turn."""
     with tempfile.TemporaryDirectory() as scratch:
         began = time.perf_counter()
-        seen = sum(loader_for(make(scratch), workers))
+        try:
+            seen = sum(loader_for(make(scratch), workers))
+        except (IndexError, OSError) as error:
+            if name == "safeclient":
+                raise
+            print(f"{name} failed with {workers} workers: {str(error).strip().splitlines()[-1]}")
+            return math.inf
         seconds = time.perf_counter() - began
-    assert 0.99 * count <= seen <= count, (seen, count)  # litData drops a chunk's last tokens
+    assert 0.99 * COLD_SAMPLES <= seen <= COLD_SAMPLES  # litData drops a chunk's last tokens
     return seconds
 
 
-def cold(folder):
-    shards, each, size, met = 16, 320, 100 * 1024, []
-    for format in os.environ.get("FORMATS", "mds tar parquet jsonl tokens").split():
-        root = folder / format
-        tokens = size // 2 if format == "tokens" else None
-        shard_data.write(format, root / "data", shards, each, size)
-        if format in ("mds", "tokens"):
-            shard_data.write(
-                "litdata tokens" if tokens else "litdata", root / "lit", shards, each, size
-            )
-        with slow_link(root) as endpoint:
-            isolate(endpoint)
-            index = None
-            if format in ("tar", "jsonl"):
-                os.environ["SAFECLIENT_CACHE_DIR"] = str(folder / "cache")
-                index = in_fresh_process(
-                    functools.partial(shard_data.index, root / "data", folder / f"{format}.index")
-                )
-            urls = [f"{endpoint}/bucket/data/{path.name}" for path in sorted(root.glob("data/*"))]
-            source = "s3://bucket/data"
-            makers = {
-                "safeclient": functools.partial(shard_data.ours, source, tokens=tokens, index=index)
-            }
-            if format == "mds":
-                makers["streaming"] = functools.partial(
-                    shard_data.stock_streaming, source, batch_size=BATCH
-                )
-            if format in ("mds", "tokens"):
-                makers["litData"] = functools.partial(
-                    shard_data.lit, "s3://bucket/lit", tokens=tokens
-                )
-            elif format == "tar":
-                makers["webdataset"] = lambda scratch, urls=urls: shard_data.web(urls)
-            else:
-                makers["datasets"] = functools.partial(shard_data.hugging_face, format, urls)
-            contestants = {
-                f"{name}, {workers} workers": functools.partial(
-                    cold_seconds, make, workers, shards * each
-                )
-                for name, make in makers.items()
-                for workers in ((0, 2) if name == "safeclient" else (2, 8))
-            }
-            seconds = medians_in_turns(contestants, rounds=3)
-        show(f"A cold epoch of 500 MiB, {format}, ms", {n: s * 1000 for n, s in seconds.items()})
-        own = min(seconds.pop(f"safeclient, {workers} workers") for workers in (0, 2))
-        met.append(report(f"best peer / {format}", min(seconds.values()) / own, at_least=1.5))
-        shutil.rmtree(root)
-    return all(met)
+def cold_makers(format, root, endpoint):
+    """Ours first, and then its peers."""
+    source, tokens = "s3://bucket/data", COLD_SIZE // 2 if format == "tokens" else None
+    urls = [f"{endpoint}/bucket/data/{path.name}" for path in sorted(root.glob("data/*"))]
+    index = None
+    if format in ("tar", "jsonl"):
+        os.environ["SAFECLIENT_CACHE_DIR"] = str(root / "cache")
+        index = in_fresh_process(lambda: shard_data.index(root / "data", root / "index"))
+    makers = {"safeclient": functools.partial(shard_data.ours, source, tokens=tokens, index=index)}
+    if format == "mds":
+        makers["streaming"] = lambda scratch: shard_data.stock_streaming(source, scratch, BATCH)
+    if format in ("mds", "tokens"):
+        makers["litData"] = functools.partial(shard_data.lit, "s3://bucket/lit", tokens=tokens)
+    elif format == "tar":
+        makers["webdataset"] = lambda scratch: shard_data.web(urls)
+    else:
+        makers["datasets"] = functools.partial(shard_data.hugging_face, format, urls)
+    return makers
+
+
+def cold(format, folder):
+    shape = COLD_SHARDS, COLD_SAMPLES // COLD_SHARDS, COLD_SIZE
+    shard_data.write(format, folder / "data", *shape)
+    if format in ("mds", "tokens"):
+        shard_data.write("litdata" if format == "mds" else "litdata tokens", folder / "lit", *shape)
+    with slow_link(folder) as endpoint:
+        isolate(endpoint)
+        contestants = {
+            f"{name}, {workers} workers": functools.partial(cold_seconds, name, make, workers)
+            for name, make in cold_makers(format, folder, endpoint).items()
+            for workers in ((0, 2) if name == "safeclient" else (2, 8))
+        }
+        seconds = medians_in_turns(contestants, rounds=3)
+    show(f"A cold epoch of 500 MiB, {format}, ms", {n: s * 1000 for n, s in seconds.items()})
+    own = min(seconds.pop(f"safeclient, {workers} workers") for workers in (0, 2))
+    return report(f"best peer / {format}", min(seconds.values()) / own, at_least=1.5)
+
+
+def cold_part(format):
+    part = functools.partial(cold, format)
+    part.__name__ = f"cold_{format}"
+    return part
 
 
 def billion(folder):
@@ -226,4 +228,5 @@ def nodes(folder):
 
 
 if __name__ == "__main__":
-    run_parts(warm, cold, billion, nodes)
+    formats = "mds", "tar", "parquet", "jsonl", "tokens"
+    run_parts(warm, *map(cold_part, formats), billion, nodes)

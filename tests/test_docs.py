@@ -12,7 +12,8 @@ from tests.zygote import preloaded
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-PRELOADED = {"checkpoints.md": "torch", "datasets.md": "torch", "streaming.md": "frameworks"}
+PRELOADED = dict.fromkeys(["checkpoints.md", "datasets.md", "shards.md"], "torch")
+PRELOADED["streaming.md"] = "frameworks"
 
 
 def python_of(page):

@@ -186,7 +186,10 @@ def test_a_cache_that_is_emptied_or_cut_short_meanwhile_costs_only_a_download(sc
     data = ShardDataset(put_shards(scripted, "data", [500], size=50), fetcher=fetcher)
     assert ids(data) == list(range(500))
     for number, path in enumerate((tmp_path / "cache").glob("*/objects-*/*")):
-        os.truncate(path, path.stat().st_size // 2) if number % 2 else path.unlink()
+        if number % 2:
+            os.truncate(path, path.stat().st_size // 2)
+        else:
+            path.unlink()
     assert ids(data) == list(range(500))
 
 

@@ -8,6 +8,7 @@ import random
 import numpy as np
 import pytest
 
+from safeclient._shards.index import block_size_for
 from safeclient._shards.order import BlockShuffle, Order, SampleShuffle, shuffle_blocks
 from safeclient._shards.schedule import Schedule, Split, quotas_for
 
@@ -146,8 +147,8 @@ def test_training_on_data_sorted_by_class_does_as_well_as_with_a_full_shuffle():
     def accuracy(orders):
         return np.mean([accuracy_after(order, points, labels, held_out) for order in orders])
 
-    # As for images of 32 KiB, 16 of which make a block.
-    bounds, size = np.arange(0, len(labels) + 1, 16), len(labels) * 2**15
+    size = len(labels) * 2**15  # as if they were images of 32 KiB
+    bounds = np.arange(0, len(labels) + 1, block_size_for(size) // 2**15)
     ours = accuracy(whole(shuffle_blocks(bounds, size, 1, seed)) for seed in range(3))
     full = accuracy(chance.permutation(len(labels)) for _ in range(3))
     by_class = accuracy([whole(BlockShuffle(np.arange(0, len(labels) + 1, each), 1, 0))])
@@ -162,11 +163,11 @@ def test_the_order_of_version_1_never_changes():
         shuffle_blocks(bounds_of(sizes), size, share, 11)
         for size, share in [(MIB, 1), (1500 * MIB, 1), (1500 * MIB, 0.1), (10**11, 1), (10**12, 1)]
     ]
-    assert [order.lanes for order in orders] == [1, 64, 32, 64, 8]
+    assert [order.lanes for order in orders] == [1, 128, 32, 64, 8]
     digest = hashlib.sha256()
     for mixes_samples in True, False:
         quotas = quotas_for([order.count for order in orders], [5, 1, 2, 3, 0.5])
         schedule, split = Schedule(orders, quotas, mixes_samples, 3), Split(64, 1, 3, False)
         steps = list(schedule.steps(2, [0] * len(schedule.queues), split))
         digest.update(repr(batches(schedule, 2, steps, split)).encode())
-    assert digest.hexdigest()[:16] == "6dbe514ac0492b03"
+    assert digest.hexdigest()[:16] == "634589d686d55b4b"

@@ -58,6 +58,7 @@ class PrefetchOptions(NamedTuple):
     is_starved: bool = True  # it holds no more than half of what it wants
     may_displace: bool = True  # residents, which may have a hit coming
     share: float = _PREFETCH_SHARE  # of the cache, up to which the node's readers may hold
+    size: int | None = None  # about, if the reader knows it
 
 
 class Ghost(NamedTuple):

@@ -42,7 +42,7 @@ class BlockOrigin:
         self, known: Revision | None, allocate: Allocate, progress: Progress
     ) -> tuple[None, Revision]:
         destination = records.GrowingFile(self.size, allocate, progress)
-        allocate(self._load(self.file.reporting_to(progress), destination.write_at))
+        destination.end_at(self._load(self.file.reporting_to(progress), destination.write_at))
         return None, Revision()
 
     def _load(self, file: RemoteFile, write_at: records.Write) -> int:

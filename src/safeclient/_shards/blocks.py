@@ -162,7 +162,7 @@ class BlockReader:
         if path is None:
             self._note_fetch(block, origin)
         for _ in range(_TRIES):  # another's download may fail, or be evicted at once
-            if path or not block_on(store.prefetch(origin.name, origin, self._timeout, _NEEDED)):
+            if path or not self._hold(origin, _NEEDED):
                 break
             path = block_on(store.locate(origin.name, self._timeout))
         if path is None and origin.size <= MEMORY_BUDGET // 2:
@@ -175,8 +175,12 @@ class BlockReader:
         self._count_read_without_loader(block)
 
     def _fetch_ahead(self, number: int) -> None:
-        origin = self._origin(number)
-        block_on(self._store.prefetch(origin.name, origin, self._timeout, _AHEAD))
+        self._hold(self._origin(number), _AHEAD)
+
+    def _hold(self, origin: BlockOrigin, options: PrefetchOptions) -> bool:
+        """Whether the block is in the cache now, or on its way."""
+        options = options._replace(size=origin.size)
+        return block_on(self._store.prefetch(origin.name, origin, self._timeout, options))
 
     def _note_fetch(self, block: KnownBlock, origin: BlockOrigin) -> None:
         """A cache that is too small would have each sample download its whole block."""

@@ -3,6 +3,7 @@
 The file is a stored format: NumPy's `.npz`, with the arrays of `ShardIndex` and a JSON `header`.
 """
 
+import bisect
 import dataclasses
 import hashlib
 import io
@@ -21,8 +22,8 @@ from safeclient._shards.formats.base import Block, Integers, Layout
 VERSION = 1
 _KIND = "safeclient shard index"
 _ARRAYS = "sizes", "record_sizes", "detail_numbers", "first_blocks", "bounds", "starts"
-_SMALL_BLOCK, _USUAL_BLOCK = 2**19, 2**21
-_FEW_BLOCKS, _MANY_BLOCKS = 2**12, 2**19
+_SMALL_BLOCK = 2**19
+_DOUBLED_FROM = 2**28, 2**32, *(2**power for power in range(41, 60))  # bytes of data
 _NOT_AN_INDEX = (
     *(ValueError, KeyError, TypeError, EOFError, OSError, RuntimeError),
     *(zipfile.BadZipFile, zlib.error),
@@ -34,8 +35,7 @@ def block_size_for(total: int) -> int:
 
     The order is one of blocks, so a change here would have saved states refused.
     """
-    size = max(min(total // _FEW_BLOCKS, _USUAL_BLOCK), _SMALL_BLOCK, total // _MANY_BLOCKS)
-    return 1 << size.bit_length() - 1
+    return _SMALL_BLOCK << bisect.bisect(_DOUBLED_FROM, total)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

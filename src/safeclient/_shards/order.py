@@ -28,8 +28,8 @@ _ROUNDS = 6
 _MIB = 2**20
 _OPEN_SHARE, _LEAST_OPEN, _MOST_OPEN = 1 / 64, 32 * _MIB, 1024 * _MIB  # of a source's bytes
 _MOST_OPEN_IN_LARGE_BLOCKS = 2048 * _MIB
-_FEWEST_LANES, _USUAL_LANES = 4, 64
-_SHORTEST_LANE_OF_SAMPLES = 1024
+_FEWEST_LANES, _FEW_LANES, _USUAL_LANES = 4, 32, 128
+_MOST_LANES_OF_SAMPLES, _SHORTEST_LANE_OF_SAMPLES = 64, 1024
 
 
 def key_of(*parts: object) -> int:
@@ -112,7 +112,7 @@ class BlockShuffle(_Lanes):
 
 
 def shuffle_samples(count: int, seed: int) -> Order:
-    lanes = min(count / _SHORTEST_LANE_OF_SAMPLES, _USUAL_LANES)
+    lanes = min(count / _SHORTEST_LANE_OF_SAMPLES, _MOST_LANES_OF_SAMPLES)
     return SampleShuffle(count, _power_of_two(lanes), seed)
 
 
@@ -127,7 +127,9 @@ def shuffle_blocks(block_bounds: Integers, size: int, share: float, seed: int) -
     if size <= open_bytes or blocks <= _FEWEST_LANES:
         return SampleShuffle(int(block_bounds[-1]), 1, seed)
     affordable = _MOST_OPEN_IN_LARGE_BLOCKS * share * blocks / size
-    of_large_blocks = min(_USUAL_LANES * share, blocks / 4, affordable)
+    # Each lane begins within a block, which is then downloaded for two lanes.
+    economical = max(blocks / 16, min(blocks / 4, _FEW_LANES))
+    of_large_blocks = min(_USUAL_LANES * share, economical, affordable)
     lanes = max(open_bytes * blocks / size, of_large_blocks, _FEWEST_LANES)
     return BlockShuffle(block_bounds, _power_of_two(min(lanes, MOST_LANES)), seed)
 

@@ -98,9 +98,15 @@ class GrowingFile:
         write_at(self._descriptor, memoryview(data), offset)
         self._progress(len(data))
 
+    def end_at(self, size: int) -> None:
+        """A little unused room is cheaper than a transaction of the cache."""
+        if size < self._reserved * 15 // 16:
+            self._allocate(size)
+
 
 def size_with_table(samples: int, size: int) -> int:
-    return (samples + 1) * _WORD + size
+    """With a little to spare, since `size` is an estimate."""
+    return (samples + 1) * _WORD + size + size // 64
 
 
 class RecordFile:

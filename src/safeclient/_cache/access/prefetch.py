@@ -43,7 +43,8 @@ class Prefetcher:
                 return False
             return await lookup.transact(lambda txn: _protect_again(txn, entry, options))
         header = file.read_header()
-        expected = self._refused.get(lookup.digest, header.usual_prefetch if header else 0)
+        usual = options.size or (header.usual_prefetch if header else 0)
+        expected = self._refused.get(lookup.digest, usual)
         # A cached copy only has to be checked, which takes no room unless it has changed.
         if not entry and not await self._find_budget(lookup, header, charge(expected), options):
             return False
