@@ -1,20 +1,29 @@
 """Finding what grows in a job: every metric of every long-lived process, symptoms included."""
 
 import numpy as np
-from scipy import stats
+from scipy import ndimage, stats
 
 from safeclient.probe._analyze.copy_on_read import find_copy_on_read
 from safeclient.probe._analyze.epochs import EpochGrowth, find_epoch_growth
 from safeclient.probe._analyze.fit import Array, LineFit, fit_lines
 from safeclient.probe._analyze.heap import judge_heap
 from safeclient.probe._analyze.last_phase import last_phase_start
-from safeclient.probe._analyze.metrics import METRICS, Growth, Metric, growth_along, min_rise
+from safeclient.probe._analyze.metrics import METRICS, MIB, Growth, Metric, growth_along, min_rise
 from safeclient.probe._analyze.timeline import ProcessSeries, Timeline
-from safeclient.probe._analyze.trend import MIN_SAMPLES, Trend, Uncertainty, find_trend
+from safeclient.probe._analyze.trend import (
+    MAX_STRAIGHT_MARGIN,
+    MIN_SAMPLES,
+    Trend,
+    Uncertainty,
+    find_trend,
+)
 from safeclient.probe._recording import Process
 
 _MIN_READINGS = 6  # noise puts this many in rising order once in 720 times
+# A new process fills the buffers of its connections and queues, by fits and starts.
+_SETTLING_SECONDS, _SETTLING_BYTES = 60, 16 * MIB
 _PLAIN_METRICS: tuple[Metric, ...] = ("cuda", "descriptors", "threads", "children")
+_COME_WITH_CHILDREN = ("descriptors", "threads")  # their pipes, and the threads that feed those
 
 
 def scan_job(timeline: Timeline) -> "GrowthScan":
@@ -49,17 +58,13 @@ class GrowthScan:
         group = [s for s in self.timeline.long_lived if len(s.x) >= MIN_SAMPLES]
         for series in group:
             self._scan_heap(series)
-            for metric in _PLAIN_METRICS:
-                trend = self._trend(metric, *series.readings(metric))
-                if trend.line:
-                    self._add(metric, series, trend.line)
-                elif trend.uncertainty:
-                    self.uncertainties.append((trend.uncertainty, metric, series.process))
+            self._scan_plain(series)
             self._scan_cuda_free(series)
             self._scan_shared(series)
         self.epoch_growth = find_epoch_growth(self.timeline)
         if group:
             self._scan_shm_files(group)
+        self._withhold_start_up()
         copying, self.too_little_pss = find_copy_on_read(self.timeline)
         self.growths += copying
         return self
@@ -70,7 +75,37 @@ class GrowthScan:
     def _trend(self, metric: Metric, x: Array, y: Array) -> Trend:
         if not len(x):
             return Trend()
-        return find_trend(x, y, min_rise(metric, y), self.timeline.min_length / 2)
+        least, min_length = min_rise(metric, y), self.timeline.min_length / 2
+        return find_trend(x, y, least, min_length, max_pooled=METRICS[metric].max_pooled)
+
+    def _withhold_start_up(self) -> None:
+        for growth in list(filter(self._may_be_start_up, self.growths)):
+            self.growths.remove(growth)
+            self.uncertainties.append(("starting", growth.metric, growth.processes[0]))
+
+    def _may_be_start_up(self, growth: Growth) -> bool:
+        process = growth.processes[0]
+        if process in self.timeline.starting:
+            return True
+        if not growth.band or self.timeline.by_step:
+            return False
+        worked = next(s.length for s in self.timeline.long_lived if s.process == process)
+        is_uneven = growth.margin > MAX_STRAIGHT_MARGIN * growth.rate
+        return is_uneven and worked < _SETTLING_SECONDS and growth.rate * worked < _SETTLING_BYTES
+
+    def _scan_plain(self, series: ProcessSeries) -> None:
+        trends = {
+            metric: self._trend(metric, *series.readings(metric)) for metric in _PLAIN_METRICS
+        }
+        for metric, trend in trends.items():
+            if trend.line and metric in _COME_WITH_CHILDREN and not trends["children"].line:
+                # The first line stays if both rise: it has the true rate.
+                rest = self._trend(metric, *_without_new_children(series, metric))
+                trend = trend if rest.line else Trend(uncertainty="few_steps")
+            if trend.line:
+                self._add(metric, series, trend.line)
+            elif trend.uncertainty:
+                self.uncertainties.append((trend.uncertainty, metric, series.process))
 
     def _scan_heap(self, series: ProcessSeries) -> None:
         heap = judge_heap(self.timeline, series)
@@ -146,3 +181,12 @@ class GrowthScan:
         writers = [s for s in group if shares.get(s.process.id, 0) >= 0.5 / len(group)] or group
         likeliest = min(writers, key=lambda s: abs(np.log(shares.get(s.process.id) or 1)))
         self._add("shm_files", likeliest, line)
+
+
+def _without_new_children(series: ProcessSeries, metric: Metric) -> tuple[Array, Array]:
+    """The readings, less what was gained each time that it had more children than ever before."""
+    x, y = series.readings(metric)
+    most = np.interp(x, series.x, np.fmax.accumulate(series.column("children")))
+    # Pipes are opened before the fork, and threads are started after it.
+    starting = ndimage.binary_dilation(np.diff(most, prepend=most[0]) > 0, iterations=2)
+    return x, y - np.cumsum(np.diff(y, prepend=y[0]) * starting)

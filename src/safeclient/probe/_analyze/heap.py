@@ -8,7 +8,7 @@ from safeclient.probe._analyze.epochs import rises_in_few_epochs, rising_floors
 from safeclient.probe._analyze.fit import LineFit, fit_levels, fit_lines, slope_since
 from safeclient.probe._analyze.metrics import METRICS, MIB, Growth, Metric, growth_along, min_rise
 from safeclient.probe._analyze.timeline import ProcessSeries, Timeline
-from safeclient.probe._analyze.trend import MIN_SAMPLES, Uncertainty, find_trend
+from safeclient.probe._analyze.trend import MIN_SAMPLES, Uncertainty, find_trend, refills
 
 # Bytes in use are exact, so less counts: this much, and the heap's usual share in an hour.
 _MIN_RISE_IN_USE = 3 * MIB
@@ -151,6 +151,9 @@ class _Bands:
         x, y = self._series.readings(band)
         fits = fit_lines(x[x >= line.x[0]], y[x >= line.x[0]])
         fit = fits[0] if fits and slopes[band] > max(line.slope / 2, fits[0].margin(0.02)) else None
+        length = float(x[-1] - line.x[0])
+        if fit and refills(x, y, length, fit.slope * length):
+            return None, None
         return fit if band == "in_use" else None, fit if band == "other" else None
 
     def _is_first_touch(self, other: LineFit) -> bool:

@@ -36,6 +36,7 @@ class MetricInfo(NamedTuple):
     min_share: float
     unit: str = "MiB"
     scale: int = MIB  # from a reading to `unit`
+    max_pooled: int = 0  # as many as a healthy process may add to its pools, a few at a time
 
 
 METRICS: dict[Metric, MetricInfo] = {
@@ -46,9 +47,9 @@ METRICS: dict[Metric, MetricInfo] = {
     "cuda_free": MetricInfo("fragmentation", "CUDA memory reserved but unused", 256 * MIB, 0.15),
     "shared": MetricInfo("shared-memory", "shared memory", 4 * MIB, 0.02),
     "shm_files": MetricInfo("shared-memory", "files in /dev/shm", 4 * MIB, 0.02),
-    "descriptors": MetricInfo("file-descriptors", "open files", 6, 0.1, "descriptors", 1),
-    "threads": MetricInfo("threads", "threads", 5, 0.1, "threads", 1),
-    "children": MetricInfo("processes", "children", 4, 0.1, "processes", 1),
+    "descriptors": MetricInfo("file-descriptors", "open files", 6, 0.1, "descriptors", 1, 128),
+    "threads": MetricInfo("threads", "threads", 5, 0.1, "threads", 1, 64),
+    "children": MetricInfo("processes", "children", 4, 0.1, "processes", 1, 16),
     "copied": MetricInfo("copy-on-read", "memory copied", 8 * MIB, 0.05),  # for each worker
 }
 

@@ -104,7 +104,10 @@ class Timeline:
         self.start, self.end = self._active_period() if samples else (0.0, 0.0)
         active = [part for series in self.series if (part := series.between(self.start, self.end))]
         long_lived, self.restarted = self._split_by_lifetime(active)
-        self.long_lived = [series.before_shutdown() for series in long_lived]
+        self.long_lived: list[ProcessSeries] = []
+        self.starting: set[Process] = set()  # the long-lived ones that have hardly worked yet
+        for series in long_lived:
+            self._add_long_lived(series.before_shutdown())
 
     @property
     def trainers(self) -> list[ProcessSeries]:
@@ -139,6 +142,16 @@ class Timeline:
         known = counts >= (len(group) if require_all else 1)
         return self.x[known], sums[known]
 
+    def _add_long_lived(self, series: ProcessSeries) -> None:
+        """A launcher, a spawned worker or a helper has imports of its own."""
+        whole = next(each for each in self.series if each.process.id == series.process.id)
+        at_work = series if self.by_step else series.between(whole.imports_end(), np.inf)
+        if at_work and at_work.length >= self.min_length:
+            series = at_work
+        else:
+            self.starting.add(series.process)
+        self.long_lived.append(series)
+
     def _split_by_process(self) -> list[ProcessSeries]:
         ids = np.concatenate([np.asarray(sample.ids) for sample in self._samples])
         table = np.concatenate([np.asarray(sample.values) for sample in self._samples])
@@ -167,18 +180,20 @@ class Timeline:
                     start, end = max(start, began), min(end, ended)
         if (self.recording.ending or {}).get("exited"):
             end -= _SHUTDOWN_SHARE * min(end - start, 60.0)
-        return self._after_imports(start, end), end
+        return max(start, min(self._start_up_end(), end)), end
 
-    def _after_imports(self, start: float, end: float) -> float:
-        """On a busy machine or a slow disk they can take most of a run."""
+    def _start_up_end(self) -> float:
+        """After the imports, which can take most of a run, and the workers that soon follow them.
+
+        Those workers count however briefly they live: until then, the job has hardly worked.
+        """
+        if self.by_step:
+            return -np.inf
         trainers = [s for s in self.series if s.process.role in ("rank", "main")]
-        if self.by_step or not trainers:
-            return start
-        imported = min(max(trainers, key=lambda series: series.length).imports_end(), end)
-        # A run that is nearly long enough after them is not refused a verdict for their sake.
-        if end - imported > self.min_length / 2:
-            imported = min(imported, end - 1.1 * self.min_length)
-        return max(start, imported)
+        imported = max(trainers or self.series, key=lambda series: series.length).imports_end()
+        workers = [s for s in self.series if s.process.role == "worker" and len(s.x) > 1]
+        first_worker = min((float(series.x[0]) for series in workers), default=np.inf)
+        return first_worker if imported < first_worker < imported + self.min_length else imported
 
     def _split_by_lifetime(
         self, group: list[ProcessSeries]

@@ -9,7 +9,9 @@ starts, so ever shorter trailing windows are tried. A window shows a leak if its
 4. not over: the pause at its end is no longer than the pauses between its earlier steps;
 5. not dying away, as when a cache fills;
 6. regular, if it is small and the series is RSS, which malloc raises in irregular steps;
-7. matched by a rise in the peaks, which stay flat when a bounded pool only gets busier.
+7. matched by a rise in the peaks, which stay flat when a bounded pool only gets busier;
+8. not a return to a level that was held before, as when a pool fills again;
+9. made of four steps or more, if it is of a count and no more than pools hold.
 """
 
 import itertools
@@ -28,10 +30,23 @@ _WINDOWS = (1 - _WARM_UP, 0.7, 0.55, 0.4, 0.28)
 # Each series gets some forty tests, and a job has many series, so one test must rarely err.
 _ALPHA = 1e-4
 _WEAK_ALPHA = 2e-3
-_MAX_STRAIGHT_MARGIN = 0.1  # a line's margin, as a share of its slope
+MAX_STRAIGHT_MARGIN = 0.1  # a line's margin, as a share of its slope
 _NOTABLE_SHARE = 0.1  # of the level: growth under this is never a reason to withhold a verdict
 
-Uncertainty = Literal["recent", "paused", "slowing", "noisy", "untouched", "garbage", "few_epochs"]
+_MIN_STEPS = 4
+
+Uncertainty = Literal[
+    "recent",
+    "paused",
+    "slowing",
+    "noisy",
+    "untouched",
+    "garbage",
+    "few_epochs",
+    "few_steps",
+    "refilling",
+    "starting",
+]
 
 
 @dataclass(frozen=True)
@@ -43,12 +58,18 @@ class Trend:
 
 
 def find_trend(
-    x: Array, y: Array, min_rise: float, min_length: float, max_irregular: float = 0.0
+    x: Array,
+    y: Array,
+    min_rise: float,
+    min_length: float,
+    max_irregular: float = 0.0,
+    max_pooled: float = 0.0,
 ) -> Trend:
     """Judge a series, start-up included.
 
     `min_rise` is the smallest rise that matters, `min_length` the shortest window that can leak,
-    and `max_irregular` the largest rise that has to be regular.
+    `max_irregular` the largest rise that has to be regular, and `max_pooled` the largest that has
+    to come in many steps.
     """
     if len(x) < MIN_SAMPLES:
         return Trend()
@@ -87,6 +108,10 @@ def find_trend(
                 uncertainties.append("paused")
         elif length < (8 * min_length if brief else min_length):
             uncertainties += ["recent"] * bool(line.slope * length >= notable)
+        elif refills(x, y, length, line.slope * length):
+            uncertainties += ["refilling"] * bool(line.slope * length >= notable)
+        elif line.slope * length < max_pooled and window.lasting_steps() < _MIN_STEPS:
+            uncertainties += ["few_steps"] * bool(line.slope * length >= notable)
         else:
             leaks.append(line)
 
@@ -167,6 +192,14 @@ class _Window:
             for line in self._rising
         )
 
+    def lasting_steps(self) -> float:
+        """How many rises were never given back. Unequal ones count as fewer equal ones."""
+        floor = np.minimum.accumulate(self._y[::-1])[::-1]
+        # The last readings have had no time to fall.
+        knots = np.linspace(0, len(floor) - 3, 25).round().astype(int)
+        steps = np.diff(floor[knots])
+        return float(steps.sum() ** 2 / np.sum(steps**2)) if steps.any() else 0.0
+
     def has_flat_peaks(self) -> bool:
         """Whether the floor rises within the spread, and the peaks clearly do not follow it."""
         slope = self._rising[0].slope
@@ -201,7 +234,7 @@ class _Window:
 
 def _is_straight(line: LineFit, alpha: float) -> bool:
     """Whether the levels rise too evenly for chance."""
-    return line.margin(alpha) < _MAX_STRAIGHT_MARGIN * line.slope
+    return line.margin(alpha) < MAX_STRAIGHT_MARGIN * line.slope
 
 
 def _rises_in_every_third(line: LineFit) -> bool:
@@ -234,6 +267,18 @@ def _rose_and_fell_before(x: Array, y: Array, length: float, rise: float) -> boo
     rose = ndimage.maximum_filter1d(y, width, mode="nearest") - np.minimum.accumulate(y)
     fell = held - np.minimum.accumulate(y[::-1])[::-1]
     return bool(np.max(np.minimum(rose, fell)) > rise / 4)
+
+
+def refills(x: Array, y: Array, length: float, rise: float) -> bool:
+    """Whether the rise in the last `length` wins back a fall of like size, and little more."""
+    y, inside = ndimage.median_filter(y, 5, mode="nearest"), x >= x[-1] - length
+    lowest = int(np.argmin(np.where(inside, y, np.inf)))
+    width = max(int(inside.sum()) // 8, 3)  # a spike is not a level
+    if lowest < width:
+        return False
+    held = ndimage.minimum_filter1d(y[:lowest], width, mode="constant", cval=-np.inf).max()
+    fell, regained = held - y[lowest], y[-width:].min() - y[lowest]
+    return bool(max(0.6 * regained, rise / 3) < fell < 4 * rise)
 
 
 def _remaining_growth(x: Array, y: Array, span: float) -> float | None:

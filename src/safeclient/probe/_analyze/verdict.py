@@ -24,6 +24,9 @@ _UNCERTAINTIES: dict[Uncertainty, str] = {
     "noisy": "may be growing, but is too noisy to tell",
     "untouched": "grows as it first writes to what it allocated earlier",
     "few_epochs": "rose in each epoch, but there were too few of them to call that a leak",
+    "few_steps": "rose in a few steps, too few to tell a leak from a pool filling",
+    "refilling": "fell and is rising again, but is not yet clearly above where it was",
+    "starting": "grew, but that process has worked too briefly to tell a leak from start-up",
     "garbage": "has grown since Python's last full collection, and may be garbage as it was then",
 }
 
