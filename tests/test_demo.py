@@ -27,7 +27,7 @@ def write_images(folder):
 
 @pytest.mark.timeout(400)
 @pytest.mark.long
-def test_it_trains_with_ddp_and_fsdp_resumes_and_cleans_up(bucket, tmp_path):
+def test_it_trains_with_ddp_and_fsdp_resumes_and_cleans_up(bucket, tmp_path, capfd):
     write_images(tmp_path)
     bucket.put("mine", b"")
     options = [
@@ -50,7 +50,9 @@ def test_it_trains_with_ddp_and_fsdp_resumes_and_cleans_up(bucket, tmp_path):
     ddp_peak, limit, fsdp_peak, _ = row("peak cache")
     assert limit == 200 * 4 / 2
     assert 0 < ddp_peak <= limit >= fsdp_peak > 0
-    assert re.search(r"leak verdict\W+(stable|inconclusive)\W+(stable|inconclusive)", table)
+    # Which verdict so short a run gets depends on the load. tests/probe/analyze checks that.
+    verdicts = re.findall(r"Verdict: ([\w-]+)", capfd.readouterr().err)
+    assert verdicts == list(re.search(r"leak verdict\W+([\w-]+)\W+([\w-]+)", table).groups())
     sample, alike, steps = row("Resumed")
     assert 0 < sample < 160
     assert alike == steps > 0

@@ -74,9 +74,9 @@ def test_a_job_is_warned_once_before_its_limit_and_its_page_is_current(tmp_path)
         Probe(tmp_path, "--warn-within=1e7", "--html", page, *job, stdin=subprocess.PIPE) as probe,
         Probe(tmp_path / "far", "--warn-within=5", *job, stdin=subprocess.PIPE) as far,
     ):
-        wait_until(page.exists)
+        # On a busy machine, the first check may come before there is enough to judge.
+        wait_until(lambda: page.exists() and "Verdict: leak" in page.read_text())
         first = page.read_text()
-        assert "Verdict: leak" in first
         assert "The job is still running" in first
         wait_until(lambda: page.read_text() != first)
         for each in (probe, far):
