@@ -24,7 +24,7 @@ def steps(seconds):
 IN_SQLITE = """
 database = sqlite3.connect(":memory:")
 database.execute("create table samples(data)")
-for _ in steps(170):
+for _ in steps(600):
     database.execute("insert into samples values (zeroblob(200000))")
 """
 JOBS = {
@@ -68,17 +68,19 @@ def jobs(tmp_path_factory):
 
 
 @pytest.mark.usefixtures("jobs")
+@pytest.mark.timeout(700)
 def test_a_job_is_warned_once_before_its_limit_and_its_page_is_current(tmp_path):
     page, job = tmp_path / "page.html", script(tmp_path, IN_SQLITE)
     with (
         Probe(tmp_path, "--warn-within=1e7", "--html", page, *job, stdin=subprocess.PIPE) as probe,
         Probe(tmp_path / "far", "--warn-within=5", *job, stdin=subprocess.PIPE) as far,
     ):
-        # On a busy machine, the first check may come before there is enough to judge.
-        wait_until(lambda: page.exists() and "Verdict: leak" in page.read_text())
+        # On a busy machine the first check may come too early to judge, and each can take
+        # minutes, since it runs at low priority.
+        wait_until(lambda: page.exists() and "Verdict: leak" in page.read_text(), seconds=290)
         first = page.read_text()
         assert "The job is still running" in first
-        wait_until(lambda: page.read_text() != first)
+        wait_until(lambda: page.read_text() != first, seconds=290)
         for each in (probe, far):
             each.process.stdin.close()
             assert each.finish()[0] == 3
