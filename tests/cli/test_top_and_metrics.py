@@ -19,6 +19,7 @@ from safeclient._monitor.jobs import script_in
 from testbed import faults
 from testbed.emulators import Prometheus
 from testbed.environment import reserve_port
+from tests.gates import Gate
 from tests.processes import DEADLINE, eventually
 
 COMMAND = [sys.executable, "-m", "safeclient"]
@@ -87,6 +88,18 @@ def test_top_shows_a_job_from_its_first_read_to_its_end(reader):
     assert not job_of(reader)
 
 
+def test_top_names_a_save_that_blocks_the_loop(scripted):
+    program = (
+        "import safeclient; f = safeclient.S3Fetcher(timeout=600); f.put('s3://bucket/a', b'12345')"
+    )
+    scripted.always(faults.on_key("held", gate := Gate()))
+    command = sys.executable, "-c", f"{program}; f.put('s3://bucket/held', b'')"
+    with running(*command) as process, gate.holding():
+        job, text = job_of(process), top("--interval", "0.1")
+    assert (job["bottleneck"], job["total"]["written_bytes"]) == ("saves", 5)
+    assert "waits for its saves" in text and "5 B written" in text and "…" not in text
+
+
 def test_on_a_terminal_it_goes_on_until_ctrl_c(reader):
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100", "LINES": "200"}
@@ -141,6 +154,13 @@ def training(for_loader):
         ([Shares("training", 0.2, 0.8, True)], "storage"),
         ([Shares("training", 0.01, 0.99, True)], "none"),
         ([training(0), Shares("worker", 0, 0, False)], "idle"),
+        ([Shares("training", 0.2, 0.3, True, saving=0.5)], "saves"),
+        ([Shares("training", 0.5, 0.3, True, saving=0.2)], "storage"),
+        ([Shares("training", 0, 0.9, False, saving=0.05)], "none"),
+        ([Shares("training", 0, 0.9, False, has_written=True)], "none"),
+        ([training(0), Shares("background", 0, 0, False, saving=1)], "none"),
+        ([training(0), Shares("worker", 0, 0.1, False, saving=0.9)], "none"),
+        ([training(0.9), Shares("worker", 0, 0.1, False, saving=0.9)], "saves"),
     ],
 )
 def test_a_job_is_held_up_only_if_training_waits(rank, expected):

@@ -131,3 +131,14 @@ def test_a_folders_marker_can_be_deleted_alone(bucket):
     assert [each.url for each in safeclient.Fetcher().list(bucket.url())] == [
         bucket.url("folder/a")
     ]
+
+
+def test_stat_gives_back_the_content_type_and_the_metadata(root):
+    fetcher, options = safeclient.Fetcher(), {"content_type": "a/b", "metadata": {"step": "7"}}
+    fetcher.put(root + "new", b"123", overwrite=False, **options)  # which adds an ID of ours
+    info, (listed,) = fetcher.stat(root + "new"), fetcher.list(root)
+    expected = ("a/b", {"step": "7"}) if "://" in root else (None, {})
+    assert (info.content_type, info.metadata) == expected
+    assert (listed.content_type, listed.metadata) == (None, None)
+    assert (info.size, info.etag) == (listed.size, listed.etag)
+    assert {info} == {safeclient.ObjectInfo(info.url, 3, info.etag, info.modified)}

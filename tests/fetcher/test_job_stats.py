@@ -125,6 +125,31 @@ def test_the_dict_is_flat_and_the_latencies_are_of_the_interval(scripted, since)
 def test_a_stored_reading_still_loads():
     stats = pickle.loads(Path(__file__).with_name("job-stats-v1.pickle").read_bytes())
     assert (stats.requests, stats.cache_hits, stats.since(stats).requests) == (3, 4, 0)
+    assert (stats.written_bytes, stats.save_wait_seconds) == (0, 0)
+
+
+@pytest.mark.parametrize("size", [500, 3500])
+@pytest.mark.parametrize("way", ["put", "upload_file", "open"])
+def test_a_save_counts_its_bytes_once_and_its_time_only_where_it_blocks_training(
+    scripted, since, small_upload_parts, no_pauses, tmp_path, way, size
+):
+    def save():
+        if way == "open":
+            with fetcher.open(URL, "wb") as file:
+                file.write(bytes(size))
+        elif way == "put":
+            fetcher.put(URL, bytes(size))
+        else:
+            fetcher.upload_file(tmp_path / "file", URL)
+
+    fetcher = safeclient.S3Fetcher()
+    (tmp_path / "file").write_bytes(bytes(size))
+    scripted.always(faults.on("put" if size < 1000 else "part", faults.error(500, "InternalError")))
+    in_background(save).result(DEADLINE)
+    assert (since().written_bytes, since().retries, since().save_wait_seconds) == (size, 1, 0)
+    save()
+    assert (since().written_bytes, since().wait_seconds) == (2 * size, 0)
+    assert since().save_wait_seconds > 0
 
 
 @pytest.mark.parametrize("way", ["get", "get_many", "open", "download_file", "local_path"])

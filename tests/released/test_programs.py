@@ -79,6 +79,7 @@ def test_stored_pickles_still_load(version):
     assert {str(error) for error in things["errors"]} == {"message"}
     modified = datetime.datetime(2025, 1, 1, tzinfo=datetime.timezone.utc)
     assert things["info"] == safeclient.ObjectInfo("s3://bucket/key", 3, "etag", modified)
+    assert (things["info"].content_type, things["info"].metadata) == (None, None)
     assert things["stats"] == safeclient.S3Fetcher().stats()
     public = [safeclient.download_file, safeclient.client, safeclient.get_session]
     assert things["functions"] == public

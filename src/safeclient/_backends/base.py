@@ -37,6 +37,11 @@ class ObjectInfo:
     """The store's name for this version, without quotes."""
     modified: datetime.datetime | None
     """When it was stored, if the store says."""
+    # Left out of comparisons, so that `stat` and `list` give equal descriptions.
+    content_type: str | None = dataclasses.field(default=None, compare=False)
+    """Only `stat` gives it. A local file has none."""
+    metadata: Mapping[str, str] | None = dataclasses.field(default=None, compare=False)
+    """The writer's own pairs. Only `stat` gives them, and a listing has None."""
 
 
 def folder_info(url: str) -> ObjectInfo:
@@ -202,8 +207,12 @@ class Backend(abc.ABC):
         """One version of the source, whole or not at all. Only where it `can_copy`."""
         raise NotImplementedError
 
+    async def describe(self, context: "Context") -> ObjectInfo | None:
+        """For `stat`, where the reply to a GET does not tell the metadata."""
+        return None
+
     def metadata_in(self, headers: Mapping[str, str]) -> dict[str, str]:
-        """What a copy through the client keeps."""
+        """The writer's own: what `stat` gives, and a copy through the client keeps."""
         return {}
 
     def tags_of(self, context: "Context", headers: Mapping[str, str]) -> dict[str, str]:

@@ -43,4 +43,5 @@ def _as_text(info: ObjectInfo) -> str:
 
 
 def _as_json(info: ObjectInfo) -> str:
-    return json.dumps(vars(info) | {"modified": info.modified and info.modified.isoformat()})
+    modified = info.modified and info.modified.isoformat()
+    return json.dumps({"url": info.url, "size": info.size, "etag": info.etag, "modified": modified})

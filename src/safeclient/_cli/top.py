@@ -20,7 +20,8 @@ from safeclient._util.text import printable
 
 _INTERVALS = 0.1, 3600
 _HEADINGS = "rank", "worker", "pid", "memory", "req/s", "MiB/s", "p99 ms", "hits", "retry", "waits"
-_NO_JOBS = "None of your processes on this node has read through safeclient."
+_SAVE_HEADINGS = "out MiB/s", "saves"
+_NO_JOBS = "None of your processes on this node has read or written through safeclient."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +57,7 @@ def _intervals(seconds: float) -> Iterator[list[JobActivity]]:
 def _view(jobs: list[JobActivity], height: int = sys.maxsize) -> RenderableType:
     if not jobs:
         return _NO_JOBS
-    lines = max(height // len(jobs) - 6, 1)
+    lines = max(height // len(jobs) - 7, 1)
     return Group(*(part for job in jobs for part in _job_view(job, lines)))
 
 
@@ -64,7 +65,7 @@ def _job_view(job: JobActivity, lines: int) -> Iterator[RenderableType]:
     verdict, total = EXPLANATIONS[job.bottleneck], job.total
     if throttles := sum(each.stats.throttles for each in job.processes):
         verdict += f", and was throttled {throttles:,} times in {job.seconds:g} s"
-    style = "bold red" if job.bottleneck == "storage" else "bold"
+    style = "bold red" if job.bottleneck in {"saves", "storage"} else "bold"
     yield Text(printable(f"Job {job.name} ({job.program}) {verdict}."), style)
     memory = sum(each.latest.memory or 0 for each in job.processes)
     yield Text(
@@ -72,14 +73,18 @@ def _job_view(job: JobActivity, lines: int) -> Iterator[RenderableType]:
         f"{format_size(total.bytes)}, {total.throttles:,} throttles, {total.errors:,} errors, "
         f"{total.replaced_samples:,} samples replaced."
     )
+    has_saved = bool(total.written_bytes or total.save_wait_seconds)
+    if has_saved:
+        written, seconds = format_size(total.written_bytes), total.save_wait_seconds
+        yield Text(f"{written} written, and {seconds:,.1f} s blocked in saves.")
     table = Table(box=None, pad_edge=False, padding=(0, 0, 0, 2), collapse_padding=True)
-    for heading in _HEADINGS:
+    for heading in _HEADINGS + _SAVE_HEADINGS * has_saved:
         table.add_column(heading, justify="right", no_wrap=True)
     shown = job.processes
     if len(shown) > lines:
-        shown = sorted(shown, key=lambda each: -each.wait_share)[:lines]
+        shown = sorted(shown, key=lambda each: -each.wait_share - each.save_share)[:lines]
     for each in shown:
-        table.add_row(*_cells(each))
+        table.add_row(*_cells(each), *_save_cells(each) * has_saved)
     yield table
     hidden = len(job.processes) - len(shown)
     yield f"{hidden} more wait less. --once prints them all." if hidden else ""
@@ -100,3 +105,8 @@ def _cells(process: ProcessActivity) -> list[str]:
         f"{stats.retries:,}",
         f"{max(process.wait_share, min(process.shares().waiting_for_loader or 0, 1)):.0%}",
     ]
+
+
+def _save_cells(process: ProcessActivity) -> list[str]:
+    rate = process.stats.written_bytes / process.seconds / 2**20
+    return [f"{rate:,.1f}", f"{process.save_share:.0%}"]

@@ -32,7 +32,7 @@ from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.snapshot import held_in
 from safeclient._fetcher.writes import ObjectOptions, Writes, combined
 from safeclient._http.failures import ARCHIVED
-from safeclient._job.job_counters import waiting
+from safeclient._job.job_counters import saving, waiting
 from safeclient._job.stats import FetcherStats
 from safeclient._look_ahead.read_ahead import ReadAhead
 from safeclient._look_ahead.window import LoopWindow, fetch_in_order
@@ -266,7 +266,7 @@ class BaseFetcher:
     @releasing_frames
     @shielded
     def stat(self, url: str) -> ObjectInfo:
-        """The object's size, ETag and time. It asks the server, and never the cache."""
+        """The object's size, ETag, time, content type and metadata. It never asks the cache."""
         return block_on(self._stat(url))
 
     @releasing_frames
@@ -277,6 +277,7 @@ class BaseFetcher:
 
     @releasing_frames
     @shielded
+    @saving
     def put(
         self,
         url: str,
@@ -290,6 +291,7 @@ class BaseFetcher:
 
     @releasing_frames
     @shielded
+    @saving
     def upload_file(
         self,
         local: AnyPath,
@@ -308,6 +310,7 @@ class BaseFetcher:
 
     @releasing_frames
     @shielded
+    @saving
     def copy(
         self,
         source: str,
@@ -335,10 +338,14 @@ class BaseFetcher:
 
     async def _stat(self, url: str) -> ObjectInfo:
         context, modified = self._request_factory.context_for(url), None
+        if described := await context.backend.describe(context):
+            return described
         version = await current_version(context)
         with contextlib.suppress(ValueError, OverflowError):
             modified = email.utils.parsedate_to_datetime(version.modified)
-        return ObjectInfo(str(context.url), version.size, version.etag.strip('"'), modified)
+        headers, etag = version.headers or {}, version.etag.strip('"')
+        kind, metadata = headers.get("content-type"), context.backend.metadata_in(headers)
+        return ObjectInfo(str(context.url), version.size, etag, modified, kind, metadata)
 
     async def _exists(self, url: str) -> bool:
         try:

@@ -27,6 +27,8 @@ from safeclient._fetcher.prefetch import Prefetches
 from safeclient._fetcher.requests import Requests, first_block_name
 from safeclient._http.source import UploadSource
 from safeclient._interrupts import unless_interrupt
+from safeclient._job import job_counters
+from safeclient._job.counter_table import WRITTEN_BYTES
 from safeclient._transfer import download, upload
 from safeclient._transfer.bulk import run_all
 from safeclient._transfer.copy import copy_through
@@ -98,6 +100,7 @@ class Writes:
             await off_loop(self._changing([url], context.backend.put, context, source, options))
         else:
             await self._changing([url], context.backend.put, context, source, options)
+        job_counters.add(WRITTEN_BYTES, source.size)
         if on_progress:
             on_progress(source.size)
 

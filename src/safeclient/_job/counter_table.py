@@ -25,7 +25,7 @@ from safeclient._local_files.open_files import open_deleted
 
 MOST_PROCESSES = 4096
 NO_PARENT = -1
-_LABEL = "safeclient-counters-1"  # another layout needs another number
+_LABEL = "safeclient-counters-2"  # another layout needs another number
 
 
 class Counter(NamedTuple):
@@ -54,6 +54,8 @@ CACHE_MISSES = _counter("cache_misses", "Reads that a cache had to download for"
 REPLACED_SAMPLES = _counter("replaced_samples", "Bad samples that another stood in for")
 WAIT_SECONDS = _counter("wait_seconds", "Time that callers waited for data")
 LOADER_WAIT_SECONDS = _counter("loader_wait_seconds", "Time spent waiting for a batch")
+WRITTEN_BYTES = _counter("written_bytes", "Bytes of objects sent")
+SAVE_WAIT_SECONDS = _counter("save_wait_seconds", "Time that training was blocked in saves")
 
 # The histogram of times to a GET's first byte follows the counters: its sum, then its buckets.
 LATENCY_SECONDS = len(COUNTERS)
@@ -61,8 +63,8 @@ FIRST_BUCKET = LATENCY_SECONDS + 1
 LATENCY_BOUNDS = [2 ** (quarters / 4) for quarters in range(-14 * 4, 7 * 4 + 1)]  # to 128 s
 COUNTS = FIRST_BUCKET + len(LATENCY_BOUNDS) + 1
 # During a wait, the clock less its origin is its count so far. Otherwise the origin is 0.
-ORIGINS = {WAIT_SECONDS: COUNTS, LOADER_WAIT_SECONDS: COUNTS + 1}
-RANK_PLUS_ONE, WORKER_PLUS_ONE, READS_IN_A_THREAD = range(COUNTS + 2, COUNTS + 5)
+ORIGINS = {WAIT_SECONDS: COUNTS, LOADER_WAIT_SECONDS: COUNTS + 1, SAVE_WAIT_SECONDS: COUNTS + 2}
+RANK_PLUS_ONE, WORKER_PLUS_ONE, READS_IN_A_THREAD = range(COUNTS + 3, COUNTS + 6)
 ROW_WORDS = 128
 
 

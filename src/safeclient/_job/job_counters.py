@@ -46,6 +46,7 @@ class Row:
         self.place: _Place | None = None
         self.waiters, self.waiting_since = dict.fromkeys(ORIGINS, 0), dict.fromkeys(ORIGINS, 0.0)
         self.next_labels = 0.0
+        self.training_thread: int | None = None  # the last to ask for a batch
         self._inherited = [0.0] * COUNTS
         self.join_parent()
 
@@ -85,8 +86,8 @@ def _become_parent(row: Row) -> None:
 own_row = ProcessLocal(Row, _become_parent)
 
 
-def add(field: int) -> None:
-    own_row.get().words[field] += 1
+def add(field: int, amount: int = 1) -> None:
+    own_row.get().words[field] += amount
 
 
 def is_first_time(flag: Shared) -> bool:
@@ -131,6 +132,24 @@ def waiting(function: Callable[P, T], field: int = WAIT_SECONDS) -> Callable[P, 
     return wrapper
 
 
+def saving(function: Callable[P, T]) -> Callable[P, T]:
+    """Count its time as blocked in a save, on the main thread or the one that takes batches.
+
+    Any other thread saves in the background, as `async_save` does, and holds nobody up.
+    """
+    timed = waiting(function, counter_table.SAVE_WAIT_SECONDS)
+
+    @functools.wraps(function)
+    def wrapper(*arguments: P.args, **named: P.kwargs) -> T:
+        is_training = threading.get_ident() in (
+            threading.main_thread().ident,
+            own_row.get().training_thread,
+        )
+        return (timed if is_training else function)(*arguments, **named)
+
+    return wrapper
+
+
 class _ForSpawnedChildren:
     """multiprocessing pickles it for each process that it starts without a fork."""
 
@@ -153,7 +172,14 @@ def _join(passed: Any, parent: int) -> _ForSpawnedChildren:
 
 
 def _timed_as_loader_wait(function: Callable[P, T]) -> Callable[P, T]:
-    return waiting(function, counter_table.LOADER_WAIT_SECONDS)
+    timed = waiting(function, counter_table.LOADER_WAIT_SECONDS)
+
+    @functools.wraps(function)
+    def wrapper(*arguments: P.args, **named: P.kwargs) -> T:
+        own_row.get().training_thread = threading.get_ident()
+        return timed(*arguments, **named)
+
+    return wrapper
 
 
 def _row_for_a_child() -> Row:

@@ -75,6 +75,10 @@ class JobStats(_RequestCounts):
     latency_p99: float | None
     """The 99th percentile."""
     _counts: tuple[float, ...] = dataclasses.field(default=(), repr=False, compare=False)
+    written_bytes: int = 0
+    """Bytes of objects sent. A retry does not count again, nor does a copy on the server."""
+    save_wait_seconds: float = 0.0
+    """Time blocked in uploads, files and checkpoints, summed over the processes."""
 
     def since(self, earlier: "JobStats") -> "JobStats":
         """What was done after an earlier reading, with the latencies of that time alone."""

@@ -3,6 +3,7 @@
 Workers may wait for data all day while their batches come in time. So a rank is held up only if
 it waits for its DataLoader, and its workers then tell why. Where there is no such loader, a
 background reader holds it up if it is never idle. Ranks go in lock step, so the worst one decides.
+A save holds a rank up if its training loop or its workers are blocked in it.
 """
 
 import dataclasses
@@ -14,12 +15,13 @@ from safeclient._job.counter_table import COUNTS, LOADER_WAIT_SECONDS, total
 from safeclient._job.stats import JobStats, difference, job_stats_of
 from safeclient._monitor.jobs import ProcessReading, Role
 
-Bottleneck = Literal["storage", "workers", "none", "idle"]
+Bottleneck = Literal["saves", "storage", "workers", "none", "idle"]
 
 _NEVER_IDLE = 0.85
 _NOTICEABLE = 0.1
 
 EXPLANATIONS: dict[Bottleneck, str] = {
+    "saves": "waits for its saves",
     "storage": "waits for storage",
     "workers": "waits for its workers, and not for storage",
     "none": "does not wait for storage",
@@ -35,6 +37,8 @@ class Shares(NamedTuple):
     computing: float
     has_read: bool
     waiting_for_loader: float | None = None  # None if it has timed no loader
+    saving: float = 0.0
+    has_written: bool = False
 
 
 def bottleneck(ranks: Iterable[Sequence[Shares]]) -> Bottleneck:
@@ -45,6 +49,7 @@ def bottleneck(ranks: Iterable[Sequence[Shares]]) -> Bottleneck:
 def _of_rank(processes: Sequence[Shares]) -> Iterable[Bottleneck]:
     readers = [each for each in processes if each.has_read or each.waiting]
     timed = [each.waiting_for_loader for each in processes if each.waiting_for_loader is not None]
+    yield from _of_saves(processes, max(timed, default=0.0))
     for each in readers:
         if each.role == "training":
             yield "storage" if each.waiting >= _NOTICEABLE else "none"
@@ -53,6 +58,18 @@ def _of_rank(processes: Sequence[Shares]) -> Iterable[Bottleneck]:
             yield _cause(workers) if max(timed) >= _NOTICEABLE else "none"
         else:
             yield _cause([each]) if each.waiting + each.computing >= _NEVER_IDLE else "none"
+
+
+def _of_saves(processes: Sequence[Shares], for_loader: float) -> Iterable[Bottleneck]:
+    """They are named only where they cost more than the data does."""
+    for each in processes:
+        if each.role == "training" or each.waiting_for_loader is not None:
+            is_held_up = each.saving >= max(_NOTICEABLE, each.waiting, for_loader)
+        else:
+            is_most = each.saving > max(each.waiting, each.computing)
+            is_held_up = each.role == "worker" and for_loader >= _NOTICEABLE and is_most
+        if each.saving or each.has_written:
+            yield "saves" if is_held_up else "none"
 
 
 def _cause(workers: Sequence[Shares]) -> Bottleneck:
@@ -70,16 +87,22 @@ class ProcessActivity:
     def wait_share(self) -> float:
         return min(self.stats.wait_seconds / self.seconds, 1)
 
+    @property
+    def save_share(self) -> float:
+        return min(self.stats.save_wait_seconds / self.seconds, 1)
+
     def shares(self) -> Shares:
         is_timed = self.latest.row.counts[LOADER_WAIT_SECONDS]
         for_loader = self.stats.loader_wait_seconds / self.seconds if is_timed else None
         has_read = bool(self.stats.requests or self.stats.cache_hits)
-        return Shares(self.latest.role, self.wait_share, self.cpu_share, has_read, for_loader)
+        reading = self.wait_share, self.cpu_share, has_read, for_loader
+        return Shares(self.latest.role, *reading, self.save_share, bool(self.stats.written_bytes))
 
     def to_dict(self) -> dict[str, Any]:
         row = self.latest.row
         place = {"rank": self.latest.rank, "worker": row.worker, "pid": row.pid}
         shares = {"wait_share": self.wait_share, "cpu_share": self.cpu_share}
+        shares["save_share"] = self.save_share
         return place | shares | {"memory": self.latest.memory, **self.stats.to_dict()}
 
 

@@ -31,7 +31,7 @@ class ProcessReading:
 
 
 def read_node() -> list[ProcessReading]:
-    """Ended processes too, whose counts stay. A job is left out until it has read something."""
+    """Ended processes too, whose counts stay. A job is left out until it has read or written."""
     return [reading for table in counter_table.tables_on_node() for reading in _read_table(table)]
 
 

@@ -12,6 +12,8 @@ from safeclient._backends.base import MOST_PARTS, Context, Upload, WriteOptions
 from safeclient._backends.parts import PartsInFlight
 from safeclient._concurrency.wait import SLICE, block_on
 from safeclient._http.source import UploadSource
+from safeclient._job import job_counters
+from safeclient._job.counter_table import WRITTEN_BYTES
 from safeclient._local_files.shelf import Shelf
 from safeclient._transfer.upload import PARTS_AT_ONCE, part_jobs, refuse_a_folder, too_large
 from safeclient._util.buffers import new_buffer
@@ -78,6 +80,7 @@ class UploadStream:
         else:
             context, source = self._new_context(), UploadSource.of(self._buffer[: self._filled])
             block_on(context.backend.put(context, source, self._options))
+            job_counters.add(WRITTEN_BYTES, source.size)
 
     def abort(self) -> None:
         self._parts.abort()
@@ -111,4 +114,5 @@ def _send(
     upload: Upload, buffer: memoryview, free: _Free, number: int, offset: int, size: int
 ) -> None:
     upload.send_part(number, offset, UploadSource.of(buffer[:size]))
+    job_counters.add(WRITTEN_BYTES, size)
     free.put(buffer)

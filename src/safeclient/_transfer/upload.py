@@ -7,6 +7,8 @@ from safeclient._backends.base import MOST_PARTS, PART_SIZES, Context, Upload, W
 from safeclient._backends.parts import Job, PartsInFlight
 from safeclient._errors import InvalidArgumentError
 from safeclient._http.source import UploadSource
+from safeclient._job import job_counters
+from safeclient._job.counter_table import WRITTEN_BYTES
 
 ONE_REQUEST_SIZE = 16 * 2**20
 PARTS_AT_ONCE = 16
@@ -40,6 +42,7 @@ def part_jobs(
 
     def send(number: int, start: int) -> None:
         target.send_part(number, start, part := source.part(start, step))
+        job_counters.add(WRITTEN_BYTES, part.size)
         if on_progress:
             on_progress(part.size)
 

@@ -25,6 +25,7 @@ from safeclient._errors import (
     TransferError,
     releasing_frames,
 )
+from safeclient._job.job_counters import saving
 from safeclient._transfer.stream import UploadStream
 from safeclient._util.arguments import check_bytes
 
@@ -163,6 +164,7 @@ class ObjectWriter(io.BufferedIOBase):
     def _not_ours(self) -> SafeClientError:
         return InvalidArgumentError(f"{self.name!r} belongs to the process that opened it")
 
+    @saving
     def _in_turn(self, action: Callable[[UploadStream], None]) -> None:
         if self._process is not current_process():
             raise self._not_ours()

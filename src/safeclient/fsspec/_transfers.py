@@ -28,7 +28,7 @@ from safeclient._fetcher.base import reader_of, requests_of, writes_of
 from safeclient._fetcher.reads import checked_slice
 from safeclient._http.failures import NO_SUCH_BUCKET
 from safeclient._http.source import UploadSource
-from safeclient._job.job_counters import waiting
+from safeclient._job.job_counters import saving, waiting
 from safeclient._transfer import download
 from safeclient._transfer.bulk import Job, run_all, threaded
 from safeclient._transfer.copy import inherited
@@ -211,6 +211,7 @@ class Transfers(Planning):
                 return file.read_spans([whole[start:end] for start, end in slices])
 
     @releasing_frames
+    @saving
     def pipe_file(self, path: Any, value: Any, mode: str = "overwrite", **options: Any) -> None:
         name, open_mode = self._name_to_write(path), _open_mode(mode)
         if self._transactions.current() or options.get("compression"):
@@ -223,6 +224,7 @@ class Transfers(Planning):
         with logging_denial():
             await jobs.put(self.fetcher, url, value, overwrite, options)
 
+    @saving
     def pipe(
         self, path: Any, value: Any = None, callback: Any = DEFAULT_CALLBACK, **options: Any
     ) -> None:
@@ -241,6 +243,7 @@ class Transfers(Planning):
         transfer_all(store, [list(zip(urls, values, strict=True))], callback)
 
     @releasing_frames
+    @saving
     def put_file(
         self,
         lpath: Any,
@@ -279,6 +282,7 @@ class Transfers(Planning):
             with logging_denial():
                 await writes.upload(self._url(rpath), source, chosen, callback.relative_update)
 
+    @saving
     def put(
         self,
         lpath: Any,

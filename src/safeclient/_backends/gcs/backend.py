@@ -203,6 +203,18 @@ class GcsBackend(RestBackend):
                 raise
             raise source.error(ObjectChangedError, "it was replaced during the copy") from None
 
+    async def describe(self, context: Context) -> ObjectInfo:
+        def read(reply: Reply) -> ObjectInfo:
+            found = upload.stored(reply)
+            pairs = (found.get("metadata") or {}).items()
+            metadata = {name: value for name, value in pairs if name != WRITE_ID}
+            size, etag = listed_size(found.get("size", 0)), str(found["generation"])
+            modified, kind = _time_of(found), found.get("contentType")
+            return ObjectInfo(str(context.url), size, etag, modified, kind, metadata)
+
+        context.may_be_missing = True
+        return await self.call(context, Request("GET", self._api(context.url.path, {})), read)
+
     async def stored_metadata(self, context: Context) -> Mapping[str, str]:
         return dict((await self._resource(context)).get("metadata", {}))
 
@@ -228,14 +240,17 @@ def _page(bucket: str, reply: Reply) -> tuple[list[ObjectInfo], str | None]:
         raise ValueError
     found = [folder_info(f"gs://{bucket}/{name}") for name in page.get("prefixes") or ()]
     for item in page.get("items") or ():
-        # Python 3.10 reads neither the "Z" nor every length of a fraction.
-        moment = re.sub(r"(?<=\.)\d+", lambda digits: f"{digits[0]:0<6.6}", item["updated"])
-        modified = datetime.datetime.fromisoformat(moment.replace("Z", "+00:00"))
-        url = f"gs://{bucket}/{item['name']}"
+        url, modified = f"gs://{bucket}/{item['name']}", _time_of(item)
         found.append(
             ObjectInfo(url, listed_size(item.get("size", 0)), str(item["generation"]), modified)
         )
     return sorted(found, key=lambda info: info.url), _token(page.get("nextPageToken") or "")
+
+
+def _time_of(item: Mapping[str, Any]) -> datetime.datetime:
+    # Python 3.10 reads neither the "Z" nor every length of a fraction.
+    moment = re.sub(r"(?<=\.)\d+", lambda digits: f"{digits[0]:0<6.6}", item["updated"])
+    return datetime.datetime.fromisoformat(moment.replace("Z", "+00:00"))
 
 
 def _token(value: Any) -> str:

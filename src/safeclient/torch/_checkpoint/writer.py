@@ -29,6 +29,7 @@ from safeclient._errors import (
 from safeclient._fetcher.base import BaseFetcher
 from safeclient._http.checksums import Crc32
 from safeclient._interrupts import unless_interrupt
+from safeclient._job.job_counters import saving
 from safeclient._util.arguments import check_flag
 from safeclient.torch._checkpoint import compat
 from safeclient.torch._checkpoint.commit import begin, commit, commit_each_ranks_own, undoing
@@ -117,6 +118,7 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
         if checkpoint_id:
             self._folder = self._save.named = Folder(checkpoint_id, self._folder.fetcher)
 
+    @saving
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         if self.cache_staged_state_dict or compat.staging_copies():
             return super().stage(state_dict)
@@ -126,6 +128,7 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
         return StorageMeta(checkpoint_id=self.checkpoint_id)
 
     @shielded
+    @saving
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         save, alone = self._save, not kwargs.get("use_collectives", True)
         save.folder, save.named, save.lease = save.named or self._folder, None, None
@@ -144,6 +147,7 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
         return plan
 
     @shielded
+    @saving
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         save, ranks = self._save, self._save.ranks_on_their_own
         if ranks:
@@ -167,6 +171,7 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
         return lease.save_id
 
     @shielded
+    @saving
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         name = "a rank's file"
         results: list[WriteResult] = []
@@ -185,6 +190,7 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
         return done
 
     @shielded
+    @saving
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         save, ranks = self._save, self._save.ranks_on_their_own
         lease, save.lease, save.ranks_on_their_own = save.lease, None, None
