@@ -32,6 +32,7 @@ _MODULES = {
     "ObjectInfo": "_backends.base",
     "S3Fetcher": "_fetcher.s3",
     "SharedList": "_shared_list.shared_list",
+    "SyncResult": "_fetcher.folders.sync",
     "client": "_boto.client_proxy",
     "download_file": "_fetcher.s3",
     "get_session": "_boto.registry",
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from safeclient._cache.cache import Cache
     from safeclient._cache.stats import CacheStats
     from safeclient._fetcher.any_store import Fetcher
+    from safeclient._fetcher.folders.sync import SyncResult
     from safeclient._fetcher.s3 import S3Fetcher, download_file
     from safeclient._job.stats import FetcherStats, JobStats, job_stats
     from safeclient._shared_list.shared_list import SharedList
@@ -77,6 +79,7 @@ __all__ = [
     "S3Fetcher",
     "SafeClientError",
     "SharedList",
+    "SyncResult",
     "TransferError",
     "client",
     "download_file",

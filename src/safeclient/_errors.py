@@ -30,7 +30,7 @@ class SafeClientError(Exception):
     """The store's name for the failure, such as "NoSuchKey"."""
     errno: int | None = None
     failures: "Mapping[str, SafeClientError] | None" = None
-    """Of a `delete`: each URL that it could not remove, and why."""
+    """Of a `delete` or a `sync`: each URL that it could not remove or copy, and why."""
 
     def __init__(self, *arguments: object) -> None:
         super().__init__(*arguments)

@@ -89,12 +89,10 @@ def test_top_shows_a_job_from_its_first_read_to_its_end(reader):
 
 
 def test_top_names_a_save_that_blocks_the_loop(scripted):
-    program = (
-        "import safeclient; f = safeclient.S3Fetcher(timeout=600); f.put('s3://bucket/a', b'12345')"
-    )
+    program = "import safeclient; f = safeclient.S3Fetcher(timeout=600); "
+    program += "f.put('s3://bucket/a', b'12345'); f.put('s3://bucket/held', b'')"
     scripted.always(faults.on_key("held", gate := Gate()))
-    command = sys.executable, "-c", f"{program}; f.put('s3://bucket/held', b'')"
-    with running(*command) as process, gate.holding():
+    with running(sys.executable, "-c", program) as process, gate.holding():
         job, text = job_of(process), top("--interval", "0.1")
     assert (job["bottleneck"], job["total"]["written_bytes"]) == ("saves", 5)
     assert "waits for its saves" in text and "5 B written" in text and "…" not in text

@@ -9,13 +9,12 @@ from typing import NamedTuple
 import rich.console
 import rich.progress
 
-from safeclient._errors import CredentialsError, InvalidArgumentError, NoProgressError, NoSpaceError
-from safeclient._transfer.bulk import run_all
+from safeclient._errors import InvalidArgumentError
+from safeclient._transfer.bulk import WOULD_FAIL_THE_REST, run_all
 from safeclient._util.sizes import format_size
 from safeclient._util.text import printable
 
 _AT_ONCE = 16
-_WOULD_FAIL_THE_REST = (CredentialsError, NoProgressError, NoSpaceError)
 
 Progress = Callable[[int], object]
 
@@ -61,18 +60,27 @@ def progress_bar(*columns: str | rich.progress.ProgressColumn) -> rich.progress.
     )
 
 
+def bytes_bar(*labels: str) -> rich.progress.Progress:
+    return progress_bar(
+        *labels,
+        rich.progress.BarColumn(),
+        rich.progress.DownloadColumn(binary_units=True),
+        rich.progress.TransferSpeedColumn(),
+        rich.progress.TimeRemainingColumn(),
+    )
+
+
+def counted(files: int) -> str:
+    return f"{files:,} file{'s' * (files != 1)}"
+
+
 def print_error(progress: rich.progress.Progress, error: BaseException) -> None:
     progress.console.out(f"safeclient: {printable(str(error))}", highlight=False)
 
 
 def copy_all(transfer: Callable[[Copy, Progress], Awaitable[int]], copies: Iterable[Copy]) -> int:
     """Returns the exit status. `transfer` returns the bytes that it has moved."""
-    progress = progress_bar(
-        rich.progress.BarColumn(),
-        rich.progress.DownloadColumn(binary_units=True),
-        rich.progress.TransferSpeedColumn(),
-        rich.progress.TimeRemainingColumn(),
-    )
+    progress = bytes_bar()
     bar = progress.add_task("", total=None)
     listed_bytes = copied_bytes = 0
 
@@ -99,9 +107,9 @@ def copy_all(transfer: Callable[[Copy, Progress], Awaitable[int]], copies: Itera
             _AT_ONCE,
             add_copied,
             on_error,
-            _WOULD_FAIL_THE_REST,
+            WOULD_FAIL_THE_REST,
             uses_disk=True,
         )
     if files:
-        print(f"Copied {files:,} file{'s' * (files != 1)}, {format_size(copied_bytes)}.")
+        print(f"Copied {counted(files)}, {format_size(copied_bytes)}.")
     return 1 if failed else 0

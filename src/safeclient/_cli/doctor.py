@@ -12,6 +12,7 @@ from safeclient._backends.stores import is_web
 from safeclient._cache.cache import resolve_directory
 from safeclient._cli import machine
 from safeclient._cli.connection import add_connection_arguments, fetcher_from, parse_url
+from safeclient._cli.write_check import WriteCheck
 from safeclient._concurrency.wait import Deadline
 from safeclient._errors import InvalidArgumentError, SafeClientError
 from safeclient._fetcher.base import requests_of
@@ -66,13 +67,18 @@ _ADVICE = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Exit status: 0 fine or only warnings, 1 a failure, 2 usage. With a URL and no --cache,"
-        " only the read decides it."
+        " only the read or the write decides it."
     )
     parser.add_argument(
         "url",
         metavar="URL",
         nargs="?",
         help="an object, or a prefix that ends in /; without one, only the machine is checked",
+    )
+    parser.add_argument(
+        "--write",
+        action="store_true",
+        help="in place of a read, try the rights that checkpoints need under the URL, and clean up",
     )
     parser.add_argument(
         "--cache",
@@ -87,6 +93,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise InvalidArgumentError(
             f"timeout must be a positive number of seconds: {arguments.timeout!r}"
         )
+    if arguments.write and arguments.url is None:
+        raise InvalidArgumentError("--write needs a place: doctor --write s3://bucket/runs/")
     folder = None if arguments.cache is None else resolve_directory(arguments.cache)
     if arguments.url is not None:
         try:
@@ -119,7 +127,8 @@ def _check_url(arguments: argparse.Namespace) -> None:
     backend = requests_of(fetcher).backend_for(arguments.url)
     _show("Store", f"{backend.kind}, at {backend.name}")
     _show("Credentials", backend.credentials_source)
-    _try_reading(fetcher, arguments.url if is_web(arguments.url) else str(url))
+    attempt = _try_writing if arguments.write else _try_reading
+    attempt(fetcher, arguments.url if is_web(arguments.url) else str(url))
 
 
 def _check_s3(arguments: argparse.Namespace, fetcher: S3Fetcher, url: S3Url) -> None:
@@ -144,12 +153,15 @@ def _check_s3(arguments: argparse.Namespace, fetcher: S3Fetcher, url: S3Url) -> 
             if credentials
             else "none (anonymous)",
         )
-        _try_reading(fetcher, str(url))
+        if not arguments.write:
+            _try_reading(fetcher, str(url))
     except SafeClientError as error:
         advice = next(text for sign, text in _ADVICE.items() if re.search(sign, str(error)))
         if settings.anonymous and "HTTP 403" in str(error):
             advice = "That is not open to anonymous requests. Try without --anonymous."
         raise type(error)(f"{error}. {advice}") from None
+    if arguments.write:
+        _try_writing(fetcher, str(url))
     if (region := endpoint.client(url.bucket).meta.region_name) != client.meta.region_name:
         _show("Note", f"the bucket is in {region}; setting that region saves a redirect")
     if endpoint.clock_offset:
@@ -166,6 +178,19 @@ def _get_path(endpoint: Endpoint, url: S3Url) -> str:
     if not endpoint.settings.direct:
         return "botocore, since SAFECLIENT_DIRECT turns the direct path off"
     return "botocore, which this kind of bucket or signature needs"
+
+
+def _try_writing(fetcher: S3Fetcher, url: str) -> None:
+    failed = []
+
+    def show(label: str, finding: machine.Finding) -> None:
+        _show(label, f"{finding.level}, {finding.text}")
+        if finding.level == machine.FAILED:
+            failed.append(label)
+
+    WriteCheck(fetcher, url).run(show)
+    if failed:
+        raise SafeClientError(f"checkpoints cannot be kept there. Failed: {', '.join(failed)}")
 
 
 def _try_reading(fetcher: S3Fetcher, target: str) -> None:

@@ -31,7 +31,7 @@ from safeclient._errors import (
 from safeclient._fetcher.base import list_whole, requests_of
 from safeclient._fetcher.requests import Requests
 from safeclient._fetcher.s3 import S3Fetcher
-from safeclient._local_files.local_tree import as_local_path
+from safeclient._local_files.local_tree import as_local_path, file_name
 from safeclient._transfer import download
 
 
@@ -114,7 +114,7 @@ def _from_a_url(fetcher: S3Fetcher, source: str, destination: str) -> Iterator[C
     local = LocalDestination(target, None if scheme_of(url) else url)
     return (
         local.checked(
-            _inside(target, _file_name(info.url.removeprefix(url)), info.url, info.size, why)
+            _inside(target, file_name(info.url.removeprefix(url)), info.url, info.size, why)
         )
         for info, why in _without_markers(itertools.chain([first], files))
     )
@@ -160,12 +160,7 @@ def _name_of(requests: Requests, url: str) -> str:
     """The bucket or host, and the key or path."""
     text = str(requests.parse(url))
     name = text.partition("://")[2] or text.lstrip("/")
-    return _file_name(urllib.parse.unquote(name.removesuffix("?...")) if is_web(url) else name)
-
-
-def _file_name(key: str) -> str:
-    """The key's own UTF-8 bytes, whatever the locale."""
-    return os.fsdecode(key.encode(errors="surrogateescape"))
+    return file_name(urllib.parse.unquote(name.removesuffix("?...")) if is_web(url) else name)
 
 
 def _inside(folder: Path, name: str, url: str, size: int | None = None, why_not: str = "") -> Copy:

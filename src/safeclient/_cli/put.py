@@ -79,7 +79,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _plan(source: str, url: str) -> Iterable[Copy]:
     if not os.path.isdir(source):
-        return [_file(source, url + _key(Path(source).name) if url.endswith("/") else url)]
+        return [
+            _file(source, url + local_tree.key_of(Path(source).name) if url.endswith("/") else url)
+        ]
     copies = _walk(source, url.removesuffix("/") + "/")
     if not scheme_of(url):
         copies = map(LocalDestination(url, source).checked, copies)
@@ -95,18 +97,13 @@ def _walk(folder: str, prefix: str) -> Iterator[Copy]:
         if found.error:
             yield Copy(found.path, prefix, refusal=found.error)
         elif not found.is_folder:
-            yield _file(found.path, prefix + _key(found.path[start:]))
+            yield _file(found.path, prefix + local_tree.key_of(found.path[start:]))
 
 
 def _file(path: str, url: str) -> Copy:
     with ignoring(OSError):
         return Copy(path, url, os.path.getsize(path))
     return Copy(path, url)
-
-
-def _key(name: str) -> str:
-    """The name's own bytes as UTF-8, whatever the locale."""
-    return os.fsencode(name).decode(errors="surrogateescape")
 
 
 async def _upload(writes: Writes, options: WriteOptions, copy: Copy, on_progress: Progress) -> int:

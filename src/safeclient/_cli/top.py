@@ -20,7 +20,6 @@ from safeclient._util.text import printable
 
 _INTERVALS = 0.1, 3600
 _HEADINGS = "rank", "worker", "pid", "memory", "req/s", "MiB/s", "p99 ms", "hits", "retry", "waits"
-_SAVE_HEADINGS = "out MiB/s", "saves"
 _NO_JOBS = "None of your processes on this node has read or written through safeclient."
 
 
@@ -73,18 +72,17 @@ def _job_view(job: JobActivity, lines: int) -> Iterator[RenderableType]:
         f"{format_size(total.bytes)}, {total.throttles:,} throttles, {total.errors:,} errors, "
         f"{total.replaced_samples:,} samples replaced."
     )
-    has_saved = bool(total.written_bytes or total.save_wait_seconds)
-    if has_saved:
+    if total.written_bytes or total.save_wait_seconds:
         written, seconds = format_size(total.written_bytes), total.save_wait_seconds
         yield Text(f"{written} written, and {seconds:,.1f} s blocked in saves.")
     table = Table(box=None, pad_edge=False, padding=(0, 0, 0, 2), collapse_padding=True)
-    for heading in _HEADINGS + _SAVE_HEADINGS * has_saved:
+    for heading in _HEADINGS:
         table.add_column(heading, justify="right", no_wrap=True)
     shown = job.processes
     if len(shown) > lines:
         shown = sorted(shown, key=lambda each: -each.wait_share - each.save_share)[:lines]
     for each in shown:
-        table.add_row(*_cells(each), *_save_cells(each) * has_saved)
+        table.add_row(*_cells(each))
     yield table
     hidden = len(job.processes) - len(shown)
     yield f"{hidden} more wait less. --once prints them all." if hidden else ""
@@ -93,20 +91,16 @@ def _job_view(job: JobActivity, lines: int) -> Iterator[RenderableType]:
 def _cells(process: ProcessActivity) -> list[str]:
     reading, stats = process.latest, process.stats
     reads = stats.cache_hits + stats.cache_misses
+    for_data = max(process.wait_share, process.shares().waiting_for_loader or 0)
     return [
         "" if reading.rank is None else str(reading.rank),
         "main" if reading.row.worker is None else str(reading.row.worker),
         "ended" if reading.row.pid is None else str(reading.row.pid or "?"),
         "" if reading.memory is None else format_size(reading.memory),
         f"{stats.requests / process.seconds:,.0f}",
-        f"{stats.bytes / process.seconds / 2**20:,.1f}",
+        f"{(stats.bytes + stats.written_bytes) / process.seconds / 2**20:,.1f}",
         f"{stats.latency_p99 * 1000:,.0f}" if stats.latency_p99 else "",
         f"{stats.cache_hits / reads:.0%}" if reads else "",
         f"{stats.retries:,}",
-        f"{max(process.wait_share, min(process.shares().waiting_for_loader or 0, 1)):.0%}",
+        f"{min(for_data + process.save_share, 1):.0%}",
     ]
-
-
-def _save_cells(process: ProcessActivity) -> list[str]:
-    rate = process.stats.written_bytes / process.seconds / 2**20
-    return [f"{rate:,.1f}", f"{process.save_share:.0%}"]

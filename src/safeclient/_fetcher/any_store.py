@@ -11,6 +11,7 @@ from safeclient._boto.environment import environment_digest
 from safeclient._cache.cache import Cache
 from safeclient._errors import InvalidArgumentError
 from safeclient._fetcher.base import AnyPath, BaseFetcher
+from safeclient._fetcher.folders.tree import Tree
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._util.arguments import check_flag, check_path, wrong_type
 from safeclient._util.lru import LRUCache
@@ -103,6 +104,9 @@ class Fetcher(S3Fetcher):
         """Ranks that share a listing tell fetchers apart by this."""
         others = self._endpoints.gcs, self._endpoints.azure, self._endpoints.hub
         return f"<Fetcher for {', '.join(filter(None, [self._s3.name, *others]))}{self._account()}>"
+
+    def _tree(self, name: str, place: AnyPath) -> Tree:
+        return Tree(self, check_path(name, place))
 
     download_file = BaseFetcher.download_file
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from safeclient import _migrations
@@ -13,12 +13,15 @@ from safeclient._backends.s3.backend import S3Backend
 from safeclient._backends.s3.endpoint import Endpoint, shared_endpoint
 from safeclient._backends.s3.settings import Settings, complete
 from safeclient._backends.s3.url import is_s3
+from safeclient._backends.stores import scheme_of
 from safeclient._boto import given_secrets
 from safeclient._boto.environment import Environment, environment_digest
 from safeclient._cache.cache import Cache
-from safeclient._concurrency.wait import Deadline
-from safeclient._errors import InvalidArgumentError
+from safeclient._concurrency.wait import Deadline, shielded
+from safeclient._errors import InvalidArgumentError, releasing_frames
 from safeclient._fetcher.base import AnyPath, BaseFetcher
+from safeclient._fetcher.folders.sync import Sync, SyncResult, Watcher
+from safeclient._fetcher.folders.tree import Tree
 from safeclient._fetcher.writes import ObjectOptions
 from safeclient._job.pickling import JobOnly, unwrapped
 from safeclient._util.arguments import check_flag, check_optional, check_path
@@ -169,6 +172,36 @@ class S3Fetcher(BaseFetcher):
         source = self if is_s3(check_path("remote", remote)) else local_files
         seconds = self._request_factory.timeout if timeout is None else timeout
         BaseFetcher.download_file(source, remote, local, seconds)
+
+    @releasing_frames
+    @shielded
+    def sync(
+        self,
+        source: AnyPath,
+        destination: AnyPath,
+        delete: bool = False,
+        *,
+        exclude: str | Iterable[str] = (),
+        dry_run: bool = False,
+        on_progress: Callable[[int, int], object] | None = None,
+    ) -> SyncResult:
+        """Copy the files whose bytes differ from one folder or prefix to another.
+
+        With `delete`, it then removes what the source lacks, unless anything has failed. What
+        matches a glob in `exclude` is neither copied nor deleted. `on_progress` is given the bytes
+        copied and their total, after each file. One file's failure does not stop the rest. The
+        error that is raised at the end has `failures`.
+        """
+        flags = check_flag("delete", delete), check_flag("dry_run", dry_run)
+        watcher = Watcher(check_optional("on_progress", on_progress, Callable, "a function"))
+        sync = Sync(self._tree("source", source), self._tree("destination", destination), watcher)
+        result = sync.run(exclude, *flags)
+        sync.raise_failures(result)
+        return result
+
+    def _tree(self, name: str, place: AnyPath) -> Tree:
+        url = check_path(name, place)
+        return Tree(local_files if scheme_of(url) in {"", "file"} else self, url)
 
 
 def endpoint_of(fetcher: S3Fetcher) -> Endpoint:

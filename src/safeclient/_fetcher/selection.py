@@ -1,9 +1,8 @@
 """The objects under a prefix: chosen by ending or glob, without markers."""
 
 import collections
-import fnmatch
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from safeclient._backends.base import ObjectInfo
 from safeclient._backends.stores import scheme_of
@@ -11,6 +10,7 @@ from safeclient._errors import InvalidArgumentError
 from safeclient._fetcher.base import list_whole, overrides, requests_of
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._util.arguments import check_optional, wrong_type
+from safeclient._util.globs import matcher
 
 # The console's, EMR's, and what Hadoop, Spark and Databricks leave beside a job's output.
 _MARKER = re.compile(
@@ -20,7 +20,6 @@ _OF_A_JOB = re.compile(
     r"(?:^|/)(?:_temporary|_logs|_spark_metadata|_delta_log|\.(?:spark|hive)-staging[^/]*)/"
 )
 HIDDEN = re.compile(r"(?:^|/)(?:\.|__MACOSX/|(?i:thumbs\.db|desktop\.ini)\Z)")
-_BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 
 class Selection:
@@ -81,7 +80,7 @@ class Selection:
         )
 
     def _chosen(self) -> Iterator[ObjectInfo]:
-        matches = _matcher(self._glob) if self._glob else None
+        matches = matcher(self._glob) if self._glob else None
         for info in _without_empty_parents(self._listed()):
             url, below = info.url, info.url.removeprefix(self.root)
             if _MARKER.search(url) or _OF_A_JOB.search(below):
@@ -122,24 +121,3 @@ def _without_empty_parents(listing: Iterable[ObjectInfo]) -> Iterator[ObjectInfo
         while held and not (undecided and held[0] is undecided[0]):
             yield held.popleft()
     yield from held
-
-
-def _matcher(glob: str) -> Callable[[list[str]], bool]:
-    glob = re.sub(r"(?<![^/])\*\*(?=[^/])", "**/*", glob)  # as people write `**.jpg`
-    patterns = [each.split("/") for each in _expanded(glob)]
-    return lambda names: any(_matches(pattern, names) for pattern in patterns)
-
-
-def _expanded(glob: str) -> list[str]:
-    if not (found := _BRACES.search(glob)):
-        return [glob]
-    before, after = glob[: found.start()], glob[found.end() :]
-    return [each for one in found[1].split(",") for each in _expanded(before + one.strip() + after)]
-
-
-def _matches(pattern: list[str], names: list[str]) -> bool:
-    if not (pattern and names):
-        return not (pattern or names)
-    if pattern[0] == "**":
-        return len(pattern) == 1 or _matches(pattern[1:], names) or _matches(pattern, names[1:])
-    return fnmatch.fnmatchcase(names[0], pattern[0]) and _matches(pattern[1:], names[1:])

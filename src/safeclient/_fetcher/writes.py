@@ -162,7 +162,7 @@ class Writes:
         except unless_interrupt(SafeClientError) as error:
             failures.update(dict.fromkeys(left, error.with_traceback(None)))
         if failures:
-            raise _summary(failures, total)
+            raise summary(failures, total, "objects may not have been deleted")
 
     async def forget(self, *urls: str) -> None:
         """Drop the cached copies. It is never cancelled, or an old copy would be served."""
@@ -220,7 +220,7 @@ class Writes:
                     self._cache.forget(first_block_name(name))
 
 
-def _summary(failures: dict[str, SafeClientError], total: int) -> SafeClientError:
+def summary(failures: dict[str, SafeClientError], total: int, outcome: str) -> SafeClientError:
     """Of the failures' class, if they have one in common."""
     distinct = list(dict.fromkeys(failures.values()))
     kinds, first = set(map(type, distinct)), distinct[0]
@@ -228,7 +228,7 @@ def _summary(failures: dict[str, SafeClientError], total: int) -> SafeClientErro
     if len(distinct) > _FAILURES_SHOWN:
         lines.append("The error's `failures` has them all.")
     if total > 1:
-        lines.insert(0, f"{len(failures):,} of {total:,} objects may not have been deleted:")
+        lines.insert(0, f"{len(failures):,} of {total:,} {outcome}:")
     error: SafeClientError = (kinds.pop() if len(kinds) == 1 else TransferError)("\n".join(lines))
     if len(distinct) == 1:
         vars(error).update(vars(first))

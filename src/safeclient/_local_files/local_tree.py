@@ -28,6 +28,20 @@ def as_local_path(name: str, text: str, instead: str) -> str:
     return check_local_path(name, text, instead)
 
 
+def file_name(key: str) -> str:
+    """The key's own UTF-8 bytes, whatever the locale."""
+    return os.fsdecode(key.encode(errors="surrogateescape"))
+
+
+def key_of(name: str) -> str:
+    """The name's own bytes as UTF-8, whatever the locale."""
+    return os.fsencode(name).decode(errors="surrogateescape")
+
+
+def is_unfinished(name: str) -> bool:
+    return name == STAGING_AREA or bool(PARTIAL_NAME.fullmatch(name))
+
+
 def walk(
     folder: str,
     follow_links: bool,
@@ -58,8 +72,7 @@ def walk(
 
 
 def _is_wanted(entry: os.DirEntry[str], start: str) -> bool:
-    is_unfinished = entry.name == STAGING_AREA or PARTIAL_NAME.fullmatch(entry.name)
-    return entry.name.startswith(start) and not is_unfinished
+    return entry.name.startswith(start) and not is_unfinished(entry.name)
 
 
 def _found(entry: os.DirEntry[str], follow_links: bool) -> Found:

@@ -16,7 +16,7 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 from safeclient._concurrency.loop import in_thread, off_loop
 from safeclient._concurrency.wait import Cancelled, current
-from safeclient._errors import SafeClientError
+from safeclient._errors import CredentialsError, NoProgressError, NoSpaceError, SafeClientError
 from safeclient._look_ahead.window import LoopWindow, fetch_in_order
 
 K = TypeVar("K")
@@ -24,6 +24,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Job = Callable[[K], Coroutine[Any, Any, T]]
 
+WOULD_FAIL_THE_REST = (CredentialsError, NoProgressError, NoSpaceError)
 _AHEAD = 2000  # enough to give a progress bar its total, and to go on past a large object
 _LONGEST_BLOCK = 0.0005
 _SLOW_IN_A_ROW = 4  # fewer also come of waiting for the GIL or for a core

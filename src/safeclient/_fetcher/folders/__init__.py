@@ -1,0 +1,1 @@
+"""Whole folders and prefixes: listing, comparing, syncing and emptying them."""
