@@ -6,6 +6,7 @@ import io
 import json
 import os
 import random
+import warnings
 
 import datasets
 import litdata
@@ -21,6 +22,7 @@ import safeclient
 from safeclient._cli.main import main
 from safeclient.torch import ShardDataset, Tokens
 
+warnings.filterwarnings("ignore", "This DataLoader will create")
 MIB = 2**20
 _ROW_GROUP_BYTES = 32 * MIB
 
@@ -126,7 +128,9 @@ def hugging_face(format, files, scratch, buffer=1000):
     datasets.config.HF_HUB_OFFLINE = False  # or it refuses the loopback server too
     options = {"data_files": files, "split": "train", "streaming": True, "cache_dir": scratch}
     kind = {"jsonl": "json"}.get(format, format)
-    return datasets.load_dataset(kind, **options).shuffle(seed=0, buffer_size=buffer)
+    data = datasets.load_dataset(kind, **options)
+    # By default it reads ten shards at a time, which leaves all workers but one without any.
+    return data.shuffle(seed=0, buffer_size=buffer, max_buffer_input_shards=1)
 
 
 def size_of(batch):

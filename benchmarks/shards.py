@@ -90,7 +90,7 @@ def warm(folder):
 
 def cold_seconds(name, make, workers):
     """From making the dataset to the epoch's last batch. A peer that fails has lost its turn."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         began = time.perf_counter()
         try:
             seen = sum(loader_for(make(scratch), workers))

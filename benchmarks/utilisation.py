@@ -120,7 +120,7 @@ def retinanet(folder):
 
     def objects(scratch, rank, ranks):
         fetcher = safeclient.S3Fetcher(cache=safeclient.Cache(scratch, workload.size // 5))
-        data = S3Dataset.from_prefix("s3://bucket/data/", fetcher=fetcher)
+        data = S3Dataset.from_prefix("s3://bucket/data/", fetcher=fetcher, suffix=".jpg")
         return Loader(data, workload.batch_size, shuffle=True, collate_fn=len)
 
     def lit(scratch, rank, ranks):

@@ -99,13 +99,15 @@ def serve(scripted, folder):
     return "s3://bucket/data/"
 
 
-def test_only_the_chosen_columns_of_parquet_are_downloaded(scripted, tmp_path):
+def test_only_the_chosen_columns_of_parquet_are_downloaded_and_need_room(scripted, tmp_path):
     rows = [{"id": n, "data": random.Random(n).randbytes(20_000)} for n in range(200)]
     (folder := tmp_path / "data").mkdir()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "0.parquet", 50)
-    data = ShardDataset(serve(scripted, folder), columns=["id"])
+    fetcher = safeclient.Fetcher(cache=safeclient.Cache(tmp_path / "cache", "500kb"))
+    data = ShardDataset(serve(scripted, folder), fetcher=fetcher, columns=["id"])
     assert list(data) == [{"id": n} for n in range(200)]
     assert downloaded(scripted) < stored_size(scripted) / 10
+    assert fetcher.cache.stats().entries == 1 + 4  # the layout and the row groups
 
 
 def test_mds_needs_no_listing(scripted, tmp_path):

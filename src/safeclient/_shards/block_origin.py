@@ -1,5 +1,6 @@
 """Fetching one block and decoding it into records, for the cache or for memory."""
 
+import functools
 import io
 
 from safeclient._cache.origin import WITHOUT_CREDENTIALS, Allocate, Progress
@@ -21,9 +22,16 @@ class BlockOrigin:
         self.file, self._block = shards.file(shard, location), index.block(number)
         self._details = index.details[index.detail_numbers[shard]]
         self.samples = self._block.samples
-        self.size = records.size_with_table(self.samples, index.size_of(number))
+        self._whole_size = index.size_of(number)
         kind = f"block {records.FORM} {self._format.name} {self._format.records_key}"
         self.name = self.file.name_in_cache(f"{kind} {tuple(self._block)}")
+
+    @functools.cached_property
+    def size(self) -> int:
+        """About what it takes in the cache. This may need a request."""
+        with self.file.naming_damage():
+            share = self._format.share_kept(self.file, self._block)
+        return records.size_with_table(self.samples, int(self._whole_size * share))
 
     def __str__(self) -> str:
         return f"a block of {self.file.url}"

@@ -4,16 +4,13 @@ A block that a `Loader` will need is held as the cache holds a prefetch: on a le
 share of the limit, and giving way to other reads. Nothing is pinned, so a small cache cannot
 deadlock. A block for which there is no room stays in memory, within a budget for the process.
 
-Invariants:
-- Each process has its own reader. Threads may share it, since what it knows is only a hint: a
-  block's file may be gone at any read, and is then looked for again.
-- The errors of background jobs are dropped. The read that needs the block meets them again.
+Invariant: each process has its own reader. Threads may share it, since what it knows is only a
+hint: a block's file may be gone at any read, and is then looked for again.
 """
 
 import functools
 import time
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,7 +19,7 @@ from safeclient._cache.policy import PrefetchOptions
 from safeclient._concurrency.wait import block_on
 from safeclient._errors import NoSpaceError
 from safeclient._job.job_counters import waiting
-from safeclient._look_ahead.window import Window, fetch_all
+from safeclient._look_ahead.window import fetch_all
 from safeclient._shards.block_origin import BlockOrigin
 from safeclient._shards.known_blocks import MEMORY_BUDGET, KnownBlock, OpenFiles, known_blocks
 from safeclient._shards.records import RecordFile, record_in_memory
@@ -206,21 +203,3 @@ class BlockReader:
 
 def _decoder(shards: Shards, number: int) -> Callable[[bytes], Any]:
     return shards.format.decoder(shards.index.details[number])
-
-
-class Background:
-    """Fetches and releases blocks for a `Loader`, in threads. Dropping it ends their work."""
-
-    def __init__(self, at_once: int) -> None:
-        self._window: Window[Callable[[], None], None] = Window(_call, at_once)
-        weakref.finalize(self, self._window.close).atexit = False
-
-    def start(self, jobs: Iterable[Callable[[], None]]) -> None:
-        self._window.restart_after_fork()
-        for _ in self._window.take_finished():
-            pass
-        self._window.extend(jobs)
-
-
-def _call(job: Callable[[], None]) -> None:
-    job()

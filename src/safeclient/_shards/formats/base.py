@@ -91,6 +91,10 @@ class Format(abc.ABC):
     def load(self, file: ShardFile, details: Any, block: Block, records: Records) -> None:
         """Fetch a block and write its records, in memory that does not grow with the shard."""
 
+    def share_kept(self, file: ShardFile, block: Block) -> float:
+        """How much of the block's part of `Layout.size` the chosen columns take."""
+        return 1.0
+
     @abc.abstractmethod
     def decoder(self, details: Any) -> Callable[[bytes], Any]:
         """What turns a record into a sample. It is called for every sample, so it is quick."""

@@ -65,6 +65,18 @@ class Parquet(Format):
                 for row in rows:
                     records.add(plain_records.encode(row))
 
+    def share_kept(self, file: ShardFile, block: Block) -> float:
+        if self.columns is None:
+            return 1.0
+        footer = self._footer(file)
+        if block.start >= footer.metadata.num_row_groups:
+            return 1.0  # `load` says what is wrong
+        chosen, whole = (
+            sum(chunk.decoded_size for chunk in chunks_of(file, footer, block.start, leaves))
+            for leaves in (footer.leaves_of(self.columns), footer.leaves_of(None))
+        )
+        return chosen / whole
+
     def decoder(self, details: Any) -> Callable[[bytes], Any]:
         require_columns(self.columns, details["columns"], "a Parquet shard")
         return _decode

@@ -15,7 +15,8 @@ from torch.utils.data import Dataset
 
 from safeclient._concurrency.fork import ProcessLocal
 from safeclient._fetcher.base import GET_MANY_BUDGET
-from safeclient._shards.blocks import HELD_AHEAD_SHARE, Background
+from safeclient._shards.background import Background
+from safeclient._shards.blocks import HELD_AHEAD_SHARE
 from safeclient._shards.holds import Holds, SourceBlock
 from safeclient._shards.schedule import Schedule, Split, Step, grouped
 from safeclient.torch._data.batch_sampler import Batch, Outlook
