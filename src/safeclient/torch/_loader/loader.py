@@ -1,20 +1,23 @@
 """Batches for one rank, in an order that can be resumed on any number of ranks."""
 
+import contextlib
+import copy
 import functools
 import math
 import numbers
 import operator
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+import sys
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from safeclient._errors import InvalidArgumentError
 from safeclient._shards.order import key_of
 from safeclient._shards.schedule import Schedule, Split, quotas_for
 from safeclient._util.arguments import check_flag, wrong_type
-from safeclient.torch._loader import ranks, state
+from safeclient.torch._loader import accelerate_state, agreement, ranks, state
 from safeclient.torch._loader.batches import Batches, Sampler, Workers, plan_work
 from safeclient.torch._loader.sources import Source
 from safeclient.torch._loader.state import Place
@@ -26,6 +29,27 @@ _OWN_ARGUMENTS = {
     "batch_sampler": "it chooses the samples itself: use shuffle=, weights= or a Subset",
     "generator": "pass seed=",
 }
+_LIGHTNING = "lightning.pytorch", "pytorch_lightning"
+
+
+class _OfADataLoader:
+    """An attribute that libraries read to build a DataLoader again, with their own sampler."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, loader: object, owner: type) -> NoReturn:
+        raise AttributeError(
+            f"A Loader has no {self._name}: it is not a DataLoader, and its datasets are in .data. "
+            "It splits the data and resumes by itself, so leave out prepare_data_loader and "
+            "skip_first_batches, and use load_state_dict. With transformers, use "
+            "safeclient.transformers.Trainer."
+        )
+
+
+class _Sampler(NamedTuple):
+    set_epoch: Callable[[int], None]
+    batch_size: int
 
 
 class Loader:
@@ -51,6 +75,8 @@ class Loader:
     """
 
     __module__ = "safeclient.torch"
+    dataset = _OfADataLoader()
+    worker_init_fn = _OfADataLoader()
 
     def __init__(
         self,
@@ -86,7 +112,9 @@ class Loader:
             orders, quotas, mixes_samples, self._seed if is_shuffled else None
         )
         self._arguments = _checked_arguments(dataloader_arguments)
+        self._resumed: Place | None = None
         self._begin(self._start_of(0))
+        self._compared: object = None  # the order of an unfinished pass that the ranks compared
         self._pass: object = None  # the one that may deliver batches
         _ = self._dataloader  # so that a wrong argument is raised here
 
@@ -110,13 +138,40 @@ class Loader:
         """The steps that the latest batch, or the state that was loaded, leaves of its epoch."""
         return sum(map(self._split().count_steps, self._samples_left(self._place)))
 
+    @property
+    def sampler(self) -> Any:
+        """Has only `set_epoch` and `batch_size`, which frameworks look for there."""
+        return _Sampler(self._set_epoch_as_sampler, self.batch_size)
+
+    @property
+    def batch_sampler(self) -> Any:
+        """The same as `sampler`."""
+        return self.sampler
+
+    def __getitem__(self, key: object) -> NoReturn:
+        raise InvalidArgumentError(
+            "A Loader is not a dataset: iterate over it, with no DataLoader around it. With "
+            "transformers, write: from safeclient.transformers import Trainer"
+        )
+
     def __len__(self) -> int:
         """The steps of a whole epoch."""
         return sum(map(self._split().count_steps, self._schedule.queues))
 
     def __iter__(self) -> Iterator[Any]:
         """Nothing happens before the first batch is asked for."""
+        with contextlib.closing(self._sized_batches()) as batches:
+            for batch, _, is_even in batches:
+                if is_even:
+                    yield batch
+                    continue
+                with accelerate_state.checking_shapes(self.world_size):
+                    yield batch
+
+    def _sized_batches(self) -> Generator[tuple[Any, int, bool], None, None]:
+        """With each batch come its samples, and whether all ranks have as many."""
         split, start = self._split(), self._start_of_pass()
+        self._check_that_it_is_not_wrapped(split)
         self._check_that_ranks_can_share(start, split)
         self._place = place = Place(start.epoch, list(start.positions))
         self._pass = own_pass = object()
@@ -131,16 +186,21 @@ class Loader:
         # torch would draw the workers' seeds from the generator that the model uses.
         loader.generator.manual_seed(key_of(self._seed, start.epoch, start.positions, split.rank))
 
+        # So short a pass may be a look at the data on one rank, which the others do not take.
         left = self.steps_left
+        left_when_compared = max(left - _PEEKED_BATCHES, 0) if len(self) > 1 else None
         if not left:
             self._finish_pass()
         for batch, step in zip(loader if left else (), steps(), strict=True):
             place.positions[step.queue] += step.size
             self._repeatable_batches += 1
             left -= 1
+            if left == left_when_compared:
+                self._compare_with_other_ranks(start, split)
             if not left:
                 self._finish_pass()
-            yield batch
+            own = [step.size * rank // split.ranks for rank in (split.rank, split.rank + 1)]
+            yield batch, own[1] - own[0], step.size % split.ranks == 0
             if self._pass is not own_pass and left:
                 raise InvalidArgumentError(
                     "This pass over the Loader cannot go on: another pass has begun, or the Loader "
@@ -184,6 +244,31 @@ class Loader:
         generator = torch.Generator()
         return DataLoader(batches, batch_sampler=sampler, generator=generator, **self._arguments)
 
+    def _set_epoch_as_sampler(self, epoch: int) -> None:
+        if ranks.of_lightning:
+            if self._resumed and self._repeatable_batches and epoch > self._resumed.epoch:
+                self._resumed = None  # `limit_train_batches` has ended that epoch
+        elif any(name in sys.modules for name in _LIGHTNING):
+            raise InvalidArgumentError(
+                "Lightning needs a callback to split and resume a Loader. It adds that itself if "
+                "you import safeclient.torch before you make the Trainer. Or write: "
+                "Trainer(callbacks=[safeclient.lightning.LoaderCallback()]). In a loop of your "
+                "own, call loader.set_epoch(epoch)."
+            )
+        self.set_epoch(epoch)
+
+    def _compare_with_other_ranks(self, start: Place, split: Split) -> None:
+        order = state.describe(self._sources, self._schedule)
+        counts = [source.count for source in self._sources]
+        varies = order["shuffle"] or list(self._schedule.quotas) != counts
+        order["epoch"], order["positions"] = start.epoch if varies else 0, start.positions
+        order["batch_size"], order["drop_last"] = split.batch_size, split.drop_last
+        if self._allows_changes:
+            order["etags"] = None
+        if order != self._compared:  # or one rank has only begun the same pass again
+            self._compared = order
+            agreement.compare(order, split.rank, split.ranks)
+
     def _begin(self, place: Place, is_resumed: bool = False) -> None:
         """Passes start from here, until one of them has finished."""
         self._start, self._place = place, Place(place.epoch, list(place.positions))
@@ -196,6 +281,7 @@ class Loader:
     def _finish_pass(self) -> None:
         self._place.positions[:] = self._schedule.queues  # with what `drop_last` left out
         self._start, self._resumed, self._stays = self._place, None, False
+        self._compared = None
         self._unfinished_passes = self._repeatable_batches = 0
 
     def _start_of_pass(self) -> Place:
@@ -225,6 +311,15 @@ class Loader:
         rank, world_size = self._given_ranks or ranks.of_the_job()
         return Split(self.batch_size, rank, world_size, self.drop_last)
 
+    def _check_that_it_is_not_wrapped(self, split: Split) -> None:
+        if get_worker_info() is not None:
+            raise InvalidArgumentError(
+                "This Loader is read in a DataLoader's worker, where each worker would repeat the "
+                "same samples and no state would advance. Give num_workers to the Loader itself."
+            )
+        if split.ranks > 1:
+            accelerate_state.refuse_second_split(self)
+
     def _check_that_ranks_can_share(self, start: Place, split: Split) -> None:
         if not len(self):
             raise InvalidArgumentError(
@@ -241,6 +336,28 @@ class Loader:
                     f"a batch. Use another number of ranks, {larger}leave out the last "
                     f"{samples % split.ranks} with drop_last=True."
                 )
+
+
+def sized_batches(loader: Loader) -> Iterator[tuple[Any, int]]:
+    """A pass, with the number of samples in each batch."""
+    return ((batch, size) for batch, size, _ in loader._sized_batches())  # noqa: SLF001
+
+
+def check_split(loader: Loader) -> None:
+    """Raises now what a pass over a whole epoch would."""
+    loader._check_that_ranks_can_share(loader._start_of(0), loader._split())  # noqa: SLF001
+
+
+def completed_copy(
+    loader: Loader, batch_size: int, known_ranks: tuple[int, int], defaults: Mapping[str, Any]
+) -> Loader:
+    """For a framework. It starts at the first epoch, or at the state that has been loaded."""
+    own = copy.copy(loader)
+    own.batch_size = batch_size
+    own._given_ranks = own._given_ranks or known_ranks  # noqa: SLF001
+    own._arguments = {**defaults, **own._arguments}  # noqa: SLF001
+    own._begin(own._resumed or own._start_of(0), bool(own._resumed))  # noqa: SLF001
+    return own
 
 
 def _integer(name: str, value: Any, least: int, most: int = 2**64) -> int:

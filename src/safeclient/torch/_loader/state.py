@@ -39,6 +39,11 @@ def describe(sources: Sequence[Source], schedule: Schedule) -> dict[str, Any]:
     }
 
 
+def is_state(value: object) -> bool:
+    """Tells ours from the state of another kind of loader."""
+    return isinstance(value, Mapping) and {"data", "quotas", "epoch", "positions"} <= value.keys()
+
+
 def place_in(
     state: Any, own: Mapping[str, Any], queues: Sequence[int], allow_changes: bool
 ) -> Place:
