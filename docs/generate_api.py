@@ -14,6 +14,8 @@ PAGE = ROOT / "docs/api.md"
 MODULES = [
     "safeclient",
     "safeclient.torch",
+    "safeclient.lightning",
+    "safeclient.transformers",
     "safeclient.streaming",
     "safeclient.fsspec",
     "safeclient.probe",

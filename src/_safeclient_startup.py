@@ -1,7 +1,7 @@
-"""The import hook, and what `safeclient.pth` runs as Python starts with `SAFECLIENT_FSSPEC` set.
+"""For programs that may not use safeclient: the import hook, and Lightning's entry points.
 
-This module is outside the package and imports only `sys`, so that a Python which never imports
-fsspec loads nothing else.
+`safeclient.pth` adds the hook as Python starts with `SAFECLIENT_FSSPEC` set. This module is
+outside the package and imports only `sys`, so that such a program loads nothing else.
 """
 
 import sys
@@ -20,6 +20,22 @@ def _install_from_the_variable(fsspec: object) -> None:
     from safeclient._installers.fsspec_schemes import install_from_the_variable
 
     install_from_the_variable(fsspec)
+
+
+def lightning_callbacks() -> "list[Any]":
+    if "safeclient.torch" not in sys.modules:
+        return []
+    from safeclient.lightning import LoaderCallback
+
+    return [LoaderCallback()]
+
+
+def pytorch_lightning_callbacks() -> "list[Any]":
+    if "safeclient.torch" not in sys.modules:
+        return []
+    from safeclient.lightning._pytorch_lightning import LoaderCallback
+
+    return [LoaderCallback()]
 
 
 def after_import(name: str, then: "Callable[[Any], None]") -> None:

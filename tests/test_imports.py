@@ -12,6 +12,7 @@ DISTRIBUTIONS = {
     "azure": "azure-identity",
     "google": "google-auth",
     "prometheus_client": "prometheus-client",
+    "pytorch_lightning": "pytorch-lightning",
     "streaming": "mosaicml-streaming",
     "zlib_ng": "zlib-ng",
 }
