@@ -27,11 +27,11 @@ demo: $(VENV)/.demo
 test: $(VENV)/.test minio emulators
 	$(VENV)/bin/python $(PYTEST) -m "not long" $(ARGS)
 
-test-long: $(VENV)/.test .tools/streaming-oldest minio emulators
+test-long: $(VENV)/.test .tools/streaming-oldest .tools/transformers-5 minio emulators
 	$(VENV)/bin/python $(PYTEST) -m long $(ARGS)
 
 # Both of the above in one run, with branch coverage, in child processes too.
-coverage: $(VENV)/.test .tools/streaming-oldest minio emulators
+coverage: $(VENV)/.test .tools/streaming-oldest .tools/transformers-5 minio emulators
 	rm -rf .tools/coverage
 	$(VENV)/bin/coverage run $(PYTEST) $(ARGS)
 	$(VENV)/bin/coverage combine --quiet
@@ -67,6 +67,11 @@ $(VENV)/.demo $(VENV)/.test $(VENV)/.test-core $(VENV)/.soak $(BENCH_VENV)/.benc
 .tools/streaming-oldest: | $(VENV)/.test
 	$(VENV)/bin/python -m pip install --quiet --no-deps --target $@ \
 		mosaicml-streaming==$(OLDEST_STREAMING)
+
+# mosaicml-streaming keeps the venv's own below 5. The venv's numpy stays, since others are built for it.
+.tools/transformers-5: | $(VENV)/.test
+	$(VENV)/bin/python -m pip install --quiet --no-warn-conflicts --upgrade --target $@.partial "transformers>=5,<6"
+	rm -r $@.partial/numpy* && mv $@.partial $@
 
 .tools/old-tokenizers: | $(VENV)/.test
 	$(VENV)/bin/python -m pip install --quiet --no-deps --target $@ tokenizers==0.19.1

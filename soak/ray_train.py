@@ -1,4 +1,4 @@
-"""Two workers of a real Ray Train, with the dataset built in each or sent by the driver.
+"""Two workers of a real Ray Train, with the data built in each or sent by the driver.
 
 Ray's daemons see only loopback, and end with the run.
 """
@@ -7,7 +7,12 @@ import os
 
 from soak import _host
 
-JOBS = {"Each worker builds the dataset": False, "The driver builds it and sends it": True}
+JOBS = {
+    "Each worker builds a streaming dataset": "built",
+    "The driver builds it and sends it": "sent",
+    "The driver sends a ShardDataset, and the job resumes after a failure": "ShardDataset",
+    "The same with a Loader": "Loader",
+}
 SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray to 127.0.0.1
@@ -20,7 +25,7 @@ def main():
     import ray.train.torch
 
     from soak import _launched_job as job
-    from soak import _launchers
+    from soak import _launchers, _ray_loader
 
     print(f"Ray {ray.__version__}")
     with _launchers.dataset_in_minio() as (scratch, data):
@@ -33,13 +38,24 @@ def main():
             loader = ray.train.torch.prepare_data_loader(job.make_loader(dataset))
             job.train(model, loader, folder, ray.train.get_context().get_world_rank())
 
-        def run(is_sent, folder):
-            dataset = job.make_dataset(data, folder) if is_sent else None
+        def run(case, folder):
+            if case in ("built", "sent"):
+                dataset = job.make_dataset(data, folder) if case == "sent" else None
+                fit(in_worker, folder, failures=0, dataset=dataset)
+            else:
+                dataset = _ray_loader.make_dataset(data, folder)
+                sent = _ray_loader.make_loader(dataset) if case == "Loader" else dataset
+                fit(_ray_loader.in_worker, folder, failures=1, sent=sent)
+
+        def fit(function, folder, failures, **config):
             ray.train.torch.TorchTrainer(
-                in_worker,
-                train_loop_config={"folder": folder, "dataset": dataset},
+                function,
+                train_loop_config={"folder": folder, **config},
                 scaling_config=ray.train.ScalingConfig(num_workers=2),
-                run_config=ray.train.RunConfig(storage_path=str(folder / "results")),
+                run_config=ray.train.RunConfig(
+                    storage_path=str(folder / "results"),
+                    failure_config=ray.train.FailureConfig(failures),
+                ),
             ).fit()
 
         os.environ["HOME"] = str(scratch)  # where Ray writes a token for its cluster

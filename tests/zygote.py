@@ -42,6 +42,7 @@ LIBRARIES = {
     "boto3": ["boto3"],
     "torch": _TORCH,
     "streaming": [*_TORCH, "streaming"],
+    "transformers": [*_TORCH, "transformers.trainer", "accelerate"],
     "frameworks": [*_TORCH, "streaming", "transformers.trainer", "accelerate", "lightning"],
 }
 _READ_AT_START = ("PYTHON", "LD_", "MALLOC_", "GLIBC_", "HF_", "FSSPEC_", "SAFECLIENT_FSSPEC")
