@@ -13,7 +13,7 @@ from tests.zygote import preloaded
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 PRELOADED = dict.fromkeys(["checkpoints.md", "datasets.md", "shards.md"], "torch")
-PRELOADED["streaming.md"] = "frameworks"
+PRELOADED |= dict.fromkeys(["frameworks.md", "streaming.md"], "frameworks")
 
 
 def python_of(page):
@@ -31,7 +31,7 @@ def anchors_of(page):
 @pytest.mark.parametrize("page", list(filter(python_of, PAGES)), ids=lambda page: page.name)
 def test_a_pages_examples_run(page, bucket, tmp_path):
     code = python_of(page)
-    for optional in ["torch", "streaming", "fsspec"]:
+    for optional in ["torch", "streaming", "fsspec", "lightning", "transformers"]:
         if re.search(rf"^(from|import) (safeclient\.)?{optional}\b", code, re.M):
             pytest.importorskip(optional)
     (tmp_path / "page.py").write_text(code.replace("my-bucket", bucket.name))
