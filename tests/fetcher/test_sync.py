@@ -9,6 +9,7 @@ import pytest
 
 import safeclient
 from safeclient import InvalidArgumentError, NotFoundError, SafeClientError
+from safeclient._fetcher.folders.plan import make_plan
 from testbed import faults
 
 FILES = {"a": b"1", "b/c d+é%41": b"22", "b/empty": b"", "large": bytes(300_000)}
@@ -131,6 +132,17 @@ def test_a_version_that_came_after_the_listing_is_not_noted_as_the_listed_one(sc
     scripted.put("set/a", b"old")
     sync("s3://bucket/set", "out")
     assert files_in("out") == {"a": b"old"}
+
+
+def test_a_file_that_changed_after_the_listing_is_not_noted_as_the_listed_one(bucket, monkeypatch):
+    def edit_and_plan(*arguments):
+        Path("in/a").write_bytes(b"2")
+        os.utime("in/a", (1, 1))
+        return make_plan(*arguments)
+
+    bucket.put("a", b"2")
+    monkeypatch.setattr("safeclient._fetcher.folders.sync.make_plan", edit_and_plan)
+    assert sync(fill("in", {"a": b"1"}), bucket.url()).copied == ["a"]
 
 
 def test_a_missing_or_empty_source_deletes_nothing(root):

@@ -5,6 +5,8 @@ import re
 
 def printable(text: str) -> str:
     """Escape line breaks, terminal controls and whatever else would not show as itself."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 

@@ -11,10 +11,11 @@ import re
 from typing import NamedTuple
 
 from safeclient._backends.base import Version
-from safeclient._backends.file_source import file_etag, file_source, restating_errors
+from safeclient._backends.file_source import file_etag, restating_errors
 from safeclient._concurrency.loop import in_thread
+from safeclient._concurrency.wait import check_cancelled
 from safeclient._fetcher.folders.tree import Entry, Tree
-from safeclient._http.checksums import Checksum, can_compute
+from safeclient._http.checksums import Checksum, Digest, can_compute
 from safeclient._transfer import download
 from safeclient._transfer.blocks import Blocks
 from safeclient._transfer.file import ObjectReader
@@ -75,9 +76,16 @@ async def _stored_checksum(file: Listed) -> Checksum | None:
 
 
 def _has_checksum(file: Listed, expected: Checksum) -> bool:
-    with file_source(file.url) as source, restating_errors(f"cannot read {file.url!r}", file.url):
-        is_equal = source.checksum(expected.algorithm) == expected.value
-        return is_equal and file_etag(os.stat(file.url)) == file.entry.etag
+    digest, size = Digest(expected), file.entry.size
+    with restating_errors(f"cannot read {file.url!r}", file.url):
+        descriptor = os.open(file.url, os.O_RDONLY | os.O_NONBLOCK)  # it may be a pipe by now
+        try:
+            for offset in range(0, size, _SMALL):
+                check_cancelled()
+                digest.update(os.pread(descriptor, min(_SMALL, size - offset), offset))
+            return not digest.mismatch() and file_etag(os.fstat(descriptor)) == file.entry.etag
+        finally:
+            os.close(descriptor)
 
 
 async def _bytes_of(file: Listed) -> bytes | None:

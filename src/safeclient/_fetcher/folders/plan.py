@@ -37,7 +37,7 @@ def excluding(patterns: Any) -> Excluded:
         matchers.append(matcher(f"{glob}/**"))
         if not pattern.endswith("/"):
             matchers.append(matcher(glob))
-    return lambda name: any(matches(name.split("/")) for matches in matchers)
+    return lambda name: bool(matchers) and any(matches(name.split("/")) for matches in matchers)
 
 
 def make_plan(
