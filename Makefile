@@ -50,7 +50,7 @@ lint: $(VENV)/.test
 docs: $(VENV)/.test
 	$(VENV)/bin/python docs/generate_api.py
 
-bench: $(BENCH_VENV)/.bench .tools/multi-storage-client minio emulators
+bench: $(BENCH_VENV)/.bench .tools/multi-storage-client .tools/sync-peers minio emulators
 	@missed=; for name in $(BENCHMARKS); do \
 		$(BENCH_VENV)/bin/python -m benchmarks.$$name || missed="$$missed $$name"; \
 	done; $(BENCH_VENV)/bin/python -m benchmarks._plot; \
@@ -78,6 +78,10 @@ $(VENV)/.demo $(VENV)/.test $(VENV)/.test-core $(VENV)/.soak $(BENCH_VENV)/.benc
 
 .tools/multi-storage-client: | $(BENCH_VENV)/.bench
 	$(BENCH_VENV)/bin/python -m pip install --quiet --target $@ "multi-storage-client[boto3]"
+
+.tools/sync-peers:
+	@if command -v micromamba >/dev/null; then $(CONDA_CREATE) "$(CURDIR)/$@" s5cmd rclone; \
+	else echo "No micromamba on PATH: the benchmark of sync lacks its peers, and will fail."; fi
 
 minio:
 	@if command -v minio >/dev/null || test -x .tools/minio/bin/minio; then :; \
