@@ -215,6 +215,13 @@ def test_keys_and_links_never_lead_out_of_the_destination(scripted):
     assert "s3://bucket/set/../escaped" in failures_of("s3://bucket/set", "s3://bucket/copy")
 
 
+def test_a_link_to_a_folder_is_neither_written_through_nor_replaced():
+    fill(".", {"in/link/a": b"new", "other/a": b"old"}), os.mkdir("out")
+    os.symlink("../other", "out/link")
+    assert failures_of("in", "out", delete=True) == {"in/link/a"}
+    assert (os.path.islink("out/link"), files_in("other")) == (True, {"a": b"old"})
+
+
 def test_a_file_becomes_a_folder_only_with_delete(root):
     first, second = {"a": b"1", "b/c/d": b"2"}, {"a/x": b"3", "b": b"4"}
     sync(fill("first", first), root)

@@ -46,7 +46,7 @@ class Row:
         self.place: _Place | None = None
         self.waiters, self.waiting_since = dict.fromkeys(ORIGINS, 0), dict.fromkeys(ORIGINS, 0.0)
         self.next_labels = 0.0
-        self.training_thread: int | None = None  # the last to ask for a batch
+        self.training_thread: threading.Thread | None = None  # the last to ask for a batch
         self._inherited = [0.0] * COUNTS
         self.join_parent()
 
@@ -141,10 +141,8 @@ def saving(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def wrapper(*arguments: P.args, **named: P.kwargs) -> T:
-        is_training = threading.get_ident() in (
-            threading.main_thread().ident,
-            own_row.get().training_thread,
-        )
+        thread = threading.current_thread()  # not its number, which a later thread may get
+        is_training = thread is threading.main_thread() or thread is own_row.get().training_thread
         return (timed if is_training else function)(*arguments, **named)
 
     return wrapper
@@ -176,7 +174,7 @@ def _timed_as_loader_wait(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def wrapper(*arguments: P.args, **named: P.kwargs) -> T:
-        own_row.get().training_thread = threading.get_ident()
+        own_row.get().training_thread = threading.current_thread()
         return timed(*arguments, **named)
 
     return wrapper
