@@ -67,6 +67,15 @@ def test_a_killed_sync_goes_on_where_it_was(scripted):
     assert (files_in("out"), sorted(os.listdir("out"))) == (files, list(files))
 
 
+@pytest.mark.long
+def test_sync_keeps_within_a_low_limit_of_open_files(scripted):
+    for number in range(300):
+        scripted.put(f"set/{number}", b"x")
+    script = 'ulimit -n 128 && exec "$0" -m safeclient sync s3://bucket/set out'
+    subprocess.run(["sh", "-c", script, sys.executable], check=True, timeout=DEADLINE)
+    assert len(os.listdir("out")) == 300
+
+
 def test_du_and_rm_take_a_folder_and_not_its_neighbours(root, url, capsys):
     files = {"run/a": b"1", "run/b/c": b"22", "run/b/d/e": b"333", "run-2/a": b"4"}
     safeclient.Fetcher().sync(fill("in", files), root)

@@ -8,6 +8,7 @@ Invariants:
 
 import bisect
 import dataclasses
+import resource
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, cast
 
@@ -27,6 +28,7 @@ from safeclient._transfer.bulk import WOULD_FAIL_THE_REST, run_all
 
 # Small files wait for replies, and a large one has 16 parts on their way by itself.
 _SIZES, _AT_ONCE = (2**20, 16 * 2**20), (128, 16, 4)
+_DESCRIPTORS_FOR_A_JOB = 8  # its own few, and as many left for the program
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,5 +190,7 @@ def _run_by_size(
     groups: list[list[str]] = [[] for _ in _AT_ONCE]
     for name in names:
         groups[bisect.bisect_left(_SIZES, plan.wanted[name].size)].append(name)
-    for group, at_once in zip(groups, _AT_ONCE, strict=True):
+    most = max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_FOR_A_JOB, 1)
+    for group, usual in zip(groups, _AT_ONCE, strict=True):
+        at_once = min(usual, most)
         run_all(run, group, at_once, lambda outcome: on_end(*outcome), uses_disk=True)
