@@ -25,8 +25,8 @@ INTRODUCTION = """\
 
 Every public name, with its signature and docstring. The [other pages](../README.md#docs) have
 examples and limits. `make docs` writes this page, so edit the docstrings instead."""
-# Their methods are those of torch's or fsspec's interface, and are documented there.
-FOREIGN_INTERFACES = {"CheckpointReader", "CheckpointWriter", "FileSystem"}
+# Their methods are those of torch's or fsspec's interface, or are private.
+FOREIGN_INTERFACES = {"CheckpointReader", "CheckpointWriter", "FileSystem", "Tokens"}
 PUBLIC_SUBCLASSES = {"BaseFetcher": "S3Fetcher"}
 WIDTH = 100
 Kind = griffe.ParameterKind

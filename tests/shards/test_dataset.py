@@ -94,19 +94,26 @@ def test_shards_on_the_web_are_named_by_a_brace_pattern(scripted):
         ("s3://bucket/plain/", ValueError, "do not tell the format"),
         ("s3://bucket/empty/", safeclient.NotFoundError, "hold no samples"),
         (["s3://bucket/data/", "s3://bucket/data/000.jsonl"], ValueError, "named 2 times"),
+        ("s3://bucket/twins", ValueError, "a.jsonl.gz both compressed and not"),
+        ("s3://bucket/splits", ValueError, "beside another split: train-0.jsonl and test-0.jsonl"),
+        ("s3://bucket/codec", ValueError, "b.jsonl.lz4, whose compression cannot be read"),
+        ("s3://bucket/d*", safeclient.NotFoundError, "matches only files"),
+        ("s3://bucket/{0..99999999999}.tar", ValueError, "over 2,000,000 shards"),
         ([], ValueError, "empty list"),
         (7, ValueError, "source must be"),
     ],
 )
 def test_a_source_that_is_unclear_is_explained(scripted, source, error, message):
     put_shards(scripted, "data", [1, 1])
-    for key in "mixed/a.jsonl", "mixed/a.tar", "plain/part-0", "empty/a.jsonl":
+    keys = "mixed/a.jsonl mixed/a.tar plain/part-0 empty/a.jsonl twins/a.jsonl twins/a.jsonl.gz"
+    keys += " splits/train-0.jsonl splits/test-0.jsonl codec/a.jsonl codec/b.jsonl.lz4"
+    for key in keys.split():
         scripted.put(key, b"" if "empty" in key else lines([0]))
     with pytest.raises(error, match=message):
         ShardDataset(source)
 
 
-def test_a_second_job_downloads_nothing_but_what_has_changed(scripted, no_hedges):
+def test_a_second_job_downloads_nothing_but_what_has_changed(scripted, no_stalls):
     prefix = put_shards(scripted, "data", [200, 200], size=50)
     assert ids(ShardDataset(prefix)) == list(range(400))
     scripted.forget()
@@ -174,7 +181,7 @@ def test_a_subclass_and_a_forwarding_wrapper_are_never_passed_over(scripted):
     assert flat(DataLoader(data + data, 3)) == [0, 2, 4, 6] * 2
 
 
-def test_processes_that_read_at_once_download_each_block_once(scripted, no_hedges):
+def test_processes_that_read_at_once_download_each_block_once(scripted, no_stalls):
     data = ShardDataset(put_shards(scripted, "data", [500, 500], size=50))
     scripted.forget()
     assert in_children(3, lambda *_: ids(data) == list(range(1000))) == [True] * 3
@@ -250,8 +257,9 @@ def test_an_index_serves_moved_data_and_refuses_changed_data(
     scripted.forget()
     assert ids(ShardDataset(moved, index=path)) == list(range(400))
     assert any("list-type" in each.query for each in scripted.requests) == is_listed
-    with pytest.raises(safeclient.ObjectChangedError, match=r"001\.jsonl"):
-        ShardDataset(moved + "000.*", index=path)
+    assert ids(ShardDataset(moved + "001.jsonl", index=path)) == list(range(200, 400))
+    with pytest.raises(safeclient.NotFoundError, match="nowhere"):
+        ShardDataset("s3://bucket/nowhere", index=path)
 
     scripted.put("moved/here/001.jsonl", lines(range(200, 401), 50))
     with pytest.raises(safeclient.ObjectChangedError, match=r"here/001\.jsonl"):
@@ -263,6 +271,31 @@ def test_an_index_serves_moved_data_and_refuses_changed_data(
     scripted.put("moved/here/001.jsonl", other.ljust(size, b"\n"))
     with pytest.raises(safeclient.IntegrityError, match=r"here/001\.jsonl"):
         ids(ShardDataset(moved, index=path))
+
+
+def test_an_index_serves_some_of_its_shards_but_misses_none_of_a_folder(scripted):
+    put_shards(scripted, "data/a", [200, 0, 100], size=50)
+    put_shards(scripted, "data/b", [30, 20], first=300)
+    url = index("s3://bucket/data", "s3://bucket/data.index")
+    assert ids(ShardDataset("s3://bucket/data/b", index=url)) == list(range(300, 350))
+    some = ["s3://bucket/data/b/001.jsonl", "s3://bucket/data/a/00[01].jsonl"]
+    assert ids(ShardDataset(some, index=url)) == [*range(330, 350), *range(200)]
+    del scripted.objects["bucket", "data/b/001.jsonl"]
+    scripted.put("data/a/003.jsonl", lines([0]))
+    with pytest.raises(safeclient.ObjectChangedError, match=r"data/b/001\.jsonl is gone"):
+        ShardDataset("s3://bucket/data/b", index=url)
+    with pytest.raises(safeclient.ObjectChangedError, match=r"003\.jsonl is not in the index"):
+        ShardDataset("s3://bucket/data", index=url)
+
+
+def test_sparks_json_is_read_and_a_dead_link_is_not_passed_over(tmp_path):
+    (tmp_path / "spark").mkdir()
+    (tmp_path / "spark/part-00000-ab.json").write_bytes(lines(range(3)))
+    assert ids(ShardDataset(tmp_path / "spark")) == [0, 1, 2]
+    (tmp_path / "0.jsonl").write_bytes(lines(range(3)))
+    (tmp_path / "1.jsonl").symlink_to(tmp_path / "gone")
+    with pytest.raises(safeclient.NotFoundError, match=r"1\.jsonl is a link"):
+        ShardDataset(tmp_path)
 
 
 def test_an_index_of_tokens_is_refused_for_another_length(tmp_path):

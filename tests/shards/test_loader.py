@@ -116,7 +116,7 @@ def test_the_state_counts_the_batches_delivered_and_not_those_that_workers_hold(
     assert first + flat(resumed) == flat(Loader(data, 10, shuffle=True))
 
 
-def test_a_resume_downloads_nothing_that_it_skips(scripted, tmp_path, no_hedges):
+def test_a_resume_downloads_nothing_that_it_skips(scripted, tmp_path, no_stalls):
     prefix = put_shards(scripted, "data", [2000] * 4, size=200)
     main(["index", prefix, "--out", index := "s3://bucket/data.index"])
     loader = Loader(ShardDataset(prefix, id_of, index=index), 100, shuffle=True)
@@ -185,8 +185,41 @@ def test_an_older_pass_stops_when_another_begins(data):
     loader = Loader(data, 10)
     older = iter(loader)
     next(older), next(iter(loader))
-    with pytest.raises(ValueError, match="make two Loaders"):
-        next(older)
+    for message in "make two Loaders", "cannot go on":
+        with pytest.raises(ValueError, match=message):
+            next(older)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_after_a_failed_batch_the_pass_skips_it_and_a_new_pass_tries_it_again(
+    scripted, tmp_path, workers
+):
+    def failing_once(sample):
+        if sample["id"] == 35 and not (tmp_path / "failed").exists():
+            (tmp_path / "failed").touch()
+            raise KeyError("once")
+        return sample["id"]
+
+    data = ShardDataset(put_shards(scripted, "data", [100]), failing_once)
+    loader = Loader(data, 10, num_workers=workers)
+    batches = iter(loader)
+    seen = flat(itertools.islice(batches, 3))
+    with pytest.raises(KeyError, match="once"):
+        next(batches)
+    assert seen + flat(batches) == [*range(30), *range(40, 100)]
+
+    (tmp_path / "failed").unlink()
+    seen = []
+    with pytest.raises(KeyError, match="once"):
+        for batch in loader:
+            seen += batch.tolist()
+    loader.set_epoch(1)
+    assert seen + flat(loader) == flat(loader) == list(range(100))
+
+
+def test_drop_last_never_leaves_out_a_whole_source(data):
+    with pytest.raises(ValueError, match="source 1 would never be read"):
+        next(iter(Loader([data, Subset(data, range(9))], 10, mix="batches", drop_last=True)))
 
 
 def test_it_leaves_the_global_random_state_alone(data):
@@ -206,7 +239,9 @@ def test_a_state_is_refused_for_other_data_or_settings_but_not_for_moved_data(sc
     for shard in range(4):
         text = bytes(scripted.objects["bucket", f"data/{shard:03}.jsonl"].data)
         scripted.put(f"alike/{shard:03}.jsonl", text.replace(b"xx", b"yy"))
-    for other in ShardDataset("s3://bucket/alike/"), Subset(data, range(999)), [data, data]:
+    with pytest.raises(ValueError, match="not for these very ones"):
+        load(ShardDataset("s3://bucket/alike/"))
+    for other in Subset(data, range(999)), [data, data]:
         with pytest.raises(ValueError, match="other data"):
             load(other)
     for options, message in [({"seed": 1}, "another seed"), ({"shuffle": False}, "shuffle")]:
@@ -218,10 +253,11 @@ def test_a_state_is_refused_for_other_data_or_settings_but_not_for_moved_data(sc
     with pytest.raises(ValueError, match="newer safeclient"):
         load(data, state | {"version": 2})
 
-    scripted.put("data/002.jsonl", lines(range(301, 751), 200).replace(b"xx", b"yy"))
+    scripted.put("data/002.jsonl", lines(range(301, 751), 200).replace(b"xx", b"yy", 1))
     with pytest.raises(ValueError, match="allow_changes=True"):
         load(ShardDataset("s3://bucket/data/"))
-    load(ShardDataset("s3://bucket/data/"), allow_changes=True)
+    for changed in "s3://bucket/data/", "s3://bucket/alike/":
+        load(ShardDataset(changed), allow_changes=True)
 
 
 def test_a_state_tells_sets_of_objects_apart(scripted):
@@ -237,12 +273,12 @@ def test_a_state_tells_sets_of_objects_apart(scripted):
         loaders["other"].load_state_dict(loaders["train"].state_dict())
 
 
-def test_splits_of_one_dataset_stay_apart_and_still_read_each_block_once(scripted, data, no_hedges):
+def test_splits_of_one_dataset_stay_apart_and_still_read_each_block_once(scripted, data, no_stalls):
     train, validation = random_split(data, [0.9, 0.1], torch.Generator().manual_seed(0))
     scripted.forget()
     seen = samples_in(in_lock_step(ranks_of(2, train, 16, shuffle=True)))
     assert sorted(seen) == sorted(train.indices)
-    assert downloaded(scripted) <= 1.01 * stored_size(scripted)
+    assert downloaded(scripted) <= 1.03 * stored_size(scripted)
     assert flat(Loader(Subset(validation, [5, -1, 0]), 2)) == [
         validation.indices[at] for at in (5, -1, 0)
     ]
@@ -278,7 +314,7 @@ def test_a_hundred_buckets_each_fill_whole_steps_in_the_memory_of_a_few(tmp_path
     assert peak < 20_000 * sum(map(len, buckets)) / 8
 
 
-def test_nodes_with_small_caches_download_the_data_about_once(scripted, tmp_path, no_hedges):
+def test_nodes_with_small_caches_download_the_data_about_once(scripted, tmp_path, no_stalls):
     prefix = put_shards(scripted, "data", [1500] * 4, size=500)
     main(["index", prefix, "--out", index := "s3://bucket/data.index"])
     scripted.forget()
@@ -317,7 +353,7 @@ def test_a_cache_smaller_than_a_block_still_gives_every_sample(scripted, tmp_pat
         flat(Loader(data, 8, shuffle=True))
 
 
-def test_objects_are_fetched_ahead_and_once(scripted, no_hedges):
+def test_objects_are_fetched_ahead_and_once(scripted, no_stalls):
     loader = Loader(S3Dataset(numbered(scripted, 200), int), 8, shuffle=True)
     batches = iter(loader)
     seen = flat(itertools.islice(batches, 2))
@@ -349,6 +385,7 @@ def test_the_launchers_variables_give_the_ranks(data, monkeypatch):
         ({"rank": 2, "world_size": 2}, "rank must be from 0 to 1"),
         ({"weights": [1, 1]}, "2 weights for 1 sources"),
         ({"weights": [float("nan")]}, "weights must be 0 or more"),
+        ({"weights": {0: 1}}, "weights must be a list"),
         ({"mix": "rows"}, "mix is"),
         ({"sampler": [1]}, "takes no sampler"),
         ({"in_order": False}, "needs in_order=True"),

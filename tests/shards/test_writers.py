@@ -99,7 +99,9 @@ def serve(scripted, folder):
     return "s3://bucket/data/"
 
 
-def test_only_the_chosen_columns_of_parquet_are_downloaded_and_need_room(scripted, tmp_path):
+def test_only_the_chosen_columns_of_parquet_are_downloaded_and_need_room(
+    scripted, tmp_path, no_stalls
+):
     rows = [{"id": n, "data": random.Random(n).randbytes(20_000)} for n in range(200)]
     (folder := tmp_path / "data").mkdir()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "0.parquet", 50)
@@ -114,6 +116,8 @@ def test_mds_needs_no_listing(scripted, tmp_path):
     write_mds(tmp_path / "data", compression="gz")
     serve(scripted, tmp_path / "data")
     assert list(ShardDataset(f"{scripted.endpoint}/bucket/data")) == ROWS
+    assert list(ShardDataset(f"{scripted.endpoint}/bucket/data/index.json?sig=1")) == ROWS
+    assert list(ShardDataset("s3://bucket/*/index.json")) == ROWS
 
 
 def test_an_mds_shard_that_is_missing_cut_or_changed_is_named(scripted, tmp_path):

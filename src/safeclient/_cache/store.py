@@ -8,6 +8,7 @@ import functools
 import math
 import time
 from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from safeclient._cache import policy, stamp
 from safeclient._cache.access import write
@@ -31,6 +32,8 @@ from safeclient._concurrency.wait import block_on
 from safeclient._errors import CacheError, NoSpaceError
 from safeclient._interrupts import ignoring, unless_interrupt
 from safeclient._util.arguments import ONCE, RevalidateAfter
+
+T = TypeVar("T")
 
 
 class Store:
@@ -241,18 +244,33 @@ class Store:
         lookup = self._lookup(name, origin.reader, timeout)
         options = self._in_force(options or PrefetchOptions())
 
-        async def fetch() -> bool:
+        fetching = functools.partial(self._prefetcher.fetch, lookup, origin, options)
+        return bool(await self._unless_the_cache_fails(lookup, fetching))
+
+    async def hold(
+        self, name: str, origin: Origin, timeout: float, options: PrefetchOptions
+    ) -> str | None:
+        """Like `prefetch`, but it waits for the object, and gives its file, which is not pinned."""
+        lookup = self._lookup(name, origin.reader, timeout)
+        holding = functools.partial(self._prefetcher.hold, lookup, origin, self._in_force(options))
+        entry = await self._unless_the_cache_fails(lookup, holding)
+        return entry.path(self.layout.root) if entry else None
+
+    async def _unless_the_cache_fails(
+        self, lookup: Lookup, work: Callable[[], Awaitable[T]]
+    ) -> T | None:
+        async def restating_errors() -> T:
             try:
-                return await self._prefetcher.fetch(lookup, origin, options)
+                return await work()
             except unless_interrupt(OSError) as error:
                 self.layout.raise_as_ours(error)
                 raise
 
         try:
-            return await lookup.run(fetch)
+            return await lookup.run(restating_errors)
         except (CacheError, NoSpaceError, LockUnavailableError) as error:
             self._warn(error)
-            return False
+            return None
 
     def peek_path(self, name: str, lease: float) -> str | None:
         """An immutable object's file, which is not pinned. It renews a prefetch, and is no read."""
@@ -263,20 +281,6 @@ class Store:
                 keep_until_read(file, entry, tick, lease, self.ledger.lru)
                 return entry.path(self.layout.root)
         return None
-
-    async def locate(self, name: str, timeout: float) -> str | None:
-        """Like `peek_path`, but it waits for a download of the object, and checks the file."""
-        lookup = self._lookup(name, WITHOUT_CREDENTIALS, timeout)
-        lookup.needs_file = True
-
-        async def find() -> str | None:
-            with ignoring(OSError):
-                while entry := await lookup.find_or_claim():
-                    if await lookup.pin_entry(entry):
-                        return entry.path(self.layout.root)
-            return None
-
-        return await lookup.run(find)
 
     def prefetch_room(self, options: PrefetchOptions) -> float:
         """The bytes that could be prefetched just now, read without a transaction."""

@@ -21,7 +21,7 @@ class BlockOrigin:
         shard = index.shard_of(number)
         self.file, self._block = shards.file(shard, location), index.block(number)
         self._details = index.details[index.detail_numbers[shard]]
-        self.samples = self._block.samples
+        self.samples, self.was_loaded = self._block.samples, False
         self._whole_size = index.size_of(number)
         kind = f"block {records.FORM} {self._format.name} {self._format.records_key}"
         self.name = self.file.name_in_cache(f"{kind} {tuple(self._block)}")
@@ -54,6 +54,7 @@ class BlockOrigin:
         return None, Revision()
 
     def _load(self, file: RemoteFile, write_at: records.Write) -> int:
+        self.was_loaded = True
         writer = records.RecordWriter(self.samples, write_at)
         with file.naming_damage():
             self._format.load(file, self._details, self._block, writer)

@@ -17,7 +17,7 @@ import numpy as np
 
 from safeclient._cache.policy import PrefetchOptions
 from safeclient._concurrency.wait import block_on
-from safeclient._errors import NoSpaceError
+from safeclient._errors import NoSpaceError, releasing_frames
 from safeclient._job.job_counters import waiting
 from safeclient._look_ahead.window import fetch_all
 from safeclient._shards.block_origin import BlockOrigin
@@ -149,19 +149,15 @@ class BlockReader:
                 return record
         raise self._no_room(self._origin(number))
 
+    @releasing_frames
     @waiting
     def _fetch_all(self, numbers: list[int]) -> None:
         fetch_all(self._fetch, numbers, self.at_once)
 
     def _fetch(self, number: int) -> None:
         origin, block, store = self._origin(number), self._block(number), self._store
-        path = block_on(store.locate(origin.name, self._timeout))  # another may be at it already
-        if path is None:
-            self._note_fetch(block, origin)
-        for _ in range(_TRIES):  # another's download may fail, or be evicted at once
-            if path or not self._hold(origin, _NEEDED):
-                break
-            path = block_on(store.locate(origin.name, self._timeout))
+        options = _NEEDED._replace(size=origin.size)
+        path = block_on(store.hold(origin.name, origin, self._timeout, options))
         if path is None and origin.size <= MEMORY_BUDGET // 2:
             data, _ = block_on(origin.read(None, lambda size: None))
             self._known.keep_in_memory(origin.name, data)
@@ -170,14 +166,13 @@ class BlockReader:
                 path = str(pinned)
         block.path, block.renew_at = path or "", time.monotonic() + _RENEW_AFTER
         self._count_read_without_loader(block)
+        if origin.was_loaded:
+            self._note_fetch(block, origin)
 
     def _fetch_ahead(self, number: int) -> None:
-        self._hold(self._origin(number), _AHEAD)
-
-    def _hold(self, origin: BlockOrigin, options: PrefetchOptions) -> bool:
-        """Whether the block is in the cache now, or on its way."""
-        options = options._replace(size=origin.size)
-        return block_on(self._store.prefetch(origin.name, origin, self._timeout, options))
+        origin = self._origin(number)
+        options = _AHEAD._replace(size=origin.size)
+        block_on(self._store.prefetch(origin.name, origin, self._timeout, options))
 
     def _note_fetch(self, block: KnownBlock, origin: BlockOrigin) -> None:
         """A cache that is too small would have each sample download its whole block."""

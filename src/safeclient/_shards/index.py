@@ -110,9 +110,26 @@ class ShardIndex:
         bounds, starts = self.bounds[firsts], self.starts[firsts[:-1]]
         return dataclasses.replace(self, first_blocks=first_blocks, bounds=bounds, starts=starts)
 
+    def part(self, shards: list[int]) -> "ShardIndex":
+        """Only these shards, in this order."""
+        firsts, counts = self.first_blocks[shards], np.diff(self.first_blocks)[shards]
+        first_blocks = np.concatenate([[0], counts.cumsum()])
+        blocks = np.arange(first_blocks[-1]) + np.repeat(firsts - first_blocks[:-1], counts)
+        return dataclasses.replace(
+            self,
+            names=[self.names[shard] for shard in shards],
+            sizes=self.sizes[shards],
+            record_sizes=self.record_sizes[shards],
+            detail_numbers=self.detail_numbers[shards],
+            first_blocks=first_blocks,
+            bounds=np.concatenate([[0], np.diff(self.bounds)[blocks].cumsum()]),
+            starts=self.starts[blocks],
+        )
+
     def digest(self) -> str:
-        """Equal for copies of the data in other places."""
-        digest = hashlib.sha256(json.dumps([self.format, self.layout_key, self.names]).encode())
+        """Equal for copies of the data in other folders."""
+        names = [name.rpartition("/")[2] for name in self.names]
+        digest = hashlib.sha256(json.dumps([self.format, self.layout_key, names]).encode())
         for array in self.sizes, self.record_sizes, self.bounds:
             digest.update(array.astype("<i8", copy=False).data)
         return digest.hexdigest()

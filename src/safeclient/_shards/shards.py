@@ -4,13 +4,19 @@ import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from safeclient._backends.stores import scheme_of, shown
 from safeclient._cache.cache import Cache, default_cache, store_of
 from safeclient._concurrency.wait import block_on
-from safeclient._errors import InvalidArgumentError, NotFoundError, ObjectChangedError
+from safeclient._errors import (
+    InvalidArgumentError,
+    NotFoundError,
+    ObjectChangedError,
+    releasing_frames,
+)
 from safeclient._fetcher.any_store import Fetcher
 from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.s3 import S3Fetcher
@@ -24,13 +30,14 @@ from safeclient._shards.formats.mds import Mds
 from safeclient._shards.formats.names import new_format
 from safeclient._shards.index import ShardIndex, block_size_for
 from safeclient._shards.order import MOST_BLOCKS
+from safeclient._shards.picking import MDS_INDEX
 from safeclient._util.sizes import format_size
 
 DEFAULT_CACHE_LIMIT = "16gb"
 MOST_SCANNED_UNASKED = 2 * 2**30
 MOST_LISTED_BESIDE_AN_INDEX = 5000
 _SCANS_AT_ONCE = 32
-_TASTE = 1024  # bytes
+_TASTED, _TASTE = 32, 1024  # shards, and bytes of each
 
 Scanned = Callable[[int, int], None]
 """Is told a shard's size and the size of all, when that shard has been scanned."""
@@ -61,6 +68,7 @@ class _Shard(NamedTuple):
 class Shards:
     """It pickles for the job's workers, with the versions that the job began with."""
 
+    @releasing_frames
     def __init__(
         self, settings: Settings, fetcher: S3Fetcher, on_scanned: Scanned | None = None
     ) -> None:
@@ -84,6 +92,7 @@ class Shards:
             raise InvalidArgumentError(f"a dataset may have up to {MOST_BLOCKS:,} blocks")
         if not len(self.index):
             raise NotFoundError(f"the shards at {shown(settings.patterns[0])} hold no samples")
+        self.file(0, self.location)  # so that a wrong place is told now, if nothing was listed
         requests_of(fetcher).prepare_for_workers(self._urls[0])
 
     @property
@@ -109,16 +118,18 @@ class Shards:
         return RemoteFile(location, self._found[url])
 
     @functools.cached_property
-    def identity(self) -> str:
-        """Equal for copies of the data. Token files differ only in their bytes, so some count."""
+    def contents(self) -> str:
+        """A hash of a few bytes of some shards. Token files differ in nothing else."""
 
         def taste(file: RemoteFile) -> bytes:
             return hashlib.sha256(file.read(file.size // 2, file.size // 2 + _TASTE)).digest()
 
+        def taste_of(shard: int) -> bytes:
+            return self.file(shard, location).remembered("taste", taste)
+
         location, last = self.location, len(self._urls) - 1
-        shards = sorted({0, last // 2, last})
-        tastes = fetch_all(lambda at: self.file(at, location).remembered("taste", taste), shards, 3)
-        return hashlib.sha256(self.index.digest().encode() + b"".join(tastes)).hexdigest()
+        shards = sorted({last * step // (_TASTED - 1) for step in range(_TASTED)})
+        return hashlib.sha256(b"".join(fetch_all(taste_of, shards, _TASTED))).hexdigest()
 
     def _note_versions(self) -> None:
         """`place` and `versions` tell a rewritten dataset from a moved one, where ETags can."""
@@ -152,7 +163,7 @@ class Shards:
         chosen = self._find(format_name)
         if isinstance(self.format, Mds):
             mds = Mds(allow_unsafe_types=True) if on_scanned else self.format
-            shards = self._read_mds_indexes(mds, chosen.files)
+            shards = self._read_mds_indexes(mds, chosen)
         else:
             shards = self._scan(chosen.files, on_scanned)
         self._urls = [shard.url for shard in shards]
@@ -161,24 +172,26 @@ class Shards:
         rows = [(name, *shard[1:]) for name, shard in zip(names, shards, strict=True)]
         return ShardIndex.of(self.format.name, self.format.layout_key, self._patterns(), rows)
 
-    def _read_mds_indexes(self, mds: Mds, indexes: list[Found]) -> list[_Shard]:
+    def _read_mds_indexes(self, mds: Mds, chosen: source.Chosen) -> list[_Shard]:
         def read(found: Found) -> list[_Shard]:
             file = RemoteFile(self.location, found)
-            folder, _, query = found.url.rpartition(source.MDS_INDEX)
+            folder, _, query = found.url.rpartition(MDS_INDEX)
             text = file.remembered("whole", lambda file: file.read(0, file.size))
+            is_listed = folder.startswith(chosen.whole_folders)
 
             def is_there(name: str) -> bool:
-                return not found.is_listed or folder + name in self._found
+                return not is_listed or folder + name in self._found
 
             with file.naming_damage():
                 named = mds.shards_in(text, block_size_for, is_there)
-            for name, size, _ in named if found.is_listed else ():
+            for name, size, _ in named if is_listed else ():
                 if not is_there(name):
                     raise NotFoundError(f"{file.url} names the shard {name}, which is missing")
                 self._check_size(self._found[folder + name], size)
             return [_Shard(folder + name + query, size, layout) for name, size, layout in named]
 
-        return [shard for shards in fetch_all(read, indexes, _SCANS_AT_ONCE) for shard in shards]
+        by_index = fetch_all(read, chosen.files, _SCANS_AT_ONCE)
+        return [shard for shards in by_index for shard in shards]
 
     def _scan(self, files: list[Found], on_scanned: Scanned | None) -> list[_Shard]:
         format, location = self.format, self.location
@@ -215,38 +228,53 @@ class Shards:
             raise InvalidArgumentError(f"{file.url} is of token files: add format=Tokens(...)")
         self.format = self._settings.new_format(index.format)
         if (self.format.name, self.format.layout_key) != (index.format, index.layout_key):
-            raise InvalidArgumentError(
-                f"{file.url} was made for another format: {index.format} {index.layout_key}"
-            )
+            kind = "another Tokens(...)" if index.format == format_name else index.format
+            raise InvalidArgumentError(f"{file.url} was made for another format: {kind}")
         self.format.decoder(index.details[0])  # which refuses a wrong column now
         patterns = self._settings.patterns
-        if index.patterns == [""] and len(patterns) == 1:
+        if index.patterns == [""] and len(patterns) == 1 and source.may_be_a_folder(patterns[0]):
             self._root = source.common_folder([patterns[0].rstrip("/") + "/"], self.fetcher)
         is_its_source = index.patterns == self._patterns() and not any(map(has_secret, patterns))
         if is_its_source and len(index.names) > MOST_LISTED_BESIDE_AN_INDEX:
             self._urls = [self._root + name for name in index.names]
         else:
-            self._urls = self._compare_with_source(index, file.url)
+            index = self._part_for_source(index, file.url)
         self._note_versions()
         return index
 
-    def _compare_with_source(self, index: ShardIndex, index_url: str) -> list[str]:
-        """The URLs of the shards, which have to be just those of the index."""
-        chosen = self._find(index.format)
-        files: list[Found] | list[_Shard] = chosen.files
-        if isinstance(self.format, Mds):
-            files = self._read_mds_indexes(self.format, chosen.files)
-        urls = [file.url for file in files]
-        found = list(zip(self._below_root(urls), (file.size for file in files), strict=True))
-        indexed = list(zip(index.names, index.sizes.tolist(), strict=True))
-        if found != indexed:
-            differing = sorted({*found} ^ {*indexed})
-            what = f"{self._root}{differing[0][0]}" if differing else "the order of the shards"
-            raise ObjectChangedError(
-                f"{what} is not as the index {index_url} has it: it is new, gone or changed. "
-                "Run `safeclient index` again."
+    def _part_for_source(self, index: ShardIndex, index_url: str) -> ShardIndex:
+        """The source may name only some of the index's shards."""
+
+        def stale(name: str, what: str) -> ObjectChangedError:
+            return ObjectChangedError(
+                f"the shard {name} {what}. If the data has changed since {index_url} was made, run "
+                "`safeclient index` again."
             )
-        return urls
+
+        chosen = self._find(index.format)
+        files: Sequence[Found | _Shard] = chosen.files
+        if isinstance(self.format, Mds):
+            files = self._read_mds_indexes(self.format, chosen)
+        self._urls = [file.url for file in files]
+        names = self._below_root(self._urls)
+        number_of = {name: number for number, name in enumerate(index.names)}
+        # The source may be a folder within that of the index.
+        insides = [self._root[slash.end() :] for slash in re.finditer("/", self._root)]
+        inside = next((each for each in insides if each + names[0] in number_of), "")
+        numbers = []
+        for name, file in zip(names, files, strict=True):
+            number = number_of.get(inside + name)
+            if number is None:
+                raise stale(shown(file.url), "is not in the index")
+            if file.size != index.sizes[number]:
+                raise stale(shown(file.url), "has another size than in the index")
+            numbers.append(number)
+        patterns = self._patterns()
+        if patterns == [""] or (patterns == index.patterns and not inside):
+            for number in sorted(set(number_of.values()).difference(numbers)):
+                if index.names[number].startswith(inside):
+                    raise stale(self._root + index.names[number].removeprefix(inside), "is gone")
+        return index.part(numbers)
 
     def _check_size(self, found: Found, size: int) -> None:
         if found.size != size:

@@ -14,14 +14,14 @@ from safeclient._fetcher.base import requests_of
 from safeclient._fetcher.s3 import S3Fetcher
 from safeclient._fetcher.selection import HIDDEN, Selection
 from safeclient._look_ahead.window import fetch_all_on_loop
+from safeclient._shards import picking
 from safeclient._shards.file import Found, Location
 from safeclient._shards.formats.libraries import library
 from safeclient._shards.formats.names import format_of
 from safeclient._util.arguments import wrong_type
 
-MDS_INDEX = "index.json"
 MOST_SHARDS = 2_000_000
-_TOKEN_FILES = ".bin", ".npy"
+_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _WILDCARD = re.compile(r"[*?\[]")
 _LOOKUPS_AT_ONCE = 32
 
@@ -30,17 +30,20 @@ class Chosen(NamedTuple):
     format: str
     files: list[Found]  # the shards, or for MDS their indexes
     listed: dict[str, Found]  # all files that were seen, by URL
+    whole_folders: tuple[str, ...]  # those in which that is every file
 
 
 def patterns_in(source: Any) -> list[str]:
     """As text, with local paths made absolute."""
     if isinstance(source, set | frozenset):
         source = sorted(source, key=str)  # ranks must agree on the order
-    is_one = isinstance(source, str | os.PathLike) or not isinstance(source, Iterable)
+    is_one = isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable)
     patterns = []
     for each in [source] if is_one else source:
-        if not isinstance(each, str | os.PathLike) or not os.fspath(each):
+        if not isinstance(each, str | os.PathLike):
             raise wrong_type("source", "a URL, a path, a pattern or a list of them", each)
+        if not os.fspath(each):
+            raise InvalidArgumentError("source is an empty string")
         patterns.append(absolute(os.fsdecode(each)))
     if not patterns:
         raise InvalidArgumentError("source is an empty list: name at least one shard")
@@ -78,31 +81,44 @@ def find(patterns: list[str], format: str | None, fetcher: S3Fetcher, location: 
         files = [named[place]] if place in named else _listed(place, format, fetcher, location)
         by_place.append((place, files))
     listed = {file.url: file for _, files in by_place for file in files}
-    format = format or _only_format(listed, patterns[0])
-    shards = []
+    format = format or picking.only_format(listed.values(), patterns[0])
+    shards, folders = [], []
     for place, files in by_place:
-        is_folder = place not in named and not _is_glob(place)
-        shards += _shards_among(files, format, is_folder, place)
+        if place in named or _is_glob(place):
+            shards += picking.shards_named(files, format, place)
+        else:
+            folder = _as_listed(place.removesuffix("/") + "/", fetcher)
+            shards += picking.shards_in_folder(files, format, folder)
+            folders += [folder] if files[0].is_listed else []
     for url, count in collections.Counter(each.url for each in shards).most_common(1):
         if count > 1:
             raise InvalidArgumentError(
                 f"{shown(url)} is named {count} times. To repeat data, give the Loader weights."
             )
-    return Chosen(format, shards, listed)
+    return Chosen(format, shards, listed, tuple(folders))
 
 
 def _expanded(patterns: list[str]) -> list[str]:
     if not any("{" in pattern for pattern in patterns):
         return patterns
     braceexpand = library("braceexpand", "a brace pattern")
+    too_many = InvalidArgumentError(f"source names over {MOST_SHARDS:,} shards")
+    ranges = (match.groups() for pattern in patterns for match in _RANGE.finditer(pattern))
+    if any(abs(int(last) - int(first)) > MOST_SHARDS for first, last in ranges):
+        raise too_many  # first, as the library holds each range whole
     expansions = (braceexpand.braceexpand(pattern, escape=False) for pattern in patterns)
     try:
         places = list(itertools.islice(itertools.chain.from_iterable(expansions), MOST_SHARDS + 1))
     except braceexpand.UnbalancedBracesError:
         raise InvalidArgumentError("source has a brace that is not closed or not opened") from None
     if len(places) > MOST_SHARDS:
-        raise InvalidArgumentError(f"source names over {MOST_SHARDS:,} shards")
+        raise too_many
     return places
+
+
+def may_be_a_folder(pattern: str) -> bool:
+    """As far as its name tells."""
+    return pattern.endswith("/") or not (_is_glob(pattern) or "{" in pattern or format_of(pattern))
 
 
 def _is_glob(place: str) -> bool:
@@ -146,66 +162,23 @@ def _listed(place: str, format: str | None, fetcher: S3Fetcher, location: Locati
         if glob or format not in (None, "mds"):
             raise
         try:  # MDS needs no listing
-            return [block_on(location.look_up(_as_listed(folder, fetcher) + MDS_INDEX))]
+            return [block_on(location.look_up(_as_listed(folder, fetcher) + picking.MDS_INDEX))]
         except (NotFoundError, AccessDeniedError):
             if not (is_web(place) and not place.endswith("/")):
                 raise refusal from None
             files = []
     if not files:
-        raise NotFoundError(f"there is nothing at {shown(place)}")
+        hint = f". A pattern matches only files: try {place.rstrip('/') + '/**'!r}" if glob else ""
+        raise NotFoundError(f"there is nothing at {shown(place)}{hint}")
+    _refuse_dead_links(files)
     return files
 
 
-def _is_mds_index(file: Found) -> bool:
-    return shown(file.url).endswith(f"/{MDS_INDEX}")
-
-
-def _only_format(listed: dict[str, Found], source: str) -> str:
-    formats = {format_of(shown(url)) for url in listed} - {None}
-    if not formats and any(map(_is_mds_index, listed.values())):
-        return "mds"
-    if len(formats) == 1:
-        return str(formats.pop())
-    if formats:
-        choices = " or ".join(f"format={each!r}" for each in sorted(formats, key=str))
-        raise InvalidArgumentError(f"{shown(source)} has files of several formats: add {choices}")
-    raise InvalidArgumentError(
-        f"names such as {shown(next(iter(listed)))} do not tell the format: add format='tar', "
-        "'parquet' or 'jsonl', or for token files format=Tokens(dtype, length)"
-    )
-
-
-def _shards_among(files: list[Found], format: str, is_folder: bool, place: str) -> list[Found]:
-    """Files that were named or matched are all shards. A folder may hold other things too."""
-    if format == "mds":
-        return _mds_indexes(files, place)
-    if not is_folder:
-        return files
-    if format == "tokens":
-        shards = [file for file in files if file.url.lower().endswith(_TOKEN_FILES)]
-    else:
-        shards = [file for file in files if format_of(file.url) == format]
-    if not shards:
-        example = shown(place).removesuffix("/") + "/**/*" + os.path.splitext(files[0].url)[1]
-        raise NotFoundError(
-            f"no file under {shown(place)} is named like {format} files. To read others, give a "
-            f"pattern, such as {example!r}."
-        )
-    return shards
-
-
-def _mds_indexes(files: list[Found], place: str) -> list[Found]:
-    """A merged index stands for those in the folders below it."""
-    indexes = sorted(filter(_is_mds_index, files), key=lambda file: len(file.url))
-    folders: set[str] = set()
-    outermost = []
-    for index in indexes:
-        folder = index.url.removesuffix(MDS_INDEX)
-        if not any(folder[: slash.end()] in folders for slash in re.finditer("/", folder)):
-            folders.add(folder)
-            outermost.append(index)
-    if not outermost:
-        raise NotFoundError(
-            f"{shown(place)} has no {MDS_INDEX}: for MDS, name the folder that holds that file"
-        )
-    return sorted(outermost)
+def _refuse_dead_links(files: list[Found]) -> None:
+    """A listing leaves them out, and a partly cleared cache of the Hub has them."""
+    endings = {os.path.splitext(file.url)[1] for file in files if format_of(file.url)}
+    for folder in {os.path.dirname(file.url) for file in files if file.url.startswith("/")}:
+        with os.scandir(folder) as entries:
+            for link in (entry.path for entry in entries if entry.is_symlink()):
+                if link.endswith(tuple(endings)) and not os.path.exists(link):
+                    raise NotFoundError(f"the shard {link} is a link to a file that is gone")

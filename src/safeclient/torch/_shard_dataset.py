@@ -162,6 +162,9 @@ class ShardDataset(Dataset[Any]):
         for decode, record in reader.records(indices):
             try:
                 items.append(transform(decode(record)) if transform else decode(record))
+            except StopIteration as error:  # which would read as the end of an epoch
+                sample = shards_of(self).describe(indices[len(items)])
+                raise RuntimeError(f"the transform raised StopIteration (in {sample})") from error
             except unless_interrupt(Exception) as error:
                 add_to_message(error, f"in {shards_of(self).describe(indices[len(items)])}")
                 raise

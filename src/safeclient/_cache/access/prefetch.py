@@ -8,6 +8,7 @@ of use. Its reader renews the lease, with no lock. Once the lease is over, a pre
 the budget full takes that part. So does a reader that lacks room, when it renews its own lease.
 """
 
+import contextlib
 import math
 import time
 
@@ -60,6 +61,19 @@ class Prefetcher:
             return False
         self._refused.pop(lookup.digest, None)
         return True
+
+    async def hold(self, lookup: Lookup, origin: Origin, options: PrefetchOptions) -> Entry | None:
+        """For an object that is needed now, so another's download is waited for."""
+        lookup.needs_file = True
+        while entry := await lookup.find_or_claim():
+            if await lookup.pin_entry(entry):  # which checks the file
+                return entry
+        file, lookup.options = await lookup.open(), options
+        size = charge(options.size or 0)
+        if await self._find_budget(lookup, file.read_header(), size, options):
+            with contextlib.suppress(SpaceShortfall):
+                return await lookup.download(origin, options.size)
+        return None
 
     async def _find_budget(
         self, lookup: Lookup, header: Header | None, size: int, options: PrefetchOptions

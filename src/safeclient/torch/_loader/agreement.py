@@ -21,6 +21,7 @@ _SAME_ARGUMENTS = "Pass the same on all ranks."
 _SAME_DATA = "Give all the same data, or pass rank=0, world_size=1 for each to read all of its own."
 _DIFFERENCES = {
     "data": f"have different data. {_SAME_DATA}",
+    "contents": f"have different shards of the same names. {_SAME_DATA}",
     "etags": f"have different objects of the same names. {_SAME_DATA}",
     "shuffle": f"differ in shuffle ({{}} and {{}}). {_SAME_ARGUMENTS}",
     "seed": "have different seeds ({} and {}). Pass the same: the Loader gives each its own share.",

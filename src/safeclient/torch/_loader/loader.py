@@ -7,7 +7,7 @@ import math
 import numbers
 import operator
 import sys
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence, Set
 from typing import Any, Literal, NamedTuple, NoReturn
 
 import torch
@@ -19,6 +19,7 @@ from safeclient._shards.schedule import Schedule, Split, quotas_for
 from safeclient._util.arguments import check_flag, wrong_type
 from safeclient.torch._loader import accelerate_state, agreement, ranks, state
 from safeclient.torch._loader.batches import Batches, Sampler, Workers, plan_work
+from safeclient.torch._loader.failures import CANNOT_GO_ON, Failed, Pass, delivered, next_or_failed
 from safeclient.torch._loader.sources import Source
 from safeclient.torch._loader.state import Place
 
@@ -160,6 +161,9 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """Nothing happens before the first batch is asked for."""
+        return Pass(self._batches())
+
+    def _batches(self) -> Generator[Any, None, None]:
         with contextlib.closing(self._sized_batches()) as batches:
             for batch, _, is_even in batches:
                 if is_even:
@@ -169,7 +173,7 @@ class Loader:
                     yield batch
 
     def _sized_batches(self) -> Generator[tuple[Any, int, bool], None, None]:
-        """With each batch come its samples, and whether all ranks have as many."""
+        """With each batch, or `Failed`, come its samples and whether all ranks have as many."""
         split, start = self._split(), self._start_of_pass()
         self._check_that_it_is_not_wrapped(split)
         self._check_that_ranks_can_share(start, split)
@@ -188,10 +192,19 @@ class Loader:
 
         # So short a pass may be a look at the data on one rank, which the others do not take.
         left = self.steps_left
-        left_when_compared = max(left - _PEEKED_BATCHES, 0) if len(self) > 1 else None
+        is_compared = len(self) > 1 and split.ranks > 1
+        left_when_compared = max(left - _PEEKED_BATCHES, 0) if is_compared else None
         if not left:
             self._finish_pass()
-        for batch, step in zip(loader if left else (), steps(), strict=True):
+        batches = iter(loader) if left else iter(())
+        for step in steps():
+            batch = next_or_failed(batches)
+            if isinstance(batch, Failed):
+                self._retry_from(place)
+                yield batch, 0, True  # and if the program goes on, it has chosen to skip the batch
+                if loader.timeout or self._pass is not own_pass:  # the batch may yet come
+                    raise InvalidArgumentError(CANNOT_GO_ON)
+                self._start, self._resumed = start, None
             place.positions[step.queue] += step.size
             self._repeatable_batches += 1
             left -= 1
@@ -199,6 +212,8 @@ class Loader:
                 self._compare_with_other_ranks(start, split)
             if not left:
                 self._finish_pass()
+            if isinstance(batch, Failed):
+                continue
             own = [step.size * rank // split.ranks for rank in (split.rank, split.rank + 1)]
             yield batch, own[1] - own[0], step.size % split.ranks == 0
             if self._pass is not own_pass and left:
@@ -258,13 +273,13 @@ class Loader:
         self.set_epoch(epoch)
 
     def _compare_with_other_ranks(self, start: Place, split: Split) -> None:
-        order = state.describe(self._sources, self._schedule)
+        order, start = state.describe(self._sources, self._schedule), self._epochs_start or start
         counts = [source.count for source in self._sources]
         varies = order["shuffle"] or list(self._schedule.quotas) != counts
         order["epoch"], order["positions"] = start.epoch if varies else 0, start.positions
         order["batch_size"], order["drop_last"] = split.batch_size, split.drop_last
         if self._allows_changes:
-            order["etags"] = None
+            order["etags"] = order["contents"] = None
         if order != self._compared:  # or one rank has only begun the same pass again
             self._compared = order
             agreement.compare(order, split.rank, split.ranks)
@@ -272,13 +287,22 @@ class Loader:
     def _begin(self, place: Place, is_resumed: bool = False) -> None:
         """Passes start from here, until one of them has finished."""
         self._start, self._place = place, Place(place.epoch, list(place.positions))
+        if place is not self._resumed:
+            self._epochs_start: Place | None = None  # of the other ranks, after a failure here
         self._resumed = place if is_resumed else None
         self._stays = False  # in a finished epoch, because `set_epoch` has named that
         self._pass = None
         self._unfinished_passes: int = 0
         self._repeatable_batches: int = 0  # that those passes have delivered
 
+    def _retry_from(self, place: Place) -> None:
+        """The next pass begins with the batch that has failed, on this rank alone."""
+        self._epochs_start = self._epochs_start or self._start
+        self._start = self._resumed = Place(place.epoch, list(place.positions))
+        self._unfinished_passes = 0
+
     def _finish_pass(self) -> None:
+        self._epochs_start = None
         self._place.positions[:] = self._schedule.queues  # with what `drop_last` left out
         self._start, self._resumed, self._stays = self._place, None, False
         self._compared = None
@@ -326,21 +350,28 @@ class Loader:
                 f"With drop_last=True an epoch has no step: it takes {split.batch_size} samples "
                 f"for each of {split.ranks} ranks, and there are {max(self._schedule.queues)}."
             )
+        for at, samples in enumerate(self._schedule.queues):
+            if samples and not split.count_steps(samples):
+                raise InvalidArgumentError(
+                    f"With drop_last=True source {at} would never be read: a step takes "
+                    f"{split.batch_size * split.ranks} samples, and it has {samples} in an epoch. "
+                    "Leave out drop_last or that source."
+                )
         for at, samples in enumerate(self._samples_left(start)):
             if not split.can_share(samples):
                 of_source = "" if self._schedule.mixes_samples else f" of source {at}"
-                larger = "use a batch_size above 1, or " if samples > split.ranks else ""
+                larger = "use a batch_size above 1, " if samples > split.ranks else ""
                 raise InvalidArgumentError(
                     f"The {samples} samples{of_source} that this epoch has left cannot give each "
                     f"of {split.ranks} ranks one in every step, and none is ever repeated to fill "
-                    f"a batch. Use another number of ranks, {larger}leave out the last "
+                    f"a batch. Use another number of ranks, {larger}or leave out the last "
                     f"{samples % split.ranks} with drop_last=True."
                 )
 
 
 def sized_batches(loader: Loader) -> Iterator[tuple[Any, int]]:
     """A pass, with the number of samples in each batch."""
-    return ((batch, size) for batch, size, _ in loader._sized_batches())  # noqa: SLF001
+    return ((delivered(batch), size) for batch, size, _ in loader._sized_batches())  # noqa: SLF001
 
 
 def check_split(loader: Loader) -> None:
@@ -382,6 +413,8 @@ def _quotas(counts: list[int], weights: Any) -> list[int]:
         raise InvalidArgumentError("the Loader's data has no samples")
     if weights is None:
         return counts
+    if isinstance(weights, Mapping | Set | str | bytes):
+        raise wrong_type("weights", "a list of numbers", weights)
     try:
         shares = [float(weight) for weight in weights]
     except (TypeError, ValueError):

@@ -21,7 +21,8 @@ _COMPARED_URLS = 4096
 
 
 class Fingerprint(NamedTuple):
-    identity: str  # equal for copies of the data
+    identity: str  # what the order depends on. It is equal for copies of the data,
+    contents: str = ""  # and so is this
     place: str = ""
     versions: str = ""  # of the objects, which says something only at the same place
 
@@ -62,10 +63,11 @@ class Source:
         extent = len(self.dataset), hashlib.sha256(chosen).hexdigest()
         if self.shards:
             shards = self.shards
-            return Fingerprint(digest_of(extent, shards.identity), shards.place, shards.versions)
+            identity = digest_of(extent, shards.index.digest())
+            return Fingerprint(identity, shards.contents, shards.place, shards.versions)
         objects = [_objects(each) for each in inside(self.dataset) if isinstance(each, S3Dataset)]
         names, versions = [each[0] for each in objects], [each[1] for each in objects]
-        return Fingerprint(digest_of(extent, names), "anywhere", digest_of(versions))
+        return Fingerprint(digest_of(extent, names), "", "anywhere", digest_of(versions))
 
 
 def _objects(dataset: S3Dataset) -> tuple[list[str], list[object]]:
@@ -87,7 +89,7 @@ def _unwrapped(dataset: Any) -> tuple[Any, Integers | None]:
         indices, count = np.asarray(dataset.indices), len(dataset.dataset)
         is_valid = indices.ndim == 1 and (not len(indices) or indices.dtype.kind in "iu")
         if not is_valid or (len(indices) and not -count <= indices.min() <= indices.max() < count):
-            raise InvalidArgumentError(f"a Subset's indices must be integers below {count}")
+            raise InvalidArgumentError(f"a Subset needs a flat list of integers below {count}")
         indices = indices.astype(np.int64) % max(count, 1)
         dataset, chosen = dataset.dataset, indices if chosen is None else indices[chosen]
     return dataset, chosen
@@ -95,8 +97,8 @@ def _unwrapped(dataset: Any) -> tuple[Any, Integers | None]:
 
 def _check(dataset: Any) -> None:
     is_indexed = hasattr(type(dataset), "__getitem__") and hasattr(type(dataset), "__len__")
-    if not is_indexed or isinstance(dataset, IterableDataset | str | bytes | dict):
-        raise wrong_type("data", "a map-style dataset, such as a ShardDataset, or a list", dataset)
+    if not is_indexed or isinstance(dataset, IterableDataset | str | bytes | dict | list | tuple):
+        raise wrong_type("data", "a map-style dataset, or a flat list of them", dataset)
     name = type(dataset).__name__
     if isinstance(dataset, ShardDataset):
         if len(dataset) != len(shards_of(dataset).index):

@@ -26,10 +26,12 @@ class Place:
 
 def describe(sources: Sequence[Source], schedule: Schedule) -> dict[str, Any]:
     """All that the order depends on, apart from the place."""
-    identities, places, versions = zip(*(source.fingerprint for source in sources), strict=True)
+    fingerprints = (source.fingerprint for source in sources)
+    identities, contents, places, versions = zip(*fingerprints, strict=True)
     return {
         "version": VERSION,
         "data": digest_of(identities),
+        "contents": digest_of(contents),
         "location": digest_of(places),
         "etags": digest_of(versions),
         "shuffle": schedule.seed is not None,
@@ -62,9 +64,9 @@ def place_in(
             f"differ. {start_over}"
         )
     is_rewritten = state["location"] == own["location"] and state["etags"] != own["etags"]
-    if is_rewritten and not allow_changes:
+    if (is_rewritten or state["contents"] != own["contents"]) and not allow_changes:
         raise InvalidArgumentError(
-            "This state was saved for objects of the same names and number, but not for these very "
+            "This state was saved for objects of the same names and counts, but not for these very "
             "ones. If they hold the same samples, give the Loader allow_changes=True. "
             f"{start_over}"
         )
