@@ -107,6 +107,9 @@ def ours(source, scratch, limit="8gb", tokens=None, index=None):
 
 def stock_streaming(source, scratch, batch_size):
     os.environ["S3_ENDPOINT_URL"] = os.environ["AWS_ENDPOINT_URL"]
+    if "://" in source:
+        # If it downloads the index itself, its workers inherit that connection, and hang or fail.
+        safeclient.S3Fetcher().download_file(f"{source}/index.json", f"{scratch}/index.json")
     places = {"remote": source, "local": scratch} if "://" in source else {"local": source}
     return streaming.StreamingDataset(**places, shuffle=True, batch_size=batch_size)
 

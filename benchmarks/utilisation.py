@@ -30,6 +30,7 @@ from testbed.slow_link import slow_link
 
 MOST_ACCELERATORS = 8
 PEERS_WORKERS = 4
+OUR_WORKERS = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
 
 
 class Workload(NamedTuple):
@@ -84,11 +85,11 @@ def compare(workload, loaders):
 
 def ours(workload, scratch, rank, ranks, index=None):
     data = shard_data.ours("s3://bucket/data", scratch, workload.size // 5, index=index)
-    return Loader(data, workload.batch_size, shuffle=True, collate_fn=size_of)
+    return Loader(data, workload.batch_size, shuffle=True, collate_fn=size_of, **OUR_WORKERS)
 
 
 def theirs(workload, data, collate_fn=size_of, workers=PEERS_WORKERS, **options):
-    options |= {"num_workers": workers, "multiprocessing_context": "fork"}
+    options |= OUR_WORKERS | {"num_workers": workers}
     return DataLoader(data, workload.batch_size, collate_fn=collate_fn, **options)
 
 
@@ -121,7 +122,7 @@ def retinanet(folder):
     def objects(scratch, rank, ranks):
         fetcher = safeclient.S3Fetcher(cache=safeclient.Cache(scratch, workload.size // 5))
         data = S3Dataset.from_prefix("s3://bucket/data/", fetcher=fetcher, suffix=".jpg")
-        return Loader(data, workload.batch_size, shuffle=True, collate_fn=len)
+        return Loader(data, workload.batch_size, shuffle=True, collate_fn=len, **OUR_WORKERS)
 
     def lit(scratch, rank, ranks):
         downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # it has no setting for this

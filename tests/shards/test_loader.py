@@ -190,7 +190,7 @@ def test_an_older_pass_stops_when_another_begins(data):
             next(older)
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.long)])
 def test_after_a_failed_batch_the_pass_skips_it_and_a_new_pass_tries_it_again(
     scripted, tmp_path, workers
 ):

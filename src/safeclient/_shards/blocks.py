@@ -9,6 +9,7 @@ hint: a block's file may be gone at any read, and is then looked for again.
 """
 
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from safeclient._cache.policy import PrefetchOptions
-from safeclient._concurrency.wait import block_on
+from safeclient._concurrency.wait import block_on, polls
 from safeclient._errors import NoSpaceError, releasing_frames
 from safeclient._job.job_counters import waiting
 from safeclient._look_ahead.window import fetch_all
@@ -26,11 +27,11 @@ from safeclient._shards.records import RecordFile, record_in_memory
 from safeclient._shards.shards import Shards
 from safeclient._util.sizes import format_size
 
-HELD_AHEAD_SHARE = 0.8  # of the cache, which leaves room for a block that is needed at once
-_NEEDED = PrefetchOptions(share=0.9)
-_AHEAD = PrefetchOptions(share=HELD_AHEAD_SHARE)
+# Shares of the cache. Sizes are estimates, and a block that is needed at once has to find room.
+HELD_AHEAD_SHARE = 0.8
+_AHEAD, _NEEDED = PrefetchOptions(share=0.87), PrefetchOptions(share=0.93)
 _RENEW_AFTER = _NEEDED.lease / 3
-_MOST_AT_ONCE, _BYTES_AT_ONCE = 32, 512 * 2**20
+_MOST_AT_ONCE, _BYTES_AT_ONCE = 24, 512 * 2**20
 _TRIES = 4
 _FETCHES_BEFORE_A_WARNING = 256
 _MOST_FETCHES, _LEAST_USE = 8, 1 / 16  # of one block in an epoch, and of its samples each time
@@ -152,7 +153,14 @@ class BlockReader:
     @releasing_frames
     @waiting
     def _fetch_all(self, numbers: list[int]) -> None:
-        fetch_all(self._fetch, numbers, self.at_once)
+        """One thread waits for all that are arriving: a thread for each would fight for the GIL."""
+        known = {number: self._known.get(self._key, number) for number in numbers}
+        arriving = {number: block for number, block in known.items() if block and block.is_arriving}
+        fetch_all(self._fetch, known.keys() - arriving.keys(), self.at_once)
+        for _ in polls(self._timeout, longest_pause=0.004):
+            if not any(block.is_arriving for block in arriving.values()):
+                break
+        fetch_all(self._fetch, itertools.filterfalse(self._is_at_hand, arriving), self.at_once)
 
     def _fetch(self, number: int) -> None:
         origin, block, store = self._origin(number), self._block(number), self._store
@@ -170,9 +178,13 @@ class BlockReader:
             self._note_fetch(block, origin)
 
     def _fetch_ahead(self, number: int) -> None:
-        origin = self._origin(number)
-        options = _AHEAD._replace(size=origin.size)
-        block_on(self._store.prefetch(origin.name, origin, self._timeout, options))
+        origin, block = self._origin(number), self._block(number)
+        try:
+            block.is_arriving = True
+            options = _AHEAD._replace(size=origin.size)
+            block_on(self._store.prefetch(origin.name, origin, self._timeout, options))
+        finally:
+            block.is_arriving = False
 
     def _note_fetch(self, block: KnownBlock, origin: BlockOrigin) -> None:
         """A cache that is too small would have each sample download its whole block."""

@@ -24,6 +24,7 @@ from safeclient._transfer.range_reader import RangeReader, current_version
 from safeclient._util.text import printable
 
 _BUFFER_SIZE = 2**18
+_ONE_PIECE = 3 * 2**20  # a usual block, which is received with fewer calls and copies this way
 
 
 class Found(NamedTuple):
@@ -92,6 +93,9 @@ class RemoteFile:
 
     def pieces(self, start: int, end: int) -> Iterator[bytes]:
         if start >= min(end, self.size):
+            return
+        if end - start <= _ONE_PIECE:
+            yield self.read(start, end)
             return
         context, asked_at = self._new_context(), time.time()
         with RangeReader(context, start, self._end(end)) as reader:

@@ -9,7 +9,7 @@ import numpy as np
 from safeclient._shards.formats.base import Integers
 
 _LEAST_AHEAD = 256 * 2**20
-_NEW_IN_A_STEP = 64  # blocks beyond a step's own, so that a start is shared among the workers
+_NEW_IN_A_STEP = 256  # blocks beyond a step's own, so that a start is shared among the workers
 
 
 class SourceBlock(NamedTuple):

@@ -29,6 +29,7 @@ class KnownBlock:
     decode: Callable[[bytes], Any]
     path: str = ""  # where it was last seen in the cache
     renew_at: float = 0.0
+    is_arriving: bool = False  # a thread of this process is fetching it ahead
     # To tell a cache that is too small: in which epoch it was fetched and read how often.
     epoch: int | None = None
     fetches: int = 0

@@ -33,7 +33,7 @@ class ShardFile(Protocol):
         """These bytes, in one request. Fewer come only where the shard ends."""
 
     def pieces(self, start: int, end: int) -> Iterator[bytes]:
-        """The same bytes as they arrive, in pieces of any size up to about 1 MiB."""
+        """The same bytes as they arrive, in pieces of any size up to a few MiB."""
 
     def open(self) -> BinaryIO:
         """The whole shard as a buffered stream, which cannot seek."""

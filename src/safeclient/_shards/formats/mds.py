@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from safeclient._concurrency.fork import ProcessLocal
 from safeclient._errors import InvalidArgumentError
 from safeclient._shards.formats import mds_encodings, mds_hashes
 from safeclient._shards.formats.base import (
@@ -31,8 +32,10 @@ from safeclient._shards.formats.mds_index import Column, columns_in, entries_in,
 from safeclient._shards.formats.streams import Reader, download, read_exactly
 from safeclient._shards.formats.suffixes import path_of
 from safeclient._util.arguments import check_flag
+from safeclient._util.lru import LRUCache
 
 _LONGEST_SETTINGS = 16 * 2**20
+_TABLES_KEPT, _LARGEST_TABLE_KEPT = 128, 2**16
 
 
 class Mds(Format):
@@ -51,6 +54,9 @@ class Mds(Format):
         self.reads_whole_shards = validate_hash is not None
         # A block that was cached unchecked will not do for a reader that asks for the check.
         self.records_key = f"mds 1 {validate_hash}"
+        self._tables: ProcessLocal[LRUCache[bytes]] = ProcessLocal(
+            functools.partial(LRUCache, _TABLES_KEPT)
+        )
 
     def shards_in(
         self,
@@ -108,7 +114,16 @@ class Mds(Format):
         if block.samples == block.shard_samples:
             self._load_shard(file, details, block, records)
         else:
-            _load_range(file, block, records)
+            _load_range(file, block, self._table(file, block), records)
+
+    def _table(self, file: ShardFile, block: Block) -> bytes:
+        """The block's offsets, after the number before them: for a first block, the count."""
+        start, end = 4 * block.first, _table_end(block.first + block.samples)
+        whole = _table_end(block.shard_samples)
+        if whole > min(_LARGEST_TABLE_KEPT, file.size * block.samples / block.shard_samples / 64):
+            return read_exactly(file, start, end)
+        # This costs the block little more, and saves the shard's other blocks a request.
+        return self._tables.get().get(file, lambda: read_exactly(file, 0, whole))[start:end]
 
     def decoder(self, details: Any) -> Callable[[bytes], Any]:
         stored = tuple(map(tuple, details["columns"]))
@@ -139,10 +154,8 @@ def _layout(samples: int, size: int, block_size: int, details: dict[str, Any]) -
     return Layout(counts, starts, size, details)
 
 
-def _load_range(file: ShardFile, block: Block, records: Records) -> None:
+def _load_range(file: ShardFile, block: Block, table: bytes, records: Records) -> None:
     after = block.first + block.samples
-    # This starts one number early, which for the first block is the count.
-    table = read_exactly(file, 4 * block.first, _table_end(after))
     if block.first == 0:
         _check_count(table[:4], block)
     offsets = _offsets(table[4:], block)
