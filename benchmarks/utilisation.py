@@ -30,7 +30,7 @@ from testbed.slow_link import slow_link
 
 MOST_ACCELERATORS = 8
 PEERS_WORKERS = 4
-OUR_WORKERS = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+OUR_WORKERS = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}
 
 
 class Workload(NamedTuple):

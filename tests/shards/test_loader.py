@@ -329,6 +329,18 @@ def test_nodes_with_small_caches_download_the_data_about_once(scripted, tmp_path
     assert downloaded(scripted) <= 1.15 * stored_size(scripted)
 
 
+def test_a_later_epoch_keeps_the_cached_blocks_that_it_is_reading(scripted, tmp_path, no_stalls):
+    prefix = put_shards(scripted, "data", [1500] * 2, size=500)
+    cache = Cache(tmp_path / "cache", stored_size(scripted) // 2)
+    loader = Loader(ShardDataset(prefix, id_of, Fetcher(cache=cache)), 8, shuffle=True)
+    flat(loader)
+    scripted.forget()
+    assert sorted(flat(loader)) == list(range(3000))
+    assert downloaded(scripted) < 1.1 * stored_size(scripted)
+    assert cache.stats().hits > 0
+    assert main(["cache", "verify", str(tmp_path / "cache")]) == 0
+
+
 def test_later_blocks_are_downloaded_while_the_first_batch_is_in_use(scripted, data):
     scripted.forget()
     batches = iter(Loader(data, 4, shuffle=True))

@@ -14,7 +14,7 @@ from safeclient._cache import policy, stamp
 from safeclient._cache.access import write
 from safeclient._cache.access.lookup import Admit, Lookup
 from safeclient._cache.access.pin import Pin
-from safeclient._cache.access.prefetch import Prefetcher, keep_until_read
+from safeclient._cache.access.prefetch import Prefetcher, keep_until_read, protect
 from safeclient._cache.access.read import WHOLE, Slices, read_slices, size_of_slices
 from safeclient._cache.disk import LARGEST_ON_THE_LOOP
 from safeclient._cache.entry import PREFETCHED, PROBATION, RESIDENT, UNCHECKED, Entry, digest_of
@@ -34,6 +34,8 @@ from safeclient._interrupts import ignoring, unless_interrupt
 from safeclient._util.arguments import ONCE, RevalidateAfter
 
 T = TypeVar("T")
+
+_CROWDED = 0.75  # of the limit, beyond which an object may be evicted before long
 
 
 class Store:
@@ -272,15 +274,48 @@ class Store:
             self._warn(error)
             return None
 
-    def peek_path(self, name: str, lease: float) -> str | None:
-        """An immutable object's file, which is not pinned. It renews a prefetch, and is no read."""
+    def peek_path(self, name: str, options: PrefetchOptions | None) -> str | None:
+        """An immutable object's file, which is not pinned. This does not count as a read.
+
+        With `options`, a full cache holds the object as it would a prefetched one, until `release`.
+        """
+
+        def hold(txn: Transaction) -> None:
+            current = entry and txn.current(entry)
+            if options and current and current.state in (RESIDENT, PROBATION):
+                protect(txn, current, options)
+
         with ignoring(OSError):
             file = self.ledger.file or self.ledger.open(BRIEF_WAIT)
             entry, tick, _ = file.lockless_lookup(digest_of(name))
-            if entry and not entry.flags & UNCHECKED:
-                keep_until_read(file, entry, tick, lease, self.ledger.lru)
-                return entry.path(self.layout.root)
+            if not entry or entry.flags & UNCHECKED:
+                return None
+            if options:
+                keep_until_read(file, entry, tick, options.lease, self.ledger.lru)
+                header = file.read_header() if entry.state != PREFETCHED else None
+                if header and header.used > header.limit * _CROWDED:
+                    self.ledger.run(hold, BRIEF_WAIT)
+            return entry.path(self.layout.root)
         return None
+
+    def release(self, name: str) -> None:
+        """Count a read of an immutable object, and end any hold on it."""
+
+        def admit(txn: Transaction) -> None:
+            current = entry and txn.current(entry)
+            if current and current.state == PREFETCHED:
+                state = Evictor(txn).admit(current.digest, current.size, was_prefetched=True)
+                txn.update(current, current._replace(state=state))
+
+        with ignoring(OSError):
+            file = self.ledger.file or self.ledger.open(BRIEF_WAIT)
+            entry, tick, entries = file.lockless_lookup(digest_of(name))
+            if entry and entry.flags:
+                self.peek_slices(name, [(0, 0)])  # which does both, for a first read
+            elif entry:
+                file.count_hit(entry, tick, entries)
+                if entry.state == PREFETCHED:
+                    self.ledger.run(admit, BRIEF_WAIT)
 
     def prefetch_room(self, options: PrefetchOptions) -> float:
         """The bytes that could be prefetched just now, read without a transaction."""

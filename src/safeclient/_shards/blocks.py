@@ -35,7 +35,6 @@ _MOST_AT_ONCE, _BYTES_AT_ONCE = 24, 512 * 2**20
 _TRIES = 4
 _FETCHES_BEFORE_A_WARNING = 256
 _MOST_FETCHES, _LEAST_USE = 8, 1 / 16  # of one block in an epoch, and of its samples each time
-_NO_BYTES = [(0, 0)]
 
 
 class BlockReader:
@@ -79,7 +78,7 @@ class BlockReader:
 
     def job_to_fetch(self, number: int) -> Callable[[], None] | None:
         """For `Background`. None if the block is cached."""
-        if self._needs_no_request(number) and self._look_in_cache(self._block(number)):
+        if self._needs_no_request(number) and self._look_in_cache(self._block(number), _AHEAD):
             return None
         return functools.partial(self._fetch_ahead, number)
 
@@ -88,7 +87,7 @@ class BlockReader:
         block = self._block(number)
         block.renew_at = 0.0
         self._known.drop_from_memory(block.name)
-        self._store.peek_slices(block.name, _NO_BYTES)
+        self._store.release(block.name)
 
     def _origin(self, number: int) -> BlockOrigin:
         return BlockOrigin(self._shards, self._location, number)
@@ -113,19 +112,19 @@ class BlockReader:
         block = self._block(number)
         if block.path and time.monotonic() < block.renew_at:
             return True
-        if not self._look_in_cache(block):
+        if not self._look_in_cache(block, None if self.epoch is None else _NEEDED):
             return self._known.in_memory(block.name) is not None
         self._count_read_without_loader(block)
         return True
 
-    def _look_in_cache(self, block: KnownBlock) -> bool:
-        block.path = self._store.peek_path(block.name, _NEEDED.lease) or ""
+    def _look_in_cache(self, block: KnownBlock, hold: PrefetchOptions | None) -> bool:
+        block.path = self._store.peek_path(block.name, hold) or ""
         block.renew_at = time.monotonic() + _RENEW_AFTER
         return bool(block.path)
 
     def _count_read_without_loader(self, block: KnownBlock) -> None:
         if self.epoch is None:
-            self._store.peek_slices(block.name, _NO_BYTES)
+            self._store.release(block.name)
 
     def _open(self, number: int, files: OpenFiles) -> tuple[KnownBlock, RecordFile | None]:
         block = self._block(number)

@@ -19,7 +19,7 @@ from safeclient._shards.records import RecordFile
 
 MEMORY_BUDGET = 128 * 2**20
 _MOST_KNOWN, _MOST_OPEN = 8192, 256
-_SECONDS_OPEN = 0.1
+_SECONDS_OPEN = 0.25
 
 
 @dataclasses.dataclass(slots=True)

@@ -128,7 +128,7 @@ def shuffle_blocks(block_bounds: Integers, size: int, share: float, seed: int) -
         return SampleShuffle(int(block_bounds[-1]), 1, seed)
     affordable = _MOST_OPEN_IN_LARGE_BLOCKS * share * blocks / size
     # Each lane begins within a block, which is then downloaded for two lanes.
-    economical = max(blocks / 16, min(blocks / 4, _FEW_LANES))
+    economical = max(blocks / 16, min(blocks / 8, _FEW_LANES))
     of_large_blocks = min(_USUAL_LANES * share, economical, affordable)
     lanes = max(open_bytes * blocks / size, of_large_blocks, _FEWEST_LANES)
     return BlockShuffle(block_bounds, _power_of_two(min(lanes, MOST_LANES)), seed)

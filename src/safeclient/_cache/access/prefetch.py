@@ -103,6 +103,11 @@ def _has_lost_protection(entry: Entry) -> bool:
 def _protect_again(txn: Transaction, seen: Entry, options: PrefetchOptions) -> bool:
     if not ((entry := txn.current(seen)) and _has_lost_protection(entry)):
         return entry is not None
+    return protect(txn, entry, options)
+
+
+def protect(txn: Transaction, entry: Entry, options: PrefetchOptions) -> bool:
+    """Put a cached object on a prefetch's lease, if the budget allows."""
     if allowed := txn.header.may_prefetch(entry.charge, options):
         until, token = time.time() + options.lease, txn.hit_counters.token
         txn.update(entry, entry._replace(state=PREFETCHED, prefetcher=token, used=until))

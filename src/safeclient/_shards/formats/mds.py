@@ -222,7 +222,9 @@ def _sample_decoder(
         try:
             for name, size, slot, convert in steps:
                 end = start + (size or sizes[slot])
-                if convert is not None:
+                if convert is bytes:  # which would cost a call for nothing
+                    sample[name] = record[start:end]
+                elif convert is not None:
                     sample[name] = convert(record[start:end])
                 start = end
         except ValueError as error:

@@ -49,10 +49,14 @@ def decoder_of(encoding: str) -> Decode | None:
     return _PLAIN.get(encoding)
 
 
+_read_int = struct.Struct("<q").unpack
+
+
 def _int(data: bytes) -> int:
     if len(data) != 8:
         raise ValueError(f"an int has 8 bytes, not {len(data)}")
-    return int.from_bytes(data, "little", signed=True)
+    value: int = _read_int(data)[0]
+    return value
 
 
 def _scalar(dtype: np.dtype[Any], data: bytes) -> Any:

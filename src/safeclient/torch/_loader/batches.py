@@ -51,7 +51,6 @@ class Work(NamedTuple):
 
 class Workers(NamedTuple):
     processes: int
-    batches_in_flight: int
     ranks_on_node: int
 
 
@@ -90,7 +89,8 @@ def plan_work(
             return
         now, fetch = _as_keys(known.popleft()), holds.to_fetch(number)
         coming = [_as_keys(each) for each in itertools.islice(known, stride - 1, reach, stride)]
-        finished = number + 1 - (workers.batches_in_flight if known else 0)
+        # Other workers may be a few steps behind. A released block stays until its room is needed.
+        finished = number + 1 - (stride - 1 if known else 0)
         yield Work(epoch, now, coming, fetch, holds.to_release(finished))
 
 

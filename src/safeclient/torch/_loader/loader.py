@@ -183,8 +183,7 @@ class Loader:
 
         steps = functools.partial(self._schedule.steps, start.epoch, start.positions, split)
         loader = self._dataloader
-        in_flight = max(loader.num_workers * (loader.prefetch_factor or 0), 1)
-        workers = Workers(loader.num_workers, in_flight, ranks.on_this_node())
+        workers = Workers(loader.num_workers, ranks.on_this_node())
         work = plan_work(self._sources, self._schedule, start.epoch, steps(), split, workers)
         loader.batch_sampler.work = work  # type: ignore[union-attr]
         # torch would draw the workers' seeds from the generator that the model uses.
