@@ -77,7 +77,7 @@ def compare(workload, loaders):
         for name in [name for name in loaders if kept_busy[name] == ranks - 1]:
             share = in_fresh_process(functools.partial(utilisation, workload, loaders[name], ranks))
             figures[f"{name}, {ranks}"] = 100 * share
-            print(f"{workload.name}, {name}, {ranks}: {share:.1%}", flush=True)  # each takes a while
+            print(f"{workload.name}, {name}, {ranks}: {share:.1%}", flush=True)
             kept_busy[name] += share >= workload.least
     show(f"{workload.name}: utilisation in % by the number of accelerators", figures)
     detail = f"accelerators kept that busy: {kept_busy}"
