@@ -298,6 +298,13 @@ def test_sparks_json_is_read_and_a_dead_link_is_not_passed_over(tmp_path):
         ShardDataset(tmp_path)
 
 
+def test_a_dead_link_among_token_files_is_not_passed_over(tmp_path):
+    np.arange(100, dtype=np.uint16).tofile(tmp_path / "0.bin")
+    (tmp_path / "1.bin").symlink_to(tmp_path / "gone")
+    with pytest.raises(safeclient.NotFoundError, match=r"1\.bin is a link"):
+        ShardDataset(tmp_path, format=Tokens("uint16", 10))
+
+
 def test_an_index_of_tokens_is_refused_for_another_length(tmp_path):
     np.arange(100, dtype=np.uint16).tofile(tmp_path / "a.bin")
     path = index(str(tmp_path), str(tmp_path / "index"), "--tokens", "uint16", "10")

@@ -11,7 +11,7 @@ from safeclient._shards.formats.names import format_of
 from safeclient._shards.formats.suffixes import is_compressed, path_of
 
 MDS_INDEX = "index.json"
-_TOKEN_FILES = ".bin", ".npy"
+TOKEN_FILES = ".bin", ".npy"
 _SPARKS_JSON = re.compile(r"/part-\d[^/]*\.json\Z")
 _UNKNOWN_CODEC = re.compile(r"\.(jsonl|ndjson|json|tar)\.(lz4|lzo|lzma|zip|7z|deflate)\Z")
 _SPLIT = re.compile(r"(?<![a-z])(?:(train(?:ing)?)|test|val|valid|validation|dev|eval)(?![a-z])")
@@ -43,7 +43,7 @@ def shards_in_folder(files: list[Found], format: str, folder: str) -> list[Found
     if format == "mds":
         shards = _mds_indexes(files, folder)
     elif format == "tokens":
-        shards = [file for file in files if file.url.lower().endswith(_TOKEN_FILES)]
+        shards = [file for file in files if file.url.lower().endswith(TOKEN_FILES)]
     else:
         shards = [file for file in files if _format_of(file.url) == format]
     if not shards:

@@ -170,13 +170,14 @@ def _listed(place: str, format: str | None, fetcher: S3Fetcher, location: Locati
     if not files:
         hint = f". A pattern matches only files: try {place.rstrip('/') + '/**'!r}" if glob else ""
         raise NotFoundError(f"there is nothing at {shown(place)}{hint}")
-    _refuse_dead_links(files)
+    _refuse_dead_links(files, format)
     return files
 
 
-def _refuse_dead_links(files: list[Found]) -> None:
+def _refuse_dead_links(files: list[Found], format: str | None) -> None:
     """A listing leaves them out, and a partly cleared cache of the Hub has them."""
     endings = {os.path.splitext(file.url)[1] for file in files if format_of(file.url)}
+    endings.update(picking.TOKEN_FILES if format == "tokens" else ())
     for folder in {os.path.dirname(file.url) for file in files if file.url.startswith("/")}:
         with os.scandir(folder) as entries:
             for link in (entry.path for entry in entries if entry.is_symlink()):
