@@ -2,10 +2,9 @@
 
 import contextlib
 import copy
-import io
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from safeclient._backends.base import Context, ObjectInfo, Version
 from safeclient._backends.stores import is_web, shown
@@ -23,7 +22,6 @@ from safeclient._transfer import download
 from safeclient._transfer.range_reader import RangeReader, current_version
 from safeclient._util.text import printable
 
-_BUFFER_SIZE = 2**18
 _ONE_PIECE = 3 * 2**20  # a usual block, which is received with fewer calls and copies this way
 
 
@@ -111,9 +109,6 @@ class RemoteFile:
                 yield piece
                 context.deadline.renew()  # the caller's time is not the server's fault
 
-    def open(self) -> BinaryIO:
-        return io.BufferedReader(_Stream(self.pieces(0, self.size)), _BUFFER_SIZE)
-
     def beside(self, suffix: str) -> "RemoteFile | None":
         url = self._found.url
         path, mark, query = url.partition("?") if is_web(url) else (url, "", "")
@@ -161,24 +156,6 @@ def _tag(revision: Revision) -> str:
     if revision.etag:
         return revision.etag.strip('"')
     return "" if revision.fingerprint is None else str(revision.fingerprint)
-
-
-class _Stream(io.RawIOBase):
-    def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._pieces, self._rest = pieces, memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        rest = self._rest or memoryview(next(self._pieces, b""))
-        count = min(len(buffer), len(rest))
-        buffer[:count], self._rest = rest[:count], rest[count:]
-        return count
-
-    def close(self) -> None:
-        self._pieces = iter(())  # which ends the request
-        super().close()
 
 
 class _Computed:

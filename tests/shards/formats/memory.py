@@ -1,6 +1,5 @@
 """A shard and its records in memory, and the reading of a whole shard through a format."""
 
-import io
 import itertools
 import json
 
@@ -28,9 +27,6 @@ class MemoryFile:
                 yield data[at : at + self.piece_size]
         finally:
             self.open_replies -= 1
-
-    def open(self):
-        return io.BytesIO(self.data)
 
     def beside(self, suffix):
         return MemoryFile(self.others[suffix]) if suffix in self.others else None

@@ -7,7 +7,7 @@ its settings, so it pickles and threads share it.
 
 import abc
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,9 +34,6 @@ class ShardFile(Protocol):
 
     def pieces(self, start: int, end: int) -> Iterator[bytes]:
         """The same bytes as they arrive, in pieces of any size up to a few MiB."""
-
-    def open(self) -> BinaryIO:
-        """The whole shard as a buffered stream, which cannot seek."""
 
     def beside(self, suffix: str) -> "ShardFile | None":
         """The file whose name has `suffix` in place of the shard's last one, if there is one."""
