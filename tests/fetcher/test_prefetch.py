@@ -92,10 +92,14 @@ def test_memory_is_bounded_and_freed_with_the_fetcher(scripted, monkeypatch):
     assert in_child(read) < 20 * 2**20  # a body is held twice as it is joined
 
 
-def test_files_keep_coming_through_a_small_cache(scripted, tmp_path):
+def test_files_keep_coming_through_a_small_cache(scripted, tmp_path, monkeypatch):
+    # One job at a time, and a reader that lets them end, so that no race decides who gets the room.
+    monkeypatch.setattr("safeclient._fetcher.prefetch._AT_ONCE", 1)
     fetcher = safeclient.S3Fetcher(cache=safeclient.Cache(tmp_path, "1mb"))
     fetcher.prefetch(urls := [scripted.put(str(n), bytes([n]) * 50_000) for n in range(60)])
+    window = fetcher._prefetches._ahead.get().window
     for number, url in enumerate(urls):
+        eventually(lambda: all(task.done for _, task in window.items()))
         with fetcher.local_path(url) as path:
             assert path.read_bytes()[0] == number
     assert fetcher.cache.stats().prefetches > 20
