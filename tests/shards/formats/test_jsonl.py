@@ -60,7 +60,7 @@ def test_a_block_is_one_request():
     assert file.downloaded < len(PLAIN) + len(layout.samples)
 
 
-@pytest.mark.parametrize("data", [b"", b"\n", BOM, b" \r\n ", gzip.compress(b"")])
+@pytest.mark.parametrize("data", [b"", b"\n", BOM, b" \r\n ", gzip.compress(b"", mtime=0)])
 def test_an_empty_shard_has_no_blocks(data):
     assert JsonLines().scan(MemoryFile(data), 100).samples == []
 
