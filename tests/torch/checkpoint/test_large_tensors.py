@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 import safeclient
 from safeclient._transfer import download
 from safeclient.torch import CheckpointReader, CheckpointWriter
-from safeclient.torch._checkpoint import reader, slabs
+from safeclient.torch._checkpoint import items, slabs
 from tests.torch.checkpoint.support import failure_of
 
 SLAB = 20_000
@@ -19,8 +19,8 @@ SLAB = 20_000
 @pytest.fixture(autouse=True)
 def buffers(monkeypatch):
     """The sizes of the buffers that are alive, each time that one is made."""
-    monkeypatch.setattr(reader, "_BUDGET", 100_000)
-    monkeypatch.setattr(reader, "_LARGEST_REQUEST", 1)
+    monkeypatch.setattr(items, "_BUDGET", 100_000)
+    monkeypatch.setattr(items, "_LARGEST_REQUEST", 1)
     monkeypatch.setattr(slabs, "_SLAB_SIZE", SLAB)
     monkeypatch.setattr(slabs, "_AT_ONCE", 2)
     made, seen, new_buffer = [], [], download.new_buffer
@@ -61,8 +61,8 @@ def test_a_shard_takes_its_part_of_each_slab():
 
 
 def test_tensors_in_another_order_are_held_one_at_a_time(tmp_path, buffers, monkeypatch):
-    monkeypatch.setattr(reader, "AT_ONCE", 1)
-    monkeypatch.setattr(reader, "_AHEAD", 1)
+    monkeypatch.setattr(items, "AT_ONCE", 1)
+    monkeypatch.setattr(items, "_AHEAD", 1)
     saved = {name: torch.rand(400, 500).T for name in "abc"}
     dcp.save(saved, storage_writer=dcp.FileSystemWriter(tmp_path))
     loaded = {name: torch.zeros(500, 400) for name in saved}

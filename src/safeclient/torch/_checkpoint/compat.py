@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import IO, Any
 
 import torch
+from torch.distributed import ProcessGroup, distributed_c10d
 from torch.distributed._shard._utils import narrow_tensor_by_index as narrowed
 from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
 from torch.distributed.checkpoint.planner_helpers import _create_chunk_list
@@ -18,9 +19,11 @@ __all__ = [
     "StorageInfo",
     "calling_ranks",
     "copied_to_cpu",
+    "device_of",
     "local_size",
     "narrowed",
     "staging_copies",
+    "store_of",
     "untransformed",
 ]
 
@@ -34,6 +37,16 @@ def calling_ranks() -> Ranks | None:
     """
     found = callers.checkpoint_ranks()
     return found if isinstance(found, Ranks) else None
+
+
+def store_of(group: ProcessGroup) -> Any:
+    """The key-value store in which the group's ranks found each other."""
+    return distributed_c10d._get_process_group_store(group)
+
+
+def device_of(group: ProcessGroup) -> torch.device:
+    """Where the group takes the bytes of a load's plans: the CPU, or for NCCL the current GPU."""
+    return torch.device(distributed_c10d._get_object_coll_device(group))
 
 
 def local_size(value: Any) -> int:

@@ -1,47 +1,38 @@
-"""`CheckpointReader`: the items that a rank needs, by sorted, merged and parallel ranges.
-
-The metadata is verified before its pickle is run. Pool threads fetch and verify the items. Only
-the caller's thread touches the planner and the tensors. A tensor beyond the budget of memory is
-verified after it has been copied, and is wiped if it was damaged.
-"""
+"""`CheckpointReader`: torch's steps of a load. The metadata is verified before it is unpickled."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
-import io
-import itertools
 import logging
 import math
 import pickle
 import uuid
-from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.metadata import (
     Metadata,
     MetadataIndex,
     StorageMeta,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from safeclient._concurrency.wait import block_on, shielded
+from safeclient._concurrency.wait import shielded
 from safeclient._errors import (
-    IntegrityError,
     NotFoundError,
     ObjectChangedError,
     SafeClientError,
     TransferError,
 )
+from safeclient._fetcher.base import BaseFetcher
 from safeclient._interrupts import unless_interrupt
-from safeclient._look_ahead.window import Window, fetch_all, fetch_in_order
-from safeclient._transfer import download
-from safeclient._transfer.ranges import merged
-from safeclient.torch._checkpoint import compat
+from safeclient._look_ahead.window import fetch_all
+from safeclient._util.arguments import check_optional
+from safeclient.torch._checkpoint import compat, sharing
 from safeclient.torch._checkpoint.folder import (
     AT_ONCE,
     INDEX,
@@ -53,15 +44,10 @@ from safeclient.torch._checkpoint.folder import (
     own_name,
     rank_metadata,
 )
+from safeclient.torch._checkpoint.items import Item, ItemLoader, Place
 from safeclient.torch._checkpoint.side_file import crc_of, damaged, find_side_file, read_side_file
-from safeclient.torch._checkpoint.slabs import Part, SlabbedTensor, takes_slabs
-from safeclient.torch._checkpoint.tensors import TensorReader
 
 _log = logging.getLogger("safeclient")
-_AHEAD = 32
-_BUDGET = 256 * 2**20
-_LARGEST_REQUEST = 4 * 2**20  # of several items
-_LARGEST_GAP = 4096
 
 
 class _Index(NamedTuple):
@@ -72,12 +58,19 @@ class _Index(NamedTuple):
     read_for: tuple[int, int | None] | None = None
 
 
-class _Item(NamedTuple):
-    offset: int
-    length: int
-    crc: int | None
-    transforms: tuple[str, ...]
-    reads: list[ReadItem]  # several, where it is split between this rank's tensors
+class _Offer(NamedTuple):
+    """What a rank's plan tells the coordinator."""
+
+    commit: int
+    read_for: tuple[int, int | None] | None
+    group: sharing.GroupId | None
+
+
+@dataclasses.dataclass
+class _Invitation:
+    """The coordinator's answer to the ranks that are to share. It serves one `read_data`."""
+
+    load_id: str
 
 
 class CheckpointReader(Storage, StorageReader):
@@ -85,10 +78,31 @@ class CheckpointReader(Storage, StorageReader):
 
     It loads any checkpoint in torch's format, and verifies each item of those that
     `CheckpointWriter` saved. The metadata is a pickle, so the bucket has to be trusted.
+
+    With `share_with`, a process group, what several of its ranks need is downloaded by one and
+    passed to the others. All of its ranks must pass it, in the same `dcp.load`. A load by one rank
+    alone ignores it.
     """
 
     __module__ = "safeclient.torch"
     _call: _Index | SafeClientError | None = None
+    _share_with: ProcessGroup | None = None
+
+    def __init__(
+        self,
+        url: str,
+        fetcher: BaseFetcher | None = None,
+        *,
+        share_with: ProcessGroup | None = None,
+    ) -> None:
+        Storage.__init__(self, url, fetcher)
+        wanted = "a process group that this rank is in, such as torch.distributed.group.WORLD"
+        self._share_with = check_optional("share_with", share_with, ProcessGroup, wanted)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        state["own"].pop("_share_with", None)  # a group cannot leave its process
+        return state
 
     def reset(self, checkpoint_id: CheckpointId | None = None) -> None:
         earlier = self.checkpoint_id
@@ -133,39 +147,43 @@ class CheckpointReader(Storage, StorageReader):
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         index = self._index
-        return dataclasses.replace(plan, storage_data=(index.commit, index.read_for))
+        group = sharing.GroupId.of(self._share_with) if self._share_with else None
+        return dataclasses.replace(plan, storage_data=_Offer(index.commit, index.read_for, group))
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        found = [plan.storage_data for plan in plans if isinstance(plan.storage_data, tuple)]
-        if len({commit for commit, _ in found}) > 1:
+        found = [plan.storage_data for plan in plans if isinstance(plan.storage_data, _Offer)]
+        if len({offer.commit for offer in found}) > 1:
             raise ObjectChangedError(
                 f"the ranks have found different checkpoints, this one {self.checkpoint_id}: it "
                 "was replaced just now, or they were given different URLs"
             )
-        for rank, (_, read_for) in enumerate(found):
+        for rank, (_, read_for, _) in enumerate(found):
             if read_for and read_for[1] and read_for != (rank, len(plans)):
                 raise TransferError(
                     f"{self.checkpoint_id} was saved with use_collectives=False, and with torch "
                     f"{torch.__version__} a rank cannot tell which part is its own. Load a local "
                     "copy with torch's FileSystemReader, on as many ranks as saved it."
                 )
-        return plans
+        groups = [getattr(plan.storage_data, "group", None) for plan in plans]
+        if len(plans) == 1 or not any(groups):
+            return plans
+        sharing.check_all_are_loading(groups)
+        invitation = _Invitation(uuid.uuid4().hex)
+        return [
+            dataclasses.replace(plan, storage_data=invitation) if group else plan
+            for plan, group in zip(plans, groups, strict=True)
+        ]
 
     @shielded
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        loader, items = ItemLoader(self._folder, planner), _items_of(self._index, plan)
+        invitation = plan.storage_data
+        if self._share_with and isinstance(invitation, _Invitation) and invitation.load_id:
+            load_id, invitation.load_id = invitation.load_id, ""
+            items = sharing.load_together(self._share_with, load_id, loader, items)
         if self._index.read_for:  # such an index may not list all shards
             _check_all_is_read(self._folder, self._index.metadata, plan, planner)
-        files, tensors = _items_by_file(self._index, plan), TensorReader()
-        for item in itertools.chain.from_iterable(files.values()):
-            if not item.length:  # a planner's own bytes can be empty, and no range asks for none
-                _load(item, memoryview(b""), tensors, planner)
-        fetch = functools.partial(_fetch, self._folder, {})
-        for name, items in files.items():
-            files[name] = [item for item in items if not _load_in_slabs(fetch, name, item, planner)]
-        window = Window(fetch, AT_ONCE, _BUDGET)
-        with contextlib.closing(fetch_in_order(window, _requests(files), _AHEAD)) as tasks:
-            for task in tasks:
-                _load_all(task.result(), tensors, planner)
+        loader.load_alone(items)
         done: Future[None] = Future()
         done.set_result(None)
         return done
@@ -263,107 +281,12 @@ def _check_all_is_read(
             )
 
 
-def _items_by_file(index: _Index, plan: LoadPlan) -> dict[str, list[_Item]]:
-    files: dict[str, dict[tuple[int, int], _Item]] = {}
+def _items_of(index: _Index, plan: LoadPlan) -> dict[Place, Item]:
+    items: dict[Place, Item] = {}
     for read in plan.items:
-        place = index.metadata.storage_data[read.storage_index]
-        crc = index.checksums.get(place.relative_path, {}).get(str(place.offset))
-        transforms = tuple(getattr(place, "transform_descriptors", None) or ())
-        new = _Item(place.offset, place.length, crc, transforms, [])
-        items = files.setdefault(place.relative_path, {})
-        items.setdefault((place.offset, place.length), new).reads.append(read)
-    return {name: list(items.values()) for name, items in files.items()}
-
-
-def _requests(files: dict[str, list[_Item]]) -> Iterator[tuple[str, list[_Item]]]:
-    for name, items in files.items():
-        spans = [(item.offset, item.offset + item.length) for item in items]
-        for group in merged(spans, _LARGEST_GAP, _LARGEST_REQUEST):
-            yield name, [items[number] for number in group]
-
-
-def _fetch(
-    folder: Folder, etags: dict[str, str], request: tuple[str, list[_Item]]
-) -> list[tuple[_Item, memoryview]]:
-    name, items = request
-    context, start = folder.requests.context_for(folder / name), items[0].offset
-
-    async def attempt() -> tuple[list[tuple[_Item, memoryview]], str]:
-        end = items[-1].offset + items[-1].length
-        data, version = await download.read_writable(context, start, end)
-        pieces: list[tuple[_Item, memoryview]] = []
-        for item in items:
-            at = item.offset - start
-            piece = data[at : at + item.length]
-            if len(piece) < item.length:
-                raise _damaged(folder / name, item, "is cut short")
-            if item.crc not in {None, crc_of(piece)}:
-                raise _damaged(folder / name, item, "does not match its checksum")
-            pieces.append((item, piece))
-        return pieces, version.etag
-
-    pieces, etag = block_on(download.starting_over(context, attempt))
-    if etags.setdefault(name, etag) != etag:  # torch's own writer saves over its files
-        raise context.error(ObjectChangedError, "it was replaced while it was being loaded")
-    return pieces
-
-
-def _damaged(url: str, item: _Item, why: str) -> IntegrityError:
-    return damaged(url, f"{item.reads[0].storage_index.fqn!r}, at byte {item.offset:,}, {why}")
-
-
-def _load_in_slabs(
-    fetch: Callable[[tuple[str, list[_Item]]], list[tuple[_Item, memoryview]]],
-    name: str,
-    item: _Item,
-    planner: LoadPlanner,
-) -> bool:
-    """False if it has to be fetched whole. That also tells a passing damage from a lasting one."""
-    read, *others = item.reads  # a planner may lend one buffer to each read in turn
-    if item.length <= _BUDGET or item.transforms or others or read.type == LoadItemType.BYTE_IO:
-        return False
-
-    def fetch_span(span: range) -> memoryview:
-        part = item._replace(offset=item.offset + span.start, length=len(span), crc=None)
-        return fetch((name, [part]))[0][1]
-
-    saved = SlabbedTensor(fetch_span, item.length)
-    if not saved.holds(read.storage_offsets, read.lengths):
-        return False
-    target = planner.resolve_tensor(read).detach()
-    if not takes_slabs(target) or target.shape != read.lengths:
-        return False
-    if item.crc not in {None, saved.fill(Part(read.storage_offsets, target))}:
-        target.zero_()
-        return False
-    planner.commit_tensor(read, target)
-    return True
-
-
-def _load_all(
-    pieces: list[tuple[_Item, memoryview]], tensors: TensorReader, planner: LoadPlanner
-) -> None:
-    """It empties `pieces`, so that their memory is free before the next large item is fetched."""
-    for item, data in pieces:
-        _load(item, data, tensors, planner)
-    pieces.clear()
-
-
-def _load(item: _Item, data: memoryview, tensors: TensorReader, planner: LoadPlanner) -> None:
-    if item.transforms:
-        data = memoryview(bytearray(compat.untransformed(io.BytesIO(data), item.transforms)))
-    if item.reads[0].type == LoadItemType.BYTE_IO:
-        for read in item.reads:
-            planner.load_bytes(read, io.BytesIO(data))
-        return
-    saved = tensors.read(data)
-    for read in item.reads:
-        part = compat.narrowed(saved, read.storage_offsets, read.lengths)
-        target = planner.resolve_tensor(read).detach()
-        if target.shape != part.shape:
-            name = read.storage_index.fqn
-            raise ValueError(
-                f"{name!r} was saved as {tuple(part.shape)}, not {tuple(target.shape)}"
-            )
-        target.copy_(part)
-        planner.commit_tensor(read, target)
+        stored = index.metadata.storage_data[read.storage_index]
+        place = Place(stored.relative_path, stored.offset, stored.offset + stored.length)
+        crc = index.checksums.get(place.file, {}).get(str(place.start))
+        transforms = tuple(getattr(stored, "transform_descriptors", None) or ())
+        items.setdefault(place, Item(place, crc, transforms, [])).reads.append(read)
+    return items

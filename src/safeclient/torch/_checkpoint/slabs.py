@@ -46,16 +46,19 @@ class SlabbedTensor:
         sides = zip(offsets, lengths, kind.shape, strict=True)
         return all(offset + length <= size for offset, length, size in sides)
 
-    def fill(self, target: Part) -> int:
-        """Returns the CRC of the blob, which is known only once the target has its bytes."""
+    def fill(self, target: Part, in_turn: bool = False) -> int:
+        """Returns the CRC of the blob, which is known only once the target has its bytes.
+
+        With `in_turn`, this thread fetches the slabs, in their order.
+        """
         assert self._kind
         slabs = list(_slabs(self._kind, len(self._head)))
         spans = [*(slab.span for slab in slabs), range(slabs[-1].span.stop, self._size)]
         crc = Crc32.of(self._head)
         tasks = fetch_in_order(Window(self._fetch_with_crc, _AT_ONCE), spans, _AT_ONCE)
+        fetched = map(self._fetch_with_crc, spans) if in_turn else (t.result() for t in tasks)
         with contextlib.closing(tasks):
-            for task, slab in itertools.zip_longest(tasks, slabs):
-                data, its_crc = task.result()
+            for (data, its_crc), slab in zip(fetched, [*slabs, None], strict=True):
                 crc = crc.followed_by(its_crc)
                 if slab:
                     saved = torch.frombuffer(data, dtype=self._kind.dtype).view(slab.shape)
