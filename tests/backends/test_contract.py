@@ -185,7 +185,7 @@ def test_every_change_keeps_the_cache_true(store, tmp_path):
     assert list(map(type, errors)) == [safeclient.NotFoundError] * 2
 
 
-def test_the_cache_serves_it_and_an_upload_drops_the_copy(store, tmp_path):
+def test_the_cache_serves_it_and_an_upload_drops_the_copy(store, tmp_path, no_stalls):
     fetcher = store.new_fetcher(cache=safeclient.Cache(tmp_path / "cache", "10mb"))
     url, other = store.put("key", b"first"), store.put("other", b"other")
     assert [fetcher.get(url), fetcher.get(other)] == [b"first", b"other"]
@@ -212,7 +212,7 @@ def test_a_spawned_child_reads_from_the_same_place(source, method, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["table.parquet", "unknown"])
-def test_a_files_last_bytes_cost_one_small_request(source, name):
+def test_a_files_last_bytes_cost_one_small_request(source, name, no_stalls):
     url, fetcher = source.put(name, DATA), source.new_fetcher()
     with fetcher.open(url) as file:
         for count in 8, 60_000:
@@ -223,7 +223,7 @@ def test_a_files_last_bytes_cost_one_small_request(source, name):
     assert fetcher.stats().bytes <= (1 + more) * 2**16 + 8
 
 
-def test_blocks_that_were_read_come_from_the_cache(source, tmp_path):
+def test_blocks_that_were_read_come_from_the_cache(source, tmp_path, no_stalls):
     url, data = source.put("key", DATA * 6), DATA * 6
 
     def epoch():
@@ -248,8 +248,9 @@ def test_each_request_is_counted_and_logged(source, caplog):
     with caplog.at_level(logging.DEBUG, "safeclient"):
         source.fetcher.get(url)
     lines = [record.getMessage() for record in caplog.records if record.name == "safeclient"]
+    lines = [line for line in lines if url in line]  # an earlier test's threads may still log
     assert len(lines) == source.fetcher.stats().requests - before >= 10
-    assert all(url in line and "dummy" not in line for line in lines)
+    assert not any("dummy" in line for line in lines)
 
 
 @pytest.mark.parametrize("url", ["", "ftp://host/key", "gs:/bucket/key", None, 5])

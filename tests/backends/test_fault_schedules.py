@@ -81,14 +81,14 @@ def test_a_batch_overcomes_faults_in_each_store(source, on_the_loop):
     assert fetcher.stats().retries > 0
 
 
-def test_a_read_resumes_where_it_was_cut(source):
+def test_a_read_resumes_where_it_was_cut(source, no_stalls):
     url, fetcher = source.put("key", data := noise(300_000)), source.new_fetcher()
     source.relay.then(faults.cut(100_000), faults.cut(100_000))
     assert fetcher.get(url) == data
     assert (fetcher.stats().bytes, fetcher.stats().retries) == (len(data), 2)
 
 
-def test_a_late_reply_is_hedged(source, no_hedges):
+def test_a_late_reply_is_hedged(source, no_hedges, no_stalls):
     url, fetcher = source.put("key", data := noise(2000)), source.new_fetcher(timeout=600)
     assert [fetcher.get(url) for _ in range(30)] == [data] * 30
     no_hedges.undo()  # on a busy machine, the reads above would have used them up
@@ -153,7 +153,7 @@ WRITE_FAULTS = {
     plan=st.lists(st.sampled_from(list(WRITE_FAULTS)), max_size=8),
 )
 def test_a_write_stores_the_whole_object_or_leaves_the_old_one(
-    store, size, streamed, old, overwrite, plan
+    store, size, streamed, old, overwrite, plan, no_stalls
 ):
     data, fetcher, url = noise(size), store.fetcher, f"{store.root}key-{next(numbers)}"
     store.relay.forget()

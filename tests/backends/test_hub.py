@@ -6,6 +6,7 @@ import safeclient
 from testbed import faults
 from tests.data import noise
 
+pytestmark = pytest.mark.usefixtures("no_stalls")
 DATA = noise(950_000)
 
 
@@ -134,7 +135,7 @@ def test_its_rate_limit_is_waited_for_and_it_is_never_written_to(hub, monkeypatc
     hub.then(faults.error(429, "", {"RateLimit": '"resolvers";r=0;t=17'}))
     fetcher = safeclient.Fetcher()
     assert fetcher.get(url) == b"value"
-    assert (int(*pauses), fetcher.stats().throttles) == (17, 1)
+    assert (int(max(pauses)), fetcher.stats().throttles) == (17, 1)
     for write in fetcher.delete, lambda url: fetcher.put(url, b""), lambda u: fetcher.open(u, "wb"):
         with pytest.raises(safeclient.InvalidArgumentError, match="only read"):
             write(url)

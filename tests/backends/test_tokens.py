@@ -92,7 +92,7 @@ def test_a_revoked_token_is_replaced_and_never_shown(store, service, caplog):
 
 
 def test_a_batch_waits_for_one_token_while_the_loop_serves_others(
-    store, service, scripted, urls, on_the_loop
+    store, service, scripted, urls, on_the_loop, no_stalls
 ):
     service.always(gate := Gate())
     fetcher = safeclient.Fetcher()
@@ -104,7 +104,9 @@ def test_a_batch_waits_for_one_token_while_the_loop_serves_others(
     assert (list(fetcher.get_many([store.url] * 8)), len(service.issued)) == ([b"value"] * 8, 2)
 
 
-def test_a_late_refusal_is_held_against_the_token_that_was_sent(store, service, monkeypatch):
+def test_a_late_refusal_is_held_against_the_token_that_was_sent(
+    store, service, monkeypatch, no_stalls
+):
     monkeypatch.setattr("safeclient._transfer.shortcut.SLICE", DEADLINE)
     (fetcher := safeclient.Fetcher(timeout=600)).get(store.url)
     store.accepted = lambda: service.issued[1:]

@@ -12,6 +12,7 @@ from testbed.scripted import ScriptedS3
 from tests.data import noise
 from tests.processes import in_child
 
+pytestmark = pytest.mark.usefixtures("no_stalls")
 DATA = noise(2_500_000)
 
 

@@ -16,7 +16,7 @@ from tests.processes import DEADLINE, in_child, in_children
 
 
 @pytest.fixture
-def fs(scripted):
+def fs(scripted, no_stalls):
     return FileSystem()
 
 
@@ -78,13 +78,17 @@ def test_find_glob_du_and_rm_take_one_flat_listing(scripted, fs):
 
 
 def test_an_outage_or_a_refusal_is_never_a_missing_file(scripted):
-    fs = FileSystem(safeclient.Fetcher(timeout=0.2))
-    calls = fs.exists, fs.isdir, fs.isfile, fs.find, fs.glob, lambda path: list(fs.walk(path))
-    for fault in faults.error(403, "AccessDenied"), faults.error(503, "SlowDown"):
+    fs, impatient = FileSystem(), FileSystem(safeclient.Fetcher(timeout=0.2))
+    for each, fault, error in [
+        (fs, faults.error(403, "AccessDenied"), PermissionError),
+        (impatient, faults.error(503, "SlowDown"), TimeoutError),
+    ]:
         scripted.always(fault)
-        for call in calls:
-            with pytest.raises((PermissionError, TimeoutError)):
+        for call in each.exists, each.isdir, each.isfile, each.find, each.glob:
+            with pytest.raises(error):
                 call("bucket/key")
+        with pytest.raises(error):
+            list(each.walk("bucket/key"))
     for fault in faults.error(404, "NoSuchBucket"), faults.error(404, ""):
         scripted.always(fault)
         with pytest.raises(safeclient.TransferError):
@@ -94,7 +98,7 @@ def test_an_outage_or_a_refusal_is_never_a_missing_file(scripted):
         fs.cat_file("bucket/key")
 
 
-def test_ranges_and_errors_come_in_their_places(scripted, tmp_path):
+def test_ranges_and_errors_come_in_their_places(scripted, tmp_path, no_stalls):
     scripted.put("key", data := noise(3_000_000))
     fetcher = safeclient.Fetcher(cache=safeclient.Cache(tmp_path, "10mb"))
     for fs in FileSystem(), FileSystem(fetcher, cache_blocks=True):

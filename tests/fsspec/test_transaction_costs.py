@@ -10,6 +10,7 @@ import pytest
 from safeclient._transfer import stream
 from safeclient.fsspec import FileSystem
 from tests.fsspec.test_filesystem import fs, stored  # noqa: F401
+from tests.memory import start_tracing
 
 # ruff: noqa: F811
 
@@ -109,7 +110,7 @@ def test_gcs_uploads_keep_their_last_bytes_out_of_memory(gs_root):
     fs, data = FileSystem(), os.urandom(250_000)
     fs.pipe(f"{gs_root}warm", data)
     with fs.transaction:
-        tracemalloc.start()
+        start_tracing()
         try:
             for number in range(12):
                 fs.pipe(f"{gs_root}{number}", data[number:])

@@ -6,6 +6,8 @@ import safeclient
 from testbed import faults
 from testbed.messages import Reply
 
+pytestmark = pytest.mark.usefixtures("no_stalls")
+
 
 def fail_keys(codes):
     def fault(request, reply):

@@ -10,6 +10,7 @@ import safeclient
 from testbed import faults
 from tests.data import noise
 
+pytestmark = pytest.mark.usefixtures("no_stalls")
 WRONG_CRC = faults.header("x-amz-checksum-crc32", "AAAAAA==")
 GCS = {"x-goog-stored-content-encoding": "gzip"}
 

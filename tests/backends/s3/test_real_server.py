@@ -71,7 +71,7 @@ def test_minios_stored_checksums_are_found_and_agree(bucket, new_fetcher, algori
 
 
 @pytest.mark.minio
-def test_errors_name_the_url_the_endpoint_and_the_code(bucket, new_fetcher):
+def test_errors_name_the_url_the_endpoint_and_the_code(bucket, new_fetcher, no_stalls):
     url = bucket.put("key", b"")
     wrong_secret = {"aws_access_key_id": "dummy-access-key", "aws_secret_access_key": "wrong"}
     for fetcher, target, kind, code in [
@@ -95,7 +95,9 @@ def test_a_clock_that_is_an_hour_off_is_corrected(bucket, new_fetcher):
         assert abs(fetcher._endpoint.clock_offset) < 60
 
 
-def test_an_unknown_ca_is_refused_at_once(tls_bucket, new_fetcher, certificates, monkeypatch):
+def test_an_unknown_ca_is_refused_at_once(
+    tls_bucket, new_fetcher, certificates, monkeypatch, no_stalls
+):
     url = tls_bucket.put("key", b"value")
     monkeypatch.delenv("AWS_CA_BUNDLE")
     fetcher = new_fetcher()

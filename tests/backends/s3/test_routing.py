@@ -13,6 +13,8 @@ from testbed.messages import Reply
 from testbed.scripted import ScriptedS3
 from testbed.tls import Certificates
 
+pytestmark = pytest.mark.usefixtures("no_stalls")
+
 
 def region_of(request):
     return request.headers["Authorization"].split("/")[2]
@@ -206,7 +208,8 @@ def resolve_to(monkeypatch, addresses):
 
 
 def test_a_hosts_dead_address_is_passed_over(tls_scripted, new_fetcher, dead_address, monkeypatch):
-    url, fetcher = tls_scripted.put("key", b"value"), new_fetcher(timeout=8)
+    monkeypatch.setattr("safeclient._transfer.range_reader._FIRST_STALL_TIMEOUT", 2)
+    url, fetcher = tls_scripted.put("key", b"value"), new_fetcher()
     resolve_to(monkeypatch, [dead_address] + [tls_scripted.server_address] * 7)
     assert fetcher.get(url) == b"value"
 

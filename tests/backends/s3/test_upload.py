@@ -12,6 +12,7 @@ import pytest
 import safeclient
 from safeclient._backends.s3 import errors, upload
 from safeclient._backends.s3.url import S3Url
+from safeclient._http.context import Retries
 from testbed import faults
 from testbed.messages import Reply, checksum_of
 from testbed.servers import KMS_KEY
@@ -297,7 +298,12 @@ def test_a_server_that_stops_reading_is_tried_again_and_then_given_up(scripted):
     released.set()
 
 
-def test_a_slow_upload_may_outlast_the_timeout(scripted):
+def test_a_slow_upload_may_outlast_the_timeout(scripted, monkeypatch):
+    # One attempt may be silent for the whole timeout, since a busy server can be for a third of it.
+    monkeypatch.setattr(
+        "safeclient._backends.s3.operations.Retries",
+        lambda context, _: Retries(context, context.timeout),
+    )
     # What the server's kernel has taken shows no more progress.
     scripted.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
     scripted.upload_rate, fetcher = 2**20, safeclient.S3Fetcher(timeout=4)
