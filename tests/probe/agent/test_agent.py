@@ -25,7 +25,12 @@ def output(code, *flags):
 def test_threads_signals_descriptors_and_tracing_look_as_they_do_without_it():
     code = """
 import os, signal, sys, threading, time, tracemalloc
+agents = getattr(sys.modules.get("_safeclient_agent"), "_agents", {}).values()
+for agent in agents:  # which has a file open for a moment in each of its turns
+    agent.working.acquire()
 descriptors = os.listdir("/proc/self/fd")
+for agent in agents:
+    agent.working.release()
 print(signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1]))
 os.kill(os.getpid(), signal.SIGUSR1)  # which would end the process if another thread took it
 print(signal.sigtimedwait([signal.SIGUSR1], 60).si_signo)

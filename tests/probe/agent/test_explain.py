@@ -126,6 +126,7 @@ def test_the_top_line_is_the_one_whose_memory_stays(tmp_path):
 def test_a_list_that_only_grows_is_no_shuffle_buffer(tmp_path, items):
     job = f"""
         import random
+        random.seed(0)
         kept, buffer = ([bytearray(10**4) for _ in range({items})] for _ in range(2))
         def step():
             kept.append(bytearray(10**4))

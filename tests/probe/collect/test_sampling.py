@@ -1,6 +1,5 @@
 """The sampler and its sources, against real processes and files."""
 
-import mmap
 import os
 import subprocess
 import sys
@@ -21,18 +20,30 @@ MIB = 2**20
 
 
 def test_memory_is_counted_by_kind():
-    def counters():
-        return procfs.status_counters(os.getpid()) | procfs.smaps_counters(os.getpid())
+    """In a fresh process, which has no garbage to free and shares no pages with a fork."""
+    code = """
+import mmap, sys
+input("-")
+region = mmap.mmap(-1, 2**26, getattr(mmap, sys.argv[1]))
+region[::4096] = bytes(2**14)
+input("-")
+"""
+
+    def counters_at_a_pause(job):
+        assert job.stdout.read(1) == b"-"
+        counters = procfs.status_counters(job.pid) | procfs.smaps_counters(job.pid)
+        job.stdin.write(b"\n")
+        return counters
 
     def gained(flags):
-        before = counters()
-        with mmap.mmap(-1, 64 * MIB, flags) as region:
-            region[::4096] = bytes(len(region) // 4096)
-            return {name for name, now in counters().items() if now - before[name] > 48 * MIB}
+        command, pipe = [sys.executable, "-S", "-c", code, flags], subprocess.PIPE
+        with subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe) as job:
+            before, after = counters_at_a_pause(job), counters_at_a_pause(job)
+        return {name for name, now in after.items() if now - before[name] > 48 * MIB}
 
-    assert gained(mmap.MAP_PRIVATE) - {"written"} == {"anon", "pss_anon", "uss"}
+    assert gained("MAP_PRIVATE") - {"written"} == {"anon", "pss_anon", "uss"}
     shared = {"shared", "pss_shared", "uss", "shared_mapped"}
-    assert gained(mmap.MAP_SHARED) - {"written"} == shared
+    assert gained("MAP_SHARED") - {"written"} == shared
 
 
 def test_shm_files_are_the_jobs_unless_old_or_held_outside_it(tmp_path):
@@ -94,6 +105,7 @@ def test_sampling_slows_down_when_it_is_costly(monkeypatch, tmp_path):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as job:
         recorder = Recorder(header("a", time.time(), "cat"), None)
         sampling = sampler.Sampler(ProcessTree(job.pid), recorder, str(tmp_path))
+        sampling._random.seed(0)
         while clock["wall"] < 1000:
             sampling.sample()
             clock["wall"] = sampling.due
