@@ -80,8 +80,8 @@ def test_a_pin_waits_for_room_until_its_deadline(cache, monkeypatch):
             with pytest.raises(NoSpaceError, match=r"needs 600.0 KiB .* 1.0 MiB.*no room for 0.2"):
                 pool.submit(read, 0.2).result()
             assert time.monotonic() - began >= 0.2
-            why_not = pinning._why_not_wait
-            monkeypatch.setattr(pinning, "_why_not_wait", lambda *a: waiting.set() or why_not(*a))
+            why_not = pinning.why_not_wait
+            monkeypatch.setattr(pinning, "why_not_wait", lambda *a: waiting.set() or why_not(*a))
             patient = pool.submit(read, support.DEADLINE)
             assert waiting.wait(support.DEADLINE)
             assert get(cache, "b", 600 * KIB)  # a get of the same object is not held up

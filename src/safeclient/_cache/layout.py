@@ -58,6 +58,7 @@ class Layout:
         self.root = f"{directory}/{_FORMAT}"
         self.ledger = f"{self.root}/ledger"
         self.incoming = f"{self.root}/incoming"
+        self.folders = f"{self.root}/folders"
 
     def subdirectory(self, number: int) -> str:
         return f"{self.root}/objects-{number}"

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from safeclient._cache import policy, stamp
 from safeclient._cache.access import write
+from safeclient._cache.access.folder import File, Folder
 from safeclient._cache.access.lookup import Admit, Lookup
 from safeclient._cache.access.pin import Pin
 from safeclient._cache.access.prefetch import Prefetcher, keep_until_read, protect
@@ -70,6 +71,13 @@ class Store:
         """The same store, for names that hold their object's version."""
         other = copy.copy(self)
         other._freshness = IMMUTABLE  # noqa: SLF001
+        return other
+
+    def checking_once(self) -> "Store":
+        """The same store, as with `revalidate_after="once"`."""
+        other = copy.copy(self)
+        other.revalidate_after = ONCE
+        other._freshness = Freshness.of(ONCE, self.began)  # noqa: SLF001
         return other
 
     def peek(
@@ -228,6 +236,9 @@ class Store:
             origin,
             self._shrink_if_over_limit,
         )
+
+    def folder(self, label: str, files: list[File], timeout: float) -> Folder:
+        return Folder(lambda name, reader: self._lookup(name, reader, timeout), label, files)
 
     def has(self, name: str) -> bool:
         """Takes no lock, and counts nothing."""

@@ -1,8 +1,10 @@
 """`S3Fetcher`, its keys in a pickle, and the `download_file` hook on a default one."""
 
+import contextlib
 import dataclasses
 import types
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from safeclient import _migrations
@@ -19,7 +21,9 @@ from safeclient._boto.environment import Environment, environment_digest
 from safeclient._cache.cache import Cache
 from safeclient._concurrency.wait import Deadline, shielded
 from safeclient._errors import InvalidArgumentError, releasing_frames
-from safeclient._fetcher.base import AnyPath, BaseFetcher
+from safeclient._fetcher.base import AnyPath, BaseFetcher, needed_store
+from safeclient._fetcher.folders.local_dir import LocalDir
+from safeclient._fetcher.folders.plan import excluding
 from safeclient._fetcher.folders.sync import Sync, SyncResult, Watcher
 from safeclient._fetcher.folders.tree import Tree
 from safeclient._fetcher.writes import ObjectOptions
@@ -198,6 +202,19 @@ class S3Fetcher(BaseFetcher):
         result = sync.run(exclude, *flags)
         sync.raise_failures(result)
         return result
+
+    def local_dir(
+        self, prefix: AnyPath, *, exclude: str | Iterable[str] = ()
+    ) -> contextlib.AbstractContextManager[Path]:
+        """The files under `prefix` as a read-only folder, for the length of the `with` block.
+
+        They have their real names, are as the store has them when the block begins, and are
+        pinned in the cache, so a node downloads each once. What matches a glob in `exclude` is
+        left out, as in `sync`.
+        """
+        store, source = needed_store(self, "local_dir"), Tree(self, check_path("prefix", prefix))
+        in_cache = Tree(local_files, store.layout.root)
+        return LocalDir(source, in_cache, store, excluding(exclude)).opened()
 
     def _tree(self, name: str, place: AnyPath) -> Tree:
         url = check_path(name, place)

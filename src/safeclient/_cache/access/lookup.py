@@ -20,6 +20,7 @@ from safeclient._cache.access.read import Slices, clear_flags, drop, read_slices
 from safeclient._cache.disk import LARGEST_ON_THE_LOOP
 from safeclient._cache.entry import RETIRED, UNCHECKED, Entry, checksum, matches_checksum
 from safeclient._cache.freshness import Freshness
+from safeclient._cache.ledger import folders
 from safeclient._cache.ledger.file import LedgerFile, is_in_transaction
 from safeclient._cache.ledger.shared_transactions import SharedTransactions
 from safeclient._cache.ledger.transaction import Transaction
@@ -300,6 +301,8 @@ class Lookup:
 def _is_sound(entry: Entry, fd: int) -> bool:
     status = os.fstat(fd)
     if not status.st_nlink or status.st_size != entry.size:
+        return False
+    if folders.has_broken_seal(entry, status):
         return False
     return not entry.flags & UNCHECKED or matches_checksum(entry, fd)
 

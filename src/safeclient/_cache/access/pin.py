@@ -20,8 +20,8 @@ from safeclient._util.sizes import format_size
 
 _REMOVALS = 5  # times that a download starts over after its file is removed from outside
 
-# The thread, path and charge of each pin in this process.
-_pins: dict["weakref.ref[Descriptor]", tuple[int, str, int]] = {}
+# The thread of each holder of pins in this process, and the charge of each path that it pins.
+_pins: dict["weakref.ref[Descriptor]", tuple[int, dict[str, int]]] = {}
 _waiting_for = waiting(block_on)
 
 
@@ -76,17 +76,16 @@ class Pin:
         layout, cause = lookup.ledger.layout, None
         for _ in polls(lookup.timeout, longest_pause=0.01):
             try:
-                entry = await self._find_or_download(lookup)
+                entry = await find_or_download(lookup, self._origin)
             except SpaceShortfall as shortfall:
                 await lookup.release()  # so that a `get` of this object need not wait
                 limit = shortfall.limit
-                if cause := _why_not_wait(shortfall, lookup):
+                if cause := why_not_wait(shortfall, lookup):
                     break
             else:
                 assert lookup.pin
                 self._file, lookup.pin, path = lookup.pin, None, entry.path(layout.root)
-                reference = weakref.ref(self._file, _pins.pop)
-                _pins[reference] = threading.get_ident(), path, entry.charge
+                note_pins(self._file, {path: entry.charge})
                 return Path(path)
         cause = cause or f"pins and downloads left no room for {lookup.timeout:g} s"
         raise NoSpaceError(
@@ -94,30 +93,37 @@ class Pin:
             f" {layout.directory}, whose limit is {format_size(limit)}, but {cause}"
         )
 
-    async def _find_or_download(self, lookup: Lookup) -> Entry:
-        removals = 0
-        while True:
-            try:
-                if entry := await lookup.find_or_claim():
-                    if await lookup.pin_entry(entry):
-                        await lookup.count_read(entry)
-                        return entry
-                elif entry := await lookup.download(self._origin, lookup.size):
+
+async def find_or_download(lookup: Lookup, origin: Origin) -> Entry:
+    removals = 0
+    while True:
+        try:
+            if entry := await lookup.find_or_claim():
+                if await lookup.pin_entry(entry):
+                    await lookup.count_read(entry)
                     return entry
-            except FileNotFoundError as error:
-                removals += 1
-                if not error.filename or removals > _REMOVALS:
-                    raise
+            elif entry := await lookup.download(origin, lookup.size):
+                return entry
+        except FileNotFoundError as error:
+            removals += 1
+            if not error.filename or removals > _REMOVALS:
+                raise
 
 
-def _why_not_wait(shortfall: SpaceShortfall, lookup: Lookup) -> str | None:
+def note_pins(holder: Descriptor, charges: dict[str, int]) -> None:
+    """This thread pins these paths for as long as `holder` is open."""
+    _pins[weakref.ref(holder, _pins.pop)] = threading.get_ident(), charges
+
+
+def why_not_wait(shortfall: SpaceShortfall, lookup: Lookup) -> str | None:
     if shortfall.missing > shortfall.held:
         if shortfall.on_disk:
             return "the disk is too full"
         return f"it is {format_size(shortfall.missing - shortfall.held)} too small for that"
     me, root = threading.get_ident(), lookup.ledger.layout.root
     held = [pin for reference, pin in _pins.copy().items() if getattr(reference(), "fd", -1) >= 0]
-    mine = sum(size for thread, path, size in set(held) if thread == me and path.startswith(root))
+    pinned = {pin for thread, charges in held if thread == me for pin in charges.copy().items()}
+    mine = sum(size for path, size in pinned if path.startswith(root))
     mine += sum(charge(claim.size) for claim in lookup.callers_claims())
     if shortfall.missing > shortfall.held - mine:
         return f"this thread itself has {format_size(mine)} pinned"

@@ -7,6 +7,7 @@ doing anything else, so recovery takes no scan.
 
 import contextlib
 import fcntl
+import functools
 import os
 import re
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from dataclasses import dataclass, field
 from safeclient._cache import policy, syscalls
 from safeclient._cache.entry import RECORD, RETIRED, UNREAD, Entry, unpack
 from safeclient._cache.layout import BLOCK, Layout, charge
-from safeclient._cache.ledger import ghosts, table
+from safeclient._cache.ledger import folders, ghosts, table
 from safeclient._cache.ledger.header import BUCKET_CHARGE, TABLE_AT, Change, Header, history_fields
 from safeclient._cache.ledger.hit_counters import HitCounters
 from safeclient._cache.ledger.table import Page
@@ -54,6 +55,7 @@ class Transaction:
     _has_read_hits: bool = False
     _deleted: list[Descriptor] = field(default_factory=list)
     _candidates: tuple[tuple[bytes, int], tuple[Page, Page]] | None = None
+    _open_folders: list[str] | None = None
 
     def save(self, change: int = Change.NOTHING, at: int = 0, record: bytes = b"") -> None:
         header = self.header
@@ -123,11 +125,35 @@ class Transaction:
     # Removing entries.
 
     def is_pinned(self, entry: Entry) -> bool:
-        return not unless_locked(entry.path(self.layout.root), lambda: None)
+        return not self._unless_pinned(entry, lambda: None)
 
     def remove(self, entry: Entry) -> bool:
         """Delete an entry, unless it is pinned."""
-        return unless_locked(entry.path(self.layout.root), lambda: self._erase(entry))
+        return self._unless_pinned(entry, lambda: self._erase(entry))
+
+    def _unless_pinned(self, entry: Entry, action: Callable[[], object]) -> bool:
+        path, is_linked = entry.path(self.layout.root), False
+
+        def unless_linked() -> None:
+            nonlocal is_linked
+            pins = (folders.pin_in(folder, path) for folder in self.open_folders())
+            if not (is_linked := any(map(syscalls.stat, pins))):
+                action()
+
+        return unless_locked(path, unless_linked) and not is_linked
+
+    def open_folders(self) -> list[str]:
+        """Those of `local_dir` that have a living owner. The others are removed."""
+        if self._open_folders is None:
+            layout, self._open_folders = self.layout, []
+            for name in (names := folders.all_in(layout)) or ():
+                removing = functools.partial(folders.remove, layout, name)
+                if not unless_locked(layout.download(bytes.fromhex(name)), removing):
+                    self._open_folders.append(f"{layout.folders}/{name}")
+            if names is not None and not self._open_folders:
+                with ignoring(OSError):
+                    os.rmdir(layout.folders)
+        return self._open_folders
 
     def retire(self, entry: Entry) -> bool:
         """Delete an entry or, if it is pinned, hide it until it can be. True if it is gone."""
@@ -210,6 +236,8 @@ class Transaction:
         """Delete downloads whose writers are dead, and count the rest anew."""
         if not syscalls.stat(self.layout.incoming):
             self.layout.create()
+        self._open_folders = None
+        self.open_folders()
         names = filter(_DOWNLOAD.fullmatch, syscalls.listdir(self.layout.incoming))
         self.header.reserved = sum(self._sweep(f"{self.layout.incoming}/{name}") for name in names)
 

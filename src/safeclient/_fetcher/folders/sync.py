@@ -6,15 +6,14 @@ Invariants:
 - What is not in the way of a copy is deleted only once every copy has succeeded.
 """
 
-import bisect
 import dataclasses
-import resource
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, cast
 
 from safeclient._backends.base import refuse_to_write
 from safeclient._backends.file_source import file_source
 from safeclient._errors import InvalidArgumentError, SafeClientError
+from safeclient._fetcher.folders.by_size import run_by_size
 from safeclient._fetcher.folders.compare import Listed, are_same, have_one_hash
 from safeclient._fetcher.folders.plan import Plan, excluding, make_plan
 from safeclient._fetcher.folders.record import Record
@@ -24,11 +23,7 @@ from safeclient._interrupts import unless_interrupt
 from safeclient._job.job_counters import saving, waiting
 from safeclient._look_ahead.window import fetch_all
 from safeclient._transfer import download
-from safeclient._transfer.bulk import WOULD_FAIL_THE_REST, run_all
-
-# Small files wait for replies, and a large one has 16 parts on their way by itself.
-_SIZES, _AT_ONCE = (2**20, 16 * 2**20), (128, 16, 4)
-_DESCRIPTORS_FOR_A_JOB = 8  # its own few, and as many left for the program
+from safeclient._transfer.bulk import WOULD_FAIL_THE_REST
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +123,7 @@ class Sync:
 
         try:
             self._watcher.begin("Comparing", sum(plan.wanted[name].size for name in unknown))
-            _run_by_size(compare, plan, unknown, note)
+            _run_each(compare, plan, unknown, note)
         finally:
             if not dry_run:
                 record.save()
@@ -147,7 +142,7 @@ class Sync:
                 self._watcher.on_copied(done, total)
 
         self._watcher.begin("Copying", total)
-        _run_by_size(lambda name: self._copy(name, plan.wanted[name].size), plan, names, note)
+        _run_each(lambda name: self._copy(name, plan.wanted[name].size), plan, names, note)
         return copied
 
     async def _copy(self, name: str, size: int) -> None:
@@ -172,7 +167,7 @@ class Sync:
         self._watcher.failed(self.failures[url])
 
 
-def _run_by_size(
+def _run_each(
     job: Callable[[str], Awaitable[None]],
     plan: Plan,
     names: Iterable[str],
@@ -187,10 +182,4 @@ def _run_by_size(
             return name, error.with_traceback(None)
         return name, None
 
-    groups: list[list[str]] = [[] for _ in _AT_ONCE]
-    for name in names:
-        groups[bisect.bisect_left(_SIZES, plan.wanted[name].size)].append(name)
-    most = max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_FOR_A_JOB, 1)
-    for group, usual in zip(groups, _AT_ONCE, strict=True):
-        at_once = min(usual, most)
-        run_all(run, group, at_once, lambda outcome: on_end(*outcome), uses_disk=True)
+    run_by_size(run, names, lambda name: plan.wanted[name].size, lambda ended: on_end(*ended))
