@@ -32,6 +32,12 @@ def refuse(is_refused, status, code):
     return lambda request, reply: is_refused(key_of(request)) and reply.become_error(status, code)
 
 
+@pytest.fixture(autouse=True)
+def patient_lookups(monkeypatch):
+    """botocore asks a container's agent again after 2 s, and the late reply counts as a lookup."""
+    monkeypatch.setattr("botocore.utils.ContainerMetadataFetcher.TIMEOUT_SECONDS", DEADLINE)
+
+
 @pytest.fixture
 def url(scripted):
     return scripted.put("key", b"value")
@@ -65,12 +71,15 @@ def test_expiring_keys_are_refreshed_in_parent_and_children(scripted, url, crede
     s3, fetcher = safeclient.client("s3"), safeclient.S3Fetcher()
 
     def outlive_two_sets_of_keys():
-        seen = set()
-        while len(seen) < 3:
-            assert fetcher.get(url) == s3.get_object(Bucket="bucket", Key="key")["Body"].read()
+        seen, signed_with = set(), set()
+        while len(seen) < 3 or len(signed_with) < 3:
+            reply = s3.get_object(Bucket="bucket", Key="key")
+            assert fetcher.get(url) == reply["Body"].read()
+            signed_with.add(reply["Metadata"]["key"])
             seen.add(safeclient.get_session().get_credentials().access_key)
             time.sleep(0.05)
 
+    scripted.always(lambda *both: faults.header("x-amz-meta-key", key_of(both[0]))(*both))
     started = time.monotonic()
     fetcher.get(url)
     parents = in_background(outlive_two_sets_of_keys)
@@ -92,8 +101,11 @@ def test_a_child_forked_during_a_lookup_works(url, credential_server):
 
 
 @pytest.mark.parametrize("source", ["container", "instance"])
-def test_a_throttled_source_is_retried(scripted, url, credential_server, source, request):
+def test_a_throttled_source_is_retried(
+    scripted, url, credential_server, source, request, monkeypatch
+):
     if source == "instance":
+        monkeypatch.setenv("AWS_METADATA_SERVICE_TIMEOUT", str(DEADLINE))
         request.getfixturevalue("instance_role")
     refusals = [429] * 4
     credential_server.before_reply = lambda: refusals.pop() if refusals else None

@@ -9,6 +9,7 @@ import pytest
 
 import safeclient
 from testbed.credential_sources import CredentialServer, in_iso
+from tests.boto.test_credentials import patient_lookups  # noqa: F401
 from tests.processes import in_child
 
 ALARMING = "throttled: could not connect, timed out, 503 unavailable"

@@ -8,7 +8,7 @@ import pytest
 
 import safeclient
 from testbed import faults
-from tests.boto.test_credentials import key_of, refuse
+from tests.boto.test_credentials import key_of, patient_lookups, refuse  # noqa: F401
 from tests.processes import in_child, in_threads
 
 OBJECT = {"Bucket": "bucket", "Key": "key"}

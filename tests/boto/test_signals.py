@@ -9,6 +9,7 @@ import pytest
 import safeclient
 from safeclient._concurrency import setup_lock, thread_pool
 from safeclient._concurrency.wait import Cancelled
+from tests.boto.test_credentials import patient_lookups  # noqa: F401
 from tests.cache.support import Signal, child
 from tests.interrupts import press_ctrl_c, ring_alarm, sweeps
 from tests.processes import DEADLINE, eventually, in_child, in_threads

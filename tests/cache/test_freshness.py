@@ -22,6 +22,7 @@ from testbed import faults
 from testbed.credential_sources import write_process_profile
 from testbed.scripted import ScriptedS3
 from tests.backends.stores import READABLE, make_store
+from tests.boto.test_credentials import patient_lookups  # noqa: F401
 from tests.cache import support
 from tests.data import noise
 from tests.processes import in_children

@@ -11,6 +11,7 @@ import safeclient
 from safeclient._backends import local
 from safeclient._transfer import bulk
 from testbed import faults
+from tests.boto.test_credentials import patient_lookups  # noqa: F401
 from tests.gates import Gate
 from tests.processes import DEADLINE, in_background
 
