@@ -83,7 +83,7 @@ def test_an_error_is_one_line_on_stderr(scripted, capsys, source, status, words)
 
 
 def test_get_shows_a_bar_on_a_terminal_and_ctrl_c_leaves_nothing(scripted, here):
-    scripted.then(None, faults.stall(300_000))
+    scripted.then(None, faults.stall(300_000), *[faults.silence()] * 9)
     command = [sys.executable, "-m", "safeclient", "get", scripted.put("key", bytes(2**20))]
     ours, theirs = os.openpty()
     process = subprocess.Popen(
@@ -135,9 +135,17 @@ def test_doctor_names_a_proxy_without_its_password(scripted, monkeypatch, capsys
         (faults.raw(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"), "not its console"),
     ],
 )
-def test_doctor_says_what_to_do(scripted, capsys, fault, advice):
+def test_doctor_says_what_to_do(scripted, capsys, monkeypatch, fault, advice):
+    async def use_up_the_time(seconds, deadline):
+        """In a pause: a request that it cut short would have no status to give advice on."""
+        deadline.timeout = 0
+        deadline.renew()
+
+    if advice == "overloaded":
+        monkeypatch.setattr("safeclient._http.retry.sleep", use_up_the_time)
     scripted.always(fault)
-    assert main(["doctor", "s3://bucket/key", "--timeout=1.5"]) == 1
+    timeout = 1.5 if advice == "firewall" else DEADLINE
+    assert main(["doctor", "s3://bucket/key", f"--timeout={timeout}"]) == 1
     assert advice in capsys.readouterr().err
 
 

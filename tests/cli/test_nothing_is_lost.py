@@ -77,7 +77,7 @@ def test_a_signal_to_stop_leaves_no_parts(scripted, tmp_path, command, number):
     with open(tmp_path / "large", "wb") as file:
         file.truncate(17 * 2**20)
     url = scripted.put("key", b"old")
-    scripted.always(faults.on("part" if command == "put" else "get", hold))
+    scripted.always(faults.on("part" if command == "put" else "get", *[hold] * 9))
     words = [tmp_path / "large", url]
     if command == "get":
         (tmp_path / "urls").write_text(url)

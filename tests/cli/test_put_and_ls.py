@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import pty
@@ -63,10 +64,14 @@ def test_put_streams_standard_input_and_shows_a_bar_on_a_terminal(bucket, tmp_pa
     (tmp_path / "file").write_bytes(bytes(2048))
     ours, theirs = pty.openpty()
     command[-2], environment = tmp_path / "file", os.environ | {"TERM": "xterm"}
-    subprocess.run(command, stderr=theirs, check=True, timeout=DEADLINE, env=environment)
-    assert b"2.0/2.0 KiB" in os.read(ours, 2**16)
+    shown = b""
+    with subprocess.Popen(command, stderr=theirs, env=environment) as process:
+        os.close(theirs)
+        with contextlib.suppress(OSError):  # which is how a terminal ends
+            while piece := os.read(ours, 4096):
+                shown += piece
     os.close(ours)
-    os.close(theirs)
+    assert (process.returncode, b"2.0/2.0 KiB" in shown) == (0, True)
 
 
 def test_put_explains_a_mistake(scripted, tmp_path, capsys):

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import re
 import select
 import signal
 import subprocess
@@ -68,6 +69,12 @@ def top(*arguments):
     return subprocess.check_output([*COMMAND, "top", *arguments], text=True, timeout=DEADLINE)
 
 
+def text_of(process):
+    """Without the machine's other jobs, which may be too wide to show whole."""
+    parts = re.split(r"^(?=Job )", top("--interval", "0.1"), flags=re.MULTILINE)
+    return next(part for part in parts if part.startswith(f"Job {process.pid} "))
+
+
 def job_of(process, interval="0.1"):
     jobs = json.loads(top("--json", "--interval", interval))
     return next((job for job in jobs if job["job"] == str(process.pid)), None)
@@ -77,7 +84,7 @@ def test_top_shows_a_job_from_its_first_read_to_its_end(reader):
     reader.read(0)
     assert not job_of(reader)
     reader.read(7)
-    job, text = job_of(reader), top("--interval", "0.1")
+    job, text = job_of(reader), text_of(reader)
     assert (job["total"]["requests"], job["total"]["bytes"], job["bottleneck"]) == (7, 7000, "idle")
     (process,) = job["processes"]
     assert (process["pid"], process["requests"]) == (reader.pid, 0)
@@ -93,7 +100,7 @@ def test_top_names_a_save_that_blocks_the_loop(scripted):
     program += "f.put('s3://bucket/a', b'12345'); f.put('s3://bucket/held', b'')"
     scripted.always(faults.on_key("held", gate := Gate()))
     with running(sys.executable, "-c", program) as process, gate.holding():
-        job, text = job_of(process), top("--interval", "0.1")
+        job, text = job_of(process), text_of(process)
     assert (job["bottleneck"], job["total"]["written_bytes"]) == ("saves", 5)
     assert "waits for its saves" in text and "5 B written" in text and "…" not in text
 
