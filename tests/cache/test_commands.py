@@ -88,6 +88,12 @@ def test_the_commands_work_beside_a_running_job(cache, run):
     audit(cache)
 
 
+def are_read_without_requests(cache, urls):
+    """By the fetcher's count, since the server may yet get a request that `warm` has dropped."""
+    fetcher = S3Fetcher(cache=cache)
+    return all(map(fetcher.get, urls)) and not fetcher.stats().requests
+
+
 def test_warm_fills_from_a_prefix_and_stops_when_full(scripted, cache, run):
     scripted.put("data/", b"")
     urls = [scripted.put(f"data/{number:03}", bytes(10 * KIB)) for number in range(150)]
@@ -97,9 +103,7 @@ def test_warm_fills_from_a_prefix_and_stops_when_full(scripted, cache, run):
     stats = cache.stats()
     assert (stats.evictions, stats.limit) == (0, cache.limit)
     assert stats.bytes > 0.9 * cache.limit
-    scripted.forget()
-    assert all(map(S3Fetcher(cache=cache).get, urls[: stats.entries - 1]))
-    assert scripted.requests == []
+    assert are_read_without_requests(cache, urls[: stats.entries - 1])
 
 
 @pytest.mark.parametrize(("first", "rest", "count"), [(4, 100, 10), (600, 4, 30)])
@@ -121,9 +125,7 @@ def test_warm_replaces_an_earlier_dataset(scripted, cache, run):
         0,
         "Cached 50 objects, 500.0 KiB.\n",
     )
-    scripted.forget()
-    assert all(map(S3Fetcher(cache=cache).get, urls))
-    assert scripted.requests == []
+    assert are_read_without_requests(cache, urls)
 
 
 def test_warm_counts_an_object_once_and_goes_past_failures(scripted, cache, tmp_path, run):
@@ -137,6 +139,7 @@ def test_warm_counts_an_object_once_and_goes_past_failures(scripted, cache, tmp_
     assert "Cached 2 objects, 10 B. 2 failed." in text
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_an_interrupt_ends_warms_downloads(scripted, cache, run):
     scripted.put("data/a", bytes(100 * KIB))
     scripted.then(None, faults.stall(10))

@@ -3,9 +3,7 @@
 import fcntl
 import functools
 import itertools
-import os
 import pickle
-import signal
 import threading
 import time
 
@@ -277,25 +275,23 @@ def test_a_wait_can_be_cancelled(cache, name):
 
 
 @pytest.mark.parametrize("name", ["a", "b"], ids=["for a download", "for room"])
-def test_time_spent_suspended_does_not_use_up_a_wait(cache, monkeypatch, name):
-    waiting, downloads = support.Signal(), []
+def test_time_spent_suspended_does_not_use_up_a_wait(cache, name):
+    waiting, downloads, pauses = support.Signal(), [], support.FORK.RawValue("q")
 
     def wait_and_be_suspended():
-        def suspend_once(seconds):
-            monkeypatch.undo()
-            os.kill(os.getpid(), signal.SIGSTOP)
+        def pause(seconds):
+            pauses.value += 1
+            sleep(seconds)
 
         waiting.wait()
-        monkeypatch.setattr(time, "sleep", suspend_once)
-        with pin(cache, name, 40 * KIB, timeout=1, midway=downloads.append):
+        now, sleep, time.sleep = time.monotonic, time.sleep, pause
+        time.monotonic = lambda: now() + 3600 * bool(pauses.value)  # the first takes an hour
+        with pin(cache, name, 40 * KIB, midway=downloads.append):
             assert len(downloads) == (name == "b")
 
     def outlast_its_timeout(progress):
         waiting.send()
-        os.waitpid(waiter.pid, os.WUNTRACED)
-        time.sleep(1.2)
-        os.kill(waiter.pid, signal.SIGCONT)
-        time.sleep(0.1)
+        support.wait_until(lambda: pauses.value > 3 or not waiter.is_alive())
 
     with support.child(wait_and_be_suspended) as waiter:
         with pin(cache, "a", 40 * KIB, midway=outlast_its_timeout):

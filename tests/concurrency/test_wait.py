@@ -1,4 +1,6 @@
 import itertools
+import threading
+import time
 import types
 
 import pytest
@@ -8,10 +10,15 @@ from safeclient._concurrency import wait
 
 @pytest.fixture
 def clock(monkeypatch):
-    fake = types.SimpleNamespace(now=0.0)
-    fake.monotonic = lambda: fake.now
-    fake.sleep = lambda seconds: setattr(fake, "now", fake.now + seconds)
-    monkeypatch.setattr(wait, "time", fake)
+    """For this thread only: those that earlier tests left may be waiting too."""
+
+    class Clocks(threading.local):
+        monotonic, sleep = staticmethod(time.monotonic), staticmethod(time.sleep)
+
+    fake, clocks = types.SimpleNamespace(now=0.0), Clocks()
+    clocks.monotonic = lambda: fake.now
+    clocks.sleep = fake.sleep = lambda seconds: setattr(fake, "now", fake.now + seconds)
+    monkeypatch.setattr(wait, "time", clocks)
     return fake
 
 

@@ -8,6 +8,7 @@ import threading
 import pytest
 
 import safeclient
+from safeclient._concurrency.wait import Deadline
 from safeclient._local_files import atomic_file
 from safeclient._transfer import download
 from testbed import faults
@@ -23,7 +24,7 @@ def url(scripted):
 
 
 @pytest.fixture
-def stalled_writer(scripted, url, tmp_path, monkeypatch):
+def stalled_writer(scripted, url, tmp_path, monkeypatch, no_stalls):
     monkeypatch.setattr(download, "LARGEST_ON_THE_LOOP", 0)  # or nothing is written until the end
     scripted.then(faults.stall(200_000))
     fork = multiprocessing.get_context("fork")
@@ -79,6 +80,7 @@ def test_a_full_disk_raises_at_once(url, new_fetcher, small_parts, tmp_path):
     assert not os.listdir(tmp_path)
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_ctrl_c_in_mid_transfer_leaves_nothing(scripted, url, new_fetcher, small_parts, tmp_path):
     def interrupted_download():
         def press_ctrl_c():
@@ -96,6 +98,7 @@ def test_ctrl_c_in_mid_transfer_leaves_nothing(scripted, url, new_fetcher, small
     assert in_child(interrupted_download) == ([], DATA[:5])
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_processes_with_one_destination_share_one_request(scripted, url, tmp_path, monkeypatch):
     fork = multiprocessing.get_context("fork")
     arrived, lock = fork.Semaphore(0), atomic_file._lock
@@ -120,7 +123,16 @@ def test_what_a_killed_download_left_is_taken_over(url, stalled_writer, tmp_path
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [DATA]
 
 
-def test_a_stopped_download_is_waited_for_no_longer_than_the_timeout(url, stalled_writer, tmp_path):
+def test_a_stopped_download_is_waited_for_no_longer_than_the_timeout(
+    url, stalled_writer, tmp_path, monkeypatch
+):
+    def write_at_leisure(context, *arguments):
+        assert context.deadline.left() > 0  # the wait has not used up the download's time
+        context.timeout, context.deadline = DEADLINE, Deadline(DEADLINE)
+        return write(context, *arguments)
+
+    write = download.write
+    monkeypatch.setattr(download, "write", write_at_leisure)
     os.kill(stalled_writer.pid, signal.SIGSTOP)
     safeclient.download_file(url, tmp_path / "file", 1)
     assert (tmp_path / "file").read_bytes() == DATA

@@ -55,6 +55,7 @@ def test_get_many_raises_a_failure_in_its_turn(urls, spoil, kind):
         next(results)
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_dropping_get_many_stops_its_work(scripted, urls, new_fetcher):
     scripted.always(lambda *both: both[0].key != "0" and faults.stall(0)(*both))
     results = new_fetcher(timeout=600).get_many(urls, concurrency=8)
@@ -75,7 +76,8 @@ def test_get_many_fetches_nothing_beyond_its_budget(scripted, monkeypatch, tmp_p
     for number, data in enumerate(fetcher.get_many(urls)):
         assert data == objects[number]
         consumed += len(data)
-        assert fetcher.stats().bytes - consumed <= 250_000
+        next_size = sum(map(len, objects[number + 1 : number + 2]))  # which may pass the budget
+        assert fetcher.stats().bytes - consumed <= 250_000 + next_size
     assert fetcher.stats().bytes == consumed == sum(map(len, objects))
 
 

@@ -15,7 +15,7 @@ from tests.memory import start_tracing
 from tests.processes import DEADLINE, eventually, in_child, in_threads
 from tests.torch.support import gets, numbered
 
-pytestmark = pytest.mark.usefixtures("no_hedges")
+pytestmark = pytest.mark.usefixtures("no_stalls")
 
 
 @pytest.fixture(params=["memory", "cache"])

@@ -95,6 +95,7 @@ def test_ctrl_c_leaves_no_coroutine_to_warn_that_it_never_ran(works, name, recwa
 
 @pytest.mark.parametrize("name", ["get", "get_many", "download_file"])
 @sweeps
+@pytest.mark.usefixtures("no_stalls")
 def test_a_handler_may_read_and_upload(scripted, works, tmp_path, name, sweep):
     fetcher, other = safeclient.S3Fetcher(timeout=DEADLINE * 4), scripted.put("other", b"B" * 2000)
 
@@ -125,8 +126,15 @@ def test_a_profilers_timer_does_not_stop_the_timeout(scripted, new_fetcher, faul
 
 
 @pytest.mark.parametrize("waits_for", ["the head", "the body", "another try"])
-def test_time_spent_suspended_is_no_stall(scripted, new_fetcher, waits_for):
-    url, resumed, fetcher = scripted.put("key", SMALL), threading.Event(), new_fetcher(timeout=2)
+def test_time_spent_suspended_is_no_stall(scripted, new_fetcher, monkeypatch, waits_for):
+    def read():
+        now = time.monotonic
+        time.monotonic = lambda: now() + time_stopped.value
+        assert fetcher.get(url) == SMALL
+
+    monkeypatch.setattr("safeclient._transfer.range_reader._FIRST_STALL_TIMEOUT", 0.5)
+    url, resumed, fetcher = scripted.put("key", SMALL), threading.Event(), new_fetcher()
+    time_stopped = multiprocessing.RawValue("d")
     fetcher.get(url)
     scripted.forget()
     spoil = {
@@ -135,12 +143,13 @@ def test_time_spent_suspended_is_no_stall(scripted, new_fetcher, waits_for):
         "another try": faults.error(503, "SlowDown"),
     }[waits_for]
     scripted.always(lambda *both: resumed.is_set() or spoil(*both))
-    job = multiprocessing.get_context("fork").Process(target=lambda: check(fetcher.get(url), SMALL))
+    job = multiprocessing.get_context("fork").Process(target=read)
     job.start()
     try:
         eventually(lambda: scripted.requests)
         os.kill(job.pid, signal.SIGSTOP)
-        time.sleep(2.2)
+        os.waitpid(job.pid, os.WUNTRACED)
+        time_stopped.value = 3600
         resumed.set()
         os.kill(job.pid, signal.SIGCONT)
         job.join(DEADLINE)
@@ -166,8 +175,8 @@ def test_an_alarm_whose_handler_uninstalls_itself_is_known(scripted):
     def read():
         signal.signal(signal.SIGALRM, ring)
         fetcher.get(url)
-        signal.setitimer(signal.ITIMER_REAL, 0.1)
         with pytest.raises(TimeoutError, match="handler's own"):
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
             fetcher.get(url)
 
     url, fetcher = scripted.put("key", SMALL), safeclient.S3Fetcher()

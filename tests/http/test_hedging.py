@@ -60,8 +60,11 @@ def test_hedging_stops_while_the_server_throttles(scripted, urls, no_hedges):
     assert fetcher.stats().hedges == 0
 
 
-def test_thirty_two_threads_need_thirty_two_connections(scripted, urls, new_fetcher, caplog):
-    fetcher, together = new_fetcher(), threading.Barrier(32)
+def test_thirty_two_threads_need_thirty_two_connections(
+    scripted, urls, new_fetcher, caplog, monkeypatch
+):
+    monkeypatch.setattr("safeclient._transfer.range_reader._FIRST_STALL_TIMEOUT", 600)
+    fetcher, together = new_fetcher(timeout=600), threading.Barrier(32)
     # The first round only: a hedge in a later one would leave the barrier one short.
     scripted.then(*[lambda request, reply: together.wait(DEADLINE)] * 32)
     in_threads(32, lambda: [fetcher.get(url) for url in urls[:4]])

@@ -91,6 +91,7 @@ def test_a_live_partial_file_is_left_alone(tmp_path, monkeypatch, other):
 
 
 def test_this_nodes_leftovers_go_at_once_and_others_when_stale(url, tmp_path, monkeypatch):
+    monkeypatch.setattr(partial_files, "_LONGEST_SWEEP", DEADLINE)
     die_in_mid_download(tmp_path / "theirs")
     (theirs,) = tmp_path.iterdir()
     become_another_node(monkeypatch)

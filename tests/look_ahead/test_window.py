@@ -13,12 +13,15 @@ def test_later_jobs_go_on_past_a_slow_one_within_the_concurrency():
     def job(key):
         running.add(key)
         most.append(len(running))
+        if key < 2:
+            all_are_in.wait(DEADLINE)
         assert key or last_done.wait(DEADLINE)
         running.remove(key)
         return key == 19 and last_done.set()
 
-    window = Window(job, concurrency=2)
+    window, all_are_in = Window(job, concurrency=2), threading.Barrier(3)
     window.extend(range(20))
+    all_are_in.wait(DEADLINE)
     assert last_done.wait(DEADLINE)
     assert (len(window.results()), max(most)) == (20, 2)
 

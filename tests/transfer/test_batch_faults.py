@@ -1,7 +1,6 @@
 """The fault schedules, for requests that share the I/O loop. Each object has its own."""
 
 import functools
-import itertools
 import threading
 
 import pytest
@@ -11,15 +10,15 @@ from hypothesis import strategies as st
 import safeclient
 from testbed import faults
 from testbed.messages import Reply
+from tests.boto.test_credentials import patient_lookups  # noqa: F401
 from tests.data import noise
 from tests.processes import DEADLINE
-from tests.transfer.test_properties import WRITE_FAULTS, Schedule, bounds, sizes, steps
+from tests.transfer.test_properties import WRITE_FAULTS, Schedule, bounds, numbers, sizes, steps
 
 pytestmark = pytest.mark.usefixtures("on_the_loop", "no_pauses")
 lengths = pytest.mark.parametrize("examples", [8, pytest.param(150, marks=pytest.mark.long)])
 WHOLE = None, None
 plans, spans = st.lists(steps, max_size=6), st.tuples(bounds, bounds)
-numbers = itertools.count()
 
 
 @pytest.fixture(params=["scripted", "tls_scripted"], ids=["http", "tls"])

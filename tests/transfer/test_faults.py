@@ -6,10 +6,12 @@ import logging
 import os
 import threading
 import time
+import types
 
 import pytest
 
 import safeclient
+from safeclient._http.context import Retries
 from testbed import faults
 from tests.data import noise
 from tests.processes import DEADLINE, eventually, in_threads
@@ -161,23 +163,31 @@ def test_a_cut_body_resumes_where_it_stopped_pinned_to_the_etag(scripted, new_fe
     assert second["If-Match"] == scripted.objects["bucket", "key"].etag
 
 
-def test_progress_renews_the_timeout(scripted, new_fetcher):
-    url = scripted.put("key", LARGE)
-    scripted.always(faults.cut(70_000), faults.delay(0.12))
-    started = time.monotonic()
-    assert new_fetcher(timeout=1.5).get(url) == LARGE
-    assert time.monotonic() - started > 1.5
+def test_progress_renews_the_timeout(scripted, new_fetcher, no_pauses, monkeypatch):
+    def now():
+        """For deadlines, each request takes a quarter of a second, and nothing else takes any."""
+        return started + len(scripted.requests) / 4
+
+    url, started, clock = scripted.put("key", LARGE), time.monotonic(), types.SimpleNamespace()
+    clock.monotonic, clock.sleep = now, time.sleep
+    monkeypatch.setattr("safeclient._concurrency.wait.time", clock)
+    scripted.always(faults.cut(70_000))
+    assert new_fetcher(timeout=2).get(url) == LARGE
+    assert now() - started > 3
 
 
-def test_a_late_first_byte_is_waited_for_while_a_retry_runs(scripted):
+def test_a_late_first_byte_is_waited_for_while_a_retry_runs(scripted, monkeypatch):
+    monkeypatch.setattr("safeclient._transfer.range_reader._FIRST_STALL_TIMEOUT", 1)
     url = scripted.put("key", SMALL)
     retried = threading.Event()
     scripted.then(
         lambda request, reply: retried.wait(DEADLINE),
-        faults.together(lambda request, reply: retried.set(), faults.silence()),
+        *[faults.together(lambda request, reply: retried.set(), faults.silence())] * 9,
     )
-    assert safeclient.S3Fetcher(timeout=4).get(url) == SMALL
-    assert len(scripted.requests) == 2
+    started = time.monotonic()
+    assert safeclient.S3Fetcher().get(url) == SMALL
+    retries = len(scripted.requests) - 1
+    assert 1 <= 2**retries - 1 <= time.monotonic() - started  # after 1 s, 3 s, 7 s and so on
 
 
 @pytest.mark.sampled
@@ -277,13 +287,17 @@ def test_bytes_after_a_reply_never_become_the_next_ones(scripted):
     assert [fetcher.get(url), fetcher.get(url)] == [b"one", b"two"]
 
 
-def test_the_rest_of_a_stalled_body_never_answers_the_next_request(scripted, new_fetcher):
+def test_the_rest_of_a_stalled_body_never_answers_the_next_request(
+    scripted, new_fetcher, monkeypatch
+):
+    monkeypatch.setattr("safeclient._transfer.range_reader._FIRST_STALL_TIMEOUT", 0.5)
     url = scripted.put("key", SMALL)
     scripted.then(lambda request, reply: setattr(reply, "send_only", 4000))  # and keeps listening
-    assert new_fetcher(timeout=4).get(url) == SMALL
+    assert new_fetcher().get(url) == SMALL
     assert scripted.requests[0].connection != scripted.requests[1].connection
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_stale_connections_cost_no_back_off(scripted, new_fetcher, monkeypatch):
     url, fetcher = scripted.put("key", SMALL), new_fetcher()
     together = threading.Barrier(4)
@@ -301,7 +315,7 @@ def test_stale_connections_cost_no_back_off(scripted, new_fetcher, monkeypatch):
     assert fetcher.get(url) == SMALL
 
 
-@pytest.mark.usefixtures("no_hedges")
+@pytest.mark.usefixtures("no_stalls")
 def test_throttled_workers_back_off_and_succeed(scripted, new_fetcher, caplog):
     caplog.set_level(logging.INFO, "safeclient")
     url, fetcher = scripted.put("key", SMALL), new_fetcher()
@@ -310,11 +324,12 @@ def test_throttled_workers_back_off_and_succeed(scripted, new_fetcher, caplog):
     scripted.always(lambda *both: time.monotonic() < until() and throttle(*both))
     assert in_threads(16, lambda: fetcher.get(url)) == [SMALL] * 16
     stats = fetcher.stats()
-    assert stats.requests - 16 == stats.throttles == stats.retries == len(caplog.records)
+    records = [each for each in caplog.records if scripted.endpoint in each.getMessage()]
+    assert stats.requests - 16 == stats.throttles == stats.retries == len(records)
     assert 0 < stats.throttles <= 16 * 7
     assert stats.bytes == 16 * len(SMALL)
     assert 0 < stats.latency_p50 <= stats.latency_p90 <= stats.latency_p99
-    assert len({record.args[1] for record in caplog.records}) == len(caplog.records)  # jitter
+    assert len({record.args[1] for record in records}) == len(records)  # jitter
 
 
 def test_an_absurd_date_is_ignored(scripted):
@@ -336,10 +351,15 @@ def test_listing_is_lazy_paged_and_retried(scripted):
         list(safeclient.S3Fetcher().list("s3://bucket"))
 
 
-def test_a_listing_that_gets_no_answer_is_asked_for_again(scripted):
+def test_a_listing_that_gets_no_answer_is_asked_for_again(scripted, monkeypatch):
+    def sooner(context, stall_timeout):
+        assert stall_timeout < context.timeout / 2
+        return Retries(context, stall_timeout / 50)
+
+    monkeypatch.setattr("safeclient._backends.s3.operations.Retries", sooner)
     url = scripted.put("key", b"value")
     scripted.then(faults.silence())
-    assert [info.url for info in safeclient.S3Fetcher(timeout=4).list("s3://bucket")] == [url]
+    assert [info.url for info in safeclient.S3Fetcher().list("s3://bucket")] == [url]
 
 
 @pytest.mark.parametrize("code", ["KMS.ThrottlingException", "TooManyRequestsException"])

@@ -1,4 +1,5 @@
 import datetime
+import itertools
 import urllib.parse
 from unittest import mock
 
@@ -60,6 +61,7 @@ bounds = st.none() | st.integers(-1000, 1_000_000)
 steps = st.sampled_from(
     ["pass", "replace", "flip", "ignore", "shift", "shorten", "reset", "503", "login-page"]
 ) | st.integers(0, 150_000)  # a cut after so many bytes
+numbers = itertools.count()
 
 
 class Schedule:
@@ -96,7 +98,9 @@ class Schedule:
 def test_any_faults_give_one_version_or_an_error(
     scripted, new_fetcher, small_parts, no_pauses, size, span, plan
 ):
-    schedule = Schedule(scripted, "key", size, span == (None, None), plan)
+    # An earlier example's fault may still be replacing its object, so the key is new.
+    scripted.objects.clear()
+    schedule = Schedule(scripted, f"key-{next(numbers)}", size, span == (None, None), plan)
     scripted.forget()
     scripted.then(*schedule.faults)
     try:

@@ -14,6 +14,7 @@ DATA = noise(3_000_000)
 FAR_APART = [(0, 10), (1_000_000, 1_000_010), (2_000_000, 2_000_010)]
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_near_ranges_share_a_request_and_distant_ones_run_at_once(scripted, new_fetcher):
     pairs, together = [*FAR_APART, (500, 600), (5, 20)], threading.Barrier(3)
     scripted.always(lambda request, reply: together.wait(DEADLINE))

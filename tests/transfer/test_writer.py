@@ -257,9 +257,8 @@ def test_memory_is_bounded_and_given_back(scripted):
             for _ in range(250):
                 file.write(piece)
                 peak = max(peak, memory().rss)
-        return (peak - before) / 2**20, (memory().rss - before) / 2**20
+        eventually(lambda: memory().rss - before < 15 * 2**20)  # the last jobs may still be ending
+        return (peak - before) / 2**20
 
     scripted.upload_rate = 20 * 2**20  # so that the buffers fill up
-    peak, after = in_child(write)
-    assert 5 < peak < 100
-    assert after < 15
+    assert 5 < in_child(write) < 100

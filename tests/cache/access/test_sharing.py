@@ -154,17 +154,22 @@ def test_waiters_go_on_without_a_stopped_owner_which_can_still_finish(cache):
 
 @pytest.mark.parametrize(("piece", "waited"), [(64 * KIB, True), (10, False)])
 def test_a_waiter_outlasts_its_timeout_only_while_the_owner_makes_progress(cache, piece, waited):
-    started = Signal()
+    started, steps = Signal(), support.FORK.RawValue("q")
 
     def slowly(progress):
         started.send()
         for _ in range(80 if waited else 4000):
             time.sleep(0.025)
             progress(piece)
+            steps.value += 1
+
+    def wait():
+        time.monotonic = lambda: steps.value * 0.025  # no time passes while the owner is held up
+        return get(cache, "a", timeout=1)
 
     with child(download, cache, slowly):
         started.wait()
-        assert get(cache, "a", timeout=1) != waited
+        assert in_child(wait) != waited
 
 
 def test_a_process_stopped_inside_the_ledger_blocks_neither_hits_nor_gets(cache):
@@ -185,11 +190,12 @@ def test_a_process_stopped_inside_the_ledger_blocks_neither_hits_nor_gets(cache)
 
 
 def hit_twenty(cache, builds_its_own, number):
+    began = time.monotonic()
     if builds_its_own:  # a check would have to be written down
         cache = Cache(cache.directory, cache.limit, revalidate_after=None)
     assert not any(get(cache, f"object-{n}", timeout=1) for n in range(20))
     with pin(cache, "object-0", timeout=1, midway=support.hang):
-        pass
+        assert time.monotonic() - began < 20
 
 
 @pytest.mark.parametrize(
@@ -205,7 +211,7 @@ def test_a_worker_that_starts_beside_a_stopped_process_gets_hits(
     ) as holder:
         os.waitpid(holder.pid, os.WUNTRACED)
         work = functools.partial(hit_twenty, cache, builds_its_own)
-        support.in_parallel(1, work, multiprocessing.get_context(method), deadline=20)
+        support.in_parallel(1, work, multiprocessing.get_context(method))
     assert cache.stats().hits == 21
 
 
