@@ -72,10 +72,11 @@ def test_get_many_fetches_nothing_beyond_its_budget(scripted, monkeypatch, tmp_p
     objects = [noise(size, size) for size in [10, *range(100_000, 100_012), 900_000, 10]]
     urls = [scripted.put(str(number), data) for number, data in enumerate(objects)]
     fetcher = safeclient.S3Fetcher(cache=safeclient.Cache(tmp_path, "10mb") if cached else None)
-    consumed = 0
+    consumed, other = 0, safeclient.S3Fetcher()
     for number, data in enumerate(fetcher.get_many(urls)):
         assert data == objects[number]
         consumed += len(data)
+        other.stat(urls[0])  # a step, in which the others can arrive
         next_size = sum(map(len, objects[number + 1 : number + 2]))  # which may pass the budget
         assert fetcher.stats().bytes - consumed <= 250_000 + next_size
     assert fetcher.stats().bytes == consumed == sum(map(len, objects))

@@ -21,7 +21,8 @@ pytestmark = pytest.mark.usefixtures("no_stalls")
 @pytest.fixture(params=["memory", "cache"])
 def fetcher(request, scripted, tmp_path):
     cache = safeclient.Cache(tmp_path, "100mb") if request.param == "cache" else None
-    return safeclient.S3Fetcher(cache=cache)
+    yield (fetcher := safeclient.S3Fetcher(cache=cache))
+    fetcher._prefetches._ahead.get().close()  # or what is under way retries during later tests
 
 
 def test_it_returns_at_once_and_reads_in_any_order_share_its_requests(scripted, fetcher):

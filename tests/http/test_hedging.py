@@ -69,7 +69,12 @@ def test_thirty_two_threads_need_thirty_two_connections(
     scripted.then(*[lambda request, reply: together.wait(DEADLINE)] * 32)
     in_threads(32, lambda: [fetcher.get(url) for url in urls[:4]])
     assert len({request.connection for request in scripted.requests}) <= 32 + fetcher.stats().hedges
-    assert not caplog.records
+    # The requests that earlier tests left may be warning of their own servers.
+    assert not [
+        each
+        for each in caplog.records
+        if each.name != "safeclient" or scripted.endpoint in each.getMessage()
+    ]
 
 
 def test_idle_connections_are_closed(scripted, urls):
