@@ -26,7 +26,6 @@ from tests.streaming.support import (
     ids,
     in_child,
     loader,
-    wait_until,
     write_files,
 )
 
@@ -57,11 +56,9 @@ def held(dataset):
     return maintenance.run(dataset.cache._store, count)
 
 
-def read_slowly(samples, count):
-    """Leaves the prefetches time to do what they may between reads."""
+def read(samples, count):
     for _ in range(count):
         next(samples)
-        time.sleep(0.01)
 
 
 @pytest.mark.parametrize("order", ["limit first", "limit last", "limit in another process"])
@@ -89,7 +86,7 @@ def test_the_limit_outlives_a_folder_that_a_dataset_without_one_rebuilds(make, t
 @pytest.mark.filterwarnings("ignore:This DataLoader")
 @pytest.mark.parametrize("workers", [2, 32])
 @pytest.mark.long
-def test_prefetching_workers_hit_near_the_optimum(make, workers):
+def test_prefetching_workers_hit_near_the_optimum(make, no_lapses, workers):
     count = 2048
     limit = 32 * KIB + count // 4 * (4 * KIB + 410)
     dataset = make(
@@ -103,42 +100,45 @@ def test_prefetching_workers_hit_near_the_optimum(make, workers):
     assert stats.prefetches >= count / 2
 
 
-def test_a_paused_loader_gives_up_its_share_and_gets_it_back(make, monkeypatch):
+def test_a_paused_loader_gives_up_its_share_and_gets_it_back(make, prefetches_keep_up, monkeypatch):
     monkeypatch.setattr(prefetch, "_SHORTEST_LEASE", 0.2)
+    monkeypatch.setattr(prefetch, "_LONGEST_LEASE", 0.5)  # a slow batch would lengthen it
     monkeypatch.setattr(prefetch, "_RENEW_EVERY", 0.05)
     datasets = [make(name, 500, extra_cache_limit="1mb") for name in ("validation", "train")]
     iterators = [iter(dataset) for dataset in datasets]
     for turn in 0, 1, 0:  # the budget is 45 files
         dataset, other = datasets[turn], datasets[1 - turn]
         for _ in range(40):
-            read_slowly(iterators[turn], 5)
+            read(iterators[turn], 5)
+            time.sleep(0.05)  # for the other's lease to run out
             if held(dataset) >= 40:
                 break
         assert (held(dataset) >= 40, held(other) <= 10) == (True, True)
 
 
-def test_loaders_that_both_read_share_the_budget(make):
+def test_loaders_that_both_read_share_the_budget(make, no_lapses, prefetches_keep_up):
     first, second = (make(name, 300, extra_cache_limit="1mb") for name in ("first", "second"))
     early, late = iter(first), iter(second)
-    read_slowly(early, 10)
+    read(early, 10)
     for _ in range(40):
-        read_slowly(late, 1)
-        read_slowly(early, 1)
+        read(late, 1)
+        read(early, 1)
     assert min(held(first), held(second)) >= 15
     assert first.cache.stats().prefetches_evicted == 0
 
 
 @pytest.mark.parametrize("holder", ["this thread", "another thread"])
-def test_the_collector_closes_an_iterator_under_the_ledgers_lock(make, monkeypatch, holder):
+def test_the_collector_closes_an_iterator_under_the_ledgers_lock(
+    make, no_lapses, prefetches_keep_up, monkeypatch, holder
+):
     def run():
         waits = []
         gc.disable()
         dataset = make("data", extra_cache_limit="1mb")
         cycle = [iter(dataset)]
         cycle.append(cycle)
-        read_slowly(cycle[0], 3)
-        wait_until(lambda: held(dataset) >= 40)
-        time.sleep(0.3)  # for the last prefetches, whose own waits would be counted
+        read(cycle[0], 3)  # no prefetch is left running, whose own waits would be counted
+        assert held(dataset) >= 40
         del cycle
         monkeypatch.setattr(ledger.Ledger, "_wait", lambda *_: waits.append(1))
 
@@ -154,11 +154,11 @@ def test_the_collector_closes_an_iterator_under_the_ledgers_lock(make, monkeypat
         dataset.cache.stats()
         return len(waits), held(dataset)
 
-    assert in_child(run, seconds=20) == (0, 0)
+    assert in_child(run) == (0, 0)
 
 
 def test_without_threads_files_are_read_in_the_caller_and_the_next_epoch_prefetches(
-    make, tmp_path, monkeypatch
+    make, tmp_path, prefetches_keep_up, monkeypatch
 ):
     with streaming.MDSWriter(out=f"{tmp_path}/clips", columns={"content_path": "json"}) as out:
         for first in range(0, 120, 3):
@@ -179,6 +179,6 @@ def test_without_threads_files_are_read_in_the_caller_and_the_next_epoch_prefetc
         short_of_threads.setattr("_thread.start_new_thread", refuse)
         assert contents([first, *itertools.islice(samples, 19)]) == expected[:60]
     before = dataset.cache.stats().prefetches
-    assert contents(sample for sample in samples if not time.sleep(0.01)) == expected[60:]
+    assert contents(samples) == expected[60:]
     assert dataset.cache.stats().prefetches > before + 20
     assert contents(dataset) == expected

@@ -41,7 +41,7 @@ from tests.streaming.support import (
 )
 
 KIB = 1024
-WITH_HEDGES = 1.12  # the fetcher may repeat a few late requests
+WITH_REPEATS = 1.12  # a prefetch that is refused or cancelled may have sent its request
 
 
 @pytest.fixture
@@ -65,7 +65,9 @@ def copy(remote, local, timeout):
     shutil.copy(remote, local)
 
 
-def test_core_files_come_concurrently_at_one_request_each(source, make, scripted):
+def test_core_files_come_concurrently_at_one_request_each(
+    source, make, scripted, no_stalls, no_lapses
+):
     dataset = make(serve(scripted, source), predownload=64)
     held = {f"data/files/{number}.bin" for number in range(5, 21)}
 
@@ -75,7 +77,7 @@ def test_core_files_come_concurrently_at_one_request_each(source, make, scripted
 
     scripted.always(until_all_are_asked_for)
     assert whole(dataset) == list(range(120))
-    assert requests_for(scripted, ".bin") <= 120 * WITH_HEDGES
+    assert requests_for(scripted, ".bin") <= 120 * WITH_REPEATS
     assert whole(dataset) == list(range(120))
     assert (dataset.cache.stats().misses, dataset.cache.stats().hits) == (120, 120)
 
@@ -109,7 +111,9 @@ def test_eight_workers_stay_under_extra_cache_limit(tmp_path, make, scripted, wa
     assert 512 * KIB < watched.peak <= 1024 * KIB
 
 
-def test_ranks_at_different_speeds_waste_no_prefetch(tmp_path, make, scripted):
+def test_ranks_at_different_speeds_waste_no_prefetch(
+    tmp_path, make, scripted, no_stalls, no_lapses, prefetches_keep_up
+):
     url = serve(scripted, write_files(tmp_path / "source", 240, size=16 * KIB))
     scripted.always(faults.delay(0.005))
 
@@ -119,13 +123,14 @@ def test_ranks_at_different_speeds_waste_no_prefetch(tmp_path, make, scripted):
         for batch in loader(dataset):
             samples += batch
             time.sleep(0.05 * rank)
+        streaming.base.distributed.barrier()  # the counts are both ranks'
         return whole(samples, 16 * KIB), dataset.cache.stats()
 
     (fast, _), (slow, stats) = on_ranks(read)
     assert sorted(fast + slow) == list(range(240))
     assert stats.prefetches > 100 and stats.evictions > 150
     assert stats.prefetches_evicted == 0
-    assert requests_for(scripted, ".bin") <= 240 * WITH_HEDGES
+    assert requests_for(scripted, ".bin") <= 240 * WITH_REPEATS
 
 
 def test_cache_limit_alone_bounds_shards_and_files_together(tmp_path, make):
@@ -272,7 +277,7 @@ def test_replacement_hides_no_other_failure(source, make, scripted):
         dataset[0]
 
 
-def test_a_failed_prefetch_is_logged_and_made_up_for(source, make, caplog):
+def test_a_failed_prefetch_is_logged_and_made_up_for(source, make, prefetches_keep_up, caplog):
     caplog.set_level("DEBUG", "safeclient.streaming")
     failed = set()
 
