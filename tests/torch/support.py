@@ -2,6 +2,8 @@
 
 import collections
 import threading
+import time
+from unittest import mock
 
 from tests.processes import DEADLINE
 
@@ -19,6 +21,15 @@ def only_together(server, count, after=0):
     barrier = threading.Barrier(count)
     server.then(*[None] * after, *[lambda request, reply: barrier.wait(DEADLINE / 9)] * count)
     return barrier
+
+
+def a_minute_ago():
+    """Sets this process's clock back, and a scripted server's with it.
+
+    A store's times are in whole seconds, and an object counts as older by as long as its request
+    took. So only a change that comes well after a dataset was made is sure to be noticed.
+    """
+    return mock.patch("time.time", lambda now=time.time: now() - 60)
 
 
 def flat(batches):

@@ -11,8 +11,8 @@ import pytest
 import safeclient
 from safeclient._cli.main import main
 from tests.backends.stores import WRITABLE, make_store
-from tests.cache.support import wait_until
 from tests.processes import DEADLINE, START_METHODS, in_child
+from tests.torch.support import a_minute_ago
 
 pytest.importorskip("torch")
 import webdataset
@@ -48,7 +48,7 @@ def epoch(dataset, **options):
 
 
 @pytest.fixture
-def cached(tmp_path, no_hedges):
+def cached(tmp_path, no_stalls):
     return lambda **named: safeclient.Fetcher(
         cache=safeclient.Cache(tmp_path / "c", "9mb", **named)
     )
@@ -88,18 +88,18 @@ def test_each_stores_listing_tells_a_change_at_once(request, name, cached):
 
 
 def test_data_that_changes_under_a_job_is_an_error_by_every_route(scripted, cached):
-    sources = makers(publish(scripted, b"old"))
-    ways = [
-        {},
-        {"on_error": "replace"},
-        {"fetcher": cached()},
-        {"fetcher": cached(), "as_paths": True, "transform": Path.read_bytes},
-    ]
-    held = [make(**way) for make in sources.values() for way in ways]
-    ways = [{"allow_changes": True}, {"fetcher": cached(revalidate_after=0)}]
-    free = [make(**way) for make in sources.values() for way in ways]
-    stored, made = pickle.dumps(held), time.time()
-    wait_until(lambda: time.time() > made + 2)  # the store's times are in whole seconds
+    with a_minute_ago():
+        sources = makers(publish(scripted, b"old"))
+        ways = [
+            {},
+            {"on_error": "replace"},
+            {"fetcher": cached()},
+            {"fetcher": cached(), "as_paths": True, "transform": Path.read_bytes},
+        ]
+        held = [make(**way) for make in sources.values() for way in ways]
+        ways = [{"allow_changes": True}, {"fetcher": cached(revalidate_after=0)}]
+        free = [make(**way) for make in sources.values() for way in ways]
+        stored = pickle.dumps(held)
     urls = publish(scripted, b"new")
     for _ in "from the store", "from the cache, which a later job has filled":
         for dataset in held:
@@ -185,9 +185,8 @@ def test_webdataset_gets_new_shards_in_a_new_job_and_never_mixes(scripted, cache
 
     def first_job():
         new_job()
-        assert read_shards() == [b"old"] * 2
-        began = time.time()
-        wait_until(lambda: time.time() > began + 2)
+        with a_minute_ago():
+            assert read_shards() == [b"old"] * 2
         writer = safeclient.S3Fetcher()
         writer.put("s3://bucket/1.tar", writer.get("s3://bucket/0.tar"))
         writer.put("s3://bucket/features.tar", writer.get("s3://bucket/0.tar"))
@@ -196,7 +195,8 @@ def test_webdataset_gets_new_shards_in_a_new_job_and_never_mixes(scripted, cache
         with pytest.raises(safeclient.ObjectChangedError, match="allow_changes"):
             read_shards()
 
-    publish_shards(scripted, b"old")
+    with a_minute_ago():
+        publish_shards(scripted, b"old")
     in_child(first_job)
     publish_shards(scripted, b"new")
     assert in_child(lambda: (new_job(), read_shards())[1]) == [b"new"] * 2

@@ -8,13 +8,14 @@ pytest.importorskip("streaming")
 
 import safeclient
 from safeclient.streaming import StreamingFileDataset
-from tests.streaming.support import content_of, file_arguments, serve, wait_until, write_files
+from tests.streaming.support import content_of, file_arguments, serve, write_files
+from tests.torch.support import a_minute_ago
 
 COUNT = 12
 
 
 @pytest.fixture
-def job(scripted, tmp_path, no_hedges):
+def job(scripted, tmp_path, no_stalls):
     source = serve(scripted, write_files(tmp_path / "source", COUNT, size=10))
     arguments = file_arguments(source, tmp_path / "local") | {"batch_size": 4}
     return lambda **more: StreamingFileDataset(**arguments, **more)
@@ -36,6 +37,7 @@ OLD = {number: content_of(number, 10) for number in range(COUNT)}
     "arguments",
     [{}, {"as_paths": True, "transform": lambda s: s | {"content": s["content"].read_bytes()}}],
 )
+@pytest.mark.usefixtures("no_lapses", "prefetches_keep_up")
 def test_a_second_job_checks_each_file_once_and_gets_the_changed_one(scripted, job, arguments):
     assert contents(job(**arguments)) == OLD
     replace(scripted, 5)
@@ -63,8 +65,8 @@ def test_with_the_check_off_a_second_job_asks_for_no_file(scripted, job):
 
 
 def test_a_file_that_changes_under_a_job_is_an_error_and_no_bad_sample(scripted, job):
-    dataset, made = job(on_error="replace"), time.time()
-    wait_until(lambda: time.time() > made + 2)  # the store's times are in whole seconds
+    with a_minute_ago():
+        dataset = job(on_error="replace")
     replace(scripted, 5)
     with pytest.raises(safeclient.ObjectChangedError, match=r"5\.bin.*revalidate_after"):
         contents(dataset)

@@ -138,7 +138,9 @@ def test_a_running_unchecked_job_keeps_its_shards(make, scripted, filled_with):
 @pytest.mark.sampled
 @pytest.mark.parametrize("filled_with", ["once", None])
 @pytest.mark.parametrize("options", [{}, ZIPPED])
-def test_a_check_leaves_no_old_shard_for_an_unchecked_job(make, scripted, filled_with, options):
+def test_a_check_leaves_no_old_shard_for_an_unchecked_job(
+    make, scripted, no_stalls, filled_with, options
+):
     serve(scripted, written(1, **options))
     in_child(lambda: list(make(revalidate_after=filled_with)))
     serve(scripted, written(2, **options))

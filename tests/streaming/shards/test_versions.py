@@ -10,7 +10,6 @@ import pickle
 import shutil
 import signal
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
@@ -43,11 +42,14 @@ from tests.streaming.support import (
     wait_until,
     write_files,
 )
+from tests.torch.support import a_minute_ago
 from tests.zygote import preloaded
 
 COUNT = 48
 URL = "s3://bucket/data"
 CHANGED = "data has changed"
+
+pytestmark = pytest.mark.usefixtures("no_stalls")
 
 
 def written(version, count=COUNT, width=100, writer="MDSWriter", parts=0, **options):
@@ -290,16 +292,17 @@ def test_webvid_classes_get_current_files_under_install(scripted, tmp_path, kind
 
 def test_a_webvid_file_that_changes_under_the_job_raises(tmp_path):
     def job():
-        install()
-        dataset = streaming.multimodal.StreamingOutsideGIWebVid(**file_arguments(files, tmp_path))
-        began = time.time()
-        wait_until(lambda: time.time() > began + 2.1)  # Last-Modified counts whole seconds
+        with a_minute_ago():
+            install()
+            dataset = streaming.multimodal.StreamingOutsideGIWebVid(**arguments)
         (files / "files/3.bin").write_bytes(b"new")
         assert dataset[2]["content"]
         with pytest.raises(ObjectChangedError, match=CHANGED):
             dataset[3]
 
     files = write_files(tmp_path / "source", 8)
+    os.utime(files / "files/2.bin", (10**9, 10**9))
+    arguments = file_arguments(files, tmp_path)
     in_child(job)
 
 
