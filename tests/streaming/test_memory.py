@@ -15,7 +15,7 @@ streaming = pytest.importorskip("streaming")
 import safeclient
 from safeclient.streaming import StreamingFileDataset
 from tests.memory import start_tracing
-from tests.streaming.support import file_arguments, in_child, write_files
+from tests.streaming.support import file_arguments, in_child, wait_until, write_files
 
 KIB = 1024
 SAMPLES, ROUNDS = 24, 8
@@ -52,9 +52,8 @@ def test_memory_is_flat_with_the_collector_off(tmp_path, missing, arguments, wan
         except safeclient.SafeClientError as error:
             return type(error).__name__
 
-    def traced_when_idle():
-        """The least of several looks, since cancelled downloads take a moment to end."""
-        return min(time.sleep(0.05) or tracemalloc.get_traced_memory()[0] for _ in range(10))
+    def traced():
+        return tracemalloc.get_traced_memory()[0]
 
     def measure():
         settings = {"batch_size": 4, "extra_cache_limit": "2mb", "download_retry": 1} | arguments
@@ -64,16 +63,16 @@ def test_memory_is_flat_with_the_collector_off(tmp_path, missing, arguments, wan
         gc.disable()
         start_tracing()
         read(dataset)
-        before = traced_when_idle()
+        # Cancelled downloads take a moment to end.
+        before = min(time.sleep(0.05) or traced() for _ in range(10))
         outcomes |= {read(dataset) for _ in range(ROUNDS)}
-        growth = traced_when_idle() - before
+        wait_until(lambda: traced() - before < 200 * KIB)  # a file kept in each round is 800 KiB
         gc.set_debug(gc.DEBUG_SAVEALL)
         gc.collect()
         # ctypes keeps a type for each size of buffer, in a cycle.
         kinds = {type(each).__name__ for each in gc.garbage}
-        return outcomes, growth, kinds - {"PyCArrayType", "StgDict", "getset_descriptor", "tuple"}
+        return outcomes, kinds - {"PyCArrayType", "StgDict", "getset_descriptor", "tuple"}
 
-    outcomes, growth, in_cycles = in_child(measure)
+    outcomes, in_cycles = in_child(measure)
     assert outcomes == {outcome}
     assert in_cycles == set()
-    assert growth < 200 * KIB  # one file kept in each round would be 800 KiB

@@ -40,6 +40,7 @@ from tests.streaming.support import (
     on_ranks,
     serve,
     text_of,
+    wait_until,
     write_files,
     write_shards,
 )
@@ -227,13 +228,14 @@ def test_dropped_datasets_leave_nothing_with_the_collector_off(make, shm, local,
 
     def measure():
         use()
+        wait_until(lambda: not mappings())  # a thread of the pool may be the last to let go
         gc.disable()
         before = open_descriptors()
         for _ in range(20):
             use()
-        return open_descriptors() - before, mappings(), list(shm.iterdir())
+        wait_until(lambda: open_descriptors() <= before and not (mappings() or os.listdir(shm)))
 
-    assert in_child(measure) == (0, 0, [])
+    in_child(measure)
 
 
 def test_ranks_leave_nothing_in_dev_shm(make, shm):

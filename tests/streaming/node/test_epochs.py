@@ -48,6 +48,12 @@ def make(tmp_path):
     return make
 
 
+@pytest.fixture
+def peeks_may_be_slow(monkeypatch):
+    """A rank that is slow to drop an iterator is not taken for one that reads the epoch."""
+    monkeypatch.setattr(epoch_barrier, "_SECONDS_BEFORE_GOING_BACK", PATIENCE)
+
+
 class Wrapper(torch.utils.data.IterableDataset):
     def __init__(self, inner, passes=1):
         self.parts, self.passes = {"inner": [inner]}, passes
@@ -126,6 +132,7 @@ def run_program(dataset, seed, rank):
     "seed, ranks, per_node",
     first_in_short(pytest.param(0, 2, 2, id="core"), (1, 2, 2), (2, 2, 1), (3, 2, 1), (4, 4, 2)),
 )
+@pytest.mark.usefixtures("peeks_may_be_slow")
 def test_random_starts_drops_delays_and_kills_leave_every_epoch_whole(make, seed, ranks, per_node):
     by_rank = on_ranks(
         lambda rank: run_program(make(rank // per_node), seed, rank), ranks, per_node
@@ -179,6 +186,7 @@ def test_an_iterator_that_one_rank_alone_drops_is_forgotten(make, monkeypatch, d
     assert first != second
 
 
+@pytest.mark.usefixtures("peeks_may_be_slow")
 def test_a_rank_that_alone_reads_from_an_iterator_of_all_is_in_step_afterwards(make):
     def read(rank):
         batches = loader(make())
@@ -362,11 +370,12 @@ def test_a_long_wait_for_another_rank_names_it(make, monkeypatch):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_wait_for_a_rank_ends_at_epoch_timeout_and_the_next_epoch_is_whole(make, workers):
     def read(rank):
-        batches = loader(make(epoch_timeout=2), workers)
+        batches = loader(make(epoch_timeout=0.5), workers)
         dist.barrier()
         if not rank:
             with pytest.raises(safeclient.NoProgressError, match="Gave up waiting for"):
                 epoch(batches)
+        batches.dataset._coordinator.timeout = PATIENCE  # this time the other rank comes
         dist.barrier()
         return in_lock_step(batches)
 

@@ -14,7 +14,9 @@ import pytest
 streaming = pytest.importorskip("streaming")
 
 import safeclient
+from safeclient._concurrency.wait import Deadline
 from safeclient.streaming import Stream, StreamingDataset
+from safeclient.streaming._node import folders
 from safeclient.streaming._shards.cache import ShardCache
 from testbed import faults
 from tests.streaming.support import (
@@ -91,9 +93,8 @@ def test_every_rank_that_needs_a_refused_shard_raises(remote, local, scripted):
 
 
 def test_a_silent_server_ends_in_a_timeout(remote, local, scripted):
-    dataset = StreamingDataset(
-        remote=serve(scripted, remote), local=local, download_timeout=1, download_retry=1
-    )
+    dataset = StreamingDataset(remote=serve(scripted, remote), local=local, download_retry=1)
+    dataset.streams[0].download_timeout = 0.5  # only now, since the index has to arrive
     scripted.always(faults.silence())
     with pytest.raises(TimeoutError, match=SHARD):
         dataset[IN_SHARD]
@@ -159,33 +160,51 @@ def test_a_dropped_iterator_frees_the_shards_that_it_was_fetching(remote, local,
 
 def test_time_spent_suspended_is_no_stall(remote, local):
     stalled, go = FORK.Event(), FORK.RawValue("b")  # setting an event waits for dead sleepers
+    looks, suspended_for = FORK.RawArray("q", 2), FORK.RawValue("q")
 
     def hook(source, target, timeout):
         if source.endswith(SHARD):
             stalled.set()
-            wait_until(lambda: go.value)
+            while not go.value:
+                time.sleep(0.005)
         shutil.copy(source, target)
 
-    dataset = StreamingDataset(
-        remote=remote, local=local, download_file=hook, download_timeout=1, download_retry=1
-    )
-    with Child(dataset.get_item, IN_SHARD) as owner:
+    def read(number):
+        def look(deadline, left=Deadline.left):
+            looks[number] += 1
+            return left(deadline)
+
+        time.monotonic = lambda now=time.monotonic: now() + suspended_for.value
+        Deadline.left = look
+        return dataset[IN_SHARD]
+
+    def both_go_on_waiting():
+        owners, waiters = looks
+        wait_until(lambda: looks[0] > owners + 3 and looks[1] > waiters + 3)
+
+    dataset = StreamingDataset(remote=remote, local=local, download_file=hook, download_retry=1)
+    with Child(read, 0) as owner:
         stalled.wait(PATIENCE)
-        with Child(dataset.get_item, IN_SHARD) as waiter:
-            for number, seconds in (0, 0.4), (signal.SIGSTOP, 4), (signal.SIGCONT, 0.4):
+        with Child(read, 1) as waiter:
+            both_go_on_waiting()
+            for number, seconds in (signal.SIGSTOP, 0), (signal.SIGCONT, 3600):
+                suspended_for.value = seconds
                 for child in owner, waiter:
                     os.kill(child.process.pid, number)
-                time.sleep(seconds)
+            both_go_on_waiting()
             go.value = 1
             assert owner.result() == waiter.result()
 
 
 def test_a_hook_that_hangs_is_given_up_and_tried_again(remote, local):
     def read():
-        dataset = StreamingDataset(
-            remote=remote, local=local, download_file=Trap(), download_timeout=0.4, batch_size=4
+        # On a busy machine a healthy download may be given up too, so there are tries to spare.
+        limits = {"download_timeout": 0.4, "download_retry": 8}
+        return ids(
+            StreamingDataset(
+                remote=remote, local=local, download_file=Trap(), batch_size=4, **limits
+            )
         )
-        return ids(dataset)
 
     assert in_child(read) == list(range(100))
 
@@ -271,10 +290,9 @@ def test_a_kill_in_mid_eviction_leaves_the_count_right(remote, local):
 
 def test_a_frozen_downloader_is_not_waited_for_for_ever(remote, local):
     trap = Trap()
-    dataset = StreamingDataset(
-        remote=remote, local=local, download_file=trap, download_timeout=1, download_retry=1
-    )
+    dataset = StreamingDataset(remote=remote, local=local, download_file=trap, download_retry=1)
     with Child(dataset.get_item, IN_SHARD):
+        dataset.streams[0].download_timeout = 0.1  # not the child's, which must not give up first
         trap.wait()
         os.kill(trap.victim.value, signal.SIGSTOP)
         with pytest.raises(TimeoutError, match=f"{SHARD} has stood still"):
@@ -282,7 +300,8 @@ def test_a_frozen_downloader_is_not_waited_for_for_ever(remote, local):
 
 
 @pytest.mark.parametrize("own_folder", [True, False])
-def test_core_a_killed_job_restarts_without_clean_up(remote, local, own_folder):
+def test_core_a_killed_job_restarts_without_clean_up(remote, local, own_folder, monkeypatch):
+    monkeypatch.setattr(folders, "_SECONDS_FOR_A_RIVAL_TO_EXIT", PATIENCE)
     trap, paths = Trap(), FORK.SimpleQueue()
     arguments = {"remote": remote, "local": local if own_folder else None, "batch_size": 4}
     arguments |= {"download_file": trap, "cache_limit": "1mb"}
@@ -373,7 +392,9 @@ def test_core_a_shard_that_fails_its_hash_is_fetched_again(
 @pytest.mark.parametrize(
     "damage, validate_hash", [(lambda d: d[:-1] + b"!", "xxh64"), (lambda d: d[:-9], None)]
 )
-def test_a_shard_that_stays_damaged_raises(remote, local, scripted, damage, validate_hash):
+def test_a_shard_that_stays_damaged_raises(
+    remote, local, scripted, no_stalls, damage, validate_hash
+):
     url = serve(scripted, remote)
     scripted.put(f"data/{SHARD}", damage(Path(remote, SHARD).read_bytes()))
     dataset = StreamingDataset(remote=url, local=local, validate_hash=validate_hash)
