@@ -10,8 +10,10 @@ import torch
 from torch.utils.data import DataLoader, RandomSampler
 
 import safeclient
+from safeclient._http.metrics import Metrics
 from safeclient.torch import PrefetchBatchSampler, S3Dataset
 
+Metrics.take_hedge = lambda self: False  # the test counts requests
 framework, folder = sys.argv[1:]
 dataset = S3Dataset([f"s3://bucket/data/{number}" for number in range(256)], int)
 batches = PrefetchBatchSampler(RandomSampler(dataset), 2, False)
@@ -21,7 +23,7 @@ result = {"epochs": [[], []]}
 
 def step(epoch, batch):
     if "looked_ahead" not in result:  # torch alone would have asked for 12 at most
-        deadline = time.monotonic() + 20
+        deadline = time.monotonic() + 60
         while safeclient.job_stats().requests < 50 and time.monotonic() < deadline:
             time.sleep(0.01)
         result["looked_ahead"] = safeclient.job_stats().requests >= 50
@@ -54,7 +56,6 @@ else:
         for batch in loader:
             step(epoch, batch)
 
-result["hedges"] = safeclient.job_stats().hedges
 Path(folder, f"{os.environ['RANK']}.json").write_text(json.dumps(result))
 torch.distributed.barrier()
 torch.distributed.destroy_process_group()

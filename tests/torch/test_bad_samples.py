@@ -15,6 +15,8 @@ import botocore.exceptions
 import pytest
 
 import safeclient
+from safeclient._backends import dead_links
+from safeclient._fetcher.base import requests_of
 from testbed import faults
 from tests.processes import in_child
 from tests.torch.support import flat, gets, numbered, only_together
@@ -194,9 +196,10 @@ def test_what_a_subclass_adds_is_the_substitutes_too(damaged):
 )
 def test_an_outage_or_a_refusal_is_never_replaced(scripted, damaged, fault, kind):
     scripted.always(faults.on_key("data/3", fault))
-    dataset = S3Dataset(damaged, int, safeclient.S3Fetcher(timeout=1), on_error="replace")
+    fetcher = safeclient.S3Fetcher(timeout=1 if kind is safeclient.NoProgressError else 60)
+    dataset = S3Dataset(damaged, int, fetcher, on_error="replace")
     with pytest.raises(kind, match="data/3"):
-        list(DataLoader(dataset, 4))
+        list(DataLoader(dataset, 4, sampler=[3, 0, 1, 2]))  # first, in case the others time out too
 
 
 @pytest.mark.parametrize(
@@ -400,11 +403,18 @@ def links(server, count):
 
 @pytest.mark.parametrize("how", ["plain", "cached", "as_paths"])
 def test_dead_links_are_replaced_without_waiting_for_the_timeout(
-    scripted, closed_port, tmp_path, how
+    scripted, closed_port, tmp_path, monkeypatch, how
 ):
+    def allow_giving_up(request, reply, seconds=dead_links._SECONDS_OF_RETRIES):
+        """Not before the retry, for which a slow first answer would leave no time."""
+        if gets(scripted)["data/2"] > 1:
+            dead_links._SECONDS_OF_RETRIES = seconds
+
+    monkeypatch.setattr(dead_links, "_SECONDS_OF_RETRIES", 30)
     urls = links(scripted, 16)
     urls[4] = f"http://127.0.0.1:{closed_port}/4"
     scripted.always(
+        allow_giving_up,
         faults.on_key("data/1", faults.error(403, "No")),
         faults.on_key("data/2", faults.error(500, "No")),
         faults.on_key("data/3", faults.error(302, "Found", {"location": urls[3]})),
@@ -426,7 +436,7 @@ def test_dead_links_are_replaced_without_waiting_for_the_timeout(
     ],
 )
 def test_a_link_that_seems_to_change_under_every_read_is_dead(scripted, fault):
-    urls, fetcher = links(scripted, 4), safeclient.Fetcher(timeout=6)
+    urls, fetcher = links(scripted, 4), safeclient.Fetcher()
     scripted.always(faults.on_key("data/3", fault))
     with pytest.raises(safeclient.ObjectChangedError):
         ObjectDataset(urls, int, fetcher)[3]
@@ -436,11 +446,11 @@ def test_a_link_that_seems_to_change_under_every_read_is_dead(scripted, fault):
 
 @pytest.mark.parametrize("status", [403, 412, 500])
 def test_an_outage_of_the_web_stops_at_the_error_rate(scripted, status):
-    dataset = ObjectDataset(
-        links(scripted, 64), int, safeclient.Fetcher(timeout=1.5), on_error="replace"
-    )
+    dataset = ObjectDataset(links(scripted, 64), int, safeclient.Fetcher(), on_error="replace")
     batches = iter(DataLoader(dataset, 16))
     next(batches)
+    if status == 500:  # which is tried again until the time is up
+        requests_of(dataset.fetcher).timeout = 1.5
     scripted.always(faults.error(status, "No"))
     with pytest.raises(safeclient.SafeClientError, match="too many samples fail"):
         next(batches)

@@ -25,7 +25,7 @@ from torch.utils.data import (
 
 from safeclient.torch import ConcatDataset, PrefetchBatchSampler, S3Dataset
 
-pytestmark = pytest.mark.usefixtures("no_hedges")
+pytestmark = pytest.mark.usefixtures("no_stalls")
 
 
 @pytest.fixture

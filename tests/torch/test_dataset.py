@@ -9,7 +9,7 @@ import pytest
 
 import safeclient
 from testbed import faults
-from tests.processes import DEADLINE, START_METHODS, in_child
+from tests.processes import DEADLINE, START_METHODS, eventually, in_child
 from tests.torch.support import only_together
 
 torch = pytest.importorskip("torch")
@@ -77,7 +77,7 @@ def test_from_prefix_lists_filters_and_labels(bucket, urls):
         S3Dataset.from_prefix(bucket.url("data/"), suffix=".png")
 
 
-def test_a_batch_is_fetched_at_once_also_for_a_subclass(scripted):
+def test_a_batch_is_fetched_at_once_also_for_a_subclass(scripted, no_stalls):
     class Doubled(S3Dataset):
         def __getitem__(self, index):
             return super().__getitem__(index) * 2
@@ -175,7 +175,7 @@ class Forgiving(S3Dataset):
             return None
 
 
-def test_missing_objects_cost_one_request_each(scripted):
+def test_missing_objects_cost_one_request_each(scripted, no_stalls):
     asked = [scripted.put(str(n), b"data") if n % 5 else f"s3://bucket/{n}" for n in range(16)]
     items = Forgiving(asked).__getitems__(range(16))
     assert [item is None for item in items] == [number % 5 == 0 for number in range(16)]
@@ -187,14 +187,17 @@ def test_batches_are_freed_with_the_collector_off(scripted, monkeypatch):
     videos = [scripted.put(f"video-{number}", bytes(2**20)) for number in range(7)]
     dataset = Forgiving([*videos, "s3://bucket/absent"])
 
-    def videos_held_after_six_batches():
+    def holds_no_video():
+        return all(trace.size < 2**20 for trace in tracemalloc.take_snapshot().traces)
+
+    def read_six_batches():
         gc.disable()
         tracemalloc.start()
         for _ in range(6):
             dataset.__getitems__(range(8))
-        return sum(trace.size >= 2**20 for trace in tracemalloc.take_snapshot().traces)
+        eventually(holds_no_video)  # another thread may be the last to let go of one
 
-    assert in_child(videos_held_after_six_batches) == 0
+    in_child(read_six_batches)
 
 
 @pytest.mark.parametrize(
@@ -231,8 +234,11 @@ def test_a_fetchers_own_list_chooses_the_samples(bucket, urls):
     assert list(S3Dataset.from_prefix(bucket.url("data/"), int, Filtering())) == [3]
 
 
-def test_the_jobs_stats_tell_the_loops_wait_from_its_workers(scripted):
-    scripted.always(faults.delay(0.2))
+def test_the_jobs_stats_tell_the_loops_wait_from_its_workers(scripted, monkeypatch):
+    kind, loop_waits = torch.utils.data.dataloader._MultiProcessingDataLoaderIter, threading.Event()
+    next_data = kind._next_data
+    monkeypatch.setattr(kind, "_next_data", lambda self: loop_waits.set() or next_data(self))
+    scripted.always(lambda *_: loop_waits.wait(DEADLINE), faults.delay(0.2))
     dataset, before = S3Dataset([scripted.put("key", b"7")] * 4, int), safeclient.job_stats()
     began = time.monotonic()
     assert list(DataLoader(dataset, num_workers=2)) == [7] * 4

@@ -33,7 +33,7 @@ from torchdata.stateful_dataloader import sampler as stateful
 from safeclient.torch import PrefetchBatchSampler, S3Dataset
 from safeclient.torch._data.plan import state_of
 
-pytestmark = [pytest.mark.usefixtures("no_hedges"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.usefixtures("no_stalls"), pytest.mark.filterwarnings("ignore")]
 
 
 def looking_ahead(dataset, sampler=None, size=2, workers=0, kind=DataLoader, **settings):
@@ -288,5 +288,5 @@ def test_two_ranks_of_a_framework_read_ahead_and_once(scripted, tmp_path, framew
     for number in range(2):
         assert sorted(n for rank in ranks for n in rank["epochs"][number]) == list(range(256))
     assert ranks[0]["epochs"][0] != ranks[0]["epochs"][1]
-    assert gets(scripted).total() - sum(rank["hedges"] for rank in ranks) == 512
+    assert gets(scripted).total() == 512
     assert all(rank["looked_ahead"] for rank in ranks)

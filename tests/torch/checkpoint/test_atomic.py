@@ -140,9 +140,11 @@ def test_a_rank_that_is_killed_at_any_request_leaves_one_whole_step(scripted, co
         scripted.objects.clear()
         scripted.objects.update(before)
         scripted.always(at_request(number, kill, killed, only_writes=True))
+        ours = scripted.open_connections.copy()
         with Ranks(2, job) as ranks:
             started.set()
             errors = [error for _, error in ranks.outcomes()]
+        eventually(lambda ours=ours: scripted.open_connections <= ours)  # their requests are over
         scripted.forget()
         steps.add(step := load())
         assert step == 1 or all(errors)

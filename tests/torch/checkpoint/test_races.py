@@ -102,7 +102,7 @@ def test_a_save_that_is_suspended_at_any_request_loses_no_commit(scripted, other
                 pass
             if not reached.is_set():
                 break
-            for stored in scripted.objects.values():
+            for stored in scripted.objects.copy().values():  # the server may be storing one
                 stored.modified -= 2 * 86400
             with on_another_machine():
                 save(2) if other == "saves" else prune_checkpoints(RUN, 1)
