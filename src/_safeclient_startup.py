@@ -23,19 +23,23 @@ def _install_from_the_variable(fsspec: object) -> None:
 
 
 def lightning_callbacks() -> "list[Any]":
-    if "safeclient.torch" not in sys.modules:
-        return []
-    from safeclient.lightning import LoaderCallback
-
-    return [LoaderCallback()]
+    return _callbacks(check="_strategy_check", loader="_loader_callback")
 
 
 def pytorch_lightning_callbacks() -> "list[Any]":
-    if "safeclient.torch" not in sys.modules:
-        return []
-    from safeclient.lightning._pytorch_lightning import LoaderCallback
+    return _callbacks(check="_pytorch_lightning_check", loader="_pytorch_lightning")
 
-    return [LoaderCallback()]
+
+def _callbacks(check: str, loader: str) -> "list[Any]":
+    """Each argument names a module of `safeclient.lightning`."""
+    from importlib import import_module
+
+    callbacks = []
+    if "safeclient" in sys.modules:
+        callbacks.append(import_module(f"safeclient.lightning.{check}").StrategyCheck())
+    if "safeclient.torch" in sys.modules:
+        callbacks.append(import_module(f"safeclient.lightning.{loader}").LoaderCallback())
+    return callbacks
 
 
 def after_import(name: str, then: "Callable[[Any], None]") -> None:

@@ -13,7 +13,7 @@ from tests.zygote import preloaded
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 PRELOADED = dict.fromkeys(["checkpoints.md", "datasets.md", "shards.md"], "torch")
-PRELOADED |= dict.fromkeys(["frameworks.md", "streaming.md"], "frameworks")
+PRELOADED |= dict.fromkeys(["frameworks.md", "lightning.md", "streaming.md"], "frameworks")
 
 
 def python_of(page):

@@ -1,1 +1,1 @@
-"""Lightning with FSDP on two nodes: video clips, background checkpoints, kills and suspends."""
+"""Lightning with FSDP on two nodes: video clips, sharded checkpoints, kills and suspends."""

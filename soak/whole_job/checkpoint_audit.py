@@ -8,7 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import safeclient
-from safeclient.torch import CheckpointReader, latest_checkpoint
+from safeclient.torch import CheckpointReader
 from soak.whole_job import journal, plan
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")
@@ -32,9 +32,8 @@ class CheckpointAudit:
     def load_listed(self, again=True):
         """Where the job has stopped, `again` shows that a kill or a prune has damaged none."""
         listed = {url.removesuffix("/.metadata") for url in self.files() if "/.metadata" in url}
-        listed.update(filter(None, [latest_checkpoint(self._prefix, self._fetcher)]))
         for url in sorted(listed):
-            step = int(url.rpartition("-")[2])
+            step = int(url.rpartition("-")[2].removesuffix(".ckpt"))
             if again or step not in self._loaded.keys() | self._failures.keys():
                 try:
                     self._loaded[step].add(self._digests_by_rank(url))
@@ -70,7 +69,7 @@ class CheckpointAudit:
         )
         files = self.files()
         folders = {url.rpartition("/")[0] for url in files}
-        each_has = plan.NODES + 2  # with the metadata and the checksums
+        each_has = plan.NODES + 3  # with torch's metadata, Lightning's and the checksums
         is_tidy = (len(folders), len(files)) == (plan.KEEP, plan.KEEP * each_has)
         check(is_tidy, f"pruning left {len(files)} files in {len(folders)} folders")
 

@@ -13,10 +13,10 @@ from torch.distributed.fsdp import fully_shard
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import safeclient
+from safeclient.lightning import ModelCheckpoint
 from safeclient.streaming import StreamingFileDataset
-from safeclient.torch import latest_checkpoint
 from soak.whole_job import clips, journal, plan
-from soak.whole_job.strategy import BackgroundCheckpoints
+from soak.whole_job.journalled import JournalledStrategy
 
 LOADERS = {"streaming": StreamingDataLoader, "torchdata": StatefulDataLoader}
 PAUSE = 0.06  # stands for a GPU's work
@@ -91,29 +91,37 @@ class Autoencoder(lightning.LightningModule):
         time.sleep(PAUSE)
         return loss
 
-    def on_train_batch_end(self, *_):
-        if self.global_step % plan.SAVE_EVERY == 0 and not self._saves_at_epoch_end():
-            self._save()
-
     def on_train_epoch_end(self):
         stats = self.dataset.cache.stats()
         journal.note(
             self.folder, "epoch", epoch=self.current_epoch, hits=stats.hits, misses=stats.misses
         )
-        if self._saves_at_epoch_end():
-            self._save()
         is_late = self.current_epoch + 1 >= FEWEST_EPOCHS and time.time() > self.arguments.until
         self.trainer.should_stop = self.trainer.strategy.broadcast(is_late)
 
-    def on_train_end(self):
-        self.trainer.strategy.finish_saving()
 
-    def _saves_at_epoch_end(self):
-        """`ModelCheckpoint` saves after the last batch or after the epoch. They resume apart."""
-        return self.global_step % (2 * plan.STEPS_AN_EPOCH) == 0
+class Checkpoints(ModelCheckpoint):
+    """Saves after an epoch's last batch and after the epoch, by turns. They resume apart."""
 
-    def _save(self):
-        self.trainer.save_checkpoint(f"{self.arguments.root}run/step-{self.global_step}")
+    def __init__(self, prefix, keep):
+        options = {"monitor": "step", "mode": "max", "auto_insert_metric_name": False}
+        every = {"every_n_train_steps": plan.SAVE_EVERY}
+        super().__init__(prefix, "step-{step}", save_top_k=keep, **options, **every)
+
+    def on_train_batch_end(self, trainer, *arguments):
+        if trainer.global_step % (2 * plan.STEPS_AN_EPOCH):
+            super().on_train_batch_end(trainer, *arguments)
+
+    def on_train_epoch_end(self, trainer, model):
+        if (
+            trainer.global_step % (2 * plan.STEPS_AN_EPOCH) == 0
+            and trainer.global_step > self.first
+        ):
+            super().on_train_batch_end(trainer, model, None, None, 0)
+
+    def on_train_start(self, trainer, model):
+        super().on_train_start(trainer, model)
+        self.first = trainer.global_step
 
 
 def main():
@@ -134,15 +142,15 @@ def main():
         accelerator="cpu",
         devices=1,
         num_nodes=plan.NODES,
-        strategy=BackgroundCheckpoints(fetcher, prefix, keep, arguments.journal),
+        strategy=JournalledStrategy(arguments.journal, fetcher),
+        callbacks=[Checkpoints(prefix, keep)],
         max_epochs=-1,
         default_root_dir=arguments.disk,
         logger=False,
-        enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(Autoencoder(arguments, fetcher), ckpt_path=latest_checkpoint(prefix, fetcher))
+    trainer.fit(Autoencoder(arguments, fetcher), ckpt_path="last")
 
 
 if __name__ == "__main__":
