@@ -140,7 +140,10 @@ PUTTERS = {
     "s3torchconnector": Connector,
     "multi-storage-client": MultiStorage,
 }
-SAVERS = PUTTERS | {
+SAVERS = {name: peer for name, peer in PUTTERS.items() if peer is not S3fs}
+OTHER_SAVERS = {
+    "safeclient": Safeclient,
+    "s3fs": S3fs,
     "s3torchconnector, 8 threads": ThreadedConnector,
     "multi-storage-c., 8 threads": ThreadedMultiStorage,
 }

@@ -1,6 +1,6 @@
 """Uploads and checkpoints against the peers, with every byte checked.
 
-python -m benchmarks.writes [cpu] [batch] [checkpoint] [memory]
+python -m benchmarks.writes [cpu] [batch] [checkpoint] [other_peers] [replicated] [memory]
 """
 
 import asyncio
@@ -18,17 +18,21 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 
 import safeclient
 import safeclient.fsspec
 from benchmarks import _peers, _writers
 from benchmarks._harness import extra_mebibytes, in_fresh_process, report, show
+from safeclient.torch import CheckpointReader
 from testbed.environment import isolate
 from testbed.servers import Minio
 from testbed.slow_link import slow_link
 
 MIB = 2**20
 BATCH, IN_FLIGHT = 128, 32
+RANKS = 4
 
 warnings.simplefilter("ignore")
 
@@ -149,16 +153,59 @@ def seconds_to_save_and_load(peer):
     return took
 
 
-def checkpoint(folder):
+def against(peers, folder, rounds, panels=(None, None)):
     with slow_link(folder) as endpoint:
         isolate(endpoint)
-        figures = race(seconds_to_save_and_load, _writers.SAVERS, 3)
+        figures = race(seconds_to_save_and_load, peers, rounds)
     met = []
-    for verb, took in zip(["Saving", "Loading"], figures, strict=True):
-        show(f"{verb} 240 MiB in 260 tensors on the slow link, ms", took, panel=verb.lower())
+    for verb, took, panel in zip(["Saving", "Loading"], figures, panels, strict=True):
+        show(f"{verb} 240 MiB in 260 tensors on the slow link, ms", took, panel=panel)
         ours = took.pop("safeclient")
-        met.append(report("best peer / ours", min(took.values()) / ours, at_least=1.2))
+        ratio = min(took.values()) / ours
+        met.append(report("best peer / ours", ratio, "the aim is 2", at_least=1.5))
     return met
+
+
+def checkpoint(folder):
+    return against(_writers.SAVERS, folder, 3, ["saving", "loading"])
+
+
+def other_peers(folder):
+    """They are far behind, so one round tells."""
+    return against(_writers.OTHER_SAVERS, folder, 1)
+
+
+def load_on_a_rank(rank, folder, shares):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/store-{shares}", world_size=RANKS, rank=rank)
+    fetcher, loaded = safeclient.S3Fetcher(), model(fill=torch.zeros)
+    reader = CheckpointReader(
+        "s3://bucket/step", fetcher, share_with=dist.group.WORLD if shares else None
+    )
+    dcp.load(loaded, storage_reader=reader)
+    dist.barrier()
+    torch.manual_seed(0)
+    assert all(torch.equal(saved, loaded[name]) for name, saved in model().items())
+    return fetcher.stats().bytes
+
+
+def replicated(folder):
+    def save():
+        torch.manual_seed(0)
+        _writers.Safeclient().save(model(), "step")
+        return sum(info.size for info in safeclient.S3Fetcher().list("s3://bucket/step/"))
+
+    def downloaded(shares):
+        with multiprocessing.get_context("fork").Pool(RANKS) as pool:
+            ranks = [(rank, folder, shares) for rank in range(RANKS)]
+            return sum(pool.starmap_async(load_on_a_rank, ranks, chunksize=1).get(120))
+
+    with slow_link(folder) as endpoint:
+        isolate(endpoint)
+        size, alone, shared = in_fresh_process(save), downloaded(False), downloaded(True)
+    figures = {"its size": size, "each rank alone": alone, "with share_with": shared}
+    show("Four ranks load a replicated checkpoint, MiB", {k: v / MIB for k, v in figures.items()})
+    return [report("downloaded / size", shared / size, at_most=1.1)]
 
 
 def memory(folder):
@@ -181,7 +228,10 @@ def memory(folder):
 
 
 def main():
-    parts, met = {part.__name__: part for part in [cpu, batch, checkpoint, memory]}, []
+    parts, met = (
+        {part.__name__: part for part in [cpu, batch, checkpoint, other_peers, replicated, memory]},
+        [],
+    )
     for name in sys.argv[1:] or parts:
         isolate()
         with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):

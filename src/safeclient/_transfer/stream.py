@@ -1,20 +1,23 @@
 """An upload of unknown size: bytes fill a buffer, and each full buffer leaves as a part.
 
 One thread at a time may call it. A buffer is either being filled, with a job, or in `_free`.
+Bytes that are lent take their place in a part, and are sent from where they lie.
 """
 
 import contextlib
 import functools
 import queue
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from safeclient._backends.base import MOST_PARTS, Context, Upload, WriteOptions
 from safeclient._backends.parts import PartsInFlight
 from safeclient._concurrency.wait import SLICE, block_on
+from safeclient._http.checksums import Crc32
 from safeclient._http.source import UploadSource
 from safeclient._job import job_counters
 from safeclient._job.counter_table import WRITTEN_BYTES
 from safeclient._local_files.shelf import Shelf
+from safeclient._transfer.joined import JoinedSource, Run
 from safeclient._transfer.upload import PARTS_AT_ONCE, part_jobs, refuse_a_folder, too_large
 from safeclient._util.buffers import new_buffer
 
@@ -23,8 +26,10 @@ _MIB = 2**20
 # reaches 5 TiB. Small parts come first, since they move the most bytes for their memory.
 _STAGES = [(5 * _MIB, 16), (20 * _MIB, 8), (80 * _MIB, 4), (480 * _MIB, 2), (2048 * _MIB, 2)]
 _BUFFERED_WITH_FIXED_PARTS = 160 * _MIB
+_LENT_PARTS_AT_ONCE = 32  # they need no buffers
 
 _Free = queue.SimpleQueue[memoryview]
+_NO_BUFFER = memoryview(b"")
 
 
 class UploadStream:
@@ -38,16 +43,36 @@ class UploadStream:
         self._upload = new_context().backend.new_upload(new_context, options)
         self._parts = PartsInFlight(self._upload, PARTS_AT_ONCE)
         self._free, self._buffers = _Free(), 0
-        self._buffer = memoryview(b"")
-        self._filled = self._parts_sent = self.size = 0
+        # Of the part that is being filled. It gets a buffer once something has to be copied.
+        self._buffer, self._lent = _NO_BUFFER, list[tuple[int, memoryview, Crc32]]()
+        self._part_size = self._filled = self._parts_sent = self.size = 0
+
+    def expect_loans(self) -> None:
+        """Before the first write."""
+        self._parts = PartsInFlight(self._upload, _LENT_PARTS_AT_ONCE)
 
     def write(self, data: memoryview) -> None:
+        for piece in self._by_part(data):
+            with piece:  # or a failure's traceback would keep the caller from resizing its data
+                self._buffer = self._buffer or self._free_buffer()
+                self._buffer[self._filled : self._filled + len(piece)] = piece
+
+    def lend(self, data: memoryview) -> Crc32:
+        """`write` with no copy, for data that stays as it is until the upload has ended."""
+        whole = Crc32()
+        for piece in self._by_part(data):
+            self._lent.append((self._filled, piece, crc := Crc32.of(piece)))
+            whole = whole.followed_by(crc)
+        return whole
+
+    def _by_part(self, data: memoryview) -> Iterator[memoryview]:
+        """Each piece fits into the part that is being filled, and counts once it has been taken."""
         taken = 0
         while taken < len(data):
-            if self._filled == len(self._buffer):  # sent only now, so the last part is never empty
-                self._turn_buffers()
-            count = min(len(data) - taken, len(self._buffer) - self._filled)
-            self._buffer[self._filled : self._filled + count] = data[taken : taken + count]
+            if self._filled == self._part_size:  # sent only now, so the last part is never empty
+                self._turn_parts()
+            count = min(len(data) - taken, self._part_size - self._filled)
+            yield data[taken : taken + count]
             self._filled, self.size, taken = self._filled + count, self.size + count, taken + count
 
     def write_whole(
@@ -66,53 +91,70 @@ class UploadStream:
     def finish(self, shelf: Shelf) -> None:
         """Send every byte, so that only the commit is left to fail."""
         if self._filled:
-            self._send_buffer()
+            self._send_part()
             self._parts.wait()
-        self._buffer, self._filled, self._free = memoryview(b""), 0, _Free()
+        self._free = _Free()
         if self._parts_sent:
             self._upload.set_aside(shelf)
 
     def commit(self) -> None:
         if self._parts_sent:
             if self._filled:
-                self._send_buffer()
+                self._send_part()
             self._parts.commit()
         else:
-            context, source = self._new_context(), UploadSource.of(self._buffer[: self._filled])
+            context, source = self._new_context(), self._source()
             block_on(context.backend.put(context, source, self._options))
             job_counters.add(WRITTEN_BYTES, source.size)
 
     def abort(self) -> None:
         self._parts.abort()
 
-    def _turn_buffers(self) -> None:
+    def _turn_parts(self) -> None:
         if not self.size:
             refuse_a_folder(self._new_context())
         elif self._parts_sent + 1 == MOST_PARTS:
             raise too_large(self._new_context(), self.size, ": pass a larger part_size")
         else:
-            self._send_buffer()
-        size, most = self._stages[self._parts_sent * len(self._stages) // MOST_PARTS]
-        self._buffer, self._filled = memoryview(b""), 0
-        while len(self._buffer) != size:
-            if self._free.empty() and self._buffers < most:
-                self._buffer = new_buffer(size, will_be_filled=bool(self._parts_sent))
-                self._buffers += 1
-                return
+            self._send_part()
+        self._part_size, _ = self._stage()
+
+    def _stage(self) -> tuple[int, int]:
+        return self._stages[self._parts_sent * len(self._stages) // MOST_PARTS]
+
+    def _free_buffer(self) -> memoryview:
+        size, most = self._stage()
+        while not (self._free.empty() and self._buffers < most):
             self._parts.raise_if_failed()
             with contextlib.suppress(queue.Empty):
-                self._buffer = self._free.get(timeout=SLICE)
-                self._buffers -= len(self._buffer) != size
+                if len(buffer := self._free.get(timeout=SLICE)) == size:
+                    return buffer
+                self._buffers -= 1
+                del buffer  # an earlier stage's
+        self._buffers += 1
+        return new_buffer(size, will_be_filled=bool(self._parts_sent))
 
-    def _send_buffer(self) -> None:
+    def _source(self) -> UploadSource:
+        if not self._lent:
+            return UploadSource.of(self._buffer[: self._filled])
+        runs: list[Run] = []
+        at = 0
+        for offset, lent, crc in self._lent:
+            runs += [(self._buffer[at:offset], None), (lent, crc)]
+            at = offset + len(lent)
+        return JoinedSource([*runs, (self._buffer[at : self._filled], None)])
+
+    def _send_part(self) -> None:
         self._parts_sent += 1
-        place = self._parts_sent, self.size - self._filled, self._filled
-        self._parts.add(functools.partial(_send, self._upload, self._buffer, self._free, *place))
+        part = self._parts_sent, self.size - self._filled, self._source()
+        self._parts.add(functools.partial(_send, self._upload, self._buffer, self._free, *part))
+        self._buffer, self._lent, self._filled = _NO_BUFFER, [], 0
 
 
 def _send(
-    upload: Upload, buffer: memoryview, free: _Free, number: int, offset: int, size: int
+    upload: Upload, buffer: memoryview, free: _Free, number: int, offset: int, source: UploadSource
 ) -> None:
-    upload.send_part(number, offset, UploadSource.of(buffer[:size]))
-    job_counters.add(WRITTEN_BYTES, size)
-    free.put(buffer)
+    upload.send_part(number, offset, source)
+    job_counters.add(WRITTEN_BYTES, source.size)
+    if buffer:
+        free.put(buffer)

@@ -25,6 +25,7 @@ from safeclient._errors import (
     TransferError,
     releasing_frames,
 )
+from safeclient._http.checksums import Crc32
 from safeclient._job.job_counters import saving
 from safeclient._transfer.stream import UploadStream
 from safeclient._util.arguments import check_bytes
@@ -184,6 +185,20 @@ class ObjectWriter(io.BufferedIOBase):
                 stream.abort()
                 raise
             self._is_busy = False
+
+
+def lending_to(file: ObjectWriter) -> Callable[[bytes | memoryview], Crc32]:
+    """For a new file: its stream's `lend`, in turn with the file's own calls."""
+
+    def lend(data: bytes | memoryview) -> Crc32:
+        crcs: list[Crc32] = []
+        in_turn(lambda stream: crcs.append(stream.lend(memoryview(data))))
+        file._size += len(data)  # noqa: SLF001
+        return crcs[0]
+
+    in_turn = file._in_turn  # noqa: SLF001
+    in_turn(UploadStream.expect_loans)
+    return lend
 
 
 def _must_go_on(error: BaseException | None, is_a_wrappers: bool) -> bool:

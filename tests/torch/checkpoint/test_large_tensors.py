@@ -61,7 +61,7 @@ def test_a_shard_takes_its_part_of_each_slab():
 
 
 def test_tensors_in_another_order_are_held_one_at_a_time(tmp_path, buffers, monkeypatch):
-    monkeypatch.setattr(items, "AT_ONCE", 1)
+    monkeypatch.setattr(items, "_AT_ONCE", 1)
     monkeypatch.setattr(items, "_AHEAD", 1)
     saved = {name: torch.rand(400, 500).T for name in "abc"}
     dcp.save(saved, storage_writer=dcp.FileSystemWriter(tmp_path))

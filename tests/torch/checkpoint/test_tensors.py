@@ -104,3 +104,12 @@ def test_the_callers_tensors_and_default_device_do_not_matter():
         loaded = [reader.read(memoryview(blob)) for blob in write(tensors)]
     torch.testing.assert_close(loaded, tensors)
     assert [len(tensor.resize_(99)) for tensor in tensors] == [99, 99]
+
+
+def test_a_copy_into_a_tensor_is_one_that_torch_would_make():
+    source = torch.rand(3, 4)
+    for target in torch.zeros(5, 4)[1:4], torch.zeros(4, 3).T, torch.zeros(3, 4).double():
+        version = target._version
+        module.copy_into(target, source)
+        assert (torch.equal(target.float(), source), target._version > version) == (True, True)
+    module.copy_into(torch.zeros(3, 4, device="meta"), source)

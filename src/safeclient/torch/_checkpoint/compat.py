@@ -1,11 +1,12 @@
 """All that the checkpoint classes use of torch's private names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import IO, Any
 
 import torch
 from torch.distributed import ProcessGroup, distributed_c10d
 from torch.distributed._shard._utils import narrow_tensor_by_index as narrowed
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
 from torch.distributed.checkpoint.planner_helpers import _create_chunk_list
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
@@ -18,9 +19,10 @@ __all__ = [
     "Ranks",
     "StorageInfo",
     "calling_ranks",
-    "copied_to_cpu",
     "device_of",
+    "is_in_state",
     "local_size",
+    "map_tensors",
     "narrowed",
     "staging_copies",
     "store_of",
@@ -62,15 +64,29 @@ def staging_copies() -> bool:
     return BlockingAsyncStager().stage({"tensor": tensor})["tensor"] is not tensor
 
 
-def copied_to_cpu(state: dict[str, Any]) -> dict[str, Any]:
-    """A state that shares no tensor with `state`. Each tensor is copied once."""
+def map_tensors(
+    function: Callable[[torch.Tensor], torch.Tensor], state: dict[str, Any]
+) -> dict[str, Any]:
+    """A copy of `state`, in which `function` has replaced each tensor, sharded or not."""
     from torch.distributed._state_dict_utils import _iterate_state_dict
 
-    def copy(tensor: torch.Tensor, *_: object) -> torch.Tensor:
-        moved = tensor.to(torch.device("cpu"))
-        return tensor.detach().clone() if moved is tensor else moved
+    def call(tensor: torch.Tensor, *_: object) -> torch.Tensor:
+        return function(tensor)
 
-    return _iterate_state_dict(state, copy, copy, copy, type_check=False)
+    return _iterate_state_dict(state, call, call, call, type_check=False)
+
+
+def is_in_state(tensor: torch.Tensor, planner: object, name: str) -> bool:
+    """Whether its memory is that of the state being saved, and no buffer of the planner's."""
+    value: Any = getattr(planner, "state_dict", {}).get(name)
+    if isinstance(value, ShardedTensor):
+        own = [shard.tensor for shard in value.local_shards()]
+    else:
+        own = [value._local_tensor if isinstance(value, DTensor) else value]
+    plain = (each for each in own if type(each) in {torch.Tensor, torch.nn.Parameter})
+    return type(tensor) is torch.Tensor and any(
+        each.data_ptr() == tensor.data_ptr() for each in plain
+    )
 
 
 def untransformed(stream: IO[bytes], descriptors: Sequence[str]) -> bytes:

@@ -20,12 +20,12 @@ from safeclient._look_ahead.window import Window, fetch_in_order
 from safeclient._transfer import download
 from safeclient._transfer.ranges import merged
 from safeclient.torch._checkpoint import compat
-from safeclient.torch._checkpoint.folder import AT_ONCE, Folder
+from safeclient.torch._checkpoint.folder import Folder
 from safeclient.torch._checkpoint.side_file import crc_of, damaged
 from safeclient.torch._checkpoint.slabs import Fetch, Part, SlabbedTensor, takes_slabs
-from safeclient.torch._checkpoint.tensors import TensorReader
+from safeclient.torch._checkpoint.tensors import TensorReader, copy_into
 
-_AHEAD = 32
+_AT_ONCE, _AHEAD = 32, 64  # requests
 _BUDGET = 256 * 2**20
 _LARGEST_REQUEST = 4 * 2**20  # of several items
 _LARGEST_GAP = 4096
@@ -86,7 +86,7 @@ class ItemLoader:
     def fetch_ahead(
         self, requests: Iterable[list[Item]]
     ) -> Generator[Task[memoryview], None, None]:
-        return fetch_in_order(Window(self._fetch, AT_ONCE, _BUDGET), requests, _AHEAD)
+        return fetch_in_order(Window(self._fetch, _AT_ONCE, _BUDGET), requests, _AHEAD)
 
     def _fetch_part(self, item: Item, span: range) -> memoryview:
         return self._fetch([item.part(span)])
@@ -159,5 +159,5 @@ class ItemLoader:
                 raise ValueError(
                     f"{name!r} was saved as {tuple(part.shape)}, not {tuple(target.shape)}"
                 )
-            target.copy_(part)
+            copy_into(target, part)
             self._planner.commit_tensor(read, target)

@@ -11,7 +11,7 @@ import torch
 from safeclient._http.checksums import Crc32
 from safeclient._look_ahead.window import Window, fetch_in_order
 from safeclient.torch._checkpoint import compat
-from safeclient.torch._checkpoint.tensors import LONGEST_FRAME, Kind, head_of, kind_in
+from safeclient.torch._checkpoint.tensors import LONGEST_FRAME, Kind, copy_into, head_of, kind_in
 
 _SLAB_SIZE = 8 * 2**20
 _AT_ONCE = 16
@@ -105,7 +105,7 @@ def _copy_overlap(source: Part, target: Part) -> None:
     stops = map(min, _stops(source), _stops(target))
     lengths = [stop - start for start, stop in zip(starts, stops, strict=True)]
     if min(lengths) > 0:
-        _part(target, starts, lengths).copy_(_part(source, starts, lengths))
+        copy_into(_part(target, starts, lengths), _part(source, starts, lengths))
 
 
 def _stops(whole: Part) -> list[int]:

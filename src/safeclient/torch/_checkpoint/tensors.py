@@ -47,25 +47,48 @@ def _kind_of(tensor: Any) -> Kind | None:
 
 
 def _memory_of(tensor: torch.Tensor) -> memoryview:
-    """Valid while the tensor lives. `numpy()` would forbid resizing it ever after."""
+    """It keeps the storage alive. `numpy()` would forbid resizing it ever after."""
     storage = tensor.untyped_storage()
-    return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())).cast("B")
+    memory: Any = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+    memory.storage = storage
+    return memoryview(memory).cast("B")
+
+
+def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
+    """`copy_` would wake torch's threads, which then spin on the cores that the downloads need."""
+    if (
+        _is_dense(target)
+        and _is_dense(source)
+        and (target.dtype, target.shape) == (source.dtype, source.shape)
+    ):
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
+        torch.autograd.graph.increment_version(target)
+    else:
+        target.copy_(source)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its values are one run of the host's memory, and that memory is there."""
+    kind = _kind_of(tensor)
+    if not (kind and tensor.is_cpu and tensor.is_contiguous()) or tensor.is_inference():
+        return False
+    return kind.offset * kind.dtype.itemsize + tensor.nbytes <= kind.storage_size
 
 
 class TensorWriter:
-    def __init__(self, write: Write) -> None:
-        self._write = write
+    def __init__(self, write: Write, lend: Callable[[Buffer], Crc32] | None = None) -> None:
+        """`lend` writes bytes that stay as they are, with no copy, and gives their CRC."""
+        self._write, self._lend = write, lend
         self._frames: dict[Kind | None, tuple[bytes, list[bytes]]] = {}
 
-    def write(self, tensor: torch.Tensor) -> Crc32:
-        """Returns the CRC of the blob."""
+    def write(self, tensor: torch.Tensor, stays: bool = False) -> Crc32:
+        """Returns the CRC of the blob. A tensor that `stays` until the save has ended is lent."""
         kind = _kind_of(tensor)
         if frame := self._frames.get(kind):
-            crc = Crc32.of(memory := _memory_of(tensor))
-            head, tail = frame[0], crc.value.to_bytes(4, "little").join(frame[1])
-            for piece in head, memory, tail:
-                self._write(piece)
-            return Crc32.of(head).followed_by(crc).extended(tail)
+            put = self._lend if stays and self._lend else self._copy
+            of_head, crc = put(frame[0]), put(_memory_of(tensor))
+            of_tail = put(crc.value.to_bytes(4, "little").join(frame[1]))
+            return of_head.followed_by(crc).followed_by(of_tail)
         sink: Any = _Sink(self._write)
         torch.save(tensor, sink)
         if sink.errors:
@@ -73,6 +96,10 @@ class TensorWriter:
         if kind:
             self._learn(kind, _memory_of(tensor), sink)
         return sink.crc  # type: ignore[no-any-return]
+
+    def _copy(self, data: Buffer) -> Crc32:
+        self._write(data)
+        return Crc32.of(data)
 
     def _learn(self, kind: Kind, memory: memoryview, sink: "_Sink") -> None:
         crc = Crc32.of(memory)

@@ -30,8 +30,10 @@ from safeclient._fetcher.base import BaseFetcher
 from safeclient._http.checksums import Crc32
 from safeclient._interrupts import unless_interrupt
 from safeclient._job.job_counters import saving
+from safeclient._transfer.writer import lending_to
 from safeclient._util.arguments import check_flag
-from safeclient.torch._checkpoint import compat
+from safeclient._util.sizes import parse_size
+from safeclient.torch._checkpoint import compat, host_copies
 from safeclient.torch._checkpoint.commit import begin, commit, commit_each_ranks_own, undoing
 from safeclient.torch._checkpoint.folder import (
     DATA,
@@ -51,6 +53,7 @@ from safeclient.torch._checkpoint.tensors import TensorWriter
 
 _log = logging.getLogger("safeclient")
 _FORMAT_VERSION = "1.0.0"  # torch's
+_COPY_AHEAD = 10_000_000  # torch's too
 
 
 class _Place(NamedTuple):
@@ -98,16 +101,32 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
 
     It writes torch's own format. A save replaces the checkpoint at `url` whole or not at all, and
     with `overwrite=False` it refuses to replace one.
+
+    Args:
+        cache_staged_state_dict: `async_save` copies GPU tensors into pinned memory, which blocks
+            training for less time. The process keeps that memory for later saves, by any writer.
+        per_thread_copy_ahead: How many bytes `save` copies from a GPU while it writes earlier
+            ones. With 0, it copies one tensor at a time and pins no memory.
     """
 
     __module__ = "safeclient.torch"
+    per_thread_copy_ahead = _COPY_AHEAD
 
     def __init__(
-        self, url: str, fetcher: BaseFetcher | None = None, *, overwrite: bool = True
+        self,
+        url: str,
+        fetcher: BaseFetcher | None = None,
+        *,
+        overwrite: bool = True,
+        cache_staged_state_dict: bool = False,
+        per_thread_copy_ahead: int | str = _COPY_AHEAD,
     ) -> None:
         Storage.__init__(self, url, fetcher)
         # As torch's own writer stages. Its default stager cannot copy FSDP1's sharded tensors.
-        BlockingAsyncStager.__init__(self)
+        BlockingAsyncStager.__init__(
+            self, check_flag("cache_staged_state_dict", cache_staged_state_dict)
+        )
+        self.per_thread_copy_ahead = parse_size(per_thread_copy_ahead, "per_thread_copy_ahead")
         self.overwrite = check_flag("overwrite", overwrite)
 
     @property
@@ -120,9 +139,10 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
 
     @saving
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        if self.cache_staged_state_dict or compat.staging_copies():
-            return super().stage(state_dict)
-        return compat.copied_to_cpu(state_dict)  # or training would change what is being saved
+        # torch's own cache is one snapshot, which it writes over while a save may be reading it.
+        if self.cache_staged_state_dict or not compat.staging_copies():
+            return host_copies.snapshot(state_dict, pinned=self.cache_staged_state_dict)
+        return super().stage(state_dict)
 
     def storage_meta(self) -> StorageMeta:
         return StorageMeta(checkpoint_id=self.checkpoint_id)
@@ -178,7 +198,9 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
         try:
             name = own_name(DATA, *_new_assignment(self._save.folder, plan))
             # Also with no items: the files show how far a save has come (`lease.py`).
-            results = _write_items(self._save.folder, name, plan.items, planner)
+            results = _write_items(
+                self._save.folder, name, plan.items, planner, self.per_thread_copy_ahead
+            )
         except unless_interrupt(Exception) as error:
             if not isinstance(error, SafeClientError):
                 _log.exception("writing %s failed", name)
@@ -220,19 +242,20 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
 
 
 def _write_items(
-    folder: Folder, name: str, items: list[WriteItem], planner: SavePlanner
+    folder: Folder, name: str, items: list[WriteItem], planner: SavePlanner, copy_ahead: int
 ) -> list[WriteResult]:
-    """Only one item at a time is copied from its device, or out of a larger storage."""
+    """The state's own memory is sent from where it lies. Copies of it go through buffers."""
     results = []
     with folder.fetcher.open(folder / name, "wb") as file:
-        tensors = TensorWriter(file.write)
-        for item in items:
-            offset, data = file.tell(), planner.resolve_data(item)
+        tensors = TensorWriter(file.write, lending_to(file))
+        for item, data in host_copies.resolved(items, planner, copy_ahead):
+            offset = file.tell()
             if isinstance(data, io.BytesIO):
                 file.write(value := data.getvalue())
                 crc = Crc32.of(value)
             else:
-                crc = tensors.write(_on_its_own(data))
+                data = _on_its_own(data)
+                crc = tensors.write(data, stays=compat.is_in_state(data, planner, item.index.fqn))
             place = _Place(name, offset, crc.length, crc.value)
             results.append(WriteResult(item.index, place.length, place))
     return results
