@@ -145,6 +145,7 @@ def test_a_disk_that_was_seen_to_be_slow(gate, meanwhile, monkeypatch):
 
     off_cpu = [0]
     monkeypatch.setattr(bulk, "_time_off_cpu", lambda: off_cpu[0])
+    monkeypatch.setattr(bulk, "_preemptions", lambda: 0)
     run = functools.partial(bulk.run_all, job, range(8), 1, bool, uses_disk=True)
     assert meanwhile(run) == (8, 0)
 

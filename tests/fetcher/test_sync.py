@@ -286,3 +286,15 @@ def test_bad_arguments_change_nothing(arguments, named):
             fetcher.sync(*arguments, **named)
         assert "secret" not in str(caught.value)
     assert sorted(os.listdir()) == ["file", "in"]
+
+
+def test_what_was_downloaded_is_not_read_again_until_it_is_edited(scripted):
+    scripted.put("model/weights", bytes(300_000), checksum=None)
+    scripted.objects["bucket", "model/weights"].etag = '"of-an-upload-in-parts"'
+    assert sync("s3://bucket/model", "out").copied == ["weights"]
+    scripted.forget()
+    assert sync("s3://bucket/model", "out").unchanged == 1
+    assert not [request for request in scripted.requests if request.key]
+    for _ in range(2):
+        edit_unseen("out/weights")
+        assert sync("s3://bucket/model", "out").copied == ["weights"]

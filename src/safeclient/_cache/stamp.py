@@ -26,6 +26,7 @@ class Revision(NamedTuple):
     etag: str = ""  # "" if the server gave none, or if it was too long to keep
     fingerprint: int | None = None  # None if versions cannot be told apart
     written: float = 0.0  # by this node's clock, it was stored no earlier than this
+    crc32: int | None = None  # of a download that was checked against it; no stamp keeps it
 
     @classmethod
     def of(cls, etag: str, written: float = 0.0) -> "Revision":

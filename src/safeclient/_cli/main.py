@@ -1,14 +1,15 @@
 """The `safeclient` command: parses arguments, runs a subcommand and reports its failure."""
 
 import argparse
+import atexit
 import contextlib
+import gc
 import importlib
 import os
 import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from importlib.metadata import version
 
 from safeclient._errors import InvalidArgumentError, SafeClientError
 from safeclient._util.text import printable
@@ -30,14 +31,17 @@ _COMMANDS = {
     "metrics": "serve what top shows to Prometheus",
     "doctor": "check this machine, try a read of a URL, and explain each failure",
 }
+_SHORT_LIVED = {"get", "put", "ls", "sync", "rm", "du"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    if argv is None and _SHORT_LIVED.intersection(words[:1]):
+        _collect_seldom()
     parser = argparse.ArgumentParser(
         prog="safeclient", description="Safe, bounded and fast cloud storage for PyTorch training."
     )
-    parser.add_argument("--version", action="version", version=version("safeclient"))
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         subparser = subparsers.add_parser(name, help=summary, description=summary)
@@ -61,6 +65,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + int(stop.args[0])
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+
+
+def _collect_seldom() -> None:
+    """Modules, botocore's models and listings are many objects, and no garbage.
+
+    Searching them for cycles, as they are made and again at exit, is much of a short command.
+    """
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(importlib.import_module("importlib.metadata").version("safeclient"))
+        parser.exit()
 
 
 class _Stopped(KeyboardInterrupt):

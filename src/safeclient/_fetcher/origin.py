@@ -12,6 +12,7 @@ from safeclient._cache.origin import WITHOUT_CREDENTIALS, Allocate, Progress, Re
 from safeclient._cache.stamp import Revision, fingerprint_of
 from safeclient._concurrency.loop import one_at_a_time
 from safeclient._fetcher.snapshot import SnapshotUrl
+from safeclient._http.checksums import Crc32
 from safeclient._transfer import download
 from safeclient._transfer.range_reader import current_version
 
@@ -84,6 +85,8 @@ class BackendOrigin:
             fetched, revision = None, known
         else:
             revision = revision_of(context, version, began)
+            if data is None and version.checksum and version.checksum.algorithm == "crc32":
+                revision = revision._replace(crc32=Crc32.parse(version.checksum.value, 0).value)
             fetched = data, revision
         if held:
             await _verify(context, held, revision)

@@ -50,30 +50,32 @@ async def publish(
 
     Callers who name the same `source` at the same time share one `fill`.
     """
-    path = Path(local)
+    path = os.fspath(local)  # pathlib would take longer than a small file's system calls
+    folder, name = os.path.split(path)
+    folder = folder or "."
     failure = f"cannot save {shown or 'the data'!r} as {str(local)!r}"
     is_nested = current.is_publishing  # in a signal handler, which must not wait for its own thread
     try:
         current.is_publishing = True
-        if os.fspath(local).endswith("/") or "\0" in str(path) or stat.S_ISDIR(mode := _mode(path)):
+        if name in ("", ".") or "\0" in path or stat.S_ISDIR(mode := _mode(path)):
             raise InvalidArgumentError(f"{failure}: not a file name")
         if _is_special(path, mode):
             raise InvalidArgumentError(f"{failure}: it is not a regular file")
         if is_staged(path):  # which is private, and is published by its owner
             with Descriptor(path, _OPEN | os.O_CREAT, 0o666) as file:
                 return await _fill(file.fd, fill)
-        if not stat.S_ISDIR(_mode(path.parent)):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        scope = lock_scope(path.parent)
-        sweep(path.parent, scope)
+        if not stat.S_ISDIR(_mode(folder)):
+            Path(folder).mkdir(parents=True, exist_ok=True)
+        scope = lock_scope(folder)
+        sweep(folder, scope)
         shared = source and not is_nested and partial_path(path, source, scope)
         if shared and await _share(shared, path, Deadline(timeout), fill):
             return
         for _ in range(_MOST_OWN_FILES):
-            own = unique_partial_path(path.parent, "", scope)
+            own = str(unique_partial_path(Path(folder), "", scope))
             with Descriptor(own, _CREATE, 0o666) as file:
                 await _lock(file.fd, Deadline(timeout))  # tells a sweep that it is alive
-                if await _fill_and_rename(file.fd, own, path, fill):
+                if is_named(file.fd, own) and await _fill_and_rename(file.fd, own, path, fill):
                     return
         raise OSError("something keeps removing the partial file")
     except OSError as error:
@@ -138,7 +140,7 @@ def emptied(descriptor: int) -> int:
     return descriptor
 
 
-async def _share(partial: Path, path: Path, deadline: Deadline, fill: Fill) -> bool:
+async def _share(partial: str, path: str, deadline: Deadline, fill: Fill) -> bool:
     """Write `partial` or wait for its writer, and say whether that gave the destination."""
     for _ in polls(deadline):
         try:
@@ -158,7 +160,7 @@ async def _share(partial: Path, path: Path, deadline: Deadline, fill: Fill) -> b
                 if not is_locked or not lock_excludes(partial):
                     return False
                 try:
-                    partial.unlink(missing_ok=True)
+                    Path(partial).unlink(missing_ok=True)
                 except PermissionError:
                     return False
             elif is_locked and is_named(file.fd, path):
@@ -166,14 +168,14 @@ async def _share(partial: Path, path: Path, deadline: Deadline, fill: Fill) -> b
     return False
 
 
-def _mode(path: Path, follow_symlinks: bool = True) -> int:
+def _mode(path: str, follow_symlinks: bool = True) -> int:
     """0 where there is nothing. `Path.is_dir` would swallow a signal handler's error."""
     with ignoring(OSError):
         return os.stat(path, follow_symlinks=follow_symlinks).st_mode
     return 0
 
 
-def _is_special(path: Path, mode: int) -> bool:
+def _is_special(path: str, mode: int) -> bool:
     """Such as /dev/null or /dev/stdout, which root's rename would replace for the whole machine."""
     if not stat.S_ISREG(mode):
         return bool(mode)
@@ -198,19 +200,17 @@ async def _fill(descriptor: int, fill: Fill) -> None:
     os.close(os.dup(descriptor))  # NFS reports a failed write only on a close
 
 
-async def _fill_and_rename(descriptor: int, partial: Path, path: Path, fill: Fill) -> bool:
+async def _fill_and_rename(descriptor: int, partial: str, path: str, fill: Fill) -> bool:
     """False if the file was removed meanwhile, as it is when a job is suspended for long."""
     try:
-        if not is_named(descriptor, partial):
-            return False
         await _fill(descriptor, fill)
         if not is_named(descriptor, partial):
             return False
-        partial.replace(path)
+        os.replace(partial, path)
     except BaseException as error:
         if is_named(descriptor, partial):
             with ignoring(OSError):
-                partial.unlink()
+                os.unlink(partial)
         elif isinstance(error, OSError) and error.errno in {errno.ENOENT, errno.ESTALE}:
             return False
         raise

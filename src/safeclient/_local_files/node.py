@@ -7,6 +7,7 @@ only within that scope. Anyone else has to wait until the file `is_stale`.
 Every doubt falls on the side of "another node", which only delays a clean-up.
 """
 
+import functools
 import hashlib
 import os
 import time
@@ -44,11 +45,17 @@ def boot_time() -> float:
 
 
 def _boot() -> str | int:
-    with ignoring(OSError), open(_BOOT_ID, encoding="ascii", errors="replace") as file:
-        if boot_id := file.read().strip():
-            return boot_id
-    return int(boot_time() * 100)
+    # Read once a second, and not once: a process can be restored on another machine.
+    return _read_boot_id(_BOOT_ID, int(time.monotonic())) or int(boot_time() * 100)
 
 
+@functools.lru_cache(maxsize=1)
+def _read_boot_id(path: str, second: int) -> str:
+    with ignoring(OSError), open(path, encoding="ascii", errors="replace") as file:
+        return file.read().strip()
+    return ""
+
+
+@functools.lru_cache(maxsize=16)
 def _short(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]

@@ -26,8 +26,9 @@ _LONGEST_SWEEP = 0.1
 _SHARE_OF_TIME = 0.01
 
 
-def partial_path(path: Path, source: str, scope: str) -> Path:
-    return path.with_name(f".{_digest(source, path.name)[:24]}.{scope}.part")
+def partial_path(path: str, source: str, scope: str) -> str:
+    folder, slash, name = path.rpartition("/")
+    return f"{folder}{slash}.{_digest(source, name)[:24]}.{scope}.part"
 
 
 def unique_partial_path(folder: Path, label: str, scope: str) -> Path:
@@ -42,9 +43,9 @@ def _digest(*parts: str) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
-def is_named(descriptor: int, path: Path) -> bool:
+def is_named(descriptor: int, path: str | Path) -> bool:
     with ignoring(OSError):  # on NFS, a file that another node removed gives ESTALE
-        return os.path.samestat(os.fstat(descriptor), path.lstat())
+        return os.path.samestat(os.fstat(descriptor), os.lstat(path))
     return False
 
 
@@ -92,7 +93,7 @@ class _Pause:
 _pause = ProcessLocal(_Pause)
 
 
-def sweep(folder: Path, scope: str) -> None:
+def sweep(folder: str | Path, scope: str) -> None:
     """Remove the abandoned partial files in `folder`, unless sweeps have used up their time."""
     pause, started = _pause.get(), time.monotonic()
     if started < pause.until:
@@ -100,7 +101,7 @@ def sweep(folder: Path, scope: str) -> None:
     # Up to one sweep's worth of unused time is saved up, so small folders are swept every time.
     saved_since = max(pause.until, started - _LONGEST_SWEEP / _SHARE_OF_TIME)
     pause.until = started + _LONGEST_SWEEP
-    _sweep(folder, scope, started + _LONGEST_SWEEP)
+    _sweep(Path(folder), scope, started + _LONGEST_SWEEP)
     pause.until = saved_since + (time.monotonic() - started) / _SHARE_OF_TIME
 
 

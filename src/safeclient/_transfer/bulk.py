@@ -9,6 +9,7 @@ Invariants:
 """
 
 import functools
+import resource
 import time
 import types
 from collections.abc import Callable, Coroutine, Generator, Iterable, Sized
@@ -109,20 +110,30 @@ class _DiskWatch(Generic[K, T]):
         """Notes how long the job kept the loop without using the CPU."""
         reply, blocked = None, 0.0
         while True:
-            began = _time_off_cpu()
+            began = _time_off_cpu(), _preemptions()
             try:
                 wait = work.send(reply)
             except StopIteration as end:
-                self._note(blocked + _time_off_cpu() - began)
+                self._note(blocked + _blocked_since(*began))
                 return end.value  # type: ignore[no-any-return]
-            blocked += _time_off_cpu() - began
+            blocked += _blocked_since(*began)
             reply = yield wait
 
     def _note(self, blocked: float) -> None:
         self._slow_in_a_row = self._slow_in_a_row + 1 if blocked > _LONGEST_BLOCK else 0
         if self._slow_in_a_row >= _SLOW_IN_A_ROW:
-            self._owed_to_threads = _JOBS_IN_THREADS
+            self._slow_in_a_row, self._owed_to_threads = 0, _JOBS_IN_THREADS
 
 
 def _time_off_cpu() -> float:
     return time.monotonic() - time.thread_time()
+
+
+def _preemptions() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nivcsw
+
+
+def _blocked_since(off_cpu: float, preemptions: int) -> float:
+    """A wait for a core says nothing of the disk, and threads would only lengthen it."""
+    blocked = _time_off_cpu() - off_cpu
+    return 0.0 if blocked > _LONGEST_BLOCK and _preemptions() != preemptions else blocked

@@ -36,7 +36,6 @@ ONE_REQUEST_SIZE = 8 * 2**20
 PARTS_AT_ONCE = 16
 _LARGEST_READ_ON_THE_LOOP = 2 * 2**20  # into memory, which no disk can hold up
 _PART_SIZES = 2 * 2**20, 64 * 2**20
-_ROOM = 2**20  # so that its pages stay in the CPU's cache while they are zeroed, filled and checked
 _WHOLE_OBJECT = RangeRequest()
 _START_OVER = RetryPolicy(tries=5, immediate=math.inf)
 
@@ -98,22 +97,12 @@ async def read_writable(context: Context, start: int, end: int) -> tuple[memoryv
     return buffer, found
 
 
-async def write(
-    context: Context, allocate: Callable[[int], int], unless: str | None = None
-) -> Version:
+async def write(context: Context, allocate: Callable[[int], int]) -> Version:
     """Into the file that `allocate` gives for the object's size."""
-
-    async def attempt() -> Version:
-        with RangeReader(context, unless=unless) as reader:
-            found, size, checksum = await _open(reader)
-            sink = _file_sink(context, size, allocate)
-            if size > LARGEST_ON_THE_LOOP:
-                await in_thread(functools.partial(_fill, context, reader, found, checksum, sink))
-            else:
-                sink.write(0, await _read_all(context, reader, checksum))
-        return found
-
-    return await starting_over(context, attempt)
+    data, version = await read_or_write(context, allocate)
+    if data is not None:
+        _file_sink(context, len(data), allocate).write(0, data)
+    return version
 
 
 async def read_or_write(
@@ -146,12 +135,21 @@ def _file_sink(context: Context, size: int, allocate: Callable[[int], int]) -> F
     return sink
 
 
-async def save(context: Context, local: str | os.PathLike[str]) -> None:
-    """As a file that is whole or absent. Those on this node who save it at once share the work."""
+async def save(
+    context: Context,
+    local: str | os.PathLike[str],
+    on_written: Callable[[int, Version], None] | None = None,
+) -> None:
+    """As a file that is whole or absent. Those on this node who save it at once share the work.
+
+    `on_written` gets the file before it has its name, unless another has done the work.
+    """
 
     async def fill(descriptor: int) -> None:
         context.deadline.renew()  # it may have waited for another's download
-        await write(context, lambda size: atomic_file.emptied(descriptor))
+        version = await write(context, lambda size: atomic_file.emptied(descriptor))
+        if on_written:
+            on_written(descriptor, version)
 
     source = context.backend.cache_name(context.url)
     await atomic_file.publish(local, source, context.timeout, fill, shown=str(context.url))
@@ -255,12 +253,14 @@ async def _copy(
     with part:
         room = None
         while (left := (part.end or 0) - part.position) > 0:
-            room = room or sink.view(offset, min(left, _ROOM))
-            piece = await (part.read_into(room) if room else part.read())
+            room = room or sink.room(offset, left, room)
+            piece = await part.read_into(room)
             if isinstance(piece, bytes):
                 sink.write(offset, piece)
+            else:
+                sink.received(offset, piece)
             offset += len(piece)
-            room = room and room[len(piece) :]
+            room = room[len(piece) :]
             if digest:
                 digest.update(piece)
     return digest

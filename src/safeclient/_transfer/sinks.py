@@ -15,6 +15,8 @@ from safeclient._local_files.atomic_file import write_at
 from safeclient._util.buffers import populate, unfilled_bytes
 
 _READ_BACK_SIZE = 2**20
+_ROOM = 2**20  # so that its pages stay in the CPU's cache while they are zeroed, filled and checked
+_ROOM_FOR_A_FILE = 2**19
 
 
 class Sink:
@@ -23,21 +25,24 @@ class Sink:
         self.lock = threading.Lock()
         self.is_closed = False
 
-    def write(self, offset: int, data: bytes) -> None:
+    def write(self, offset: int, data: bytes | memoryview) -> None:
         with self.lock:
             if self.is_closed:
                 raise Cancelled
             self._write(offset, data)
 
-    def view(self, offset: int, count: int) -> memoryview | None:
-        """Memory to receive a part into. A download that fails drops it, so it needs no lock."""
-        return None
+    def room(self, offset: int, left: int, last: memoryview | None) -> memoryview:
+        """Memory to receive a part's next bytes into. `last` is that part's used-up room."""
+        raise NotImplementedError
+
+    def received(self, offset: int, piece: memoryview) -> None:
+        """The piece has come in a `room`."""
 
     def read_back(self) -> Iterator[bytes]:
         for offset in range(0, self._size, _READ_BACK_SIZE):
             yield self._read(offset, min(_READ_BACK_SIZE, self._size - offset))
 
-    def _write(self, offset: int, data: bytes) -> None:
+    def _write(self, offset: int, data: bytes | memoryview) -> None:
         raise NotImplementedError
 
     def _read(self, offset: int, count: int) -> bytes:
@@ -49,11 +54,12 @@ class BufferSink(Sink):
         super().__init__(len(buffer))
         self._buffer = buffer
 
-    def view(self, offset: int, count: int) -> memoryview:
-        populate(view := self._buffer[offset : offset + count])
+    def room(self, offset: int, left: int, last: memoryview | None) -> memoryview:
+        """A download that fails drops this memory, so it needs no lock."""
+        populate(view := self._buffer[offset : offset + min(left, _ROOM)])
         return view
 
-    def _write(self, offset: int, data: bytes) -> None:
+    def _write(self, offset: int, data: bytes | memoryview) -> None:
         self._buffer[offset : offset + len(data)] = data
 
     def _read(self, offset: int, count: int) -> bytes:
@@ -78,7 +84,15 @@ class FileSink(Sink):
         super().__init__(size)
         self._descriptor, self._failure = descriptor, failure
 
-    def _write(self, offset: int, data: bytes) -> None:
+    def room(self, offset: int, left: int, last: memoryview | None) -> memoryview:
+        """One buffer for each part. Aligned writes let the kernel use large pages."""
+        buffer = bytearray(min(_ROOM_FOR_A_FILE, left)) if last is None else last.obj
+        return memoryview(buffer)[: min(_ROOM_FOR_A_FILE - offset % _ROOM_FOR_A_FILE, left)]
+
+    def received(self, offset: int, piece: memoryview) -> None:
+        self.write(offset, piece)
+
+    def _write(self, offset: int, data: bytes | memoryview) -> None:
         try:
             write_at(self._descriptor, data, offset)
         except OSError as error:

@@ -228,8 +228,10 @@ class Lookup:
         if data is not None or not allocated:
             self._learn_size(len(data or b""))
             return await self.store(claim, data or b"", version)
-        reading_back = functools.partial(checksum, claim.fd, claim.size, claim.progress)
-        return await self._publish(claim, version, await self.disk.call(reading_back, claim.size))
+        if (crc := version.crc32) is None:
+            reading_back = functools.partial(checksum, claim.fd, claim.size, claim.progress)
+            crc = await self.disk.call(reading_back, claim.size)
+        return await self._publish(claim, version, crc)
 
     async def store(self, claim: Claim, data: bytes, version: Revision) -> Entry:
         """Like `download`, for bytes that are in memory already."""

@@ -17,7 +17,7 @@ from safeclient._errors import (
     ObjectChangedError,
     releasing_frames,
 )
-from safeclient._fetcher.folders.by_size import run_by_size
+from safeclient._fetcher.folders.by_size import groups_by_size
 from safeclient._fetcher.folders.plan import Excluded, make_plan
 from safeclient._fetcher.folders.tree import Contents, Entry, Tree
 from safeclient._fetcher.origin import BackendOrigin
@@ -25,6 +25,7 @@ from safeclient._fetcher.snapshot import Snapshot
 from safeclient._interrupts import unless_interrupt
 from safeclient._job.job_counters import waiting
 from safeclient._local_files.local_tree import file_name
+from safeclient._transfer.bulk import run_all, threaded
 from safeclient._util.text import printable
 
 _TRIES = 5
@@ -117,7 +118,13 @@ class LocalDir:
 
 
 def _run_all(job: Callable[[File], Coroutine[Any, Any, None]], files: list[File]) -> None:
-    run_by_size(job, files, lambda file: file.size, lambda outcome: None)
+    """A model's few small files do not hold up its large ones."""
+
+    def run(group: tuple[list[File], int]) -> None:
+        run_all(job, *group, lambda result: None, uses_disk=True)
+
+    groups = groups_by_size(files, lambda file: file.size)
+    run_all(threaded(run), groups[::-1], len(groups), lambda result: None)
 
 
 def _is_too_long(path: str) -> bool:

@@ -13,17 +13,16 @@ from typing import Any, cast
 from safeclient._backends.base import refuse_to_write
 from safeclient._backends.file_source import file_source
 from safeclient._errors import InvalidArgumentError, SafeClientError
-from safeclient._fetcher.folders.by_size import run_by_size
+from safeclient._fetcher.folders.by_size import groups_by_size
 from safeclient._fetcher.folders.compare import Listed, are_same, have_one_hash
 from safeclient._fetcher.folders.plan import Plan, excluding, make_plan
 from safeclient._fetcher.folders.record import Record
-from safeclient._fetcher.folders.tree import Tree
+from safeclient._fetcher.folders.tree import Entry, Tree
 from safeclient._fetcher.writes import summary
 from safeclient._interrupts import unless_interrupt
 from safeclient._job.job_counters import saving, waiting
 from safeclient._look_ahead.window import fetch_all
-from safeclient._transfer import download
-from safeclient._transfer.bulk import WOULD_FAIL_THE_REST
+from safeclient._transfer.bulk import WOULD_FAIL_THE_REST, run_all
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +63,7 @@ class Sync:
                 f"cannot sync {source.root} to {destination.root}: one lies in the other"
             )
         self._source, self._destination, self._watcher = source, destination, watcher
+        self._record = Record(source, destination)
         self.failures: dict[str, SafeClientError] = {}  # by the URL of the file
 
     def run(self, exclude: Any, delete: bool, dry_run: bool) -> SyncResult:
@@ -98,7 +98,7 @@ class Sync:
             raise summary(self.failures, total, "files were not synced")
 
     def _differing(self, plan: Plan, dry_run: bool) -> list[str]:
-        record, differing, unknown = Record(self._source, self._destination), [], []
+        record, differing, unknown = self._record, [], []
         for name, entry in plan.wanted.items():
             other = plan.present.get(name)
             if not other or other.size != entry.size or not (entry.etag and other.etag):
@@ -142,17 +142,20 @@ class Sync:
                 self._watcher.on_copied(done, total)
 
         self._watcher.begin("Copying", total)
-        _run_each(lambda name: self._copy(name, plan.wanted[name].size), plan, names, note)
+        try:
+            _run_each(lambda name: self._copy(name, plan.wanted[name]), plan, names, note)
+        finally:
+            self._record.save()
         return copied
 
-    async def _copy(self, name: str, size: int) -> None:
+    async def _copy(self, name: str, entry: Entry) -> None:
         source, url = self._source.url(name), self._destination.url(name)
         writes, advance = self._destination.writes, self._watcher.advance
         if self._destination.is_local:
             context = self._source.requests.context_for(source)
             context.on_progress = advance
             try:
-                await download.save(context, url)
+                await self._record.download(name, entry, context, url)
             finally:
                 await writes.forget(url)
         elif self._source.is_local:
@@ -160,7 +163,7 @@ class Sync:
                 await writes.upload(url, opened, writes.defaults, advance)
         else:
             await writes.copy(source, url, writes.defaults)
-            advance(size)
+            advance(entry.size)
 
     def _fail(self, url: str, error: Exception) -> None:
         self.failures[url] = cast(SafeClientError, error)
@@ -182,4 +185,5 @@ def _run_each(
             return name, error.with_traceback(None)
         return name, None
 
-    run_by_size(run, names, lambda name: plan.wanted[name].size, lambda ended: on_end(*ended))
+    for group, at_once in groups_by_size(names, lambda name: plan.wanted[name].size):
+        run_all(run, group, at_once, lambda outcome: on_end(*outcome), uses_disk=True)
