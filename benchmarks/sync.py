@@ -2,8 +2,10 @@
 
 python -m benchmarks.sync [small] [large]
 
-Each time is that of the whole command, its start included. Only ours compares contents on a second
-run: the peers go by size and time.
+Each time is that of the whole command, its start included. A first run is held against the better
+peer at its fastest. On a second run those settings go by size and time, and so miss an edit that
+keeps both. There the target is rclone with --checksum, which like ours compares contents. s5cmd has
+no such setting. The ratio to the peers that do not compare is shown too.
 """
 
 import contextlib
@@ -39,17 +41,27 @@ def s5cmd(source, destination, endpoint):
     return [PEERS / "s5cmd", *options, "sync", "--concurrency=16", source, destination]
 
 
-def rclone(source, destination, endpoint):
+def rclone_options(endpoint):
     """With its own advice for speed: by default it moves four files at a time."""
     options = ["--quiet", "--config=", "--s3-provider=Other", f"--s3-endpoint={endpoint}"]
     options += ["--s3-env-auth", "--s3-list-version=2", "--s3-no-check-bucket", "--s3-no-head"]
     options += ["--transfers=128", "--checkers=128", "--s3-upload-concurrency=16", "--fast-list"]
-    options += ["--update", "--use-server-modtime", "--ignore-checksum", "--s3-disable-checksum"]
+    return [*options, "--use-server-modtime"]
+
+
+def rclone(source, destination, endpoint):
+    options = [*rclone_options(endpoint), "--update", "--ignore-checksum", "--s3-disable-checksum"]
     places = (each.replace("s3://", ":s3:") for each in (source, destination))
     return [PEERS / "rclone", "copy", *options, *places]
 
 
-TOOLS = {"safeclient": ours, "s5cmd": s5cmd, "rclone": rclone}
+def rclone_by_checksum(source, destination, endpoint):
+    places = (each.replace("s3://", ":s3:") for each in (source, destination))
+    return [PEERS / "rclone", "copy", *rclone_options(endpoint), "--checksum", *places]
+
+
+CHECKING = "rclone --checksum"
+TOOLS = {"safeclient": ours, "s5cmd": s5cmd, "rclone": rclone, CHECKING: rclone_by_checksum}
 
 
 def digests(body, usual=scripted_writes._digests):
@@ -91,14 +103,21 @@ def race(title, folder, count, size):
     for name in names:
         (path := folder / "source" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(os.urandom(size))
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled
+    timed([*ours("", "", "")[:-2], "--help"])
+    os.sync()
     figures = {name: one_turn(tool, folder, names) for name, tool in TOOLS.items()}
     met = []
     for step in STEPS:
         seconds, cpu = ({name: figures[name][step][at] for name in TOOLS} for at in (0, 1))
         show(f"{title}, {step}, ms", {name: 1000 * each for name, each in seconds.items()})
-        best = min(seconds["s5cmd"], seconds["rclone"])
+        ratio = min(seconds["s5cmd"], seconds["rclone"]) / seconds["safeclient"]
         detail = "CPU seconds: " + ", ".join(f"{name} {each:.2f}" for name, each in cpu.items())
-        met.append(report("the better peer / ours", best / seconds["safeclient"], detail, 1))
+        if step.endswith("again"):
+            detail = f"by size and time: {ratio:.2f}; {detail}"
+            ratio = seconds[CHECKING] / seconds["safeclient"]
+        peer = CHECKING if step.endswith("again") else "the better peer"
+        met.append(report(f"{peer} / ours", ratio, detail, 1))
     return all(met)
 
 
