@@ -5,20 +5,28 @@ rank alone, or keeps one batch in so many in each, so it would see one rank's sh
 """
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from safeclient._errors import InvalidArgumentError
 from safeclient._patches.wrapping import wrap
 
+Seeker = Callable[[int], AbstractContextManager[object]]
+"""Gives a context in which a new iterator begins after this many batches."""
+
 
 @functools.cache
 def leave_splitting_to_datasets(
-    splits_itself: Callable[[Any], bool], on_epoch: Callable[[Any, int, bool], None]
+    splits_itself: Callable[[Any], bool],
+    on_epoch: Callable[[Any, int, bool], None],
+    seeker_of: Callable[[Any], Seeker | None],
 ) -> None:
     """`splits_itself` gets each loader that is to be prepared.
 
     `on_epoch` gets a prepared loader, the epoch, and whether the program has named that epoch.
+    `seeker_of` gets a loader that is to skip batches, and returns None if they have to be read.
     """
     import accelerate  # optional, even where streaming is installed
 
@@ -35,12 +43,36 @@ def leave_splitting_to_datasets(
         has_begun = vars(loader).pop("_safeclient_has_begun", False)
         on_epoch(loader, epoch, not has_begun)
 
+    def iterate(original: Callable[[Any], Iterator[Any]], loader: Any) -> Iterator[Any]:
+        # A dispatcher fills its last batch for several ranks from its first.
+        is_dispatched = hasattr(loader, "split_batches") and loader.state.num_processes > 1
+        if loader.skip_batches and not is_dispatched and (seek := seeker_of(loader)):
+            count = min(loader.skip_batches, len(loader.base_dataloader) - 1)  # it needs one batch
+            return _after_seeking(original(loader), loader, count, seek(count))
+        return original(loader)
+
     loaders = accelerate.data_loader
     wrap(accelerate.accelerator, "prepare_data_loader", prepare)
     # On the classes, since `skip_first_batches` makes a new loader.
     wrap(loaders.DataLoaderStateMixin, "begin", _begin)
     wrap(loaders.DataLoaderShard, "set_epoch", set_epoch)
     wrap(loaders.DataLoaderDispatcher, "set_epoch", set_epoch)
+    for kind in loaders.DataLoaderShard, loaders.DataLoaderDispatcher, loaders.SkipDataLoader:
+        wrap(kind, "__iter__", iterate)
+
+
+def _after_seeking(
+    batches: Iterator[Any], loader: Any, count: int, context: AbstractContextManager[object]
+) -> Iterator[Any]:
+    loader.skip_batches -= count
+    try:
+        with context:
+            first = list(itertools.islice(batches, 1))
+        while first:
+            yield first.pop()
+        yield from batches
+    finally:
+        loader.skip_batches += count
 
 
 def _for_one_rank(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -95,6 +95,7 @@ class StreamingDataset(upstream.DatasetBase):
 
     _made_by_loader = False  # whether a wrapper built or loaded it while a DataLoader read that
     _gave_share = False  # whether `len()` has returned one of several shares
+    _skipped = 0, 0  # the number and size of the batches that a new iterator seeks past
     _revalidate_after: RevalidateAfter = ONCE
     # After loading: our arguments and the position, and the objects that reach only our own job.
     _saved: dict[str, Any]
@@ -295,7 +296,10 @@ class StreamingDataset(upstream.DatasetBase):
             self._check_unannounced_loader()
         with self._coordinator.epoch(self._detect_workers(), self._order()) as (start, reading):
             place = self._coordinator.bookmark.begin(start)
-            sample_ids = self._sample_ids(start._replace(offset=place.offset))[place.samples :]
+            turns, skipped = self._place_after_seeking()
+            place.samples += skipped
+            start = start._replace(offset=place.offset)
+            sample_ids = self._sample_ids(start, turns)[place.samples :]
             if reading:
                 reading.after(0)
             shards = ShardPrefetcher(self._shard_cache(), sample_ids, self._chooses_lookahead)
@@ -370,9 +374,37 @@ class StreamingDataset(upstream.DatasetBase):
     def _file_prefetcher(self, sample_ids: Ids) -> FilePrefetcher | None:
         return None
 
-    def _sample_ids(self, start: EpochStart) -> Ids:
+    def _can_seek(self) -> bool:
+        return type(self).__iter__ is StreamingDataset.__iter__
+
+    @contextlib.contextmanager
+    def _seeking(self, batch_size: int, batches: int) -> Iterator[None]:
+        """A loader that starts in this block begins after that many of its batches."""
+        self._skipped = batches, batch_size
+        try:
+            yield
+        finally:
+            del self._skipped
+
+    def _place_after_seeking(self) -> tuple[int, int]:
+        """How many workers further on this one's share lies, and how much of it is skipped.
+
+        A loader asks its workers in turn and begins with the first, which must therefore stand in
+        for the worker whose turn it was.
+        """
+        batches, batch_size = self._skipped
+        world = self._parallel_worker_world
+        rounds = (batches + world.worker_of_rank) // world.workers_per_rank
+        return batches % world.workers_per_rank, rounds * batch_size
+
+    def _sample_ids(self, start: EpochStart, turns: int = 0) -> Ids:
         state, timeout = self._coordinator.barrier.state, self._coordinator.timeout
-        share_of = functools.partial(sample_order.share_of, state, start, timeout)
+
+        def share_of(worker: int, *rest: Any) -> Ids:
+            workers = self._parallel_worker_world.workers_per_rank
+            worker += (worker + turns) % workers - worker % workers
+            return sample_order.share_of(state, start, timeout, worker, *rest)
+
         own = {name: getattr(self, name) for name in start.order}
         self.__dict__.update(start.order)
         try:

@@ -1,21 +1,42 @@
 """Keeping accelerate, and so transformers' `Trainer`, from splitting a dataset a second time."""
 
+import functools
+import logging
 import sys
 from typing import Any
 
 from safeclient._errors import InvalidArgumentError
-from safeclient._patches.accelerate import leave_splitting_to_datasets
+from safeclient._patches.accelerate import Seeker, leave_splitting_to_datasets
+from safeclient._patches.transformers import refuse_urls_as_folders
 from safeclient.streaming._compat.dataloader import datasets_iterated_by
+
+_log = logging.getLogger("safeclient.streaming")
 
 
 def install_accelerate() -> None:
     """Make accelerate and transformers' `Trainer` leave the splitting to safeclient's datasets.
 
     Call it in every rank before a loader is prepared. Each rank then reads its own share, whatever
-    `dispatch_batches` says, and a prepared loader's `set_epoch` picks the dataset's epoch. Loaders
-    over other datasets are prepared as before.
+    `dispatch_batches` says, and a prepared loader's `set_epoch` picks the dataset's epoch. A resume
+    seeks past the batches that it skips. Loaders over other datasets are prepared as before. A
+    `Trainer` refuses a URL where it would make a local folder of that name.
     """
-    leave_splitting_to_datasets(_splits_itself, _set_epoch)
+    leave_splitting_to_datasets(_splits_itself, _set_epoch, _seeker_of)
+    refuse_urls_as_folders()
+
+
+def _seeker_of(loader: Any) -> Seeker | None:
+    """Only a dataset's own samples are known to fill the batches: a wrapper may drop or pack."""
+    datasets = datasets_iterated_by(loader)
+    if datasets and datasets[0] is loader.dataset and datasets[0]._can_seek():
+        return functools.partial(datasets[0]._seeking, loader.batch_size or 1)
+    if datasets:
+        _log.warning(
+            "The batches that a resume skips are read again, since %s has an __iter__ of its own. "
+            "To seek, do its work in a subclass's __getitem__ or in the collator.",
+            type(loader.dataset).__name__,
+        )
+    return None
 
 
 def _splits_itself(loader: Any) -> bool:

@@ -265,6 +265,8 @@ class DatasetBase(_Adopting, StockDataset):  # type: ignore[misc]
     _stored_checkpoint: Callable[..., bytes]
     _count_shares: Callable[..., int]
     _is_split: Callable[..., bool]
+    _can_seek: Callable[..., bool]
+    _seeking: Callable[..., Any]
     _check_loader: Callable[..., None]
     _start_reading: Callable[..., Any]
 
