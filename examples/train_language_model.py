@@ -28,9 +28,6 @@ from safeclient.transformers import Trainer
 SUMS, PRODUCTS = 700, 300
 LENGTH, BATCH_SIZE = 24, 8
 
-# On CPUs, Trainer loads the optimizer of several ranks to "cpu:0", which torch does not know.
-torch.serialization.register_package(11, lambda _: None, lambda x, to: x if to == "cpu:0" else None)
-
 
 def tokenize(sample):
     tokens = torch.tensor(list(sample["text"].ljust(LENGTH).encode()))

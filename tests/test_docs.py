@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 PRELOADED = dict.fromkeys(["checkpoints.md", "datasets.md", "shards.md"], "torch")
 PRELOADED |= dict.fromkeys(["frameworks.md", "lightning.md", "streaming.md"], "frameworks")
+PRELOADED["trainer.md"] = "frameworks"
 
 
 def python_of(page):

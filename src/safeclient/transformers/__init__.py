@@ -4,9 +4,10 @@ from typing import TYPE_CHECKING
 
 from safeclient._concurrency.lazy_import import lazy_names as _lazy_names
 
-_MODULES = {"Trainer": "_trainer"}
+_MODULES = {"BucketCheckpoints": "_bucket_checkpoints", "Trainer": "_trainer"}
 
 if TYPE_CHECKING:
+    from safeclient.transformers._bucket_checkpoints import BucketCheckpoints
     from safeclient.transformers._trainer import Trainer
 else:
     __getattr__ = _lazy_names(globals(), _MODULES)
@@ -16,4 +17,4 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-__all__ = ["Trainer"]
+__all__ = ["BucketCheckpoints", "Trainer"]

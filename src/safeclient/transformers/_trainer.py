@@ -12,7 +12,9 @@ import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
 from safeclient._errors import InvalidArgumentError
+from safeclient._util.output_dir import check_checkpoint, check_model_folder, check_output_dir
 from safeclient.torch._loader.loader import Loader
+from safeclient.transformers import _resuming
 from safeclient.transformers._batches import Batches
 from safeclient.transformers._loader_state import SafeclientLoaderState, saved_in
 from safeclient.transformers._loaders import make_loader, needs_loader
@@ -30,8 +32,20 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     __checkpoint: str | None = None
 
+    def create_accelerator_and_postprocess(self) -> None:
+        """The constructor calls this before it makes `output_dir`."""
+        check_output_dir(self.args.output_dir)
+        _resuming.follow_streaming_datasets()
+        super().create_accelerator_and_postprocess()
+
+    def save_model(self, output_dir: Any = None, *arguments: Any, **named: Any) -> None:
+        check_model_folder(output_dir)
+        super().save_model(output_dir, *arguments, **named)
+
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **named: Any) -> Any:
         checkpoint = resume_from_checkpoint
+        check_checkpoint(checkpoint)
+        _resuming.allow_loading_on_cpu_ranks()
         self.__checkpoint = (
             get_last_checkpoint(self.args.output_dir) if checkpoint is True else checkpoint
         )
@@ -81,7 +95,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                     "so a resume would lose its place. List safeclient's Trainer first among the "
                     "bases, and pass a Loader as train_dataset to choose how it reads."
                 )
-            return values
+            taken = saved_in(self.__checkpoint)[0] if self.__checkpoint else 0
+            # From its last step it would take one more.
+            return values if taken < values[-1] else (taken // values[1], *values[1:])
         _, per_epoch, *others, last_step = values
         loader = dataloader.loader
         taken = self.__seek(loader, per_epoch)

@@ -1,0 +1,135 @@
+"""Bringing a stored checkpoint to every disk of a job. All ranks call each function together.
+
+Invariants:
+- Rank 0 alone chooses, so ranks agree whatever is saved or pruned meanwhile.
+- A local file is used only if it has the stored size and checksum, and a folder gets its name only
+  once it is whole.
+"""
+
+import json
+import logging
+from pathlib import Path
+
+from safeclient._errors import IntegrityError, NotFoundError, ObjectChangedError, TransferError
+from safeclient._local_files.local_tree import file_name
+from safeclient._local_files.partial_files import remove_tree
+from safeclient._look_ahead.window import fetch_all
+from safeclient.torch._checkpoint.folder import Folder
+from safeclient.transformers._disks import Disks, files_in
+from safeclient.transformers._files import FILES_AT_ONCE, content_of, link_or_copy
+from safeclient.transformers._saves import Catalog, Manifest, Save, folder_of, step_name
+
+STATE = "trainer_state.json"
+
+_log = logging.getLogger("safeclient")
+
+
+def restore(root: Folder, disks: Disks, step: int | None) -> tuple[Save | None, int | None]:
+    """The latest whole save, of that step or of any, and the best step, which it brings too."""
+    if not (found := bring_whole(root, disks, step)):
+        return None, None
+    save, best = found[0], found[1].best
+    if best not in (None, save.step) and not bring_whole(root, disks, best, save.run, False):
+        if not disks.ranks.rank:
+            _log.warning("The best checkpoint, of step %s, is no longer in %r", best, root.url)
+        best = None
+    if found[1].best is not None:
+        disks.ranks.each(lambda: _point_to_best(disks, save.step, best))
+    return save, best
+
+
+def bring_whole(
+    root: Folder, disks: Disks, step: int | None, run: str | None = None, is_needed: bool = True
+) -> tuple[Save, Manifest] | None:
+    """With `is_needed`, None means that nothing was ever saved, and damage is an error."""
+    flaws: dict[Save, str] = {}
+    while True:
+        found = disks.ranks.first(lambda: _choose(Catalog(root), step, run, flaws, is_needed))
+        if not found:
+            return None
+        try:
+            disks.ranks.each(lambda found=found: _bring(root, disks, *found))  # type: ignore[misc]
+        except (IntegrityError, NotFoundError, ObjectChangedError) as error:
+            if not disks.ranks.rank:
+                _pass_over(found[0], error, flaws)
+        else:
+            return found
+
+
+def _choose(
+    catalog: Catalog, step: int | None, run: str | None, flaws: dict[Save, str], is_needed: bool
+) -> tuple[Save, Manifest] | None:
+    for save in catalog.committed:
+        if step in (None, save.step) and run in (None, save.run) and save not in flaws:
+            try:
+                return save, catalog.manifest(save)
+            except IntegrityError as error:
+                _pass_over(save, error, flaws)
+    root = catalog.root
+    if (again := Catalog(root)).committed != catalog.committed:  # a live job has saved and pruned
+        return _choose(again, step, run, flaws, is_needed)
+    if flaws and is_needed:
+        raise IntegrityError(
+            f"No checkpoint under {root.url} is whole: {flaws[max(flaws)]}. If a copy is under "
+            "way, let it finish. To start afresh, use another URL."
+        )
+    for other in sorted(catalog.other_steps, reverse=True) if is_needed else ():
+        folder = root.child(step_name(other))
+        if step in (None, other) and any(not name.endswith("/") for name in folder.list()):
+            raise TransferError(
+                f"{folder.url} was not stored by BucketCheckpoints, or is still being copied, so "
+                "it may not be whole. To resume from it, copy it to every node with `safeclient "
+                f"sync {folder.url} FOLDER`, and pass resume_from_checkpoint=FOLDER this once."
+            )
+    return None
+
+
+def _pass_over(save: Save, error: Exception, flaws: dict[Save, str]) -> None:
+    _log.warning("%s is passed over: %s", step_name(save.step), error)
+    flaws[save] = str(error)
+
+
+def _bring(root: Folder, disks: Disks, save: Save, manifest: Manifest) -> None:
+    if not disks.leads_disk:
+        return
+    source = folder_of(root, save, manifest.is_nested)
+    folder, incoming = disks.folder / step_name(save.step), disks.work / "incoming"
+    present = files_in(folder)
+
+    def fetch(name: str) -> bool:
+        """True if the disk had it."""
+        path, content = incoming / file_name(name), manifest.files[name]
+        own = present.get(name)
+        if own and own.stat().st_size == content.size and content_of(own) == content:
+            link_or_copy(own, path)
+            return True
+        root.fetcher.download_file(source / name, path)
+        if content_of(path) != content:
+            raise IntegrityError(f"{source / name} does not have the checksum that was saved")
+        return False
+
+    remove_tree(incoming)
+    try:
+        reused = fetch_all(fetch, manifest.files, FILES_AT_ONCE)
+        same = {name for name, is_same in zip(manifest.files, reused, strict=True) if is_same}
+        # The state differs from node to node, and after `_point_to_best`.
+        if present.keys() - same - {STATE} or folder.is_symlink():
+            disks.set_aside(save.step)
+        remove_tree(folder)
+        incoming.rename(folder)
+    finally:
+        remove_tree(incoming)
+
+
+def _point_to_best(disks: Disks, step: int, best: int | None) -> None:
+    """The state has the path at which the job that saved it had the best checkpoint."""
+    if not disks.leads_disk:
+        return
+    path: Path = disks.folder / step_name(step) / STATE
+    state = json.loads(path.read_bytes())
+    if best is None:  # so that the best of those to come is loaded at the end
+        state.update(best_model_checkpoint=None, best_global_step=None, best_metric=None)
+    else:
+        state["best_model_checkpoint"] = str(disks.given / step_name(best))
+    path.unlink()  # it may have another link
+    path.write_text(json.dumps(state, indent=2, sort_keys=True) + "\n")

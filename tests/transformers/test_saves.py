@@ -1,0 +1,138 @@
+"""The stored form of Trainer's checkpoints, with no Trainer."""
+
+import itertools
+import json
+import shutil
+import zlib
+from pathlib import Path
+
+import pytest
+
+import safeclient
+from safeclient.torch._checkpoint.folder import Folder
+from safeclient.transformers import _saves
+from safeclient.transformers._part import Part
+from safeclient.transformers._saves import Catalog, Save
+
+RUN = "0000000a"
+SAMPLE = Path(__file__).parent / "run-v1"  # never edit it
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture
+def store(tmp_path):
+    orders = itertools.count(1)
+
+    def store(url, step, best=None, parts=(0, 1), run=RUN):
+        root, save = Folder(url, None), Save(_saves.new_id(next(orders)), run, step, 2)
+        is_nested = _saves.is_occupied(root, step)
+        for number in parts:
+            source, name = tmp_path / save.id, ["weights", "shards/1"][number]
+            (source / name).parent.mkdir(parents=True, exist_ok=True)
+            (source / name).write_text(save.id)
+            part = Part(save, number, is_nested, best)
+            part.hold(source, [name], tmp_path / "links")
+            assert part.store(root)
+        return save
+
+    return store
+
+
+def whole(url, run=RUN):
+    return [save for save, _ in Catalog(Folder(url, None)).whole(run)]
+
+
+def names_under(url):
+    return {info.url.removeprefix(f"{url}/") for info in safeclient.Fetcher().list(f"{url}/")}
+
+
+def test_a_prune_keeps_the_latest_the_best_and_all_that_is_not_the_runs(root, store):
+    url = f"{root.rstrip('/')}/run"
+    foreign = {"checkpoint-1/weights", "checkpoint-4/notes", "final/weights", "checkpoint-x/a"}
+    other_run, best = store(url, 9, run="0000000b"), store(url, 2)
+    store(url, 4), store(url, 6), store(url, 7, parts=[1])
+    for name in foreign:
+        safeclient.Fetcher().put(f"{url}/{name}", b"theirs")
+    again, rolled_back, live = store(url, 6), store(url, 1, best=2), store(url, 3, parts=[0])
+    Catalog(Folder(url, None)).prune(RUN, 2)
+    assert whole(url) == [rolled_back, again, best]
+    assert Catalog(Folder(url, None)).saves == [live, rolled_back, again, best, other_run]
+    assert len(names_under(url) - foreign) == 4 * 6 + 3
+    assert {safeclient.Fetcher().get(f"{url}/{name}") for name in foreign} == {b"theirs"}
+
+
+def test_without_keep_only_replaced_saves_and_leftovers_go(tmp_path, store):
+    url = str(tmp_path / "run")
+    first, _, _ = store(url, 1), store(url, 2), store(url, 3, parts=[0])
+    again, last = store(url, 2), store(url, 4)
+    Catalog(Folder(url, None)).prune(RUN, None)
+    assert Catalog(Folder(url, None)).saves == [last, again, first]
+    assert not (tmp_path / "run/checkpoint-3").exists()
+
+
+@pytest.mark.parametrize("fatal", range(3))
+def test_a_killed_prune_leaves_no_broken_save_and_the_next_finishes_it(tmp_path, store, fatal):
+    url, calls = str(tmp_path / "run"), itertools.count()
+
+    class Dying(safeclient.Fetcher):
+        def delete(self, urls):
+            if next(calls) == fatal:
+                super().delete(sorted(urls)[:1])
+                raise Killed
+            super().delete(urls)
+
+    _, last = store(url, 1), store(url, 2)
+    with pytest.raises(Killed):
+        Catalog(Folder(url, Dying())).prune(RUN, 1)
+    assert Catalog(Folder(url, None)).committed == [last]
+    Catalog(Folder(url, None)).prune(RUN, 1)
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["checkpoint-2"]
+
+
+def test_a_prune_aborts_the_parts_of_a_killed_upload(bucket, store):
+    url, client = bucket.url("run"), safeclient.client("s3")
+    _saves.begin_part(Folder(url, None), Save(_saves.new_id(0), RUN, 1, 1), 0, False, ["large"])
+    for name in "large", "theirs":
+        client.create_multipart_upload(Bucket=bucket.name, Key=f"run/checkpoint-1/{name}")
+    store(url, 2)
+    Catalog(Folder(url, None)).prune(RUN, None)
+    for name, count in ("large", 0), ("theirs", 1):
+        found = client.list_multipart_uploads(Bucket=bucket.name, Prefix=f"run/checkpoint-1/{name}")
+        assert len(found.get("Uploads", [])) == count
+
+
+def test_a_save_that_chose_the_same_folder_stops_and_its_removal_spares_the_other(tmp_path, store):
+    url = str(tmp_path / "run")
+    first = store(url, 1)
+    with pytest.raises(safeclient.AlreadyExistsError, match="Another job"):
+        _saves.begin_part(
+            Folder(url, None), Save(_saves.new_id(0), RUN, 1, 1), 0, False, ["weights"]
+        )
+    Catalog(Folder(url, None)).prune(RUN, None)
+    assert Catalog(Folder(url, None)).saves == whole(url) == [first]
+
+
+def test_the_frozen_sample_opens():
+    found = [(save.step, manifest) for save, manifest in Catalog(Folder(SAMPLE, None)).whole(RUN)]
+    files = dict.fromkeys(["trainer_state.json", "shards/1"], (3, zlib.crc32(b"{}\n")))
+    assert found == [(2, (True, 2, files)), (2, (False, None, files))]
+
+
+@pytest.mark.parametrize(
+    "change", [{"files": {"../../outside": [0, 0]}}, {"files": 1}, {"version": 2}]
+)
+def test_a_mark_that_cannot_be_trusted_is_not_followed(tmp_path, change):
+    url = shutil.copytree(SAMPLE, tmp_path / "run")
+    (tmp_path / "outside").touch()
+    for mark in url.glob(f"checkpoint-2/safeclient-{RUN}-000000000001*"):
+        mark.write_text(json.dumps(json.loads(mark.read_text()) | change))
+    if "version" in change:
+        with pytest.raises(ValueError, match="newer safeclient"):
+            whole(url)
+    else:
+        assert len(whole(url)) == 1
+        Catalog(Folder(url, None)).prune(RUN, 1)
+        assert (tmp_path / "outside").exists()
