@@ -21,7 +21,7 @@ import safetensors.torch
 import torch
 
 from benchmarks._harness import in_fresh_process, report, run_parts, show
-from benchmarks.sync import PEERS, rclone_options
+from benchmarks.sync import PEERS, rclone_options, warm_memory
 from safeclient import Cache, S3Fetcher
 from testbed.environment import isolate
 from testbed.slow_link import slow_link
@@ -29,7 +29,7 @@ from testbed.slow_link import slow_link
 MIB = 2**20
 SHARDS, TENSORS, TENSOR_SIZE = 4, 32, 8 * MIB
 URL = "s3://bucket/model/"
-ROUNDS = 5
+ROUNDS = 3
 
 
 def make_model(folder):
@@ -109,6 +109,7 @@ def one_turn(contestant, disk, expected):
         return time.perf_counter() - began, cpu_seconds() - cpu
 
     shutil.rmtree(disk, ignore_errors=True)
+    warm_memory()
     return in_fresh_process(run, 60)
 
 
@@ -123,7 +124,7 @@ def model(folder):
         os.environ.update(AWS_REGION="us-east-1", RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING="0")
         os.environ["AWS_EC2_METADATA_SERVICE_ENDPOINT"] = "http://127.0.0.1:9"
         contestants = {"safeclient": ours}
-        turn(ours)  # the first turn pays for memory that the machine has not used yet
+        turn(ours)  # the server's first reads of its files
         for name, (peer, settings) in SETTINGS.items():
             best = min(settings, key=lambda each, peer=peer: turn(functools.partial(peer, *each)))
             contestants[f"{name}, {best[0]} x {best[1]}"] = functools.partial(peer, *best)

@@ -11,9 +11,11 @@ no such setting. The ratio to the peers that do not compare is shown too.
 import contextlib
 import filecmp
 import hashlib
+import mmap
 import os
 import resource
 import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -79,8 +81,14 @@ def empty_bucket(folder):
         yield url
 
 
+def warm_memory():
+    """A virtual machine gives free pages back to its host, and whoever next uses them pays."""
+    mmap.mmap(-1, 2048 * MIB, mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+
+
 def timed(command):
     """Seconds on the clock, and of CPU."""
+    warm_memory()
     before, began = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL, timeout=120)
     seconds, after = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -98,7 +106,7 @@ def one_turn(tool, folder, names):
     return dict(zip(STEPS, figures, strict=True))
 
 
-def race(title, folder, count, size):
+def race(title, folder, count, size, rounds):
     names = [f"{number % 100}/{number}.bin" for number in range(count)]
     for name in names:
         (path := folder / "source" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -106,10 +114,16 @@ def race(title, folder, count, size):
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled
     timed([*ours("", "", "")[:-2], "--help"])
     os.sync()
-    figures = {name: one_turn(tool, folder, names) for name, tool in TOOLS.items()}
+    time.sleep(2)  # a file that was written just now is compared again, as it may still change
+    turns = [
+        {name: one_turn(tool, folder, names) for name, tool in TOOLS.items()} for _ in range(rounds)
+    ]
     met = []
     for step in STEPS:
-        seconds, cpu = ({name: figures[name][step][at] for name in TOOLS} for at in (0, 1))
+        seconds, cpu = (
+            {name: statistics.median(each[name][step][at] for each in turns) for name in TOOLS}
+            for at in (0, 1)
+        )
         show(f"{title}, {step}, ms", {name: 1000 * each for name, each in seconds.items()})
         ratio = min(seconds["s5cmd"], seconds["rclone"]) / seconds["safeclient"]
         detail = "CPU seconds: " + ", ".join(f"{name} {each:.2f}" for name, each in cpu.items())
@@ -122,11 +136,11 @@ def race(title, folder, count, size):
 
 
 def small(folder):
-    return race("10,000 files of 8 KiB", folder, 10_000, 8 * 1024)
+    return race("10,000 files of 8 KiB", folder, 10_000, 8 * 1024, rounds=1)
 
 
 def large(folder):
-    return race("4 files of 256 MiB", folder, 4, 256 * MIB)
+    return race("4 files of 256 MiB", folder, 4, 256 * MIB, rounds=3)
 
 
 if __name__ == "__main__":

@@ -298,3 +298,13 @@ def test_what_was_downloaded_is_not_read_again_until_it_is_edited(scripted):
     for _ in range(2):
         edit_unseen("out/weights")
         assert sync("s3://bucket/model", "out").copied == ["weights"]
+
+
+@pytest.mark.parametrize("size", [100, 5000])
+def test_what_was_uploaded_is_not_compared(scripted, settled, small_upload_parts, size):
+    sync(fill("in", {"weights": bytes(size)}), "s3://bucket/model")
+    scripted.forget()
+    assert sync("in", "s3://bucket/model").unchanged == 1
+    assert not [request for request in scripted.requests if request.key]
+    scripted.put("model/weights", b"x" * size)
+    assert sync("in", "s3://bucket/model").copied == ["weights"]

@@ -10,6 +10,7 @@ from typing import Any, TypedDict, TypeVar
 from safeclient._backends.base import (
     PART_SIZES,
     Backend,
+    Context,
     WriteOptions,
     refuse_to_write,
 )
@@ -86,16 +87,23 @@ class Writes:
         source: UploadSource,
         options: WriteOptions,
         on_progress: Callable[[int], object] | None = None,
-    ) -> None:
+    ) -> str:
+        """Returns the new object's ETag, or "" if that is not known."""
         context = self._requests.context_for(url)
         if source.size:
             refuse_a_folder(context)
         if source.size >= upload.ONE_REQUEST_SIZE:
-            new_context = self._requests.contexts(url)
+
+            def new_context() -> Context:
+                nonlocal context  # the last one completes the upload
+                context = made = self._requests.context_for(url)
+                return made
+
             send = functools.partial(
                 upload.upload_in_parts, new_context, source, options, on_progress
             )
-            return await self._changing([url], in_thread, send)
+            await self._changing([url], in_thread, send)
+            return context.stored_etag
         if context.backend.blocks or source.size > LARGEST_ON_THE_LOOP:
             await off_loop(self._changing([url], context.backend.put, context, source, options))
         else:
@@ -103,6 +111,7 @@ class Writes:
         job_counters.add(WRITTEN_BYTES, source.size)
         if on_progress:
             on_progress(source.size)
+        return context.stored_etag
 
     def open(
         self, url: str, options: WriteOptions, part_size: int | str | None, kind: type[W]

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import logging
 import urllib.parse
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
 from safeclient._backends.base import Context, Upload, WriteOptions
@@ -185,8 +185,9 @@ async def _publish(
     if write_id:
         parameters["IfNoneMatch"] = "*"
 
-    def send() -> Awaitable[Reply]:
-        return perform(endpoint, context, operation, Key=context.url.key, **parameters)
+    async def send() -> None:
+        reply = await perform(endpoint, context, operation, Key=context.url.key, **parameters)
+        context.stored_etag = (reply.get("ETag") or "").strip('"')
 
     def refusal_in(error: SafeClientError) -> Refusal | None:
         if error.status == 412 or error.code == "PreconditionFailed":

@@ -44,6 +44,11 @@ class Record:
         if one.is_settled and other.is_settled:
             self._current.add(_hash(name, one.etag, other.etag))
 
+    def add_upload(self, name: str, source: Entry, path: str, etag: str) -> None:
+        with ignoring(OSError):
+            if etag and file_etag(os.stat(path)) == source.etag:  # so that version was sent
+                self.add(name, source, Entry(source.size, etag))
+
     async def download(self, name: str, source: Entry, context: Context, path: str) -> None:
         """Saves the file, and notes that it equals its source."""
         marks = []

@@ -160,7 +160,8 @@ class Sync:
                 await writes.forget(url)
         elif self._source.is_local:
             with file_source(source) as opened:
-                await writes.upload(url, opened, writes.defaults, advance)
+                etag = await writes.upload(url, opened, writes.defaults, advance)
+            self._record.add_upload(name, entry, source, etag)
         else:
             await writes.copy(source, url, writes.defaults)
             advance(entry.size)
