@@ -1,8 +1,10 @@
 """Whatever one job of a batch waits for, the I/O loop goes on with the others."""
 
 import functools
+import itertools
 import logging
 import socket
+import threading
 import time
 
 import pytest
@@ -134,6 +136,17 @@ def test_a_slow_local_file(gate, meanwhile, tmp_path, monkeypatch, call):
     filesystem = new_filesystem()
     read = filesystem.fetcher.get_many if call == "get_many" else getattr(filesystem, call)
     assert len(meanwhile(lambda: list(read(paths)))) == 2
+
+
+def test_a_wait_for_a_core_is_no_slow_disk(on_the_loop, monkeypatch):
+    async def job(number):
+        threads.add(threading.get_ident())
+
+    threads, clock = set(), itertools.count()
+    monkeypatch.setattr(bulk, "_time_off_cpu", clock.__next__)
+    monkeypatch.setattr(bulk, "_preemptions", clock.__next__)
+    bulk.run_all(job, range(8), 1, bool, uses_disk=True)
+    assert len(threads) == 1
 
 
 def test_a_disk_that_was_seen_to_be_slow(gate, meanwhile, monkeypatch):

@@ -17,6 +17,7 @@ from testbed import faults
 from tests.cache.support import FORK, KIB, audit, content
 from tests.cache.support import fill as fill_cache
 from tests.gates import Gate
+from tests.interrupts import interrupt_at_each_step, press_ctrl_c, ring_alarm
 from tests.processes import DEADLINE, in_background, in_child, in_children, open_descriptors
 
 FILES = {"config.json": b"{}", "a/b c+é%41": b"22", "a/empty": b"", "large": bytes(1100 * KIB)}
@@ -175,6 +176,24 @@ def test_two_folders_that_do_not_fit_together_take_turns(scripted, new_job, no_s
     audit(fetcher.cache)
 
 
+def test_a_second_try_yields_to_a_folder_that_is_being_filled(scripted, new_job, no_stalls):
+    files = store(scripted, shards("a", 1))
+    store(scripted, shards("b", 1), "other")
+    fetcher, gate = new_job(), Gate()
+    scripted.always(faults.on_key("other/shard-0", gate))
+    other = in_background(read, fetcher, "s3://bucket/other")
+    with gate.holding(), pytest.MonkeyPatch.context() as patch:
+        assert read(fetcher) == files
+        patch.setattr(folder_module, "polls", lambda *_, **__: range(2))
+        begin = folder_module.Folder._begin
+        patch.setattr(
+            folder_module.Folder, "_begin", lambda *a, is_retry: is_retry and begin(*a, is_retry)
+        )
+        with pytest.raises(NoSpaceError):
+            read(fetcher)
+    other.result(DEADLINE)
+
+
 def test_a_folder_that_runs_out_of_room_lets_go_of_what_it_has(scripted, new_job, no_stalls):
     files = store(scripted, shards("a"))
     other = scripted.put("other", bytes(300 * KIB))
@@ -225,6 +244,26 @@ def test_a_killed_owners_folder_goes_before_its_objects_do(scripted, new_job, mo
     with fetcher.local_path(scripted.put("other", bytes(200 * KIB))):
         assert not left.exists()
     audit(new_job("600kb").cache)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("handler", [press_ctrl_c, ring_alarm])
+def test_an_interrupt_leaves_nothing_pinned(scripted, new_job, handler):
+    files, fetcher = store(scripted, {"a/b": b"1"}), new_job()
+
+    def work():
+        with fetcher.local_dir(MODEL):
+            pass
+
+    def after():
+        assert maintenance.clear(fetcher.cache._store)[1] == 0
+
+    def in_folders(frame):
+        return frame.f_code.co_filename.endswith(("/folder.py", "/ledger/folders.py"))
+
+    assert read(fetcher) == files
+    assert interrupt_at_each_step(work, after, handler, 1, in_folders) > 10
+    assert read(fetcher) == files
 
 
 def test_more_files_than_descriptors(scripted, new_job):

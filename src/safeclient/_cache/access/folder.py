@@ -57,7 +57,7 @@ class Folder:
         self._ledger, self._timeout = self._whole.ledger, self._whole.timeout
         self._layout = self._ledger.layout
         self._label, self._files = label, files
-        self._subfolders = sorted({str(at) for file in files for at in Path(file.path).parents})
+        self._subfolders = sorted({at for file in files for at in Path(file.path).parents})
         links = sum(2 * len(os.fsencode(file.path)) + _ROOM_FOR_TWO_LINKS for file in files)
         self._overhead = (len(self._subfolders) + 2) * BLOCK + links // BLOCK * BLOCK
         versions = [(file.name, file.fingerprint) for file in files]
@@ -108,7 +108,8 @@ class Folder:
         self._own, self._pinned = f"{self._layout.folders}/{claim.digest.hex()}", {}
         claim.take()
         note_pins(claim, self._pinned)
-        os.makedirs(self._layout.folders, 0o700, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(self._layout.folders, 0o700)
         os.mkdir(self._own, 0o700)
         txn.open_folders().append(self._own)
         missing = [need for file in self._files if (need := self._pin_or_need(txn, file))]
@@ -116,7 +117,7 @@ class Folder:
         Evictor(txn).make_room(sum(missing) + new_buckets + self._overhead)
         write.reserve(txn, claim, None, self._overhead)
         self._pinned[self._own] = self._overhead
-        Path(self._own, self._filling).touch()
+        Path(self._own, self._filling).write_bytes(b"")
         return True
 
     def _is_rival(self, folder: str) -> bool:
@@ -142,9 +143,8 @@ class Folder:
 
     def _link_all(self, run_all: RunAll) -> Path:
         root = Path(self._own, self._label)
-        root.mkdir(0o700)
         for name in self._subfolders:
-            (root / name).mkdir(0o700, exist_ok=True)
+            (root / name).mkdir(0o700)
         run_all(self._link, self._files)
         for name in self._subfolders:
             (root / name).chmod(stat.S_IRUSR | stat.S_IXUSR)
