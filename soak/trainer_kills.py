@@ -3,10 +3,12 @@
     python -m soak.trainer_kills --runs 5 --kills 8
 
 Each run must end with the weights of an unbroken one, and leave only two checkpoints behind. A kill
-comes at a seeded call on one rank: in a step, a local save, an upload, a prune or a download.
+comes to one rank at a seeded time, or call: in a step, a local save, an upload, a prune or a
+download.
 """
 
 import argparse
+import contextlib
 import os
 import random
 import re
@@ -22,6 +24,7 @@ from pathlib import Path
 import safeclient
 from testbed.environment import isolate, reserve_port
 from testbed.servers import Minio
+from tests.zygote import preloaded
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples/train_on_spot_machines.py"
@@ -33,6 +36,7 @@ MOMENTS = {
     "mark": (1, 4),
     "prune": (1, 3),
     "download": (1, 6),
+    "clock": (2, 500),  # milliseconds after the first step
 }
 _DEADLINE = 300
 
@@ -116,7 +120,18 @@ def be_a_rank(moment, call, *arguments):
         "prune": (safeclient.Fetcher, "delete"),
         "download": (safeclient.Fetcher, "download_file"),
     }
-    if moment:
+    if moment == "clock":
+        step = transformers.Trainer.training_step
+        timer = threading.Timer(int(call) / 1000, os.kill, [os.getpid(), signal.SIGKILL])
+        timer.daemon = True
+
+        def timed(*given):
+            if not timer.ident:
+                timer.start()
+            return step(*given)
+
+        transformers.Trainer.training_step = timed
+    elif moment:
         original, left, lock = getattr(*places[moment]), [int(call)], threading.Lock()
 
         def dying(*given, **named):
@@ -138,8 +153,11 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     steps, generator = 4 * options.kills + 2, random.Random(options.seed)
-    with tempfile.TemporaryDirectory() as folder, Minio(Path(folder)) as server:
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        server = stack.enter_context(Minio(Path(folder)))
         isolate(server.endpoint)
+        stack.enter_context(preloaded("transformers"))
         root = server.new_bucket().url("runs")
         expected = live_once(f"{root}/unbroken", steps)
         for run in range(options.runs):

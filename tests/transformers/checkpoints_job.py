@@ -181,6 +181,31 @@ def a_failure_on_one_rank_raises_on_all():
         assert checkpoints.latest().endswith(f"checkpoint-{step - 2}")
 
 
+def a_failure_raises_without_waiting_for_the_next_save():
+    def refuse(url):
+        raise safeclient.AccessDeniedError("no rights")
+
+    def until_it_has_failed(control):
+        checkpoints._uploads._task.join()
+
+    checkpoints = BucketCheckpoints(f"{URL}/prompt", fetcher=Gated(refuse))
+    trainer = trainer_for("prompt", At(5, until_it_has_failed), checkpoints, save_steps=4)
+    with pytest.raises(safeclient.AccessDeniedError, match="no rights"):
+        trainer.train()
+    assert trainer.state.global_step == 5
+
+
+def saves_a_step_twice_at_an_epochs_end():
+    settings = {"save_strategy": "epoch", "max_steps": 10}
+    also = At(5, lambda control: setattr(control, "should_save", True))
+    expected = weights(train("epochs", "epochs-a", also, **settings))
+    assert sum(name.endswith("optimizer.pt") for name in names_in("epochs/checkpoint-5")) == 1
+    checkpoints = BucketCheckpoints(f"{URL}/epochs")
+    trainer = trainer_for("epochs-b", checkpoints, **settings)
+    trainer.train(checkpoints.download(5))
+    assert weights(trainer) == expected
+
+
 def rolls_back_past_stale_folders():
     expected = weights(train("rollback", "stale"))
     on_one_rank(lambda: Path("stale/checkpoint-4/stray.bin").write_text("of another run"))

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from testbed.environment import reserve_port
+from tests.shards.frameworks.conftest import transformers_5  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
 pytest.importorskip("torch")
@@ -35,11 +36,3 @@ def job(bucket, tmp_path):
                 process.wait()
 
     return run
-
-
-@pytest.fixture
-def transformers_5():
-    folder = ROOT / ".tools/transformers-5"
-    if not folder.exists():
-        pytest.skip("needs transformers 5 in .tools/transformers-5: run `make test-long`")
-    return str(folder)

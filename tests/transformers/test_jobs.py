@@ -17,6 +17,8 @@ MAIN_CASES = [
     "refuses_urls_as_folders",
 ]
 OTHER_CASES = [
+    "a_failure_raises_without_waiting_for_the_next_save",
+    "saves_a_step_twice_at_an_epochs_end",
     "keeps_and_loads_the_best",
     "rolls_back_past_stale_folders",
     "keeps_the_best_when_each_node_saves",

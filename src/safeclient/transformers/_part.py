@@ -19,10 +19,10 @@ from safeclient.transformers._saves import Manifest, Save
 
 class Part:
     def __init__(self, save: Save, number: int, is_nested: bool, best: int | None) -> None:
-        self._save, self._number, self._is_nested, self._best = save, number, is_nested, best
+        self.save, self._number, self._is_nested, self._best = save, number, is_nested, best
 
     def hold(self, source: Path, names: list[str], uploads: Path) -> None:
-        self._links = uploads / f"{self._save.id}-{self._number}"
+        self._links = uploads / f"{self.save.id}-{self._number}"
         self._paths = {name: self._links / file_name(name) for name in names}
         for name, path in self._paths.items():
             link_or_copy(source / file_name(name), path)
@@ -30,7 +30,7 @@ class Part:
 
     def store(self, root: Folder) -> bool:
         """False if a file was written to meanwhile."""
-        save, paths = self._save, self._paths
+        save, paths = self.save, self._paths
         folder = _saves.folder_of(root, save, self._is_nested)
         _saves.begin_part(root, save, self._number, self._is_nested, paths)
         contents = fetch_all(lambda name: upload(paths[name], folder, name), paths, FILES_AT_ONCE)

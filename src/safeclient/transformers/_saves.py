@@ -105,6 +105,11 @@ def finish_part(root: Folder, save: Save, part: int, manifest: Manifest) -> None
     _write_mark(root, save, save.mark(part, "stored"), manifest)
 
 
+def is_committed(root: Folder, save: Save) -> bool:
+    marks = _marks_in(root, save.step).get(save, set())
+    return all(save.mark(part, "stored") in marks for part in range(save.parts))
+
+
 def _write_mark(root: Folder, save: Save, name: str, manifest: Manifest) -> None:
     fields = {"version": _VERSION, **manifest._asdict()}
     root.write(f"{step_name(save.step)}/{name}", json.dumps(fields).encode())

@@ -4,7 +4,7 @@ Invariants:
 - One checkpoint is on its way at a time. The next waits for it, which bounds the disk that links
   hold, and means that this job's prunes never meet its own later save.
 - The background runs no collective, so an upload also ends if training has raised.
-- Every rank prunes after its part, so the last to finish sees the save whole.
+- A rank that finds the save whole after its own part prunes. The last to finish always does.
 """
 
 import functools
@@ -171,12 +171,13 @@ class Uploads:
         if self.disks.leads_disk:
             self.disks.drop_set_aside(self._step)
         if parts and is_stored:
-            self._prune()
+            self._prune(parts[-1].save)
         return is_stored
 
-    def _prune(self) -> None:
+    def _prune(self, after: Save | None = None) -> None:
         try:
-            Catalog(self._root).prune(self.run, self._keep)
+            if not after or _saves.is_committed(self._root, after):
+                Catalog(self._root).prune(self.run, self._keep)
         except unless_interrupt(SafeClientError) as error:
             _log.warning("Old checkpoints stay in %r until a later save: %s", self._root.url, error)
 
