@@ -298,7 +298,7 @@ def stores_a_save_on_sigterm():
 
     checkpoints = BucketCheckpoints(f"{URL}/sigterm")
     settings = {"enable_jit_checkpoint": True, "save_steps": 100}
-    trainer = trainer_for("sigterm", At(3, as_on_sigterm), checkpoints, **settings)
+    trainer = trainer_for(f"sigterm{RANK}", At(3, as_on_sigterm), checkpoints, **settings)
     callbacks = trainer.callback_handler.callbacks
     trainer.train()
     assert checkpoints.latest("after-sigterm") == "after-sigterm/checkpoint-3"

@@ -17,10 +17,11 @@ BATCH = 3
 class Counting(safeclient.streaming.StreamingDataset):
     def __init__(self, **arguments):
         super().__init__(batch_size=BATCH, shuffle=True, num_canonical_nodes=2, **arguments)
-        self.reads = torch.zeros(100, dtype=torch.int64).share_memory_()
+        self.reads = torch.zeros(4, dtype=torch.int64).share_memory_()  # by worker
 
     def __getitem__(self, index):
-        self.reads[index] += 1
+        worker = torch.utils.data.get_worker_info()
+        self.reads[worker.id if worker else 0] += 1
         return super().__getitem__(index)
 
 
