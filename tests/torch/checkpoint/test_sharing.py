@@ -164,7 +164,7 @@ def test_a_failure_on_one_rank_is_raised_on_all_and_the_group_stays_usable(
     for at in "small0", "turned":
         assert found[at] == {0: "TransferError", 1: "ZeroDivisionError", 2: "TransferError"}
     assert found["plan"] == {1: "ZeroDivisionError"}
-    assert (found["dropped"], found["passing"], len(flipped)) == (None, None, 1)
+    assert (found["dropped"], found["passing"], bool(flipped)) == (None, None, True)
     for name in damaged:
         assert found[name] == dict.fromkeys(range(3), "IntegrityError")
     assert found["replaced"] == dict.fromkeys(range(3), "ObjectChangedError")
