@@ -8,6 +8,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 
 import safeclient
 from safeclient._transfer import stream
@@ -85,6 +87,22 @@ def test_a_snapshot_is_not_written_over_while_an_earlier_save_reads_it(scripted,
 
     staged = threading.Event()
     assert on_ranks(2, job) == [(1, 2, True)] * 2
+
+
+def test_fsdp1s_sharded_tensors_are_staged_and_shared(tmp_path):
+    def job():
+        spec = ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"])
+        live = {name: sharded_tensor.ones(spec, 4, 3) for name in "ab"}
+        writer = CheckpointWriter(tmp_path, cache_staged_state_dict=True)
+        staged = writer.stage(live)
+        live["b"].local_tensor().zero_()
+        dcp.save(staged, storage_writer=writer)
+        loaded = {name: torch.zeros(4, 3) for name in live}
+        reader = CheckpointReader(tmp_path, share_with=torch.distributed.group.WORLD)
+        dcp.load(loaded, storage_reader=reader)
+        return [each.sum().item() for each in loaded.values()]
+
+    assert on_ranks(2, job) == [[12, 12]] * 2
 
 
 def test_a_saved_snapshot_is_free_for_the_next_without_a_collection(tmp_path):
