@@ -26,7 +26,7 @@ _MIB = 2**20
 # reaches 5 TiB. Small parts come first, since they move the most bytes for their memory.
 _STAGES = [(5 * _MIB, 16), (20 * _MIB, 8), (80 * _MIB, 4), (480 * _MIB, 2), (2048 * _MIB, 2)]
 _BUFFERED_WITH_FIXED_PARTS = 160 * _MIB
-_LENT_PARTS_AT_ONCE = 32  # they need no buffers
+_LENT_PARTS_AT_ONCE = 64  # they need no buffers
 
 _Free = queue.SimpleQueue[memoryview]
 _NO_BUFFER = memoryview(b"")
