@@ -1,6 +1,7 @@
 """One life of the job, from its start to its end or its death: a torchrun and a probe a node."""
 
 import contextlib
+import os
 import subprocess
 import time
 
@@ -24,11 +25,14 @@ class Life:
         # With fixed node ranks a node keeps its half of the data, and so its cache stays of use.
         launch = [f"--nnodes={plan.NODES}", "--nproc-per-node=1", "--master-addr=127.0.0.1"]
         launch.append(f"--master-port={reserve_port()}")
+        # torch keeps its last 2,000 collectives, which in a short life would look like a leak.
+        environment = os.environ | {"TORCH_FR_BUFFER_SIZE": "100"}
         for node, (own, options) in enumerate(zip(self.folders, options_by_node, strict=True)):
             job = ["-m", "soak.whole_job.job", f"--journal={own}", *options]
             command = _runs.torchrun_under_probe(own, *launch, f"--node-rank={node}", *job)
             with open(own / "output.txt", "w") as output:
-                self._probes.append(subprocess.Popen(command, stdout=output, stderr=output))
+                probe = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+            self._probes.append(probe)
 
     def __enter__(self):
         return self
