@@ -170,7 +170,8 @@ def main():
                 f"--seconds={arguments.seconds}",
                 f"--image-size={32 if arguments.images else 8}",
             ]
-            fsdp, runs = [*options, "--strategy=fsdp", "--epochs=4"], {}
+            # Enough epochs to compare after a kill that comes a few checkpoints late.
+            fsdp, runs = [*options, "--strategy=fsdp", "--epochs=7"], {}
             saving = [f"--checkpoints={prefix}/unbroken", f"--step-log={scratch}/fsdp/steps"]
             for strategy, chosen in {"ddp": options, "fsdp": fsdp + saving}.items():
                 print(f"\nTraining with {strategy.upper()}: 2 ranks, 2 workers each", flush=True)
