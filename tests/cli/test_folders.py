@@ -93,6 +93,15 @@ def test_du_and_rm_take_a_folder_and_not_its_neighbours(root, url, capsys):
     assert [each.url for each in safeclient.Fetcher().list(root, False)] == [root + "run-2/"]
 
 
+def test_a_name_that_is_an_object_and_a_folder_is_both(scripted, capsys):
+    scripted.put("run", b"1"), scripted.put("run/a", b"22")
+    assert main(["du", "--json", "s3://bucket/run"]) == 0
+    assert [json.loads(line)["size"] for line in capsys.readouterr().out.splitlines()] == [1, 2]
+    assert (main(["rm", "-r", "s3://bucket/run/"]), len(scripted.objects)) == (0, 1)
+    scripted.put("run/a", b"22")
+    assert (main(["rm", "-r", "s3://bucket/run"]), scripted.objects) == (0, {})
+
+
 def test_rm_empties_a_bucket_only_when_told_to(scripted):
     for key in "a", "b/", "b/c":
         scripted.put(key, b"")
@@ -105,8 +114,8 @@ def test_rm_empties_a_bucket_only_when_told_to(scripted):
 def test_rm_follows_no_link(tmp_path):
     fill(".", {"kept/a": b"1", "run/b": b"2"})
     os.symlink("../kept", "run/link"), os.symlink("kept", "latest")
-    names = "latest/", "latest", "run"
-    assert [main(["rm", "-r", f"file://{tmp_path}/{name}"]) for name in names] == [2, 0, 0]
+    names = "latest/", "latest/.", "latest", "run"
+    assert [main(["rm", "-r", f"file://{tmp_path}/{name}"]) for name in names] == [2, 2, 0, 0]
     assert (os.listdir(), os.listdir("kept")) == (["kept"], ["a"])
 
 
@@ -122,7 +131,7 @@ def test_doctor_tries_writing_and_cleans_up(root, url, no_machine, capsys):
         ("put", 1, "s3:PutObject"),
         ("part", 1, "Failed: Parts"),
         ("list", 1, "allow s3:ListBucket\n"),
-        ("abort", 0, "s3:AbortMultipartUpload"),
+        ("abort", 0, "s3:ListBucketMultipartUploads. An upload with no parts is left at"),
         (
             "delete",
             1,

@@ -3,6 +3,8 @@
 import itertools
 import os
 import pickle
+import shutil
+import zlib
 from pathlib import Path
 
 import pytest
@@ -107,6 +109,67 @@ def test_an_edit_is_seen_with_any_kind_of_proof(scripted, settled, size, checksu
     assert sync("s3://bucket/set", "out").copied == ["a"]
 
 
+def test_an_edit_that_keeps_the_crc_is_seen(bucket):
+    def records(letter):
+        return (letter * 4092 + zlib.crc32(letter * 4092).to_bytes(4, "little")) * 100
+
+    assert zlib.crc32(records(b"a")) == zlib.crc32(records(b"b"))
+    for letter in b"a", b"b":
+        chain = fill("in", {"f": records(letter)}), bucket.url("one"), bucket.url("two"), "out"
+        assert [sync(*pair).copied for pair in itertools.pairwise(chain)] == [["f"]] * 3
+    assert files_in("out") == files_in("in")
+
+
+def test_another_machine_compares_an_upload_in_parts_without_a_download(bucket):
+    fetcher = safeclient.S3Fetcher()
+    fetcher.sync(fill("in", {"weights": bytes(17 * 2**20)}), bucket.url())
+    assert "-" in fetcher.stat(bucket.url("weights")).etag
+    shutil.rmtree("cache", ignore_errors=True)
+    before = fetcher.stats().bytes
+    assert fetcher.sync("in", bucket.url()).unchanged == 1
+    assert fetcher.stats().bytes - before < 2**20
+    edit_unseen("in/weights")
+    assert fetcher.sync("in", bucket.url(), dry_run=True).copied == ["weights"]
+
+
+def test_a_destination_that_is_an_object_is_refused(root):
+    safeclient.Fetcher().put(root + "run", b"x")
+    with pytest.raises(InvalidArgumentError, match="not a folder"):
+        sync(fill("in", FILES), root + "run")
+
+
+def test_a_whole_bucket_is_not_emptied_at_one_go(scripted):
+    scripted.put("runs/x", b"1")
+    with pytest.raises(InvalidArgumentError, match="whole bucket"):
+        sync(fill("in", {"a": b"2"}), "s3://bucket/", delete=True)
+    assert files_in("s3://bucket") == {"runs/x": b"1"}
+    sync("in", "s3://bucket/")
+    assert sync("in", "s3://bucket/", delete=True).deleted == ["runs/x"]
+
+
+def test_a_whole_path_to_exclude_is_refused(tmp_path):
+    fill(".", {"in/a": b"1", "out/logs/x": b"2"})
+    for pattern in "out/logs", "./out/logs/", str(tmp_path / "out/logs"), "in/logs":
+        with pytest.raises(InvalidArgumentError, match="write '/logs'"):
+            sync("in", "out", True, exclude=pattern)
+    assert sync("in", "out", True, exclude=["/logs", "out/absent"]).deleted == []
+
+
+def test_an_excluded_file_in_the_way_fails_before_anything_is_deleted():
+    fill(".", {"in/a": b"1", "out/a/x": b"2", "out/a/k.tmp": b"3"})
+    for dry_run in True, False:
+        assert failures_of("in", "out", True, exclude="*.tmp", dry_run=dry_run) == {"in/a"}
+    assert sorted(files_in("out")) == ["a/k.tmp", "a/x"]
+
+
+def test_a_sync_between_folders_counts_as_a_save():
+    before = safeclient.job_stats()
+    assert "copied=['a']" in repr(sync(fill("in", {"a": b"123"}), "out"))
+    after = safeclient.job_stats()
+    assert after.written_bytes - before.written_bytes >= 3
+    assert after.save_wait_seconds > before.save_wait_seconds
+
+
 def test_a_second_run_on_s3_only_lists_small_files(bucket, no_hedges):
     fetcher = safeclient.S3Fetcher()
     fetcher.sync(fill("in", {str(n): b"%d" % n for n in range(20)}), bucket.url())
@@ -189,9 +252,13 @@ def test_folders_that_overlap_are_refused(scripted):
     os.symlink("data", "alias"), os.symlink("../data/a", "linked/link")
     pairs = [("data", "data/"), ("data", "alias/new"), ("data/sub", "data"), ("linked", "data")]
     pairs += [("s3://bucket/a", "s3a://bucket/a/b"), ("s3://bucket/a", "s3://bucket")]
+    fill("other", {"d": b"4"}), fill("by-way-of", {"e": b"5"})
+    os.symlink("../other", "data/latest"), os.symlink("../data/latest/d", "by-way-of/link")
+    pairs += [("data/latest", "data"), ("by-way-of", "data")]
     for source, destination in pairs:
         with pytest.raises(InvalidArgumentError, match=r"lies in|leads to"):
             sync(source, destination, delete=True)
+    os.remove("data/latest")
     assert files_in("data") == {"a": b"1", "sub/b": b"2"}
 
 
@@ -223,6 +290,7 @@ def test_a_link_to_a_folder_is_neither_written_through_nor_replaced():
 
 
 def test_a_file_becomes_a_folder_only_with_delete(root):
+    root += "run"
     first, second = {"a": b"1", "b/c/d": b"2"}, {"a/x": b"3", "b": b"4"}
     sync(fill("first", first), root)
     assert failures_of(fill("second", second), root) == {"second/a/x", "second/b"}

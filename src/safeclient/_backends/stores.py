@@ -135,7 +135,7 @@ class Stores:
         if match and not match[2]:
             if scheme in {"file", *REMOTE_SCHEMES}:  # as pathlib leaves a URL
                 raise InvalidArgumentError(
-                    f"{without_secrets(url)!r} lacks a slash: write {scheme}://, as a str"
+                    f"{without_secrets(url)!r} lacks a slash: write {scheme}://. A Path drops one"
                 )
             scheme = ""
         if backend := self._by_scheme.get(scheme):

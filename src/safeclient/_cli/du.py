@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from safeclient._cli.connection import add_connection_arguments, fetcher_from, files_in, parse_url
 from safeclient._cli.copying import counted
-from safeclient._errors import NotFoundError
+from safeclient._errors import AccessDeniedError, NotFoundError
 from safeclient._fetcher.base import list_whole, requests_of
 from safeclient._fetcher.folders.tree import Tree
 from safeclient._util.sizes import format_size
@@ -33,10 +33,11 @@ def run(arguments: argparse.Namespace) -> int:
             sizes[each] += size
             counts[each] += 1
     rows = [*sorted(counts.keys() - {tree.root}), tree.root]
-    if not counts and getattr(parsed, "key", None) != "":  # an empty bucket is no error
-        with contextlib.suppress(NotFoundError):
-            if not url.endswith("/"):
-                rows, sizes[url], counts[url] = [url], fetcher.stat(url).size, 1
+    if not tree.is_bucket:  # which may be empty
+        with contextlib.suppress(NotFoundError, *[AccessDeniedError] * bool(counts)):
+            if not (url.endswith("/") or (tree.is_local and counts)):  # a key can be both
+                rows, sizes[url] = [url, *rows] if counts else [url], fetcher.stat(url).size
+                counts[url] = 1
         if not counts:
             raise NotFoundError(f"there are no objects under {url}")
     for each in rows:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+from pathlib import Path
 
 from safeclient._backends.base import refuse_to_write
 from safeclient._cli.connection import add_connection_arguments, fetcher_from, parse_url
@@ -30,10 +31,9 @@ def run(arguments: argparse.Namespace) -> int:
     if context.backend.is_read_only:
         refuse_to_write(context)
     tree = Tree(fetcher, url)
-    is_bucket = getattr(parsed, "key", None) == ""
-    is_link = tree.is_local and os.path.islink(url.rstrip("/"))
-    if is_link and url.endswith("/"):
-        raise InvalidArgumentError(f"{url} is a link: to remove it, leave out the last slash")
+    is_bucket, is_link = tree.is_bucket, tree.is_local and os.path.islink(Path(url))
+    if is_link and not os.path.islink(url):
+        raise InvalidArgumentError(f"{url} is a link: to remove it, write {Path(url)}")
     is_file = tree.is_local and (is_link or (os.path.exists(url) and not os.path.isdir(url)))
     if arguments.recursive and not is_file:
         # This is what a script's s3://bucket/$RUN comes to when the variable is not set.
@@ -41,7 +41,10 @@ def run(arguments: argparse.Namespace) -> int:
             raise InvalidArgumentError(f"{url} is a whole bucket: to empty it, add --whole-bucket")
         if tree.place == "/":
             raise InvalidArgumentError(f"{url} is the whole file system")
-        if _remove_folder(tree, arguments.dry_run):
+        is_only_a_folder = is_bucket or tree.is_local or url.endswith("/")  # a key can be both
+        if _remove_folder(tree, arguments.dry_run) and (
+            is_only_a_folder or not _may_exist(fetcher, url)
+        ):
             return 0
     if is_bucket or url.endswith("/") or not (is_file or _may_exist(fetcher, url)):
         if not arguments.recursive and next(fetcher.list(tree.root, recursive=False), None):
@@ -51,6 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"delete {printable(url)}")
     else:
         fetcher.delete(url)
+        print(f"Removed {printable(url)}")
     return 0
 
 

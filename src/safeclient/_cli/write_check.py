@@ -41,7 +41,7 @@ class WriteCheck:
         self._tree = Tree(fetcher, parent.url(f"safeclient-doctor-{secrets.token_hex(6)}"))
         self._small, self._large = self._tree.url("small"), self._tree.url("parts")
         self._new_context = self._tree.requests.contexts(self._large)
-        self._is_clean = False
+        self._is_clean = self._left_an_upload = False
 
     def run(self, show: Callable[[str, Finding], None]) -> None:
         missing = _missing_folders(self._tree.root) if self._tree.is_local else []
@@ -73,11 +73,13 @@ class WriteCheck:
             step.attempt()
         except unless_interrupt(SafeClientError) as error:
             is_hopeless = isinstance(error, CredentialsError | NoProgressError)
-            text = f"{error}. It is needed {step.purpose}"
+            text = f"{' '.join(str(error).splitlines())}. It is needed {step.purpose}"
             if isinstance(error, AccessDeniedError) and self._tree.backend.kind == "S3":
                 text += "" if is_hopeless else f": allow {step.right}"
             if step.label == "Delete" or (is_hopeless and step.label != "Write"):
                 text += f". Remove what is left in {self._tree.root}"
+            elif step.label == "Abort" and self._left_an_upload:
+                text += f". An upload with no parts is left at {self._large}"
             level = FAILED if is_hopeless else step.level
             return Finding(level, text), not is_hopeless and step.label != "Write"
         return Finding(OK, step.purpose), True
@@ -110,8 +112,10 @@ class WriteCheck:
         upload = self._tree.backend.new_upload(self._new_context, self._tree.writes.defaults)
         try:
             upload.begin()
+            self._left_an_upload = True
         finally:
             upload.abort()
+        self._left_an_upload = False
         self._tree.backend.abort_uploads(self._new_context)
 
     def _delete(self) -> None:

@@ -22,8 +22,8 @@ from safeclient._cache.cache import Cache
 from safeclient._concurrency.wait import Deadline, shielded
 from safeclient._errors import InvalidArgumentError, releasing_frames
 from safeclient._fetcher.base import AnyPath, BaseFetcher, needed_store
+from safeclient._fetcher.folders.exclude import Excluded
 from safeclient._fetcher.folders.local_dir import LocalDir
-from safeclient._fetcher.folders.plan import excluding
 from safeclient._fetcher.folders.sync import Sync, SyncResult, Watcher
 from safeclient._fetcher.folders.tree import Tree
 from safeclient._fetcher.writes import ObjectOptions
@@ -191,10 +191,11 @@ class S3Fetcher(BaseFetcher):
     ) -> SyncResult:
         """Copy the files whose bytes differ from one folder or prefix to another.
 
-        With `delete`, it then removes what the source lacks, unless anything has failed. What
-        matches a glob in `exclude` is neither copied nor deleted. `on_progress` is given the bytes
-        copied and their total, after each file. One file's failure does not stop the rest. The
-        error that is raised at the end has `failures`.
+        With `delete`, it then removes what the source lacks, unless anything has failed. Only a
+        file or folder that is in the way of a copy goes first. What matches a glob in `exclude` is
+        neither copied nor deleted. `on_progress` is given the bytes copied and their total, after
+        each file. One file's failure does not stop the rest. The error that is raised at the end
+        has `failures`.
         """
         flags = check_flag("delete", delete), check_flag("dry_run", dry_run)
         watcher = Watcher(check_optional("on_progress", on_progress, Callable, "a function"))
@@ -214,7 +215,7 @@ class S3Fetcher(BaseFetcher):
         """
         store, source = needed_store(self, "local_dir"), Tree(self, check_path("prefix", prefix))
         in_cache = Tree(local_files, store.layout.root)
-        return LocalDir(source, in_cache, store, excluding(exclude)).opened()
+        return LocalDir(source, in_cache, store, Excluded(exclude)).opened()
 
     def _tree(self, name: str, place: AnyPath) -> Tree:
         url = check_path(name, place)

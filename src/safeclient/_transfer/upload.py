@@ -29,15 +29,18 @@ def upload_in_parts(
             parts.add(job)
 
 
+def part_size(size: int) -> int:
+    smallest, largest = _USUAL_PART_SIZES
+    return max(min(max(-(-size // PARTS_AT_ONCE), smallest), largest), -(-size // MOST_PARTS))
+
+
 def part_jobs(
     context: Context,
     target: Upload,
     source: UploadSource,
     on_progress: Callable[[int], object] | None,
 ) -> list[Job]:
-    smallest, largest = _USUAL_PART_SIZES
-    step = min(max(-(-source.size // PARTS_AT_ONCE), smallest), largest)
-    if (step := max(step, -(-source.size // MOST_PARTS))) > PART_SIZES[1]:
+    if (step := part_size(source.size)) > PART_SIZES[1]:
         raise too_large(context, PART_SIZES[1] * MOST_PARTS)
 
     def send(number: int, start: int) -> None:

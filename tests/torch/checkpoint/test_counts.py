@@ -4,7 +4,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import safeclient
-from safeclient.torch import CheckpointWriter
+from safeclient.torch import CheckpointWriter, prune_checkpoints
 from tests.processes import DEADLINE, in_background
 
 
@@ -12,6 +12,14 @@ def counts_of_a_save(url):
     before = safeclient.job_stats()
     dcp.save({"weights": torch.ones(1000)}, storage_writer=CheckpointWriter(url), no_dist=True)
     return safeclient.job_stats().since(before)
+
+
+def test_a_healthy_prune_counts_no_error(scripted):
+    fetcher = safeclient.S3Fetcher()
+    for step in 1, 2:
+        counts_of_a_save(f"s3://bucket/run/step-{step}")
+    assert prune_checkpoints("s3://bucket/run", keep=1, fetcher=fetcher)
+    assert fetcher.stats().requests > fetcher.stats().errors == 0
 
 
 def test_a_save_blocks_the_main_thread_and_the_one_that_takes_batches(scripted):

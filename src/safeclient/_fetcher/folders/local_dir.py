@@ -18,7 +18,8 @@ from safeclient._errors import (
     releasing_frames,
 )
 from safeclient._fetcher.folders.by_size import groups_by_size
-from safeclient._fetcher.folders.plan import Excluded, make_plan
+from safeclient._fetcher.folders.exclude import Excluded
+from safeclient._fetcher.folders.plan import make_plan
 from safeclient._fetcher.folders.tree import Contents, Entry, Tree
 from safeclient._fetcher.origin import BackendOrigin
 from safeclient._fetcher.snapshot import Snapshot

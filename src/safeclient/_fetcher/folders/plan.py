@@ -1,16 +1,13 @@
 """What a sync has to look at, what it must refuse, and what is left over, going by names alone."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
-from safeclient._errors import InvalidArgumentError, NotFoundError
-from safeclient._fetcher.folders.tree import Contents, Entry, Tree, are_nested, is_marker
+from safeclient._errors import InvalidArgumentError
+from safeclient._fetcher.folders.exclude import Excluded
+from safeclient._fetcher.folders.mistakes import check_destination, check_source
+from safeclient._fetcher.folders.tree import Contents, Entry, Tree, is_marker
 from safeclient._local_files.local_tree import is_unfinished
-from safeclient._util.arguments import wrong_type
-from safeclient._util.globs import matcher
-
-Excluded = Callable[[str], bool]
 
 
 @dataclasses.dataclass
@@ -23,23 +20,6 @@ class Plan:
     in_the_way: set[str]  # of those two, what has to go before anything is copied
 
 
-def excluding(patterns: Any) -> Excluded:
-    """As in .gitignore: a pattern with no inner slash applies at every level, and to folders."""
-    is_one = isinstance(patterns, str) or not isinstance(patterns, Iterable)
-    matchers = []
-    for pattern in [patterns] if is_one else patterns:
-        if not isinstance(pattern, str):
-            raise wrong_type("exclude", "a glob, or a list of them", pattern)
-        glob = pattern.removeprefix("./").strip("/")
-        if not glob or "://" in pattern:
-            raise InvalidArgumentError("exclude is matched below the folder: write it like '*.tmp'")
-        glob = glob if "/" in pattern.rstrip("/") else f"**/{glob}"
-        matchers.append(matcher(f"{glob}/**"))
-        if not pattern.endswith("/"):
-            matchers.append(matcher(glob))
-    return lambda name: bool(matchers) and any(matches(name.split("/")) for matches in matchers)
-
-
 def make_plan(
     source: Tree,
     ours: Contents,
@@ -48,8 +28,10 @@ def make_plan(
     excluded: Excluded,
     delete: bool,
 ) -> Plan:
-    _check_source(source, ours, destination)
+    check_source(source, ours, destination)
+    excluded.refuse_whole_paths((source, ours), (destination, theirs))
     wanted, present = _chosen(ours, excluded), _chosen(theirs, excluded)
+    check_destination(destination, theirs, delete and _are_strangers(wanted, present))
     folders = {parent for name in wanted for parent in _parents(name)}
     for name in folders & wanted.keys() if destination.is_local else ():
         if not wanted[name].size:  # Hadoop's marker of that folder
@@ -77,7 +59,11 @@ def make_plan(
         elif source.is_local and not entry.etag:
             refuse(name, "it is not a regular file")
         elif links and (found := links.intersection(_parents(name))):
-            refuse(name, f"{destination.url(min(found))} is a link, and sync writes through none")
+            link = destination.url(min(found))
+            refuse(name, f"{link} is a link. Remove it, or sync to the folder that it leads to")
+    for kept in theirs.files.keys() - present.keys() if destination.is_local else ():
+        for name in wanted.keys() & _parents(kept):
+            refuse(name, f"{destination.url(kept)} is in the way, and is excluded")
 
     if delete and not plan.refused:
         plan.in_the_way.update(*obstacles.values())
@@ -87,15 +73,6 @@ def make_plan(
                 advice = "Remove it" if delete else "Remove it, or sync with delete"
                 refuse(name, f"{destination.url(min(found))} is in the way. {advice}")
     return plan
-
-
-def _check_source(source: Tree, ours: Contents, destination: Tree) -> None:
-    if not ours.unreadable and all(is_marker(*each) for each in ours.files.items()):
-        # An empty folder is also what a disk that is not mounted looks like.
-        raise NotFoundError(f"there are no files under {source.root}, which has to be a folder")
-    for link in map(source.url, ours.links) if destination.is_local else ():
-        if are_nested(link, destination.root):
-            raise InvalidArgumentError(f"the link {link} leads to the destination's own files")
 
 
 def _obstacles(plan: Plan, folders: set[str], is_local: bool) -> dict[str, set[str]]:
@@ -108,6 +85,10 @@ def _obstacles(plan: Plan, folders: set[str], is_local: bool) -> dict[str, set[s
             if parent in plan.wanted and parent not in folders:
                 obstacles.setdefault(parent, set()).add(name)
     return obstacles
+
+
+def _are_strangers(wanted: dict[str, Entry], present: dict[str, Entry]) -> bool:
+    return bool(present) and wanted.keys().isdisjoint(present)
 
 
 def _chosen(contents: Contents, excluded: Excluded) -> dict[str, Entry]:

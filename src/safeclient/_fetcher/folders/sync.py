@@ -7,6 +7,7 @@ Invariants:
 """
 
 import dataclasses
+import reprlib
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, cast
 
@@ -15,11 +16,14 @@ from safeclient._backends.file_source import file_source
 from safeclient._errors import InvalidArgumentError, SafeClientError
 from safeclient._fetcher.folders.by_size import groups_by_size
 from safeclient._fetcher.folders.compare import Listed, are_same, have_one_hash
-from safeclient._fetcher.folders.plan import Plan, excluding, make_plan
+from safeclient._fetcher.folders.exclude import Excluded
+from safeclient._fetcher.folders.plan import Plan, make_plan
 from safeclient._fetcher.folders.record import Record
 from safeclient._fetcher.folders.tree import Entry, Tree
 from safeclient._fetcher.writes import summary
 from safeclient._interrupts import unless_interrupt
+from safeclient._job import job_counters
+from safeclient._job.counter_table import WRITTEN_BYTES
 from safeclient._job.job_counters import saving, waiting
 from safeclient._look_ahead.window import fetch_all
 from safeclient._transfer.bulk import WOULD_FAIL_THE_REST, run_all
@@ -31,14 +35,18 @@ class SyncResult:
 
     __module__ = "safeclient"
 
-    copied: list[str] = dataclasses.field(repr=False)
+    copied: list[str]
     """The files that were new or different."""
-    deleted: list[str] = dataclasses.field(repr=False)
+    deleted: list[str]
     """The files that only the destination had."""
     unchanged: int
     """How many files were the same already."""
     bytes: int
     """The size of the copied files."""
+
+    def __repr__(self) -> str:
+        names = f"copied={reprlib.repr(self.copied)}, deleted={reprlib.repr(self.deleted)}"
+        return f"SyncResult({names}, unchanged={self.unchanged}, bytes={self.bytes})"
 
 
 class Watcher:
@@ -68,7 +76,11 @@ class Sync:
 
     def run(self, exclude: Any, delete: bool, dry_run: bool) -> SyncResult:
         """One file's failure goes into `failures`, and the rest go on."""
-        source, destination, excluded = self._source, self._destination, excluding(exclude)
+        is_download = self._destination.is_local and not self._source.is_local
+        return (waiting if is_download else saving)(self._run)(exclude, delete, dry_run)
+
+    def _run(self, exclude: Any, delete: bool, dry_run: bool) -> SyncResult:
+        source, destination, excluded = self._source, self._destination, Excluded(exclude)
         trees = [source, destination]
         ours, theirs = fetch_all(lambda tree: tree.contents(tree is source), trees, 2)
         plan = make_plan(source, ours, destination, theirs, excluded, delete)
@@ -86,7 +98,7 @@ class Sync:
         if delete and not self.failures:
             remove(plan.in_the_way)
         if not dry_run:
-            names = (waiting if destination.is_local else saving)(self._copy_all)(plan, names)
+            names = self._copy_all(plan, names)
         if delete and not self.failures:
             remove((plan.extra | plan.extra_folders) - plan.in_the_way)
         size = sum(plan.wanted[name].size for name in names)
@@ -158,6 +170,8 @@ class Sync:
                 await self._record.download(name, entry, context, url)
             finally:
                 await writes.forget(url)
+            if self._source.is_local:
+                job_counters.add(WRITTEN_BYTES, entry.size)
         elif self._source.is_local:
             with file_source(source) as opened:
                 etag = await writes.upload(url, opened, writes.defaults, advance)

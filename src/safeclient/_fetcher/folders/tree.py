@@ -52,12 +52,16 @@ class Tree:
             return os.path.join(os.path.realpath(self.root), "")
         return self.backend.cache_name(self._parsed)
 
+    @property
+    def is_bucket(self) -> bool:
+        return getattr(self._parsed, "key", None) == ""
+
     def url(self, name: str) -> str:
         return self.root + (local_tree.file_name(name) if self.is_local else name)
 
     def overlaps(self, other: "Tree") -> bool:
         if self.is_local and other.is_local:
-            return are_nested(self.root, other.root)
+            return are_nested(self.root, other.root) or goes_through(self.root, other.root)
         return self.place.startswith(other.place) or other.place.startswith(self.place)
 
     def contents(self, follow_links: bool = False) -> Contents:
@@ -114,6 +118,11 @@ def is_marker(name: str, entry: Entry) -> bool:
 
 def are_nested(one: str, other: str) -> bool:
     return _lies_in(one, other) or _lies_in(other, one)
+
+
+def goes_through(path: str, folder: str) -> bool:
+    """Whether removing a link in the folder could break the path."""
+    return any(_lies_in(str(each), folder) for each in Path(os.path.abspath(path)).parents)
 
 
 def _lies_in(path: str, folder: str) -> bool:

@@ -158,8 +158,10 @@ class Folder:
                 yield info.url.removeprefix(self / ""), info
 
     def read(self, name: str) -> bytes | None:
+        context = self.requests.context_for(self / name)
+        context.may_be_missing = True
         try:
-            return block_on(download.read(self.requests.context_for(self / name)))[0]
+            return block_on(download.read(context))[0]
         except NotFoundError as error:
             if error.code == NO_SUCH_BUCKET:
                 raise
