@@ -95,9 +95,9 @@ def _read_at_start(environment):
 def _split_options(command):
     """Returns the values of -W, and the words from the script, -c or -m onwards."""
     filters, words = [], command[1:]
-    while words and (words[0] == "-u" or words[0].startswith("-W")):
+    while words and (words[0] in ("-u", "-B") or words[0].startswith("-W")):
         option = words.pop(0)
-        if option != "-u":
+        if option.startswith("-W"):
             filters.append(option[2:] or words.pop(0))
     return filters, words
 

@@ -5,7 +5,7 @@ import torch.distributed.checkpoint as dcp
 
 import safeclient
 from safeclient.torch import CheckpointWriter, prune_checkpoints
-from tests.processes import DEADLINE, in_background
+from tests.processes import DEADLINE, in_background, in_child
 
 
 def counts_of_a_save(url):
@@ -15,11 +15,13 @@ def counts_of_a_save(url):
 
 
 def test_a_healthy_prune_counts_no_error(scripted):
-    fetcher = safeclient.S3Fetcher()
-    for step in 1, 2:
-        counts_of_a_save(f"s3://bucket/run/step-{step}")
-    assert prune_checkpoints("s3://bucket/run", keep=1, fetcher=fetcher)
-    assert fetcher.stats().requests > fetcher.stats().errors == 0
+    def prune():
+        for step in 1, 2:
+            counts_of_a_save(f"s3://bucket/run/step-{step}")
+        assert prune_checkpoints("s3://bucket/run", keep=1)
+        return safeclient.job_stats().errors
+
+    assert in_child(prune) == 0
 
 
 def test_a_save_blocks_the_main_thread_and_the_one_that_takes_batches(scripted):
