@@ -144,6 +144,10 @@ def stores_a_best_one_from_before_the_callback():
     trainer_for("older", stop_at(6), **settings).train()
     from_all_ranks("saved")
     checkpoints = BucketCheckpoints(f"{URL}/older", keep=1)
+    with pytest.raises(
+        safeclient.TransferError, match="resume_from_checkpoint='older/checkpoint-6"
+    ):
+        checkpoints.latest("older")
     trainer_for("older", checkpoints, **settings).train("older/checkpoint-6")
     assert steps_in("older") == [BEST, 8]
     assert checkpoints.latest("older-again") == "older-again/checkpoint-8"
@@ -193,6 +197,7 @@ def a_failure_raises_without_waiting_for_the_next_save():
     with pytest.raises(safeclient.AccessDeniedError, match="no rights"):
         trainer.train()
     assert trainer.state.global_step == 5
+    assert checkpoints.latest() is None  # the local checkpoint is no other job's
 
 
 def saves_a_step_twice_at_an_epochs_end():
@@ -301,6 +306,8 @@ def stores_a_save_on_sigterm():
     trainer = trainer_for(f"sigterm{RANK}", At(3, as_on_sigterm), checkpoints, **settings)
     callbacks = trainer.callback_handler.callbacks
     trainer.train()
+    with pytest.raises(safeclient.SafeClientError, match="no final model yet"):
+        checkpoints.export(trainer)
     assert checkpoints.latest("after-sigterm") == "after-sigterm/checkpoint-3"
 
 
@@ -325,6 +332,19 @@ def exports():
     stored = fetcher.get(f"{URL}/export/final/model.safetensors")
     assert stored == fetcher.get(f"{URL}/export/checkpoint-2/model.safetensors")
     assert os.listdir(f"export{RANK}") == ["checkpoint-2"]
+    with pytest.raises(ValueError, match="export elsewhere"):
+        checkpoints.export(trainer, f"{URL}/export/checkpoint-2")
+
+
+def stores_no_token():
+    checkpoints = BucketCheckpoints(f"{URL}/token")
+    trainer = trainer_for("token", checkpoints, max_steps=2, hub_token="hf_SECRET")
+    trainer.train()
+    checkpoints.export(trainer)
+    assert b"hf_SECRET" in Path("token/checkpoint-2/training_args.bin").read_bytes()
+    stored = fetcher.get_many(f"{URL}/token/{name}" for name in names_in("token"))
+    assert not any(b"hf_SECRET" in data for data in stored)
+    assert checkpoints.latest() == "token/checkpoint-2"
 
 
 def refuses_urls_as_folders():

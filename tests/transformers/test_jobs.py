@@ -28,6 +28,7 @@ OTHER_CASES = [
     "stores_sharded_files",
     "stores_again_what_changes_under_an_upload",
     "resumes_a_loader",
+    "stores_no_token",
 ]
 
 

@@ -12,6 +12,7 @@ import safeclient
 from safeclient.torch._checkpoint.folder import Folder
 from safeclient.transformers import _saves
 from safeclient.transformers._part import Part
+from safeclient.transformers._restore import _choose
 from safeclient.transformers._saves import Catalog, Save
 
 RUN = "0000000a"
@@ -56,12 +57,40 @@ def test_a_prune_keeps_the_latest_the_best_and_all_that_is_not_the_runs(root, st
     store(url, 4), store(url, 6), store(url, 7, parts=[1])
     for name in foreign:
         safeclient.Fetcher().put(f"{url}/{name}", b"theirs")
-    again, rolled_back, live = store(url, 6), store(url, 1, best=2), store(url, 3, parts=[0])
+    again, latest, live = store(url, 6), store(url, 8, best=2), store(url, 3, parts=[0])
     Catalog(Folder(url, None)).prune(RUN, 2)
-    assert whole(url) == [rolled_back, again, best]
-    assert Catalog(Folder(url, None)).saves == [live, rolled_back, again, best, other_run]
+    assert whole(url) == [latest, again, best]
+    assert Catalog(Folder(url, None)).saves == [live, latest, again, best, other_run]
     assert len(names_under(url) - foreign) == 4 * 6 + 3
     assert {safeclient.Fetcher().get(f"{url}/{name}") for name in foreign} == {b"theirs"}
+
+
+def test_a_rollback_keeps_its_own_line_and_then_drops_the_abandoned_one(tmp_path, store):
+    url = str(tmp_path / "run")
+    start, abandoned, new = store(url, 2), store(url, 10), store(url, 4)
+    Catalog(Folder(url, None)).prune(RUN, 2)
+    assert whole(url) == [new, abandoned, start]
+    assert _choose(Catalog(Folder(url, None)), None, None, {new: "damaged"}, True)[0] == start
+    newer = store(url, 6)
+    Catalog(Folder(url, None)).prune(RUN, 2)
+    assert whole(url) == [newer, new]
+
+
+def test_half_a_copy_is_no_first_run_and_no_silent_rollback(tmp_path, store, caplog):
+    def latest(url=tmp_path / "run"):
+        return _choose(Catalog(Folder(url, None)), None, None, {}, True)
+
+    url = str(tmp_path / "run")
+    store(url, 2, parts=[0]), store(url, 2, parts=[1], run="0000000b")
+    assert latest() is None
+    store(url, 4, parts=[0])
+    with pytest.raises(safeclient.IntegrityError, match="copy is under way"):
+        latest()
+    save = store(url, 6)
+    safeclient.Fetcher().put(f"{url}/checkpoint-8/weights", b"")
+    assert (latest()[0], "checkpoint-8' is passed over" in caplog.text) == (save, True)
+    with pytest.raises(safeclient.InvalidArgumentError, match="is one checkpoint"):
+        latest(f"{url}/checkpoint-6")
 
 
 def test_without_keep_only_replaced_saves_and_leftovers_go(tmp_path, store):

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from safeclient._errors import InvalidArgumentError, NotFoundError
+from safeclient._errors import InvalidArgumentError, NotFoundError, SafeClientError
 from safeclient._fetcher.base import BaseFetcher
 from safeclient._job import counter_table
 from safeclient._job.job_counters import own_row, saving, waiting
@@ -21,7 +21,7 @@ from safeclient.transformers import _export, _resuming
 from safeclient.transformers._disks import Disks
 from safeclient.transformers._ranks import Ranks
 from safeclient.transformers._restore import bring_whole, restore
-from safeclient.transformers._saves import Save, step_name
+from safeclient.transformers._saves import STEP_NAME, Save, step_name
 from safeclient.transformers._uploads import Uploads, step_of
 
 
@@ -48,14 +48,15 @@ class BucketCheckpoints(TrainerCallback):  # type: ignore[misc]
         self._restored: Save | None = None
         self._uploads: Uploads | None = None
         self._surplus: _resuming.SurplusStep | None = None
+        self._was_preempted = False
         self._last_hook = time.monotonic()
 
     def latest(self, folder: str | os.PathLike[str] | None = None) -> str | None:
         """Download the whole checkpoint that was saved last, and return its path, or else None.
 
         Pass the result as `resume_from_checkpoint`. It arrives once on each of the job's disks,
-        with the best checkpoint, in `folder` or else in the Trainer's `output_dir`. If checkpoints
-        are there but none is whole, it raises.
+        with the best checkpoint, in `folder` or else in the Trainer's `output_dir`. It raises if
+        the run's checkpoints are all damaged, or if only that folder has any.
         """
         return self._download(None, folder)
 
@@ -71,6 +72,13 @@ class BucketCheckpoints(TrainerCallback):  # type: ignore[misc]
         The default is `final` under the checkpoints' URL.
         """
         destination = _folder_at(self._root / "final" if url is None else url, self._root.fetcher)
+        if self._was_preempted:
+            raise SafeClientError(
+                f"SIGTERM stopped training at step {trainer.state.global_step}, so there is no "
+                "final model yet. Its checkpoint is stored: start the job again."
+            )
+        if STEP_NAME.fullmatch(destination.url.removeprefix(self._root / "").partition("/")[0]):
+            raise InvalidArgumentError(f"{destination.url} is a checkpoint's: export elsewhere")
         _export.export(trainer, destination)
         return destination.url
 
@@ -128,7 +136,7 @@ class BucketCheckpoints(TrainerCallback):  # type: ignore[misc]
         run = restored.run if restored and restored.step == step else None
         self._uploads = Uploads(self._root, self._keep, disks, step, run)
         disks.ranks.each(clear_the_way)
-        self._surplus = None
+        self._surplus, self._was_preempted = None, False
         if step >= state.max_steps:
             self._surplus = _resuming.SurplusStep(state, named["model"], named["optimizer"])
 
@@ -148,7 +156,8 @@ class BucketCheckpoints(TrainerCallback):  # type: ignore[misc]
         if self._surplus:
             self._surplus.undo(state, control)
         if (uploads := self._uploads) and control.should_training_stop and not control.should_save:
-            saving(uploads.add_unseen)(state.global_step, _agree_on_best(uploads.disks, state))
+            step, best = state.global_step, _agree_on_best(uploads.disks, state)
+            self._was_preempted = saving(uploads.add_unseen)(step, best) and step < state.max_steps
             self._share_the_best(args, state, control)
         self._last_hook = time.monotonic()
 

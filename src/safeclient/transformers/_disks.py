@@ -14,6 +14,8 @@ from safeclient.transformers._ranks import Ranks
 from safeclient.transformers._saves import MARK_NAME, STEP_NAME, step_name
 
 _WORK = "_safeclient"  # `push_to_hub` leaves out names that begin with "_"
+_FRESH = "began-afresh"
+ARGUMENTS = "training_args.bin"  # a pickle of them all, which no resume reads
 
 _log = logging.getLogger("safeclient")
 
@@ -48,6 +50,8 @@ class Disks:
         its files out by size.
         """
         listings = self.ranks.each(lambda: _sizes_in(folder) if self._leads_node else {})
+        for sizes in listings if self.ranks.has_hub_token else ():
+            sizes.pop(ARGUMENTS, None)
         seen_by: dict[str, list[int]] = {}
         for rank, sizes in enumerate(listings):
             for name in sizes:
@@ -69,7 +73,10 @@ class Disks:
     def set_aside(self, step: int) -> None:
         """It lies there until that step is saved again, when Trainer would have written over it."""
         path, place = self.folder / step_name(step), self._place_aside(step)
-        _log.warning("%r is not of the run that goes on, and is moved to %r", str(path), str(place))
+        _log.warning(
+            "Training does not go on from %r. It is moved to %r, until that step is saved again.",
+            *(str(path), str(place)),
+        )
         remove_tree(place)
         place.parent.mkdir(parents=True, exist_ok=True)
         path.rename(place)
@@ -79,6 +86,16 @@ class Disks:
 
     def _place_aside(self, step: int) -> Path:
         return self.work / "set-aside" / step_name(step)
+
+    def mark_fresh_start(self, is_fresh: bool) -> None:
+        """While the mark is there, the local checkpoints are a new run's first, not yet stored."""
+        if self.leads_disk and is_fresh:
+            (self.work / _FRESH).touch()
+        elif self.leads_disk:
+            (self.work / _FRESH).unlink(missing_ok=True)
+
+    def steps_of_another_job(self) -> list[int]:
+        return self.steps() if self.leads_disk and not (self.work / _FRESH).exists() else []
 
     def tidy(self) -> None:
         """Once no rank uses the work folder."""

@@ -23,6 +23,7 @@ from safeclient._job import launch
 T = TypeVar("T")
 
 _SECONDS_IN_A_ROUND = 1.0
+_TOKENS = "hub_token", "push_to_hub_token"
 
 
 def in_background(work: Callable[[], T]) -> Task[T]:
@@ -34,6 +35,7 @@ class Ranks:
 
     def __init__(self, args: Any = None) -> None:
         group = launch.process_group()
+        self.has_hub_token = any(getattr(args, name, None) for name in _TOKENS)
         self.rank, self.size = (group.rank, group.size) if group else (0, 1)
         if args is None and not group and launch.placement(os.environ):
             raise InvalidArgumentError(

@@ -15,7 +15,7 @@ from safeclient._local_files.local_tree import file_name
 from safeclient._local_files.partial_files import remove_tree
 from safeclient._look_ahead.window import fetch_all
 from safeclient.torch._checkpoint.folder import Folder
-from safeclient.transformers._disks import Disks, files_in
+from safeclient.transformers._disks import ARGUMENTS, Disks, files_in
 from safeclient.transformers._files import FILES_AT_ONCE, content_of, link_or_copy
 from safeclient.transformers._saves import Catalog, Manifest, Save, folder_of, step_name
 
@@ -27,6 +27,8 @@ _log = logging.getLogger("safeclient")
 def restore(root: Folder, disks: Disks, step: int | None) -> tuple[Save | None, int | None]:
     """The latest whole save, of that step or of any, and the best step, which it brings too."""
     if not (found := bring_whole(root, disks, step)):
+        if step is None:
+            disks.ranks.each(lambda: _refuse_to_start_over(root, disks))
         return None, None
     save, best = found[0], found[1].best
     if best not in (None, save.step) and not bring_whole(root, disks, best, save.run, False):
@@ -36,6 +38,16 @@ def restore(root: Folder, disks: Disks, step: int | None) -> tuple[Save | None, 
     if found[1].best is not None:
         disks.ranks.each(lambda: _point_to_best(disks, save.step, best))
     return save, best
+
+
+def _refuse_to_start_over(root: Folder, disks: Disks) -> None:
+    paths = [disks.given / step_name(step) for step in disks.steps_of_another_job()]
+    if paths := [path for path in paths if (path / STATE).exists()]:
+        raise TransferError(
+            f"{root.url} has no checkpoint, but {paths[-1]} is one. To go on from it, pass "
+            f"resume_from_checkpoint={str(paths[-1])!r} until the job has saved again. To start "
+            "afresh, use an empty output_dir."
+        )
 
 
 def bring_whole(
@@ -60,11 +72,21 @@ def _choose(
     catalog: Catalog, step: int | None, run: str | None, flaws: dict[Save, str], is_needed: bool
 ) -> tuple[Save, Manifest] | None:
     for save in catalog.committed:
-        if step in (None, save.step) and run in (None, save.run) and save not in flaws:
+        is_wanted = step in (None, save.step) and run in (None, save.run) and save not in flaws
+        # A damaged later save of a lower step was made after a rollback.
+        is_abandoned = any(each.run == save.run and each.step < save.step for each in flaws)
+        if is_wanted and not is_abandoned:
             try:
-                return save, catalog.manifest(save)
+                manifest = catalog.manifest(save)
             except IntegrityError as error:
                 _pass_over(save, error, flaws)
+            else:
+                later = [each for each in catalog.other_steps if each > save.step]
+                if step is None and (folder := _latest_with_files(catalog.root, later)):
+                    _log.warning(
+                        "%r is passed over: it has no marks, as in half a copy", folder.url
+                    )
+                return save, manifest
     root = catalog.root
     if (again := Catalog(root)).committed != catalog.committed:  # a live job has saved and pruned
         return _choose(again, step, run, flaws, is_needed)
@@ -73,15 +95,24 @@ def _choose(
             f"No checkpoint under {root.url} is whole: {flaws[max(flaws)]}. If a copy is under "
             "way, let it finish. To start afresh, use another URL."
         )
-    for other in sorted(catalog.other_steps, reverse=True) if is_needed else ():
-        folder = root.child(step_name(other))
-        if step in (None, other) and any(not name.endswith("/") for name in folder.list()):
-            raise TransferError(
-                f"{folder.url} was not stored by BucketCheckpoints, or is still being copied, so "
-                "it may not be whole. To resume from it, copy it to every node with `safeclient "
-                f"sync {folder.url} FOLDER`, and pass resume_from_checkpoint=FOLDER this once."
-            )
+    others = [each for each in catalog.other_steps if is_needed and step in (None, each)]
+    if folder := _latest_with_files(root, others):
+        raise TransferError(
+            f"{folder.url} was not stored by BucketCheckpoints, or is still being copied, so it "
+            "may not be whole. To resume from it, copy it to every node with `safeclient sync "
+            f"{folder.url} FOLDER`, and pass resume_from_checkpoint=FOLDER until the job has saved."
+        )
+    if is_needed and step is None and catalog.lacks_its_marks:
+        raise IntegrityError(
+            f"{root.url} has several checkpoints of a run, and none is marked as stored. If a "
+            "copy is under way, let it finish. To start afresh, use another URL."
+        )
     return None
+
+
+def _latest_with_files(root: Folder, steps: list[int]) -> Folder | None:
+    folders = (root.child(step_name(step)) for step in sorted(steps, reverse=True))
+    return next((each for each in folders if any(name[-1] != "/" for name in each.list())), None)
 
 
 def _pass_over(save: Save, error: Exception, flaws: dict[Save, str]) -> None:
@@ -113,7 +144,7 @@ def _bring(root: Folder, disks: Disks, save: Save, manifest: Manifest) -> None:
         reused = fetch_all(fetch, manifest.files, FILES_AT_ONCE)
         same = {name for name, is_same in zip(manifest.files, reused, strict=True) if is_same}
         # The state differs from node to node, and after `_point_to_best`.
-        if present.keys() - same - {STATE} or folder.is_symlink():
+        if present.keys() - same - {STATE, ARGUMENTS} or folder.is_symlink():
             disks.set_aside(save.step)
         remove_tree(folder)
         incoming.rename(folder)

@@ -148,7 +148,12 @@ class Catalog:
 
     def __init__(self, root: Folder) -> None:
         self.root = root
-        names = (STEP_NAME.fullmatch(name[:-1]) for name in root.list() if name.endswith("/"))
+        if any(map(MARK_NAME.fullmatch, listing := root.list())):
+            raise InvalidArgumentError(
+                f"{root.url} is one checkpoint. Give BucketCheckpoints the URL above it, and "
+                "call download(step)."
+            )
+        names = (STEP_NAME.fullmatch(name[:-1]) for name in listing if name.endswith("/"))
         steps = [int(match[1]) for match in names if match]
         found = fetch_all(lambda step: _marks_in(root, step), steps, AT_ONCE)
         self._marks = {save: marks for each in found for save, marks in each.items()}
@@ -156,6 +161,12 @@ class Catalog:
         """The latest first."""
         self.committed = [save for save in self.saves if len(self._stored(save)) == save.parts]
         self.other_steps = [step for step, each in zip(steps, found, strict=True) if not each]
+
+    @property
+    def lacks_its_marks(self) -> bool:
+        """A job begins its second upload only after the first, so no kill leaves that."""
+        steps = {(save.run, save.step) for save in self.saves if save.order}
+        return not self.committed and len(steps) > len({run for run, _ in steps})
 
     def _stored(self, save: Save) -> set[str]:
         return {name for name in self._marks[save] if name.endswith(".stored.json")}
@@ -187,7 +198,8 @@ class Catalog:
         latest, best = found[0], found[1].best
         kept = {latest.step: latest}
         while keep and len(kept) < keep and (found := next(whole, None)):
-            kept.setdefault(found[0].step, found[0])
+            if found[0].step < min(kept):  # or else a rollback has abandoned it
+                kept[found[0].step] = found[0]
         oldest = min(kept.values()) if len(kept) == keep else None
         committed = set(self.committed)
         counts = collections.Counter(save.step for save in committed if save.run == run)

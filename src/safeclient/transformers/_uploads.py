@@ -42,6 +42,7 @@ class Uploads:
         self._is_second_try = self._has_saved = False
         self.run, self._order, self._steps = self._ranks.first(lambda: self._look(step, run))
         self._ranks.each(lambda: remove_tree(self._links) if disks.leads_disk else None)
+        self._ranks.each(lambda: disks.mark_fresh_start(not step))
 
     def _look(self, step: int, run: str | None) -> tuple[str, int, set[int]]:
         catalog = Catalog(self._root)
@@ -75,17 +76,19 @@ class Uploads:
         while not self._wait():
             self._try_again()
 
-    def add_unseen(self, step: int, best: Path | None) -> None:
-        """Trainer's save on SIGTERM calls no callback."""
+    def add_unseen(self, step: int, best: Path | None) -> bool:
+        """Trainer's save on SIGTERM calls no callback. Returns whether there was one."""
         self._ranks.gather(None)  # all have written
         if unseen := self._ranks.first(lambda: self._saved_unseen(step)):
             self.add(unseen[-1], best)
+        return bool(unseen)
 
     def finish(self) -> None:
         self.wait()
         if not self._has_saved:  # the job before this one may have been killed in its last prune
             self._ranks.first(self._prune)
         at_exit.first.get().discard(self._finish_at_exit)
+        self.disks.mark_fresh_start(False)
         self.disks.tidy()
 
     def _saved_unseen(self, last: int) -> list[int]:
@@ -113,6 +116,7 @@ class Uploads:
         self._ranks.wait(task)
         if is_whole := all(self._ranks.gather(task.result())):
             self._steps |= self._on_their_way
+            self.disks.mark_fresh_start(False)
         return is_whole
 
     def _try_again(self) -> None:
