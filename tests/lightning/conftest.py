@@ -16,8 +16,12 @@ pytest.importorskip("torch")
 def deny_by_name(server, request, reply):
     is_write, run = request.method in {"PUT", "POST"}, request.key.partition("/")[0]
     is_closed = (request.bucket, f"{run}/closed-to-rank-1") in server.objects
+    is_delete = request.method == "DELETE" or "delete" in request.query
+    if is_delete and request.key == "no-deletes":
+        return
     if (
-        (is_write and run == "denied")
+        (is_delete and (request.bucket, "no-deletes") in server.objects)
+        or (is_write and run == "denied")
         or (is_write and is_closed and "/__1_0." in request.key)
         or (request.method == "GET" and "unreadable" in request.key)
         or "unlistable" in str(request.query)

@@ -23,6 +23,7 @@ from tests.lightning.support import (
     copy_backwards,
     fetcher,
     fit,
+    logged,
     names,
     new_trainer,
     ours,
@@ -52,7 +53,9 @@ def a_moved_run():
     assert started_at(3, checkpoints(run, **BEST_TWO)) == 0
     copy_backwards(run, moved)
     before = contents(run)
-    trainer = fit(4, callback := checkpoints(f"{moved}/", **BEST_TWO))
+    with logged() as lines:
+        trainer = fit(4, callback := checkpoints(f"{moved}/", **BEST_TWO))
+    assert not lines
     assert str(trainer.ckpt_path) == f"{trainer.ckpt_path}" == f"{moved}/last.ckpt"
     assert names(moved) == {"epoch=1", "epoch=3", "last"}
     assert callback.best_model_path == f"{moved}/epoch=1.ckpt"
@@ -65,6 +68,96 @@ def a_moved_run():
     assert torch.equal(trainer.lightning_module.layer.weight, unbroken.layer.weight)
     trainer.test(ckpt_path="best", verbose=False)
     assert trainer.ckpt_path == f"{moved}/epoch=1.ckpt"
+
+
+class Validated(Model):
+    val_dataloader = Model.train_dataloader
+
+    def validation_step(self, batch):
+        self.log("validated", float(self.current_epoch))
+
+
+class Dies(pl.Callback):
+    def __init__(self, step, save_to=None):
+        self.step, self.save_to = step, save_to
+
+    def on_train_batch_start(self, trainer, *arguments):
+        if trainer.global_step == self.step:
+            raise Killed
+
+    on_test_batch_start = on_train_batch_start
+
+    def on_exception(self, trainer, *arguments):
+        if self.save_to:
+            trainer.save_checkpoint(self.save_to)
+
+
+def last_does_not_wait_for_a_better_score():
+    validated = {"model": Validated, "check_val_every_n_epoch": 3}
+    cases = [
+        (f"{ROOT}worse", {"monitor": "score"}, {}),
+        (f"{ROOT}top-0", {"save_top_k": 0}, {}),
+        (f"{ROOT}validated", {"save_top_k": 0}, validated),
+        (f"{ROOT}no-score", {"monitor": "validated", "every_n_train_steps": 2}, validated),
+        (os.path.realpath("link"), {"monitor": "score", "save_last": "link"}, {}),
+    ]
+    for run, options, more in cases:
+        epoch = 2 if "no-score" in run else 3
+        with raises("", Killed):
+            callback = checkpoints(run, **{"save_last": True} | options)
+            fit(4, callback, Dies(epoch * STEPS + 1), **more)
+        assert started_at(4, checkpoints(run, **{"save_last": True} | options), **more) == epoch
+        assert step_in(f"{run}/last.ckpt") == 4, run
+    assert step_in("link/epoch=1.ckpt") == 2
+    assert names(f"{ROOT}no-score") == {"epoch=2", "last"}
+
+    run, options = f"{ROOT}ended", {"every_n_epochs": 2, "save_last": True}
+    fit(3, checkpoints(run, **options))
+    resumed = fit(4, checkpoints(run, **options)).lightning_module
+    assert resumed.started_at == 3 * STEPS
+    assert torch.equal(resumed.layer.weight, fit(4, resume=None).lightning_module.layer.weight)
+
+
+def files_that_the_program_saves():
+    run = f"{ROOT}by-hand"
+    trainer = fit(3, checkpoints(run, **BEST_TWO))
+    trainer.save_checkpoint(f"{run}/final.ckpt")
+    trainer.test(ckpt_path="best", verbose=False)
+    trainer.save_checkpoint(f"{run}/deploy.ckpt")
+    dies = Dies(3 * STEPS + 1, save_to=f"{run}/preempted.ckpt")
+    trainer = new_trainer(4, checkpoints(run, **BEST_TWO), dies)
+    with raises("", Killed):
+        trainer.fit(Model(), ckpt_path="last")
+    assert trainer.ckpt_path == f"{run}/last.ckpt"
+    trainer.save_checkpoint(f"{run}/afterwards.ckpt")
+
+    trainer = new_trainer(4, checkpoints(run, **BEST_TWO))  # as in a fresh process
+    trainer.test(Model(), ckpt_path="last", verbose=False)
+    assert trainer.ckpt_path == f"{run}/preempted.ckpt"
+    trainer.test(Model(), ckpt_path="best", verbose=False)
+    assert trainer.ckpt_path == f"{run}/epoch=1.ckpt"
+
+    before = contents(run)
+    trainer = new_trainer(4, callback := checkpoints(run, save_on_exception=True), Dies(0))
+    callback._last_global_step_saved = 1
+    with raises("", Killed):
+        trainer.test(Model(), ckpt_path="last", verbose=False)
+    assert contents(run) == before
+
+
+def denied_deletes():
+    run = f"{ROOT}kept"
+    fetcher.put(f"{ROOT}no-deletes", b"")
+    with logged() as lines:
+        fit(2, checkpoints(run, save_last=True))
+        trainer = fit(3, checkpoints(run, save_last=True))
+    assert all("Could not remove" in line for line in lines)
+    assert "epoch=1.ckpt" in lines[-1]
+    assert names(run) == {"epoch=0", "epoch=1", "epoch=2", "last"}
+    fetcher.delete(f"{ROOT}no-deletes")
+    trainer.fit_loop.max_epochs = 4
+    trainer.fit(trainer.lightning_module)
+    assert names(run) == {"epoch=3", "last"}
 
 
 def without_save_last():
@@ -99,7 +192,9 @@ def a_rollback_forgets_what_is_gone():
     run = f"{ROOT}gone"
     fit(4, checkpoints(run, **BEST_TWO))
     fetcher.delete(f"{run}/epoch=1.ckpt")
-    fit(5, callback := checkpoints(run, **BEST_TWO), resume=f"{run}/epoch=3.ckpt")
+    with logged() as lines:
+        fit(5, callback := checkpoints(run, **BEST_TWO), resume=f"{run}/epoch=3.ckpt")
+    assert ["best checkpoint, 'epoch=1.ckpt'" in line for line in lines] == [True]
     assert callback.best_model_path == f"{run}/epoch=3.ckpt"
     assert names(run) == {"epoch=3", "epoch=4", "last"}
 

@@ -3,6 +3,7 @@
 import functools
 import os
 import tempfile
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -85,7 +86,10 @@ def resume():
         copy_backwards(f"{ROOT}{name}", run := f"{ROOT}{name}-moved")
         # As after a kill between a commit and the file for Lightning's tools.
         on_rank_zero(fetcher.delete, f"{run}/last.ckpt/meta.pt")
-        trainer = fit(4, checkpoints(run, save_last=True, fetcher=None), **kind(fetcher=fetcher))
+        callback = checkpoints(run, save_last=True, fetcher=None)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "torch.distributed is disabled")
+            trainer = fit(4, callback, **kind(fetcher=fetcher))
         assert trainer.ckpt_path == f"{run}/last.ckpt"
         assert trainer.lightning_module.started_at == 2 * STEPS
         torch.testing.assert_close({name: weights_of(trainer)}, {name: unbroken})
@@ -116,6 +120,16 @@ def one_ranks_denied_shard():
     resumed = fit(1, checkpoints(run, filename="model"), **fsdp2())
     assert resumed.global_step == STEPS
     assert torch.equal(weights_of(resumed), weights_of(trainer))
+
+
+def denied_deletes():
+    run = f"{ROOT}kept"
+    on_rank_zero(fetcher.put, f"{ROOT}no-deletes", b"")
+    fit(2, checkpoints(run, save_last=True), **fsdp2())
+    assert names(run) == {"epoch=0", "epoch=1", "last"}
+    on_rank_zero(fetcher.delete, f"{ROOT}no-deletes")
+    assert started_at(3, checkpoints(run, save_last=True), **fsdp2()) == 2
+    assert names(run) == {"epoch=2", "last"}
 
 
 def a_half_copied_checkpoint():

@@ -1,10 +1,12 @@
 """A small model and its trainer. As a script it is one rank, which runs a module's functions."""
 
+import contextlib
 import importlib
 import logging
 import os
 import sys
 import warnings
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -121,6 +123,14 @@ def copy_backwards(source, destination):
             fetcher.put(destination + url.removeprefix(source), data)
     if dist.is_initialized():
         dist.barrier()
+
+
+@contextlib.contextmanager
+def logged():
+    """Our warnings."""
+    lines, log = [], logging.getLogger("safeclient")
+    with mock.patch.object(log, "warning", lambda text, *values: lines.append(text % values)):
+        yield lines
 
 
 def main(module, *functions):

@@ -12,6 +12,8 @@ pytestmark = [needs("lightning"), pytest.mark.timeout(900)]
 def test_last_is_the_true_last_and_other_runs_keep_their_checkpoints(job, own_endpoint):
     cases = ["a_moved_run", "without_save_last", "a_second_run_in_the_folder", "a_fork"]
     cases += ["a_rollback_by_a_slow_clock", "kills_between_the_files_of_a_save"]
+    cases += ["last_does_not_wait_for_a_better_score", "files_that_the_program_saves"]
+    cases += ["denied_deletes"]
     job(1, "one_rank_job", *cases, "a_stored_record", "failures", "wrong_set_ups", **own_endpoint)
 
 
@@ -32,7 +34,7 @@ def test_a_failed_save_raises_on_all_ranks_and_a_stock_strategy_is_refused(job, 
 @preloaded("frameworks")
 def test_both_strategies_resume_on_another_number_of_ranks(job, own_endpoint):
     cases = ["train_and_save", "a_half_copied_checkpoint", "to_and_from_lightnings_strategy"]
-    job(2, "ranks_job", *cases, "nodes_with_disks_of_their_own", **own_endpoint)
+    job(2, "ranks_job", *cases, "denied_deletes", "nodes_with_disks_of_their_own", **own_endpoint)
     job(3, "ranks_job", "resume", **own_endpoint)
 
 

@@ -1,21 +1,22 @@
-"""`ModelCheckpoint`, for either package. Lightning decides when to save and what to keep.
+"""`ModelCheckpoint`, for either package. Lightning decides when a save is due and what to keep.
 
 Invariants:
 - The callback's state names only checkpoints of its own run, in its own folder, so it replaces and
   removes no others. A `best_model_path` from before a fork lies elsewhere, and is never removed.
 - A checkpoint is removed only after the one that replaces it is stored. That one names it, so a
-  resume can finish the removal.
+  resume can finish the removal. While a removal fails, each later checkpoint names it too.
 - Only rank 0 touches the store, and all ranks get its answer or its error. The exception is
   `ckpt_path="last"`, which Lightning resolves before the ranks have met. They compare in `setup`.
 """
 
 # ruff: noqa: SLF001  # a trainer's callbacks of this class work together
+import logging
 import os
 import secrets
 import time
 from typing import Any
 
-from safeclient._errors import InvalidArgumentError, TransferError
+from safeclient._errors import InvalidArgumentError, SafeClientError, TransferError
 from safeclient._fetcher.base import BaseFetcher
 from safeclient._interrupts import unless_interrupt
 from safeclient.fsspec import FileSystem
@@ -23,6 +24,7 @@ from safeclient.lightning import _stock_strategies as stock
 from safeclient.lightning._found import as_listed
 from safeclient.lightning._ranks import on_each_rank, on_rank_zero
 from safeclient.lightning._saved import (
+    OUTSIDE_FIT,
     RECORD,
     VERSION,
     Naming,
@@ -37,9 +39,13 @@ from safeclient.lightning._storage import CheckpointIO, Stored, WithFetcher, fet
 from safeclient.torch._checkpoint.folder import LEASE, Folder, saves_with
 from safeclient.torch._checkpoint.lease import dead_saves, remove_unneeded, server_time
 
+_log = logging.getLogger("safeclient")
+
 
 class Checkpointing(WithFetcher):
     _last_checkpoint_saved: str | None
+    _last_global_step_saved: int
+    _defer_save_until_validation: bool
 
     def __init__(
         self,
@@ -57,6 +63,9 @@ class Checkpointing(WithFetcher):
         self._held: set[str] = set()  # the names in the state, as of the latest save or load
         self._saving: dict[str, Any] | None = None  # the record's part about this save
         self._unfinished: list[str] = []
+        self._unremoved: list[str] = []  # the store has refused, in the order of the next tries
+        self._is_last_due = False
+        self._deferred_step = 0  # of the latest `last.ckpt` that did not wait for a score
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         _check_trainer(self, trainer)
@@ -71,6 +80,7 @@ class Checkpointing(WithFetcher):
                 f'the ranks disagree on ckpt_path="last": {sorted(map(str, found))}. Give '
                 "ModelCheckpoint a dirpath that all nodes share, and that no other job saves to."
             )
+        self._is_last_due, self._deferred_step = False, 0
         if stage == "fit":
             saved = self._survey(trainer)
             self._order = max([self._order, *(each.order for each in saved)])
@@ -81,9 +91,37 @@ class Checkpointing(WithFetcher):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         try:
-            super().on_exception(trainer, pl_module, exception)
+            if trainer.state.fn == "fit":  # a test's weights may be any checkpoint's
+                super().on_exception(trainer, pl_module, exception)
         finally:
             self._saved, self._last, self._is_last_behind = None, None, False
+
+    def on_train_batch_end(self, trainer: Any, *arguments: Any, **options: Any) -> None:
+        """Lightning puts off a save until there is a score, which `last.ckpt` does not need."""
+        was_deferred, self._defer_save_until_validation = self._defer_save_until_validation, False
+        super().on_train_batch_end(trainer, *arguments, **options)
+        is_deferred = self._defer_save_until_validation
+        self._defer_save_until_validation |= was_deferred
+        if not is_deferred or self.monitor in trainer.callback_metrics:  # or validation is next
+            return
+        step, saved_step = trainer.global_step, self._last_global_step_saved
+        if step != self._deferred_step and not self._should_skip_saving_checkpoint(trainer):
+            self._is_last_due, self._deferred_step = True, step
+            self._save_last_if_due(trainer)
+            self._last_global_step_saved = saved_step  # this step may yet be among the best
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        super().on_train_epoch_end(trainer, pl_module)
+        self._save_last_if_due(trainer)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        super().on_validation_end(trainer, pl_module)
+        self._save_last_if_due(trainer)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        is_saved = self._last_checkpoint_saved and self._should_skip_saving_checkpoint(trainer)
+        self._is_last_due = not is_saved and not trainer.fast_dev_run
+        self._save_last_if_due(trainer)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         # A run that was killed before its final `last.ckpt` has nothing left to train.
@@ -96,6 +134,8 @@ class Checkpointing(WithFetcher):
             self._order = max(int(time.time() * 1000), *(each._order + 1 for each in callbacks))
             record = {"version": VERSION, "run": self._run, "order": self._order}
             checkpoint[RECORD] = record | {"name": None, "callback": None, "replaces": []}
+            if not _is_fitting(trainer) and not any(each._saving for each in callbacks):
+                checkpoint[RECORD][OUTSIDE_FIT] = True
         if self._saving:
             checkpoint[RECORD] |= self._saving
 
@@ -113,7 +153,12 @@ class Checkpointing(WithFetcher):
         else:
             self._run = secrets.token_hex(8)
         if state := checkpoint["callbacks"].get(self.state_key):
+            best = name_in(state.get("dirpath"), state["best_model_path"])
             state |= self._paths_here(state, own, is_continued)
+            is_lost = is_continued and best and best not in names_in(state)
+            if is_lost and self.monitor and trainer.is_global_zero:
+                message = 'The best checkpoint, %r, is no longer in %r: "best" is now another'
+                _log.warning(message, best, self.dirpath)
             self._held = names_in(state)
         if trainer.state.fn != "fit" or not self._last:
             return
@@ -147,10 +192,34 @@ class Checkpointing(WithFetcher):
             each._last = last.url
         return {as_listed(last.url, last.time) if is_remote(last.url) else last.url}
 
+    def _save_topk_checkpoint(self, trainer: Any, monitor_candidates: Any) -> None:
+        """Lightning calls it at each interval, but goes on to `last.ckpt` only if it has saved."""
+        super()._save_topk_checkpoint(trainer, monitor_candidates)
+        self._is_last_due = True
+
+    def _save_last_if_due(self, trainer: Any) -> None:
+        if self._is_last_due:
+            self._save_last_checkpoint(trainer, self._monitor_candidates(trainer))
+
+    def _save_last_checkpoint(self, trainer: Any, monitor_candidates: Any) -> None:
+        is_due, self._is_last_due = self._is_last_due, False
+        has_no_target = is_due and self._last_global_step_saved != trainer.global_step
+        if self.save_last == "link" and has_no_target:
+            self._last_checkpoint_saved = ""  # so Lightning saves in place of linking
+            if link := self.last_model_path:  # a save through it would replace its target
+                on_rank_zero(lambda: os.unlink(link) if os.path.islink(link) else None)
+        super()._save_last_checkpoint(trainer, monitor_candidates)
+
     def _save_checkpoint(self, trainer: Any, filepath: str) -> None:
         held = names_in(self.state_dict())
-        dropped = [] if self.save_top_k == -1 else sorted(self._held - held)
         removable = self._should_remove_checkpoint
+        self._unremoved = [
+            url
+            for url in self._unremoved
+            if name_in(self.dirpath, url) not in held and removable(trainer, url, filepath)
+        ]
+        dropped = [] if self.save_top_k == -1 else sorted(self._held - held)
+        dropped += [str(name_in(self.dirpath, url)) for url in self._unremoved]
         self._saving = {
             "name": name_in(self.dirpath, filepath),
             "callback": self.state_key,
@@ -172,6 +241,10 @@ class Checkpointing(WithFetcher):
         finally:
             self._saving = None
         self._held, self._saved = held, None
+        while self._unremoved:
+            if self._try_to_remove(trainer, url := self._unremoved.pop(0)):
+                self._unremoved.append(url)
+                break  # so a role that may never delete pays one try for each save
         if self._unfinished:
             self._unfinished = on_rank_zero(lambda: self._remove_dead_saves(trainer, filepath))
 
@@ -182,7 +255,22 @@ class Checkpointing(WithFetcher):
         return bool(self._last) or previous != _resumed_from(trainer)
 
     def _remove_checkpoint(self, trainer: Any, filepath: str) -> None:
-        on_rank_zero(lambda: trainer.strategy.remove_checkpoint(filepath))
+        if (why := self._try_to_remove(trainer, filepath)) and filepath not in self._unremoved:
+            self._unremoved.append(filepath)
+            if trainer.is_global_zero:
+                _log.warning("Could not remove %r, and will try again later: %s", filepath, why)
+
+    def _try_to_remove(self, trainer: Any, filepath: str) -> str | None:
+        """Returns why it has failed."""
+
+        def remove() -> str | None:
+            try:
+                trainer.strategy.remove_checkpoint(filepath)
+            except (SafeClientError, OSError) as error:
+                return f"{type(error).__name__}: {error}"
+            return None
+
+        return on_rank_zero(remove)
 
     def _paths_here(
         self, state: dict[str, Any], own: dict[str, Saved], is_continued: bool
@@ -252,6 +340,13 @@ class Checkpointing(WithFetcher):
 
 def _ours(trainer: Any) -> list[Checkpointing]:
     return [each for each in trainer.callbacks if isinstance(each, Checkpointing)]
+
+
+def _is_fitting(trainer: Any) -> bool:
+    """Also in the `on_exception` hooks, after which Lightning clears the stage."""
+    state = trainer.state
+    is_running = state.status == "running" or (state.status == "interrupted" and state.stage)
+    return bool(state.fn == "fit" and is_running)
 
 
 def _spelled_alike(path: Any, fetcher: BaseFetcher | None) -> str:

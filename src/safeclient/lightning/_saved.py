@@ -32,6 +32,7 @@ from safeclient.torch._checkpoint.folder import (
 from safeclient.torch._checkpoint.run import _InertUnpickler, examine
 
 RECORD, VERSION = "safeclient", 1
+OUTSIDE_FIT = "outside_fit"  # in the record, only where it is true
 _log = logging.getLogger("safeclient")
 
 
@@ -60,6 +61,7 @@ class Saved(NamedTuple):
     run: str | None = None
     is_at_home: bool = False  # it lies where it was saved, so its time is the save's
     has_only_weights: bool = False
+    is_outside_fit: bool = False  # so its weights may not be those of its step
 
 
 def saved_in(root: Folder, naming: Naming) -> list[Saved]:
@@ -96,7 +98,7 @@ def _look_at(root: Folder, naming: Naming, name: str, file: ObjectInfo | None) -
         return saved if any(map(is_of_a_save, head)) else None
     # Beside shards of torch's writer, the file may be of a save that ours has replaced.
     data = None if any(map(STOCK_DATA.fullmatch, head)) else folder.read(META_FILE)
-    if data is None:
+    if not data:
         if flaw := examine(folder, folder.list()).flaw:
             return saved._replace(flaw=flaw)
         data = Stored(saved.url, root.fetcher).read_metadata()
@@ -134,6 +136,7 @@ def _described(saved: Saved, root: Folder, name: str, checkpoint: Any) -> Saved:
         run=record.get("run"),
         is_at_home=any(str(each.get("dirpath")).rstrip("/") == root.url for each in states),
         has_only_weights="callbacks" not in checkpoint,
+        is_outside_fit=record.get(OUTSIDE_FIT, False),
     )
     if record:  # it has no name if the program saved it by itself
         has_its_name = record["name"] in {None, name}
@@ -170,7 +173,8 @@ def last_of(found: dict[Saved, Folder]) -> Saved | None:
     flawed = [each for each in found if each.flaw and not each.is_unfinished]
     last = None
     while candidates and not last:
-        last = _latest([each for each in candidates if not each.has_only_weights] or candidates)
+        of_a_fit = [each for each in candidates if not each.is_outside_fit] or candidates
+        last = _latest([each for each in of_a_fit if not each.has_only_weights] or of_a_fit)
         folder = Folder(last.url, found[last].fetcher) if last.is_folder else None
         if folder and (flaw := examine(folder, folder.list()).flaw):
             candidates.remove(last)

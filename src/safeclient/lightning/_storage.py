@@ -2,7 +2,7 @@
 
 A folder has Lightning's metadata twice. The copy among the shards is committed with them, and is
 the one that we load. `meta.pt` is for Lightning's own tools, and for a quick look at a run. It is
-absent while a save of ours is replaced, so it is never beside another step's shards.
+absent or empty while a save of ours is replaced, so it is never beside another step's shards.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
 
 from safeclient._backends.stores import REMOTE_SCHEMES, scheme_of
 from safeclient._errors import InvalidArgumentError, SafeClientError
@@ -106,8 +107,8 @@ class Stored:
         if META_ITEM not in reader.read_metadata().state_dict_metadata:
             return self.folder.read(META_FILE)
         state = {META_ITEM: b""}
-        with plain_errors():
-            dcp.load(state, storage_reader=reader, no_dist=True)  # type: ignore[attr-defined]
+        with plain_errors():  # `dcp.load` would warn that torch.distributed is disabled
+            _load_state_dict(state, reader, no_dist=True)
         return state[META_ITEM]
 
     def _remove_folder(self) -> None:

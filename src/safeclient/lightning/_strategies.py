@@ -21,7 +21,7 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-from safeclient._errors import InvalidArgumentError, NotFoundError
+from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError
 from safeclient._fetcher.base import BaseFetcher
 from safeclient.lightning._ranks import on_each_rank, on_rank_zero
 from safeclient.lightning._storage import (
@@ -70,7 +70,10 @@ class _Strategy(WithFetcher):
                 stored.remove_file()
             head = folder.head()
             if head and not any(map(STOCK_DATA.fullmatch, head)):
-                folder.delete([META_FILE])
+                try:
+                    folder.delete([META_FILE])
+                except AccessDeniedError:
+                    folder.write(META_FILE, b"")
 
         def finish() -> None:
             folder.write(META_FILE, state[META_ITEM])
