@@ -4,6 +4,7 @@ import functools
 import os
 import tempfile
 import warnings
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 import safeclient
 import safeclient.fsspec
+from safeclient.torch._checkpoint.folder import LEASE, own_name
 from tests.lightning.support import (
     ACCELERATOR,
     RANKS,
@@ -26,6 +28,7 @@ from tests.lightning.support import (
     copy_backwards,
     fetcher,
     fit,
+    logged,
     names,
     new_trainer,
     ours,
@@ -127,9 +130,16 @@ def denied_deletes():
     on_rank_zero(fetcher.put, f"{ROOT}no-deletes", b"")
     fit(2, checkpoints(run, save_last=True), **fsdp2())
     assert names(run) == {"epoch=0", "epoch=1", "last"}
+    leftover = f"{run}/killed.ckpt/{own_name(LEASE, 'a' * 32)}"
+    on_rank_zero(fetcher.put, leftover, b"")
+    dead = mock.patch("safeclient.lightning._model_checkpoint.dead_saves", lambda *_: {"a" * 32: 1})
+    with dead, logged() as lines:
+        fit(3, checkpoints(run, save_last=True), **fsdp2())
+    assert dist.get_rank() or any("what a killed save left" in line for line in lines), lines
     on_rank_zero(fetcher.delete, f"{ROOT}no-deletes")
-    assert started_at(3, checkpoints(run, save_last=True), **fsdp2()) == 2
-    assert names(run) == {"epoch=2", "last"}
+    on_rank_zero(fetcher.delete, leftover)
+    assert started_at(4, checkpoints(run, save_last=True), **fsdp2()) == 3
+    assert names(run) == {"epoch=3", "last"}
 
 
 def a_half_copied_checkpoint():

@@ -308,8 +308,12 @@ class Checkpointing(WithFetcher):
         for url in self._unfinished:
             folder = self._stored(trainer, url).folder
             begun = saves_with(LEASE, listing := folder.list())
-            remove_unneeded(folder, listing, dead := dead_saves(folder, begun, now))
-            folder.remove_if_empty()
+            try:
+                remove_unneeded(folder, listing, dead := dead_saves(folder, begun, now))
+                folder.remove_if_empty()
+            except (SafeClientError, OSError) as error:  # the next resume finds it again
+                _log.warning("Could not remove what a killed save left in %r: %s", url, error)
+                continue
             if len(dead) < len(begun):
                 remaining.append(url)
         return remaining
