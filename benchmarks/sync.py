@@ -2,10 +2,9 @@
 
 python -m benchmarks.sync [small] [large]
 
-Each time is that of the whole command, its start included. A first run is held against the better
-peer at its fastest. On a second run those settings go by size and time, and so miss an edit that
-keeps both. There the target is rclone with --checksum, which like ours compares contents. s5cmd has
-no such setting. The ratio to the peers that do not compare is shown too.
+Each time is that of the whole command, its start included. The target is the better peer at its
+fastest. On a second run those settings go by size and time, and so miss an edit that keeps both.
+So rclone also runs with --checksum, which like ours compares contents. s5cmd has no such setting.
 """
 
 import contextlib
@@ -127,11 +126,8 @@ def race(title, folder, count, size, rounds):
         show(f"{title}, {step}, ms", {name: 1000 * each for name, each in seconds.items()})
         ratio = min(seconds["s5cmd"], seconds["rclone"]) / seconds["safeclient"]
         detail = "CPU seconds: " + ", ".join(f"{name} {each:.2f}" for name, each in cpu.items())
-        if step.endswith("again"):
-            detail = f"by size and time: {ratio:.2f}; {detail}"
-            ratio = seconds[CHECKING] / seconds["safeclient"]
-        peer = CHECKING if step.endswith("again") else "the better peer"
-        met.append(report(f"{peer} / ours", ratio, detail, 1))
+        detail = f"{CHECKING} / ours: {seconds[CHECKING] / seconds['safeclient']:.2f}; {detail}"
+        met.append(report("the better peer / ours", ratio, detail, 1))
     return all(met)
 
 
