@@ -97,7 +97,7 @@ class Checkpointing(WithFetcher):
             self._saved, self._last, self._is_last_behind = None, None, False
 
     def on_train_batch_end(self, trainer: Any, *arguments: Any, **options: Any) -> None:
-        """Lightning puts off a save until there is a score, which `last.ckpt` does not need."""
+        # Lightning puts off a save until there is a score, which `last.ckpt` does not need.
         was_deferred, self._defer_save_until_validation = self._defer_save_until_validation, False
         super().on_train_batch_end(trainer, *arguments, **options)
         is_deferred = self._defer_save_until_validation

@@ -33,7 +33,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     __checkpoint: str | None = None
 
     def create_accelerator_and_postprocess(self) -> None:
-        """The constructor calls this before it makes `output_dir`."""
+        # The constructor calls this before it makes `output_dir`.
         check_output_dir(self.args.output_dir)
         _resuming.follow_streaming_datasets()
         super().create_accelerator_and_postprocess()
