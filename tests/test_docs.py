@@ -11,7 +11,7 @@ import pytest
 from tests.zygote import preloaded
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PRELOADED = dict.fromkeys(["checkpoints.md", "datasets.md", "shards.md"], "torch")
 PRELOADED |= dict.fromkeys(["frameworks.md", "lightning.md", "streaming.md"], "frameworks")
 PRELOADED["trainer.md"] = "frameworks"
@@ -50,7 +50,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_each_guarantee_names_a_test_that_exists():
-    named = re.findall(r"(tests/[\w/]+\.py)::(\w+)", (ROOT / "docs/guarantees.md").read_text())
+    page = (ROOT / "docs/internals/guarantees.md").read_text()
+    named = re.findall(r"(tests/[\w/]+\.py)::(\w+)", page)
     assert len(named) > 30
     assert [name for path, name in named if f"def {name}(" not in (ROOT / path).read_text()] == []
 
