@@ -22,6 +22,7 @@ import botocore
 import botocore.auth
 import botocore.config
 import botocore.exceptions
+import botocore.handlers
 from botocore.httpsession import get_cert_path
 
 from safeclient._auth.credentials import Credentials
@@ -162,6 +163,10 @@ class Endpoint:
             )
         except (botocore.exceptions.BotoCoreError, ValueError) as error:
             raise InvalidArgumentError(f"cannot make an S3 client: {error}") from None
+        # `parse_url` has checked the bucket's name, and botocore would refuse a tenant's.
+        client.meta.events.unregister(
+            "before-parameter-build.s3", botocore.handlers.validate_bucket_name
+        )
         client.meta.events.register_last("before-send.s3", _hand_over)
         client.meta.events.register("before-parse.s3.ListObjectsV2", parse_contents)
         client.meta.events.register("before-call.s3", _leave_redirects_to_us)

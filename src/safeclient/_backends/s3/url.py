@@ -9,8 +9,12 @@ from safeclient._util.text import without_secrets
 
 _SCHEME = re.compile(r"\s*s3a?://", re.IGNORECASE)
 _ACCESS_POINT = r"arn:[\w-]+:[\w-]+:[\w-]*:\d+:(?:outpost[/:][\w-]+[/:])?accesspoint[/:][\w.-]+"
+# Ceph's `tenant:bucket`, or `:bucket` for no tenant. Two mistakes look like it and are refused:
+# `host:9000/bucket`, and `KEY:secret@bucket` with a slash in the secret, which no error may show.
+_TENANTS_BUCKET = r"(?!arn:|[A-Z0-9]{16,}:.*@)\w{0,255}:(?!\d+(?:/|$))[\w.-]{3,255}"
 _URL = re.compile(
-    rf"\s*(?i:s3a?)://({_ACCESS_POINT}|[\w.-]{{1,255}})(?:/(.*))?", re.DOTALL | re.ASCII
+    rf"\s*(?i:s3a?)://([\w.-]{{1,255}}|{_ACCESS_POINT}|{_TENANTS_BUCKET})(?:/(.*))?",
+    re.DOTALL | re.ASCII,
 )
 
 
