@@ -19,7 +19,7 @@ SOAKS ?= fuzz cache_kills probe_workloads training two_nodes whole_job trainer_k
 # The tests start hundreds of processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-core coverage lint docs bench soak minio emulators
+.PHONY: demo test test-long test-core coverage lint docs bench soak minio emulators servers
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/python examples/demo.py $(ARGS)
@@ -27,11 +27,11 @@ demo: $(VENV)/.demo
 test: $(VENV)/.test minio emulators
 	$(VENV)/bin/python $(PYTEST) -m "not long" $(ARGS)
 
-test-long: $(VENV)/.test .tools/streaming-oldest .tools/transformers-5 minio emulators
+test-long: $(VENV)/.test .tools/streaming-oldest .tools/transformers-5 minio emulators servers
 	$(VENV)/bin/python $(PYTEST) -m long $(ARGS)
 
 # Both of the above in one run, with branch coverage, in child processes too.
-coverage: $(VENV)/.test .tools/streaming-oldest .tools/transformers-5 minio emulators
+coverage: $(VENV)/.test .tools/streaming-oldest .tools/transformers-5 minio emulators servers
 	rm -rf .tools/coverage
 	$(VENV)/bin/coverage run $(PYTEST) $(ARGS)
 	$(VENV)/bin/coverage combine --quiet
@@ -101,6 +101,20 @@ emulators: | .tools/fake-gcs-server
 	@if test -x .tools/prometheus/bin/prometheus; then :; \
 	elif command -v micromamba >/dev/null; then $(CONDA_CREATE) "$(CURDIR)/.tools/prometheus" prometheus; \
 	else echo "No micromamba on PATH: the test that needs Prometheus is skipped."; fi
+
+# For the long tests alone. Debian's packages are only unpacked, which needs no root.
+servers:
+	@if test -x .tools/seaweedfs/bin/weed; then :; \
+	elif command -v micromamba >/dev/null; then $(CONDA_CREATE) "$(CURDIR)/.tools/seaweedfs" seaweedfs; \
+	else echo "No micromamba on PATH: the tests that need SeaweedFS are skipped."; fi
+	@if command -v apt-get >/dev/null; then $(MAKE) --silent .tools/ceph .tools/tinyproxy; \
+	else echo "No apt-get on PATH: the tests that need Ceph or tinyproxy are skipped."; fi
+
+.tools/ceph:
+	bash testbed/unpack-debian $@ radosgw ceph-mon ceph-osd
+
+.tools/tinyproxy:
+	bash testbed/unpack-debian $@ tinyproxy-bin
 
 .tools/fake-gcs-server:
 	$(PYTHON) -m venv $@-installer

@@ -1,4 +1,4 @@
-"""Azurite, fake-gcs-server, nginx and Prometheus on loopback, as `make emulators` has them.
+"""Azurite, fake-gcs-server, nginx, Prometheus and tinyproxy on loopback, as `make` installs them.
 
 `settings(endpoint)` gives the variables that send a client there, and `new_root()` an empty place.
 """
@@ -8,28 +8,19 @@ import email.utils
 import hmac
 import json
 import os
+import re
 import ssl
 import typing
 import urllib.error
 import urllib.parse
 import urllib.request
 import uuid
-from pathlib import Path
 
 from testbed.environment import AZURE_ACCOUNT, AZURE_KEY, azure_connection_string
 from testbed.servers import Process
 
-_TOOLS = Path(__file__).parents[1] / ".tools"
-
 
 class Emulator(Process):
-    installed_as: str
-    needs: str
-
-    @classmethod
-    def program(cls):
-        return next(_TOOLS.glob(cls.installed_as), None)
-
     def _send(self, method, path, headers, body=None):
         context = self.certificates and ssl.create_default_context(cafile=self.certificates.ca)
         request = urllib.request.Request(self.endpoint + path, body, headers, method=method)
@@ -137,3 +128,27 @@ class Prometheus(Emulator):
         except urllib.error.HTTPError as error:
             assert error.code == 503, error.read()
             return []
+
+
+class Tinyproxy(Emulator):
+    """A forward proxy that asks for a password, and leads only to this machine."""
+
+    installed_as, needs = "tinyproxy/usr/bin/tinyproxy", "apt-get"
+    password = "dummy-proxy-password"
+
+    def command(self):
+        (self.folder / "hosts").write_text("^127\\.0\\.0\\.1$\n")
+        (self.folder / "tinyproxy.conf").write_text(
+            f"Listen 127.0.0.1\nPort {self.port}\nMaxClients 512\nLogLevel Connect\n"
+            f'BasicAuth user {self.password}\nFilter "{self.folder}/hosts"\nFilterDefaultDeny Yes\n'
+        )
+        return [self.program(), "-d", "-c", self.folder / "tinyproxy.conf"]
+
+    def settings(self, endpoint=None):
+        url = f"http://user:{self.password}@127.0.0.1:{self.port}"
+        return {"HTTP_PROXY": url, "HTTPS_PROXY": url}
+
+    def requests(self):
+        """The method and target of each request so far."""
+        log = (self.folder / "server.log").read_text(errors="replace")
+        return re.findall(r"Request \(file descriptor \d+\): (\S+) (\S+)", log)

@@ -1,10 +1,12 @@
-"""Real S3 servers on loopback: MinIO, and moto where MinIO cannot be had."""
+"""Real S3 servers on loopback: MinIO, SeaweedFS, and moto. Ceph has a module of its own."""
 
+import json
 import os
 import shutil
 import socket
 import subprocess
 import sys
+import threading
 import time
 import typing
 import uuid
@@ -18,23 +20,40 @@ import botocore.handlers
 from testbed.environment import ACCESS_KEY, SECRET_KEY, reserve_port
 
 KMS_KEY = "test-key"
-_INSTALLED_BY_MAKE = Path(__file__).parents[1] / ".tools/minio/bin"
+TOOLS = Path(__file__).parents[1] / ".tools"
 
 
 def find_minio():
-    return shutil.which("minio") or shutil.which("minio", path=_INSTALLED_BY_MAKE)
+    return shutil.which("minio") or shutil.which("minio", path=TOOLS / "minio/bin")
+
+
+def ending_with_us(command):
+    """Has Linux kill the program when this process ends, even by SIGKILL.
+
+    The signal comes when the thread that started the program ends, so only the main one asks for it.
+    """
+    if threading.current_thread() is threading.main_thread() and shutil.which("setpriv"):
+        return ["setpriv", "--pdeathsig=KILL", "--", *command]
+    return command
 
 
 class Process:
     """A server process that keeps its data in `folder`."""
 
     variables: typing.ClassVar = {}
+    installed_as: str  # by `make`, under .tools/
+    needs: str  # what `make` installs it with
 
-    def __init__(self, folder, certificates=None):
+    @classmethod
+    def program(cls):
+        return next(TOOLS.glob(cls.installed_as), None)
+
+    def __init__(self, folder, certificates=None, port=None):
+        """With `port`, this is a handle to a server that another process has started."""
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.certificates = certificates
-        self.port = reserve_port()
+        self.port = port or reserve_port()
         self.endpoint = f"{'https' if certificates else 'http'}://127.0.0.1:{self.port}"
 
     def command(self):
@@ -44,23 +63,40 @@ class Process:
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
-    def start(self):
-        log, environment = self.folder / "server.log", os.environ | self.variables
-        with log.open("ab") as output:
-            self.process = subprocess.Popen(
-                self.command(), stdout=output, stderr=output, env=environment
+    def prepare(self):
+        """What has to be done, or to be running, before `command`."""
+
+    def launch(self, command):
+        with (self.folder / "server.log").open("ab") as log:
+            process = subprocess.Popen(
+                ending_with_us(command), stdout=log, stderr=log, env=os.environ | self.variables
             )
-        deadline = time.monotonic() + 90
-        while self.process.poll() is None and time.monotonic() < deadline:
-            if self.is_ready():
-                return self
+        self._processes.append(process)
+        return process
+
+    def start(self):
+        self._processes = []
+        try:
+            self.prepare()
+            self.process = self.launch(self.command())
+            self.wait_until(self.is_ready)
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def wait_until(self, is_done):
+        deadline = time.monotonic() + 150
+        while not is_done():
+            if time.monotonic() > deadline or any(each.poll() for each in self._processes):
+                log = (self.folder / "server.log").read_text(errors="replace")
+                raise RuntimeError(f"{type(self).__name__} did not start:\n{log[-2000:]}")
             time.sleep(0.1)
-        self.stop()
-        raise RuntimeError(f"{type(self).__name__} did not start:\n{log.read_text()[-2000:]}")
 
     def stop(self):
-        self.process.kill()
-        self.process.wait(30)
+        for process in reversed(self._processes):
+            process.kill()
+            process.wait(30)
 
     def __enter__(self):
         return self.start()
@@ -72,6 +108,43 @@ class Process:
 class Server(Process):
     """Of S3. `client` is a plain boto3 client of it."""
 
+    def __init__(self, folder, certificates=None, port=None):
+        super().__init__(folder, certificates, port)
+        self.client = self.new_client()
+
+    def new_client(self, keys=(ACCESS_KEY, SECRET_KEY), service="s3"):
+        client = boto3.Session(*keys, region_name="us-east-1").client(
+            service,
+            endpoint_url=self.endpoint,
+            verify=self.certificates.ca if self.certificates else None,
+            config=botocore.config.Config(retries={"total_max_attempts": 1}, proxies={}),
+        )
+        # After an empty PUT with this header, an old botocore waits 30 s for the next reply.
+        client.meta.events.unregister("before-call.s3", botocore.handlers.add_expect_header)
+        return client
+
+    def settings(self, endpoint=None):
+        return {"AWS_ENDPOINT_URL": endpoint or self.endpoint}
+
+    def is_ready(self):
+        try:
+            return bool(self.client.list_buckets())
+        except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
+            return False
+
+    def new_bucket(self, name=None, versioned=False):
+        name = name or f"b-{uuid.uuid4().hex[:12]}"
+        self.client.create_bucket(Bucket=name)
+        if versioned:
+            enabled = {"Status": "Enabled"}
+            self.client.put_bucket_versioning(Bucket=name, VersioningConfiguration=enabled)
+        return Bucket(self, name)
+
+    def new_root(self):
+        return self.new_bucket().url()
+
+
+class Minio(Server):
     variables: typing.ClassVar = {
         "MINIO_ROOT_USER": ACCESS_KEY,
         "MINIO_ROOT_PASSWORD": SECRET_KEY,
@@ -81,35 +154,69 @@ class Server(Process):
         "MINIO_KMS_SECRET_KEY": f"{KMS_KEY}:{'A' * 43}=",
     }
 
-    def __init__(self, folder, certificates=None):
-        super().__init__(folder, certificates)
-        self.client = boto3.Session(ACCESS_KEY, SECRET_KEY, region_name="us-east-1").client(
-            "s3",
-            endpoint_url=self.endpoint,
-            verify=certificates.ca if certificates else None,
-            config=botocore.config.Config(retries={"total_max_attempts": 1}, proxies={}),
-        )
-        # After an empty PUT with this header, an old botocore waits 30 s for the next reply.
-        self.client.meta.events.unregister("before-call.s3", botocore.handlers.add_expect_header)
-
-    def is_ready(self):
-        try:
-            return bool(self.client.list_buckets())
-        except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
-            return False
-
-    def new_bucket(self, name=None):
-        name = name or f"b-{uuid.uuid4().hex[:12]}"
-        self.client.create_bucket(Bucket=name)
-        return Bucket(self, name)
-
-
-class Minio(Server):
     def command(self):
         certificates = self.certificates.folder if self.certificates else self.folder / "no-certs"
         address = f"--address=127.0.0.1:{self.port}"
         data = self.folder / "data"
         return [find_minio(), "server", "--quiet", address, f"--certs-dir={certificates}", data]
+
+    def new_user(self, actions, bucket):
+        """The variables of a temporary user, who may do only `actions`, and only in `bucket`."""
+        resources = [f"arn:aws:s3:::{bucket.name}", f"arn:aws:s3:::{bucket.name}/*"]
+        statement = {"Effect": "Allow", "Action": sorted(actions), "Resource": resources}
+        keys = self.new_client(service="sts").assume_role(
+            RoleArn="arn:aws:iam::000000000000:role/unused",
+            RoleSessionName="test",
+            Policy=json.dumps({"Version": "2012-10-17", "Statement": [statement]}),
+        )["Credentials"]
+        return {
+            "AWS_ACCESS_KEY_ID": keys["AccessKeyId"],
+            "AWS_SECRET_ACCESS_KEY": keys["SecretAccessKey"],
+            "AWS_SESSION_TOKEN": keys["SessionToken"],
+        }
+
+
+class SeaweedFS(Server):
+    """Its master, volume server, filer and S3 gateway, in one process."""
+
+    installed_as, needs = "seaweedfs/bin/weed", "micromamba"
+
+    def command(self):
+        keys = {"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}
+        user = {
+            "name": "test",
+            "credentials": [keys],
+            "actions": ["Admin", "Read", "Write", "List"],
+        }
+        (self.folder / "users.json").write_text(json.dumps({"identities": [user]}))
+        ports = ["master.port", "volume.port", "filer.port"]
+        ports += [f"{name}.grpc" for name in [*ports, "s3.port"]]
+        self._ports = {name: reserve_port() for name in ports} | {"s3.port": self.port}
+        options = self._ports | {
+            "ip": "127.0.0.1",
+            "dir": self.folder,
+            "master.telemetry": "false",
+            "master.volumeSizeLimitMB": 1024,
+            "volume.max": 10_000,  # each bucket takes volumes of its own
+            "volume.minFreeSpace": 0,
+            "s3.port.iceberg": 0,
+            "s3.config": self.folder / "users.json",
+        }
+        flags = (f"-{name}={value}" for name, value in options.items())
+        return [self.program(), "server", "-s3", *flags]
+
+    def is_ready(self):
+        """The gateway answers before there is a volume to write to."""
+        try:
+            return super().is_ready() and self.new_bucket().put("ready", bytes(100_000))
+        except botocore.exceptions.ClientError:
+            return False
+
+    def stop(self):
+        super().stop()
+        for port in self._ports.values():  # no option moves all its Unix sockets
+            for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                path.unlink(missing_ok=True)
 
 
 class Moto(Server):

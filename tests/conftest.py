@@ -1,3 +1,5 @@
+import atexit
+import fcntl
 import functools
 import gc
 import os
@@ -13,13 +15,15 @@ import pytest
 import safeclient
 from safeclient._job import counter_table, job_counters
 from testbed import environment
+from testbed.ceph import Ceph
 from testbed.credential_sources import CredentialServer
-from testbed.emulators import Azurite, FakeGcs, Nginx
+from testbed.emulators import Azurite, FakeGcs, Nginx, Tinyproxy
 from testbed.hub import ScriptedHub
 from testbed.scripted import ScriptedS3
-from testbed.servers import Minio, Moto, find_minio
+from testbed.servers import Minio, Moto, SeaweedFS, find_minio
 from testbed.tls import Certificates
 from tests import selection
+from tests.tuning import no_hedges, no_stalls, small_parts  # noqa: F401
 
 environment.isolate()
 # A shell's background job ignores SIGINT, and every process under test would inherit that.
@@ -147,9 +151,31 @@ def tls_server(tmp_path_factory, certificates):
         yield running
 
 
-def emulated(kind, folders, certificates=None):
+def require(kind):
     if not kind.program():
-        pytest.skip(f"needs {kind.__name__}: put {kind.needs} on PATH, and run `make emulators`")
+        advice = f"put {kind.needs} on PATH, and run `make emulators servers`"
+        pytest.skip(f"needs {kind.__name__}: {advice}")
+
+
+def shared_by_workers(kind, folders):
+    """The first of xdist's workers to need it starts it. Workers live until the whole run ends."""
+    require(kind)
+    run = folders.getbasetemp()
+    folder = (run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / kind.__name__
+    with folder.with_suffix(".port").open("a+") as note:
+        fcntl.lockf(note, fcntl.LOCK_EX)
+        note.seek(0)
+        if port := note.read():
+            return kind(folder, port=int(port))
+        running = kind(folder).start()
+        owner = os.getpid()
+        atexit.register(lambda: os.getpid() == owner and running.stop())
+        note.write(str(running.port))
+        return running
+
+
+def emulated(kind, folders, certificates=None):
+    require(kind)
     with kind(folders.mktemp(kind.__name__), certificates) as running:
         yield running
 
@@ -174,6 +200,21 @@ def nginx(tmp_path_factory):
     yield from emulated(Nginx, tmp_path_factory)
 
 
+@pytest.fixture(scope="session")
+def ceph(tmp_path_factory):
+    return shared_by_workers(Ceph, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def seaweedfs(tmp_path_factory):
+    return shared_by_workers(SeaweedFS, tmp_path_factory)
+
+
+@pytest.fixture
+def tinyproxy(tmp_path_factory):
+    yield from emulated(Tinyproxy, tmp_path_factory)
+
+
 @pytest.fixture
 def set_variables(monkeypatch):
     return lambda variables: [monkeypatch.setenv(*pair) for pair in variables.items()]
@@ -195,6 +236,24 @@ def gs_root(fake_gcs, set_variables):
 @pytest.fixture
 def s3_root(bucket):
     return bucket.url()
+
+
+@pytest.fixture
+def versioned_root(server, set_variables):
+    set_variables(server.settings())
+    return server.new_bucket(versioned=True).url()
+
+
+@pytest.fixture
+def ceph_root(ceph, set_variables):
+    set_variables(ceph.settings())
+    return ceph.new_root()
+
+
+@pytest.fixture
+def seaweedfs_root(seaweedfs, set_variables):
+    set_variables(seaweedfs.settings())
+    return seaweedfs.new_root()
 
 
 @pytest.fixture
@@ -267,16 +326,6 @@ def new_fetcher(request):
 
 
 @pytest.fixture
-def small_parts(monkeypatch):
-    """Objects over 400,000 bytes come in parts of 100,000."""
-    monkeypatch.setattr("safeclient._transfer.download.ONE_REQUEST_SIZE", 400_000)
-    monkeypatch.setattr("safeclient._transfer.download.LARGEST_ON_THE_LOOP", 400_000)
-    monkeypatch.setattr("safeclient._transfer.shortcut.LARGEST_ON_THE_LOOP", 400_000)
-    monkeypatch.setattr("safeclient._transfer.shortcut.LARGEST_JOINED", 400_000)
-    monkeypatch.setattr("safeclient._transfer.download._PART_SIZES", (100_000, 100_000))
-
-
-@pytest.fixture
 def urls(scripted):
     """A hundred objects, each holding its number."""
     return [scripted.put(str(number), str(number).encode()) for number in range(100)]
@@ -304,20 +353,6 @@ def fresh_warnings():
 
 
 @pytest.fixture
-def no_hedges():
-    """For a test that counts requests, on a machine that may be busy. `undo()` allows them."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("safeclient._http.metrics.Metrics.take_hedge", lambda self: False)
-        yield patch
-
-
-@pytest.fixture
 def on_the_loop(monkeypatch):
     """No consumer runs a batch's job itself, as it would if the I/O loop were late or blocked."""
     monkeypatch.setattr("safeclient._concurrency.thread_pool.CoroutineTask.run", lambda self: None)
-
-
-@pytest.fixture
-def no_stalls(monkeypatch, no_hedges):
-    """No request is repeated for being slow. Give the fetcher a long timeout too."""
-    monkeypatch.setattr("safeclient._transfer.range_reader._FIRST_STALL_TIMEOUT", 600)

@@ -15,6 +15,8 @@ _seconds = itertools.count(1_700_000_000)
 
 
 class Store:
+    relay = None
+
     def __init__(self, kind, root, put=None):
         self.kind, self.root = kind, root
         self.new_fetcher = functools.partial(safeclient.Fetcher, direct="botocore" not in kind)
@@ -38,14 +40,15 @@ def make_store(request, name, relayed=False):
     root = None if kind == "http" else fixture(f"{kind}_root")
     if kind == "local":
         return Store(kind, root)
+    if kind != "http" and not relayed:
+        return Store(name, root)
     server = fixture({"s3": "server", "gs": "fake_gcs", "az": "azurite", "http": "nginx"}[kind])
     relay, endpoint = None, server.endpoint
     if relayed:
         relay = (GcsRelay if kind == "gs" else Relay)(endpoint).__enter__()
         request.addfinalizer(relay.__exit__)
         endpoint = relay.endpoint
-        settings = {"AWS_ENDPOINT_URL": endpoint} if kind == "s3" else server.settings(endpoint)
-        fixture("set_variables")(settings)
+        fixture("set_variables")(server.settings(endpoint))
     if kind == "http":
         root = f"{endpoint}/{(folder := uuid.uuid4().hex)}/"
         store = Store(kind, root, functools.partial(_serve, server.files / folder, root))
