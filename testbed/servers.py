@@ -30,11 +30,15 @@ def find_minio():
 def ending_with_us(command):
     """Has Linux kill the program when this process ends, even by SIGKILL.
 
-    The signal comes when the thread that started the program ends, so only the main one asks for it.
+    The signal comes when the thread that started the program ends, so only the main one asks.
     """
     if threading.current_thread() is threading.main_thread() and shutil.which("setpriv"):
         return ["setpriv", "--pdeathsig=KILL", "--", *command]
     return command
+
+
+def new_bucket_name():
+    return f"b-{uuid.uuid4().hex[:12]}"
 
 
 class Process:
@@ -133,7 +137,7 @@ class Server(Process):
             return False
 
     def new_bucket(self, name=None, versioned=False):
-        name = name or f"b-{uuid.uuid4().hex[:12]}"
+        name = name or new_bucket_name()
         self.client.create_bucket(Bucket=name)
         if versioned:
             enabled = {"Status": "Enabled"}
