@@ -1,7 +1,7 @@
 """What a record knows of its object's version, and whose credentials have seen that version.
 
-The layout of the 44 bytes is in docs/cache.md. A record whose first byte is below `_MARK` holds
-only an ETag, as text, and counts as seen by nobody.
+The layout of the 44 bytes is in docs/internals/cache.md. A record whose first byte is below
+`_MARK` holds only an ETag, as text, and counts as seen by nobody.
 """
 
 import re

@@ -52,12 +52,15 @@ class FetcherStats(_RequestCounts):
 
 @dataclasses.dataclass(frozen=True)
 class JobStats(_RequestCounts):
-    """Counts for a process and its workers. Latencies are seconds to a GET's first byte."""
+    """Counts for a process and its workers.
+
+    Latencies are seconds to a GET's first byte, accurate to 10%.
+    """
 
     __module__ = "safeclient"
 
     errors: int
-    """Requests that failed and were not retried again."""
+    """Requests that failed for good. A missing object counts, except in `exists` and `stat`."""
     cache_hits: int
     """Reads served from a `Cache`."""
     cache_misses: int
@@ -65,9 +68,10 @@ class JobStats(_RequestCounts):
     replaced_samples: int
     """Bad samples that a dataset replaced with others."""
     wait_seconds: float
-    """Time spent waiting for data, summed over the processes."""
+    """Time spent waiting for data, summed over the processes. Fetching ahead is not waiting."""
     loader_wait_seconds: float
-    """Time that the training loop waited for a DataLoader's batches."""
+    """Time that the training loop waited for a DataLoader's batches. Counting begins when workers
+    first start after a fetcher or a dataset class has been imported."""
     latency_p50: float | None
     """The median, or None before the first GET."""
     latency_p90: float | None
@@ -78,7 +82,8 @@ class JobStats(_RequestCounts):
     written_bytes: int = 0
     """Bytes of objects sent. A retry does not count again, nor does a copy on the server."""
     save_wait_seconds: float = 0.0
-    """Time blocked in uploads, files and checkpoints, summed over the processes."""
+    """Time blocked in uploads, files and checkpoints, summed over the processes. It counts on the
+    main thread and the thread that takes batches, since any other saves in the background."""
 
     def since(self, earlier: "JobStats") -> "JobStats":
         """What was done after an earlier reading, with the latencies of that time alone."""
@@ -95,7 +100,11 @@ class JobStats(_RequestCounts):
 
 
 def job_stats() -> JobStats:
-    """What this process and all its workers have done so far, those that have ended too."""
+    """What this process and all its workers have done so far, those that have ended too.
+
+    A program that is run through `subprocess`, or spawned by the `multiprocess` package, counts
+    for itself.
+    """
     return job_stats_of(own_row.get().with_descendants())
 
 

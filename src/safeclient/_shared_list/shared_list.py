@@ -21,13 +21,15 @@ class SharedList(Sequence[T]):
     Reading an ordinary list changes its reference counts, which copies it into every worker. This
     one keeps its items encoded in shared memory, and each read returns a new object. Its pickle
     holds the items and loads anywhere; where the list is still in memory, loading attaches to it.
+    A slice is an ordinary list, and `copy.copy` and `copy.deepcopy` return the list itself.
 
     Args:
         items: Any iterable, which is read once and never held whole, or a function that returns
             one.
         name: Shares the list between the ranks of one launch as well. The first to arrive builds
             it; the others wait and attach, without starting an iterator or calling a function.
-            Every rank must mean the same items by the name.
+            Every rank must mean the same items by the name. Items that are already at hand, such
+            as a list, are compared: a rank whose items differ logs a warning and keeps its own.
     """
 
     __module__ = "safeclient"

@@ -5,6 +5,11 @@ whether anyone holds it, are names of abstract Unix sockets. Nothing is sent: bi
 lock. It needs no folder, so it works between tasks that each have a /tmp, a /proc and a user
 namespace of their own.
 
+Opening another process's buffer needs /proc, where `hidepid` and `subset=pid` still allow it. A
+rank builds the list itself if it cannot open the buffer, if the builder dies or stalls, or if every
+holder has already dropped the list. A list takes two descriptors in each process, and a named list
+takes a third in the rank that announces it.
+
 Invariants:
 - A socket's name ends with the process that bound it. Forked children do not keep it.
 - No second lock is taken while one is held, unless the items themselves build or load a list.
