@@ -42,6 +42,10 @@ class ObjectInfo:
     """Only `stat` gives it. A local file has none."""
     metadata: Mapping[str, str] | None = dataclasses.field(default=None, compare=False)
     """The writer's own pairs. Only `stat` gives them, and a listing has None."""
+    storage_class: str | None = dataclasses.field(default=None, compare=False)
+    """In S3, where the server tells it. A reply to `stat` leaves "STANDARD" out."""
+    version_id: str | None = dataclasses.field(default=None, compare=False)
+    """In a versioned bucket of S3. Only `stat` gives it."""
 
 
 def folder_info(url: str) -> ObjectInfo:
@@ -98,7 +102,8 @@ class WriteOptions(NamedTuple):
     kms_key_id: str | None = None
     tags: dict[str, str] | None = None
     metadata: dict[str, str] | None = None
-    copied_headers: dict[str, str] | None = None  # of `COPIED_HEADERS`, from a copy's source
+    copied_headers: dict[str, str] | None = None  # of `COPIED_HEADERS`, given or a copy's source's
+    s3_parameters: dict[str, Any] | None = None  # further ones such as ACL, by botocore's names
 
 
 class Upload(abc.ABC):

@@ -345,7 +345,8 @@ class BaseFetcher:
             modified = email.utils.parsedate_to_datetime(version.modified)
         headers, etag = version.headers or {}, version.etag.strip('"')
         kind, metadata = headers.get("content-type"), context.backend.metadata_in(headers)
-        return ObjectInfo(str(context.url), version.size, etag, modified, kind, metadata)
+        of_s3 = headers.get("x-amz-storage-class"), headers.get("x-amz-version-id")
+        return ObjectInfo(str(context.url), version.size, etag, modified, kind, metadata, *of_s3)
 
     async def _exists(self, url: str) -> bool:
         try:

@@ -79,7 +79,7 @@ class Writes:
     async def put(self, url: str, data: Any, options: WriteOptions) -> None:
         # Released, or the caller could not close its mmap while an error is on its way.
         with check_bytes("put", data) as view:
-            await self.upload(url, UploadSource.of(view), options)
+            await self.store(url, UploadSource.of(view), options)
 
     async def upload(
         self,
@@ -89,6 +89,16 @@ class Writes:
         on_progress: Callable[[int], object] | None = None,
     ) -> str:
         """Returns the new object's ETag, or "" if that is not known."""
+        return (await self.store(url, source, options, on_progress)).stored_etag
+
+    async def store(
+        self,
+        url: str,
+        source: UploadSource,
+        options: WriteOptions,
+        on_progress: Callable[[int], object] | None = None,
+    ) -> Context:
+        """Returns the context of the request that made the object appear."""
         context = self._requests.context_for(url)
         if source.size:
             refuse_a_folder(context)
@@ -103,7 +113,7 @@ class Writes:
                 upload.upload_in_parts, new_context, source, options, on_progress
             )
             await self._changing([url], in_thread, send)
-            return context.stored_etag
+            return context
         if context.backend.blocks or source.size > LARGEST_ON_THE_LOOP:
             await off_loop(self._changing([url], context.backend.put, context, source, options))
         else:
@@ -111,16 +121,21 @@ class Writes:
         job_counters.add(WRITTEN_BYTES, source.size)
         if on_progress:
             on_progress(source.size)
-        return context.stored_etag
+        return context
 
     def open(
-        self, url: str, options: WriteOptions, part_size: int | str | None, kind: type[W]
+        self,
+        url: str,
+        options: WriteOptions,
+        part_size: int | str | None,
+        kind: type[W],
+        new_context: Callable[[], Context] | None = None,
     ) -> W:
         size = None if part_size is None else parse_size(part_size, "part_size")
         if size is not None and not PART_SIZES[0] <= size <= PART_SIZES[1]:
             least, most = map(format_size, PART_SIZES)
             raise InvalidArgumentError(f"part_size must be from {least} to {most}: {part_size!r}")
-        stream = UploadStream(self._requests.contexts(url), options, size)
+        stream = UploadStream(new_context or self._requests.contexts(url), options, size)
         committing = functools.partial(self._commit, url)
         return kind(str(self._requests.parse(url)), stream, committing)
 

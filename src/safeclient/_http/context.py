@@ -44,6 +44,7 @@ class RequestContext(Generic[S]):
     may_be_missing = False  # so that is not counted as an error
     lost_a_reply = False  # so a write that failed may have been carried out
     stored_etag = ""  # of the object that a write has made, where the backend tells it
+    stored_version_id: str | None = None  # likewise, in a versioned bucket
     sent: Sent | None = None  # for the next `HedgedRequest` to go on with
     sent_with: Any = None  # its credentials, which may have been replaced since
 

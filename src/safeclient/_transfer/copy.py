@@ -26,11 +26,12 @@ def inherited(
     is_same_kind = source.backend.kind == destination.kind
     metadata = source.backend.metadata_in(headers) if is_same_kind else {}
     tags = source.backend.tags_of(source, headers) if is_same_kind else {}
+    copied = {name: headers[name] for name in COPIED_HEADERS if name in headers}
     return options._replace(
         content_type=options.content_type or headers.get("content-type"),
         metadata=metadata | (options.metadata or {}) or None,
         tags=tags | (options.tags or {}) or None,
-        copied_headers={name: headers[name] for name in COPIED_HEADERS if name in headers} or None,
+        copied_headers=copied | (options.copied_headers or {}) or None,
     )
 
 

@@ -50,6 +50,8 @@ class S3Backend(HttpBackend):
     parse = staticmethod(parse_url)  # type: ignore[assignment]
 
     def cache_name(self, url: S3Url) -> str:
+        if version_id := url.version_id:  # beside the bucket, whose name has no "?"
+            return f"{self._name_in_cache}\0{url.bucket}?{version_id}\0{url.key}"
         return f"{self._name_in_cache}\0{url.bucket}\0{url.key}"
 
     def identity(self, context: Context) -> str:
@@ -58,7 +60,7 @@ class S3Backend(HttpBackend):
 
     def prepared_get(self, context: Context, request: RangeRequest) -> PreparedGet | None:
         endpoint, url = self.endpoint, context.url
-        route = endpoint.routes.get(url.bucket)
+        route = None if url.version_id else endpoint.routes.get(url.bucket)
         if not (route and endpoint.has_answered and endpoint.has_credentials()):
             return None
         headers = self._checksum_mode + first_headers(request)

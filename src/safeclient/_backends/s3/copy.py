@@ -31,10 +31,12 @@ async def copy(
 ) -> None:
     found, context = await upload.head(endpoint, source), new_context()
     size, inherited = found["ContentLength"], {k: found[k] for k in _INHERITED if found.get(k)}
-    origin = {
+    origin: dict[str, Any] = {
         "CopySource": {"Bucket": source.url.bucket, "Key": source.url.key},
         "CopySourceIfMatch": found["ETag"],
     }
+    if source.url.version_id:
+        origin["CopySource"]["VersionId"] = source.url.version_id
     metadata = {name.lower(): value for name, value in found.get("Metadata", {}).items()}
     metadata.pop(upload.WRITE_ID, None)
     options = options._replace(metadata=metadata | (options.metadata or {}))

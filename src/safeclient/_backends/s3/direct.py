@@ -41,7 +41,16 @@ _METHODS = {
     "complete_multipart_upload": "POST",
     "abort_multipart_upload": "DELETE",
 }
+RARE_PARAMETERS = frozenset(
+    {
+        *("GrantFullControl", "GrantRead", "GrantReadACP", "GrantWriteACP"),
+        *("ObjectLockMode", "ObjectLockRetainUntilDate", "ObjectLockLegalHoldStatus"),
+        *("BucketKeyEnabled", "SSEKMSEncryptionContext", "WebsiteRedirectLocation"),
+    }
+)
+"""Those of a write that are left to botocore."""
 _HEADERS = {
+    "ACL": "x-amz-acl",
     "CacheControl": "cache-control",
     "ChecksumAlgorithm": "x-amz-checksum-algorithm",
     "ChecksumMode": "x-amz-checksum-mode",
@@ -125,7 +134,9 @@ def head_of_get(
 
 def can_send(operation: str, parameters: dict[str, Any]) -> bool:
     source = parameters.get("CopySource")
-    return operation in _METHODS and not (source and source["Bucket"].startswith("arn:"))
+    if source and (source["Bucket"].startswith("arn:") or "VersionId" in source):
+        return False
+    return operation in _METHODS and RARE_PARAMETERS.isdisjoint(parameters)
 
 
 async def send(

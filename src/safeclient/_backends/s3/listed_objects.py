@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import re
+import sys
 import urllib.parse
 from collections.abc import Iterator
 from typing import Any
@@ -23,6 +24,7 @@ _FIELDS = [
         "<LastModified>([^<Z]*)Z</LastModified>",
     )
 ]
+_storage_classes_in = re.compile(r"<StorageClass>(\w*)</StorageClass>").findall
 
 
 def parse_contents(
@@ -44,11 +46,15 @@ def parse_contents(
             or {contents.count(_OPEN), *map(len, columns)} != {count}
         ):
             return
+        classes, nothing = _storage_classes_in(contents), [None] * count
         customized_response_dict[_COLUMNS] = (
             [_unescaped(key) if "&" in key else key for key in keys],
             list(map(int, sizes)),
             etags,
             [datetime.datetime.fromisoformat(each + "+00:00") for each in times],
+            nothing,  # a listing tells neither content types nor metadata
+            nothing,
+            list(map(sys.intern, classes)) if len(classes) == count else nothing,
         )
         response_dict["body"] = (page[:start] + page[end:]).encode()
 
@@ -75,7 +81,8 @@ def objects_in(bucket: str, page: dict[str, Any]) -> Iterator[ObjectInfo]:
 
 def _as_info(root: str, entry: dict[str, Any]) -> ObjectInfo:
     etag = entry.get("ETag", "").strip('"')
-    return ObjectInfo(root + entry["Key"], entry["Size"], etag, entry.get("LastModified"))
+    url, modified = root + entry["Key"], entry.get("LastModified")
+    return ObjectInfo(url, entry["Size"], etag, modified, storage_class=entry.get("StorageClass"))
 
 
 def _unescaped(text: str) -> str:

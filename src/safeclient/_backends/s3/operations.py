@@ -44,6 +44,8 @@ async def upload_style(endpoint: Endpoint, context: Context) -> UploadStyle:
 
 async def route_for(endpoint: Endpoint, context: Context) -> Route | None:
     """The first call for a bucket, or after a redirect, may have to make a client."""
+    if context.url.version_id:  # only botocore's requests name a version
+        return None
     if (bucket := context.url.bucket) in endpoint.routes:
         return endpoint.route(bucket)
     find = functools.partial(endpoint.route, bucket)

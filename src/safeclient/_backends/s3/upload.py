@@ -37,7 +37,8 @@ def object_parameters(options: WriteOptions) -> dict[str, Any]:
     }
     for name, value in (options.copied_headers or {}).items():
         parameters[name.title().replace("-", "")] = value
-    return {name: value for name, value in parameters.items() if value}
+    chosen = {name: value for name, value in parameters.items() if value}
+    return chosen | (options.s3_parameters or {})
 
 
 async def head(endpoint: Endpoint, context: Context, with_checksum: bool = False) -> Reply:
@@ -188,6 +189,7 @@ async def _publish(
     async def send() -> None:
         reply = await perform(endpoint, context, operation, Key=context.url.key, **parameters)
         context.stored_etag = (reply.get("ETag") or "").strip('"')
+        context.stored_version_id = reply["ResponseMetadata"]["HTTPHeaders"].get("x-amz-version-id")
 
     def refusal_in(error: SafeClientError) -> Refusal | None:
         if error.status == 412 or error.code == "PreconditionFailed":

@@ -4,6 +4,7 @@ import functools
 import io
 import os
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import botocore.exceptions
@@ -21,6 +22,7 @@ from safeclient._errors import (
     CredentialsError,
     InvalidArgumentError,
     SafeClientError,
+    TransferError,
     from_os_error,
 )
 from safeclient._http.connection import Address
@@ -39,6 +41,7 @@ _PARAMETERS = {
 }
 # A copy takes these from its source's reply, and botocore encodes them as UTF-8.
 _TEXTS = {"CacheControl", "ContentDisposition", "ContentEncoding", "ContentLanguage", "ContentType"}
+_IGNORES_VERSIONS = "the server ignores version IDs, and has answered with another version"
 # What botocore lets out for a reply with a missing or repeated element, or with an absurd date.
 _PARSER_ERRORS = (
     *(botocore.parsers.ResponseParserError, ValueError, KeyError, TypeError),
@@ -55,7 +58,17 @@ async def get(
 ) -> HttpResponse:
     sign = functools.partial(_signed_get, endpoint, context, headers, stall_timeout)
     address, head = await one_at_a_time(endpoint, sign, context.deadline)
-    return await transport.get(endpoint, context, address, head, headers, stall_timeout)
+    response = await transport.get(endpoint, context, address, head, headers, stall_timeout)
+    if response.status in {200, 206} and _is_another_version(context, response.headers):
+        response.close()
+        raise context.error(TransferError, _IGNORES_VERSIONS)
+    return response
+
+
+def _is_another_version(context: Context, headers: Mapping[str, str]) -> bool:
+    """A server that has no versions may ignore the one that is asked for."""
+    wanted = context.url.version_id
+    return bool(wanted) and headers.get("x-amz-version-id", "null") != wanted
 
 
 def _signed_get(
@@ -83,21 +96,31 @@ def send(
 ) -> dict[str, Any]:
     """One attempt at an operation, with botocore's failures restated as ours."""
     bucket = context.url.bucket
-    parameters = parameters | {"Bucket": bucket}
+    client = endpoint.client(bucket)
+    model = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[operation])
+    implied = {
+        "Bucket": bucket,
+        "VersionId": context.url.version_id,
+        "RequestPayer": endpoint.settings.pays_for(bucket) and "requester",
+    }
+    taken = model.input_shape.members
+    parameters = parameters | {k: v for k, v in implied.items() if v and k in taken}
     for name in _TEXTS & parameters.keys():
         parameters[name] = as_utf8(parameters[name])
     if "Body" in parameters:
         parameters["Body"] = _SourceFile(parameters["Body"])
-    if endpoint.settings.pays_for(bucket) and operation != "head_bucket":
-        parameters["RequestPayer"] = "requester"
     # Only some versions of botocore take the size as a number. The CRC covers the size too.
     parameters.pop("MpuObjectSize", None)
-    method = getattr(endpoint.client(bucket), operation)
+    method = getattr(client, operation)
     callers = sys.exc_info()[1]
     outer = outbox.send  # a signal handler may make a call in the middle of another
     try:
         outbox.send = functools.partial(_send_signed, endpoint, sender, stall_timeout)
         reply: dict[str, Any] = method(**parameters)
+        if operation == "head_object":
+            headers = reply["ResponseMetadata"]["HTTPHeaders"]
+            if _is_another_version(context, headers):
+                raise context.error(TransferError, _IGNORES_VERSIONS)
         return reply
     except Exception as error:
         raise_wrapped_interrupt(error, callers)
