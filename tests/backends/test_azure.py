@@ -1,3 +1,4 @@
+import base64
 import datetime
 import email.utils
 import logging
@@ -10,6 +11,7 @@ import safeclient
 from safeclient._fetcher.base import requests_of
 from testbed import faults
 from testbed.environment import AZURE_ACCOUNT, AZURE_KEY, azure_connection_string
+from testbed.messages import checksum_of
 from tests.backends.stores import make_store
 from tests.data import noise
 
@@ -245,3 +247,33 @@ def test_a_url_of_another_cloud_is_not_sent_to_the_public_one(monkeypatch):
 def test_a_key_that_azure_would_change_is_refused(key):
     with pytest.raises(safeclient.InvalidArgumentError, match="another blob"):
         requests_of(safeclient.Fetcher()).parse(f"az://container/{key}")
+
+
+@pytest.mark.parametrize("tells_crc64", [True, False])
+def test_a_damaged_block_is_sent_again(store, monkeypatch, no_pauses, no_stalls, tells_crc64):
+    """Azure answers with a block's CRC64, and Azurite does not."""
+    monkeypatch.setattr("safeclient._transfer.stream._STAGES", [(1000, 2)])
+    data, damaged = noise(3500), set()
+
+    def damage_each_first_try(request, reply):
+        if (block := request.query.get("blockid")) is None:
+            return
+        if request.key.endswith("damaged") and block not in damaged:
+            damaged.add(block)
+            request.body = bytes([request.body[0] ^ 1]) + request.body[1:]
+        digest = base64.b64decode(checksum_of("crc64nvme", request.body))
+        crc64, md5 = base64.b64encode(digest[::-1]).decode(), checksum_of("md5", request.body)
+        if request.headers.get("Content-MD5", md5) != md5:
+            reply.become_error(400, "Md5Mismatch")
+        elif tells_crc64 and "Content-MD5" not in request.headers:
+            reply.headers["x-ms-content-crc64"] = crc64
+
+    store.relay.always(damage_each_first_try)
+    with store.fetcher.open(url := store.root + "damaged", "wb") as file:
+        file.write(data)
+    assert store.fetcher.get(url) == data
+    store.relay.requests.clear()
+    with store.fetcher.open(store.root + "sound", "wb") as file:
+        file.write(data)
+    blocks = [each for each in store.relay.requests if "blockid" in each.query]
+    assert {"Content-MD5" in each.headers for each in blocks} == {not tells_crc64}

@@ -109,6 +109,8 @@ class WriteOptions(NamedTuple):
 class Upload(abc.ABC):
     """An object that is sent in parts, and appears only at `commit`. Making one does no I/O."""
 
+    parts_at_once = 16
+
     @abc.abstractmethod
     def begin(self) -> None: ...
 

@@ -38,6 +38,7 @@ from safeclient._interrupts import unless_interrupt
 T = TypeVar("T")
 
 WRITE_ID = "safeclient_write_id"
+PARTS_AT_ONCE = 48  # with fewer, a large upload waits for its connections and not for the CPU
 # What comes of taking a reply for JSON or XML of a certain shape, if it is not.
 MALFORMED = (
     *(ValueError, LookupError, TypeError, AttributeError),

@@ -24,7 +24,7 @@ from safeclient._backends.base import (
 )
 from safeclient._backends.dead_links import DeadLinks, ExpendableUrl
 from safeclient._backends.file_source import restating_errors
-from safeclient._backends.gcs.backend import hashes_in
+from safeclient._backends.gcs.upload import hashes_in
 from safeclient._backends.http_ranges import (
     EXPECTED,
     check_refusal,

@@ -1,8 +1,10 @@
 """The body of a request, as any sender takes it."""
 
+import bisect
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 
 from safeclient._concurrency.wait import check_cancelled
 from safeclient._http.checksums import Checksum, Crc32, Digest
@@ -26,16 +28,7 @@ class UploadSource:
         return UploadSource(min(size, self.size - start), self.read_at, self.start + start)
 
     def between(self, before: bytes, after: bytes = b"") -> "UploadSource":
-        def read_at(span: slice) -> bytes | memoryview:
-            start, stop = span.start - len(before), span.stop - len(before)
-            first, last = (self.start + min(max(at, 0), self.size) for at in (start, stop))
-            middle = self.read_at(slice(first, last))
-            if start >= 0 and stop <= self.size:
-                return middle
-            end = after[max(start - self.size, 0) : max(stop - self.size, 0)]
-            return b"".join([before[span], middle, end])
-
-        return UploadSource(len(before) + self.size + len(after), read_at)
+        return concatenated([UploadSource.of(before), self, UploadSource.of(after)])
 
     def pieces(self) -> Iterator[bytes | memoryview]:
         end = self.start + self.size
@@ -43,13 +36,34 @@ class UploadSource:
             check_cancelled()
             yield self.read_at(slice(offset, min(offset + PIECE, end)))
 
-    def checksum(self, algorithm: str) -> str:
+    def digest(self, algorithm: str) -> Digest:
         digest = Digest(Checksum(algorithm))
         for piece in self.pieces():
             digest.update(piece)
-        return digest.value()
+        return digest
+
+    def checksum(self, algorithm: str) -> str:
+        return self.digest(algorithm).value()
 
     def crc32(self) -> Crc32:
         if self.size <= PIECE:
             return Crc32.of(self.read_at(slice(self.start, self.start + self.size)))
         return functools.reduce(Crc32.extended, self.pieces(), Crc32())
+
+
+def concatenated(sources: Iterable[UploadSource]) -> UploadSource:
+    """Only a span that lies in several sources is copied."""
+    filled = [source for source in sources if source.size]
+    starts = [0, *itertools.accumulate(source.size for source in filled)]
+
+    def read_at(span: slice) -> bytes | memoryview:
+        found = []
+        first = bisect.bisect_right(starts, span.start) - 1
+        for index in range(first, bisect.bisect_left(starts, span.stop)):
+            source = filled[index]
+            start = max(span.start - starts[index], 0)
+            stop = min(span.stop - starts[index], source.size)
+            found.append(source.read_at(slice(source.start + start, source.start + stop)))
+        return found[0] if len(found) == 1 else b"".join(found)
+
+    return UploadSource(starts[-1], read_at)

@@ -41,7 +41,10 @@ class UploadStream:
             buffers = min(max(_BUFFERED_WITH_FIXED_PARTS // part_size, 2), PARTS_AT_ONCE)
             self._stages = [(part_size, buffers)]
         self._upload = new_context().backend.new_upload(new_context, options)
-        self._parts = PartsInFlight(self._upload, PARTS_AT_ONCE)
+        self._parts = PartsInFlight(self._upload, self._upload.parts_at_once)
+        if self._upload.parts_at_once > PARTS_AT_ONCE and not part_size:
+            room = self._upload.parts_at_once * _STAGES[0][0]
+            self._stages = [(size, max(buffers, room // size)) for size, buffers in _STAGES]
         self._free, self._buffers = _Free(), 0
         # Of the part that is being filled. It gets a buffer once something has to be copied.
         self._buffer, self._lent = _NO_BUFFER, list[tuple[int, memoryview, Crc32]]()

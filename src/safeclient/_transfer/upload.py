@@ -11,7 +11,7 @@ from safeclient._job import job_counters
 from safeclient._job.counter_table import WRITTEN_BYTES
 
 ONE_REQUEST_SIZE = 16 * 2**20
-PARTS_AT_ONCE = 16
+PARTS_AT_ONCE = Upload.parts_at_once
 _USUAL_PART_SIZES = PART_SIZES[0], 64 * 2**20
 
 
@@ -24,14 +24,14 @@ def upload_in_parts(
     context = new_context()
     target = context.backend.new_upload(new_context, options)
     jobs = part_jobs(context, target, source, on_progress)
-    with PartsInFlight(target, PARTS_AT_ONCE) as parts:
+    with PartsInFlight(target, target.parts_at_once) as parts:
         for job in jobs:
             parts.add(job)
 
 
-def part_size(size: int) -> int:
+def part_size(size: int, at_once: int = PARTS_AT_ONCE) -> int:
     smallest, largest = _USUAL_PART_SIZES
-    return max(min(max(-(-size // PARTS_AT_ONCE), smallest), largest), -(-size // MOST_PARTS))
+    return max(min(max(-(-size // at_once), smallest), largest), -(-size // MOST_PARTS))
 
 
 def part_jobs(
@@ -40,7 +40,7 @@ def part_jobs(
     source: UploadSource,
     on_progress: Callable[[int], object] | None,
 ) -> list[Job]:
-    if (step := part_size(source.size)) > PART_SIZES[1]:
+    if (step := part_size(source.size, target.parts_at_once)) > PART_SIZES[1]:
         raise too_large(context, PART_SIZES[1] * MOST_PARTS)
 
     def send(number: int, start: int) -> None:

@@ -77,6 +77,7 @@ class AzureBackend(RestBackend):
         self._endpoint, self._clock_offset = parse_http_url(account.endpoint), 0.0
         self.name = str(self._endpoint).rstrip("/")
         self._name_in_cache = f"az\0{self.name}\0{namespace}"
+        self._abilities = upload.Abilities()
         self._key = _decoded(account.key)
         self._sas = "" if self._key else self._endpoint.follow(f"?{account.sas}").query
         needs_token = tokens and not (self._key or self._sas)
@@ -198,7 +199,8 @@ class AzureBackend(RestBackend):
         await upload.put(self, self._blob(context), context, source, options)
 
     def new_upload(self, new_context: Callable[[], Context], options: WriteOptions) -> Upload:
-        return upload.BlockUpload(self, self._blob(new_context()), new_context, options)
+        url = self._blob(new_context())
+        return upload.BlockUpload(self, url, new_context, options, self._abilities)
 
     def refusal_in(self, error: SafeClientError) -> Refusal | None:
         if error.status in {409, 412} and error.code in {"BlobAlreadyExists", "ConditionNotMet"}:

@@ -1,10 +1,14 @@
-"""Azure's two ways to store a blob. The server checks an MD5 of each request's body.
+"""Azure's two ways to store a blob. Each request's body is checked before the blob appears.
 
-It keeps no checksum of a blob that came in blocks, so ours goes into the blob's metadata.
+The server checks an MD5, but that costs us more CPU than sending does. So a block first goes
+without one, and Azure answers with its CRC64. Unless that is ours, it goes again with an MD5.
+
+Azure keeps no checksum of a blob that came in blocks, so ours goes into the blob's metadata.
 Blocks cannot be taken back. The server drops those that no commit names, within a week.
 """
 
 import base64
+import dataclasses
 import functools
 import re
 import secrets
@@ -12,10 +16,10 @@ import urllib.parse
 from collections.abc import Callable, Mapping
 
 from safeclient._backends.base import Context, Upload, WriteOptions
-from safeclient._backends.rest import Request, RestBackend, with_write_id
+from safeclient._backends.rest import PARTS_AT_ONCE, Request, RestBackend, with_write_id
 from safeclient._concurrency.wait import block_on
 from safeclient._errors import InvalidArgumentError, TransferError
-from safeclient._http.checksums import Crc32, can_compute
+from safeclient._http.checksums import Checksum, Crc32, Digest, can_compute
 from safeclient._http.client import Reply
 from safeclient._http.failures import InvalidResponse
 from safeclient._http.response import Headers
@@ -55,6 +59,22 @@ def _md5(source: UploadSource) -> Headers:
     return (("content-md5", source.checksum("md5")),) if can_compute("md5") else ()
 
 
+def _crcs(source: UploadSource) -> tuple[Crc32, str]:
+    """Ours, and the CRC64 as Azure writes it. One pass, since the source may be a file."""
+    crc32, crc64 = Crc32(), Digest(Checksum("crc64nvme"))
+    for piece in source.pieces():
+        crc32 = crc32.extended(piece)
+        crc64.update(piece)
+    return crc32, base64.b64encode(crc64.crc.to_bytes(8, "little")).decode()
+
+
+@dataclasses.dataclass
+class Abilities:
+    """What an endpoint's replies have shown."""
+
+    tells_crc64: bool = True
+
+
 async def put(
     azure: RestBackend, url: HttpUrl, context: Context, source: UploadSource, options: WriteOptions
 ) -> None:
@@ -65,13 +85,17 @@ async def put(
 
 
 class BlockUpload(Upload):
+    parts_at_once = PARTS_AT_ONCE
+
     def __init__(
         self,
         azure: RestBackend,
         url: HttpUrl,
         new_context: Callable[[], Context],
         options: WriteOptions,
+        abilities: Abilities,
     ) -> None:
+        self._abilities = abilities
         self._azure, self._url, self._new_context = azure, url, new_context
         self._options, self._id = with_write_id(options), secrets.token_hex(16)
         self._headers = _blob_headers(new_context(), self._options)
@@ -83,9 +107,17 @@ class BlockUpload(Upload):
     def send_part(self, number: int, offset: int, source: UploadSource) -> None:
         url = self._url._replace(query=query_of({"comp": "block", "blockid": self._block(number)}))
         scope = tuple(each for each in self._headers if each[0] == "x-ms-encryption-scope")
-        request, crc = Request("PUT", url, scope + _md5(source), source), source.crc32()
-        block_on(self._azure.call(self._new_context(), request, own))
+        crc, crc64 = _crcs(source)
+        is_intact = False
+        if self._abilities.tells_crc64:
+            told = self._send(Request("PUT", url, scope, source)).get("x-ms-content-crc64", "")
+            self._abilities.tells_crc64, is_intact = bool(told), told.strip() == crc64
+        if not is_intact:
+            self._send(Request("PUT", url, scope + _md5(source), source))
         self._crcs[number] = crc
+
+    def _send(self, request: Request) -> Mapping[str, str]:
+        return block_on(self._azure.call(self._new_context(), request, own))
 
     def commit(self) -> None:
         context, numbers = self._new_context(), sorted(self._crcs)

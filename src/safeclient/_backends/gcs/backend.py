@@ -1,7 +1,8 @@
-"""Google Cloud Storage, through its JSON API. An object's generation serves as its ETag."""
+"""Google Cloud Storage, mostly through its JSON API. An object's generation serves as its ETag."""
 
 import contextlib
 import datetime
+import html
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from safeclient._auth.credentials import Credentials
 from safeclient._auth.tokens import Tokens
 from safeclient._backends.base import Context, ObjectInfo, Upload, WriteOptions, folder_info
-from safeclient._backends.gcs import upload
+from safeclient._backends.gcs import multipart, upload
 from safeclient._backends.keys import check_key
 from safeclient._backends.publishing import Refusal
 from safeclient._backends.rest import (
@@ -44,6 +45,7 @@ ENDPOINT = "https://storage.googleapis.com"
 _URL = re.compile(r"\s*(?i:gc?s)://([\w.-]{1,222})(?:/(.*))?", re.DOTALL | re.ASCII)
 _CONDITIONS = {"if-match": "generation", "if-none-match": "ifGenerationNotMatch"}
 _THROTTLED = {"rateLimitExceeded", "userRateLimitExceeded"}
+_DAMAGED = {"BadDigest", "CrcMismatch"}
 _AGAINST_POLICY = "orgPolicyConstraintFailed"  # or only the message names the policy
 _LISTED = "kind,nextPageToken,prefixes,items(name,size,generation,updated)"
 _COPIED = "cacheControl contentDisposition contentEncoding contentLanguage contentType"
@@ -97,14 +99,21 @@ class GcsBackend(RestBackend):
                 error = json.loads(reply.body)["error"]
                 message = str(error["message"])
                 code = str(error["errors"][0]["reason"])
+        elif b"<Error>" in reply.body:  # the XML API's
+            text = reply.body.decode(errors="replace")
+            fields = dict(re.findall(r"<(Code|Message|Details)>([^<]*)", text))
+            code = fields.pop("Code", "")
+            message = html.unescape(" ".join(fields.values()))
         elif b"<" not in reply.body:  # a download's errors are plain text
             message = reply.body.decode(errors="replace").strip()
         if reply.status == 404 and "bucket does not exist" in message:
             code = NO_SUCH_BUCKET
         elif code in _THROTTLED:
             action = RetryAction.SLOW_DOWN
-        elif reply.status == 400 and "match calculated" in message:
+        elif reply.status == 400 and (code in _DAMAGED or "match calculated" in message):
             action = RetryAction.A_FEW_TRIES
+        elif code == "ExpiredToken":
+            action = RetryAction.NEW_CREDENTIALS
         failure = StatusFailure(reply.status, reply.headers, code, message, action)
         if reply.status == 410:  # an upload or a copy is gone, never an object
             failure.error = TransferError
@@ -136,7 +145,7 @@ class GcsBackend(RestBackend):
         return headers.get("x-goog-generation", "").strip()
 
     def checksum_in(self, headers: Mapping[str, str]) -> Checksum | None:
-        return first_usable(hashes_in(headers))
+        return first_usable(upload.hashes_in(headers))
 
     def list(
         self,
@@ -167,7 +176,11 @@ class GcsBackend(RestBackend):
         await upload.put(self, self._endpoint, context, source, options)
 
     def new_upload(self, new_context: Callable[[], Context], options: WriteOptions) -> Upload:
-        return upload.ResumableUpload(self, self._endpoint, new_context, options)
+        kind = multipart.MultipartUpload if multipart.suits(options) else upload.ResumableUpload
+        return kind(self, self._endpoint, new_context, options)
+
+    def abort_uploads(self, new_context: Callable[[], Context]) -> None:
+        multipart.abort_all(self, self._endpoint, new_context)
 
     async def copy(
         self, source: Context, new_context: Callable[[], Context], options: WriteOptions
@@ -222,16 +235,10 @@ class GcsBackend(RestBackend):
         await self.call(context, Request("DELETE", self._api(context.url.path, {})), _is_empty)
 
     async def _resource(self, context: Context) -> dict[str, Any]:
-        request = Request("GET", self._api(context.url.path, {}))
-        return await self.call(context, request, upload.stored)
+        return await upload.look_up(self, self._endpoint, context)
 
     def _api(self, path: str, query: dict[str, object]) -> HttpUrl:
         return self._endpoint.below(f"/storage/v1{path}", query_of(query))
-
-
-def hashes_in(headers: Mapping[str, str]) -> dict[str, str]:
-    pairs = (each.strip().partition("=") for each in headers.get("x-goog-hash", "").split(","))
-    return {algorithm: value for algorithm, _, value in pairs}
 
 
 def _page(bucket: str, reply: Reply) -> tuple[list[ObjectInfo], str | None]:

@@ -1,8 +1,9 @@
-"""GCS's two ways to store an object, each with a CRC32C of the whole that the server checks.
+"""The JSON API's two ways to store an object. The server checks a CRC32C of the whole.
 
 Invariants of a resumable upload:
 - It takes its bytes in order, so each part waits for its turn. Parts are begun oldest first, and
   one that fails cancels the rest, so the wait ends with the deadline of the part before.
+- The part whose turn it is takes along those that wait behind it, to save their round trips.
 - Every request but the last carries a multiple of 256 KiB. What is left over waits in `_tail`,
   which is never empty, so that `commit` has bytes to end the upload with.
 - The server ignores bytes that it has already, so a request can be sent again as it was.
@@ -14,7 +15,7 @@ import json
 import queue
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from safeclient._backends.base import Context, Upload, WriteOptions
@@ -26,13 +27,14 @@ from safeclient._http.checksums import Checksum, Digest
 from safeclient._http.client import Reply
 from safeclient._http.failures import InvalidResponse, RequestFailure, RetryAction
 from safeclient._http.response import as_utf8
-from safeclient._http.source import UploadSource
+from safeclient._http.source import UploadSource, concatenated
 from safeclient._http.url import HttpUrl, query_of
 from safeclient._interrupts import ignoring
 from safeclient._local_files.shelf import Shelf
 
 JSON = (("content-type", "application/json"),)
 _UNIT = 256 * 1024
+_FULL_REQUEST = 128 * 2**20  # a failure sends all of a request again
 _INCOMPLETE, _CANCELLED = 308, 499
 
 
@@ -59,13 +61,28 @@ def conditions(options: WriteOptions) -> dict[str, object]:
 def stored(reply: Reply, crc: str | None = None) -> dict[str, Any]:
     found: dict[str, Any] = json.loads(reply.body)
     int(found["generation"])
-    if crc and found.get("crc32c", crc) != crc:
-        why = f"the server got bytes with the CRC32C checksum {found['crc32c']}, not {crc}"
-        raise RequestFailure(RetryAction.A_FEW_TRIES, why, IntegrityError)
+    if crc:
+        check_crc(found.get("crc32c"), crc)
     return found
 
 
-def _as_lost_upload(refusal: NotFoundError) -> TransferError:
+async def look_up(gcs: RestBackend, endpoint: HttpUrl, context: Context) -> dict[str, Any]:
+    request = Request("GET", endpoint.below(f"/storage/v1{context.url.path}"))
+    return await gcs.call(context, request, stored)
+
+
+def hashes_in(headers: Mapping[str, str]) -> dict[str, str]:
+    pairs = (each.strip().partition("=") for each in headers.get("x-goog-hash", "").split(","))
+    return {algorithm: value for algorithm, _, value in pairs}
+
+
+def check_crc(theirs: str | None, ours: str) -> None:
+    if theirs not in (None, ours):
+        why = f"the server got bytes with the CRC32C checksum {theirs}, not {ours}"
+        raise RequestFailure(RetryAction.A_FEW_TRIES, why, IntegrityError)
+
+
+def as_lost_upload(refusal: NotFoundError) -> TransferError:
     error = TransferError(f"{refusal}; GCS has dropped the upload, so write the object again")
     error.url, error.status, error.code = refusal.url, refusal.status, refusal.code
     return error
@@ -115,6 +132,7 @@ class ResumableUpload(Upload):
         self._digest = Digest(Checksum("crc32c"))
         self._sent, self._tail = 0, b""
         self._shelved_tail: Callable[[], bytes] = bytes
+        self._unsent: dict[int, UploadSource] = {}
         self._turns: dict[int, queue.SimpleQueue[None]] = {}
         self._turn(1).put(None)
 
@@ -132,19 +150,27 @@ class ResumableUpload(Upload):
         block_on(self._gcs.publish(context, self._options, send))
 
     def send_part(self, number: int, offset: int, source: UploadSource) -> None:
+        self._unsent[number] = source
         while True:
             check_cancelled()
             with contextlib.suppress(queue.Empty):
                 self._turn(number).get(timeout=SLICE)
                 break
-        for piece in source.pieces():
+        if number in self._unsent:
+            self._send_from(number)
+        del self._turns[number]
+        self._turn(number + 1).put(None)
+
+    def _send_from(self, number: int) -> None:
+        parts: list[UploadSource] = []
+        while number + len(parts) in self._unsent and sum(p.size for p in parts) < _FULL_REQUEST:
+            parts.append(self._unsent.pop(number + len(parts)))
+        for piece in concatenated(parts).pieces():
             self._digest.update(piece)
-        pending = source.between(self._tail)
+        pending = concatenated([UploadSource.of(self._tail), *parts])
         aligned = max(pending.size - 1, 0) // _UNIT * _UNIT
         block_on(self._send(self._new_context(), pending.part(0, aligned)))
         self._tail = b"".join(pending.part(aligned, _UNIT).pieces())
-        del self._turns[number]
-        self._turn(number + 1).put(None)
 
     def set_aside(self, shelf: Shelf) -> None:
         with ignoring(OSError):  # without a temporary file, the tail stays in memory
@@ -159,6 +185,7 @@ class ResumableUpload(Upload):
         self._session = None
 
     def abort(self) -> None:
+        self._unsent.clear()
         if self._session:
             statuses = {200, 204, 404, 405, 410, _CANCELLED}
             request = Request("DELETE", self._session)
@@ -198,5 +225,5 @@ class ResumableUpload(Upload):
                     context, request, received, {200, 201, _INCOMPLETE}
                 )
             except NotFoundError as error:
-                raise _as_lost_upload(error) from None
+                raise as_lost_upload(error) from None
             context.deadline.renew()
