@@ -16,12 +16,17 @@ STRAGGLER_SHARE = 0.02
 STRAGGLER_SECONDS = 1.0
 
 
-@contextlib.contextmanager
 def slow_link(folder, stragglers=False):
     """Serve the files under `folder` as `s3://bucket/...`, and yield the endpoint."""
+    return in_own_process(_serve, Path(folder), stragglers)
+
+
+@contextlib.contextmanager
+def in_own_process(serve, *arguments):
+    """`serve` also gets a pipe, to which it sends the endpoint that this yields."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(Path(folder), stragglers, theirs), daemon=True)
+    process = context.Process(target=serve, args=(*arguments, theirs), daemon=True)
     process.start()
     try:
         if not ours.poll(120):
