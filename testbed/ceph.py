@@ -4,12 +4,13 @@ The programs are Debian's, as `unpack-debian` leaves them. The usual dummy keys 
 with no tenant, and `TENANTS` has the keys of two more users, each in a tenant of its own.
 """
 
+import json
 import sysconfig
 import typing
 import uuid
 
 from testbed.environment import ACCESS_KEY, SECRET_KEY, reserve_port
-from testbed.servers import TOOLS, Server
+from testbed.servers import TOOLS, Server, new_bucket_name
 
 TENANTS = {name: (f"dummy-{name}-access", f"dummy-{name}-secret") for name in ("red", "blue")}
 _ROOT = TOOLS / "ceph"
@@ -50,6 +51,24 @@ class Ceph(Server):
         # The gateway asks for an encrypted link to the monitor, and this cluster has no keys.
         unencrypted = ["--auth-client-required=none", "--ms-mon-client-mode=crc"]
         return self._command("radosgw", "-f", "-n", "client.admin", *unencrypted)
+
+    def settings_of(self, tenant):
+        access, secret = TENANTS[tenant]
+        return self.settings() | {"AWS_ACCESS_KEY_ID": access, "AWS_SECRET_ACCESS_KEY": secret}
+
+    def new_root_of(self, tenant, name=None):
+        """A new bucket, which the tenant opens to the user that has no tenant."""
+        name, client = name or new_bucket_name(), self.new_client(TENANTS[tenant])
+        client.create_bucket(Bucket=name)
+        grant = {
+            "Effect": "Allow",
+            "Principal": {"AWS": ["arn:aws:iam:::user/user"]},
+            "Action": "s3:*",
+            "Resource": [f"arn:aws:s3:::{name}", f"arn:aws:s3:::{name}/*"],
+        }
+        policy = json.dumps({"Version": "2012-10-17", "Statement": [grant]})
+        client.put_bucket_policy(Bucket=name, Policy=policy)
+        return f"s3://{tenant}:{name}/"
 
     def _configure(self, monitor):
         # The storage daemon takes no fixed ports. It binds the first free ones from 6800 on.

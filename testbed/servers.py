@@ -199,6 +199,7 @@ class SeaweedFS(Server):
         options = self._ports | {
             "ip": "127.0.0.1",
             "dir": self.folder,
+            "master.peers": "none",
             "master.telemetry": "false",
             "master.volumeSizeLimitMB": 1024,
             "volume.max": 10_000,  # each bucket takes volumes of its own
@@ -210,9 +211,10 @@ class SeaweedFS(Server):
         return [self.program(), "server", "-s3", *flags]
 
     def is_ready(self):
-        """The gateway answers before there is a volume to write to."""
+        """The gateway answers before it can write, and its second write can wait for 15 s."""
         try:
-            return super().is_ready() and self.new_bucket().put("ready", bytes(100_000))
+            buckets = [self.new_bucket(), self.new_bucket()] if super().is_ready() else []
+            return [bucket.put("ready", bytes(100_000)) for bucket in buckets]
         except botocore.exceptions.ClientError:
             return False
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from testbed import faults
+from testbed.roles import role
 from testbed.scripted import ScriptedS3
 
 ROOT = Path(__file__).parents[2]
@@ -15,6 +16,8 @@ pytest.importorskip("torch")
 
 def deny_by_name(server, request, reply):
     is_write, run = request.method in {"PUT", "POST"}, request.key.partition("/")[0]
+    if request.bucket.startswith("may-"):  # such as may-put-get
+        role(server, request.bucket.replace("-", " "))(request, reply)
     is_closed = (request.bucket, f"{run}/closed-to-rank-1") in server.objects
     is_delete = request.method == "DELETE" or "delete" in request.query
     if is_delete and request.key == "no-deletes":

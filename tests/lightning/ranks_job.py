@@ -142,6 +142,30 @@ def denied_deletes():
     assert names(run) == {"epoch=3", "last"}
 
 
+def a_role_that_may_not_list():
+    """The strategies need no listing. The callback does, and says so before any training."""
+    for name, kind in CHOSEN.items():
+        url = f"s3://may-put-get/{name}.ckpt"
+        trainer = fit(1, resume=None, **kind(fetcher=fetcher))
+        trainer.save_checkpoint(url)
+        options = kind(fetcher=fetcher)
+        model = options.pop("model", Model)()
+        resumed = new_trainer(1, **options)
+        resumed.fit(model, ckpt_path=url)
+        assert torch.equal(weights_of(resumed), weights_of(trainer))
+    with raises("s3:ListBucket", safeclient.AccessDeniedError):
+        fit(1, checkpoints("s3://may-put-get/run"), resume=None, **fsdp2())
+
+
+def a_role_that_may_not_replace():
+    """The second save takes the name of one that was killed."""
+    run = "s3://may-put-get-list/run"
+    on_rank_zero(fetcher.put, f"{run}/epoch=1.ckpt/{own_name(LEASE, 'a' * 32)}", b"")
+    fit(2, checkpoints(run), **fsdp2())
+    assert started_at(3, checkpoints(run), **fsdp2()) == 2
+    assert names(run) == {"epoch=0", "epoch=1", "epoch=2"}
+
+
 def a_half_copied_checkpoint():
     run = f"{ROOT}half"
     fit(2, checkpoints(run, save_top_k=-1), **fsdp2())

@@ -40,6 +40,13 @@ def test_both_strategies_resume_on_another_number_of_ranks(job, own_endpoint):
 
 @pytest.mark.long
 @preloaded("frameworks")
+def test_roles_that_lack_a_right(job, own_endpoint):
+    cases = "a_role_that_may_not_list", "a_role_that_may_not_replace"
+    job(2, "ranks_job", *cases, KINDS="fsdp2,fsdp2-full", **own_endpoint)
+
+
+@pytest.mark.long
+@preloaded("frameworks")
 def test_each_store(job, root):
     variables = {"ROOT": root, "KINDS": "fsdp2,fsdp2-full"}
     job(1, "ranks_job", "train_and_save", "resume", **variables)

@@ -200,6 +200,26 @@ def a_failure_raises_without_waiting_for_the_next_save():
     assert checkpoints.latest() is None  # the local checkpoint is no other job's
 
 
+def saves_and_resumes_with_a_role_that_may_not_replace():
+    root = "s3://may-put-get-list/run"
+    for folder, callbacks in ("first", [stop_at(4)]), ("second", []):
+        checkpoints = BucketCheckpoints(root, keep=1)
+        trainer = trainer_for(folder, *callbacks, checkpoints)
+        trainer.train(checkpoints.latest())
+    assert weights(trainer) == unbroken()
+    trainer = trainer_for("rolled-back", checkpoints)  # which saves two steps again
+    trainer.train(checkpoints.download(4))
+    assert checkpoints.download(6, "third").endswith("checkpoint-6")
+    assert fetcher.exists(f"{checkpoints.export(trainer)}/model.safetensors")
+
+
+def refuses_a_role_that_may_not_list_before_training():
+    trainer = trainer_for("unlisted", BucketCheckpoints("s3://may-put-get/run"))
+    with pytest.raises(safeclient.AccessDeniedError, match="s3:ListBucket"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
 def saves_a_step_twice_at_an_epochs_end():
     settings = {"save_strategy": "epoch", "max_steps": 10}
     also = At(5, lambda control: setattr(control, "should_save", True))

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from soak import trainer_kills
+from testbed.roles import role
 from tests.zygote import preloaded
 
 pytestmark = pytest.mark.timeout(900)
@@ -41,6 +42,18 @@ def test_checkpoints_in_a_bucket(job):
 @preloaded("frameworks")
 def test_checkpoints_in_rarer_jobs(job):
     job(2, "checkpoints_job", *OTHER_CASES)
+
+
+@pytest.mark.long
+@preloaded("frameworks")
+def test_roles_that_lack_a_right(job, scripted):
+    def as_the_bucket_is_named(request, reply):
+        role(scripted, request.bucket.replace("-", " "))(request, reply)
+
+    scripted.always(as_the_bucket_is_named)
+    cases = ["saves_and_resumes_with_a_role_that_may_not_replace"]
+    cases += ["refuses_a_role_that_may_not_list_before_training"]
+    job(1, "checkpoints_job", *cases, AWS_ENDPOINT_URL=scripted.endpoint)
 
 
 @pytest.mark.long

@@ -22,7 +22,13 @@ from safeclient._fetcher.base import BaseFetcher
 from safeclient._installers.fsspec_schemes import Schemes
 from safeclient._util.arguments import check_optional, check_path
 from safeclient.lightning._stock_strategies import has_stock_io
-from safeclient.torch._checkpoint.folder import METADATA, Folder, commit_in, is_of_a_save
+from safeclient.torch._checkpoint.folder import (
+    METADATA,
+    Folder,
+    commit_in,
+    is_of_a_save,
+    is_visible,
+)
 from safeclient.torch._checkpoint.reader import CheckpointReader
 
 META_FILE = "meta.pt"
@@ -76,7 +82,9 @@ class Stored:
         return Folder(self.url, self.fetcher)
 
     def is_file(self) -> bool:
-        return self.fetcher.exists(self.url) if is_remote(self.url) else os.path.isfile(self._path)
+        if is_remote(self.url):
+            return is_visible(self.fetcher, self.url)
+        return os.path.isfile(self._path)
 
     def exists(self) -> bool:
         """What a killed save has left does not count, so its name is used again."""

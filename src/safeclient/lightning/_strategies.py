@@ -36,7 +36,7 @@ from safeclient.lightning._storage import (
     plain_errors,
     refuse_storage_options,
 )
-from safeclient.torch._checkpoint.folder import STOCK_DATA
+from safeclient.torch._checkpoint.folder import STOCK_DATA, Folder
 from safeclient.torch._checkpoint.reader import CheckpointReader
 from safeclient.torch._checkpoint.writer import CheckpointWriter
 
@@ -68,8 +68,7 @@ class _Strategy(WithFetcher):
             state[META_ITEM] = as_bytes(checkpoint)
             if folder.is_local:  # a disk has no room for both kinds under one name
                 stored.remove_file()
-            head = folder.head()
-            if head and not any(map(STOCK_DATA.fullmatch, head)):
+            if folder.shows(META_FILE) and not _has_stock_shards(folder):
                 try:
                     folder.delete([META_FILE])
                 except AccessDeniedError:
@@ -183,6 +182,13 @@ class ModelParallel(_Strategy):
             states.set_optimizer_state_dict(self.model, optimizer, state[key])
             for parameter in [each for each, its in optimizer.state.items() if not its]:
                 del optimizer.state[parameter]
+
+
+def _has_stock_shards(folder: Folder) -> bool:
+    try:
+        return any(map(STOCK_DATA.fullmatch, folder.head()))
+    except AccessDeniedError:
+        return folder.shows("__0_0.distcp")
 
 
 def _reader(stored: Stored) -> CheckpointReader:

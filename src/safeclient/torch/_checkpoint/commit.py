@@ -7,6 +7,7 @@ safe, and `pruning.py` what keeps a commit safe from a prune that is under way.
 
 import contextlib
 import functools
+import itertools
 import logging
 from collections.abc import Iterator
 
@@ -16,6 +17,7 @@ from safeclient._interrupts import unless_interrupt
 from safeclient.torch._checkpoint.compat import Ranks
 from safeclient.torch._checkpoint.folder import (
     BACKUP,
+    DATA,
     INDEX,
     METADATA,
     PRUNE_NAME,
@@ -62,7 +64,7 @@ def begin(folder: Folder, search: OrderSearch, ranks: int) -> Lease:
 def _remove_lease(lease: Lease) -> None:
     lease.end()
     with _only_warning(lease.folder):
-        lease.folder.delete([lease.name])
+        lease.folder.delete(lease.names)
 
 
 def commit(lease: Lease, metadata: bytes, side: SideFile, overwrite: bool) -> None:
@@ -73,9 +75,32 @@ def commit(lease: Lease, metadata: bytes, side: SideFile, overwrite: bool) -> No
         folder.write(own_name(SIDE_FILE, lease.save_id), side.encode())
         listing = checking.join().result()
         _back_up_beside_a_prune(lease, listing, metadata)
+        is_blind = not (overwrite or listing or folder.shows(lease.name))
     with _ending(lease):
+        if is_blind:  # only a create-only write can tell it of a save without collectives
+            folder.write(rank_metadata(0), metadata, overwrite)
         folder.write(METADATA, metadata, overwrite)
     _clean_up(lease, listing, set(side.items), ranks_with_metadata=0)
+
+
+def check_each_ranks_own_can_commit(lease: Lease, overwrite: bool) -> None:
+    """For a role that may not list, before any data is sent. A `.metadata` would hide the save."""
+    folder = lease.folder
+    if not _may_have_metadata(lease):
+        return
+    if overwrite:
+        with contextlib.suppress(AccessDeniedError):
+            return folder.delete([own_name(BACKUP, lease.save_id)])  # there is none: a trial
+    raise AccessDeniedError(
+        f"{folder.url} is not saved: with use_collectives=False, a save has to see that there is "
+        f"no {METADATA}, or to delete it, and this role may not. Leave that argument out, or save "
+        "to a new URL with a role that may get objects."
+    )
+
+
+def _may_have_metadata(lease: Lease) -> bool:
+    """A role that cannot see its own lease cannot see anything."""
+    return lease.folder.shows(METADATA) or not lease.folder.shows(lease.name)
 
 
 def commit_each_ranks_own(
@@ -109,6 +134,11 @@ def commit_each_ranks_own(
         if is_its_turn:
             folder.write(rank_metadata(rank), metadata, overwrite)
 
+    def remove_metadata() -> None:
+        assert lease
+        if METADATA in listing if listing else _may_have_metadata(lease):
+            folder.delete([METADATA])
+
     with undoing(lease):
         names = {name for each in ranks.all_gather("write", prepare) for name in each}
         listing: Listing = {}
@@ -117,9 +147,7 @@ def commit_each_ranks_own(
         ranks.all_gather("commit", lambda: publish(rank == 0))
         ranks.all_gather("commit", lambda: publish(rank != 0))
         # It would be read first, so over a save with collectives, this is the commit.
-        ranks.broadcast(
-            "commit", lambda: folder.delete(listing.keys() & {METADATA} if listing else [METADATA])
-        )
+        ranks.broadcast("commit", remove_metadata)
     ranks.broadcast("commit", lambda: _clean_up(lease, listing, names, size) if lease else None)
 
 
@@ -137,7 +165,13 @@ def undoing(lease: Lease | None) -> Iterator[None]:
 def _undo(lease: Lease) -> None:
     lease.end()
     with _only_warning(lease.folder):
-        remove_saves(lease.folder, lease.folder.list(), {lease.save_id: lease.ranks})
+        try:
+            listing = lease.folder.list()
+        except AccessDeniedError:
+            listing = {}
+            kinds = itertools.product([DATA, SIDE_FILE, INDEX], range(lease.ranks))
+            lease.folder.delete(own_name(kind, lease.save_id, rank) for kind, rank in kinds)
+        remove_saves(lease.folder, listing, {lease.save_id: lease.ranks})
 
 
 @contextlib.contextmanager

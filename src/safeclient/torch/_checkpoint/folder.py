@@ -5,6 +5,7 @@ All that a save writes has the save's ID in its name, but for the metadata that 
 
 import contextlib
 import datetime
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -13,10 +14,15 @@ from typing import Any, NamedTuple
 from safeclient._backends.base import ObjectInfo
 from safeclient._backends.stores import REMOTE_SCHEMES, is_web, scheme_of
 from safeclient._concurrency.wait import block_on
-from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError
+from safeclient._errors import (
+    AccessDeniedError,
+    CredentialsError,
+    InvalidArgumentError,
+    NotFoundError,
+)
 from safeclient._fetcher.any_store import default_for_any_store
 from safeclient._fetcher.base import BaseFetcher, requests_of
-from safeclient._http.failures import NO_SUCH_BUCKET
+from safeclient._http.failures import ARCHIVED, NO_SUCH_BUCKET
 from safeclient._transfer import download
 from safeclient._util.arguments import check_optional, check_path
 
@@ -34,6 +40,9 @@ AT_ONCE = 16  # requests
 _END_OF_HEAD = "__0_1"  # sorts after the commit and rank 0's files, and before other ranks'
 _HEAD_PAGE = 32
 _MOST_OTHER_NAMES = 5000  # of a folder that shows no sign of a save
+# AWS names the right that is lacking. With these, the denial is not for a missing key.
+_RIGHT_TO_DECRYPT, _RIGHT_TO_GET = "kms:Decrypt", "s3:GetObject"
+_LISTING_IS_NEEDED = "Finding checkpoints needs the right to list, which on S3 is s3:ListBucket"
 
 CheckpointId = str | os.PathLike[str]
 Listing = dict[str, ObjectInfo]
@@ -153,9 +162,14 @@ class Folder:
 
     def _entries(self, page_size: int | None = None) -> Iterator[tuple[str, ObjectInfo]]:
         contexts = self.requests.contexts(self / "", as_prefix=True)
-        for info in self.backend.list(contexts, False, page_size):
-            if info.url != self / "":
-                yield info.url.removeprefix(self / ""), info
+        try:
+            for info in self.backend.list(contexts, False, page_size):
+                if info.url != self / "":
+                    yield info.url.removeprefix(self / ""), info
+        except AccessDeniedError as denial:
+            if _is_for_lack_of_rights(denial):
+                denial.args = (f"{denial}. {_LISTING_IS_NEEDED}",)
+            raise
 
     def read(self, name: str) -> bytes | None:
         context = self.requests.context_for(self / name)
@@ -167,17 +181,31 @@ class Folder:
                 raise
             return None
 
+    def shows(self, name: str) -> bool:
+        return is_visible(self.fetcher, self / name)
+
     def current_commit(self) -> Commit | None:
         """In the order in which torch's reader looks."""
-        for name in METADATA, rank_metadata(0):
-            if (data := self.read(name)) is not None:
-                return Commit(name, data)
+        try:
+            if (data := self.read(METADATA)) is not None:
+                return Commit(METADATA, data)
+        except AccessDeniedError as denial:
+            if not (self._may_mean_missing(METADATA, denial) and self.shows(rank_metadata(0))):
+                raise
+        if (data := self.read(rank_metadata(0))) is not None:
+            return Commit(rank_metadata(0), data)
         listing: Listing = {}
         with contextlib.suppress(AccessDeniedError):
             listing = {} if self.backend.is_read_only else self.head()
         if (found := commit_in(listing)) and (data := self.read(found)) is not None:
             return Commit(rank_metadata(0) if is_by_rank(found, listing) else METADATA, data)
         return None
+
+    def _may_mean_missing(self, name: str, denial: AccessDeniedError) -> bool:
+        is_plain = _is_for_lack_of_rights(denial) and denial.code in {None, "", "AccessDenied"}
+        if not is_plain or _RIGHT_TO_GET in str(denial):
+            return False
+        return not _is_listed(self.fetcher, self / name)
 
     def write(self, name: str, data: bytes, overwrite: bool = True) -> None:
         self.fetcher.put(self / name, data, overwrite=overwrite)
@@ -187,6 +215,34 @@ class Folder:
 
     def delete(self, names: Iterable[str]) -> None:
         self.fetcher.delete([self / name for name in names])
+
+
+def is_visible(fetcher: BaseFetcher, url: str) -> bool:
+    """Like `exists`, for a role that may not list, and to which S3 therefore denies a missing key.
+
+    To a role that may neither get nor list, nothing is visible.
+    """
+    try:
+        return fetcher.exists(url)
+    except AccessDeniedError as denial:
+        if not _is_for_lack_of_rights(denial):
+            raise
+    return _is_listed(fetcher, url)
+
+
+def _is_for_lack_of_rights(denial: AccessDeniedError) -> bool:
+    is_about_the_object = denial.code == ARCHIVED or _RIGHT_TO_DECRYPT in str(denial)
+    return denial.status == 403 and not (
+        is_about_the_object or isinstance(denial, CredentialsError)
+    )
+
+
+def _is_listed(fetcher: BaseFetcher, url: str) -> bool:
+    if not is_web(url):
+        with contextlib.suppress(AccessDeniedError):
+            nearby = itertools.islice(fetcher.list(url, recursive=False), _MOST_OTHER_NAMES)
+            return any(info.url == url for info in nearby)
+    return False
 
 
 def written_at(info: ObjectInfo) -> float:

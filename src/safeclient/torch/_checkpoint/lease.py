@@ -5,6 +5,8 @@ Invariants:
   So a save that has files and no live lease can never commit.
 - A pool thread stores it again every minute. torch does not tell a writer that it has given up a
   save, so such a save's lease lasts until the writer is dropped or its thread saves with it again.
+- Where the role may not replace an object, as on GCS without the right to delete, each renewal is a
+  new object, numbered where other files have a rank. The youngest counts.
 - On the saver's own machine its process is looked for. Elsewhere only the lease's age counts, and
   every doubt falls on the side of "live".
 - A save whose lease is old may only be suspended. A save stores a data file for each rank, and then
@@ -42,6 +44,7 @@ from safeclient.torch._checkpoint.folder import (
     DATA,
     LEASE,
     MARKS,
+    OWN_NAME,
     PRUNE_NAME,
     PRUNING,
     REVOKED,
@@ -70,9 +73,10 @@ class Lease:
     def __init__(self, folder: Folder, save_id: str, ranks: int = 0, kind: str = LEASE) -> None:
         self.folder, self.ranks, self.save_id = folder, ranks, save_id
         self.name = own_name(kind, save_id)
+        self.names = [self.name]  # with the renewals that could not replace it
         _held.get()[self.save_id] = weakref.ref(self)
         try:
-            self.renew()
+            self._store(self.name)
         except BaseException:
             self.end()
             raise
@@ -80,9 +84,19 @@ class Lease:
             thread_pool.start(lambda: _keep_alive(save_id), urgent=True)
 
     def renew(self) -> None:
+        """A failure waits for the next period too, of which a lease outlasts many."""
+        self.renewed_at = time.monotonic()
+        if len(self.names) == 1:
+            with contextlib.suppress(AccessDeniedError):
+                return self._store(self.name)
+        name = own_name(LEASE, self.save_id, len(self.names))
+        self.names.append(name)
+        self._store(name)
+
+    def _store(self, name: str) -> None:
         holder = {"machine": _machine(), "pid": os.getpid(), "ranks": self.ranks}
         holder["folder"] = _folder_id(self.folder)
-        self.folder.write(self.name, json.dumps(holder).encode())
+        self.folder.write(name, json.dumps(holder).encode())
         self.renewed_at = time.monotonic()
 
     def end(self) -> None:
@@ -186,15 +200,22 @@ def data_files(save_id: str, ranks: int) -> Iterator[str]:
 
 
 def _may_commit(folder: Folder, save_id: str, ranks: int, now: float) -> bool:
-    """Whether the request that commits the save may be on its way."""
+    """Whether it has renewed its lease under another name, or its commit may be on its way."""
     files = {name: info for name, info in folder.list().items() if save_id_of(name) == save_id}
     files.pop(own_name(REVOKED, save_id), None)
+    if any(now - written_at(files[name]) < EXPIRY_SECONDS for name in files if _is_renewal(name)):
+        return True
     if not ranks or not all(name in files for name in data_files(save_id, ranks)):
         return False
     if now - max(map(written_at, files.values())) >= COMMIT_EXPIRY_SECONDS:
         return False
     commit = folder.current_commit()
     return not (commit and save_id in save_ids_in(commit.data))
+
+
+def _is_renewal(name: str) -> bool:
+    match = OWN_NAME.fullmatch(name)
+    return bool(match and match[3] == LEASE and int(match[1]))
 
 
 def _is_younger(folder: Folder, name: str, now: float, seconds: float) -> bool:
@@ -233,6 +254,7 @@ def remove_unneeded(folder: Folder, listing: Listing, dead: dict[str, int]) -> N
         return  # nobody can say what it needs
     remove_saves(folder, listing, {each: dead[each] for each in dead.keys() - needed})
     spent = {own_name(kind, each) for each in needed & dead.keys() for kind in MARKS}
+    spent |= {name for name in filter(_is_renewal, listing) if save_id_of(name) in dead}
     if commit and commit.name in listing and not any(map(PRUNE_NAME.fullmatch, listing)):
         spent |= {own_name(BACKUP, each) for each in needed & dead.keys()}
     folder.delete(listing.keys() & spent)

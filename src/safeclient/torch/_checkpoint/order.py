@@ -68,6 +68,8 @@ class OrderSearch:
         self._seen = _runs.get().setdefault(self._run.url, _Seen())
         self._found: dict[str, _Found] = {}
         self.likely_id = _new_id(self._seen)
+        self.has_listed = False
+        """Whether the role may list the save's own folder. It is known after `final_id`."""
         self._searching = Task(self._search).start()
 
     def final_id(self) -> str:
@@ -123,6 +125,8 @@ class OrderSearch:
     def _read(self, path: str) -> _Found:
         with _if_readable(self._run):
             head = self._run.child(path).head()
+            if path == self._step + self._part:
+                self.has_listed = True
             order = highest_order(saves_in(head) - {self.likely_id})
             return _Found(order or 0, [name for name in head if name.endswith("/")][:_LONG_RUN])
         return _Found(0, [])

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import logging
 import math
 import pickle
@@ -23,6 +24,7 @@ from torch.futures import Future
 
 from safeclient._concurrency.wait import shielded
 from safeclient._errors import (
+    AccessDeniedError,
     NotFoundError,
     ObjectChangedError,
     SafeClientError,
@@ -202,10 +204,7 @@ def _read_index(folder: Folder, rank: int, ranks: int | None) -> _Index:
     if commit.name == METADATA:
         metadata = _unpickled(folder / METADATA, commit.data)
         return _Index(metadata, side.items if side else {}, crc_of(commit.data))
-    if side:
-        saved_by = side.ranks
-    else:
-        saved_by = sum(bool(RANK_METADATA.fullmatch(name)) for name in folder.list())
+    saved_by = side.ranks if side else _count_rank_metadata(folder)
     wanted = [rank]
     if ranks not in {None, saved_by}:
         wanted = sorted(range(saved_by), key=lambda each: each != rank)  # its own comes first
@@ -215,6 +214,13 @@ def _read_index(folder: Folder, rank: int, ranks: int | None) -> _Index:
         _merge(metadata, more)
         checksums |= more_checksums
     return _Index(metadata, checksums, crc_of(commit.data), (rank, ranks))
+
+
+def _count_rank_metadata(folder: Folder) -> int:
+    try:
+        return sum(bool(RANK_METADATA.fullmatch(name)) for name in folder.list())
+    except AccessDeniedError:
+        return next(rank for rank in itertools.count(1) if not folder.shows(rank_metadata(rank)))
 
 
 def _of_one_rank(

@@ -34,7 +34,13 @@ from safeclient._transfer.writer import lending_to
 from safeclient._util.arguments import check_flag
 from safeclient._util.sizes import parse_size
 from safeclient.torch._checkpoint import compat, host_copies
-from safeclient.torch._checkpoint.commit import begin, commit, commit_each_ranks_own, undoing
+from safeclient.torch._checkpoint.commit import (
+    begin,
+    check_each_ranks_own_can_commit,
+    commit,
+    commit_each_ranks_own,
+    undoing,
+)
 from safeclient.torch._checkpoint.folder import (
     DATA,
     METADATA,
@@ -185,9 +191,13 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
     def _begin(self, ranks: int) -> str:
         folder = self._save.folder
         for name in () if self.overwrite else (METADATA, rank_metadata(0)):
-            if folder.fetcher.exists(folder / name):
+            if folder.shows(name):
                 raise AlreadyExistsError(f"{folder.url} has a checkpoint, and overwrite is False")
-        self._save.lease = lease = begin(folder, self._save.search, ranks)
+        lease = begin(folder, self._save.search, ranks)
+        if self._save.ranks_on_their_own and not self._save.search.has_listed:
+            with undoing(lease):
+                check_each_ranks_own_can_commit(lease, self.overwrite)
+        self._save.lease = lease
         return lease.save_id
 
     @shielded
