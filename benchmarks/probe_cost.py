@@ -49,6 +49,11 @@ print(count, (others() - before) / 15e9)
 STATEMENTS = {"matrix products": "matrix @ matrix", "parsing JSON": "json.loads(record)"}
 
 
+def cpu_seconds(probe: psutil.Process) -> float:
+    """With its finished children, which are its checks of the running job."""
+    return sum(probe.cpu_times()[:4])
+
+
 def watching(seconds: float, folder: Path) -> bool:
     paths = [folder / f"{count}.jsonl" for count, _ in TREES]
     probes = [
@@ -63,9 +68,9 @@ def watching(seconds: float, folder: Path) -> bool:
     for probe in probes:
         probe.stdout.readline()
     processes = [psutil.Process(probe.pid) for probe in probes]
-    before = [sum(process.cpu_times()[:2]) for process in processes]
+    before = list(map(cpu_seconds, processes))
     time.sleep(seconds)
-    after = [(sum(process.cpu_times()[:2]), process.memory_info().rss) for process in processes]
+    after = [(cpu_seconds(process), process.memory_info().rss) for process in processes]
     for probe in probes:
         probe.communicate(timeout=120)
 

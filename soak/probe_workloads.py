@@ -52,11 +52,12 @@ def is_right(job: Job, report) -> bool:
         return False
     if not job.cause:
         return report.verdict == "stable"
-    found = [(finding.cause, finding.role, finding.rank) for finding in report.findings]
+    findings = list(report.findings)
     if job.cause == "heap":  # what is kept may pin holes as well
-        found = [each for each in found if each != ("fragmentation", job.role, job.rank)]
-    return found == [(job.cause, job.role, job.rank)] and (
-        job.rate is None or abs(report.findings[0].rate / job.rate - 1) <= RATE_TOLERANCE
+        holes = ("fragmentation", job.role, job.rank)
+        findings = [f for f in findings if (f.cause, f.role, f.rank) != holes]
+    return [(f.cause, f.role, f.rank) for f in findings] == [(job.cause, job.role, job.rank)] and (
+        job.rate is None or abs(findings[0].rate / job.rate - 1) <= RATE_TOLERANCE
     )
 
 
@@ -70,7 +71,9 @@ def check(name: str, kind: str, folder: Path) -> tuple[bool, str]:
         return right, "keeps {kept:.3f} MiB/s, and leaves {free:.2f} free".format_map(rates)
     report = make_report(read_recording(output))
     holders = [hint.source for hint in report.hints if hint.kind == "holder"]
-    right = is_right(job, report) and (kind == "plain" or job.holder in holders)
+    # The hint on a known pattern names its holder in its message.
+    named = job.holder in holders or any(f"`{job.holder}`" in h.message for h in report.hints)
+    right = is_right(job, report) and (kind == "plain" or named)
     found = [f"{f.cause} in {f.role}, {f.rate:g} {f.unit}" for f in report.findings]
     planted = f" (planted {job.rate:g})" if job.rate else ""
     text = f"{report.verdict:14}{'; '.join(found + holders)}{planted}"

@@ -5,6 +5,7 @@ import contextlib
 import mmap
 import os
 import random
+import socket
 import subprocess
 import sys
 import tempfile
@@ -182,6 +183,38 @@ def bounded_thread_pool(seconds):
         for _ in ticks(seconds, 2):
             pool.submit(done.wait)
         done.set()
+
+
+@job(note="pool of threads")
+def thread_pool_that_fills_until_the_end(seconds):
+    done = threading.Event()
+    with ThreadPoolExecutor(200) as pool:
+        for _ in ticks(seconds, 1):
+            pool.submit(done.wait)
+        done.set()
+
+
+def connections(seconds, reuse):
+    """Opens one more each second. A pool goes on using them all, and a leak only the newest."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        pairs = []
+        for tick in ticks(seconds):
+            if tick % 10 == 0:
+                pairs.append((socket.create_connection(server.getsockname()), server.accept()[0]))
+            for ends in pairs if reuse else pairs[-1:]:
+                for sender, receiver in (ends, ends[::-1]):
+                    sender.send(b"x")
+                    receiver.recv(1)
+
+
+@job(note="pool of connections")
+def connection_pool_that_fills_until_the_end(seconds):
+    connections(seconds, reuse=True)
+
+
+@job("file-descriptors", 2)
+def connections_abandoned_after_use(seconds):
+    connections(seconds, reuse=False)
 
 
 def read_through(file, seconds):

@@ -169,9 +169,9 @@ def with_agent(in_use=0, free=0, other=0, allocator="glibc", **columns):
     return facts | {"allocator": allocator}, alive, columns
 
 
-def events(t, *processes, host="node", agent=None, **job):
+def events(t, *processes, host="node", agent=None, in_process=False, **job):
     job = {"memory_limit": 64 * 1024 * MIB, "memory_left": 10_000 * MIB} | job
-    yield header(host, 0.0, "python train.py", agent)
+    yield header(host, 0.0, "python train.py", agent, in_process)
     yield from ({"process": facts} for facts, _, _ in processes)
 
     def at(value, index):

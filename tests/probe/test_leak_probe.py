@@ -34,6 +34,8 @@ def test_a_loop_that_leaks_fails_with_its_growth_for_each_step():
     assert result.stdout == "heap 0.5 MiB/step\n"
     assert "AssertionError: the verdict is leak" in result.stderr
     assert "heap in the main process" in result.stderr
+    assert "tracemalloc.start()" in result.stderr
+    assert "--explain" not in result.stderr
 
 
 def test_a_healthy_loop_is_stable_and_a_forked_child_records_nothing(tmp_path):
@@ -117,6 +119,7 @@ def test_without_steps_it_samples_by_the_clock(tmp_path):
     with LeakProbe(tmp_path / "rec") as probe:
         wait_until(lambda: len(read_recording(tmp_path / "rec").samples) >= 2)
     assert probe.report().unit == "MiB/s"
+    assert read_recording(tmp_path / "rec").in_process
 
 
 def test_cuda_memory_is_judged_where_there_is_any(monkeypatch):

@@ -105,7 +105,8 @@ def test_growth_gets_its_holder_and_line_or_is_called_native(jobs):
     status, report = jobs["--explain"].finish()
     hints = {(hint["kind"], hint["role"]): hint for hint in reversed(report["hints"])}
     assert (status, hints["holder", "worker"]["source"]) == (3, "kept")
-    assert 'kept.append((b"x" * (2**19 + child), "***"))' in hints["line", "worker"]["message"]
+    assert 'kept.append((b"x" * (2**19 + child), "***"))' in hints["holder", "worker"]["message"]
+    assert ("line", "worker") not in hints
     assert "wJalr" not in jobs["--explain"].recorded()
     assert "--native" in hints["native", "main"]["message"]
     assert ("native", "worker") not in hints

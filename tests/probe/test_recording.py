@@ -82,7 +82,9 @@ def test_whole_insights_and_attachments_are_read(tmp_path):
     lines = changed(synthetic.INSIGHT), changed(synthetic.ATTACHMENT), failed
     recording = read_recording(write_with_agent(tmp_path / "file", *lines))
     assert recording.damaged_lines == 0
-    assert {"holder", "native", "cycle"} <= {hint.kind for hint in make_report(recording).hints}
+    hints = make_report(recording).hints
+    assert {"native", "cycle"} <= {hint.kind for hint in hints}
+    assert any("`kept` holds 99 items" in hint.message for hint in hints)
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,9 @@ class LeakProbe:
             raise ProbeError("a LeakProbe watches one block: make a new one")
         self._pid = os.getpid()
         check_access(self._pid)
-        self._recorder = open_recorder(sys.argv, self._path, "on" if self._agent else "off")
+        self._recorder = open_recorder(
+            sys.argv, self._path, "on" if self._agent else "off", in_process=True
+        )
         group = launch.process_group()
         tree = ProcessTree(self._pid, rank=group.rank if group else None)
         agents = None

@@ -21,6 +21,7 @@ from typing import NoReturn
 from safeclient._concurrency.wait import Deadline
 from safeclient._local_files.atomic_file import publish_bytes
 from safeclient.probe._collect import memray_attach
+from safeclient.probe._collect.headroom import last_reading, may_meet_a_limit
 from safeclient.probe._collect.process_tree import ProcessTree
 from safeclient.probe._recording import Event, Recorder, Recording
 from safeclient.probe._results import Report, make_report
@@ -62,7 +63,7 @@ class LiveChecks:
             self._due = time.monotonic() + min(
                 _INTERVAL_BEFORE_MEMRAY if soon else age, _MAX_INTERVAL
             )
-            if _memory_left(recorder.recording) > _MIN_MEMORY_LEFT:
+            if self._is_worth_checking(recorder.recording):
                 with contextlib.suppress(OSError):  # the job may have used up the tasks
                     tree.outsiders = {self._start(recorder.recording)}
 
@@ -75,6 +76,11 @@ class LiveChecks:
                 self._say(f"attaching memray for {memray_attach.SECONDS} s; Ctrl-C skips that")
                 pids = _growing_pids(make_report(recording)) or _largest_pid(recording)
                 recorder.add(*map(memray_attach.attach, pids))
+
+    def _is_worth_checking(self, recording: Recording) -> bool:
+        if last_reading(recording, "memory_left") <= _MIN_MEMORY_LEFT:
+            return False
+        return bool(self._page or self._native) or may_meet_a_limit(recording, self._warn_within)
 
     def _stop_child(self, recorder: Recorder) -> None:
         """End a check that is under way. One that has called memray may still have its answer."""
@@ -151,13 +157,13 @@ class LiveChecks:
             os._exit(0)
 
     def _check(self, recording: Recording) -> Iterator[Event]:
-        from safeclient.probe._analyze.wording import forecast, headline
+        from safeclient.probe._analyze.wording import forecast, headline, joint_forecast
 
         report = make_report(recording)
-        for finding in report.findings:
-            if finding.seconds_left is not None and finding.seconds_left < self._warn_within:
-                yield {"warning": f"warning: {headline(finding)}. {forecast(finding)}"}
-                break
+        if report.seconds_left is not None and report.seconds_left < self._warn_within:
+            first, *others = report.findings
+            text = f"{headline(first)}. {forecast(first, bool(others))} {joint_forecast(report)}"
+            yield {"warning": f"warning: {text.rstrip()}"}
         if self._page:
             _replace_page(report, recording, self._page)
         yield {"cpu": time.process_time()}
@@ -176,11 +182,6 @@ def _largest_pid(recording: Recording) -> list[int]:
     return [recording.processes[id].pid for _, id in sorted(zip(anonymous, last.ids, strict=True))][
         -1:
     ]
-
-
-def _memory_left(recording: Recording) -> float:
-    readings = (sample.job.get("memory_left") for sample in reversed(recording.samples))
-    return next((left for left in readings if left is not None), float("inf"))
 
 
 def _replace_page(report: Report, recording: Recording, path: Path) -> None:

@@ -54,6 +54,7 @@ _PROGRESS_COLUMNS = ("cpu", "wakeups", "cpu_wait")
 _AGENT_COLUMNS = (
     *("malloc_used", "malloc_free", "python_used", "python_free", "other", "other_mapped"),
     *("modules", "place", "training", "job_cpu", "cuda_reserved", "full_collections"),
+    *("reused_sockets", "pooled_threads", "executors"),
 )
 # A new one goes at the end: the samples in an older pickle have the first ones only.
 COLUMNS = (*_STATUS_COLUMNS, *_SMAPS_COLUMNS, "cuda", *_PROGRESS_COLUMNS, *_AGENT_COLUMNS)
@@ -83,7 +84,13 @@ class Sample:
     priority: float
 
 
-def header(host: str, started: float, command: str, agent: AgentMode | None = None) -> Event:
+def header(
+    host: str,
+    started: float,
+    command: str,
+    agent: AgentMode | None = None,
+    in_process: bool = False,
+) -> Event:
     return {
         "type": _SIGNATURE,
         "format": FORMAT,
@@ -91,6 +98,7 @@ def header(host: str, started: float, command: str, agent: AgentMode | None = No
         "started": started,
         "command": command,
         "agent": agent,
+        "in_process": in_process,
         "columns": COLUMNS,
     }
 
@@ -98,6 +106,7 @@ def header(host: str, started: float, command: str, agent: AgentMode | None = No
 class Recording:
     # Older pickles lack these.
     agent: AgentMode | None = None
+    in_process = False  # whether `LeakProbe` made it
     attachments: tuple[Event, ...] = ()  # what memray saw, or why it could not
 
     def __init__(self, first_line: Event) -> None:
@@ -105,6 +114,7 @@ class Recording:
         self.started = float(first_line["started"])
         self.command = str(first_line["command"])
         self.agent = first_line.get("agent")
+        self.in_process = first_line.get("in_process", False)
         self.processes: dict[int, Process] = {}
         self.samples: list[Sample] = []
         self.insights: dict[int, Event] = {}  # the latest from each pid
@@ -228,7 +238,7 @@ _NUMBER, _AMOUNT = _number(-_LARGEST, _LARGEST), _number(0, _LARGEST)
 _WHOLE, _SECONDS = _number(-(2**63), 2**63 - 1, int), _number(0, 2**36)
 _TEXT = (str, None)
 _COUNTS = _fields("sessions clients nodes", _AMOUNT)
-_HEADER = {"started": _SECONDS, "columns": [str], "agent?": _TEXT}
+_HEADER = {"started": _SECONDS, "columns": [str], "agent?": _TEXT, "in_process?": bool}
 _INSIGHT = {
     **_fields("pid parent", _WHOLE),
     **_fields("copied frozen? seconds? traced_seconds?", _NUMBER),

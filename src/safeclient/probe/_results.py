@@ -22,7 +22,7 @@ _FORMAT = 1
 
 @dataclasses.dataclass(frozen=True)
 class Report(Analysis):
-    """A verdict with its evidence. `str(report)` is the terminal summary."""
+    """A verdict with its evidence. `str(report)` is the summary, and a notebook shows the page."""
 
     _recordings: tuple[Recording, ...] = dataclasses.field(default=(), repr=False, compare=False)
 
@@ -36,6 +36,11 @@ class Report(Analysis):
         from safeclient.probe._render.html import render_page
 
         Path(path).write_text(render_page(self, self._recordings), encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        from safeclient.probe._render.html import render_fragment
+
+        return render_fragment(self, self._recordings)
 
     def __str__(self) -> str:
         from safeclient.probe._render.terminal import print_summary

@@ -43,7 +43,7 @@ print(threading.active_count(), type(sys.gettrace()), sys.getprofile(), tracemal
 def test_no_agent_leaves_the_job_as_it_is_and_says_what_it_could_not_see():
     result = safeclient("probe", "--no-agent", *python(f"import os; print({OS_THREADS})"))
     assert (result.stdout, output(f"import os; print({OS_THREADS})")) == ("1\n", "2\n")
-    assert "could not tell memory that is kept" in " ".join(result.stderr.split())
+    assert "could not tell kept memory" in " ".join(result.stderr.split())
 
 
 def test_python_warns_of_a_fork_only_for_the_jobs_own_threads():

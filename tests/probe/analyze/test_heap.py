@@ -30,7 +30,7 @@ def found(result):
         ({"in_use": T, "other": 2 * T}, [("heap", 3)], "bytes in use"),
         ({"free": 2 * T}, [("fragmentation", 2)], "MALLOC_MMAP_THRESHOLD_=65536"),
         ({"free": 2 * T, "allocator": "jemalloc"}, [("fragmentation", 2)], "MALLOC_CONF"),
-        ({"in_use": 0.1 * T, "free": 3 * T}, [("heap", 0.1), ("fragmentation", 3)], "in use"),
+        ({"in_use": 0.1 * T, "free": 3 * T}, [("fragmentation", 3), ("heap", 0.1)], "`heap`"),
     ],
 )
 def test_growth_is_put_down_to_its_band(bands, findings, advice):

@@ -63,8 +63,8 @@ def test_bounded_growth_is_stable(mib):
 @pytest.mark.parametrize(
     ("mib", "why"),
     [
-        (30 * np.clip(T - 32, 0, None), "began to grow too near the end"),
-        (10 * np.minimum(T, 33.5), "stopped growing too near the end"),
+        (30 * np.clip(T - 32, 0, None), "began to grow shortly before the end"),
+        (10 * np.minimum(T, 33.5), "stopped growing only shortly before the end"),
         (900 * (1 - np.exp(-T / 30)), "ever more slowly"),
     ],
 )

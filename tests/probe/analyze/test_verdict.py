@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from safeclient.probe._results import make_report
-from tests.probe.synthetic import MIB, process, recording, times
+from tests.probe.synthetic import MIB, process, recording, times, with_agent
 
 T = times(np.random.default_rng(0))
 LEAKING = (200 + 5 * T) * MIB
@@ -121,7 +121,45 @@ def test_workers_of_a_rank_are_one_finding_and_the_worst_comes_first():
     ranks = process(0, "rank", 0, anon=(200 + T) * MIB), process(1, "rank", 1)
     report = make_report(recording(T, *ranks, *workers(3, 1, 1, first=2, anon=LEAKING)))
     assert found(report) == [("heap", "worker", 1, 15, "MiB/s"), ("heap", "rank", 0, 1, "MiB/s")]
-    assert report.findings[0].seconds_left == pytest.approx(10_000 / 16, rel=0.01)
+    times_left = [each.seconds_left for each in (*report.findings, report)]
+    assert times_left == pytest.approx([10_000 / 15, 10_000, 10_000 / 16], rel=0.01)
+
+
+def test_findings_are_ranked_by_their_own_times_whatever_their_cause():
+    with_files = with_agent(in_use=2 * T, descriptors=10 + 5 * T)
+    report = make_report(recording(T, with_files, agent="on"))
+    assert [(f.cause, f.seconds_left) for f in report.findings] == [
+        ("file-descriptors", pytest.approx(165, rel=0.05)),
+        ("heap", pytest.approx(5000, rel=0.01)),
+    ]
+    slow_heap = with_agent(in_use=0.6 * T, free=7 * T)
+    report = make_report(recording(T, slow_heap, agent="on", memory_left=700 * MIB))
+    assert [(f.cause, round(f.seconds_left)) for f in report.findings] == [
+        ("fragmentation", 100),
+        ("heap", 1167),
+    ]
+    assert "Together, the findings reach the machine's memory of 64.0 GiB in about 92" in str(
+        report
+    )
+
+
+@pytest.mark.parametrize(
+    ("columns", "second_host", "seconds"),
+    [
+        ({"anon": LEAKING}, "a", 1000),
+        ({"anon": LEAKING}, "b", 2000),
+        ({"descriptors": 5 * T}, "a", 167),
+    ],
+)
+def test_ranks_run_out_sooner_together_only_of_what_they_share(columns, second_host, seconds):
+    ranks = (recording(T, process(**columns), host=host) for host in ("a", second_host))
+    assert make_report(*ranks).seconds_left == pytest.approx(seconds, rel=0.02)
+
+
+def test_the_peak_counts_a_shared_page_once():
+    peaking = (100 + 50 * (abs(T - 20) < 1)) * MIB
+    tree = process(pss_anon=peaking), *workers(pss_anon=100 * MIB, pss_shared=MIB)
+    assert make_report(recording(T, *tree)).to_dict()["peak_memory"] == 352 * MIB
 
 
 def test_time_left_is_until_the_limit_that_comes_first():
@@ -232,7 +270,7 @@ def test_nodes_merge_to_the_worst_verdict_and_name_the_host():
 
 def test_a_kill_for_want_of_memory_is_noted():
     report = make_report(recording(T, process(), oom_kills=3 + (T > 30)))
-    assert "for want of memory" in " ".join(report.notes)
+    assert "memory ran out" in " ".join(report.notes)
     assert not make_report(recording(T, process(), oom_kills=3)).notes
 
 

@@ -113,6 +113,30 @@ def test_sampling_slows_down_when_it_is_costly(monkeypatch, tmp_path):
     assert sum("memory_left" in sample.job for sample in recorder.recording.samples) >= 10
 
 
+def test_a_job_that_becomes_large_saves_up_for_its_first_full_sample(monkeypatch, tmp_path):
+    clock, gib = {"wall": 0.0, "cpu": 0.0}, 0.01
+    read_status, read_smaps = procfs.status_counters, procfs.smaps_counters
+
+    def walk_page_tables(pid):
+        clock["cpu"] += 0.005 + 0.05 * gib
+        return read_smaps(pid)
+
+    times = {"monotonic": lambda: clock["wall"], "thread_time": lambda: clock["cpu"]}
+    monkeypatch.setattr(sampler, "time", types.SimpleNamespace(**times))
+    monkeypatch.setattr(procfs, "smaps_counters", walk_page_tables)
+    monkeypatch.setattr(
+        procfs, "status_counters", lambda pid: read_status(pid) | {"anon": int(gib * 2**30)}
+    )
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as job:
+        recorder = Recorder(header("a", time.time(), "cat"), None)
+        sampling = sampler.Sampler(ProcessTree(job.pid), recorder, str(tmp_path))
+        while clock["wall"] < 200:
+            sampling.sample()
+            clock["wall"], gib = sampling.due, 30
+            assert clock["cpu"] < 0.02 * max(clock["wall"], 1)
+    assert sum("memory_left" in sample.job for sample in recorder.recording.samples) >= 3
+
+
 def test_no_proc_is_a_clear_error(monkeypatch):
     monkeypatch.setattr(os.path, "exists", lambda path: not path.startswith("/proc"))
     with pytest.raises(ProbeError, match="needs Linux with /proc"):

@@ -1,6 +1,6 @@
 """What the probe concludes, as plain data. The JSON has the same fields under the same names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from safeclient.probe._recording import Role
@@ -49,7 +49,9 @@ class Finding:
     limit: str | None
     """The limit that this growth meets first, in words."""
     seconds_left: float | None
+    """Until this growth alone meets `limit`."""
     advice: str
+    """Code in it stands between backticks, as in Markdown."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Analysis:
     verdict: Verdict
     reason: str
     findings: tuple[Finding, ...]
-    """Worst first."""
+    """The one that would end the job soonest comes first."""
     hints: tuple[Hint, ...]
     notes: tuple[str, ...]
     seconds: float
@@ -84,3 +86,9 @@ class Analysis:
     """How long to run for a verdict, where this one is inconclusive."""
     job_status: int | None
     """The command's exit status, or minus the signal that killed it."""
+    limit: str | None = field(default=None, kw_only=True)
+    """The limit that all the growth together meets first, in words."""
+    seconds_left: float | None = field(default=None, kw_only=True)
+    """Until all the growth together meets `limit`."""
+    peak_memory: int | None = field(default=None, kw_only=True)
+    """The most anonymous and shared memory seen on one node, in bytes of PSS."""

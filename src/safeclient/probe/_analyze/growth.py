@@ -1,14 +1,23 @@
 """Finding what grows in a job: every metric of every long-lived process, symptoms included."""
 
 import numpy as np
-from scipy import ndimage, stats
+from scipy import stats
 
 from safeclient.probe._analyze.copy_on_read import find_copy_on_read
 from safeclient.probe._analyze.epochs import EpochGrowth, find_epoch_growth
 from safeclient.probe._analyze.fit import Array, LineFit, fit_lines
 from safeclient.probe._analyze.heap import judge_heap
 from safeclient.probe._analyze.last_phase import last_phase_start
-from safeclient.probe._analyze.metrics import METRICS, MIB, Growth, Metric, growth_along, min_rise
+from safeclient.probe._analyze.metrics import (
+    METRICS,
+    MIB,
+    PER_CHILD,
+    Growth,
+    Metric,
+    growth_along,
+    min_rise,
+)
+from safeclient.probe._analyze.pools import fits_new_children, without_new_children, without_pools
 from safeclient.probe._analyze.timeline import ProcessSeries, Timeline
 from safeclient.probe._analyze.trend import (
     MAX_STRAIGHT_MARGIN,
@@ -23,7 +32,6 @@ _MIN_READINGS = 6  # noise puts this many in rising order once in 720 times
 # A new process fills the buffers of its connections and queues, by fits and starts.
 _SETTLING_SECONDS, _SETTLING_BYTES = 60, 16 * MIB
 _PLAIN_METRICS: tuple[Metric, ...] = ("cuda", "descriptors", "threads", "children")
-_COME_WITH_CHILDREN = ("descriptors", "threads")  # their pipes, and the threads that feed those
 
 
 def scan_job(timeline: Timeline) -> "GrowthScan":
@@ -46,6 +54,7 @@ class GrowthScan:
         self.timeline = timeline
         self.growths: list[Growth] = []
         self.uncertainties: list[tuple[Uncertainty, Metric, Process]] = []
+        self.filling_pools: list[tuple[Metric, Process]] = []
         self.detectable = self.irregular = 0.0  # the largest of any heap's
         self.epoch_growth: EpochGrowth | None = None
         self.last_phase = 0.0  # seconds that were left out at the end
@@ -98,14 +107,29 @@ class GrowthScan:
             metric: self._trend(metric, *series.readings(metric)) for metric in _PLAIN_METRICS
         }
         for metric, trend in trends.items():
-            if trend.line and metric in _COME_WITH_CHILDREN and not trends["children"].line:
-                # The first line stays if both rise: it has the true rate.
-                rest = self._trend(metric, *_without_new_children(series, metric))
-                trend = trend if rest.line else Trend(uncertainty="few_steps")
+            if metric in PER_CHILD and not trends["children"].line:
+                trend = self._discount(metric, series, trend)
             if trend.line:
                 self._add(metric, series, trend.line)
             elif trend.uncertainty:
                 self.uncertainties.append((trend.uncertainty, metric, series.process))
+
+    def _discount(self, metric: Metric, series: ProcessSeries, trend: Trend) -> Trend:
+        """The trend of a count, unless pools or new children explain it.
+
+        Where the rest rises too, the first line stays: it has the true rate.
+        """
+        if not (trend.line or trend.uncertainty):
+            return trend
+        if unpooled := without_pools(series, metric):
+            rest = self._trend(metric, *unpooled)
+            if not (rest.line or rest.uncertainty):
+                self.filling_pools.append((metric, series.process))
+                return Trend()
+        if not trend.line:
+            return Trend() if fits_new_children(series, metric) else trend
+        rest = self._trend(metric, *without_new_children(series, metric))
+        return trend if rest.line else Trend(uncertainty="few_steps")
 
     def _scan_heap(self, series: ProcessSeries) -> None:
         heap = judge_heap(self.timeline, series)
@@ -181,12 +205,3 @@ class GrowthScan:
         writers = [s for s in group if shares.get(s.process.id, 0) >= 0.5 / len(group)] or group
         likeliest = min(writers, key=lambda s: abs(np.log(shares.get(s.process.id) or 1)))
         self._add("shm_files", likeliest, line)
-
-
-def _without_new_children(series: ProcessSeries, metric: Metric) -> tuple[Array, Array]:
-    """The readings, less what was gained each time that it had more children than ever before."""
-    x, y = series.readings(metric)
-    most = np.interp(x, series.x, np.fmax.accumulate(series.column("children")))
-    # Pipes are opened before the fork, and threads are started after it.
-    starting = ndimage.binary_dilation(np.diff(most, prepend=most[0]) > 0, iterations=2)
-    return x, y - np.cumsum(np.diff(y, prepend=y[0]) * starting)

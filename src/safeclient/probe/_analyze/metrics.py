@@ -52,6 +52,8 @@ METRICS: dict[Metric, MetricInfo] = {
     "children": MetricInfo("processes", "children", 4, 0.1, "processes", 1, 16),
     "copied": MetricInfo("copy-on-read", "memory copied", 8 * MIB, 0.05),  # for each worker
 }
+# The most that a process gains with each child: pipes and queues, and a feeder for each queue.
+PER_CHILD: dict[Metric, int] = {"descriptors": 16, "threads": 4}
 
 
 @dataclass(frozen=True)

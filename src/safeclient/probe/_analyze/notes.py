@@ -6,13 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from safeclient._util.sizes import format_size
+from safeclient.probe._analyze.advice import cure
 from safeclient.probe._analyze.epochs import EpochGrowth
-from safeclient.probe._analyze.findings import cure
 from safeclient.probe._analyze.fit import Array, fit_lines, slope_since
 from safeclient.probe._analyze.growth import GrowthScan
 from safeclient.probe._analyze.metrics import MIB, Growth
+from safeclient.probe._analyze.pools import MAX_POOL_SIZE
 from safeclient.probe._analyze.timeline import Timeline
-from safeclient.probe._analyze.wording import describe_process, format_duration, format_rate
+from safeclient.probe._analyze.wording import code, describe_process, format_duration, format_rate
 from safeclient.probe._recording import Recording
 
 _MIN_NOTABLE = 32 * MIB
@@ -36,17 +37,18 @@ def recording_notes(recording: Recording) -> Iterator[str]:
     readings = [*(sample.job for sample in recording.samples), ending or {}]
     kills = [reading["oom_kills"] for reading in readings if "oom_kills" in reading]
     if kills and kills[-1] > kills[0]:
-        yield "The kernel killed a process in the job's cgroup for want of memory."
+        yield "The kernel killed a process in the job's cgroup because memory ran out."
     if recording.insights:
         yield (
-            "--explain slows the job, adds to its memory and can fragment its heap: trust a plain"
-            " run's rates."
+            "`--explain` slows the job, adds to its memory and can fragment its heap. For exact"
+            " rates, run without it."
         )
     if any(insight.get("frozen", 0) > _MANY_FROZEN for insight in recording.insights.values()):
-        yield "The job called gc.freeze(), which hides what it froze from --explain."
+        yield "The job called `gc.freeze()`, so `--explain` cannot see the objects made before."
     for attachment in recording.attachments:
         if "error" in attachment:
-            yield f"memray could not look into process {attachment['pid']}: {attachment['error']}"
+            error = code(attachment["error"])
+            yield f"memray could not look into process {attachment['pid']}: {error}"
 
 
 def warm_up_end(timeline: Timeline) -> float:
@@ -71,10 +73,16 @@ def growth_notes(scan: GrowthScan) -> Iterator[str]:
     if scan.irregular:
         yield (
             f"One process gained {format_size(scan.irregular)} in irregular steps, which is too"
-            " little to judge by RSS alone. An agent would show whether it is in use."
+            " little to judge by RSS alone. It may be only malloc's free space."
+        )
+    for metric, process in dict(reversed(scan.filling_pools)).items():
+        what = "threads" if metric == "threads" else "connections"
+        yield (
+            f"A pool of {what} grew in {describe_process(process.role, process.rank)}. That counts"
+            f" as a leak only if it goes on past {MAX_POOL_SIZE} {what}."
         )
     if scan.foreign_shm:
-        yield "Files piled up in /dev/shm, but the job wrote too little to own them."
+        yield "Files piled up in `/dev/shm`, but this job wrote too little to have made them."
     metrics = {growth.metric for growth in scan.growths}
     warm = warm_up_end(timeline)
     x, heap = timeline.total("heap", timeline.long_lived)
@@ -82,37 +90,37 @@ def growth_notes(scan: GrowthScan) -> Iterator[str]:
         # The trend that ends warm-up may itself still climb.
         settled = max(warm, x[np.argmax(heap >= (1 - _TOLERANCE) * _final_level(heap))])
         until = f"step {settled:.0f}" if timeline.by_step else format_duration(settled)
-        yield f"Memory rose until {until} and then held its level: start-up, or a buffer filling."
+        yield f"Memory rose until {until} and then held its level, as when a buffer fills."
 
     files = _rise(*timeline.total("file", timeline.long_lived), warm)
     if files > _MIN_NOTABLE:
         yield (
-            f"RSS rose by {format_size(files)} of mapped files. That is page cache, which the"
-            " kernel takes back when it needs to, and no leak."
+            f"RSS rose by {format_size(files)} of page cache, from mapped files. That is no leak:"
+            " the kernel takes that memory back when it needs to."
         )
     shared = _rise(*timeline.total("shared", timeline.long_lived), warm)
     if shared > _MIN_NOTABLE and not metrics & {"shared", "shm_files", "children"}:
         yield (
-            f"RSS rose by {format_size(shared)} of shared memory without a steady rise in what is"
-            " mapped: processes are touching more of blocks whose size is fixed."
+            f"RSS rose by {format_size(shared)} of shared memory. That is no leak: processes are"
+            " touching more of blocks whose size is fixed."
         )
     if any(_may_be_garbage(timeline, growth) for growth in scan.growths):
         yield (
-            "Python's objects grew, and it made no full garbage collection meanwhile. If the growth"
-            " is garbage in cycles, it is bounded: a gc.collect() now and then would show that."
+            "Python made no full garbage collection while its objects grew, so they may be garbage."
+            " To find out, call `gc.collect()` now and then."
         )
     if "free" not in metrics:
         yield from _free_space_note(timeline)
     if scan.epoch_growth:
         yield _epoch_note(timeline, scan.epoch_growth)
-    rss, pss = timeline.total("rss")[1], timeline.total("pss_anon")[1]
+    rss, pss = timeline.total("rss")[1], timeline.total("pss_held")[1]
     if len(pss) and len(timeline.long_lived) > 1 and rss.max() > 1.5 * pss.max() + _MIN_NOTABLE:
         yield (
-            f"RSS summed over the processes peaks at {format_size(rss.max())}, but counts shared"
-            f" pages many times, and files. Their anonymous memory is {format_size(pss.max())}."
+            f"The processes' RSS adds up to {format_size(rss.max())}, but that counts shared pages"
+            f" and files many times. They really hold {format_size(pss.max())}."
         )
     if scan.too_little_pss and len(pss):
-        yield "PSS was read too seldom to show copy-on-read. A longer run would."
+        yield "The run was too short to check a job of this size for copy-on-read."
 
 
 def _may_be_garbage(timeline: Timeline, growth: Growth) -> bool:
@@ -128,8 +136,8 @@ def _free_space_note(timeline: Timeline) -> Iterator[str]:
     if process and rise > _MIN_NOTABLE / 2:
         yield (
             f"The allocator's free space in {describe_process(process.role, process.rank)} grew by"
-            f" {format_size(rise)}. That is no finding, since it is little or did not go on"
-            f" growing. {cure(timeline, process)}"
+            f" {format_size(rise)}, which is too little or too brief to be a finding."
+            f" {cure(timeline, process)}"
         )
 
 
@@ -144,10 +152,10 @@ def _epoch_note(timeline: Timeline, growth: EpochGrowth) -> str:
     if not growth.rate:
         return note
     rate = format_rate(growth.rate / MIB, "MiB/step" if timeline.by_step else "MiB/s")
-    note += f" They grow to the epoch's end, by {rate} each, {growth.at_once} at a time."
+    note += f" They grow until the epoch ends, by {rate} each, {growth.at_once} at a time."
     if growth.longest_epoch:
         note += f" The longest epoch that fits in memory is about {length(growth.longest_epoch)}."
-    return f"{note} With persistent_workers, this would be a leak."
+    return f"{note} With `persistent_workers=True`, this would be a leak."
 
 
 def _rise(x: Array, y: Array, since: float) -> float:

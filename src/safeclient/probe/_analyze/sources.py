@@ -2,20 +2,37 @@
 
 import collections
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from safeclient._util.sizes import format_size
 from safeclient.probe._analyze.analysis import HintKind
 from safeclient.probe._analyze.growth import GrowthScan
 from safeclient.probe._analyze.metrics import MIB
-from safeclient.probe._analyze.wording import format_duration
+from safeclient.probe._analyze.wording import code, format_duration
 from safeclient.probe._recording import Event, Process
-
-Observation = tuple[HintKind, str | None, int | None, str]  # kind, source, size and message
 
 _MIN_UNASKED = 16 * MIB  # for a holder in a process that has no finding
 _TOP = 3
 _PYPLOT_FIGURES = "Gcf.figs"
 _SEEN_WHOLE = (None, "float", "int", "str", "bytes", "ndarray", "Tensor", "ReferenceType")
+
+
+class Observation(NamedTuple):
+    kind: HintKind
+    source: str | None
+    size: int | None
+    message: str
+    also_about: str | None = None  # a holder's line, or the holder of what a line makes
+
+    @property
+    def subjects(self) -> set[str]:
+        return {subject for subject in (self.source, self.also_about) if subject}
+
+
+def with_line(message: str, source: str | None, event: Event) -> str:
+    """Ends the message with the text of that line, where it is known."""
+    text = event.get("texts", {}).get(source)
+    return f"{message} The line is: {code(text)}" if text else message
 
 
 def where_memory_goes(
@@ -42,14 +59,16 @@ def seen_by_memray(attachment: Event) -> Iterator[Observation]:
     for each in allocations:
         if each["size"] < allocations[0]["size"] / 10:
             break
-        who = "This line"
-        if each["function"]:
-            who = each["function"] + (f", in {each['library']}," if each["library"] else "")
+        who = code(each["function"]) if each["function"] else "This line"
+        if each["function"] and each["library"]:
+            who += f", in {code(each['library'])},"
         message = (
-            f"{_quoted(each['source'], attachment)}{who} allocated {format_size(each['size'])} that"
-            f" was still held after {attachment['seconds']} s under memray."
+            f"{who} allocated {format_size(each['size'])} in the {attachment['seconds']} s that"
+            " memray watched, and did not free it."
         )
-        yield "native" if each["function"] else "line", each["source"], each["size"], message
+        message = with_line(message, each["source"], attachment)
+        kind: HintKind = "native" if each["function"] else "line"
+        yield Observation(kind, each["source"], each["size"], message)
 
 
 def _kept(insight: Event) -> int:
@@ -84,48 +103,44 @@ def _holders_that_matter(insight: Event, rate: float | None, is_growing: bool) -
 
 
 def _describe_holder(holder: Event, insight: Event) -> Observation:
-    name, size, time = holder["name"], holder["size"], format_duration(holder["seconds"])
+    name, source, item_type = holder["name"], holder["source"], holder["item_type"]
+    size, time = format_size(holder["size"]), format_duration(holder["seconds"])
+    subject = code(name) if name else "A local variable"
     if name == _PYPLOT_FIGURES:
         name = "pyplot's figures"
         message = (
-            f"pyplot keeps every figure until plt.close(figure): {holder['items']:,} so far. The"
-            f" last {holder['gained']:,}, made in {time}, hold {format_size(size)} or more."
+            f"pyplot keeps every figure until `plt.close(figure)`, and has {holder['items']:,}."
+            f" The {holder['gained']:,} made in the last {time} take at least {size}."
         )
-    elif holder["item_type"]:
+    elif item_type:
+        # Python does not see what native code holds for other types.
+        roughly = "about" if item_type in _SEEN_WHOLE else "at least"
         message = (
-            f"{'It' if name else 'A local variable'} has {holder['items']:,} items, such as"
-            f" {holder['item_type']}, and gained {holder['gained']:,} in {time}. Of what those"
-            f" hold, Python sees about {format_size(size)}."
+            f"{subject} holds {holder['items']:,} items, such as {code(item_type)}. The"
+            f" {holder['gained']:,} added in the last {time} take {roughly} {size}."
         )
     else:
-        message = (
-            f"It has grown by {format_size(size)} in {time}, to {format_size(holder['items'])}."
-        )
-    if source := holder["source"]:
+        message = f"{subject} grew by {size} in {time}, to {format_size(holder['items'])}."
+    if source:
         text = insight.get("texts", {}).get(source)
-        message += f" New ones come from {source}" + (f": `{text}`" if text else ".")
-    return "holder", name or source, size, message
+        message += f" The new data comes from {code(source)}" + (f": {code(text)}" if text else ".")
+    return Observation("holder", name or source, holder["size"], message, source)
 
 
 def _top_lines(insight: Event, holders: list[Event]) -> Iterator[Observation]:
-    """A holder's line stands for all that the holder gained, and a window's for what it saw."""
+    """Those that matter beside the holders' own lines, which the holders' hints give."""
     held: collections.Counter[str] = collections.Counter()
-    inside = dict(insight.get("inside", {}))
     for holder in holders:
         if holder["source"]:
             held[holder["source"]] += holder["size"]
-            inside[holder["source"]] = holder["inside"]
     traced: collections.Counter[str] = collections.Counter(dict(insight["lines"]))
     top = (held | traced).most_common(_TOP)
     for source, size in top:
-        if size >= top[0][1] / 10:
-            library = (inside.get(source) or "").rpartition("-packages/")[2]
-            where = f", by way of {library}," if library else ""
-            message = (
-                f"{_quoted(source, insight)}This line allocated{where} about {format_size(size)}"
-                " that was still held when the probe looked again."
-            )
-            yield "line", source, size, message
+        if size >= top[0][1] / 10 and source not in held:
+            message = f"About {format_size(size)} that this line allocated was not freed."
+            if library := (insight.get("inside", {}).get(source) or "").rpartition("-packages/")[2]:
+                message += f" It was allocated inside {code(library)}."
+            yield Observation("line", source, size, with_line(message, source, insight))
 
 
 def _unexplained(
@@ -145,13 +160,8 @@ def _unexplained(
     )
     if seen < rate / 4:
         message = (
-            f"The objects that Python sees account for {format_size(seen)}/s of the"
-            f" {format_size(rate)}/s that the process gains, so the rest is probably a native"
-            " library's. Run with --native to name it, or `memray run --native --follow-fork`."
+            f"The process gains {format_size(rate)}/s, and Python's objects explain only"
+            f" {format_size(seen)}/s. A native library probably holds the rest. To name it, run the"
+            " job under `safeclient probe --native`."
         )
-        yield "native", None, round(rate * series.length), message
-
-
-def _quoted(source: str | None, event: Event) -> str:
-    text = event.get("texts", {}).get(source)
-    return f"`{text}`: " if text else ""
+        yield Observation("native", None, round(rate * series.length), message)

@@ -19,6 +19,7 @@ _MAX_IMPORT_SECONDS = 300
 _SUMS = {
     "heap": ("anon", "swap"),
     "rss": ("anon", "file", "shared"),
+    "pss_held": ("pss_anon", "pss_shared"),
     "in_use": ("malloc_used", "python_used"),
     "free": ("malloc_free", "python_free"),
     "not_free": ("in_use", "other"),
@@ -94,6 +95,7 @@ class Timeline:
     def __init__(self, recording: Recording, until: float = np.inf) -> None:
         self.recording = recording
         self.by_step = any(sample.step for sample in recording.samples)
+        self.in_process = recording.in_process or self.by_step  # older recordings do not say
         self.min_length = _MIN_STEPS if self.by_step else _MIN_SECONDS  # for a verdict
         samples = [s for s in recording.samples if s.ids and (s.step or not self.by_step)]
         samples = [sample for sample in samples if sample.time <= until]

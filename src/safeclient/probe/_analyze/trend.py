@@ -11,7 +11,8 @@ starts, so ever shorter trailing windows are tried. A window shows a leak if its
 6. regular, if it is small and the series is RSS, which malloc raises in irregular steps;
 7. matched by a rise in the peaks, which stay flat when a bounded pool only gets busier;
 8. not a return to a level that was held before, as when a pool fills again;
-9. made of four steps or more, if it is of a count and no more than pools hold.
+9. made of four steps or more, if it is of a count and no more than pools hold;
+10. more than a pool that fills and empties would explain, if it is of a count.
 """
 
 import itertools
@@ -78,6 +79,7 @@ def find_trend(
     last = len(y) - int(np.argmax(ending >= np.median(y[-len(y) // 5 :])))
     x, y = x[:last], y[:last]
     span = x[-1] - x[0]
+    pool = _Pool(x, y, min_rise, max_pooled)
     warm = x >= x[0] + _WARM_UP * span
     x, y = x[warm], _without_level_shifts(y[warm])
     if np.ptp(y) < min_rise:
@@ -97,9 +99,13 @@ def find_trend(
         detectable = min(detectable, window.detectable())
         line = window.rising_line()
         if not line:
-            if share >= 0.5 and window.suggests_rise(notable):
+            if share >= 0.5 and window.suggests_rise(notable) and not pool.explains(length):
                 uncertainties.append("noisy")
-        elif _rose_and_fell_before(x, y, length, line.slope * length) or window.has_flat_peaks():
+        elif (
+            _rose_and_fell_before(x, y, length, line.slope * length)
+            or window.has_flat_peaks()
+            or pool.explains(length, line.slope * length)
+        ):
             continue
         elif line.slope * length < max_irregular and not window.is_regular():
             irregular = max(irregular, line.slope * length)
@@ -148,6 +154,23 @@ def _without_level_shifts(y: Array) -> Array:
                 changes[jump] = np.median(changes)
     changes[0] += y[0]
     return np.cumsum(changes)
+
+
+class _Pool:
+    """Tells a count that rises and falls with the load from one that leaks."""
+
+    def __init__(self, x: Array, y: Array, min_rise: float, max_pooled: float) -> None:
+        self._x, self._y = x, y
+        self._min_rise, self._max_pooled = min_rise, max_pooled
+
+    def explains(self, length: float, rise: float = 0.0) -> bool:
+        """Whether in the last `length` it also falls, and gets little higher than it was before."""
+        inside = self._x >= self._x[-1] - length
+        recent, earlier = self._y[inside], self._y[~inside]
+        if np.ptp(recent) >= self._max_pooled or max_drawdown(recent) < self._min_rise:
+            return False
+        beyond_its_peak = recent.max() - earlier.max(initial=0)
+        return bool(beyond_its_peak < max(rise / 2, max_drawdown(self._y) / 4))
 
 
 class _Window:

@@ -8,26 +8,27 @@ from safeclient.probe._analyze.analysis import Analysis, Verdict
 from safeclient.probe._analyze.blind_spots import find_blind_spots
 from safeclient.probe._analyze.findings import sort_by_urgency, to_findings
 from safeclient.probe._analyze.growth import GrowthScan, scan_job
-from safeclient.probe._analyze.hints import find_hints
+from safeclient.probe._analyze.hints import each_once, find_hints
+from safeclient.probe._analyze.limits import Forecast, first_limit, on_one_node
 from safeclient.probe._analyze.metrics import METRICS, MIB
 from safeclient.probe._analyze.notes import growth_notes, recording_notes
 from safeclient.probe._analyze.timeline import Timeline
 from safeclient.probe._analyze.trend import MIN_SAMPLES, Uncertainty
-from safeclient.probe._analyze.wording import describe_process, format_duration
+from safeclient.probe._analyze.wording import describe_process, format_duration, format_host
 from safeclient.probe._recording import Recording
 
 _WORST_FIRST: tuple[Verdict, ...] = ("leak", "copy-on-read", "inconclusive", "stable")
 _UNCERTAINTIES: dict[Uncertainty, str] = {
-    "recent": "began to grow too near the end to tell a leak from a buffer filling",
-    "paused": "stopped growing too near the end to be sure that it has stopped",
+    "recent": "began to grow shortly before the end. That could be a leak, or a buffer filling",
+    "paused": "stopped growing only shortly before the end, and may grow again",
     "slowing": "is still growing, but ever more slowly, as a cache does",
-    "noisy": "may be growing, but is too noisy to tell",
-    "untouched": "grows as it first writes to what it allocated earlier",
-    "few_epochs": "rose in each epoch, but there were too few of them to call that a leak",
-    "few_steps": "rose in a few steps, too few to tell a leak from a pool filling",
+    "noisy": "may be growing, but varies too much to tell",
+    "untouched": "grows as it first writes to memory that it allocated earlier, which may end",
+    "few_epochs": "rose in each epoch, but there were too few epochs to call that a leak",
+    "few_steps": "rose a few times. That could be a leak, or a pool filling",
     "refilling": "fell and is rising again, but is not yet clearly above where it was",
-    "starting": "grew, but that process has worked too briefly to tell a leak from start-up",
-    "garbage": "has grown since Python's last full collection, and may be garbage as it was then",
+    "starting": "grew, but that process had only just started",
+    "garbage": "grew, but that may be garbage that Python's next full collection will free",
 }
 
 
@@ -40,7 +41,8 @@ def analyze(recording: Recording) -> Analysis:
         scan = scan_job(timeline)
         notes += growth_notes(scan)
     hints = find_hints(scan)
-    findings = to_findings(scan.timeline, scan.growths, bool(hints))
+    findings = to_findings(scan.timeline, scan.growths, hints)
+    forecast = first_limit(scan.timeline, scan.growths)
     spots = find_blind_spots(timeline)
     blind = next((spot for spot in spots if spot.withholds_stable and not findings), None)
     notes += [spot.text for spot in spots if spot is not blind]
@@ -48,10 +50,11 @@ def analyze(recording: Recording) -> Analysis:
     verdict: Verdict
     longer = None
     if any(finding.cause != "copy-on-read" for finding in findings):
-        end = "the end of its main loop" if scan.last_phase else "the end"
-        verdict, reason = "leak", f"The job keeps taking more, and was still doing so at {end}."
+        end = "its main loop" if scan.last_phase else "the recording"
+        verdict, reason = "leak", f"The job was still growing at the end of {end}."
     elif findings:
-        verdict, reason = "copy-on-read", "Workers duplicate their parent's memory, up to a bound."
+        verdict = "copy-on-read"
+        reason = "Workers are copying their parent's memory. That ends at one copy in each worker."
     elif blind:
         verdict, reason = "inconclusive", blind.text
         longer = float(math.ceil(max(3 * seconds, 3 * timeline.min_length)))
@@ -76,6 +79,9 @@ def analyze(recording: Recording) -> Analysis:
         unit="MiB/step" if timeline.by_step else "MiB/s",
         suggested_seconds=longer,
         job_status=(recording.ending or {}).get("status"),
+        limit=forecast.limit if forecast else None,
+        seconds_left=forecast.seconds_left if forecast else None,
+        peak_memory=_peak_memory(timeline),
     )
 
 
@@ -92,20 +98,37 @@ def merge(analyses: Sequence[Analysis], hosts: Sequence[str]) -> Analysis:
     statuses = [a.job_status for a in analyses if a.job_status is not None]
     smallest = [a.smallest_leak for a in analyses if a.smallest_leak and a.unit == worst.unit]
     suggested = [a.suggested_seconds or 0 for a in analyses]
+    by_host: dict[str, list[Analysis]] = {}
+    for analysis, host in zip(analyses, hosts, strict=True):
+        by_host.setdefault(host, []).append(analysis)
+    forecast = min(filter(None, map(_node_forecast, by_host.values())), default=None)
+    peak = max(sum(a.peak_memory or 0 for a in ranks) for ranks in by_host.values())
     return dataclasses.replace(
         worst,
         findings=tuple(sort_by_urgency([finding for a in analyses for finding in a.findings])),
-        hints=tuple(hint for a in analyses for hint in a.hints),
+        hints=tuple(each_once(hint for a in analyses for hint in a.hints)),
         notes=tuple(f"{_list_hosts(names)}: {note}" for note, names in notes.items()),
         seconds=max(a.seconds for a in analyses),
         smallest_leak=max(smallest, default=None),
         suggested_seconds=max(suggested) if worst.verdict == "inconclusive" else None,
         job_status=max(statuses, key=abs, default=None),
+        limit=forecast.limit if forecast else None,
+        seconds_left=forecast.seconds_left if forecast else None,
+        peak_memory=peak or None,
     )
 
 
+def _node_forecast(ranks: list[Analysis]) -> Forecast | None:
+    forecasts = [Forecast(a.seconds_left or 0.0, a.limit) for a in ranks if a.limit]
+    return on_one_node(forecasts) if forecasts else None
+
+
+def _peak_memory(timeline: Timeline) -> int | None:
+    return int(timeline.total("pss_held")[1].max(initial=0)) or None
+
+
 def _list_hosts(hosts: list[str]) -> str:
-    names = list(dict.fromkeys(hosts))
+    names = list(map(format_host, dict.fromkeys(hosts)))
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
@@ -127,4 +150,4 @@ def _why_inconclusive(scan: GrowthScan) -> str:
     where = describe_process(process.role, process.rank)
     name = "memory" if metric == "heap" else METRICS[metric].name
     what = name if METRICS[metric].unit == "MiB" else f"number of {name}"
-    return f"The {what} of {where} (pid {process.pid}) {_UNCERTAINTIES[uncertainty]}."
+    return f"The {what} in {where} (pid {process.pid}) {_UNCERTAINTIES[uncertainty]}."

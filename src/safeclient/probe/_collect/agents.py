@@ -59,6 +59,8 @@ class Agents:
                     insight = json.loads(taken.read_text())
                     sources = [source for source, _ in insight["lines"]]
                     sources += [holder["source"] for holder in insight["holders"]]
+                    sources += [cycle["source"] for cycle in insight["cycles"]]
+                    sources += [insight["boto_source"], insight["graph_source"]]
                     events.append({"insight": insight | {"texts": source_texts(sources)}})
         return events
 

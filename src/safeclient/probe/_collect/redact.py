@@ -32,6 +32,10 @@ _MAX_SOURCE_LENGTH = 200
 _MAX_PLAIN_STRING, _MAX_PLAIN_SUBSCRIPT = 3, 16
 _STRING_OR_COMMENT = re.compile(r"""(\[?)("{3}|'{3}|["'])((?:\\.|(?!\2).)*)(\2\]?|$)|#.*""")
 _TAKES_CREDENTIALS = re.compile(rf"{_SECRET_WORD}|session|connect|login", re.IGNORECASE)
+_LOOKS_UP_VARIABLE = re.compile(
+    r"(?:\benviron\s*(?:\[|\.(?:get|pop|setdefault)\()|\bgetenv\()\s*(?:key\s*=\s*)?$"
+)
+_TESTS_FOR_VARIABLE = re.compile(r"\s+(?:not\s+)?in\s+(?:os\.)?environ\b")
 
 
 def redact_source(line: str) -> str:
@@ -43,10 +47,18 @@ def redact_source(line: str) -> str:
         longest = _MAX_PLAIN_SUBSCRIPT if bracket and end.endswith("]") else _MAX_PLAIN_STRING
         if quote and len(text) <= (0 if risky else longest):
             return match[0]
+        if quote and text.isidentifier() and _names_a_variable(match):
+            return match[0]
         return quote and bracket + quote + _MASK + end
 
     code = _STRING_OR_COMMENT.sub(masked, line[:_MAX_LENGTH]).rstrip()
     return code[:_MAX_SOURCE_LENGTH] + "..." * (len(code) > _MAX_SOURCE_LENGTH)
+
+
+def _names_a_variable(string: re.Match[str]) -> bool:
+    """Whether the string stands where the name of an environment variable does."""
+    before, after = string.string[: string.start(2)], string.string[string.end() :]
+    return bool(_LOOKS_UP_VARIABLE.search(before) or _TESTS_FOR_VARIABLE.match(after))
 
 
 def redact_command(arguments: Sequence[str]) -> str:

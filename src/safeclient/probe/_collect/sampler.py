@@ -29,6 +29,7 @@ _MIN_INTERVAL = 0.2
 _MIN_SMAPS_INTERVAL = 2.0
 _MAX_SAVED_SECONDS = 15.0  # what start-up leaves of the budget is spent once the job is large
 _MAX_IDLE_INTERVAL = 60.0
+_SMAPS_OVERHEAD = 100 * 2**20  # a full sample's fixed cost, as the bytes of RSS that cost as much
 
 
 def check_access(pid: int) -> None:
@@ -56,8 +57,11 @@ def _exists(pid: int) -> bool:
     return False
 
 
-def open_recorder(command: Sequence[str], path: str | None, agent: AgentMode) -> Recorder:
-    return Recorder(header(socket.gethostname(), time.time(), redact_command(command), agent), path)
+def open_recorder(
+    command: Sequence[str], path: str | None, agent: AgentMode, in_process: bool = False
+) -> Recorder:
+    shown = redact_command(command)
+    return Recorder(header(socket.gethostname(), time.time(), shown, agent, in_process), path)
 
 
 class Sampler:
@@ -82,7 +86,7 @@ class Sampler:
         self._random = random.Random()
         self._started = self.due = self._smaps_due = self._shm_due = time.monotonic()
         self._smaps_earliest = self._started
-        self._smaps_cost = 0.0  # seconds of budget, saved up before each full sample
+        self._smaps_cost_per_byte = 0.0  # in seconds of budget
         # Their median, so that one costly sample does not leave a hole in the recording.
         self._status_costs = collections.deque([0.0] * 7, maxlen=7)
 
@@ -102,12 +106,16 @@ class Sampler:
             self._shm_due = now + (time.thread_time() - before_extras) / _SHM_CPU_BUDGET
             if job["shm_files"]:
                 self._shm.scan_for_holders(self._tree.members)
-        if now >= max(self._smaps_due + self._smaps_cost, self._smaps_earliest):
+        # A full sample is saved up for beforehand, and costs more as the job grows.
+        size = _SMAPS_OVERHEAD + sum(r["anon"] + r["file"] + r["shared"] for r in rows.values())
+        price = size * self._smaps_cost_per_byte
+        if now >= max(self._smaps_due + price, self._smaps_earliest):
             before_smaps = time.thread_time()
             self._read_smaps(rows)
             job |= read_limits(self._cgroups, self._shm_folder)
-            self._smaps_due = max(self._smaps_due, now - _MAX_SAVED_SECONDS - self._smaps_cost)
-            self._smaps_cost = (time.thread_time() - before_smaps) / _TOTAL_CPU_BUDGET
+            self._smaps_due = max(self._smaps_due, now - _MAX_SAVED_SECONDS - price)
+            paid = (time.thread_time() - before_smaps) / _TOTAL_CPU_BUDGET
+            self._smaps_cost_per_byte = paid / size
             self._smaps_earliest = now + _MIN_SMAPS_INTERVAL
         extras = time.thread_time() - before_extras
 

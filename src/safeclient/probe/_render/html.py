@@ -1,10 +1,11 @@
-"""The report as one page, with no script and nothing to fetch."""
+"""The report as one page, or as part of a notebook, with no script and nothing to fetch."""
 
 import datetime
 from collections.abc import Sequence
 from typing import Any
 
 import jinja2
+import matplotlib.style
 
 from safeclient._util.text import printable
 from safeclient.probe._analyze import wording
@@ -15,11 +16,21 @@ from safeclient.probe._analyze.timeline import Timeline
 from safeclient.probe._recording import Recording
 from safeclient.probe._render import process_table
 from safeclient.probe._render.charts import Charts
+from safeclient.probe._render.entries import arrange
 
 _MAX_CHARTED = 8
 
 
 def render_page(report: Analysis, recordings: Sequence[Recording]) -> str:
+    return _render("page.html", report, recordings)
+
+
+def render_fragment(report: Analysis, recordings: Sequence[Recording]) -> str:
+    """One element, whose styles reach nothing outside it."""
+    return _render("report.html", report, recordings)
+
+
+def _render(template: str, report: Analysis, recordings: Sequence[Recording]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("safeclient.probe._render", ""),
         autoescape=True,
@@ -32,8 +43,16 @@ def render_page(report: Analysis, recordings: Sequence[Recording]) -> str:
         _node(recording, report, charted=number < _MAX_CHARTED)
         for number, recording in enumerate(recordings)
     ]
-    template = environment.get_template("report.html")
-    return template.render(report=report, nodes=nodes, wording=wording, table=process_table)
+    entries, other_hints = arrange(report)
+    with matplotlib.style.context("default"):  # the program may have chosen a dark one
+        return environment.get_template(template).render(
+            report=report,
+            entries=entries,
+            other_hints=other_hints,
+            nodes=nodes,
+            wording=wording,
+            table=process_table,
+        )
 
 
 def _node(recording: Recording, report: Analysis, charted: bool) -> dict[str, Any]:

@@ -11,7 +11,10 @@ from safeclient.probe._analyze.timeline import ProcessSeries, Timeline
 from safeclient.probe._recording import Recording
 
 HEADINGS = ("process", "pid", "anon", "shared", "files", "USS", "RSS", "swap", "fds", "threads")
-CAPTION = "At the last full sample. Anon, shared and files are PSS: a shared page is split evenly."
+CAPTION = (
+    "Measured near the end. A page that processes share is split between them in anon, shared and"
+    " files, counted for each in RSS, and left out of USS."
+)
 _SIZES = ("pss_anon", "pss_shared", "pss_file", "uss", "rss", "swap")
 _ROLE_ORDER = ("launcher", "main", "rank", "worker", "other")
 _ROWS_BEFORE_GROUPING = 24

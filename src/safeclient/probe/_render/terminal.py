@@ -11,10 +11,11 @@ from rich.text import Text
 
 from safeclient._util.text import printable
 from safeclient.probe._analyze import wording
-from safeclient.probe._analyze.analysis import Analysis
+from safeclient.probe._analyze.analysis import Analysis, Hint
 from safeclient.probe._analyze.timeline import Timeline
 from safeclient.probe._recording import Recording
 from safeclient.probe._render import process_table
+from safeclient.probe._render.entries import arrange
 
 _COLOURS = {"stable": "green", "leak": "red", "copy-on-read": "yellow", "inconclusive": "blue"}
 _MAX_LISTED = 8
@@ -33,6 +34,16 @@ def print_summary(
             line.rstrip()
             console.print(Padding.indent(line, indent))
 
+    def explain(sentences: str, indent: int = 0) -> None:
+        sentences, last_code = wording.split_last_code(sentences)
+        say(sentences, indent=indent)
+        if last_code:  # never wrapped, so that it can be copied
+            console.print(Text(" " * (indent + 4) + printable(last_code), "cyan"), soft_wrap=True)
+
+    def show_hint(hint: Hint, indent: int) -> None:
+        say(wording.hint_headline(hint, several), "bold", indent)
+        explain(hint.message, indent + 2)
+
     several = len(recordings) > 1
     recordings = process_table.flagged_first(recordings, report.findings)
     for recording in recordings[:_MAX_LISTED]:
@@ -46,23 +57,28 @@ def print_summary(
 
     console.print()
     for note in report.notes:
-        say(f"Note: {note}")
+        explain(f"Note: {note}")
     say(wording.sensitivity(report))
     console.print()
     say(f"Verdict: {report.verdict}", f"bold {_COLOURS[report.verdict]}")
-    say(report.reason)
-    for number, finding in enumerate(report.findings[:_MAX_LISTED], 1):
-        say(f"{number}. {wording.headline(finding, several)}", "bold")
-        say(wording.forecast(finding), indent=3)
-        say(finding.advice, indent=3)
-    if len(report.findings) > _MAX_LISTED:
-        say(f"The JSON and HTML reports have {len(report.findings) - _MAX_LISTED} more findings.")
-    if report.hints:
+    explain(report.reason)
+    if together := wording.joint_forecast(report):
+        say(together)
+    entries, other_hints = arrange(report)
+    for entry in entries[:_MAX_LISTED]:
+        say(f"{entry.number}. {wording.headline(entry.finding, several)}", "bold")
+        say(wording.forecast(entry.finding, len(entries) > 1), indent=3)
+        explain(entry.advice, 3)
+        for hint in entry.hints:
+            show_hint(hint, 3)
+    if unlisted := entries[_MAX_LISTED:]:
+        say(f"The JSON and HTML reports have all {len(entries)} findings.")
+        other_hints += [hint for entry in unlisted for hint in entry.hints]
+    if other_hints:
         console.print()
-        say("Inside the job", "bold")
-    for hint in report.hints:
-        say(wording.hint_headline(hint, several), "bold", 1)
-        say(hint.message, indent=3)
+        say("Also seen inside the job" if entries else "Seen inside the job", "bold")
+    for hint in other_hints:
+        show_hint(hint, 1)
 
 
 def _process_table(timeline: Timeline, report: Analysis, width: int) -> Table:

@@ -7,6 +7,7 @@ import sys
 from _io import FileIO
 
 from .allocators import MALLOC, malloc_bytes, pymalloc_bytes
+from .pools import Pools
 from .stack import MainThread
 
 
@@ -15,6 +16,7 @@ class Counters:
 
     def __init__(self) -> None:
         self._main_thread = MainThread()
+        self._pools = Pools()
         self._floor: tuple[int, int] | None = None
         self._python = (0, 0)
 
@@ -27,7 +29,7 @@ class Counters:
     def read(self) -> dict[str, int | str]:
         self._python = pymalloc_bytes() or self._python
         now = self.note_floor()
-        resident, mapped = _private_memory()
+        resident, mapped, table_size = _read_status()
         (used, free), self._floor = self._floor or now, None
         counted = sum(now) + sum(self._python)
         return {
@@ -41,19 +43,21 @@ class Counters:
             "full_collections": gc.get_stats()[-1]["collections"],
             "modules": len(sys.modules),
             **self._main_thread.activity(),
+            **self._pools.read(table_size),
             **cuda_memory(),
         }
 
 
-def _private_memory() -> tuple[int, int]:
-    """The anonymous memory that is resident or swapped out, and all that is mapped for writing."""
+def _read_status() -> tuple[int, int, int]:
+    """Anonymous memory, swap included; all that is mapped for writing; the descriptors' slots."""
     with FileIO("/proc/self/status") as file:
         status = file.read()
 
-    def size(name: bytes) -> int:
-        return int(status[status.index(name) + len(name) :].split(None, 1)[0]) << 10
+    def field(name: bytes) -> int:
+        return int(status[status.index(name) + len(name) :].split(None, 1)[0])
 
-    return size(b"\nRssAnon:") + size(b"\nVmSwap:"), size(b"\nVmData:")
+    anonymous = field(b"\nRssAnon:") + field(b"\nVmSwap:")
+    return anonymous << 10, field(b"\nVmData:") << 10, field(b"\nFDSize:")
 
 
 def cuda_memory() -> dict[str, int]:
