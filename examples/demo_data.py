@@ -70,7 +70,7 @@ def upload(fetcher, images, prefix):
     with tempfile.TemporaryDirectory() as index:
         for split, rows in {"test": numbered[:held_out], "train": numbered[held_out:]}.items():
             columns = {"content_path": "str", "label": "int"}
-            with MDSWriter(out=f"{index}/{split}", columns=columns) as writer:
+            with MDSWriter(out=f"{index}/{split}", columns=columns, hashes=["xxh64"]) as writer:
                 for name, _, label in rows:
                     writer.write({"content_path": name, "label": label})
         files |= {f"{prefix}/{p.relative_to(index)}": p for p in Path(index).glob("*/*")}

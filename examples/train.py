@@ -42,8 +42,9 @@ def parse_arguments():
     parser.add_argument("--strategy", choices=["ddp", "fsdp"], default="ddp")
     parser.add_argument("--cache-dir", default="cache", help="a folder on this node's disk")
     parser.add_argument("--cache-limit", default="10gb", help="for the images, node-wide")
-    parser.add_argument("--seconds", type=float, default=60, help="train for about this long")
-    parser.add_argument("--epochs", type=int, default=1, help="and for at least this many")
+    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--min-seconds", type=float, default=0, help="pause so as to last so long")
+    parser.add_argument("--max-seconds", type=float, help="stop early, with no evaluation")
     parser.add_argument("--checkpoints", help="an S3 prefix to save under and to resume from")
     parser.add_argument("--save-every", type=int, default=200, help="steps")
     parser.add_argument("--image-size", type=int, default=32)
@@ -60,13 +61,14 @@ def decode(sample, size):
     return to_tensor(image) - 0.5, sample["label"], sample["content_path"]
 
 
-def make_loader(arguments, split, device):
+def make_loader(arguments, split, device, download_file):
     dataset = StreamingFileDataset(
         remote=f"{arguments.data}/{split}",
         local=f"{arguments.cache_dir}/{split}",
         extra_remote=f"{arguments.data}/files",
         extra_local=f"{arguments.cache_dir}/files",
         extra_cache_limit=arguments.cache_limit,
+        download_file=download_file,
         transform=functools.partial(decode, size=arguments.image_size),
         batch_size=arguments.batch_size,
         shuffle=split == "train",
@@ -138,7 +140,27 @@ class Checkpoints:
                 prune_checkpoints(self.arguments.checkpoints, keep=2)
 
 
-def train_epoch(model, optimizer, loader, device, progress, checkpoints, step_log):
+class Clock:
+    """Keeps training between `--min-seconds` and `--max-seconds`."""
+
+    def __init__(self, arguments, steps_per_epoch, device):
+        self.step_seconds = arguments.min_seconds / (arguments.epochs * steps_per_epoch)
+        self.max_seconds, self.device = arguments.max_seconds, device
+        self.started, self.steps, self.is_up = time.monotonic(), 0, False
+
+    def elapsed(self):
+        return time.monotonic() - self.started
+
+    def step(self):
+        self.steps += 1
+        time.sleep(max(self.steps * self.step_seconds - self.elapsed(), 0))
+        if self.max_seconds is not None:
+            late = torch.tensor(int(self.elapsed() >= self.max_seconds), device=self.device)
+            dist.all_reduce(late)  # so that all ranks stop at the same step
+            self.is_up = bool(late)
+
+
+def train_epoch(model, optimizer, loader, device, progress, checkpoints, clock, step_log):
     """This rank's summed loss and its number of samples, and the samples' paths."""
     totals, seen = torch.zeros(2, device=device), []
     for batches_read, (images, labels, paths) in enumerate(loader):
@@ -155,6 +177,9 @@ def train_epoch(model, optimizer, loader, device, progress, checkpoints, step_lo
         if step_log:
             with open(f"{step_log}.{dist.get_rank()}", "a") as file:
                 print(json.dumps([progress["step"], loss.item(), paths]), file=file)
+        clock.step()
+        if clock.is_up:
+            return totals, seen
     progress["epoch"] += 1
     return totals, seen
 
@@ -175,7 +200,7 @@ def accuracy(model, loader, device):
     return sum(right.values()) / len(right)
 
 
-def main():
+def main(download_file=None):
     arguments = parse_arguments()
     device = torch.device("cpu")
     if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
@@ -183,8 +208,8 @@ def main():
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     torch.manual_seed(0)
-    loader = make_loader(arguments, "train", device)
-    test_loader = make_loader(arguments, "test", device)
+    loader = make_loader(arguments, "train", device, download_file)
+    test_loader = make_loader(arguments, "test", device, download_file)
     model = make_model(arguments, device)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.005)
 
@@ -194,18 +219,22 @@ def main():
         checkpoints.resume(progress)
     resumed_at = skipped = progress.pop("resumed_at_sample", 0)
 
-    started, samples, out_of_time = time.monotonic(), 0, False
+    clock, samples, first_epoch = Clock(arguments, len(loader), device), 0, None
     exact_epochs = 0 if arguments.count_samples else None
-    while not out_of_time or progress["epoch"] < arguments.epochs:
+    while progress["epoch"] < arguments.epochs:
         totals, seen = train_epoch(
-            model, optimizer, loader, device, progress, checkpoints, arguments.step_log
+            model, optimizer, loader, device, progress, checkpoints, clock, arguments.step_log
         )
-        elapsed = time.monotonic() - started
-        totals = torch.cat([totals, totals.new_tensor([elapsed >= arguments.seconds])])
-        dist.all_reduce(totals)  # which also makes all ranks stop together
-        loss, count, out_of_time = totals.tolist()
+        dist.all_reduce(totals)
+        loss, count = totals.tolist()
         samples += count
-        line = f"epoch {progress['epoch']}: loss {loss / count:.4f} after {elapsed:.0f} s"
+        if not first_epoch:
+            stats = loader.dataset.cache.stats()
+            downloads = stats.entries + stats.evictions + stats.uncached
+            first_epoch = {"samples": samples, "downloads": downloads, "seconds": clock.elapsed()}
+        if clock.is_up:
+            break
+        line = f"epoch {progress['epoch']}: loss {loss / count:.4f} after {clock.elapsed():.0f} s"
         if arguments.count_samples:
             seen, size = from_all_ranks(seen), loader.dataset.size - skipped
             missed, repeated = size - len(set(seen)), len(seen) - len(set(seen))
@@ -222,12 +251,16 @@ def main():
         "steps": progress["step"],
         "resumed_at_sample": resumed_at,
         "exact_epochs": exact_epochs,
-        "samples_per_second": samples / elapsed,
+        "samples_per_second": samples / clock.elapsed(),
+        "first_epoch": first_epoch,
         "hit_rate": loader.dataset.cache.stats().hit_rate,
-        "accuracy": accuracy(model, test_loader, device),
+        "accuracy": None if clock.is_up else accuracy(model, test_loader, device),
     }
     if dist.get_rank() == 0:
-        print(f"held-out accuracy {results['accuracy']:.1%}", flush=True)
+        if clock.is_up:
+            print(f"out of time after {samples:,.0f} samples", flush=True)
+        else:
+            print(f"held-out accuracy {results['accuracy']:.1%}", flush=True)
         if arguments.results:
             arguments.results.write_text(json.dumps(results))
     dist.destroy_process_group()
