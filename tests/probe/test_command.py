@@ -192,4 +192,4 @@ def test_recordings_render_later_and_merge(workloads, tmp_path):
     result = safeclient("report", *(probe.recording for probe in probes), "--json", tmp_path / "j")
     assert result.returncode == 3
     assert json.loads((tmp_path / "j").read_text())["findings"] == findings
-    assert "the newest are files in" in " ".join(result.stdout.split())
+    assert "The newest are files in" in " ".join(result.stdout.split())
