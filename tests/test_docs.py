@@ -12,9 +12,12 @@ from tests.zygote import preloaded
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
-PRELOADED = dict.fromkeys(["checkpoints.md", "datasets.md", "shards.md"], "torch")
-PRELOADED |= dict.fromkeys(["frameworks.md", "lightning.md", "streaming.md"], "frameworks")
-PRELOADED["trainer.md"] = "frameworks"
+FRAMEWORKS = {"streaming", "lightning", "transformers"}
+EXTRAS = {"torch", "fsspec", *FRAMEWORKS}
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT)).removeprefix("docs/")
 
 
 def python_of(page):
@@ -29,19 +32,35 @@ def anchors_of(page):
     return set(map(anchor_for, re.findall(r"^#+ (.*)", page.read_text(), re.M)))
 
 
-@pytest.mark.parametrize("page", list(filter(python_of, PAGES)), ids=lambda page: page.name)
+def extras_of(page):
+    imported = re.findall(r"^(?:from|import) (?:safeclient\.)?(\w+)", python_of(page), re.M)
+    return EXTRAS & set(imported)
+
+
+def scripts():
+    for page in filter(python_of, PAGES):
+        is_slow = page.parent.name == "guides" and extras_of(page) & FRAMEWORKS
+        yield pytest.param(page, id=name_of(page), marks=[pytest.mark.long] if is_slow else [])
+
+
+@pytest.mark.parametrize("page", list(scripts()))
 def test_a_pages_examples_run(page, bucket, tmp_path):
-    code = python_of(page)
-    for optional in ["torch", "streaming", "fsspec", "lightning", "transformers"]:
-        if re.search(rf"^(from|import) (safeclient\.)?{optional}\b", code, re.M):
-            pytest.importorskip(optional)
-    (tmp_path / "page.py").write_text(code.replace("my-bucket", bucket.name))
-    libraries = PRELOADED.get(page.name)
+    extras = extras_of(page)
+    for extra in sorted(extras):
+        pytest.importorskip(extra)
+    (tmp_path / "page.py").write_text(python_of(page).replace("my-bucket", bucket.name))
+    libraries = "frameworks" if extras & FRAMEWORKS else "torch" if "torch" in extras else None
     with preloaded(libraries) if libraries else contextlib.nullcontext():
         subprocess.run([sys.executable, "page.py"], cwd=tmp_path, check=True, timeout=150)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/guides/*.md")), ids=name_of)
+def test_a_guide_checks_its_result_and_is_one_click_from_the_readme(page):
+    assert "assert" in python_of(page)
+    assert f"(docs/guides/{page.name}" in (ROOT / "README.md").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
