@@ -68,6 +68,13 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors_of(path), f"{target}#{anchor}"
 
 
+def test_the_users_pages_have_under_20000_words():
+    """Detail that only a contributor needs belongs in docs/internals."""
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("docs/guides/*.md")]
+    counted = [page for page in pages if page.name not in ("api.md", "benchmarks.md")]
+    assert sum(len(page.read_text().split()) for page in counted) < 20_000
+
+
 def test_each_guarantee_names_a_test_that_exists():
     page = (ROOT / "docs/internals/guarantees.md").read_text()
     named = re.findall(r"(tests/[\w/]+\.py)::(\w+)", page)

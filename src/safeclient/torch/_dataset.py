@@ -164,7 +164,9 @@ class S3Dataset(Source, Composable):
         """The objects under `prefix`, in key order.
 
         `suffix` keeps keys with that ending, in any letter case, and `glob` those whose part below
-        the prefix matches it. With a `name`, one rank of each node lists and the others share.
+        the prefix matches it. In a glob, `*`, `?` and `[ab]` stay within a folder, `**/` is any
+        number of folders, `{jpg,png}` is a choice, and letter case counts. With a `name`, one rank
+        of each node lists and the others share.
         """
         fetcher = cls._check_arguments(transform, fetcher, **options)
         selection, snapshot = Selection(fetcher, prefix, suffix, glob), DatasetSnapshot()
@@ -221,13 +223,20 @@ class S3Dataset(Source, Composable):
     ) -> Self:
         """The rows of a CSV, JSON Lines or Parquet file, local or remote, in its order.
 
-        Columns with common names, such as `path` and `label`, are found automatically. Keys that
-        are not URLs are relative to `root`, by default the manifest's folder. `classes`, as True or
-        a list, turns the labels into integers.
+        Each row gives one sample, or an error with its line.
 
-        Each row gives one sample, or an error with its line. `quoted` says whether quotation marks
-        enclose cells or are text, where the file leaves that in doubt. `skip_lines` are the numbers
-        of lines that are no samples, such as a total.
+        Args:
+            root: The prefix for keys that are not URLs. By default it is the manifest's folder.
+            url_column: The column's name, in any letter case, or for a CSV its number from 0.
+                Common names, such as `url`, `key`, `path` and `image`, are found automatically.
+            label_column: As `url_column`. By default it is `label`, `labels`, `class` or `target`,
+                if there is one. False leaves the labels out.
+            classes: True numbers the labels in sorted order, and a list in its own order. The
+                dataset then has `classes`, `class_to_idx` and `targets`.
+            quoted: Whether quotation marks enclose cells, as pandas writes them, or are text, as
+                in Common Voice's TSVs. It is needed only where the file leaves that in doubt.
+            skip_lines: The numbers, from 1, of lines or Parquet rows that are no samples, such as
+                a total.
         """
         fetcher = cls._check_arguments(transform, fetcher, **options)
         snapshot = DatasetSnapshot()  # before the manifest, whose labels are of this moment
