@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import math
 import time
 
 
@@ -11,6 +12,17 @@ def _set(**fields):
 
 def error(status, code, headers=None, **fields):
     return lambda request, reply: reply.become_error(status, code, headers, **fields)
+
+
+def rate_limit(ends_at, clock=time.monotonic):
+    """The Hub's refusal of every request, until its fixed window ends."""
+
+    def fault(request, reply):
+        if (left := ends_at - clock()) > 0:
+            quotas = f'"api";r=7;t=1, "resolvers";r=0;t={math.ceil(left)}'
+            reply.become_error(429, "", {"RateLimit": quotas})
+
+    return fault
 
 
 def done_but(fault):
@@ -48,6 +60,10 @@ def silence():
 
 def raw(data, rate=None):
     return _set(raw=data, rate=rate, ending="close")
+
+
+def interim(data):
+    return _set(interim=data)
 
 
 def drip(bytes_per_second):

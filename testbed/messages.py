@@ -62,6 +62,7 @@ class Reply:
     send_only: int | None = None  # body bytes to send before `ending`
     ending: str = "keep"  # "keep", "close", "reset" or "hang"
     raw: bytes | None = None  # sent in place of everything else
+    interim: bytes = b""  # sent first, as `103 Early Hints` is
     effect: object = None  # what a write does to the store, once the faults have run
 
     @classmethod

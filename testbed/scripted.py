@@ -183,6 +183,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if not (reply := self.server.on_head and self.server.on_head(request)):
             request.body = self._receive()
             reply = self.server.answer(request)
+        if reply.interim:
+            self._send(reply.interim)
         if reply.raw is not None:
             self._send(reply.raw, reply.rate)
         else:

@@ -1,10 +1,14 @@
+import logging
 import pickle
+import time
+import types
 
 import pytest
 
 import safeclient
 from testbed import faults
 from tests.data import noise
+from tests.processes import eventually, in_background
 
 pytestmark = pytest.mark.usefixtures("no_stalls")
 DATA = noise(950_000)
@@ -12,14 +16,104 @@ DATA = noise(950_000)
 
 def test_every_kind_of_repository_and_revision_is_read(hub):
     fetcher = safeclient.Fetcher()
-    for repository in "owner/model", "datasets/owner/data", "spaces/owner/app":
-        for revision in "main", "v1.0", "refs/convert/parquet", "refs/pr/3":
-            url = hub.add(repository, "a/b c#.json", f"{repository}@{revision}".encode(), revision)
+    for repository in "owner/model", "datasets/owner/data", "spaces/owner/app", "kernels/o/n":
+        for revision in "main", "v1.0", "é@x=1", "refs", "refs/convert/parquet-v2.1", "refs/pr/3":
+            url = hub.add(repository, "a/b@ c#.json", f"{repository}@{revision}".encode(), revision)
             assert fetcher.get(url) == f"{repository}@{revision}".encode()
-    assert fetcher.get("hf://owner/model@refs%2Fpr%2F3/a/b c#.json") == b"owner/model@refs/pr/3"
-    for url in "hf://model/config.json", "hf://datasets/data/file", "hf://buckets/a/b/c":
-        with pytest.raises(safeclient.InvalidArgumentError, match="hf://owner/model/path"):
-            fetcher.get(url)
+    for root in "owner/model@refs%2Fpr%2F3", "models//owner/model@refs/pr/3":
+        assert fetcher.get(f"hf://{root}/a/b@ c#.json") == b"owner/model@refs/pr/3"
+    for ownerless in "gpt2", "datasets/squad":
+        assert fetcher.get(url := hub.add(ownerless, "a/b", b"old", "abc")) == b"old"
+        assert [info.url for info in fetcher.list(url[:-3])] == [url]
+
+
+@pytest.mark.parametrize(
+    "rest",
+    ["model/config.json", "dataset/o/n/file", "buckets/a/b@main/c", "o/n@/a", "hf_secret@o/n/a"],
+)
+def test_a_url_that_names_no_repository_is_refused(rest):
+    with pytest.raises(safeclient.InvalidArgumentError, match="hf://owner/model/path") as raised:
+        safeclient.Fetcher().get(f"hf://{rest}")
+    assert "hf_secret" not in str(raised.value)
+
+
+def test_a_bucket_is_read_and_listed(hub):
+    files = {hub.add("buckets/o/n", name, name.encode()): name for name in ("a/b/c d", "a/e", "f")}
+    fetcher = safeclient.Fetcher()
+    assert {url: fetcher.get(url).decode() for url in files} == files
+    assert [info.url for info in fetcher.list("hf://buckets/o/n/a/b/")] == list(files)[:1]
+    listed = [(info.url, info.etag) for info in fetcher.list("hf://buckets/o/n")]
+    assert listed == [(url, fetcher.stat(url).etag) for url in files]
+
+
+@pytest.mark.parametrize("scheme", ["hf", "http"])
+def test_a_file_too_large_for_one_reply_is_read_in_ranges(hub, monkeypatch, tmp_path, scheme):
+    monkeypatch.setattr("safeclient._backends.web._RANGE_OF_A_HUGE_FILE", 100_000)
+    url, hub.longest_reply = hub.add("o/n", "weights", DATA), 100_000
+    if scheme == "http":
+        url = f"{hub.endpoint}/o/n/resolve/main/weights"
+    assert safeclient.Fetcher().get(url) == DATA
+    assert scheme == "http" or len(hub.requests) == 2  # not one for each range
+    assert safeclient.Fetcher().get(url, 5) == DATA[5:]
+    with safeclient.Fetcher().open(url) as file:
+        assert file.read() == DATA
+    safeclient.Fetcher().download_file(url, tmp_path / "file")
+    assert (tmp_path / "file").read_bytes() == DATA
+
+
+@pytest.mark.parametrize("status", [401, 404])
+@pytest.mark.parametrize("first", ["hf_old", None])
+def test_a_token_is_read_again_after_a_refusal(hub, monkeypatch, tmp_path, first, status):
+    def refuse_as_asked(request, reply):
+        if reply.status == 404 and status == 401:
+            reply.become_error(401, "")
+
+    url, hub.token = hub.add("o/n", "file", b"value"), first
+    monkeypatch.setenv("HF_TOKEN_PATH", str(path := tmp_path / "token"))
+    if first:
+        path.write_text(first)
+    hub.always(refuse_as_asked)
+    fetcher = safeclient.Fetcher()
+    assert fetcher.get(url) == b"value"
+    hub.token = "hf_second"
+    path.write_text(hub.token)
+    assert list(fetcher.get_many([url] * 5)) == [b"value"] * 5
+    hub.token = "hf_third"
+    path.write_text(hub.token)
+    assert [info.url for info in fetcher.list("hf://o/n/")] == [url]
+    hub.token = "hf_never_written"
+    with pytest.raises(safeclient.AccessDeniedError if status == 401 else safeclient.NotFoundError):
+        fetcher.get(url)
+
+
+def test_a_token_file_that_is_being_rewritten_is_waited_for(hub, monkeypatch, tmp_path):
+    def write_after_the_first_look(seconds):
+        yield
+        path.write_text(hub.token)
+        yield
+
+    url = hub.add("o/n", "file", b"value")
+    monkeypatch.setenv("HF_TOKEN_PATH", str(path := tmp_path / "token"))
+    path.write_text("hf_old")
+    assert (fetcher := safeclient.Fetcher()).get(url) == b"value"
+    hub.token = "hf_new"
+    path.write_text("")
+    monkeypatch.setattr("safeclient._auth.hub_token.polls", write_after_the_first_look)
+    assert fetcher.get(url) == b"value"
+    assert all("Authorization" in request.headers for request in hub.requests)
+
+
+@pytest.mark.parametrize("source", ["HF_TOKEN", "HF_TOKEN_PATH"])
+def test_the_hubs_variable_keeps_the_token_back(hub, set_variables, tmp_path, source):
+    url, hub.token = hub.add("o/n", "file", b"value"), "hf_secret"
+    (tmp_path / "token").write_text(hub.token)
+    set_variables({source: hub.token if source == "HF_TOKEN" else str(tmp_path / "token")})
+    set_variables({"HF_HUB_DISABLE_IMPLICIT_TOKEN": "yes"})
+    with pytest.raises(safeclient.AccessDeniedError, match="unset HF_HUB_DISABLE_IMPLICIT_TOKEN"):
+        safeclient.Fetcher().get(url)
+    assert not any("Authorization" in request.headers for request in hub.requests)
+    set_variables({"HF_HUB_DISABLE_IMPLICIT_TOKEN": "0"})
+    assert safeclient.Fetcher().get(url) == b"value"
 
 
 def test_a_large_file_is_resolved_once_and_again_when_its_url_expires(hub, small_parts):
@@ -125,17 +219,57 @@ def test_the_hubs_own_library_reads_the_scripted_hub_alike(hub, monkeypatch, tmp
     assert [info.url for info in ours] == [f"hf://datasets/o/n/{name}" for name in theirs]
 
 
-def test_its_rate_limit_is_waited_for_and_it_is_never_written_to(hub, monkeypatch):
-    url, pauses = hub.add("owner/model", "file", b"value"), []
+@pytest.fixture
+def clock(monkeypatch):
+    """That of deadlines, in which pauses take no real time."""
+    skipped = 0.0
 
-    async def note(pause, deadline):
-        pauses.append(pause)
+    def skip(seconds):
+        nonlocal skipped
+        skipped += seconds
 
-    monkeypatch.setattr("safeclient._http.retry.sleep", note)
-    hub.then(faults.error(429, "", {"RateLimit": '"resolvers";r=0;t=17'}))
-    fetcher = safeclient.Fetcher()
-    assert fetcher.get(url) == b"value"
-    assert (int(max(pauses)), fetcher.stats().throttles) == (17, 1)
+    fake = types.SimpleNamespace(monotonic=lambda: time.monotonic() + skipped, sleep=skip)
+    monkeypatch.setattr("safeclient._concurrency.wait.time", fake)
+    monkeypatch.setattr("safeclient._http.context.time", fake)
+    monkeypatch.setattr("safeclient._http.context._announced_until", 0.0)
+    return fake.monotonic
+
+
+@pytest.mark.parametrize("call", ["get", "list", "get over HTTP"])
+def test_a_window_of_five_minutes_is_waited_out(hub, clock, call, caplog):
+    url, fetcher = hub.add("o/n", "file", b"value"), safeclient.Fetcher()
+    hub.always(faults.rate_limit(ends_at := clock() + 300, clock))
+    if call == "list":
+        assert [info.url for info in fetcher.list("hf://o/n/")] == [url]
+    else:
+        assert fetcher.get(url if call == "get" else f"{hub.endpoint}/o/n/resolve/main/file")
+    assert (clock() > ends_at, fetcher.stats().throttles) == (True, 1)
+    [warning] = [each.message for each in caplog.records if each.levelno == logging.WARNING]
+    assert "for a rate limit" in warning
+
+
+@pytest.mark.parametrize(("seconds", "most_waited"), [(300, 1200), (86400, 300)])
+def test_a_limit_that_never_ends_is_not_waited_for_for_ever(hub, clock, seconds, most_waited):
+    url, began = hub.add("o/n", "file", b"value"), clock()
+    hub.always(faults.error(429, "", {"RateLimit": f'"resolvers";r=0;t={seconds}'}))
+    with pytest.raises(safeclient.NoProgressError, match="429"):
+        safeclient.Fetcher().get(url)
+    assert clock() < began + most_waited
+
+
+@pytest.mark.long
+def test_a_caches_other_readers_wait_with_the_download(hub, tmp_path):
+    url, cache = hub.add("o/n", "file", b"value"), safeclient.Cache(tmp_path, "10mb")
+    hub.always(faults.rate_limit(time.monotonic() + 14))
+    first = in_background(safeclient.Fetcher(cache=cache).get, url)
+    eventually(lambda: hub.requests)
+    second = safeclient.Fetcher(cache=cache, timeout=10)
+    assert (second.get(url), first.result()) == (b"value", b"value")
+    assert second.stats().throttles == 0
+
+
+def test_it_is_never_written_to(hub):
+    url, fetcher = hub.add("owner/model", "file", b"value"), safeclient.Fetcher()
     for write in fetcher.delete, lambda url: fetcher.put(url, b""), lambda u: fetcher.open(u, "wb"):
         with pytest.raises(safeclient.InvalidArgumentError, match="only read"):
             write(url)

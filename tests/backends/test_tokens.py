@@ -156,6 +156,18 @@ def test_azurite_takes_the_token_and_none_is_sent_unencrypted(
         safeclient.Fetcher().get(url)
 
 
+@pytest.mark.parametrize("store", ["gs"], indirect=True)
+def test_a_key_file_that_was_rewritten_is_read_again(store, tmp_path):
+    fetcher = safeclient.Fetcher()
+    assert fetcher.get(store.url) == b"value"
+    with TokenService() as second:
+        second.issued.append("so that its tokens differ from the first service's")
+        second.for_google(tmp_path)
+        store.accepted = lambda: second.issued
+        assert fetcher.get(store.url) == b"value"
+        assert second.requests
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_fetcher_keeps_the_google_account_that_it_was_made_with(
     gs_root, service, set_variables, tmp_path

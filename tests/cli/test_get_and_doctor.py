@@ -137,7 +137,7 @@ def test_doctor_names_a_proxy_without_its_password(scripted, monkeypatch, capsys
 )
 def test_doctor_says_what_to_do(scripted, capsys, monkeypatch, fault, advice):
     async def use_up_the_time(seconds, deadline):
-        """In a pause: a request that it cut short would have no status to give advice on."""
+        """So that the test need not wait for it."""
         deadline.timeout = 0
         deadline.renew()
 

@@ -30,7 +30,7 @@ class Tunnel(socketserver.BaseRequestHandler):
             self.server.heads.append(head)
             port = int(head.split()[1].split(":")[1])
             far = sockets.enter_context(socket.create_connection(("127.0.0.1", port)))
-            near.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            near.sendall(b"HTTP/1.1 102 Processing\r\n\r\nHTTP/1.1 200 OK\r\n\r\n")
             other_end = {far: near, near: far}
             while ready := select.select(other_end, [], [], DEADLINE)[0]:
                 if not (data := ready[0].recv(65536)):

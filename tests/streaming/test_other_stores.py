@@ -1,3 +1,6 @@
+import concurrent.futures
+import time
+
 import pytest
 
 pytest.importorskip("streaming")
@@ -7,6 +10,7 @@ from torch.utils.data import DataLoader
 
 import safeclient
 from safeclient.streaming import StreamingDataset, StreamingFileDataset
+from testbed import faults
 
 
 @pytest.fixture(params=["gs", "az", "hf"])
@@ -41,6 +45,22 @@ def test_a_fetcher_brings_the_shards_and_the_files(remote, tmp_path):
     found = [text for batch in DataLoader(dataset, 2, num_workers=2) for text in batch["text"]]
     assert sorted(found) == [b"%d" % number for number in range(8)]
     assert fetcher.stats().requests
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("remote", ["hf"], indirect=True)
+def test_readers_wait_for_a_shard_whose_download_meets_a_rate_limit(remote, hub, tmp_path):
+    options = {"download_timeout": 10, "download_retry": 1, "num_canonical_nodes": 1}
+    dataset = StreamingDataset(
+        remote=remote,
+        local=str(tmp_path / "local"),
+        batch_size=1,
+        fetcher=safeclient.Fetcher(),
+        **options,
+    )
+    hub.always(faults.rate_limit(time.monotonic() + 18))
+    with concurrent.futures.ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(dataset.__getitem__, [0, 0])) == [{"path": "0.txt"}] * 2
 
 
 @pytest.mark.parametrize("fetcher", [None, safeclient.S3Fetcher])

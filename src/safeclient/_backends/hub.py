@@ -6,19 +6,20 @@ was asked for with a range may be signed for that range alone, so the Hub is ask
 """
 
 import base64
+import contextlib
 import json
-import os
 import re
 import urllib.parse
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from safeclient._backends.base import Context, ObjectInfo, folder_info
+from safeclient._auth.hub_token import HubToken
+from safeclient._backends.base import Context, ObjectInfo, RangeRequest, RangeResponse, folder_info
 from safeclient._backends.keys import check_key
 from safeclient._backends.rest import MALFORMED, listed_size, pages
-from safeclient._backends.web import WebBackend, WebUrl
+from safeclient._backends.web import LONGEST_WINDOW, WebBackend, WebUrl, window_in
 from safeclient._concurrency.wait import Deadline, block_on
-from safeclient._errors import CredentialsError, InvalidArgumentError, from_os_error
+from safeclient._errors import InvalidArgumentError
 from safeclient._http.checksums import Checksum, first_usable
 from safeclient._http.client import MOST_REDIRECTS, Answer, HttpClient, read_body, redirected
 from safeclient._http.context import Retries
@@ -31,14 +32,22 @@ from safeclient._util.text import without_secrets
 ENDPOINT = "https://huggingface.co"
 _FORM = "hf://owner/model/path or hf://datasets/owner/name@revision/path"
 _URL = re.compile(
-    r"\s*(?i:hf)://((?:(datasets|spaces|models)/|(?!(?:datasets|spaces|models|buckets)/))"
-    r"(\w[\w.-]*/\w[\w.-]*)(?:@(refs/(?:convert/\w+|pr/\d+)|[\w.%+-]+))?)(?:/(.*))?",
-    re.DOTALL | re.ASCII,
+    r"""\s*(?i:hf)://(?P<root>
+        (?: (?P<kind>model|dataset|space|kernel|bucket)s/+
+          | (?!(?:model|dataset|space|kernel|bucket)s?/) )
+        (?P<repository>
+            [\w-][\w.-]*/\w[\w.-]*
+          | (?!hf_)\w[\w.-]*(?=@)  # an old name with no owner, and no token in a user's place
+        )
+        (?:@(?P<revision>refs/(?:convert/[\w.-]+|pr/\d+)|[^/]+))?
+    )(?:/(?P<path>.*))?""",
+    re.DOTALL | re.VERBOSE,
 )
+_BUCKETS = "buckets"  # they have no revisions
 _ETAG_LENGTH = 40  # a Git hash's, which the cache has room for
 _ADVICE = {
-    "RepoNotFound": "the repository may not exist; if it is private, set HF_TOKEN",
-    "GatedRepo": "accept its terms on the Hub, and set HF_TOKEN",
+    "RepoNotFound": "the repository may not exist; if it is private, {}",
+    "GatedRepo": "accept its terms on the Hub, and {}",
 }
 
 
@@ -57,34 +66,60 @@ class HubBackend(WebBackend):
     kind = "the Hugging Face Hub"
     redirects_name_a_version = ranges_bring_checksums = True
 
-    def __init__(self, http: HttpClient, endpoint: HttpUrl, token: str, namespace: str) -> None:
+    def __init__(
+        self, http: HttpClient, endpoint: HttpUrl, token: HubToken, namespace: str
+    ) -> None:
         super().__init__(http, namespace)
         self._endpoint, self.name = endpoint, str(endpoint).rstrip("/")
-        self._authorization = token and f"Bearer {token}"
-        self.credentials_source = "a token" if token else "none"
+        self._token, self._first_authorization = token, token.authorization
+        self.credentials_source = "a token" if token.authorization else "none"
         # Not empty for a file that the endpoint has sent with no redirect, as a mirror does.
         self._sent_directly: LRUCache[list[bool]] = LRUCache(256)
 
     def parse(self, url: str, as_prefix: bool = False) -> HubUrl:
-        if not (match := _URL.fullmatch(url)):
+        match = _URL.fullmatch(url)
+        if not match or (match["kind"] == "bucket" and match["revision"]):
             raise InvalidArgumentError(
                 f"{without_secrets(url)!r} names no repository: write {_FORM}"
             )
         root, kind, repository, revision, path = match.groups("")
+        check_key(url, root, as_prefix, _FORM)
         check_key(url, path, as_prefix, _FORM)
-        revision = quote(urllib.parse.unquote(revision or "main"))
-        return HubUrl(root, kind or "models", repository, revision, path)
+        revision = "" if kind == "bucket" else quote(urllib.parse.unquote(revision or "main"))
+        return HubUrl(root, f"{kind or 'model'}s", repository, revision, path)
 
     def cache_name(self, url: HubUrl) -> str:
         return "\0".join(["hf", self.name, self._namespace, *url[1:]])
 
     def identity(self, context: Context) -> str:
-        return self._authorization
+        return self._first_authorization  # a renewed token is the same user's
 
     def locate(self, url: HubUrl) -> WebUrl:
-        repository = f"/{url.kind}/{url.repository}".removeprefix("/models")
-        path = f"{repository}/resolve/{url.revision}/{urllib.parse.quote(url.path)}"
-        return WebUrl(self._endpoint.below(path), self._authorization)
+        repository = urllib.parse.quote(f"/{url.kind}/{url.repository}").removeprefix("/models")
+        revision = url.revision and f"/{url.revision}"
+        path = f"{repository}/resolve{revision}/{urllib.parse.quote(url.path)}"
+        return WebUrl(self._endpoint.below(path), self._token.authorization)
+
+    async def open_range(
+        self, context: Context, request: RangeRequest, stall_timeout: float
+    ) -> RangeResponse:
+        with self._renewing_the_token():
+            found = await super().open_range(context, request, stall_timeout)
+        if context.url.kind == _BUCKETS:  # its hashes look like SHA-256, but are Xet's own
+            return found._replace(version=found.version._replace(checksum=None))
+        return found
+
+    @contextlib.contextmanager
+    def _renewing_the_token(self) -> Iterator[None]:
+        """A request that was refused is tried again if the token's file has changed since."""
+        sent = self._token.authorization
+        try:
+            yield
+        except StatusFailure as failure:
+            if failure.status in {401, 403} or failure.code == NO_SUCH_BUCKET:
+                failure.action = RetryAction.NEW_CREDENTIALS
+                failure.remedy = lambda: self._token.replace(sent)
+            raise
 
     async def ask(
         self, context: Context, url: WebUrl, headers: Headers, stall_timeout: float
@@ -126,11 +161,13 @@ class HubBackend(WebBackend):
         action = RetryAction.NONE if status == 401 else None
         # Without a token, a missing repository looks like a private one, and has no code.
         advice = _ADVICE.get("RepoNotFound" if status == 401 and not code else code, "")
+        advice = advice.format(self._token.advice)
         failure = StatusFailure(status, headers, code, message, action, advice)
         if code in {"RepoNotFound", "RevisionNotFound"} and status == 404:
             failure.code = NO_SUCH_BUCKET
-        if status == 429 and (reset := re.search(r";\s*t=(\d{1,6})", headers.get("ratelimit", ""))):
-            failure.retry_after = failure.retry_after or int(reset[1])
+        failure.window_ends_in = window_in(status, headers)
+        if status == 429 and 0 < failure.retry_after <= LONGEST_WINDOW:
+            failure.window_ends_in = max(failure.window_ends_in, failure.retry_after)
         return failure
 
     def list(
@@ -140,8 +177,11 @@ class HubBackend(WebBackend):
         page_size: int | None = None,
     ) -> Iterator[ObjectInfo]:
         prefix: HubUrl = (context := new_context()).url
-        folder = urllib.parse.quote(prefix.path.rpartition("/")[0])
-        path = f"/api/{prefix.kind}/{prefix.repository}/tree/{prefix.revision}/{folder}"
+        folder = prefix.path.rpartition("/")[0]
+        place = f"{prefix.revision}/{urllib.parse.quote(folder)}"
+        if prefix.kind == _BUCKETS:
+            place = quote(folder)
+        path = f"/api/{prefix.kind}/{urllib.parse.quote(prefix.repository)}/tree/{place}"
         first = self._endpoint.below(path.rstrip("/"), f"recursive={str(recursive).lower()}")
 
         def fetch(url: HttpUrl | None) -> Any:
@@ -157,14 +197,15 @@ class HubBackend(WebBackend):
         yield from sorted(found, key=lambda info: info.url)  # the Hub gives its folders first
 
     async def _page(self, context: Context, url: HttpUrl, stall_timeout: float) -> Any:
-        located = WebUrl(url, self._authorization)
-        context.secrets = located.secrets
-        response, url, _ = await self.ask(context, located, (), stall_timeout)
-        if response.status != 200:
-            response.close()
-            if response.headers.get("x-error-code") == "EntryNotFound":
-                return [], None
-            raise self.failure_in(response.status, response.headers)
+        with self._renewing_the_token():
+            located = WebUrl(url, self._token.authorization)
+            context.secrets = located.secrets
+            response, url, _ = await self.ask(context, located, (), stall_timeout)
+            if response.status != 200:
+                response.close()
+                if response.headers.get("x-error-code") == "EntryNotFound":
+                    return [], None
+                raise self.failure_in(response.status, response.headers)
         body = await read_body(response, Deadline(stall_timeout))
         try:
             found = [_listed(context.url, entry) for entry in json.loads(body)]
@@ -173,26 +214,6 @@ class HubBackend(WebBackend):
             return found, link and url.follow(link[1])._replace(origin=self._endpoint.origin)
         except MALFORMED:
             raise InvalidResponse("it is no list of files") from None
-
-
-def token_in(variables: Mapping[str, str]) -> str:
-    """As huggingface_hub finds it, or "" for none."""
-    token = variables.get("HF_TOKEN") or variables.get("HUGGING_FACE_HUB_TOKEN") or ""
-    if not token.strip():
-        caches = variables.get("XDG_CACHE_HOME", "~/.cache")
-        home = variables.get("HF_HOME") or f"{caches}/huggingface"
-        path = variables.get("HF_TOKEN_PATH") or f"{home}/token"
-        path = os.path.expandvars(os.path.expanduser(path))
-        try:
-            with open(path, encoding="utf-8-sig", errors="replace") as file:
-                token = file.read()
-        except (FileNotFoundError, NotADirectoryError):
-            return ""
-        except OSError as error:
-            raise from_os_error(error, f"cannot read the Hub's token in {path!r}") from None
-    if not re.fullmatch(r"[!-~]*", token.strip()):
-        raise CredentialsError("the Hub's token must be one word of ASCII: copy it again")
-    return token.strip()
 
 
 def _hash_in(answer: Answer) -> str:
@@ -205,5 +226,6 @@ def _listed(prefix: HubUrl, entry: dict[str, Any]) -> ObjectInfo:
     url = str(prefix._replace(path=entry["path"]))
     if entry["type"] == "directory":
         return folder_info(f"{url}/")
-    etag = (entry.get("lfs") or entry).get("oid", "").strip()[:_ETAG_LENGTH]
+    name = (entry.get("lfs") or entry).get("oid", entry.get("xetHash", ""))  # a bucket has no oid
+    etag = name.strip()[:_ETAG_LENGTH]
     return ObjectInfo(url, listed_size(entry["size"]), etag, None)

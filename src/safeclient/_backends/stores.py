@@ -11,8 +11,7 @@ import os
 import re
 from typing import Any
 
-from botocore.httpsession import get_cert_path
-
+from safeclient._auth.hub_token import HubToken
 from safeclient._auth.tokens import AzureTokens, GoogleTokens
 from safeclient._backends import hub
 from safeclient._backends.azure import url as azure_url
@@ -22,6 +21,7 @@ from safeclient._backends.base import Backend
 from safeclient._backends.gcs import backend as gcs
 from safeclient._backends.local import LocalBackend
 from safeclient._backends.s3.backend import S3Backend
+from safeclient._backends.trust import trusted_by
 from safeclient._backends.web import WebBackend
 from safeclient._errors import InvalidArgumentError
 from safeclient._http.client import HttpClient
@@ -39,7 +39,7 @@ _PREFIXES = (
     *("GOOGLE_", "GCE_", "CLOUDSDK_", "STORAGE_EMULATOR_HOST", "API_ENDPOINT_OVERRIDE"),
     *("AZURE_", "IDENTITY_", "MSI_"),
     *("HF_", "HUGGING_FACE_", "XDG_CACHE_HOME"),
-    *_CA_VARIABLES,
+    *(*_CA_VARIABLES, "SSL_CERT_DIR"),
 )
 
 _tokens: LRUCache[tuple[GoogleTokens, AzureTokens]] = LRUCache(8)
@@ -115,7 +115,7 @@ class Stores:
         self._s3_fault = s3_fault
         self._settings = settings = s3.endpoint.settings
         self._namespace = settings.cache_namespace or ""
-        self._http = HttpClient(get_cert_path(endpoints.verify) if endpoints.verify else None)
+        self._http = HttpClient(trusted_by(endpoints.verify))
         self._variables, pays = _variables(), settings.requester_pays
         self._google_tokens, self._azure_tokens = _tokens.get(
             (_digest(self._variables), pays), lambda: (GoogleTokens(pays), AzureTokens())
@@ -152,7 +152,7 @@ class Stores:
         if scheme in WEB_SCHEMES:
             return WebBackend(self._http, self._namespace, self.ignore_signatures)
         if scheme == "hf":
-            token = "" if is_anonymous else hub.token_in(self._variables)
+            token = HubToken(self._variables, is_anonymous)
             endpoint = _endpoint(endpoints.hub or hub.ENDPOINT, "HF_ENDPOINT")
             return hub.HubBackend(self._http, endpoint, token, self._namespace)
         if scheme == "gcs":

@@ -55,6 +55,8 @@ _SIGNATURES = {
     "sduoid saoid suoid scid",
 }
 _SECONDS_TO_TRUST_A_REDIRECT = 60.0
+LONGEST_WINDOW = 360  # seconds. The Hub's last for five minutes
+_RANGE_OF_A_HUGE_FILE = 64 * 2**20
 
 
 class WebUrl(NamedTuple):
@@ -96,6 +98,8 @@ class WebBackend(Backend):
         self._http, self._namespace, self._ignored = http, namespace, ignored
         self._redirects: LRUCache[list[_Redirect]] = LRUCache(256)
         self._dead_links = DeadLinks()
+        # Not empty for a file so large that the Hub's CDN has refused to send it in one reply.
+        self._is_huge: LRUCache[list[bool]] = LRUCache(256)
 
     def parse(self, url: str, as_prefix: bool = False) -> Any:
         allowance = url.allowance if isinstance(url, ExpendableUrl) else 0
@@ -138,7 +142,9 @@ class WebBackend(Backend):
         return first_usable(values)
 
     def failure_in(self, status: int, headers: Mapping[str, str]) -> StatusFailure:
-        return StatusFailure(status, headers, action=RetryAction.NONE if status == 401 else None)
+        failure = StatusFailure(status, headers, action=RetryAction.NONE if status == 401 else None)
+        failure.window_ends_in = window_in(status, headers)
+        return failure
 
     async def open_range(
         self, context: Context, request: RangeRequest, stall_timeout: float
@@ -146,7 +152,8 @@ class WebBackend(Backend):
         try:
             response = await self._open_range(context, request, stall_timeout)
         except RequestFailure as failure:
-            if isinstance(context.url, WebUrl):
+            if isinstance(context.url, WebUrl) and context.url.allowance:
+                failure.window_ends_in = 0  # no batch should wait minutes for one link
                 self._dead_links.limit_retries(failure, context, context.url.allowance)
             raise
         self._dead_links.note_answer()
@@ -158,7 +165,11 @@ class WebBackend(Backend):
         ranged = bool(request.start or request.end is not None or request.version)
         # The version is checked in the reply. Servers differ too much in how they take If-Match.
         asked = request._replace(version=None, unless=None if request.version else request.unless)
+        is_huge = ranged and bool(self._is_huge.get(context.url, list))
         while True:
+            if is_huge and request.start >= 0:  # the reader asks again for the rest
+                end = request.start + _RANGE_OF_A_HUGE_FILE
+                asked, ranged = asked._replace(end=min(request.end or end, end)), True
             answer = await self._get(
                 context, request, headers_for(asked, ranged, None), stall_timeout
             )
@@ -166,6 +177,9 @@ class WebBackend(Backend):
             try:
                 if ranged and request.start < 0 and response.status in {400, 416, 501}:
                     ranged = False  # it is empty, or the server has no suffix ranges
+                elif response.status == 400 and not is_huge and _may_be_huge(request, answer):
+                    is_huge = True
+                    self._is_huge.get(context.url, list)[:] = [True]
                 elif response.status not in EXPECTED:
                     raise self.failure_in(response.status, response.headers)
                 elif is_unwanted(request, response.status, etag):
@@ -235,6 +249,24 @@ class WebBackend(Backend):
 
     async def delete(self, contexts: Sequence[Context]) -> Sequence[SafeClientError]:
         refuse_to_write(contexts[0])
+
+
+def window_in(status: int, headers: Mapping[str, str]) -> int:
+    """The seconds until the used-up quotas of a `RateLimit` header are new, or 0."""
+    if status != 429:
+        return 0
+    quotas = [
+        dict(re.findall(r";\s*([rt])=(\d{1,9})", quota))
+        for quota in headers.get("ratelimit", "").split(",")
+    ]
+    ends = [int(quota["t"]) for quota in quotas if "t" in quota and not int(quota.get("r", 0))]
+    return max(*ends, 1) if ends and max(ends) <= LONGEST_WINDOW else 0
+
+
+def _may_be_huge(request: RangeRequest, answer: Answer) -> bool:
+    is_the_hubs = bool(answer.first_party.keys() & {"x-linked-size", "x-linked-etag", "x-xet-hash"})
+    is_long = request.end is None or request.end - request.start > _RANGE_OF_A_HUGE_FILE
+    return is_the_hubs and is_long and request.start >= 0
 
 
 class _Spool:

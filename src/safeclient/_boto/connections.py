@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import http.client
 import queue
 from typing import Any
 
@@ -11,11 +12,25 @@ from botocore.awsrequest import AWSHTTPConnectionPool, AWSHTTPSConnectionPool
 from safeclient._boto import compat
 from safeclient._concurrency.fork import delay_fork
 from safeclient._http.connect import CONNECT_SECONDS, tls_context
+from safeclient._http.interim import is_interim, may_be_interim
 
 _MOST_POOLS = 10  # as in urllib3
 
 
+class _Response(http.client.HTTPResponse):
+    def _read_status(self) -> tuple[str, int, str]:
+        """http.client skips the headers of a 100 and reads on, but takes a 103 for the reply."""
+        version, status, reason = super()._read_status()  # type: ignore[misc]
+        return version, 100 if is_interim(status) else status, reason
+
+
 class _SafeConnection:
+    response_class = _Response
+
+    def _is_100_continue_status(self, maybe_status_line: bytes) -> bool:
+        """After any other interim reply, botocore would never send an upload's body."""
+        return bool(maybe_status_line) and may_be_interim(maybe_status_line)
+
     def request(self: Any, *arguments: Any, **keywords: Any) -> Any:
         # Older botocores give an upload the status of an earlier one that was refused unread.
         self.response_class = type(self).response_class
@@ -24,7 +39,7 @@ class _SafeConnection:
     def connect(self: Any) -> None:
         # urllib3 would parse the bundle again for each connection: 50 ms and 0.7 MiB.
         if (bundle := getattr(self, "ca_certs", None)) and not self.cert_file and not self.proxy:
-            self.ssl_context, self.ca_certs = tls_context(bundle, "botocore"), None
+            self.ssl_context, self.ca_certs = tls_context((bundle,), "botocore"), None
             # urllib3 1 gives OpenSSL no IP address to check, and compares names itself instead.
             self.ssl_context.check_hostname = not vars(urllib3)["__version__"].startswith("1.")
         with delay_fork(CONNECT_SECONDS):

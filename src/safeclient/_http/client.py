@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from safeclient._concurrency.wait import Deadline
 from safeclient._errors import InvalidArgumentError
-from safeclient._http.connect import Proxy
+from safeclient._http.connect import Proxy, Trusted
 from safeclient._http.connection import Address
 from safeclient._http.context import RequestContext, Server
 from safeclient._http.failures import (
@@ -79,8 +79,8 @@ class Host:
 class HttpClient:
     """Each method makes one attempt, and raises `RequestFailure` only if there is no reply."""
 
-    def __init__(self, ca_bundle: str | None) -> None:
-        self._ca_bundle = ca_bundle
+    def __init__(self, trusted: Trusted) -> None:
+        self._trusted = trusted
         self._hosts: LRUCache[Host] = LRUCache(256)
 
     async def get(
@@ -135,7 +135,7 @@ class HttpClient:
         parts = urllib.parse.urlsplit(origin)
         port, secure = parts.port or DEFAULT_PORTS[parts.scheme], parts.scheme == "https"
         proxy = None if urllib.request.proxy_bypass(parts.netloc) else _proxy_for(parts.scheme)
-        address = Address(parts.hostname or "", port, secure, self._ca_bundle, proxy)
+        address = Address(parts.hostname or "", port, secure, self._trusted, proxy)
         if proxy and not secure:
             return Host(address, parts.netloc, origin, proxy.header_lines)
         return Host(address, parts.netloc)

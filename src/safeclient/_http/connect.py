@@ -23,7 +23,8 @@ from safeclient._concurrency.setup_lock import SetupLock
 from safeclient._concurrency.wait import SLICE, Deadline, check_cancelled, ready
 from safeclient._errors import InvalidArgumentError
 from safeclient._http.failures import RequestFailure, RetryAction
-from safeclient._interrupts import unless_interrupt
+from safeclient._http.interim import without_interim
+from safeclient._interrupts import ignoring, unless_interrupt
 from safeclient._util.lru import LRUCache
 
 # The resolver and OpenSSL hold their locks while they compute. A lookup that is older than this
@@ -31,6 +32,7 @@ from safeclient._util.lru import LRUCache
 CONNECT_SECONDS = 1.0
 _LEAST_SECONDS_FOR_AN_ADDRESS = 0.3
 _LONGEST_PROXY_REPLY = 16 * 1024
+_is_hashed_name = re.compile(r"[0-9a-f]{8}\.\d+").fullmatch
 _contexts: ProcessLocal[LRUCache[ssl.SSLContext]] = ProcessLocal(lambda: LRUCache(16))
 _contexts_lock = ProcessLocal(SetupLock)
 _answers: ProcessLocal[LRUCache[list[Any]]] = ProcessLocal(lambda: LRUCache(64))  # with their time
@@ -38,6 +40,10 @@ _answers: ProcessLocal[LRUCache[list[Any]]] = ProcessLocal(lambda: LRUCache(64))
 
 Exchange = Callable[[bytes], Awaitable[bytes]]
 """Sends bytes, and returns the next bytes that come back."""
+
+
+Trusted = tuple[str, ...] | None
+"""Files and folders of CA certificates. The first must be usable. None verifies nothing."""
 
 
 class Proxy(NamedTuple):
@@ -116,9 +122,11 @@ def timed_out() -> TimeoutError:
 async def open_tunnel(exchange: Exchange, proxy: Proxy, host: str, port: int) -> None:
     place = (f"[{host}]" if ":" in host else encoded(host).decode()) + f":{port}"
     request = f"CONNECT {place} HTTP/1.1\r\nhost: {place}\r\n{proxy.header_lines}\r\n"
-    reply = await exchange(request.encode())
-    while b"\r\n\r\n" not in reply and len(reply) < _LONGEST_PROXY_REPLY:
-        reply += await exchange(b"")
+    received = await exchange(request.encode())
+    while b"\r\n\r\n" not in (reply := without_interim(received)):
+        if len(received) >= _LONGEST_PROXY_REPLY:
+            break
+        received += await exchange(b"")
     status = int(match[1]) if (match := re.match(rb"HTTP/1\.\d (\d{3})", reply)) else 0
     if not 200 <= status < 300:
         action = RetryAction.BACK_OFF if status >= 500 else RetryAction.NONE
@@ -136,22 +144,32 @@ async def _connect(connection: socket.socket, address: tuple[object, ...], secon
         raise OSError(code, os.strerror(code))
 
 
-def tls_context(ca_bundle: str | None, user: str) -> ssl.SSLContext:
-    """None verifies nothing. Each `user` has its own, since urllib3 changes what it is given."""
-    find = functools.partial(
-        _contexts.get().get, (ca_bundle, user), lambda: _new_context(ca_bundle)
-    )
+def tls_context(trusted: Trusted, user: str) -> ssl.SSLContext:
+    """Each `user` has its own, since urllib3 changes what it is given."""
+    find = functools.partial(_contexts.get().get, (trusted, user), lambda: _new_context(trusted))
     with delay_fork(10):
         return _contexts_lock.get().run(find)
 
 
-def _new_context(ca_bundle: str | None) -> ssl.SSLContext:
+def _new_context(trusted: Trusted) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if ca_bundle is None:
+    if trusted is None:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         return context
     try:
-        context.load_verify_locations(ca_bundle)
+        _load(context, trusted[0])
     except unless_interrupt(OSError) as error:
-        raise InvalidArgumentError(f"cannot load the CA bundle {ca_bundle!r}: {error}") from None
+        raise InvalidArgumentError(f"cannot load the CA bundle {trusted[0]!r}: {error}") from None
+    for path in trusted[1:]:
+        with ignoring(OSError):
+            _load(context, path)
     return context
+
+
+def _load(context: ssl.SSLContext, path: str) -> None:
+    if not os.path.isdir(path):
+        context.load_verify_locations(path)
+    elif any(map(_is_hashed_name, os.listdir(path))):
+        context.load_verify_locations(capath=path)
+    else:
+        raise OSError("OpenSSL finds no certificate in this folder: run `openssl rehash` on it")

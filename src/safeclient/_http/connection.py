@@ -24,6 +24,7 @@ from safeclient._http.connect import (
     CONNECT_SECONDS,
     Exchange,
     Proxy,
+    Trusted,
     connect,
     encoded,
     open_tunnel,
@@ -31,10 +32,12 @@ from safeclient._http.connect import (
     wait_until,
 )
 from safeclient._http.failures import InvalidResponse
+from safeclient._http.interim import FIRST_DIGIT, may_be_interim, without_interim
 from safeclient._interrupts import ignoring
 
 WHOLE = 2  # parts of a message
 LONGEST_HEAD = 128 * 1024
+_ONE = ord("1")
 _RECEIVE_SIZE = 256 * 1024
 _TLS_RECORD = 17 * 1024
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
@@ -46,7 +49,7 @@ class Address(NamedTuple):
     host: str
     port: int
     secure: bool
-    ca_bundle: str | None  # None verifies nothing
+    trusted: Trusted
     proxy: Proxy | None = None
 
 
@@ -87,6 +90,7 @@ class Message:
         self._awaited[:] = [None]
         self.body.clear()
         self.head_bytes = 0
+        self.held: bytes | None = b""  # from the parser, until the final reply is seen to begin
 
     def headers(self) -> dict[str, str]:
         raw = self._raw_headers
@@ -147,7 +151,7 @@ class Connection:
     async def open(self, timeout: float) -> None:
         address = self.address
         first_hop = address.proxy or address
-        context = tls_context(address.ca_bundle, "direct") if self.is_encrypted else None
+        context = tls_context(address.trusted, "direct") if self.is_encrypted else None
         try:
             await connect(first_hop.host, first_hop.port, timeout, self._new_socket)
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -313,16 +317,33 @@ class Connection:
         message = self.message
         if not message.parts_ended:
             self.answered_at = time.monotonic()
+            if message.head_bytes or len(data) <= FIRST_DIGIT or data[FIRST_DIGIT] == _ONE:
+                data = self._skip_interim(data)
+            else:
+                message.held = None
             allowed = LONGEST_HEAD - message.head_bytes
             message.head_bytes += len(data)
             if len(data) > allowed:
                 self._parser.feed_data(data[:allowed])
                 if not message.parts_ended:
-                    raise InvalidResponse(
-                        f"its headers pass the limit of {LONGEST_HEAD // 1024} KiB"
-                    )
+                    raise _head_too_long()
                 data = data[allowed:]
         self._parser.feed_data(data)
+
+    def _skip_interim(self, data: memoryview) -> memoryview:
+        """What the parser may have. Interim replies count towards the limit of the head."""
+        message = self.message
+        if message.held is None:
+            return data
+        rest = without_interim(message.held + data)
+        if may_be_interim(rest):
+            message.held, final = rest, b""
+        else:
+            message.held, final = None, rest
+        message.head_bytes += len(data) - len(final)  # the caller counts `final`
+        if message.head_bytes > LONGEST_HEAD:
+            raise _head_too_long()
+        return memoryview(final)
 
     @property
     def status(self) -> int:
@@ -337,6 +358,10 @@ class Connection:
     def close(self) -> None:
         if connection := vars(self).get("_socket"):
             connection.close()
+
+
+def _head_too_long() -> InvalidResponse:
+    return InvalidResponse(f"its headers pass the limit of {LONGEST_HEAD // 1024} KiB")
 
 
 async def wait_for_any(connections: Sequence[Connection], seconds: float) -> list[Connection]:

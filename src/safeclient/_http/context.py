@@ -1,12 +1,13 @@
 """What the requests of one call share: its object, its deadline and where they are counted."""
 
 import logging
+import random
 import time
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from safeclient._concurrency.loop import one_at_a_time
-from safeclient._concurrency.wait import Deadline
+from safeclient._concurrency.wait import SLICE, Deadline, sleep
 from safeclient._errors import NoProgressError, NotFoundError, ObjectChangedError, SafeClientError
 from safeclient._http.connection import Connection
 from safeclient._http.failures import InvalidResponse, RequestFailure, RetryAction
@@ -20,6 +21,9 @@ T = TypeVar("T")
 _log = logging.getLogger("safeclient")
 BRIEF_TIMEOUT = 10.0
 _WARN_AT_FAILURE = 6
+_MOST_WINDOWS = 3  # in a row for one request, since other readers may use a new window up first
+_LONGEST_UNANNOUNCED_WAIT = 10.0
+_announced_until = 0.0
 
 
 class Server(Hashable, Protocol):
@@ -38,7 +42,7 @@ class Sent(NamedTuple):
 
 
 class RequestContext(Generic[S]):
-    on_progress: Callable[[int], object] | None = None
+    on_progress: Callable[[int], object] | None = None  # given 0 while it is busy without bytes
     secrets: tuple[str | None, ...] = ()  # those last sent
     furthest = 0  # in a body that each try has to read from its start
     may_be_missing = False  # so that is not counted as an error
@@ -87,6 +91,14 @@ class RequestContext(Generic[S]):
             _log.debug("%s %s, after %.1f ms", request, self.describe(outcome), milliseconds)
 
 
+class _Cause(NamedTuple):
+    """A failure without its traceback, which would make a reference cycle."""
+
+    text: str
+    status: int | None
+    code: str | None
+
+
 class Retries:
     """Repeats a request as its failures ask, and turns the last one into the caller's error."""
 
@@ -96,20 +108,42 @@ class Retries:
         """How long a request may bring under 64 KiB before another is tried."""
 
     async def run(self, request: Callable[[], Awaitable[T]]) -> T:
-        tries = None
+        tries, telling, windows = None, None, 0
         try:
             while True:
                 try:
                     return await request()
                 except RequestFailure as failure:
+                    telling = _more_telling(failure, telling)
+                    policy = await self._classify(failure)
+                    if failure.window_ends_in and windows < _MOST_WINDOWS:
+                        windows += 1
+                        await self._wait_for_next_window(failure)
+                        continue
                     tries = tries or Tries(self._context.deadline, self._before_retry)
-                    if not await tries.pause_after(failure, await self._classify(failure)):
+                    if not await tries.pause_after(failure, policy):
                         raise
         except RequestFailure as failure:
-            raise self._counted(self._as_error(failure)) from None
+            raise self._counted(self._as_error(failure, telling)) from None
         except SafeClientError as error:
             self._counted(error)
             raise
+
+    async def _wait_for_next_window(self, failure: RequestFailure) -> None:
+        """It does not count against the timeout, here or for those who wait for this download."""
+        global _announced_until
+        context, now = self._context, time.monotonic()
+        seconds = failure.window_ends_in + random.SystemRandom().random()  # not all at once
+        level = logging.INFO
+        if seconds > _LONGEST_UNANNOUNCED_WAIT and now > _announced_until:
+            level, _announced_until = logging.WARNING, now + seconds
+        _log.log(level, "waiting %.0f s for a rate limit: %s", seconds, context.describe(failure))
+        context.metrics.retried()
+        while (left := now + seconds - time.monotonic()) > 0:
+            await sleep(min(left, SLICE))
+            context.deadline.renew()
+            if context.on_progress:
+                context.on_progress(0)
 
     def _counted(self, error: SafeClientError) -> SafeClientError:
         is_an_answer = self._context.may_be_missing and isinstance(error, NotFoundError)
@@ -139,14 +173,23 @@ class Retries:
         context.metrics.retried()
         return pause
 
-    def _as_error(self, failure: RequestFailure) -> SafeClientError:
-        context = self._context
+    def _as_error(self, failure: RequestFailure, telling: _Cause | None) -> SafeClientError:
+        context, status, code = self._context, failure.status, failure.code
         if failure.action is not RetryAction.NONE and context.deadline.left() <= 0:
-            error = context.error(
-                NoProgressError, f"no progress for {context.timeout:g} s: {failure}"
-            )
+            why = str(failure)
+            if telling and telling.text != why:
+                why, status, code = f"{telling.text}, and then {why}", telling.status, telling.code
+            error = context.error(NoProgressError, f"no progress for {context.timeout:g} s: {why}")
         else:
             error = context.error(failure.error, failure)
             error.errno = failure.errno or error.errno
-        error.status, error.code = failure.status, failure.code
+        error.status, error.code = status, code
         return error
+
+
+def _more_telling(failure: RequestFailure, earlier: _Cause | None) -> _Cause | None:
+    """The deadline cuts the last try short, so how that one ends says little of the cause."""
+    is_silence = failure.action is RetryAction.WAIT_LONGER
+    if is_silence or (earlier and earlier.status and not failure.status):
+        return earlier
+    return _Cause(str(failure), failure.status, failure.code)

@@ -45,6 +45,8 @@ class RequestFailure(Exception):
     code: str | None = None
     errno: int | None = None
     retry_after = 0.0
+    window_ends_in = 0.0
+    """The seconds until a rate limit's fixed window ends, where the server has said so."""
     brought_bytes = False
     remedy: Callable[[], bool] | None = None
     """What the backend has to do before another try. It says whether one can help."""

@@ -13,7 +13,6 @@ from safeclient._backends.file_source import restating_errors
 from safeclient._concurrency.wait import block_on
 from safeclient._errors import ObjectChangedError, releasing_frames
 from safeclient._http.checksums import can_compute
-from safeclient._local_files import atomic_file
 from safeclient._transfer import download
 from safeclient._transfer.range_reader import RangeReader
 
@@ -91,7 +90,7 @@ class DownloadedBlocks(Blocks):
 
     def first(self) -> Block:
         descriptor = self._file.fileno()
-        writing = download.write(self.new_context(), lambda size: atomic_file.emptied(descriptor))
+        writing = download.write(self.new_context(), descriptor)
         version = block_on(writing)
         return Block(version._replace(checksum=None), 0, b"")  # it has been checked
 

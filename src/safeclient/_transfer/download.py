@@ -20,7 +20,7 @@ from safeclient._concurrency.wait import Cancelled, block_on, current
 from safeclient._errors import IntegrityError, ObjectChangedError, TransferError
 from safeclient._http.checksums import Checksum, Digest, matches
 from safeclient._http.retry import RetryPolicy, Tries
-from safeclient._interrupts import unless_interrupt
+from safeclient._interrupts import ignoring, unless_interrupt
 from safeclient._local_files import atomic_file
 from safeclient._look_ahead.window import Window, reserve
 from safeclient._transfer import shortcut
@@ -97,12 +97,30 @@ async def read_writable(context: Context, start: int, end: int) -> tuple[memoryv
     return buffer, found
 
 
-async def write(context: Context, allocate: Callable[[int], int]) -> Version:
-    """Into the file that `allocate` gives for the object's size."""
-    data, version = await read_or_write(context, allocate)
+async def write(context: Context, descriptor: int) -> Version:
+    """Into an open file, in place of what it holds."""
+
+    def allocate(size: int) -> int:
+        return atomic_file.emptied(descriptor)
+
+    report = context.on_progress
+    try:
+        context.on_progress = functools.partial(_show_life, descriptor, report)
+        data, version = await read_or_write(context, allocate)
+    finally:
+        context.on_progress = report
     if data is not None:
         _file_sink(context, len(data), allocate).write(0, data)
     return version
+
+
+def _show_life(descriptor: int, report: Callable[[int], object] | None, count: int) -> None:
+    """Those who wait for the file watch it change, which it would not during a rate limit."""
+    if not count:
+        with ignoring(OSError):
+            os.utime(descriptor)
+    if report:
+        report(count)
 
 
 async def read_or_write(
@@ -147,7 +165,7 @@ async def save(
 
     async def fill(descriptor: int) -> None:
         context.deadline.renew()  # it may have waited for another's download
-        version = await write(context, lambda size: atomic_file.emptied(descriptor))
+        version = await write(context, descriptor)
         if on_written:
             on_written(descriptor, version)
 

@@ -23,13 +23,13 @@ import botocore.auth
 import botocore.config
 import botocore.exceptions
 import botocore.handlers
-from botocore.httpsession import get_cert_path
 
 from safeclient._auth.credentials import Credentials
 from safeclient._auth.shared import CLIENT_TIMEOUT
 from safeclient._backends.s3.listed_objects import parse_contents
 from safeclient._backends.s3.settings import Settings, check_ca_bundle
 from safeclient._backends.s3.url import is_directory_bucket
+from safeclient._backends.trust import trusted_by
 from safeclient._boto.credentials import shared_credentials
 from safeclient._boto.environment import Environment
 from safeclient._boto.registry import SharedSession
@@ -77,8 +77,7 @@ class Endpoint:
         self.settings = settings
         self._environment = Environment.of(settings.environment)
         self.shared_credentials = shared_credentials(settings.profile, self._environment)
-        self.ca_bundle = get_cert_path(settings.verify) if settings.verify else None
-        self.http = HttpClient(self.ca_bundle)
+        self.http = HttpClient(trusted_by(settings.verify))
         self.clock_offset = 0.0
         self.has_answered = False
         self.upload_styles: dict[str, UploadStyle] = {}

@@ -83,8 +83,8 @@ def complete(given: Settings, environment: bytes) -> Settings:
 
 def check_ca_bundle(verify: bool | str | None, endpoint_url: str | None) -> None:
     is_needed = not (endpoint_url or "").startswith("http:")
-    if is_needed and isinstance(verify, str) and not os.path.isfile(verify):
-        raise InvalidArgumentError(f"the CA bundle {verify!r} is not a file")
+    if is_needed and isinstance(verify, str) and not os.path.exists(verify):
+        raise InvalidArgumentError(f"the CA bundle {verify!r} does not exist")
 
 
 _NO = {"0", "false", "no", "off"}

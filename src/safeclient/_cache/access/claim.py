@@ -3,7 +3,7 @@
 Invariants:
 - The file's size is its reservation. Its size and name change only under the ledger's lock.
 - A file that nobody locks has a dead writer, and anyone may delete it.
-- Its access time is a heartbeat: it moves while the download makes progress.
+- Its access time is a heartbeat: it moves while the download makes progress or awaits its quota.
 """
 
 import errno
@@ -68,7 +68,8 @@ class Claim(Descriptor):
 
     def progress(self, size: int) -> None:
         self._unreported += size
-        if self._unreported >= PROGRESS_BYTES and time.monotonic() >= self._next_heartbeat:
+        is_alive = self._unreported >= PROGRESS_BYTES or not size
+        if is_alive and time.monotonic() >= self._next_heartbeat:
             self._unreported, self._next_heartbeat = 0, time.monotonic() + _HEARTBEAT_EVERY
             with ignoring(OSError):
                 os.utime(self.fd)

@@ -206,6 +206,6 @@ def _read(context: Context) -> tuple[bytes, Version]:
 def save(context: Context, staged: str) -> Version:
     """Make one attempt to download into a staging folder. Returns the version that came."""
     with Descriptor(staged, os.O_RDWR | os.O_CREAT, 0o666) as file:
-        version = block_on(download.write(context, lambda size: atomic_file.emptied(file.fd)))
+        version = block_on(download.write(context, file.fd))
         os.close(os.dup(file.fd))  # NFS reports a failed write only on a close
     return version
