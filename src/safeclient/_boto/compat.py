@@ -53,6 +53,9 @@ POOL_CLASSES = PrivateName("_endpoint.http_session._pool_classes_by_scheme")
 POOLS = PrivateName("_endpoint.http_session._manager.pools", "reads in a signal handler may hang")
 SIGNS_WITH = PrivateName("_request_signer._credentials", "a client may miss renewed credentials")
 
+# Of a connection's class
+MEANS_CONTINUE = PrivateName("_is_100_continue_status", "an upload may stall after a 103 reply")
+
 # Of refreshable credentials, and of the providers in the credential chain
 FROZEN = PrivateName("_frozen_credentials", "short-lived credentials are fetched twice")
 EXPIRY = PrivateName("_expiry_time", "credentials are renewed only once a server refuses them")

@@ -27,10 +27,6 @@ class _Response(http.client.HTTPResponse):
 class _SafeConnection:
     response_class = _Response
 
-    def _is_100_continue_status(self, maybe_status_line: bytes) -> bool:
-        """After any other interim reply, botocore would never send an upload's body."""
-        return bool(maybe_status_line) and may_be_interim(maybe_status_line)
-
     def request(self: Any, *arguments: Any, **keywords: Any) -> Any:
         # Older botocores give an upload the status of an earlier one that was refused unread.
         self.response_class = type(self).response_class
@@ -85,4 +81,10 @@ def use_safe_connections(client: Any) -> None:
 @functools.cache
 def _pool_class(pool: Any) -> type:
     connection = type("Connection", (_SafeConnection, pool.ConnectionCls), {})
+    compat.MEANS_CONTINUE.set(connection, _means_continue)
     return type(pool.__name__, (pool,), {"ConnectionCls": connection, "QueueCls": _LockFreeQueue})
+
+
+def _means_continue(connection: object, status_line: bytes) -> bool:
+    """After an interim reply other than 100, botocore would never send an upload's body."""
+    return bool(status_line) and may_be_interim(status_line)
