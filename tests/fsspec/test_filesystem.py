@@ -68,7 +68,7 @@ def test_find_glob_du_and_rm_take_one_flat_listing(scripted, fs):
     assert fs.find("bucket/set", maxdepth=2) == files[1:]
     assert fs.ls("bucket/set") == ["bucket/set/a", "bucket/set/e", "bucket/set/f"]
     assert (fs.ls("bucket/set/f"), fs.ls("bucket/set/e", True)) == ([], [fs.info("bucket/set/e")])
-    assert fs.find("bucket/set", detail=True)[files[2]] == fs.info(files[2])
+    assert fs.find("bucket/set", detail=True)[files[2]].items() <= fs.info(files[2]).items()
     scripted.forget()
     fs.rm("bucket/set", recursive=True)
     assert ([each.operation for each in scripted.requests], stored(scripted)) == (
@@ -335,7 +335,9 @@ def test_s3fss_options_are_honoured(scripted, monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("options", "name"),
     [
-        ({"version_aware": True}, "version_aware"),
+        ({"batch_size": 0}, "batch_size"),
+        ({"config_kwargs": {"request_checksum_calculation": "no"}}, "request_checksum_calculation"),
+        ({"s3_additional_kwargs": {"ACL": "open"}}, "ACL"),
         ({"session": object()}, "session"),
         ({"s3_additional_kwargs": {"SSECustomerKey": "hunter2"}}, "SSECustomerKey"),
         ({"config_kwargs": {"signature_version": "s3"}}, "signature_version"),

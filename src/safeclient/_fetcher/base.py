@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from safeclient._backends.base import ObjectInfo, Router, WriteOptions
+from safeclient._backends.base import Context, ObjectInfo, Router, WriteOptions
 from safeclient._backends.file_source import file_source
 from safeclient._cache.cache import Cache, store_of
 from safeclient._cache.store import Store
@@ -78,6 +78,18 @@ def reader_of(fetcher: "BaseFetcher", url: str, cache_blocks: bool) -> ObjectRea
         context = requests.context_for(url)
         held.verify(context, revision_of(context, reader.version, asked_at))
     return reader
+
+
+def described_by(
+    context: Context, size: int, etag: str, headers: Mapping[str, str], modified: str = ""
+) -> ObjectInfo:
+    """The context's object, from the headers of a reply about it."""
+    moment = None
+    with contextlib.suppress(ValueError, OverflowError):
+        moment = email.utils.parsedate_to_datetime(modified or headers.get("last-modified", ""))
+    kind, metadata = headers.get("content-type"), context.backend.metadata_in(headers)
+    of_s3 = headers.get("x-amz-storage-class"), headers.get("x-amz-version-id")
+    return ObjectInfo(str(context.url), size, etag.strip('"'), moment, kind, metadata, *of_s3)
 
 
 def checked_listing(fetcher: "BaseFetcher", listing: Iterable[ObjectInfo]) -> Iterator[ObjectInfo]:
@@ -337,16 +349,12 @@ class BaseFetcher:
         return self._request_factory.metrics.get().stats()
 
     async def _stat(self, url: str) -> ObjectInfo:
-        context, modified = self._request_factory.context_for(url), None
+        context = self._request_factory.context_for(url)
         if described := await context.backend.describe(context):
             return described
         version = await current_version(context)
-        with contextlib.suppress(ValueError, OverflowError):
-            modified = email.utils.parsedate_to_datetime(version.modified)
-        headers, etag = version.headers or {}, version.etag.strip('"')
-        kind, metadata = headers.get("content-type"), context.backend.metadata_in(headers)
-        of_s3 = headers.get("x-amz-storage-class"), headers.get("x-amz-version-id")
-        return ObjectInfo(str(context.url), version.size, etag, modified, kind, metadata, *of_s3)
+        headers = version.headers or {}
+        return described_by(context, version.size, version.etag, headers, version.modified)
 
     async def _exists(self, url: str) -> bool:
         try:

@@ -267,10 +267,10 @@ def combined(
     if unknown := sorted(given.keys() - ObjectOptions.__optional_keys__):
         known = ", ".join(ObjectOptions.__annotations__)
         raise InvalidArgumentError(f"there is no option {unknown[0]!r}; there are {known}")
-    texts = {name: _header_value(name, given.get(name)) for name in WriteOptions._fields[1:5]}
+    texts = {name: header_value(name, given.get(name)) for name in WriteOptions._fields[1:5]}
     encryption, key = _encryption(texts["encryption"], texts["kms_key_id"], defaults)
     metadata = {
-        _header_name(name): _header_value(f"the metadata {name!r}", value)
+        _header_name(name): header_value(f"the metadata {name!r}", value)
         for name, value in _pairs("metadata", given.get("metadata")).items()
     }
     return WriteOptions(
@@ -314,7 +314,7 @@ def _header_name(name: str) -> str:
     return name.lower()
 
 
-def _header_value(name: str, value: Any) -> str:
+def header_value(name: str, value: Any) -> str:
     text: str = (check_optional(name, value, str, "a str") or "").strip()
     if not (text.isascii() and text.isprintable()):
         raise InvalidArgumentError(f"{name} travels as a header, so it must be one line of ASCII")

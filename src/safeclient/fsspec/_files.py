@@ -1,6 +1,7 @@
 """The fetcher's files with what fsspec adds: attributes, commits, and storing what is dropped."""
 
 import contextlib
+import dataclasses
 import io
 import logging
 import sys
@@ -9,6 +10,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from safeclient import _migrations
+from safeclient._backends.base import Context
+from safeclient._backends.s3.url import VERSION_MARK
 from safeclient._concurrency.fork import ProcessLocal, current_process
 from safeclient._concurrency.wait import shielded
 from safeclient._errors import (
@@ -18,6 +21,7 @@ from safeclient._errors import (
     SafeClientError,
     TransferError,
 )
+from safeclient._fetcher.base import described_by
 from safeclient._http.source import UploadSource
 from safeclient._interrupts import ignoring
 from safeclient._local_files.shelf import Shelf
@@ -26,7 +30,9 @@ from safeclient._transfer.read_pattern import BUFFER_SIZE
 from safeclient._transfer.stream import UploadStream
 from safeclient._transfer.writer import ObjectWriter
 from safeclient.fsspec import _dropped
+from safeclient.fsspec._errors import UnsupportedError
 from safeclient.fsspec._transaction import Transaction
+from safeclient.fsspec._tree import describe_file
 
 # The collector must not finalise a codec while a text wrapper may still flush into it.
 _open_codecs: dict[int, Any] = {}
@@ -46,32 +52,99 @@ class logging_denial:
             _log.error("a write was denied, so its object is not stored: %s", str(error))
 
 
-class Reader(io.BufferedReader):
-    def __init__(self, raw: ObjectReader, fs: Any, path: str) -> None:
+class _OfAnObject:
+    """What s3fs's open files tell of their object."""
+
+    fs: Any
+    path: str
+    version_id: Any
+
+    @property
+    def bucket(self) -> str:
+        return str(self.fs.split_path(self.path)[0])
+
+    @property
+    def key(self) -> str:
+        return str(self.fs.split_path(self.path)[1])
+
+    def metadata(self, refresh: bool = False, **options: Any) -> Any:
+        return self.fs.metadata(self.path, refresh, self.version_id, **options)
+
+    def getxattr(self, xattr_name: str, **options: Any) -> Any:
+        return self.fs.getxattr(self.path, xattr_name, version_id=self.version_id, **options)
+
+    def url(self, **options: Any) -> Any:
+        return self.fs.url(self.path, version_id=self.version_id, **options)
+
+
+class Reader(io.BufferedReader, _OfAnObject):
+    def __init__(self, raw: ObjectReader, fs: Any, path: str, context: Context) -> None:
+        """`context` has the URL that `raw` reads, with the version if it is pinned to one."""
         super().__init__(raw, BUFFER_SIZE)
         self.fs, self.path, self.size = fs, path, raw.version.size
-        self.full_name, self._etag = raw.name, raw.version.etag
+        self.full_name, self._version, self._context = raw.name, raw.version, context
+        self.version_id = getattr(context.url, "version_id", None) or None
 
     def info(self) -> dict[str, Any]:
-        return {"name": self.path, "size": self.size, "type": "file"}
+        """Of the version that is being read."""
+        size, etag, modified, *_, headers = self._version
+        found = described_by(self._context, size, etag, headers or {}, modified)
+        if headers is None:  # a local file, or blocks from the cache
+            found = dataclasses.replace(found, metadata=None)
+        return describe_file(self.path, found)
 
     details = property(info)
+
+    @property
+    def loc(self) -> int:
+        return self.tell()
+
+    def readuntil(self, char: bytes = b"\n", blocks: int | None = None) -> bytes:
+        """Up to the next `char` and with it, or to the end. `blocks` bytes are searched at once."""
+        start, data = self.tell(), bytearray()
+        while block := self.read(blocks or BUFFER_SIZE):
+            searched = max(len(data) - len(char) + 1, 0)
+            data += block
+            if (at := data.find(char, searched)) >= 0:
+                del data[at + len(char) :]
+                break
+        self.seek(start + len(data))
+        return bytes(data)
+
+    def setxattr(self, copy_kwargs: Any = None, **pairs: str | None) -> None:
+        self.fs.setxattr(self.path, copy_kwargs, **pairs)
 
     @property
     def blocksize(self) -> NoReturn:
         raise AttributeError("blockcache:: cannot wrap safeclient's files: use cache_blocks=True")
 
     def __reduce__(self) -> Any:
-        return self.fs.open, (self.path,), {"position": self.tell(), "etag": self._etag}
+        path = self.path
+        if self.version_id and VERSION_MARK not in path:
+            path += f"{VERSION_MARK}{self.version_id}"
+        return self.fs.open, (path,), {"position": self.tell(), "etag": self._version.etag}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = _migrations.open_file_state(state, self._etag)
-        if state["position"] and state["etag"] != self._etag:
+        state = _migrations.open_file_state(state, self._version.etag)
+        if state["position"] and state["etag"] != self._version.etag:
             raise ObjectChangedError(f"{self.full_name!r} was replaced while it was being read")
         self.seek(state["position"])
 
 
-class Writer(ObjectWriter):
+class Receipt:
+    """Keeps the context of an upload's last request, which learns the version that it has made."""
+
+    def __init__(self, new_context: Callable[[], Context]) -> None:
+        self._new_context = new_context
+        self.last: Context | None = None
+
+    def new_context(self) -> Context:
+        context = self.last = self._new_context()
+        return context
+
+
+class Writer(ObjectWriter, _OfAnObject):
+    receipt: Receipt
     autocommit, path = True, ""
     fs: Any = None
     _transaction: Transaction | None = None
@@ -105,6 +178,15 @@ class Writer(ObjectWriter):
     def publish(self) -> None:
         if not self._is_committed:
             self._in_turn(self._commit)
+
+    @property
+    def version_id(self) -> str | None:
+        """Of the stored object, if the filesystem is version-aware."""
+        last = self.receipt.last
+        return last.stored_version_id if last and self.fs.version_aware else None
+
+    def setxattr(self, copy_kwargs: Any = None, **pairs: str | None) -> NoReturn:
+        raise UnsupportedError("setxattr is not for a file being written: pass Metadata= to open")
 
     @property
     def is_pending(self) -> bool:

@@ -5,6 +5,7 @@ import contextlib
 import errno
 import functools
 import itertools
+import logging
 import os
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -13,6 +14,7 @@ from fsspec.callbacks import DEFAULT_CALLBACK
 
 from safeclient._backends.base import refuse_to_write
 from safeclient._backends.file_source import restating_errors
+from safeclient._backends.s3.url import is_s3
 from safeclient._backends.stores import is_web, shown
 from safeclient._concurrency.loop import in_thread
 from safeclient._concurrency.wait import block_on
@@ -28,28 +30,37 @@ from safeclient._http.failures import NO_SUCH_BUCKET
 from safeclient._local_files import atomic_file
 from safeclient._look_ahead.window import fetch_all
 from safeclient._transfer.bulk import results_of, threaded
-from safeclient.fsspec._listing import AT_ONCE
+from safeclient.fsspec._errors import NotEmptyError
+from safeclient.fsspec._listing import AT_ONCE, is_pattern
 from safeclient.fsspec._options import check_unused, object_options
-from safeclient.fsspec._plan import Plan, is_pattern, missing, only_a_folder
-from safeclient.fsspec._transfers import Transfer, Transfers, check_on_error, transfer_all
+from safeclient.fsspec._plan import Plan, missing, only_a_folder
+from safeclient.fsspec._transfers import (
+    TRANSFERS_AT_ONCE,
+    Transfer,
+    Transfers,
+    check_on_error,
+    transfer_all,
+)
 from safeclient.fsspec._tree import Tree, as_argument, is_local, parents_of
 
 _LISTED_FOR_A_NAME = 100  # beyond that, looking each name up is cheaper than listing its folder
+_log = logging.getLogger("safeclient")
 
 
 class Moving(Transfers):
     @releasing_frames
     def cp_file(self, path1: Any, path2: Any, **options: Any) -> None:
-        block_on(self._cp_file(threaded(self._copy_object), path1, path2, **options))
+        path1 = self._at_version(path1, options.pop("version_id", None))
+        block_on(self._copy_file(threaded(self._copy_object), path1, path2, **options))
 
-    async def _cp_file(
+    async def _copy_file(
         self, copy: Callable[..., Awaitable[None]], path1: Any, path2: Any, /, **options: Any
     ) -> None:
-        url = self._url(self._name_to_write(path2))
+        url = self._locate(self._name_to_write(path2))
         if is_local(name := self._names(path1)) and await in_thread(lambda: os.path.isdir(name)):
             raise only_a_folder(name, "copy")
         try:
-            await copy(self._url(path1), url, object_options(options))
+            await copy(self._locate(path1), url, object_options(options))
         except NotFoundError:
             await self._refuse_a_folder(path1, "copy")
             raise
@@ -68,6 +79,7 @@ class Moving(Transfers):
         check_on_error(on_error or "raise", "raise", "ignore")
         sources, destination = self._names(path1), self._names(path2)
         may_skip = on_error == "ignore"
+        at_once = self._at_once(options.pop("batch_size", None), TRANSFERS_AT_ONCE)
         plan = self._plan("copy", sources, destination, recursive, maxdepth, may_skip=may_skip)
         if not may_skip:
             plan.refuse_specials()
@@ -82,7 +94,7 @@ class Moving(Transfers):
                 if not is_skipped or await threaded(self._object)(source):
                     raise
 
-        transfer_all(copy_one, plan.rounds, callback)
+        transfer_all(copy_one, plan.rounds, callback, at_once)
         self._make_folders(plan)
 
     def mv(
@@ -97,6 +109,8 @@ class Moving(Transfers):
         """Removes only what it has copied. Between local folders, a link moves as a link."""
         self._refuse_in_a_transaction("move")
         sources, destination = self._names(path1), self._names(path2)
+        at_once = self._at_once(options.pop("batch_size", None), TRANSFERS_AT_ONCE)
+        self._refuse_to_change_versions(_as_list(sources))
         self._refuse_to_remove(_as_list(sources))
         self._refuse_behind_links(_as_list(sources))
         is_same = isinstance(sources, str) and sources.rstrip("/") == str(destination).rstrip("/")
@@ -121,7 +135,7 @@ class Moving(Transfers):
                 await in_thread(lambda: _copy_link(source, to))
                 await writes_of(self.fetcher).forget(to)
 
-        transfer_all(move_one, plan.rounds, callback)
+        transfer_all(move_one, plan.rounds, callback, at_once)
         self._make_folders(plan)
         moved = tree.only({name for name in tree.names() if not tree.is_behind_a_link(name)})
         moved.specials |= moved.folders & moved.links
@@ -131,19 +145,27 @@ class Moving(Transfers):
         moved.markers = {name: 0 for name in moved.markers if name in moved.folders}
         self._remove(moved)
 
-    def rm_file(self, path: Any) -> None:
+    def rm_file(self, path: Any, **options: Any) -> None:
+        check_unused(options)
         self._refuse_in_a_transaction("remove")
-        names = [self._names(path)]
+        names = [self._names(self._at_version(path))]
+        self._refuse_to_change_versions(names)
         self._refuse_behind_links(names)
         self._remove(self._named_for_removal(names))
 
     def rm(
         self, path: Any, recursive: bool = False, maxdepth: int | None = None, **options: Any
-    ) -> None:
-        """Raises if none of the paths exists. A name that ends in "/" is a folder's marker."""
+    ) -> list[str]:
+        """Returns the files that it was to remove, and raises if none of the paths exists.
+
+        A name that ends in "/" is a folder's marker. A bucket goes with its objects only if this
+        process has made it: zarr and `FSMap.clear` empty a bucket by this call, and its policy and
+        other settings could not be brought back.
+        """
         check_unused(options)
         self._refuse_in_a_transaction("remove")
-        names = _as_list(self._names(path))
+        names = [self._at_version(name) for name in _as_list(self._names(path))]
+        self._refuse_to_change_versions(names)
         self._refuse_behind_links(names)
         wide = [name for name in names if recursive or is_pattern(name)]
         tree = Tree()
@@ -160,19 +182,29 @@ class Moving(Transfers):
         if names and not tree.names():
             raise missing(names[0])
         self._remove(tree)
+        for name in wide if recursive and maxdepth is None else ():
+            if is_pattern(name) or not is_s3(self._url_of(name)) or not self._is_root(name):
+                continue
+            if self._is_own_bucket(name):
+                self._remove_bucket(name)
+            else:
+                _log.warning("the bucket %r is now empty, and stays: rmdir removes it", name)
+        return sorted(map(as_argument, tree.files))
 
     def rmdir(self, path: Any) -> None:
         self._refuse_in_a_transaction("remove")
         name = self._names(self._strip_protocol(path))
         if not self.isdir(path):
-            raise NotFoundError(f"there is no folder {shown(self._url(path))!r}")
+            raise NotFoundError(f"there is no folder {shown(self._locate(path))!r}")
+        if not is_local(name) and self._is_root(name):
+            return self._remove_bucket(name)
         tree = self._tree(name, 1, follow_links=False)
         if tree.names() - {name} or (is_local(name) and os.path.islink(name)):
-            raise InvalidArgumentError(f"{shown(self._url(path))!r} is not an empty folder")
+            raise NotEmptyError(f"{shown(self._locate(path))!r} is not an empty folder")
         self._remove(Tree(folders={name}, markers=tree.markers))
 
     def _copier(self, plan: Plan, options: dict[str, Any]) -> Transfer:
-        copy: Transfer = functools.partial(self._cp_file, self._copy_at_once, **options)
+        copy: Transfer = functools.partial(self._copy_file, self._copy_at_once, **options)
         if self._needs_threads(Moving.cp_file):
             copy = self._in_threads(self.cp_file, options)
 
@@ -203,6 +235,7 @@ class Moving(Transfers):
         """Deleting a missing key succeeds, so the names are looked up."""
         self._refuse_to_remove(names)
         emptied = {parent for name in names for parent in parents_of(name.rstrip("/"))}
+        only_marked: set[str] = set()
 
         async def exists(name: str) -> bool:
             bare = name.rstrip("/")
@@ -213,6 +246,9 @@ class Moving(Transfers):
                 with contextlib.suppress(AccessDeniedError):  # a role may delete and not read
                     is_object = await self._has_key(name)
                     is_folder = not is_object and await in_thread(lambda: self._is_folder(bare))
+            if is_folder and not is_local(name) and await threaded(self._is_only_marked)(bare):
+                only_marked.add(name)
+                return True
             if is_folder and bare not in emptied:
                 raise only_a_folder(name, "rm")
             return is_object
@@ -224,11 +260,17 @@ class Moving(Transfers):
         for name in names:
             if is_local(name):
                 tree.update(self._named(name, False, None, follow_links=False))
-            elif name.endswith("/"):
-                tree.update(Tree(folders={name[:-1]}, markers={name[:-1]: 0}))
+            elif name.endswith("/") or name in only_marked:
+                folder = name.removesuffix("/")
+                tree.update(Tree(folders={folder}, markers={folder: 0}))
             else:
                 tree.files[name] = None
         return tree
+
+    def _is_only_marked(self, folder: str) -> bool:
+        """Whether it holds nothing but the empty object that `touch("folder/")` makes."""
+        first = itertools.islice(self._under(folder, recursive=False, page_size=2), 2)
+        return [(name, found.size) for name, found in first] == [(f"{folder}/", 0)]
 
     def _sift(self, names: list[str]) -> tuple[bool, list[str]]:
         """Whether their folders' listings show any as an object, and those still to look up."""
@@ -277,7 +319,7 @@ class Moving(Transfers):
 
     def _remove(self, tree: Tree) -> None:
         names = [*tree.files, *tree.specials, *(f"{name}/" for name in tree.markers)]
-        self.fetcher.delete([self._url_of(name) for name in names])
+        self.fetcher.delete([self._key_url(name) for name in names])
         for folder in sorted(tree.folders, reverse=True):
             if tree.folders.isdisjoint(parents_of(folder)):
                 self._forget_folder(folder)

@@ -13,7 +13,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import fsspec
-from fsspec.core import has_magic
 from fsspec.utils import common_prefix
 
 from safeclient._backends.stores import is_web, shown
@@ -22,7 +21,8 @@ from safeclient._fetcher.base import requests_of
 from safeclient._http.url import parse_http_url
 from safeclient._interrupts import ignoring
 from safeclient._look_ahead.window import fetch_all
-from safeclient.fsspec._listing import AT_ONCE, Listing, check_maxdepth, literal_start
+from safeclient.fsspec._folders import Folders
+from safeclient.fsspec._listing import AT_ONCE, check_maxdepth, is_pattern, literal_start
 from safeclient.fsspec._tree import Tree, as_argument, is_local, parents_of
 
 Pair = tuple[str, str]
@@ -48,7 +48,7 @@ class Plan:
             raise InvalidArgumentError(f"nothing is copied: {path!r} is not a regular file")
 
 
-class Planning(Listing):
+class Planning(Folders):
     def _select_all(
         self, names: list[str], recursive: bool, maxdepth: int | None, follow_links: bool = True
     ) -> list[Tree]:
@@ -91,6 +91,7 @@ class Planning(Listing):
     def _named(self, name: str, recursive: bool, maxdepth: int | None, follow_links: bool) -> Tree:
         """Without `recursive` it asks no store, and takes the name for a file's."""
         tree, bare = Tree(), name if is_web(name) else name.rstrip("/") or name
+        self._at_version(bare)  # refuses one, unless the filesystem has versions
         if is_local(bare):
             if os.path.lexists(bare):
                 is_link = os.path.islink(bare)
@@ -346,11 +347,6 @@ class _Matcher(fsspec.AbstractFileSystem):  # type: ignore[misc]
         return {
             name: {"type": "directory" if name in tree.folders else "file"} for name in tree.names()
         }
-
-
-def is_pattern(name: str) -> bool:
-    """A web URL's "?" is no wildcard."""
-    return has_magic(name) and not is_web(name)
 
 
 def missing(name: str) -> NotFoundError:

@@ -15,11 +15,13 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from safeclient._concurrency.fork import current_process
 from safeclient._errors import AlreadyExistsError, InvalidArgumentError, TransferError
 from safeclient._local_files.shelf import Shelf
+
+T = TypeVar("T")
 
 _LARGE_COPIES_AT_ONCE = 2
 
@@ -150,17 +152,15 @@ class Transactions:
             "belong to any: make a FileSystem for each transaction"
         )
 
-    def lending(self, job: Callable[..., None]) -> Callable[..., None]:
+    def lending(self, job: Callable[..., T]) -> Callable[..., T]:
         """`job`, with its writes going where the caller's go, whichever thread runs it."""
         return functools.partial(self._run_in, self.current(), job)
 
-    def _run_in(
-        self, transaction: Transaction | None, job: Callable[..., None], *pair: Any
-    ) -> None:
+    def _run_in(self, transaction: Transaction | None, job: Callable[..., T], *pair: Any) -> T:
         outer = getattr(self._lent, "value", None)
         try:
             self._lent.value = [transaction]
-            job(*pair)
+            return job(*pair)
         finally:
             self._lent.value = outer
 

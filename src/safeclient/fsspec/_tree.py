@@ -125,14 +125,27 @@ def tree_of_local(root: str, depth: int | None, start: str, follow_links: bool) 
 
 
 def describe_folder(name: str) -> Info:
-    return {"name": name, "size": 0, "type": "directory"}
+    """The keys in capitals, here and for a file, are s3fs's."""
+    of_s3fs = {"Key": name, "Size": 0, "StorageClass": "DIRECTORY"}
+    return {"name": name, "size": 0, "type": "directory", **of_s3fs}
 
 
 def describe_file(name: str, found: ObjectInfo) -> Info:
-    info: Info = {"name": name, "size": found.size, "type": "file"}
+    info: Info = {"name": name, "size": found.size, "type": "file", "Key": name, "Size": found.size}
     if found.etag:
         info["ETag"] = f'"{found.etag}"'
     if found.modified:  # in whole seconds, which is all that a single object's headers tell
         info["LastModified"] = moment = found.modified.replace(microsecond=0)
         info["mtime"] = moment.timestamp()
+    if found.url.startswith("s3://"):
+        info["StorageClass"] = found.storage_class or "STANDARD"
+    if found.metadata is not None:  # it is not from a listing
+        info["ContentType"], info["VersionId"] = found.content_type, found.version_id
+        info["Metadata"] = info["metadata"] = dict(found.metadata)  # boto3's name, and gcsfs's
+    elif found.version_id:
+        info["VersionId"], info["IsLatest"] = found.version_id, not isinstance(found, OldVersion)
     return info
+
+
+class OldVersion(ObjectInfo):
+    """A listed version that is not its key's current one."""

@@ -1,0 +1,73 @@
+"""Changing an object's metadata, which S3 does only by a copy of the object onto itself."""
+
+from typing import Any
+
+from safeclient._backends.base import Context, WriteOptions
+from safeclient._backends.s3 import upload
+from safeclient._backends.s3.endpoint import Endpoint
+from safeclient._backends.s3.operations import perform
+from safeclient._errors import AccessDeniedError, InvalidArgumentError, TransferError
+from safeclient._interrupts import ignoring
+
+_LARGEST_COPY = 5 * 2**30
+_GRANTS = {
+    "FULL_CONTROL": "GrantFullControl",
+    "READ": "GrantRead",
+    "READ_ACP": "GrantReadACP",
+    "WRITE_ACP": "GrantWriteACP",
+}
+_KEPT = (
+    *("CacheControl", "ContentDisposition", "ContentEncoding", "ContentLanguage", "ContentType"),
+    *("Expires", "StorageClass", "ServerSideEncryption", "SSEKMSKeyId"),
+)
+
+
+async def change_metadata(
+    endpoint: Endpoint, context: Context, removed: set[str], options: WriteOptions
+) -> None:
+    """Adds `options.metadata`. All that `options` does not set stays, the tags and the ACL too.
+
+    In `removed`, as in s3fs, "-" also stands for "_".
+    """
+    found, key = await upload.head(endpoint, context), context.url.key
+    if found["ContentLength"] > _LARGEST_COPY:
+        why = "S3 changes metadata only up to 5 GiB: use copy(path, path, Metadata={...})"
+        raise context.error(InvalidArgumentError, why)
+    parameters = {name: found[name] for name in _KEPT if found.get(name)}
+    if options.encryption:
+        parameters.pop("SSEKMSKeyId", None)
+    parameters |= upload.object_parameters(options)
+    replaced = {upload.WRITE_ID, *removed, *(options.metadata or ())}
+    metadata = {name.lower(): value for name, value in found.get("Metadata", {}).items()}
+    kept = {k: v for k, v in metadata.items() if k.replace("_", "-") not in replaced}
+    parameters["Metadata"] = kept | (options.metadata or {})
+    if options.tags:
+        parameters["TaggingDirective"] = "REPLACE"
+    if parameters.keys().isdisjoint({"ACL", *_GRANTS.values()}):
+        parameters |= await _grants(endpoint, context)
+    await perform(
+        endpoint,
+        context,
+        "copy_object",
+        Key=key,
+        CopySource={"Bucket": context.url.bucket, "Key": key},
+        CopySourceIfMatch=found["ETag"],
+        MetadataDirective="REPLACE",
+        **parameters,
+    )
+
+
+async def _grants(endpoint: Endpoint, context: Context) -> dict[str, str]:
+    """The ACL as a write's parameters, if it grants anything to others. A copy is private."""
+    reply: dict[str, Any] = {}
+    with ignoring(AccessDeniedError, TransferError):  # reading it needs a right, and ACLs
+        reply = await perform(endpoint, context, "get_object_acl", Key=context.url.key)
+    owner, is_shared = reply.get("Owner", {}).get("ID"), False
+    grantees: dict[str, list[str]] = {}
+    for grant in reply.get("Grants", ()):
+        grantee, parameter = grant.get("Grantee", {}), _GRANTS.get(grant.get("Permission"))
+        kind = "URI" if grantee.get("URI") else "ID"
+        if parameter and grantee.get(kind):
+            grantees.setdefault(parameter, []).append(f'{kind.lower()}="{grantee[kind]}"')
+            is_shared |= grantee[kind] != owner
+    return {name: ", ".join(each) for name, each in grantees.items()} if is_shared else {}
