@@ -33,6 +33,11 @@ def head(bucket, key):
     return bucket.server.client.head_object(Bucket=bucket.name, Key=key)
 
 
+def language_of(fs, url):
+    with fs.fetcher.open(url) as file:
+        return file.raw.version.headers.get("content-language")
+
+
 def test_buckets_are_made_listed_and_removed(fs, bucket):
     first, second = f"{bucket.name}-1", f"{bucket.name}-2"
     with pytest.raises(FileNotFoundError, match="create_parents"):
@@ -45,7 +50,9 @@ def test_buckets_are_made_listed_and_removed(fs, bucket):
     fs.pipe({f"{first}/key": b"x", f"{second}/key": b"x"})
     with pytest.raises(OSError, match="not empty"):
         fs.rmdir(first)
-    fs.rm(f"{first}/key")
+    fs.mv(f"{first}/key", f"{first}/folder/key")
+    fs.rm(f"{first}/folder/", recursive=True)
+    assert fs.ls(first) == []
     fs.rmdir(first)
     assert fs.rm(second, recursive=True) == [f"{second}/key"]
     assert not {first, second} & set(fs.ls("s3://"))
@@ -94,6 +101,19 @@ def test_attributes_are_read_and_changed(fs, bucket):
     assert fs.get_tags(path) == {"a": "b", "c": "d"}
     fs.put_tags(path, {"e": "f"})
     assert fs.get_tags(path) == {"e": "f"}
+
+
+def test_other_stores_keep_a_writes_headers(gs_root, az_root):
+    fs = FileSystem()
+    for root in gs_root, az_root:
+        fs.pipe(root + "a", b"x", ContentType="a/b", ContentLanguage="de", Metadata={"a_b": "1"})
+        fs.copy(root + "a", root + "b", ContentLanguage="fr")
+        assert (fs.info(root + "b")["ContentType"], fs.metadata(root + "b")) == (
+            "a/b",
+            {"a_b": "1"},
+        )
+        languages = [language_of(fs, root + name) for name in "ab"]
+        assert languages == ["de", "fr"]
 
 
 def test_an_archived_object_is_described(scripted):

@@ -44,6 +44,8 @@ def test_each_way_to_name_a_version_reads_it(fs, bucket, tmp_path):
     assert (fs.exists(path), fs.exists(named)) == (False, True)
     fs.copy(named, path)
     assert fs.cat(path) == b"old"
+    fs.copy(path, f"{path}2", version_id=new)
+    assert fs.cat(f"{path}2") == b"newer"
 
 
 @pytest.mark.parametrize("cache_blocks", [False, True])

@@ -40,6 +40,7 @@ from safeclient.fsspec._transaction import Transaction, Transactions
 from safeclient.fsspec._transfers import may_be_cached
 
 _OF_AIOBOTOCORE = {"s3", "_s3", "get_s3", "session", "call_s3", "_call_s3"}
+_SESSION = Session()
 
 
 class FileSystem(Awaitables):
@@ -148,7 +149,7 @@ class FileSystem(Awaitables):
         check_unused(kwargs or {})
         if check_flag("refresh", refresh):
             self._choose_fetcher()
-        return Session()
+        return _SESSION
 
     def get_delegated_s3pars(self, exp: int = 3600) -> dict[str, Any]:
         """The options with which another machine reads as this filesystem does."""

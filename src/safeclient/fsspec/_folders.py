@@ -153,10 +153,15 @@ class Folders(Listing):
         _own_buckets.discard(self._made(_bucket(url)))
         self._forget_folder(name)
 
-    def _is_own_bucket(self, name: str) -> bool:
-        """Whether this process has made it."""
-        url = self._url_of(name)
-        return is_s3(url) and self._is_root(name) and self._made(_bucket(url)) in _own_buckets
+    def _remove_own_buckets(self, emptied: list[str]) -> None:
+        """Of these names, which have no final slash, the buckets that this process has made."""
+        for name in emptied:
+            if not (is_s3(url := self._url_of(name)) and self._is_root(name)):
+                continue
+            if self._made(_bucket(url)) in _own_buckets:
+                self._remove_bucket(name)
+            else:
+                _log.warning("the bucket %r is now empty, and stays: rmdir removes it", name)
 
     def _forget_folder(self, name: str) -> None:
         start = self._made(name)

@@ -127,6 +127,8 @@ class Listing(Paths):
             _describe_entry(*entry)
             for entry in (() if is_web(name) else self._under(name, recursive=False))
         ]
+        if self.version_aware:  # its folders come last
+            found.sort(key=lambda info: info["name"])
         if not found and (itself := self.info(name))["type"] == "file":
             found = [itself]
         return [info for info in found if info["name"] != name or info["type"] == "file"]

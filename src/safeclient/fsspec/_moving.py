@@ -5,7 +5,6 @@ import contextlib
 import errno
 import functools
 import itertools
-import logging
 import os
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -14,7 +13,6 @@ from fsspec.callbacks import DEFAULT_CALLBACK
 
 from safeclient._backends.base import refuse_to_write
 from safeclient._backends.file_source import restating_errors
-from safeclient._backends.s3.url import is_s3
 from safeclient._backends.stores import is_web, shown
 from safeclient._concurrency.loop import in_thread
 from safeclient._concurrency.wait import block_on
@@ -44,7 +42,6 @@ from safeclient.fsspec._transfers import (
 from safeclient.fsspec._tree import Tree, as_argument, is_local, parents_of
 
 _LISTED_FOR_A_NAME = 100  # beyond that, looking each name up is cheaper than listing its folder
-_log = logging.getLogger("safeclient")
 
 
 class Moving(Transfers):
@@ -77,6 +74,7 @@ class Moving(Transfers):
     ) -> None:
         """With `on_error="ignore"`, a source that has gone is skipped, as is a broken link."""
         check_on_error(on_error or "raise", "raise", "ignore")
+        path1 = self._at_version(path1, options.pop("version_id", None))
         sources, destination = self._names(path1), self._names(path2)
         may_skip = on_error == "ignore"
         at_once = self._at_once(options.pop("batch_size", None), TRANSFERS_AT_ONCE)
@@ -110,6 +108,7 @@ class Moving(Transfers):
         self._refuse_in_a_transaction("move")
         sources, destination = self._names(path1), self._names(path2)
         at_once = self._at_once(options.pop("batch_size", None), TRANSFERS_AT_ONCE)
+        check_unused({"version_id": options.get("version_id")})
         self._refuse_to_change_versions(_as_list(sources))
         self._refuse_to_remove(_as_list(sources))
         self._refuse_behind_links(_as_list(sources))
@@ -182,13 +181,8 @@ class Moving(Transfers):
         if names and not tree.names():
             raise missing(names[0])
         self._remove(tree)
-        for name in wide if recursive and maxdepth is None else ():
-            if is_pattern(name) or not is_s3(self._url_of(name)) or not self._is_root(name):
-                continue
-            if self._is_own_bucket(name):
-                self._remove_bucket(name)
-            else:
-                _log.warning("the bucket %r is now empty, and stays: rmdir removes it", name)
+        if recursive and maxdepth is None:
+            self._remove_own_buckets([name.rstrip("/") for name in wide if not is_pattern(name)])
         return sorted(map(as_argument, tree.files))
 
     def rmdir(self, path: Any) -> None:

@@ -94,9 +94,11 @@ class Paths(fsspec.AbstractFileSystem):  # type: ignore[misc]
     def _at_version(self, path: Any, version_id: Any = None) -> Any:
         """The path, with `version_id` in it. It may ask the store."""
         if version_id is None or version_id == "":
-            if not self.version_aware:
+            if not (self.version_aware or isinstance(path, list | tuple)):
                 self._refuse_a_stray_version(path)
             return path
+        if isinstance(path, list | tuple):
+            raise InvalidArgumentError("version_id is for one file: end each path in ?versionId=ID")
         name = self._strip_protocol(path)
         self._s3_url(name, "version_id")
         self._need_versions("version_id")

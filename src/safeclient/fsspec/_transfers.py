@@ -178,10 +178,7 @@ class Transfers(Planning):
         **options: Any,
     ) -> None:
         at_once = self._at_once(options.pop("batch_size", None), TRANSFERS_AT_ONCE)
-        if version_id := options.pop("version_id", None):
-            if isinstance(rpath, list | tuple):
-                raise InvalidArgumentError("version_id is for one file: end each in ?versionId=ID")
-            rpath = self._at_version(rpath, version_id)
+        rpath = self._at_version(rpath, options.pop("version_id", None))
         check_unused(options)
         destination = local_names(lpath, _IF_TO_A_URL)
         plan = self._plan("get", self._names(rpath), destination, recursive, maxdepth)
