@@ -284,7 +284,7 @@ class FileSystem(Awaitables):
     def _paying(self, requester_pays: bool) -> "FileSystem":
         """This filesystem, transactions and all, with another answer to who pays."""
         other: FileSystem = object.__new__(type(self))
-        vars(other).update(vars(self))
+        other.__dict__ = {name: value for name, value in vars(self).items() if name != "_fs_token"}
         changes = {"requester_pays": requester_pays}
         other.fetcher, _ = fetcher_with(self.fetcher, changes, self._scheme)
         return other
