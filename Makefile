@@ -19,7 +19,7 @@ SOAKS ?= fuzz cache_kills probe_workloads training two_nodes whole_job trainer_k
 # The tests start hundreds of processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-core coverage lint docs bench soak minio emulators servers
+.PHONY: demo test test-long test-core test-store coverage lint docs bench soak minio emulators servers
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/python examples/demo.py $(ARGS)
@@ -41,6 +41,12 @@ coverage: $(VENV)/.test .tools/streaming-oldest .tools/transformers-5 minio emul
 test-core: $(VENV)/.test-core minio emulators
 	$(VENV)/bin/python $(PYTEST) --core --by-version -m "not long" $(ARGS)
 
+# The contract suite on your own store, with your own credentials: make test-store URL=s3://bucket/folder
+test-store: override export URL := $(value URL)
+test-store: $(if $(value URL),$(VENV)/.test-store)
+	@test -n "$$URL" || { echo "Name a bucket: make test-store URL=s3://bucket/folder" >&2; exit 2; }
+	@exec $(VENV)/bin/python -m tests.store_check "$$URL"
+
 lint: $(VENV)/.test
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
@@ -59,7 +65,7 @@ bench: $(BENCH_VENV)/.bench .tools/multi-storage-client .tools/sync-peers minio 
 soak: $(VENV)/.soak .tools/old-tokenizers minio emulators
 	@set -e; for name in $(SOAKS); do $(VENV)/bin/python -m soak.$$name; done
 
-$(VENV)/.demo $(VENV)/.test $(VENV)/.test-core $(VENV)/.soak $(BENCH_VENV)/.bench: pyproject.toml
+$(VENV)/.demo $(VENV)/.test $(VENV)/.test-core $(VENV)/.test-store $(VENV)/.soak $(BENCH_VENV)/.bench: pyproject.toml
 	test -x $(@D)/bin/pip || $(NEW_VENV)
 	$(@D)/bin/python -m pip install --quiet --editable ".[$(@F:.%=%)]" $(PINS)
 	touch $@

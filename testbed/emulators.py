@@ -15,6 +15,7 @@ import urllib.error
 import urllib.parse
 import urllib.request
 import uuid
+from pathlib import Path
 
 from testbed.environment import AZURE_ACCOUNT, AZURE_KEY, azure_connection_string
 from testbed.servers import Process
@@ -65,6 +66,9 @@ class FakeGcs(Emulator):
         place = ["-scheme", "http", "-host", "127.0.0.1", "-port", str(self.port)]
         names = ["-public-host", f"127.0.0.1:{self.port}", "-external-url", self.endpoint]
         return [self.program(), *place, *names, "-backend", "memory", "-log-level", "error"]
+
+    def version(self):
+        return Path(__file__).with_name("fake-gcs-server.txt").read_text()
 
     def settings(self, endpoint=None):
         return {"STORAGE_EMULATOR_HOST": endpoint or self.endpoint}

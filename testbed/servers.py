@@ -1,5 +1,6 @@
 """Real S3 servers on loopback: MinIO, SeaweedFS, and moto. Ceph has a module of its own."""
 
+import importlib.metadata
 import json
 import os
 import shutil
@@ -66,6 +67,13 @@ class Process:
     def is_ready(self):
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+    def version(self):
+        """Text that has the version in it."""
+        return self._output_of(self.program(), "--version")
+
+    def _output_of(self, *command):
+        return subprocess.check_output(command, env=os.environ | self.variables, text=True)
 
     def prepare(self):
         """What has to be done, or to be running, before `command`."""
@@ -164,6 +172,9 @@ class Minio(Server):
         data = self.folder / "data"
         return [find_minio(), "server", "--quiet", address, f"--certs-dir={certificates}", data]
 
+    def version(self):
+        return self._output_of(find_minio(), "--version")
+
     def new_user(self, actions, bucket):
         """The variables of a temporary user, who may do only `actions`, and only in `bucket`."""
         resources = [f"arn:aws:s3:::{bucket.name}", f"arn:aws:s3:::{bucket.name}/*"]
@@ -210,6 +221,9 @@ class SeaweedFS(Server):
         flags = (f"-{name}={value}" for name, value in options.items())
         return [self.program(), "server", "-s3", *flags]
 
+    def version(self):
+        return self._output_of(self.program(), "version")
+
     def is_ready(self):
         """The gateway answers before it can write, and its second write can wait for 15 s."""
         try:
@@ -226,6 +240,9 @@ class SeaweedFS(Server):
 
 
 class Moto(Server):
+    def version(self):
+        return importlib.metadata.version("moto")
+
     def command(self):
         command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.port)]
         if self.certificates:

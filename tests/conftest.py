@@ -35,7 +35,7 @@ RealServer = Minio if find_minio() else Moto
 IN_CI = os.environ.get("CI") == "true"
 # These run whole programs, which coverage would slow, or whose memory it would change.
 WITHOUT_COVERAGE = {"test_demo.py", "test_examples.py", "test_oldest_version.py"}
-WITHOUT_COVERAGE |= {"test_real_growth.py", "test_torch_jobs.py"}
+WITHOUT_COVERAGE |= {"test_real_growth.py", "test_store_check.py", "test_torch_jobs.py"}
 
 # Each new botocore session checks the signatures of botocore's own handlers again, and most tests
 # make three sessions.
@@ -248,6 +248,13 @@ def versioned_root(server, set_variables):
 def ceph_root(ceph, set_variables):
     set_variables(ceph.settings())
     return ceph.new_root()
+
+
+@pytest.fixture
+def tenant_root(ceph, set_variables):
+    """Another tenant's bucket on Ceph, as `s3://tenant:bucket/`."""
+    set_variables(ceph.settings())
+    return ceph.new_root_of("red")
 
 
 @pytest.fixture

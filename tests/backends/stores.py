@@ -6,11 +6,17 @@ import os
 import urllib.parse
 import uuid
 
+import pytest
+
 import safeclient
 from testbed.relay import GcsRelay, Relay
 
 WRITABLE = ["s3", "s3 through botocore", "gs", "az", "local"]
 READABLE = [*WRITABLE, "http", "hf"]
+# Ceph with `tenant:bucket`, SeaweedFS, and a MinIO bucket that keeps versions.
+OTHER_S3 = [
+    pytest.param(kind, marks=pytest.mark.long) for kind in ("tenant", "seaweedfs", "versioned")
+]
 _seconds = itertools.count(1_700_000_000)
 
 

@@ -14,7 +14,7 @@ from safeclient._backends.base import NotModified
 from safeclient._concurrency.wait import block_on
 from safeclient._fetcher.base import requests_of
 from safeclient._transfer import download
-from tests.backends.stores import READABLE, WRITABLE, make_store
+from tests.backends.stores import OTHER_S3, READABLE, WRITABLE, make_store
 from tests.data import noise
 from tests.interrupts import interrupt_at_each_step, ring_alarm
 from tests.processes import in_child, in_children, in_threads
@@ -22,12 +22,12 @@ from tests.processes import in_child, in_children, in_threads
 DATA = noise(950_000)
 
 
-@pytest.fixture(params=WRITABLE)
+@pytest.fixture(params=[*WRITABLE, *OTHER_S3])
 def store(request, small_parts):
     return make_store(request, request.param)
 
 
-@pytest.fixture(params=READABLE)
+@pytest.fixture(params=[*READABLE, *OTHER_S3])
 def source(request, small_parts):
     return make_store(request, request.param)
 
@@ -79,11 +79,20 @@ def test_the_version_changes_with_the_bytes(source):
         block_on(download.read_once(context, 1, 3, first))
 
 
+def listing(store, prefix, recursive=True):
+    """Sorted here, as its callers do, only if the backend says that the store does not sort it."""
+    found = list(store.fetcher.list(store.root + prefix, recursive))
+    backend = requests_of(store.fetcher).backend_for(store.root)
+    if backend.lists_in_order(backend.parse(store.root, as_prefix=True)):
+        return found
+    return sorted(found, key=lambda info: info.url)
+
+
 def test_a_listing_is_by_prefix_in_order_and_agrees_with_stat(store):
     names = ["a-b", "a/b/c", "a/d", "ab", "b"]
     urls = [store.put(name, name.encode()) for name in reversed(names)][::-1]
     for prefix, expected in {"": urls, "a": urls[:4], "a/": urls[1:3], "none/": []}.items():
-        assert [info.url for info in store.fetcher.list(store.root + prefix)] == expected
+        assert [info.url for info in listing(store, prefix)] == expected
     for listed in store.fetcher.list(store.root):
         found = store.fetcher.stat(listed.url)
         assert (listed.size, listed.etag) == (found.size, found.etag)
@@ -120,10 +129,11 @@ def test_a_file_that_ends_in_an_exception_stores_nothing(store, tmp_path):
 
 @pytest.mark.minio
 @pytest.mark.parametrize("size", [0, 5 * 2**20 + 1])
-@pytest.mark.parametrize("kind", WRITABLE)
+@pytest.mark.parametrize("kind", [*WRITABLE, *OTHER_S3])
 def test_one_of_those_who_race_to_create_wins(request, kind, size):
     # fake-gcs-server forgets the condition of a resumable upload.
-    store = make_store(request, kind, relayed=kind == "gs")
+    is_emulated_gcs = kind == "gs" and not request.config.getoption("store", None)
+    store = make_store(request, kind, relayed=is_emulated_gcs)
 
     def create():
         try:
@@ -140,7 +150,7 @@ def test_one_level_has_its_folders_in_order(store):
     for name in ["a-b", "a/b/c", "a/d", "ab"]:
         store.put(name, b"x")
     for prefix, names in {"": ["a-b", "a/", "ab"], "a/": ["a/b/", "a/d"], "a/b": ["a/b/"]}.items():
-        listed = store.fetcher.list(store.root + prefix, recursive=False)
+        listed = listing(store, prefix, recursive=False)
         assert [(info.url, info.size) for info in listed] == [
             (store.root + name, int(not name.endswith("/"))) for name in names
         ]

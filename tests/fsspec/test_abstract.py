@@ -8,6 +8,8 @@ from fsspec.tests import abstract
 
 import safeclient.fsspec
 
+OTHERS = "gs", "az", "tenant", "seaweedfs"
+
 
 class Quiet(safeclient.fsspec.FileSystem):
     """The suite wants a folder without `recursive` to be skipped in silence, and we refuse it."""
@@ -25,7 +27,7 @@ class Quiet(safeclient.fsspec.FileSystem):
 
 
 class Fixtures(abstract.AbstractFixtures):
-    @pytest.fixture(params=["s3", *(pytest.param(k, marks=pytest.mark.long) for k in ("gs", "az"))])
+    @pytest.fixture(params=["s3", *(pytest.param(k, marks=pytest.mark.long) for k in OTHERS)])
     def fs_path(self, request):
         return request.getfixturevalue(f"{request.param}_root").removeprefix("s3://") + "root"
 
