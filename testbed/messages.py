@@ -42,6 +42,10 @@ class Request:
     body: bytes = b""
 
     @property
+    def is_a_probe(self):
+        return self.key.rpartition("/")[2].startswith(".safeclient-probe")
+
+    @property
     def operation(self):
         """One of get, head, list, put, copy, create, part, complete, abort and delete."""
         if self.method == "GET":

@@ -7,6 +7,8 @@
 A fault is any function of `(request, reply)` that changes the reply. It runs on the connection's
 thread, so it may also block on an event. A write is carried out after its faults have run, unless
 they made its reply an error. `on_head` meets an upload before its body has been read.
+
+The client's trials on its scratch object go to `probes`, and meet no fault unless `spoils_probes`.
 """
 
 import collections
@@ -37,7 +39,8 @@ class ScriptedS3(LoopbackServer):
         self.tls = certificates.server_context() if certificates else None
         self.endpoint = f"{'https' if self.tls else 'http'}://127.0.0.1:{self.server_port}"
         self.objects = {}
-        self.requests = []
+        self.requests, self.probes = [], []
+        self.spoils_probes = False
         self.writes = Writes(self.objects)
         self.on_head = None  # a function of the request, which may give a `Reply` at once
         self.upload_rate = None  # bytes a second
@@ -87,12 +90,16 @@ class ScriptedS3(LoopbackServer):
             return Reply.xml("Tagging", "<TagSet/>")
         return self._list(request) if "list-type" in request.query else self._read(request)
 
+    def may_spoil(self, request):
+        return self.spoils_probes or not request.is_a_probe
+
     def answer(self, request):
-        self.requests.append(request)
-        reply = self.reply_to(request)
-        faults = list(self._standing)
-        with contextlib.suppress(IndexError):
-            faults.append(self._queued.popleft())
+        (self.probes if request.is_a_probe else self.requests).append(request)
+        reply, faults = self.reply_to(request), []
+        if self.may_spoil(request):
+            faults = list(self._standing)
+            with contextlib.suppress(IndexError):
+                faults.append(self._queued.popleft())
         for fault in filter(None, faults):
             fault(request, reply)
         if reply.effect:
@@ -180,7 +187,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         bucket, _, key = urllib.parse.unquote(path[1:]).partition("/")
         query = dict(urllib.parse.parse_qsl(query, keep_blank_values=True))
         request = Request(self.command, target, bucket, key, query, self.headers, self.number)
-        if not (reply := self.server.on_head and self.server.on_head(request)):
+        on_head = self.server.may_spoil(request) and self.server.on_head
+        if not (reply := on_head and on_head(request)):
             request.body = self._receive()
             reply = self.server.answer(request)
         if reply.interim:

@@ -13,9 +13,10 @@ from xml.sax.saxutils import escape
 
 from zlib_ng import zlib_ng
 
-from testbed.messages import Reply, Stored
+from testbed.messages import Reply, Stored, checksum_of
 
 _CRC = "x-amz-checksum-crc32"
+_ENCRYPTION = "x-amz-server-side-encryption"
 
 
 @dataclasses.dataclass
@@ -50,6 +51,7 @@ class Writes:
     def __init__(self, objects):
         self.unfinished = {}
         self.keeps_full_checksums = True
+        self.has_md5_etags = False
         self._objects, self._lock = objects, threading.Lock()
 
     def answer(self, request):
@@ -58,22 +60,55 @@ class Writes:
         return getattr(self, f"_{request.operation}")(request)
 
     def _put(self, request):
-        crc, etag = _digests(request.body)
-        if _is_damaged(request, crc):
+        crc, etag = self._digests(request.body)
+        if _is_damaged(request, crc) or self._fails_md5(request):
             return Reply.error(400, "BadDigest")
         checksum = {_CRC: _text(crc)} if _CRC in request.headers else {}
         stored = Stored(memoryview(request.body), etag, checksum, headers=_kept(request.headers))
         effect = functools.partial(self._store, request, stored)
-        return Reply(200, {"ETag": etag, "Content-Length": 0} | checksum, effect=effect)
+        encryption = {k: v for k, v in request.headers.items() if k.lower().startswith(_ENCRYPTION)}
+        return Reply(
+            200, {"ETag": etag, "Content-Length": 0} | checksum | encryption, effect=effect
+        )
+
+    def _fails_md5(self, request):
+        """Beside a CRC it is not looked at, which would cost a benchmark's server too much."""
+        sent = _CRC not in request.headers and request.headers["Content-MD5"]
+        return sent and sent != checksum_of("md5", request.body)
+
+    def _digests(self, body):
+        """By default the ETag is no MD5, which would cost a benchmark's server too much."""
+        crc = zlib_ng.crc32(body)
+        if self.has_md5_etags:
+            return crc, f'"{hashlib.md5(body, usedforsecurity=False).hexdigest()}"'
+        return crc, f'"{crc:08x}{len(body):024x}"'
 
     def _copy(self, request):
+        if isinstance(source := self._source_of(request), Reply):
+            return source
+        effect = functools.partial(self._store, request, dataclasses.replace(source))
+        return Reply.xml("CopyObjectResult", f"<ETag>{source.etag}</ETag>", effect=effect)
+
+    def _source_of(self, request):
+        """The object that is to be copied, or else the refusal."""
         path = urllib.parse.unquote(request.headers["x-amz-copy-source"]).lstrip("/")
         if not (source := self._objects.get(tuple(path.split("/", 1)))):
             return Reply.error(404, "NoSuchKey")
         if request.headers.get("x-amz-copy-source-if-match", source.etag) != source.etag:
             return Reply.error(412, "PreconditionFailed")
-        effect = functools.partial(self._store, request, dataclasses.replace(source))
-        return Reply.xml("CopyObjectResult", f"<ETag>{source.etag}</ETag>", effect=effect)
+        return source
+
+    def _copy_part(self, request):
+        if isinstance(source := self._source_of(request), Reply):
+            return source
+        span = request.headers.get("x-amz-copy-source-range", f"bytes=0-{len(source.data)}")
+        first, last = map(int, span.removeprefix("bytes=").split("-"))
+        crc, etag = self._digests(body := bytes(source.data[first : last + 1]))
+        parts = self.unfinished[request.query["uploadId"]].parts
+        part = {int(request.query["partNumber"]): (body, etag, crc)}
+        return Reply.xml(
+            "CopyPartResult", f"<ETag>{etag}</ETag>", effect=lambda reply: parts.update(part)
+        )
 
     def _create(self, request):
         name, upload = uuid.uuid4().hex, Unfinished(request.key, request.headers)
@@ -87,11 +122,11 @@ class Writes:
         )
 
     def _part(self, request):
-        parts, (crc, etag) = (
-            self.unfinished[request.query["uploadId"]].parts,
-            _digests(request.body),
-        )
-        if _is_damaged(request, crc):
+        if "x-amz-copy-source" in request.headers:
+            return self._copy_part(request)
+        parts = self.unfinished[request.query["uploadId"]].parts
+        crc, etag = self._digests(request.body)
+        if _is_damaged(request, crc) or self._fails_md5(request):
             return Reply.error(400, "BadDigest")
         part = {int(request.query["partNumber"]): (request.body, etag, crc)}
         sums = {
@@ -153,12 +188,6 @@ class Writes:
             else:
                 stored.modified = time.time()
                 self._objects[request.bucket, request.key] = stored
-
-
-def _digests(body):
-    """The ETag is no MD5, which would cost a benchmark's server more than any client."""
-    crc = zlib_ng.crc32(body)
-    return crc, f'"{crc:08x}{len(body):024x}"'
 
 
 def _text(crc):

@@ -56,6 +56,25 @@ def test_no_key_is_lost_or_repeated(keys):
         assert (store := Pages(keys)).listed() == store.urls
 
 
+class FolderByFolder(Pages):
+    """Lists `b/0` before `b-c`, as SeaweedFS does, and does not say so."""
+
+    def __init__(self, keys):
+        super().__init__(keys)
+        self.urls.sort(key=lambda url: url.split("/"))
+
+    def list_after(self, new_context, url):
+        return (types.SimpleNamespace(url=u) for u in self.urls if u.split("/") > url.split("/"))
+
+
+@settings(max_examples=50)
+@given(st.sets(st.text("01ab/-.", min_size=1, max_size=5), max_size=150))
+def test_no_key_is_lost_where_the_order_is_the_servers_own(keys):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(listing, "PAGE", 1)
+        assert (store := FolderByFolder(keys | {"!0", "!1"})).listed() == store.urls
+
+
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 def test_usual_names_take_few_rounds_and_few_more_requests(shape, monkeypatch):
     store, in_a_row = Pages(map(shape, range(200_000))), [2]

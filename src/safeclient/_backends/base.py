@@ -94,6 +94,10 @@ class NotModified(Exception):
     """The object still has the ETag given as `unless`."""
 
 
+class CannotCopy(Exception):
+    """The server cannot make this copy as it was asked for, and has stored nothing."""
+
+
 class WriteOptions(NamedTuple):
     overwrite: bool = True
     content_type: str | None = None
@@ -117,6 +121,13 @@ class Upload(abc.ABC):
     @abc.abstractmethod
     def send_part(self, number: int, offset: int, source: UploadSource) -> None:
         """Parts count from 1, and are sent from several threads at once."""
+
+    def expect_whole(self, source: UploadSource) -> None:  # noqa: B027
+        """Before `begin`: the parts are cut from `source`, which can be read until the commit."""
+
+    def takes_unequal_parts(self, may_ask: bool) -> bool:
+        """Whether later parts may be larger. Without `may_ask` it does no I/O, and hopes so."""
+        return True
 
     def set_aside(self, shelf: Shelf) -> None:  # noqa: B027
         """All parts have arrived, and thousands of other uploads may come before the commit."""
@@ -211,7 +222,10 @@ class Backend(abc.ABC):
     async def copy(
         self, source: "Context", new_context: Callable[[], "Context"], options: WriteOptions
     ) -> None:
-        """One version of the source, whole or not at all. Only where it `can_copy`."""
+        """One version of the source, whole or not at all. Only where it `can_copy`.
+
+        Raises `CannotCopy` to have the bytes sent through this process instead.
+        """
         raise NotImplementedError
 
     async def describe(self, context: "Context") -> ObjectInfo | None:
@@ -236,10 +250,11 @@ class Backend(abc.ABC):
     def list_after(
         self, new_context: Callable[[], "Context"], url: str
     ) -> Iterator[ObjectInfo] | None:
-        """The rest of a recursive `list`, from about `url`. None if the store cannot skip ahead."""
+        """The rest of a recursive `list`, from or after `url`. None if it cannot skip ahead."""
         return None
 
     def lists_in_order(self, prefix: Any) -> bool:
+        """Some servers are known by their replies, so ask once a listing has begun."""
         return True
 
     def prepare_for_workers(self, prefix: Any) -> None:  # noqa: B027

@@ -96,6 +96,7 @@ class WriteCheck:
             raise TransferError("the listing lacks the new object")
 
     def _create(self) -> None:
+        self._fetcher.put(self._large, _DATA, overwrite=False)
         try:
             self._fetcher.put(self._small, _DATA, overwrite=False)
         except AlreadyExistsError:

@@ -1,6 +1,7 @@
 """The objects under a prefix: chosen by ending or glob, without markers."""
 
 import collections
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 
@@ -100,6 +101,8 @@ class Selection:
             prefix = self.root + re.split(r"[*?\[{]", self._glob)[0]
         has_own_list = overrides(fetcher, "list")
         listing = fetcher.list(prefix) if has_own_list else list_whole(fetcher, prefix)
+        listing = iter(listing)  # some servers are known only by their first reply
+        listing = itertools.chain(list(itertools.islice(listing, 1)), listing)
         backend = requests.backend_for(prefix)
         if backend.lists_in_order(backend.parse(prefix, as_prefix=True)):
             return listing

@@ -4,12 +4,13 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, TypedDict, TypeVar
 
 from safeclient._backends.base import (
     PART_SIZES,
     Backend,
+    CannotCopy,
     Context,
     WriteOptions,
     refuse_to_write,
@@ -146,12 +147,13 @@ class Writes:
             refuse_a_folder(new_context())
         if backend.is_read_only:
             refuse_to_write(new_context())
-        attempt: Callable[[], Coroutine[Any, Any, None]]
-        if backend is origin.backend and backend.can_copy:
-            attempt = functools.partial(backend.copy, origin, new_context, options)
-        else:
-            through = functools.partial(copy_through, old_context, new_context, options)
-            attempt = functools.partial(in_thread, through)
+
+        async def attempt() -> None:
+            if backend is origin.backend and backend.can_copy:
+                with contextlib.suppress(CannotCopy):
+                    return await backend.copy(origin, new_context, options)
+            await in_thread(functools.partial(copy_through, old_context, new_context, options))
+
         try:
             await self._changing([destination], download.starting_over, origin, attempt)
         except NotFoundError as error:

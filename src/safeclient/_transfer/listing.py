@@ -3,6 +3,9 @@
 Each page names the next, so one listing cannot be hurried. But a listing can start after any key.
 The keys seen so far say how densely keys lie, and what is left is cut into ranges of a few pages
 each. A wrong guess costs requests and never a key: the ranges always cover all that is left.
+
+That holds only for a server that lists in the order of keys. So each range must be in order, and
+begin with the entry that the one before it ended at. If one does not, the rest is listed serially.
 """
 
 import bisect
@@ -10,9 +13,9 @@ import functools
 import itertools
 import string
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from safeclient._backends.base import Context, ObjectInfo
-from safeclient._errors import TransferError
 from safeclient._look_ahead.window import fetch_all
 
 PAGE = 1000
@@ -32,22 +35,44 @@ _NewContext = Callable[[], Context]
 _Range = tuple[str, str | None]  # after the first, up to and with the second
 
 
+class _Part(NamedTuple):
+    objects: list[ObjectInfo]
+    following: str | None  # the entry after them: "" at the listing's end, and None if not read
+
+
+class _OutOfStep(Exception):
+    """The server lists in an order of its own, or an object has come or gone between two ranges."""
+
+
 def list_in_parallel(new_context: _NewContext) -> Iterator[ObjectInfo]:
     """What the backend's recursive `list` gives."""
     backend, prefix = new_context().backend, new_context().url
-    listing = backend.list(new_context)
-    if backend.lists_in_order(prefix):
-        urls = []
-        for each in itertools.islice(listing, 2 * PAGE):
-            urls.append(each.url)
-            yield each
-        is_wide = len(urls) == 2 * PAGE and urls == sorted(urls)
-        if is_wide and backend.list_after(new_context, urls[-1]) is not None:
-            listing = _rest(new_context, urls, None)
-    yield from listing
+    listing, urls = backend.list(new_context), []
+    for each in itertools.islice(listing, 2 * PAGE):
+        urls.append(each.url)
+        yield each
+    is_wide = len(urls) == 2 * PAGE and backend.lists_in_order(prefix) and urls == sorted(urls)
+    if not is_wide or backend.list_after(new_context, urls[-1]) is None:
+        yield from listing
+        return
+    last, expected = urls[-1], None
+    try:
+        for objects, following in _rest(new_context, urls, None):
+            if expected not in {None, objects[0].url if objects else following}:
+                raise _OutOfStep
+            yield from objects
+            last, expected = objects[-1].url if objects else last, following
+    except _OutOfStep:
+        yield from _after(new_context, last)
 
 
-def _rest(new_context: _NewContext, seen: list[str], end: str | None) -> Iterator[ObjectInfo]:
+def _after(new_context: _NewContext, url: str) -> Iterator[ObjectInfo]:
+    listing = new_context().backend.list_after(new_context, url)
+    assert listing is not None, "the store has skipped ahead before"
+    return itertools.dropwhile(lambda each: each.url == url, listing)
+
+
+def _rest(new_context: _NewContext, seen: list[str], end: str | None) -> Iterator[_Part]:
     """From after the last of `seen`, up to and with `end`."""
     count, seen = len(seen), [*seen[::50], seen[-1]]
     while True:
@@ -57,32 +82,32 @@ def _rest(new_context: _NewContext, seen: list[str], end: str | None) -> Iterato
         ranges = list(zip(starts, [*starts[1:], end], strict=True))
         parts = fetch_all(functools.partial(_read, new_context), ranges, _RANGES_AT_ONCE)
         for (_, last), part in zip(ranges, parts, strict=True):
-            yield from part
-            urls = [each.url for each in part]
+            yield part
+            urls = [each.url for each in part.objects]
             count += len(urls)
             seen += urls[::500] + urls[-1:]
-            if last == end and len(part) < _MOST_PAGES * PAGE:
+            if last == end and part.following is not None:
                 return
-            if last != end and len(part) == _MOST_PAGES * PAGE:
-                for each in _rest(new_context, urls, last):
-                    count += 1
-                    yield each
+            if last != end and part.following is None:
+                for further in _rest(new_context, urls, last):
+                    count += len(further.objects)
+                    yield further
         seen = [*seen[:: len(seen) // 100 + 1], seen[-1]]
 
 
-def _read(new_context: _NewContext, wanted: _Range) -> list[ObjectInfo]:
+def _read(new_context: _NewContext, wanted: _Range) -> _Part:
     """The range's objects, or its first `_MOST_PAGES` pages."""
-    (after, last), objects = wanted, list[ObjectInfo]()
-    for each in new_context().backend.list_after(new_context, after) or ():
-        if objects and each.url <= objects[-1].url:
-            raise new_context().error(TransferError, "the listing is out of order")
+    (previous, last), objects = wanted, list[ObjectInfo]()
+    for each in _after(new_context, previous):
+        if each.url <= previous:
+            raise _OutOfStep
         if last is not None and each.url > last:
-            break
-        if each.url > after:
-            objects.append(each)
-            if len(objects) == _MOST_PAGES * PAGE:
-                break
-    return objects
+            return _Part(objects, each.url)
+        objects.append(each)
+        previous = each.url
+        if len(objects) == _MOST_PAGES * PAGE:
+            return _Part(objects, None)
+    return _Part(objects, "")
 
 
 def _cuts(seen: list[str], count: int, fixed: int) -> Iterator[str]:

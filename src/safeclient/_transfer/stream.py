@@ -9,7 +9,7 @@ import functools
 import queue
 from collections.abc import Callable, Iterator
 
-from safeclient._backends.base import MOST_PARTS, Context, Upload, WriteOptions
+from safeclient._backends.base import MOST_PARTS, PART_SIZES, Context, Upload, WriteOptions
 from safeclient._backends.parts import PartsInFlight
 from safeclient._concurrency.wait import SLICE, block_on
 from safeclient._http.checksums import Crc32
@@ -25,6 +25,7 @@ _MIB = 2**20
 # Part size and number of buffers, for each fifth of the parts that an object may have. That
 # reaches 5 TiB. Small parts come first, since they move the most bytes for their memory.
 _STAGES = [(5 * _MIB, 16), (20 * _MIB, 8), (80 * _MIB, 4), (480 * _MIB, 2), (2048 * _MIB, 2)]
+_EQUAL_PART_SIZE = 32 * _MIB  # where parts cannot grow. That reaches 312 GiB
 _BUFFERED_WITH_FIXED_PARTS = 160 * _MIB
 _LENT_PARTS_AT_ONCE = 64  # they need no buffers
 
@@ -37,10 +38,12 @@ class UploadStream:
         self, new_context: Callable[[], Context], options: WriteOptions, part_size: int | None
     ) -> None:
         self._new_context, self._options, self._stages = new_context, options, _STAGES
-        if part_size:
-            buffers = min(max(_BUFFERED_WITH_FIXED_PARTS // part_size, 2), PARTS_AT_ONCE)
-            self._stages = [(part_size, buffers)]
         self._upload = new_context().backend.new_upload(new_context, options)
+        if part_size:
+            self._stages = [_with_buffers(part_size)]
+        elif not self._upload.takes_unequal_parts(may_ask=False):
+            self._stages = [_with_buffers(_EQUAL_PART_SIZE)]
+        self._has_chosen_parts = bool(part_size)
         self._parts = PartsInFlight(self._upload, self._upload.parts_at_once)
         if self._upload.parts_at_once > PARTS_AT_ONCE and not part_size:
             room = self._upload.parts_at_once * _STAGES[0][0]
@@ -50,9 +53,13 @@ class UploadStream:
         self._buffer, self._lent = _NO_BUFFER, list[tuple[int, memoryview, Crc32]]()
         self._part_size = self._filled = self._parts_sent = self.size = 0
 
-    def expect_loans(self) -> None:
-        """Before the first write."""
+    def expect_loans(self, size: int) -> None:
+        """Before the first write. About `size` bytes will come, and need no parts that grow."""
         self._parts = PartsInFlight(self._upload, _LENT_PARTS_AT_ONCE)
+        needed = min(-(-size * 5 // (2 * MOST_PARTS)), PART_SIZES[1])  # for two of the five stages
+        if size > self._stages[0][0] * MOST_PARTS // 10 and not self._has_chosen_parts:
+            first = _with_buffers(needed) if needed > self._stages[0][0] else self._stages[0]
+            self._stages = [first] * 3 + [max(first, stage) for stage in self._stages[3:]]
 
     def write(self, data: memoryview) -> None:
         for piece in self._by_part(data):
@@ -120,6 +127,9 @@ class UploadStream:
             raise too_large(self._new_context(), self.size, ": pass a larger part_size")
         else:
             self._send_part()
+        would_grow = self._part_size and self._stage()[0] != self._part_size
+        if would_grow and not self._upload.takes_unequal_parts(may_ask=True):
+            self._stages = self._stages[:1]
         self._part_size, _ = self._stage()
 
     def _stage(self) -> tuple[int, int]:
@@ -152,6 +162,10 @@ class UploadStream:
         part = self._parts_sent, self.size - self._filled, self._source()
         self._parts.add(functools.partial(_send, self._upload, self._buffer, self._free, *part))
         self._buffer, self._lent, self._filled = _NO_BUFFER, [], 0
+
+
+def _with_buffers(part_size: int) -> tuple[int, int]:
+    return part_size, min(max(_BUFFERED_WITH_FIXED_PARTS // part_size, 2), PARTS_AT_ONCE)
 
 
 def _send(

@@ -23,6 +23,7 @@ def upload_in_parts(
 ) -> None:
     context = new_context()
     target = context.backend.new_upload(new_context, options)
+    target.expect_whole(source)
     jobs = part_jobs(context, target, source, on_progress)
     with PartsInFlight(target, target.parts_at_once) as parts:
         for job in jobs:

@@ -187,8 +187,8 @@ class ObjectWriter(io.BufferedIOBase):
             self._is_busy = False
 
 
-def lending_to(file: ObjectWriter) -> Callable[[bytes | memoryview], Crc32]:
-    """For a new file: its stream's `lend`, in turn with the file's own calls."""
+def lending_to(file: ObjectWriter, size: int = 0) -> Callable[[bytes | memoryview], Crc32]:
+    """For a new file of about `size` bytes: its stream's `lend`, in turn with its other calls."""
 
     def lend(data: bytes | memoryview) -> Crc32:
         crcs: list[Crc32] = []
@@ -197,7 +197,7 @@ def lending_to(file: ObjectWriter) -> Callable[[bytes | memoryview], Crc32]:
         return crcs[0]
 
     in_turn = file._in_turn  # noqa: SLF001
-    in_turn(UploadStream.expect_loans)
+    in_turn(lambda stream: stream.expect_loans(size))
     return lend
 
 

@@ -12,6 +12,7 @@ import pytest
 import safeclient
 from safeclient._backends.s3 import errors, upload
 from safeclient._backends.s3.url import S3Url
+from safeclient._fetcher.s3 import endpoint_of
 from safeclient._http.context import Retries
 from testbed import faults
 from testbed.messages import Reply, checksum_of
@@ -141,7 +142,7 @@ def test_a_small_source_is_not_copied_by_range(scripted):
 
 @pytest.mark.parametrize("bucket_name", ["bucket", "b--euw1-az1--x-s3"])
 def test_unfinished_uploads_are_found_on_any_page_and_in_a_directory_bucket(
-    monkeypatch, bucket_name
+    scripted, monkeypatch, bucket_name
 ):
     uploads = [("run/other", "1"), ("run/key", "2"), ("run/key2", "3"), ("run/key", "4")]
     is_directory, aborted = bucket_name != "bucket", []
@@ -160,7 +161,9 @@ def test_unfinished_uploads_are_found_on_any_page_and_in_a_directory_bucket(
         }
 
     monkeypatch.setattr(upload, "perform", perform)
-    upload.abort_all(None, lambda: mock.Mock(url=S3Url(bucket_name, "run/key")))
+    upload.abort_all(
+        endpoint_of(safeclient.S3Fetcher()), lambda: mock.Mock(url=S3Url(bucket_name, "run/key"))
+    )
     assert aborted == [uploads[1], uploads[3]]
 
 

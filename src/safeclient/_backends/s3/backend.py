@@ -1,10 +1,8 @@
 """S3, and the servers that speak its protocol."""
 
 import functools
-import heapq
 import urllib.parse
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 from safeclient._backends.base import (
     Context,
@@ -13,7 +11,6 @@ from safeclient._backends.base import (
     RangeRequest,
     Upload,
     WriteOptions,
-    folder_info,
 )
 from safeclient._backends.http_ranges import EXPECTED, HttpBackend, first_headers
 from safeclient._backends.s3 import direct, transport, upload, via_botocore
@@ -21,11 +18,12 @@ from safeclient._backends.s3.copy import copy, tags_of
 from safeclient._backends.s3.delete import delete
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.errors import ErrorResponse
-from safeclient._backends.s3.listed_objects import is_well_formed, objects_in
-from safeclient._backends.s3.operations import credentials_for, perform, route_for, send_authorized
-from safeclient._backends.s3.url import S3Url, is_directory_bucket, parse_url
+from safeclient._backends.s3.listing import Listing
+from safeclient._backends.s3.operations import credentials_for, route_for, send_authorized
+from safeclient._backends.s3.providers import Feature
+from safeclient._backends.s3.url import S3Url, parse_url
 from safeclient._concurrency.wait import Deadline, block_on
-from safeclient._errors import AccessDeniedError, SafeClientError, TransferError
+from safeclient._errors import AccessDeniedError, SafeClientError
 from safeclient._http.checksums import ALGORITHMS, Checksum, can_compute
 from safeclient._http.client import redirected
 from safeclient._http.failures import RetryAction
@@ -33,6 +31,7 @@ from safeclient._http.response import Headers, Response
 from safeclient._http.source import UploadSource
 from safeclient._http.url import parse_http_url
 
+_MODE = "x-amz-checksum-mode"
 _CHECKSUM_HEADERS = [(name, f"x-amz-checksum-{name}") for name in ALGORITHMS]
 
 
@@ -43,7 +42,7 @@ class S3Backend(HttpBackend):
     def __init__(self, endpoint: Endpoint) -> None:
         settings = endpoint.settings
         self.endpoint, self.name = endpoint, settings.endpoint_url or "AWS S3"
-        self._checksum_mode = (("x-amz-checksum-mode", "ENABLED"),) if settings.checksums else ()
+        self._checksum_mode: Headers = ((_MODE, "ENABLED"),) if settings.checksums else ()
         # No endpoint has a "?" in it, so no namespace can give another endpoint's name.
         self._name_in_cache = "?".join(filter(None, [self.name, settings.cache_namespace]))
 
@@ -71,6 +70,8 @@ class S3Backend(HttpBackend):
         try:
             return await self._get(context, headers, stall_timeout)
         except ErrorResponse as failure:
+            if failure.status in {400, 501} and _MODE in str(failure):  # go on without it
+                self._checksum_mode, failure.action = (), RetryAction.A_FEW_TRIES
             if not (location := failure.location) or not self.endpoint.settings.endpoint_url:
                 raise
         # A gateway sends us to a signed URL, which takes no signature of ours.
@@ -124,31 +125,12 @@ class S3Backend(HttpBackend):
         recursive: bool = True,
         page_size: int | None = None,
     ) -> Iterator[ObjectInfo]:
-        level: dict[str, Any] = {} if recursive else {"Delimiter": "/"}
-        return self._list(new_context, level | ({"MaxKeys": page_size} if page_size else {}), {})
+        return Listing(self.endpoint, new_context).entries(recursive, page_size)
 
-    def list_after(self, new_context: Callable[[], Context], url: str) -> Iterator[ObjectInfo]:
-        start = url.removeprefix(str(S3Url(new_context().url.bucket, "")))
-        return self._list(new_context, {}, {"StartAfter": start})
-
-    def _list(
-        self, new_context: Callable[[], Context], level: dict[str, Any], following: dict[str, str]
-    ) -> Iterator[ObjectInfo]:
-        while True:
-            context = new_context()
-            bucket, prefix = context.url
-            asked = {"Prefix": prefix, **level, **following}
-            page = block_on(perform(self.endpoint, context, "list_objects_v2", **asked))
-            token = page.get("NextContinuationToken")
-            stuck = page.get("IsTruncated") and token in {None, following.get("ContinuationToken")}
-            if stuck or not is_well_formed(page):
-                raise context.error(TransferError, "the listing is not one that S3 would give")
-            objects = objects_in(bucket, page)
-            names = (str(S3Url(bucket, each["Prefix"])) for each in page.get("CommonPrefixes", ()))
-            yield from heapq.merge(objects, map(folder_info, names), key=lambda info: info.url)
-            if not page["IsTruncated"]:
-                return
-            following = {"ContinuationToken": str(token)}
+    def list_after(
+        self, new_context: Callable[[], Context], url: str
+    ) -> Iterator[ObjectInfo] | None:
+        return Listing(self.endpoint, new_context).entries_after(url)
 
     async def put(self, context: Context, source: UploadSource, options: WriteOptions) -> None:
         await upload.put(self.endpoint, context, source, options)
@@ -168,7 +150,7 @@ class S3Backend(HttpBackend):
         return await delete(self.endpoint, contexts)
 
     def lists_in_order(self, prefix: S3Url) -> bool:
-        return not is_directory_bucket(prefix.bucket)
+        return not self.endpoint.support(prefix.bucket).lacks(Feature.ORDER)
 
     def prepare_for_workers(self, prefix: S3Url) -> None:
         """Work out the bucket's route, so that forked workers need no boto3 client."""

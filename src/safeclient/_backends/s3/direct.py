@@ -1,7 +1,7 @@
 """The requests that we build and sign ourselves: a GET, and those that write, copy or delete.
 
 The latter take and give what botocore's do. An upload's body is not hashed for the signature: its
-CRC is a signed header, which the server checks.
+CRC or MD5 is a signed header, and `bodies.py` sees to it that the server checks one.
 """
 
 import contextlib
@@ -20,7 +20,14 @@ from safeclient._backends.base import Context
 from safeclient._backends.s3 import transport
 from safeclient._backends.s3.endpoint import Endpoint, Route
 from safeclient._backends.s3.errors import ErrorResponse, error_fields
-from safeclient._backends.s3.signing import BLANK, EMPTY_SHA256, UNSIGNED_PAYLOAD, Signer
+from safeclient._backends.s3.signing import (
+    AMAZON,
+    BLANK,
+    EMPTY_SHA256,
+    UNSIGNED_PAYLOAD,
+    Dialect,
+    Signer,
+)
 from safeclient._backends.s3.url import S3Url
 from safeclient._http.client import Reply
 from safeclient._http.failures import InvalidResponse
@@ -58,9 +65,9 @@ _HEADERS = {
     "ContentDisposition": "content-disposition",
     "ContentEncoding": "content-encoding",
     "ContentLanguage": "content-language",
+    "ContentMD5": "content-md5",
     "ContentType": "content-type",
     "CopySourceIfMatch": "x-amz-copy-source-if-match",
-    "IfNoneMatch": "if-none-match",
     "MetadataDirective": "x-amz-metadata-directive",
     "MpuObjectSize": "x-amz-mp-object-size",
     "ServerSideEncryption": "x-amz-server-side-encryption",
@@ -83,15 +90,18 @@ def _prepare(
     credentials: Credentials | None,
     second: int,
     payload: str = EMPTY_SHA256,
+    dialect: Dialect = AMAZON,
 ) -> tuple[str, Signer | None]:
     """The header lines and the signer, which all like requests of one second share."""
     sent = dict(headers, host=route.host_header)
     if pays:
         sent["x-amz-request-payer"] = "requester"
+    if dialect is not AMAZON:
+        sent = {re.sub(f"^{AMAZON.prefix}", dialect.prefix, name): sent[name] for name in sent}
     unsigned = dict(_UNSIGNED_HEADERS)
     if "accept-encoding" in sent:  # Google's front end rewrites it, so it is never signed
         unsigned["accept-encoding"] = sent.pop("accept-encoding")
-    signer = Signer(sent, credentials, route.region, second, payload) if credentials else None
+    signer = credentials and Signer(sent, credentials, route.region, second, payload, dialect)
     sent = (signer.headers if signer else sent) | unsigned
     lines = "".join(f"{name}: {value}\r\n" for name, value in sent.items())
     return route.proxy_lines + lines, signer
@@ -148,6 +158,7 @@ async def send(
     parameters: dict[str, Any],
     stall_timeout: float,
     credentials: Credentials | None,
+    dialect: Dialect,
 ) -> dict[str, Any]:
     method, path = _METHODS[operation], _quoted_path(route, parameters["Key"])
     query = "" if operation.endswith("_object") else _query(parameters)
@@ -156,6 +167,8 @@ async def send(
     for name in parameters:
         if name in _HEADERS:
             headers += ((_HEADERS[name], str(parameters[name])),)
+    if "IfNoneMatch" in parameters:
+        headers += (dialect.create_only,)
     if "Expires" in parameters:
         moment = parameters["Expires"].timestamp()
         headers += (("expires", email.utils.formatdate(moment, usegmt=True)),)
@@ -165,7 +178,7 @@ async def send(
         source = "{Bucket}/{Key}".format_map(parameters["CopySource"])
         headers += (("x-amz-copy-source", urllib.parse.quote(source)),)
     pays, now = endpoint.settings.pays_for(context.url.bucket), time.time() + endpoint.clock_offset
-    lines, signer = _prepare(route, headers, pays, credentials, int(now), UNSIGNED_PAYLOAD)
+    lines, signer = _prepare(route, headers, pays, credentials, int(now), UNSIGNED_PAYLOAD, dialect)
     lines = lines.replace(BLANK, crc)
     if signer:
         lines += f"authorization: {signer.authorization(path, method, query, crc)}\r\n"
@@ -174,7 +187,7 @@ async def send(
         lines += f"content-length: {body.size}\r\n"
     head = f"{method} {target} HTTP/1.1\r\n{lines}\r\n".encode("latin-1")
     reply = await transport.send(endpoint, sender, route.address, head, body, stall_timeout)
-    return _result(reply) | _described(reply) if method == "HEAD" else _result(reply)
+    return described(reply) if method == "HEAD" else _result(reply)
 
 
 def _query(parameters: dict[str, Any]) -> str:
@@ -211,6 +224,8 @@ def _result(reply: Reply) -> dict[str, Any]:
         result[name] = html.unescape(value)
     if b"</CopyObjectResult>" in body:
         result["CopyObjectResult"] = {"ETag": result["ETag"]}
+    if b"</CompleteMultipartUploadResult>" in body:
+        result["ETag"] = result["ETag"] or ""
     return result
 
 
@@ -219,12 +234,13 @@ def metadata_in(headers: Mapping[str, str]) -> dict[str, str]:
     return {name: headers[_METADATA + name] for name in names}
 
 
-def _described(reply: Reply) -> dict[str, Any]:
+def described(reply: Reply) -> dict[str, Any]:
     """What the reply to a HEAD says of the object."""
     headers = reply.headers
     if not (size := _SIZE.fullmatch(headers.get("content-length", ""))):
         raise InvalidResponse("it has no Content-Length")
     result: dict[str, Any] = {name: headers.get(header) for name, header in _HEADERS.items()}
+    result |= _result(reply)
     result["ContentLength"] = int(size[0])
     result["Metadata"] = metadata_in(headers)
     with contextlib.suppress(ValueError, OverflowError):  # such as "0", for "at once"

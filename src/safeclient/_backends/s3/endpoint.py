@@ -26,9 +26,10 @@ import botocore.handlers
 
 from safeclient._auth.credentials import Credentials
 from safeclient._auth.shared import CLIENT_TIMEOUT
+from safeclient._backends.s3 import providers
 from safeclient._backends.s3.listed_objects import parse_contents
 from safeclient._backends.s3.settings import Settings, check_ca_bundle
-from safeclient._backends.s3.url import is_directory_bucket
+from safeclient._backends.s3.support import Support
 from safeclient._backends.trust import trusted_by
 from safeclient._boto.credentials import shared_credentials
 from safeclient._boto.environment import Environment
@@ -55,6 +56,8 @@ class Route(NamedTuple):
 
 
 class UploadStyle(NamedTuple):
+    """What the user's settings ask for. `Support` has what the server does."""
+
     checksums: bool
     may_be_direct: bool
 
@@ -80,7 +83,8 @@ class Endpoint:
         self.http = HttpClient(trusted_by(settings.verify))
         self.clock_offset = 0.0
         self.has_answered = False
-        self.upload_styles: dict[str, UploadStyle] = {}
+        self.upload_style: UploadStyle | None = None  # known once there is a client
+        self._supports: dict[str, Support] = {}
         self._regions: dict[str, str] = {}
         self.routes: dict[str, Route | None] = {}
         self._clients: ProcessLocal[LRUCache[Any]] = ProcessLocal(lambda: LRUCache(16))
@@ -107,19 +111,18 @@ class Endpoint:
             pass
         return self._lock.get().run(lambda: self._learn_route(bucket))
 
-    def upload_style(self, bucket: str) -> UploadStyle:
-        if not (style := self.upload_styles.get(bucket)):
-            config = self.client(bucket).meta.config
-            checksums = config.request_checksum_calculation == "when_supported"
-            # The direct path leaves it to the CRC to protect the body.
-            is_direct = checksums and not (config.s3 or {}).get("payload_signing_enabled")
-            style = self.upload_styles[bucket] = UploadStyle(checksums, is_direct)
-        return style
+    def support(self, bucket: str) -> Support:
+        """What the bucket's server is known to do. Does no I/O."""
+        if not (found := self._supports.get(bucket)):
+            provider = providers.by_address(self.settings.endpoint_url, bucket)
+            found = self._supports.setdefault(bucket, Support(provider))
+        return found
 
     def _learn_route(self, bucket: str) -> Route | None:
         with contextlib.suppress(KeyError):
             return self.routes[bucket]
-        return self.routes.setdefault(bucket, self._find_route(bucket))
+        route = self.find_route(bucket) if self.settings.direct else None
+        return self.routes.setdefault(bucket, route)
 
     def move(self, bucket: str, region: str | None) -> bool:
         """Follow a redirect, if it is to a valid region."""
@@ -142,26 +145,28 @@ class Endpoint:
             user_agent_extra="safeclient",
             ignore_configured_endpoint_urls=True,  # `settings` has them already
             response_checksum_validation="when_required",  # we ask for checksums ourselves
+            request_checksum_calculation="when_required",  # and send them
             **({"signature_version": botocore.UNSIGNED} if settings.anonymous else {}),
         )
         if settings.addressing_style:
             config.s3 = {"addressing_style": settings.addressing_style}
         try:
-            client = (
-                self._new_session(region)
-                .wrap()
-                .client(
-                    "s3",
-                    endpoint_url=settings.endpoint_url,
-                    verify=settings.verify,
-                    aws_access_key_id=credentials and credentials.access_key,
-                    aws_secret_access_key=credentials and credentials.secret_key,
-                    aws_session_token=credentials and credentials.token,
-                    config=config,
-                )
+            session = self._new_session(region)
+            calculation = session.get_config_variable("request_checksum_calculation")
+            client = session.wrap().client(
+                "s3",
+                endpoint_url=settings.endpoint_url,
+                verify=settings.verify,
+                aws_access_key_id=credentials and credentials.access_key,
+                aws_secret_access_key=credentials and credentials.secret_key,
+                aws_session_token=credentials and credentials.token,
+                config=config,
             )
         except (botocore.exceptions.BotoCoreError, ValueError) as error:
             raise InvalidArgumentError(f"cannot make an S3 client: {error}") from None
+        checksums = str(calculation).strip().lower() == "when_supported"
+        signs_bodies = (client.meta.config.s3 or {}).get("payload_signing_enabled")
+        self.upload_style = UploadStyle(checksums, checksums and not signs_bodies)
         # `parse_url` has checked the bucket's name, and botocore would refuse a tenant's.
         client.meta.events.unregister(
             "before-parameter-build.s3", botocore.handlers.validate_bucket_name
@@ -186,8 +191,9 @@ class Endpoint:
                 raise
             return make()  # AWS_PROFILE came from another machine, and gives no keys anyway
 
-    def _find_route(self, bucket: str) -> Route | None:
-        if not self.settings.direct or bucket.startswith("arn:") or is_directory_bucket(bucket):
+    def find_route(self, bucket: str) -> Route | None:
+        """`route`, even if the direct path is switched off, and not remembered."""
+        if bucket.startswith("arn:") or self.support(bucket).provider.has_sessions:
             return None
         try:
             self.client(bucket).get_object(Bucket=bucket, Key=_ROUTE_PROBE)

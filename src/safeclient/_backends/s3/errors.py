@@ -47,6 +47,7 @@ class ErrorResponse(StatusFailure):
             advice = "the reply does not look like S3's, so check the endpoint"
         action = _BY_CODE.get(code) or _TO_ANOTHER_REGION.get(status)
         super().__init__(status, headers, code, code and fields.get("Message", ""), action, advice)
+        self.headers = headers
         self.region = headers.get("x-amz-bucket-region") or fields.get("Region")
         self.location = None
         """Where a gateway says that the object's bytes are."""

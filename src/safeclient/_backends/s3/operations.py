@@ -5,7 +5,7 @@
 
 import functools
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
 from safeclient._auth.credentials import Credentials
@@ -13,33 +13,42 @@ from safeclient._backends.base import Context
 from safeclient._backends.s3 import direct, via_botocore
 from safeclient._backends.s3.endpoint import Endpoint, Route, UploadStyle
 from safeclient._backends.s3.errors import ErrorResponse
+from safeclient._backends.s3.signing import AMAZON
 from safeclient._backends.s3.transport import SLOW_OPERATIONS
 from safeclient._concurrency.loop import in_thread, one_at_a_time
 from safeclient._concurrency.wait import current
-from safeclient._errors import IntegrityError, SafeClientError
+from safeclient._errors import IntegrityError, InvalidArgumentError, SafeClientError
+from safeclient._http import client
 from safeclient._http.context import Retries
 from safeclient._http.failures import InvalidResponse, RequestFailure, RetryAction
 from safeclient._http.sending import Sender
 
 T = TypeVar("T")
+Reply = dict[str, Any]
 
 _NEEDED_IN_THE_REPLY = {
     "create_multipart_upload": "UploadId",
     "head_object": "ETag",
     "upload_part": "ETag",
-    "complete_multipart_upload": "ETag",
     "copy_object": "CopyObjectResult",
     "upload_part_copy": "CopyPartResult",
 }
+_UNCLEAR_WITHOUT_A_BODY = {400, 401, 403, 405, 501}
 _FIXED_SOURCES = {"env", "explicit"}  # nothing outside this process can renew these
 
 
 async def upload_style(endpoint: Endpoint, context: Context) -> UploadStyle:
-    """The first call for a bucket may have to make a client."""
-    bucket = context.url.bucket
-    return endpoint.upload_styles.get(bucket) or await one_at_a_time(
-        endpoint, functools.partial(endpoint.upload_style, bucket), context.deadline
-    )
+    """The first call has to make a client."""
+    if not endpoint.upload_style:
+        make_client = functools.partial(endpoint.client, context.url.bucket)
+        await one_at_a_time(endpoint, make_client, context.deadline)
+    assert endpoint.upload_style
+    return endpoint.upload_style
+
+
+def headers_of(reply: Reply) -> Mapping[str, str]:
+    headers: Mapping[str, str] = reply["ResponseMetadata"]["HTTPHeaders"]
+    return headers
 
 
 async def route_for(endpoint: Endpoint, context: Context) -> Route | None:
@@ -65,20 +74,35 @@ async def perform(
         and (await upload_style(endpoint, context)).may_be_direct
     )
 
+    support = endpoint.support(context.url.bucket)
+    dialect = support.provider.dialect if "IfNoneMatch" in parameters else AMAZON
+
+    async def send(credentials: Credentials | None, seconds: float) -> Reply:
+        route = await route_for(endpoint, context) if may_be_direct else None
+        if dialect is not AMAZON:
+            route = route or await _route_for_dialect(endpoint, context, operation, parameters)
+        if route:
+            return await direct.send(
+                *(endpoint, context, route, sender, operation, parameters, seconds, credentials),
+                dialect,
+            )
+        call = (endpoint, context, sender, operation, parameters, seconds)
+        return await in_thread(functools.partial(via_botocore.send, *call))
+
     async def attempt(credentials: Credentials | None) -> dict[str, Any]:
         nonlocal failed_before
-        route = await route_for(endpoint, context) if may_be_direct else None
         seconds = context.timeout if is_slow else retries.stall_timeout
         if failed_before:
             seconds = min(seconds, max(context.deadline.left(), context.timeout / 4))
         try:
-            if route:
-                reply = await direct.send(
-                    endpoint, context, route, sender, operation, parameters, seconds, credentials
-                )
-            else:
-                call = (endpoint, context, sender, operation, parameters, seconds)
-                reply = await in_thread(functools.partial(via_botocore.send, *call))
+            try:
+                reply = await send(credentials, seconds)
+            except ErrorResponse as refusal:
+                support.note_reply(refusal.headers)
+                if operation != "head_object" or refusal.status not in _UNCLEAR_WITHOUT_A_BODY:
+                    raise
+                reply = await _get_for_head(endpoint, context, refusal, seconds, credentials)
+            support.note_reply(headers_of(reply))
             _check(operation, parameters, reply)
         except RequestFailure as failure:
             if is_slow and not failed_before:
@@ -91,9 +115,48 @@ async def perform(
     return await retries.run(lambda: send_authorized(endpoint, context, attempt))
 
 
+async def _route_for_dialect(
+    endpoint: Endpoint, context: Context, operation: str, parameters: dict[str, Any]
+) -> Route:
+    """botocore signs in no other dialect, so such a request is ours whatever the settings say."""
+    route = await in_thread(functools.partial(endpoint.find_route, context.url.bucket))
+    if not (route and direct.can_send(operation, parameters)):
+        why = "this server cannot be sent overwrite=False with these options: leave one out"
+        raise context.error(InvalidArgumentError, why)
+    return route
+
+
+async def _get_for_head(
+    endpoint: Endpoint,
+    context: Context,
+    refusal: ErrorResponse,
+    seconds: float,
+    credentials: Credentials | None,
+) -> Reply:
+    """A HEAD's refusal has no body to tell a wrong region, clock or key from a denial. A GET's has.
+
+    Where only the HEAD is refused, the head of the GET's reply serves in its place.
+    """
+    try:
+        if route := await route_for(endpoint, context):
+            response = await direct.get(endpoint, context, route, (), seconds, credentials)
+        else:
+            response = await via_botocore.get(endpoint, context, (), seconds)
+    except ErrorResponse as explained:
+        if explained.code or explained.status != refusal.status:
+            raise
+        if refusal.status == 400:  # as botocore reads it
+            refusal.action = RetryAction.REDIRECT
+        raise refusal from None
+    response.close()
+    return direct.described(client.Reply(response.status, response.headers, b""))
+
+
 def _check(operation: str, parameters: dict[str, Any], reply: dict[str, Any]) -> None:
     if (needed := _NEEDED_IN_THE_REPLY.get(operation)) and not reply.get(needed):
         raise InvalidResponse(f"it has no {needed}")
+    if operation == "complete_multipart_upload" and reply.get("ETag") is None:  # it may be empty
+        raise InvalidResponse("it has no ETag")
     if operation in {"put_object", "delete_object", "delete_objects"} and not reply.get("ETag"):
         metadata = reply["ResponseMetadata"]
         is_own = any(name.startswith("x-amz-") for name in metadata["HTTPHeaders"])

@@ -53,14 +53,18 @@ def complete(given: Settings, environment: bytes) -> Settings:
         region = (session.get_config_variable("region") or "").strip() or None
         botocore.utils.validate_region_name(region)
         verify = session.get_config_variable("ca_bundle") if given.verify is None else given.verify
-        validation = str(session.get_config_variable("response_checksum_validation")).lower()
+        switches = {
+            name: str(session.get_config_variable(name)).strip().lower()
+            for name in ("request_checksum_calculation", "response_checksum_validation")
+        }
     except botocore.exceptions.BotoCoreError as error:
         raise InvalidArgumentError(str(error)) from None
-    if validation not in {"when_supported", "when_required"}:
-        raise InvalidArgumentError(
-            "AWS_RESPONSE_CHECKSUM_VALIDATION, or the profile's response_checksum_validation, "
-            f"must be when_supported or when_required: {validation!r}"
-        )
+    for name, value in switches.items():
+        if value not in {"when_supported", "when_required"}:
+            raise InvalidArgumentError(
+                f"AWS_{name.upper()}, or the profile's {name}, "
+                f"must be when_supported or when_required: {value!r}"
+            )
     if verify is None or verify == "":  # an empty variable must not turn the checks off
         verify = os.environ.get("REQUESTS_CA_BUNDLE") or True
     endpoint_url = _checked_endpoint(endpoint_url.strip()) if endpoint_url else None
@@ -76,7 +80,7 @@ def complete(given: Settings, environment: bytes) -> Settings:
         verify=verify,
         direct=given.direct and not switched_off,
         paying_buckets=frozenset(bucket.strip() for bucket in paying),
-        checksums=validation == "when_supported",
+        checksums=switches["response_checksum_validation"] == "when_supported",
         environment=Environment.of(),
     )
 

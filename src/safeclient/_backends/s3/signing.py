@@ -4,6 +4,7 @@ import functools
 import hashlib
 import hmac
 import time
+from typing import NamedTuple
 
 from safeclient._auth.credentials import Credentials
 from safeclient._http.response import as_header
@@ -13,10 +14,23 @@ UNSIGNED_PAYLOAD = "UNSIGNED-PAYLOAD"
 EMPTY_SHA256 = hashlib.sha256().hexdigest()
 
 
+class Dialect(NamedTuple):
+    """The names in a signed request. A server refuses a request that mixes two dialects."""
+
+    algorithm: str
+    service: str
+    prefix: str  # of the headers' names
+    create_only: tuple[str, str]  # the header that keeps an existing object
+
+
+AMAZON = Dialect("AWS4", "s3", "x-amz-", ("if-none-match", "*"))
+GOOGLE = Dialect("GOOG4", "storage", "x-goog-", ("x-goog-if-generation-match", "0"))
+
+
 @functools.lru_cache(maxsize=16)
-def _daily_key(secret_key: str, scope: str) -> tuple[bytes, bytes]:
+def _daily_key(prefixed_secret: str, scope: str) -> tuple[bytes, bytes]:
     """As HMAC's inner and outer block. Copying an `hmac.HMAC` costs as much as the signature."""
-    key = f"AWS4{secret_key}".encode()
+    key = prefixed_secret.encode()
     for part in scope.split("/"):
         key = hmac.digest(key, part.encode(), "sha256")
     block = key.ljust(64, b"\0")
@@ -38,20 +52,22 @@ class Signer:
         region: str,
         second: int,
         payload: str = EMPTY_SHA256,
+        dialect: Dialect = AMAZON,
     ) -> None:
         """`headers` are Latin-1 text, with names in lower case. `payload` is the body's SHA-256."""
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(second))
-        self.headers = headers | {"x-amz-date": stamp, "x-amz-content-sha256": payload}
+        algorithm, service, prefix, _ = dialect
+        self.headers = headers | {f"{prefix}date": stamp, f"{prefix}content-sha256": payload}
         if credentials.token:
-            self.headers["x-amz-security-token"] = as_header(credentials.token)
+            self.headers[f"{prefix}security-token"] = as_header(credentials.token)
         names = sorted(self.headers)
         lines = "".join(f"{name}:{_trimmed(self.headers[name])}\n" for name in names)
-        scope = f"{stamp[:8]}/{region}/s3/aws4_request"
+        scope = f"{stamp[:8]}/{region}/{service}/{algorithm.lower()}_request"
         self._after_query = f"\n{lines}\n{';'.join(names)}\n{payload}"
-        inner, self._outer = _daily_key(credentials.secret_key, scope)
-        self._inner = inner + f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n".encode()
+        inner, self._outer = _daily_key(algorithm + credentials.secret_key, scope)
+        self._inner = inner + f"{algorithm}-HMAC-SHA256\n{stamp}\n{scope}\n".encode()
         self._before_signature = (
-            f"AWS4-HMAC-SHA256 Credential={as_header(credentials.access_key)}/{scope}, "
+            f"{algorithm}-HMAC-SHA256 Credential={as_header(credentials.access_key)}/{scope}, "
             f"SignedHeaders={';'.join(names)}, Signature="
         )
 

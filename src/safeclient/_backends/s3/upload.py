@@ -1,4 +1,4 @@
-"""S3's two ways to store an object, each with a CRC of the whole."""
+"""S3's two ways to store an object, each with a CRC of the whole where the server keeps one."""
 
 import contextlib
 import functools
@@ -10,19 +10,27 @@ from typing import Any
 
 from safeclient._backends.base import Context, Upload, WriteOptions
 from safeclient._backends.publishing import Refusal, publish, refuse_if_taken, with_write_id
+from safeclient._backends.s3.bodies import send_body
 from safeclient._backends.s3.endpoint import Endpoint
-from safeclient._backends.s3.operations import perform, upload_style
-from safeclient._backends.s3.url import is_directory_bucket
+from safeclient._backends.s3.listing import folder_of
+from safeclient._backends.s3.operations import Reply, perform, upload_style
+from safeclient._backends.s3.probes import find_out, is_taken
+from safeclient._backends.s3.providers import Feature
+from safeclient._backends.s3.spool import Spool
+from safeclient._backends.s3.support import Way
 from safeclient._concurrency.wait import block_on
-from safeclient._errors import NotFoundError, SafeClientError, TransferError
+from safeclient._errors import InvalidArgumentError, NotFoundError, SafeClientError
 from safeclient._http.checksums import Crc32
 from safeclient._http.source import UploadSource
+from safeclient._util.sizes import format_size
 
 WRITE_ID = "safeclient-write-id"
 _PLAIN = WriteOptions()
+_AT_CREATE = {
+    Feature.CRC_AT_CREATE: ("ChecksumAlgorithm", "CRC32"),
+    Feature.WHOLE_CRC: ("ChecksumType", "FULL_OBJECT"),
+}
 _log = logging.getLogger("safeclient")
-
-Reply = dict[str, Any]
 
 
 def object_parameters(options: WriteOptions) -> dict[str, Any]:
@@ -46,6 +54,47 @@ async def head(endpoint: Endpoint, context: Context, with_checksum: bool = False
     return await perform(endpoint, context, "head_object", Key=context.url.key, **mode)
 
 
+async def settle_encryption(
+    endpoint: Endpoint, context: Context, parameters: dict[str, Any]
+) -> None:
+    """Raise unless the object will be encrypted as `parameters` ask. It may change them."""
+    if not (kind := parameters.get("ServerSideEncryption")):
+        return
+    if kind == "AES256" and endpoint.support(context.url.bucket).has(Feature.ALWAYS_ENCRYPTS):
+        del parameters["ServerSideEncryption"]
+        return
+    feature = Feature.SSE_S3 if kind == "AES256" else Feature.SSE_KMS
+    if not await find_out(endpoint, context, feature, parameters):
+        why = (
+            f"the server ignores encryption={kind!r}, so nothing was stored. Leave out encryption "
+            "and kms_key_id, and set up the bucket's own encryption"
+        )
+        raise context.error(InvalidArgumentError, why)
+
+
+async def _require_create_only(
+    endpoint: Endpoint, context: Context, parameters: dict[str, Any]
+) -> None:
+    if await find_out(endpoint, context, Feature.CREATE_ONLY_PUT, parameters) is False:
+        why = (
+            "the server cannot keep an existing object from a write, so overwrite=False is not "
+            "safe there, and nothing was stored. With one writer, check exists() and then write"
+        )
+        raise context.error(InvalidArgumentError, why)
+
+
+async def can_create_in_parts(
+    endpoint: Endpoint, context: Context, parameters: dict[str, Any]
+) -> bool:
+    """Whether a create-only write may end in a completion, or else must be one PUT.
+
+    Raises if it can be neither, or if the object exists.
+    """
+    await refuse_if_taken(context, functools.partial(head, endpoint))
+    await _require_create_only(endpoint, context, parameters)
+    return await find_out(endpoint, context, Feature.CREATE_ONLY_PARTS, parameters) is not False
+
+
 async def put(
     endpoint: Endpoint,
     context: Context,
@@ -57,15 +106,20 @@ async def put(
     parameters = {} if options == _PLAIN else object_parameters(options)
     if inherited:
         parameters = inherited | parameters
-    parameters["Body"], crc = source, ""
-    if (await upload_style(endpoint, context)).checksums:
-        parameters["ChecksumCRC32"] = crc = str(source.crc32())
+    await settle_encryption(endpoint, context, parameters)
     write_id = None if options.overwrite else parameters["Metadata"][WRITE_ID]
+    if write_id and not endpoint.support(context.url.bucket).has(Feature.CREATE_ONLY_PUT):
+        await refuse_if_taken(context, functools.partial(head, endpoint))
+        await _require_create_only(endpoint, context, parameters)
+    parameters["Body"] = source
+    crc = str(source.crc32()) if (await upload_style(endpoint, context)).checksums else ""
     expected = {"ContentLength": source.size, "ChecksumCRC32": crc}
     await _publish(endpoint, context, "put_object", parameters, write_id, expected)
 
 
 class MultipartUpload(Upload):
+    """Where a completion would ignore `overwrite=False`, the parts leave as one PUT instead."""
+
     def __init__(
         self,
         endpoint: Endpoint,
@@ -75,42 +129,68 @@ class MultipartUpload(Upload):
         checksums: bool = True,
     ) -> None:
         """`inherited` are the parameters that a copy takes from its source."""
-        self._s3, self._new_context = endpoint, new_context
+        self._s3, self._new_context, self._options = endpoint, new_context, options
+        self._support = endpoint.support(new_context().url.bucket)
         self._parameters = (inherited or {}) | object_parameters(options)
         self._write_id = None if options.overwrite else self._parameters["Metadata"][WRITE_ID]
         self._id: str | None = None
         self._parts: dict[int, tuple[str, Crc32 | None, int]] = {}  # ETag, CRC and size
         self._checksums, self._is_full_object = checksums, False
+        self._is_one_put = False
+        self._whole: UploadSource | None = None
+        self._spool: Spool | None = None  # for one PUT, if the whole is not at hand
+
+    def expect_whole(self, source: UploadSource) -> None:
+        self._whole = source
+
+    def takes_unequal_parts(self, may_ask: bool) -> bool:
+        if may_ask and not self._is_one_put:
+            context = self._new_context()
+            block_on(find_out(self._s3, context, Feature.UNEQUAL_PARTS, self._parameters))
+        return not self._support.lacks(Feature.UNEQUAL_PARTS)
 
     def begin(self) -> None:
         context = self._new_context()
+        block_on(settle_encryption(self._s3, context, self._parameters))
         if self._write_id:
-            block_on(refuse_if_taken(context, functools.partial(head, self._s3)))
-        self._checksums &= self._s3.upload_style(context.url.bucket).checksums
-        reply = self._create() if self._checksums else self._create_with()
-        self._id = reply["UploadId"]
-        self._is_full_object = reply.get("ChecksumType") == "FULL_OBJECT"
-        if self._checksums and not self._is_full_object:
+            in_parts = block_on(can_create_in_parts(self._s3, context, self._parameters))
+            self._is_one_put = not in_parts
+        if self._is_one_put:
+            self._spool = None if self._whole else Spool(str(context.url))
+            return
+        ways: list[Way] = [()]
+        if self._checksums and block_on(upload_style(self._s3, context)).checksums:
+            ways = [(Feature.CRC_AT_CREATE, Feature.WHOLE_CRC), (Feature.CRC_AT_CREATE,), ()]
+        block_on(self._support.first_accepted(ways, self._create))
+        if len(ways) > 1 and not self._is_full_object:
             _warn_once(context.backend.name)
 
-    def _create(self) -> Reply:
-        try:
-            return self._create_with(ChecksumAlgorithm="CRC32", ChecksumType="FULL_OBJECT")
-        except TransferError as error:
-            if error.status not in {400, 501}:
-                raise
-        return self._create_with(ChecksumAlgorithm="CRC32")
-
-    def _create_with(self, **checksum: str) -> Reply:
-        return self._send("create_multipart_upload", **self._parameters, **checksum)
+    async def _create(self, way: Way) -> None:
+        checksum = dict(_AT_CREATE[feature] for feature in way)
+        reply = self._send("create_multipart_upload", **self._parameters, **checksum)
+        self._id, self._checksums = reply["UploadId"], bool(way)
+        self._is_full_object = reply.get("ChecksumType") == "FULL_OBJECT"
 
     def send_part(self, number: int, offset: int, source: UploadSource) -> None:
+        context = self._new_context()
+        if self._is_one_put:
+            self._check_fits(context, self._whole.size if self._whole else offset + source.size)
+            if self._spool:
+                self._spool.write(offset, source)
+            return
         crc = source.crc32() if self._checksums else None
-        checksum = {"ChecksumCRC32": str(crc)} if crc else {}
-        reply = self._send(
-            "upload_part", UploadId=self._id, PartNumber=number, Body=source, **checksum
-        )
-        self._parts[number] = reply["ETag"], crc, source.size
+        part = {"Key": context.url.key, "UploadId": self._id, "PartNumber": number, "Body": source}
+        reply = block_on(send_body(self._s3, context, "upload_part", part, str(crc or "")))
+        is_kept = self._is_full_object or reply.get("ChecksumCRC32")
+        self._parts[number] = reply["ETag"], crc if is_kept else None, source.size
+
+    def _check_fits(self, context: Context, size: int) -> None:
+        if size > (most := self._support.provider.largest_put):
+            why = (
+                "the server heeds overwrite=False only in one request, which holds at most "
+                f"{format_size(most)}. With one writer, check exists() and then write"
+            )
+            raise context.error(InvalidArgumentError, why)
 
     def copy_part(self, number: int, size: int, source: dict[str, Any]) -> None:
         reply = self._send("upload_part_copy", UploadId=self._id, PartNumber=number, **source)
@@ -118,7 +198,16 @@ class MultipartUpload(Upload):
         value = self._checksums and result.get("ChecksumCRC32")
         self._parts[number] = result["ETag"], Crc32.parse(value, size) if value else None, size
 
+    def has_only_like_parts(self) -> bool:
+        return len(self._parts) > 1 and len({etag for etag, _, _ in self._parts.values()}) == 1
+
     def commit(self) -> None:
+        if self._is_one_put:
+            source = self._spool.whole() if self._spool else self._whole
+            assert source
+            block_on(put(self._s3, self._new_context(), source, self._options))
+            self.abort()
+            return
         numbers = sorted(self._parts)
         etags, crcs, sizes = zip(*map(self._parts.get, numbers), strict=True)
         listed = [
@@ -141,6 +230,8 @@ class MultipartUpload(Upload):
         self._id = None
 
     def abort(self) -> None:
+        if self._spool:
+            self._spool.close()
         if self._id:
             _abort(self._s3, self._new_context().brief(), self._id)
 
@@ -151,10 +242,11 @@ class MultipartUpload(Upload):
 
 def abort_all(endpoint: Endpoint, new_context: Callable[[], Context]) -> None:
     bucket, key = new_context().url
-    # A directory bucket takes only a folder for a prefix, and no upload's ID for a marker.
-    prefix, markers = key, ["KeyMarker", "UploadIdMarker"]
-    if is_directory_bucket(bucket):
-        prefix, markers = key[: key.rfind("/") + 1], ["KeyMarker"]
+    support = endpoint.support(bucket)
+    prefix = folder_of(key) if support.lacks(Feature.PARTIAL_PREFIX) else key
+    markers = ["KeyMarker"] + (
+        [] if support.lacks(Feature.UPLOAD_ID_MARKER) else ["UploadIdMarker"]
+    )
     after: dict[str, str] = {}
     while True:
         asked = {"Prefix": prefix, **after}
@@ -183,16 +275,21 @@ async def _publish(
     expected: Reply,
 ) -> None:
     """Send the request that makes the object appear. A HEAD of ours would give `expected`."""
+    parameters["Key"] = context.url.key
     if write_id:
         parameters["IfNoneMatch"] = "*"
 
     async def send() -> None:
-        reply = await perform(endpoint, context, operation, Key=context.url.key, **parameters)
+        if "Body" in parameters:
+            crc = expected["ChecksumCRC32"]
+            reply = await send_body(endpoint, context, operation, parameters, crc)
+        else:
+            reply = await perform(endpoint, context, operation, **parameters)
         context.stored_etag = (reply.get("ETag") or "").strip('"')
         context.stored_version_id = reply["ResponseMetadata"]["HTTPHeaders"].get("x-amz-version-id")
 
     def refusal_in(error: SafeClientError) -> Refusal | None:
-        if error.status == 412 or error.code == "PreconditionFailed":
+        if is_taken(error):
             return Refusal.TAKEN
         is_in_conflict = "UploadId" in parameters and error.code == "ConditionalRequestConflict"
         return Refusal.DROPPED if is_in_conflict or error.code == "NoSuchUpload" else None

@@ -49,10 +49,6 @@ class _S3Version(S3Url):
         return VersionUrl(f"{super().__str__()}{VERSION_MARK}{self.version_id}")
 
 
-def is_directory_bucket(bucket: str) -> bool:
-    return bucket.endswith(("--x-s3", "--xa-s3"))  # the second is an access point to one
-
-
 def is_s3(text: str) -> bool:
     return bool(_SCHEME.match(text))
 

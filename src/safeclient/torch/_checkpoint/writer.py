@@ -257,7 +257,8 @@ def _write_items(
     """The state's own memory is sent from where it lies. Copies of it go through buffers."""
     results = []
     with folder.fetcher.open(folder / name, "wb") as file:
-        tensors = TensorWriter(file.write, lending_to(file))
+        size = sum(item.tensor_storage_size() or 0 for item in items)
+        tensors = TensorWriter(file.write, lending_to(file, size))
         for item, data in host_copies.resolved(items, planner, copy_ahead):
             offset = file.tell()
             if isinstance(data, io.BytesIO):
