@@ -4,12 +4,13 @@ import asyncio
 import inspect
 import pickle
 import threading
+from unittest import mock
 
 import fsspec.asyn
 import pytest
 
 import safeclient
-from safeclient.fsspec import FileSystem
+from safeclient.fsspec import FileSystem, _awaitables, _transfers
 from testbed import faults
 from tests.processes import DEADLINE, in_child
 
@@ -82,23 +83,27 @@ def test_concurrent_calls_overlap(scripted, fs, call):
     assert len(passed) == len(names)
 
 
-@pytest.mark.parametrize("awaited", [True, False])
-def test_batch_size_limits_the_calls_at_once(scripted, no_stalls, awaited):
+def test_batch_size_limits_the_calls_at_once(scripted, monkeypatch):
     names = [scripted.put(f"set/{number}", b"x") for number in range(12)]
-    fs, trio, inside, seen = FileSystem(batch_size=3), threading.Barrier(3), [], []
+    fs, run, running, seen = FileSystem(batch_size=3), _awaitables._on_the_io_loop, set(), []
 
-    def count(request, reply):
-        inside.append(request)
-        seen.append(len(inside))
-        trio.wait(DEADLINE)
-        inside.pop()
+    async def counted(job, loop):
+        running.add(job)
+        seen.append(len(running))
+        try:
+            return await run(job, loop)
+        finally:
+            running.remove(job)
 
     async def main():
-        await asyncio.gather(*map(fs._cat_file, names))
+        return await asyncio.gather(*map(fs._cat_file, names))
 
-    scripted.always(count)
-    asyncio.run(main()) if awaited else fs.cat(names)
-    assert max(seen) == 3
+    monkeypatch.setattr(_awaitables, "_on_the_io_loop", counted)
+    assert (asyncio.run(main()), max(seen)) == ([b"x"] * 12, 3)
+    with mock.patch.object(_transfers, "run_all", wraps=_transfers.run_all) as run_all:
+        fs.cat(names)
+        fs.pipe(dict.fromkeys(names, b"y"), batch_size=2)
+    assert [call.args[2] for call in run_all.call_args_list] == [3, 2]
 
 
 def test_a_cancelled_call_stops_retrying(scripted, fs):

@@ -6,6 +6,8 @@ from safeclient._backends.base import Context, WriteOptions
 from safeclient._backends.s3 import upload
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.operations import perform
+from safeclient._backends.s3.providers import Feature
+from safeclient._backends.s3.support import Way
 from safeclient._errors import AccessDeniedError, InvalidArgumentError, TransferError
 from safeclient._interrupts import ignoring
 
@@ -37,6 +39,7 @@ async def change_metadata(
     if options.encryption:
         parameters.pop("SSEKMSKeyId", None)
     parameters |= upload.object_parameters(options)
+    await upload.settle_encryption(endpoint, context, parameters)
     replaced = {upload.WRITE_ID, *removed, *(options.metadata or ())}
     metadata = {name.lower(): value for name, value in found.get("Metadata", {}).items()}
     kept = {k: v for k, v in metadata.items() if k.replace("_", "-") not in replaced}
@@ -45,16 +48,15 @@ async def change_metadata(
         parameters["TaggingDirective"] = "REPLACE"
     if parameters.keys().isdisjoint({"ACL", *_GRANTS.values()}):
         parameters |= await _grants(endpoint, context)
-    await perform(
-        endpoint,
-        context,
-        "copy_object",
-        Key=key,
-        CopySource={"Bucket": context.url.bucket, "Key": key},
-        CopySourceIfMatch=found["ETag"],
-        MetadataDirective="REPLACE",
-        **parameters,
-    )
+    source = {"Bucket": context.url.bucket, "Key": key}
+    parameters |= {"Key": key, "CopySource": source, "MetadataDirective": "REPLACE"}
+
+    async def copy(way: Way) -> None:
+        condition = {"CopySourceIfMatch": found["ETag"]} if way else {}
+        await perform(endpoint, context, "copy_object", **parameters, **condition)
+
+    support = endpoint.support(context.url.bucket)
+    await support.first_accepted([(Feature.COPY_CONDITION,), ()], copy)
 
 
 async def _grants(endpoint: Endpoint, context: Context) -> dict[str, str]:
