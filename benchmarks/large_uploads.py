@@ -99,7 +99,7 @@ def googles_stream_by_a_file(path, mebibytes, workers):
     return run
 
 
-def azures(source, mebibytes, concurrency):
+def azures(source, mebibytes, concurrency, **options):
     client = BlobClient.from_connection_string(
         os.environ["AZURE_STORAGE_CONNECTION_STRING"],
         "container",
@@ -107,7 +107,8 @@ def azures(source, mebibytes, concurrency):
         max_block_size=mebibytes * MIB,
         session=large_pool(requests.Session()),
     )
-    return lambda: client.upload_blob(source(), overwrite=True, max_concurrency=concurrency)
+    options |= {"overwrite": True, "max_concurrency": concurrency}
+    return lambda: client.upload_blob(source(), **options)
 
 
 def ask(endpoint, path):
@@ -184,7 +185,7 @@ def gcs(folder):
         }
         files = {
             OURS: partial(our_file, root, path),
-            "transfer_manager, 8 processes x 32 MiB": partial(
+            "its default 8 processes (memory not counted)": partial(
                 googles_file, path, 32, 8, transfer_manager.PROCESS
             ),
             "transfer_manager, 32 threads x 8 MiB": partial(googles_file, path, 8, 32),
@@ -193,7 +194,7 @@ def gcs(folder):
         }
         in_order = race("A create-only stream to GCS", endpoint, in_order, rounds=1)
         streams = race("A stream to GCS", endpoint, streams, rounds=5)
-        files = race("A file to GCS", endpoint, files, rounds=3)
+        files = race("A file to GCS", endpoint, files, rounds=5)
         met = [
             against_the_best("stream", in_order | {OURS: streams[OURS]}, at_least=2),
             against_the_best("stream, if the SDK may use a file", streams),
@@ -218,8 +219,10 @@ def azure(folder):
         os.environ["AZURE_STORAGE_CONNECTION_STRING"] = azure_connection_string(endpoint)
         settings = (4, 16), (4, 64), (8, 32), (8, 64), (16, 32)
         streams = {OURS: partial(our_stream, root)} | sdk(Pipe, *settings)
+        # The SDK checks nothing unless it is asked to.
+        streams["SDK, 32 x 8 MiB, with MD5"] = partial(azures, Pipe, 8, 32, validate_content=True)
         files = {OURS: partial(our_file, root, path)} | sdk(partial(path.open, "rb"), *settings)
-        streams = race("A stream to Azure", endpoint, streams, rounds=3)
+        streams = race("A stream to Azure", endpoint, streams, rounds=5)
         files = race("A file to Azure", endpoint, files, rounds=3)
         met = [
             against_the_best("stream", streams),

@@ -192,6 +192,14 @@ def test_a_killed_writers_parts_are_found_and_removed(store):
     assert {begun.key for begun, _ in store.relay.uploads.values()} == {"key-2"}
 
 
+def test_an_emulator_without_multipart_uploads_has_none_to_remove(gs_root):
+    fetcher = safeclient.Fetcher()
+    fetcher.put(url := gs_root + "key", b"value")
+    new_context = requests_of(fetcher).contexts(url)
+    new_context().backend.abort_uploads(new_context)
+    assert fetcher.get(url) == b"value"
+
+
 def test_googles_sdk_can_use_the_scripted_multipart_upload(store, tmp_path):
     storage = pytest.importorskip("google.cloud.storage")
     manager = pytest.importorskip("google.cloud.storage.transfer_manager")

@@ -1,5 +1,7 @@
+import collections
 import logging
 import pickle
+import threading
 import time
 import types
 
@@ -221,18 +223,23 @@ def test_the_hubs_own_library_reads_the_scripted_hub_alike(hub, monkeypatch, tmp
 
 @pytest.fixture
 def clock(monkeypatch):
-    """That of deadlines, in which pauses take no real time."""
-    skipped = 0.0
+    """That of this thread's deadlines, in which its pauses take no real time."""
+    skipped, own = collections.defaultdict(float), threading.get_ident()
 
-    def skip(seconds):
-        nonlocal skipped
-        skipped += seconds
+    def now(thread=None):
+        return time.monotonic() + skipped[thread or threading.get_ident()]
 
-    fake = types.SimpleNamespace(monotonic=lambda: time.monotonic() + skipped, sleep=skip)
+    def sleep(seconds):
+        if threading.get_ident() == own:
+            skipped[own] += seconds
+        else:
+            time.sleep(seconds)
+
+    fake = types.SimpleNamespace(monotonic=now, sleep=sleep)
     monkeypatch.setattr("safeclient._concurrency.wait.time", fake)
     monkeypatch.setattr("safeclient._http.context.time", fake)
     monkeypatch.setattr("safeclient._http.context._announced_until", 0.0)
-    return fake.monotonic
+    return lambda: now(own)
 
 
 @pytest.mark.parametrize("call", ["get", "list", "get over HTTP"])
