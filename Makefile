@@ -14,7 +14,7 @@ AZURITE = 3.35.0
 WORKERS ?= 4
 PYTEST = -m pytest -n $(WORKERS) --dist worksteal
 BENCHMARKS ?= $(filter-out _%,$(basename $(notdir $(wildcard benchmarks/*.py))))
-SOAKS ?= fuzz cache_kills probe_workloads training two_nodes whole_job trainer_kills lightning_kills many_workers old_kernel slurm ray_train releases
+SOAKS ?= fuzz cache_kills probe_workloads training two_nodes whole_job whole_job.shards trainer_kills lightning_kills many_workers old_kernel slurm ray_train releases installs
 
 # The tests start hundreds of processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -24,21 +24,17 @@ def live_through_mishaps(check, start, checkpoints, minutes):
     """The kills come first, which leaves one long life in which to judge memory."""
     lives, started, is_long = [], time.time(), minutes >= LONG_RUN_MINUTES
 
-    def befall(mishap, life):
-        mishap(life)
-        print(f"     {time.time() - started:3.0f} s: {mishap.__doc__}", flush=True)
-
     for kill in mishaps.KILLS if is_long else mishaps.FEW_KILLS:
         with start() as life:
             lives.append(life)
-            befall(kill, life)
+            mishaps.befall(kill, life, started)
             life.wait_for_the_end()  # what is left of the job must not hang
         checkpoints.load_listed()
     until = max(started + 60 * minutes, time.time() + 30 * minutes)
     with start(f"--until={until}") as life:
         lives.append(life)
         for suspend in mishaps.SUSPENDS if is_long else mishaps.SUSPENDS[:1]:
-            befall(suspend, life)
+            mishaps.befall(suspend, life, started)
         statuses = life.wait_for_the_end(max(until - time.time(), 0) + PATIENCE)
     if any(statuses):
         raise JobFailed(f"the nodes ended with {statuses}\n{life.last_words()}")
@@ -59,10 +55,12 @@ def soak(check, store, arguments, scratch, sizes):
         limits = [limit * 3 // 2, limit // 2] if arguments.careless else [limit] * plan.NODES
         own = zip(disks, limits, strict=True)
         by_node = [[*options, f"--disk={disk}", f"--limit={size}"] for disk, size in own]
-        return Life(folder / f"life{next(numbers)}", by_node)
+        return Life(folder / f"life{next(numbers)}", "soak.whole_job.job", by_node)
 
     def note_download(request):
-        if request.method == "GET" and request.key.endswith(".mp4"):
+        # fake-gcs-server answers a check of a cached clip with the clip, where GCS sends a 304.
+        is_a_check = "ifGenerationNotMatch" in request.target
+        if request.method == "GET" and request.key.endswith(".mp4") and not is_a_check:
             downloads.append(request.key)
 
     with contextlib.ExitStack() as stack:
@@ -77,8 +75,7 @@ def soak(check, store, arguments, scratch, sizes):
             checkpoints.damage_oldest()
         checkpoints.load_listed()
         checkpoints.report(check, lives)
-    was_bad = all(spoiler.counts[fault] for fault in ("cut", "delayed", "throttled"))
-    check(was_bad, f"requests: {dict(spoiler.counts)}")
+    audit.faults(check, spoiler)
     audit.samples(check, lives)
     audit.pauses(check, lives)
     for size in peaks:

@@ -23,33 +23,44 @@ def _events(lives, node, kind):
     return [event for life in lives for event in journal.events(life.folders[node], kind)]
 
 
-def _history(lives, node):
+def history(lives, steps_of):
     """The steps that the last model has taken, and each lost step beside its second taking."""
     kept, lost = [], []
     for life in lives:
-        resumed = max((each["step"] for each in _events([life], node, "resumed")), default=0)
+        resumed = max((each["step"] for each in _events([life], 0, "resumed")), default=0)
         lost += [step for step in kept if step["step"] > resumed]
-        kept = [step for step in kept if step["step"] <= resumed] + _events([life], node, "step")
+        kept = [step for step in kept if step["step"] <= resumed] + steps_of(life)
     by_number = {step["step"]: step for step in kept}
     return kept, [(step, by_number.get(step["step"], {})) for step in lost]
 
 
-def samples(check, lives):
-    epochs, repeats, wrong = collections.defaultdict(list), [], 0
-    for node in range(plan.NODES):
-        kept, repeated = _history(lives, node)
-        repeats += repeated
-        for step in kept:
-            epochs[step["epoch"]] += step["ids"]
-            wrong += step["wrong"]
+def exact_epochs(check, steps, samples):
+    epochs = collections.defaultdict(list)
+    for step in steps:
+        epochs[step["epoch"]] += step["ids"]
     count = max(epochs) + 1  # an epoch with no steps counts too
-    bad = {n: len(epochs[n]) for n in range(count) if sorted(epochs[n]) != list(range(plan.CLIPS))}
+    bad = {n: len(epochs[n]) for n in range(count) if sorted(epochs[n]) != list(range(samples))}
     statement = f"{count - len(bad)} of {count} epochs had every sample exactly once"
     check(not bad, statement + f"; the others' sizes: {bad}" * bool(bad))
+
+
+def samples(check, lives):
+    steps, repeats = [], []
+    for node in range(plan.NODES):
+        kept, repeated = history(lives, lambda life, node=node: _events([life], node, "step"))
+        steps += kept
+        repeats += repeated
+    exact_epochs(check, steps, plan.CLIPS)
+    wrong = sum(step["wrong"] for step in steps)
     check(not wrong, f"{wrong} wrong hashes")
     same = sum(all(a[key] == b.get(key) for key in ("ids", "loss")) for a, b in repeats)
     statement = f"{same} of {len(repeats)} steps that were taken again had the same clips and loss"
     check(0 < same == len(repeats), statement)
+
+
+def faults(check, spoiler):
+    was_bad = all(spoiler.counts[fault] for fault in ("cut", "delayed", "throttled"))
+    check(was_bad, f"requests: {dict(spoiler.counts)}")
 
 
 def pauses(check, lives):

@@ -1,9 +1,7 @@
 """One rank of the job. It resumes from the latest checkpoint, and ends an epoch after `--until`."""
 
-import argparse
 import hashlib
 import time
-from pathlib import Path
 
 import lightning
 import torch
@@ -13,14 +11,11 @@ from torch.distributed.fsdp import fully_shard
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import safeclient
-from safeclient.lightning import ModelCheckpoint
 from safeclient.streaming import StreamingFileDataset
 from soak.whole_job import clips, journal, plan
-from soak.whole_job.journalled import JournalledStrategy
+from soak.whole_job.trainer import PAUSE, new_parser, new_trainer, stop_if_late
 
 LOADERS = {"streaming": StreamingDataLoader, "torchdata": StatefulDataLoader}
-PAUSE = 0.06  # stands for a GPU's work
-FEWEST_EPOCHS = 4
 FEATURES = plan.FRAMES * 8 * 8
 leaked = []
 
@@ -96,60 +91,18 @@ class Autoencoder(lightning.LightningModule):
         journal.note(
             self.folder, "epoch", epoch=self.current_epoch, hits=stats.hits, misses=stats.misses
         )
-        is_late = self.current_epoch + 1 >= FEWEST_EPOCHS and time.time() > self.arguments.until
-        self.trainer.should_stop = self.trainer.strategy.broadcast(is_late)
-
-
-class Checkpoints(ModelCheckpoint):
-    """Saves after an epoch's last batch and after the epoch, by turns. They resume apart."""
-
-    def __init__(self, prefix, keep):
-        options = {"monitor": "step", "mode": "max", "auto_insert_metric_name": False}
-        every = {"every_n_train_steps": plan.SAVE_EVERY}
-        super().__init__(prefix, "step-{step}", save_top_k=keep, **options, **every)
-
-    def on_train_batch_end(self, trainer, *arguments):
-        if trainer.global_step % (2 * plan.STEPS_AN_EPOCH):
-            super().on_train_batch_end(trainer, *arguments)
-
-    def on_train_epoch_end(self, trainer, model):
-        if (
-            trainer.global_step % (2 * plan.STEPS_AN_EPOCH) == 0
-            and trainer.global_step > self.first
-        ):
-            super().on_train_batch_end(trainer, model, None, None, 0)
-
-    def on_train_start(self, trainer, model):
-        super().on_train_start(trainer, model)
-        self.first = trainer.global_step
+        stop_if_late(self.trainer, self.arguments.until)
 
 
 def main():
-    parser = argparse.ArgumentParser()
-    parser.add_argument("root")
-    parser.add_argument("--disk", type=Path, required=True)
-    parser.add_argument("--journal", type=Path, required=True)
-    parser.add_argument("--limit", type=int, required=True)
+    parser = new_parser()
     parser.add_argument("--loader", choices=LOADERS, required=True)
-    parser.add_argument("--until", type=float, default=float("inf"))
-    parser.add_argument("--careless", action="store_true")
     arguments = parser.parse_args()
 
     torch.manual_seed(0)
-    fetcher, prefix = safeclient.Fetcher(timeout=plan.TIMEOUT), f"{arguments.root}run"
+    fetcher = safeclient.Fetcher(timeout=plan.TIMEOUT)
     keep = 1000 if arguments.careless else plan.KEEP
-    trainer = lightning.Trainer(
-        accelerator="cpu",
-        devices=1,
-        num_nodes=plan.NODES,
-        strategy=JournalledStrategy(arguments.journal, fetcher),
-        callbacks=[Checkpoints(prefix, keep)],
-        max_epochs=-1,
-        default_root_dir=arguments.disk,
-        logger=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
+    trainer = new_trainer(arguments, fetcher, plan.NODES, keep)
     trainer.fit(Autoencoder(arguments, fetcher), ckpt_path="last")
 
 

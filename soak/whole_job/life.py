@@ -19,16 +19,17 @@ class JobFailed(Exception):
 
 
 class Life:
-    def __init__(self, folder, options_by_node):
-        self.folders = [folder / f"node{node}" for node in range(plan.NODES)]
+    def __init__(self, folder, module, options_by_node):
+        self.nodes = range(len(options_by_node))
+        self.folders = [folder / f"node{node}" for node in self.nodes]
         self.suspensions, self._probes = [], []
         # With fixed node ranks a node keeps its half of the data, and so its cache stays of use.
-        launch = [f"--nnodes={plan.NODES}", "--nproc-per-node=1", "--master-addr=127.0.0.1"]
+        launch = [f"--nnodes={len(self.nodes)}", "--nproc-per-node=1", "--master-addr=127.0.0.1"]
         launch.append(f"--master-port={reserve_port()}")
         # torch keeps its last 2,000 collectives, which in a short life would look like a leak.
         environment = os.environ | {"TORCH_FR_BUFFER_SIZE": "100"}
         for node, (own, options) in enumerate(zip(self.folders, options_by_node, strict=True)):
-            job = ["-m", "soak.whole_job.job", f"--journal={own}", *options]
+            job = ["-m", module, f"--journal={own}", *options]
             command = _runs.torchrun_under_probe(own, *launch, f"--node-rank={node}", *job)
             with open(own / "output.txt", "w") as output:
                 probe = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
@@ -38,7 +39,7 @@ class Life:
         return self
 
     def __exit__(self, *exception):
-        self.kill(range(plan.NODES))
+        self.kill(self.nodes)
 
     def wait_for(self, kind, is_wanted=lambda step: True):
         """The step of rank 0's next such event."""

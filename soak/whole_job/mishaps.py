@@ -2,9 +2,12 @@
 
 import time
 
-from soak.whole_job.plan import NODES, STEPS_AN_EPOCH
+from soak.whole_job.plan import STEPS_AN_EPOCH
 
-ALL = range(NODES)
+
+def befall(mishap, life, started):
+    mishap(life)
+    print(f"     {time.time() - started:3.0f} s: {mishap.__doc__}", flush=True)
 
 
 def _train_on(life):
@@ -14,11 +17,11 @@ def _train_on(life):
 
 
 def kill_in_a_save(life):
-    """both nodes killed during a save"""
+    """all nodes killed during a save"""
     life.wait_for("saved")
     life.wait_for("saving")
     time.sleep(0.2)
-    life.kill(ALL)
+    life.kill(life.nodes)
 
 
 def kill_a_worker(life):
@@ -43,10 +46,10 @@ def kill_after_an_epoch(life):
 
 
 def suspend_in_a_save(life):
-    """both nodes suspended during a save"""
+    """all nodes suspended during a save"""
     life.wait_for("saving")
     time.sleep(0.2)
-    life.suspend(ALL)
+    life.suspend(life.nodes)
 
 
 def suspend_a_node(life):

@@ -1,0 +1,1 @@
+"""The whole job on a `Loader` of mixed shards."""
