@@ -13,4 +13,6 @@ def download_file(remote, local, timeout):
 
 
 if __name__ == "__main__":
+    # So many sessions are made at once that a download can take minutes on a busy machine.
+    os.environ.setdefault("SAFECLIENT_TIMEOUT", "600")
     train.main(download_file)

@@ -29,6 +29,7 @@ def test_a_loop_that_leaks_fails_with_its_growth_for_each_step():
                 probe.step()
         finding, = probe.report().findings
         print(finding.cause, round(finding.rate, 1), finding.unit)
+        assert finding.limit and probe.report().peak_memory > 90 * 2**20
         probe.assert_stable()
     """)
     assert result.stdout == "heap 0.5 MiB/step\n"

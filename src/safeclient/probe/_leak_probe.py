@@ -92,6 +92,7 @@ class LeakProbe:
             self._steps += 1
             if self._steps == 1:
                 self._stop_timer.set()
+                self._sampler.make_next_full()  # the timer's samples have no step, and are left out
             if self._steps >= self._step_due or time.monotonic() >= self._sampler.due:
                 self._sampler.sample(self._steps, self._read_own)
                 early = self._steps < _EARLY_STEPS

@@ -136,7 +136,7 @@ def _free_space_note(timeline: Timeline) -> Iterator[str]:
     if process and rise > _MIN_NOTABLE / 2:
         yield (
             f"The allocator's free space in {describe_process(process.role, process.rank)} grew by"
-            f" {format_size(rise)}, which is too little or too brief to be a finding."
+            f" {format_size(rise)}, but not enough or not steadily enough for a finding."
             f" {cure(timeline, process)}"
         )
 

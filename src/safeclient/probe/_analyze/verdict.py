@@ -124,7 +124,9 @@ def _node_forecast(ranks: list[Analysis]) -> Forecast | None:
 
 
 def _peak_memory(timeline: Timeline) -> int | None:
-    return int(timeline.total("pss_held")[1].max(initial=0)) or None
+    """PSS is read seldom, so one process's own memory may show a higher peak."""
+    levels = [timeline.total("pss_held")[1], *(s.readings("anon")[1] for s in timeline.series)]
+    return int(max(level.max(initial=0) for level in levels)) or None
 
 
 def _list_hosts(hosts: list[str]) -> str:

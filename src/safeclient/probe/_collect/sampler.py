@@ -133,6 +133,11 @@ class Sampler:
         # Jitter: a fixed interval could alias with the job's own period and look like a trend.
         self.due = now + interval * self._random.uniform(0.6, 1.4)
 
+    def make_next_full(self) -> None:
+        """Have the next sample read PSS and the limits, whatever the budget allows."""
+        self._smaps_earliest, self._smaps_cost_per_byte = 0.0, 0.0
+        self._smaps_due = min(self._smaps_due, time.monotonic())
+
     def record_end(self, **ending: int) -> None:
         """With the limits once more, since they show a kill for want of memory."""
         self._record_insights()
