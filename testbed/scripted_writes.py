@@ -199,6 +199,5 @@ def _is_damaged(request, crc):
 
 
 def _kept(headers):
-    return {
-        k: v for k, v in headers.items() if k.lower().startswith(("x-amz-meta-", "content-type"))
-    }
+    names = "x-amz-meta-", "content-type", _ENCRYPTION
+    return {k: v for k, v in headers.items() if k.lower().startswith(names)}

@@ -95,7 +95,7 @@ class NotModified(Exception):
 
 
 class CannotCopy(Exception):
-    """The server cannot make this copy as it was asked for, and has stored nothing."""
+    """The server cannot make this copy as it was asked for."""
 
 
 class WriteOptions(NamedTuple):

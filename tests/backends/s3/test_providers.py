@@ -12,6 +12,7 @@ from safeclient._auth.credentials import Credentials
 from safeclient._backends.s3 import providers, signing
 from safeclient._backends.s3.providers import Feature
 from safeclient._fetcher.base import list_whole
+from safeclient._fetcher.selection import Selection
 from safeclient._transfer import listing
 from testbed import faults
 from testbed.messages import Reply
@@ -316,6 +317,16 @@ def test_nothing_is_stored_where_encryption_is_ignored(scripted, write, ignored,
     assert not any(request.key == "run/key" for request in scripted.requests)
 
 
+def test_encryption_is_learned_for_each_kind_of_write(scripted):
+    habits.ignore(scripted, "x-amz-server-side-encryption", on=["create", "copy"])
+    fetcher = safeclient.S3Fetcher(encryption="AES256")
+    with pytest.raises(safeclient.InvalidArgumentError, match="ignores encryption"):
+        fetcher.put(URL, DATA)
+    assert not scripted.objects
+    fetcher.copy(scripted.put("source", b"1"), URL)
+    assert "AES256" in scripted.objects["bucket", "run/key"].headers.values()
+
+
 def test_a_provider_that_always_encrypts_needs_no_header(scripted, monkeypatch):
     habits.take_for(monkeypatch, "a.r2.cloudflarestorage.com")
     habits.refuse(scripted, lambda request: "x-amz-server-side-encryption" in request.headers)
@@ -514,3 +525,18 @@ def test_a_server_that_cannot_skip_ahead_is_listed_once(scripted, monkeypatch, h
     urls = [scripted.put(f"{n:02}", b"") for n in range(40)]
     assert [each.url for each in list_whole(safeclient.S3Fetcher(), "s3://bucket/")] == urls
     assert len(scripted.requests) == 2
+
+
+def test_a_dataset_is_sorted_where_the_first_reply_shows_an_order_of_the_servers_own(scripted):
+    def backwards(request, reply):
+        start, *entries = reply.body.split(b"<Contents>")
+        entries[-1], end = entries[-1].split(b"</Contents>")
+        entries[-1] += b"</Contents>"
+        reply.body = b"<Contents>".join([start, *reversed(entries)]) + end
+
+    habits.mark(scripted, {"server": "SeaweedFS 30GB 4.18"})
+    urls = [scripted.put(key, b"1") for key in "abc"]
+    scripted.always(faults.on("list", backwards))
+    assert [
+        each.url for each in Selection(safeclient.S3Fetcher(), "s3://bucket/", "", None)
+    ] == urls

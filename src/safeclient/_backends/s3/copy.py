@@ -15,6 +15,7 @@ from safeclient._backends.parts import PartsInFlight
 from safeclient._backends.s3 import upload
 from safeclient._backends.s3.endpoint import Endpoint
 from safeclient._backends.s3.operations import Reply, headers_of, perform, upload_style
+from safeclient._backends.s3.probes import shows_encryption
 from safeclient._backends.s3.providers import Feature
 from safeclient._backends.s3.support import Way, is_not_implemented, is_refusal
 from safeclient._concurrency.loop import in_thread
@@ -118,6 +119,9 @@ class _Copy:
         context = self._new_context()
         parameters = self._inherited | upload.object_parameters(self._options)
         await upload.settle_encryption(self._endpoint, context, parameters)
+        is_encrypted = "ServerSideEncryption" in parameters
+        if is_encrypted and self._support.lacks(Feature.SSE_IN_COPIES):
+            raise CannotCopy
         parameters |= self._origin(Feature.COPY_CONDITION in way)
         parameters |= {"Key": context.url.key, "MetadataDirective": "REPLACE"}
         if self._options.tags:
@@ -125,11 +129,22 @@ class _Copy:
         if Feature.COPY_CRC in way:
             parameters["ChecksumAlgorithm"] = "CRC32"
         reply = await perform(self._endpoint, context, "copy_object", **parameters)
+        if is_encrypted and not self._support.has(Feature.SSE_IN_COPIES):
+            await self._check_encryption(reply, parameters)
         # The bytes are of one version in any case, but the metadata may be an earlier one's.
         has_its_etag = reply["CopyObjectResult"].get("ETag") == self._found["ETag"]
         if not (has_its_etag or context.url == self._source.url):
             with contextlib.suppress(NotFoundError):
                 await self._check_source()
+
+    async def _check_encryption(self, reply: Reply, asked: dict[str, Any]) -> None:
+        """A copy that the server has left in the clear is replaced by an upload."""
+        if not shows_encryption(reply, asked):
+            with contextlib.suppress(AccessDeniedError):
+                reply = await upload.head(self._endpoint, self._new_context())
+        self._support.learn(Feature.SSE_IN_COPIES, shows_encryption(reply, asked))
+        if self._support.lacks(Feature.SSE_IN_COPIES):
+            raise CannotCopy
 
     async def _in_parts(self, way: Way) -> None:
         await in_thread(functools.partial(self._send_parts, way))

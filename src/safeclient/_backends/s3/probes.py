@@ -112,16 +112,19 @@ class _Scratch:
                 self._may_be_stored = was_stored
             raise
 
-    def join_parts(self, sizes: list[int], **condition: str) -> None:
-        self._upload_id = self._send("create_multipart_upload", **self.parameters)["UploadId"]
+    def join_parts(self, sizes: list[int], **condition: str) -> list[Reply]:
+        """Gives the replies that begin and end the upload."""
+        first = self._send("create_multipart_upload", **self.parameters)
+        self._upload_id = first["UploadId"]
         upload, parts = {"UploadId": self._upload_id}, []
         for number, size in enumerate(sizes, 1):
             reply = self._send_body("upload_part", size, PartNumber=number, **upload)
             parts.append({"PartNumber": number, "ETag": reply["ETag"]})
         self._may_be_stored = True
-        listed = {"Parts": parts}
-        self._send("complete_multipart_upload", MultipartUpload=listed, **upload, **condition)
+        listed = {"MultipartUpload": {"Parts": parts}}
+        last = self._send("complete_multipart_upload", **listed, **upload, **condition)
         self._upload_id = None
+        return [first, last]
 
     def head(self) -> Reply | None:
         """None if the object is not there. It is empty if the caller may not read."""
@@ -188,13 +191,23 @@ def _unless_absent(scratch: _Scratch) -> bool | None:
     return None if scratch.head() is None else False
 
 
-def _encrypts(scratch: _Scratch) -> bool:
-    def shows_encryption(reply: Reply | None) -> bool:
-        headers, asked = headers_of(reply) if reply else {}, scratch.parameters
-        has_key = "SSEKMSKeyId" not in asked or f"{_ENCRYPTION}-aws-kms-key-id" in headers
-        return has_key and headers.get(_ENCRYPTION) == asked["ServerSideEncryption"]
+def shows_encryption(reply: Reply | None, asked: dict[str, Any]) -> bool:
+    """A key is named by its ARN in a reply, whatever it was asked for by."""
+    headers = headers_of(reply) if reply else {}
+    has_key = "SSEKMSKeyId" not in asked or f"{_ENCRYPTION}-aws-kms-key-id" in headers
+    return has_key and headers.get(_ENCRYPTION) == asked["ServerSideEncryption"]
 
-    return shows_encryption(scratch.put()) or shows_encryption(scratch.head())
+
+def _encrypts(scratch: _Scratch) -> bool:
+    asked = scratch.parameters
+    return shows_encryption(scratch.put(), asked) or shows_encryption(scratch.head(), asked)
+
+
+def _encrypts_parts(scratch: _Scratch) -> bool | None:
+    if any(shows_encryption(reply, scratch.parameters) for reply in scratch.join_parts([1])):
+        return True
+    found = scratch.head()
+    return shows_encryption(found, scratch.parameters) if found else None
 
 
 def _joins_unequal_parts(scratch: _Scratch) -> bool | None:
@@ -210,5 +223,7 @@ _PROBES: dict[Feature, Callable[[_Scratch], bool | None]] = {
     Feature.CREATE_ONLY_PARTS: _keeps_from_parts,
     Feature.SSE_S3: _encrypts,
     Feature.SSE_KMS: _encrypts,
+    Feature.SSE_KMS_KEY: _encrypts,
+    Feature.SSE_IN_PARTS: _encrypts_parts,
     Feature.UNEQUAL_PARTS: _joins_unequal_parts,
 }

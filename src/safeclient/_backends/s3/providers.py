@@ -20,7 +20,7 @@ class Feature(enum.Enum):
     CRC_ON_PUT = "takes a CRC with a PUT"
     CRC_AT_CREATE = "begins an upload in parts with CRCs"
     CRC_ON_PART = "takes a CRC with a part"
-    WHOLE_CRC = "begins an upload with a CRC of the whole"
+    WHOLE_CRC = "keeps a CRC of a whole upload in parts"
     CHECKS_PUT_CRC = "checks a PUT's CRC"
     CHECKS_PART_CRC = "checks a part's CRC"
     MD5 = "takes Content-MD5"
@@ -29,7 +29,10 @@ class Feature(enum.Enum):
     CREATE_ONLY_PUT = "keeps an object from a create-only PUT"
     CREATE_ONLY_PARTS = "keeps an object from a create-only upload in parts"
     SSE_S3 = "encrypts with its own keys when asked"
-    SSE_KMS = "encrypts with a KMS key when asked"
+    SSE_KMS = "encrypts with KMS when asked"
+    SSE_KMS_KEY = "encrypts with the KMS key that it is given"
+    SSE_IN_PARTS = "encrypts an upload in parts when asked"
+    SSE_IN_COPIES = "encrypts a copy when asked"
     ALWAYS_ENCRYPTS = "encrypts every object unasked"
     UNEQUAL_PARTS = "joins parts of unequal size"
     COPY = "copies an object"
@@ -90,8 +93,8 @@ PROVIDERS = (
         marks=(("x-guploader-uploadid", ""), ("x-goog-generation", "")),
         has=_features("CREATE_ONLY_PUT ALWAYS_ENCRYPTS UNEQUAL_PARTS"),
         # It checks Content-MD5. The ETag of an object under a customer's key is no MD5.
-        lacks=_features("CRC_ON_PUT CRC_AT_CREATE MD5_ETAGS CREATE_ONLY_PARTS SSE_KMS")
-        | _features("COPY_CRC PART_COPY"),
+        lacks=_features("CRC_ON_PUT CRC_AT_CREATE MD5_ETAGS CREATE_ONLY_PARTS")
+        | _features("SSE_KMS SSE_KMS_KEY COPY_CRC PART_COPY"),
         dialect=GOOGLE,
         largest_put=5 * 2**40,
     ),
@@ -99,7 +102,8 @@ PROVIDERS = (
         "Cloudflare R2",  # with no mark, since any server behind Cloudflare has the same headers
         hosts=r"r2\.cloudflarestorage\.com",
         has=_features("CREATE_ONLY_PUT ALWAYS_ENCRYPTS"),
-        lacks=_features("MD5_BESIDE_CRC SSE_KMS UNEQUAL_PARTS COPY_CRC PART_COPY_CONDITION"),
+        lacks=_features("MD5_BESIDE_CRC UNEQUAL_PARTS")
+        | _features("SSE_KMS SSE_KMS_KEY COPY_CRC PART_COPY_CONDITION"),
     ),
     # Its releases differ in conditional writes and in the CRCs of copies, so all is learned.
     Provider("MinIO", marks=(("server", "MinIO"),)),

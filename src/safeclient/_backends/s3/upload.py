@@ -55,7 +55,7 @@ async def head(endpoint: Endpoint, context: Context, with_checksum: bool = False
 
 
 async def settle_encryption(
-    endpoint: Endpoint, context: Context, parameters: dict[str, Any]
+    endpoint: Endpoint, context: Context, parameters: dict[str, Any], in_parts: bool = False
 ) -> None:
     """Raise unless the object will be encrypted as `parameters` ask. It may change them."""
     if not (kind := parameters.get("ServerSideEncryption")):
@@ -64,7 +64,12 @@ async def settle_encryption(
         del parameters["ServerSideEncryption"]
         return
     feature = Feature.SSE_S3 if kind == "AES256" else Feature.SSE_KMS
-    if not await find_out(endpoint, context, feature, parameters):
+    if "SSEKMSKeyId" in parameters:
+        feature = Feature.SSE_KMS_KEY
+    is_heeded = await find_out(endpoint, context, feature, parameters)
+    if is_heeded and in_parts:
+        is_heeded = await find_out(endpoint, context, Feature.SSE_IN_PARTS, parameters) is not False
+    if not is_heeded:
         why = (
             f"the server ignores encryption={kind!r}, so nothing was stored. Leave out encryption "
             "and kms_key_id, and set up the bucket's own encryption"
@@ -151,7 +156,7 @@ class MultipartUpload(Upload):
 
     def begin(self) -> None:
         context = self._new_context()
-        block_on(settle_encryption(self._s3, context, self._parameters))
+        block_on(settle_encryption(self._s3, context, self._parameters, in_parts=True))
         if self._write_id:
             in_parts = block_on(can_create_in_parts(self._s3, context, self._parameters))
             self._is_one_put = not in_parts
@@ -170,6 +175,8 @@ class MultipartUpload(Upload):
         reply = self._send("create_multipart_upload", **self._parameters, **checksum)
         self._id, self._checksums = reply["UploadId"], bool(way)
         self._is_full_object = reply.get("ChecksumType") == "FULL_OBJECT"
+        if Feature.WHOLE_CRC in way:
+            self._support.found.setdefault(Feature.WHOLE_CRC, self._is_full_object)
 
     def send_part(self, number: int, offset: int, source: UploadSource) -> None:
         context = self._new_context()
