@@ -427,7 +427,42 @@ def test_a_checkpoint_of_any_size_has_equal_parts(scripted, few_parts, monkeypat
     assert torch.equal(state["w"], loaded["w"])
 
 
+@pytest.mark.parametrize("is_safe", [True, False], ids=["gcs", "ignores"])
+def test_a_create_only_checkpoint_is_saved_where_that_is_safe(scripted, is_safe):
+    torch = pytest.importorskip("torch")
+    import torch.distributed.checkpoint as dcp
+
+    from safeclient.torch import CheckpointWriter
+
+    def save():
+        writer = CheckpointWriter("s3://bucket/step", overwrite=False)
+        dcp.save({"w": torch.ones(1000)}, storage_writer=writer, no_dist=True)
+
+    if is_safe:
+        habits.be_gcs(scripted)
+        save()
+    else:
+        habits.ignore(scripted, "If-None-Match")
+    before = stored(scripted)
+    with pytest.raises(dcp.CheckpointException, match="overwrite"):
+        save()
+    assert stored(scripted) == before and ("step/.metadata" in before) == is_safe
+
+
 # Copies
+
+
+@pytest.mark.parametrize("habit", [habits.be_r2, habits.be_gcs], ids=["r2", "gcs"])
+def test_the_filesystem_moves_a_folder(scripted, copies_in_parts, habit):
+    pytest.importorskip("fsspec")
+    from safeclient.fsspec import FileSystem
+
+    habit(scripted)
+    scripted.put("old/small", b"1")
+    scripted.put("old/large", DATA)
+    FileSystem().mv("bucket/old", "bucket/new", recursive=True)
+    assert stored(scripted) == {"new/small": b"1", "new/large": DATA}
+
 
 COPIERS = {
     "r2": habits.be_r2,

@@ -17,6 +17,8 @@ from safeclient._backends.s3.signing import AMAZON, GOOGLE, Dialect
 class Feature(enum.Enum):
     """What one server does and another refuses or ignores. A value is for a report."""
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and each upload looks up several
+
     CRC_ON_PUT = "takes a CRC with a PUT"
     CRC_AT_CREATE = "begins an upload in parts with CRCs"
     CRC_ON_PART = "takes a CRC with a part"
