@@ -216,6 +216,9 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def new_upload(self, new_context: Callable[[], "Context"], options: WriteOptions) -> Upload: ...
 
+    async def check_create_only(self, context: "Context", options: WriteOptions) -> None:  # noqa: B027
+        """Raise what a `put` with `overwrite=False` would where the store cannot heed that."""
+
     def abort_uploads(self, new_context: Callable[[], "Context"]) -> None:  # noqa: B027
         """Remove what dead writers of this object have left, unless the store does."""
 

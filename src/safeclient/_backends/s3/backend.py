@@ -138,6 +138,11 @@ class S3Backend(HttpBackend):
     def new_upload(self, new_context: Callable[[], Context], options: WriteOptions) -> Upload:
         return upload.MultipartUpload(self.endpoint, new_context, options)
 
+    async def check_create_only(self, context: Context, options: WriteOptions) -> None:
+        parameters = upload.object_parameters(options)
+        await upload.settle_encryption(self.endpoint, context, parameters)
+        await upload.require_create_only(self.endpoint, context, parameters)
+
     def abort_uploads(self, new_context: Callable[[], Context]) -> None:
         upload.abort_all(self.endpoint, new_context)
 

@@ -77,7 +77,7 @@ async def settle_encryption(
         raise context.error(InvalidArgumentError, why)
 
 
-async def _require_create_only(
+async def require_create_only(
     endpoint: Endpoint, context: Context, parameters: dict[str, Any]
 ) -> None:
     if await find_out(endpoint, context, Feature.CREATE_ONLY_PUT, parameters) is False:
@@ -96,7 +96,7 @@ async def can_create_in_parts(
     Raises if it can be neither, or if the object exists.
     """
     await refuse_if_taken(context, functools.partial(head, endpoint))
-    await _require_create_only(endpoint, context, parameters)
+    await require_create_only(endpoint, context, parameters)
     return await find_out(endpoint, context, Feature.CREATE_ONLY_PARTS, parameters) is not False
 
 
@@ -115,7 +115,7 @@ async def put(
     write_id = None if options.overwrite else parameters["Metadata"][WRITE_ID]
     if write_id and not endpoint.support(context.url.bucket).has(Feature.CREATE_ONLY_PUT):
         await refuse_if_taken(context, functools.partial(head, endpoint))
-        await _require_create_only(endpoint, context, parameters)
+        await require_create_only(endpoint, context, parameters)
     parameters["Body"] = source
     crc = str(source.crc32()) if (await upload_style(endpoint, context)).checksums else ""
     expected = {"ContentLength": source.size, "ChecksumCRC32": crc}

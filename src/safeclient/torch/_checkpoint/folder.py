@@ -21,7 +21,7 @@ from safeclient._errors import (
     NotFoundError,
 )
 from safeclient._fetcher.any_store import default_for_any_store
-from safeclient._fetcher.base import BaseFetcher, requests_of
+from safeclient._fetcher.base import BaseFetcher, requests_of, writes_of
 from safeclient._http.failures import ARCHIVED, NO_SUCH_BUCKET
 from safeclient._transfer import download
 from safeclient._util.arguments import check_optional, check_path
@@ -209,6 +209,10 @@ class Folder:
 
     def write(self, name: str, data: bytes, overwrite: bool = True) -> None:
         self.fetcher.put(self / name, data, overwrite=overwrite)
+
+    def check_create_only(self, name: str) -> None:
+        context = self.requests.context_for(self / name)
+        block_on(self.backend.check_create_only(context, writes_of(self.fetcher).defaults))
 
     def remove_if_empty(self) -> None:
         self.backend.remove_folder(self.backend.parse(self.url, as_prefix=True))

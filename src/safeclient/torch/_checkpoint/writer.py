@@ -193,6 +193,8 @@ class CheckpointWriter(Storage, StorageWriter, BlockingAsyncStager):
         for name in () if self.overwrite else (METADATA, rank_metadata(0)):
             if folder.shows(name):
                 raise AlreadyExistsError(f"{folder.url} has a checkpoint, and overwrite is False")
+        if not self.overwrite:  # or the commit would be refused, after all data has been sent
+            folder.check_create_only(METADATA)
         lease = begin(folder, self._save.search, ranks)
         if self._save.ranks_on_their_own and not self._save.search.has_listed:
             with undoing(lease):
