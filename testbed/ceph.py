@@ -101,7 +101,7 @@ class Ceph(Server):
             "osd pool default size": 1,
             "osd pool default pg num": 1,
             "osd pool default pgp num": 1,
-            "rgw frontends": f"beast endpoint=127.0.0.1:{self.port}",
+            "rgw frontends": f"beast endpoint=127.0.0.1:{self.port} tcp_nodelay=1",
             "rgw thread pool size": 32,
             "rgw override bucket index max shards": 1,
         }

@@ -26,14 +26,31 @@ class Quiet(safeclient.fsspec.FileSystem):
     put = functools.partialmethod(_quietly, "put")
 
 
+class WithoutEmptyFolders(Quiet):
+    """SeaweedFS drops an emptied folder only after a while, and the suite looks at once."""
+
+    def rm(self, path, *arguments, **options):
+        super().rm(path, *arguments, **options)
+        first = path if isinstance(path, str) else path[0]
+        self._drop_empty_folders(f"s3://{first.partition('/')[0]}/")
+
+    def _drop_empty_folders(self, url):
+        fetcher = safeclient.Fetcher()
+        for folder in [info.url for info in fetcher.list(url, recursive=False) if not info.etag]:
+            self._drop_empty_folders(folder)
+            if not list(fetcher.list(folder)):
+                fetcher.delete(folder)
+
+
 class Fixtures(abstract.AbstractFixtures):
     @pytest.fixture(params=["s3", *(pytest.param(k, marks=pytest.mark.long) for k in OTHERS)])
     def fs_path(self, request):
         return request.getfixturevalue(f"{request.param}_root").removeprefix("s3://") + "root"
 
     @pytest.fixture
-    def fs(self, fs_path):
-        return Quiet()
+    def fs(self, fs_path, request):
+        is_on_seaweedfs = request.node.callspec.params["fs_path"] == "seaweedfs"
+        return WithoutEmptyFolders() if is_on_seaweedfs else Quiet()
 
     @pytest.fixture
     def fs_join(self):

@@ -54,6 +54,12 @@ def lists_in_key_order(place):
     return [info.url for info in listed] == [place.root + name for name in names]
 
 
+def drops_empty_folders(place):
+    place.put("emptied/folder/key", b"")
+    place.fetcher.delete(f"{place.root}emptied/folder/key")
+    return not list(place.fetcher.list(f"{place.root}emptied/", recursive=False))
+
+
 def keeps_versions(place):
     for data in b"first", b"second":
         place.put("twice", data)
@@ -67,6 +73,7 @@ FEATURES = {
     "Reads are verified": keeps_a_checksum,
     "Also if uploaded in parts": keeps_a_checksum_of_parts,
     "Lists in key order": lists_in_key_order,
+    "Drops emptied folders": drops_empty_folders,
     "Keeps old versions": keeps_versions,
 }
 
