@@ -113,8 +113,8 @@ servers:
 	@if test -x .tools/seaweedfs/bin/weed; then :; \
 	elif command -v micromamba >/dev/null; then $(CONDA_CREATE) "$(CURDIR)/.tools/seaweedfs" seaweedfs; \
 	else echo "No micromamba on PATH: the tests that need SeaweedFS are skipped."; fi
-	@if command -v apt-get >/dev/null; then $(MAKE) --silent .tools/ceph .tools/tinyproxy; \
-	else echo "No apt-get on PATH: the tests that need Ceph or tinyproxy are skipped."; fi
+	@$(MAKE) --silent --keep-going .tools/ceph .tools/tinyproxy || \
+		echo "apt-get could not supply Ceph or tinyproxy: the tests that need them are skipped."
 
 .tools/ceph:
 	bash testbed/unpack-debian $@ radosgw ceph-mon ceph-osd

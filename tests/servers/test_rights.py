@@ -61,7 +61,8 @@ def write(fetcher, bucket, tmp_path):
         fetcher.put(bucket.url(f"{name}-small"), b"value", overwrite=overwrite)
         with fetcher.open(bucket.url(name), "wb", overwrite=overwrite) as file:
             file.write(LARGE)
-    assert [info.size for info in safeclient.Fetcher().list(bucket.url())] == [len(LARGE), 5] * 2
+    sizes = [info.size for info in safeclient.Fetcher().list(bucket.url())]
+    assert sizes == [0, *[len(LARGE), 5] * 2]  # the first is the probe's object
 
 
 def take_back(fetcher, bucket, tmp_path):

@@ -45,6 +45,10 @@ _OPTIONAL = {
 async def copy(
     endpoint: Endpoint, source: Context, new_context: Callable[[], Context], options: WriteOptions
 ) -> None:
+    old, new = source.url.bucket, new_context().url.bucket
+    # Between two tenants' buckets of one name, Ceph 16 stores the copy in the source's.
+    if old != new and old.rpartition(":")[2] == new.rpartition(":")[2]:
+        raise CannotCopy
     await _Copy(endpoint, source, await upload.head(endpoint, source), new_context, options).run()
 
 
