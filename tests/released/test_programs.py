@@ -15,8 +15,8 @@ import pytest
 import safeclient
 
 HERE = Path(__file__).parent
-# v1 is the first release, and v2 is commit 1a08526. Never edit a sample.
-APIS = [json.loads((HERE / f"api-v{version}.json").read_text()) for version in (1, 2)]
+# v1 is the first release, v2 is commit 1a08526 and v3 is a6b57a1. Never edit a sample.
+APIS = [json.loads((HERE / f"api-v{version}.json").read_text()) for version in (1, 2, 3)]
 # Each of these has its upgrade step in CHANGELOG.md.
 NEW_DEFAULTS = {("Cache", "revalidate_after"): "'once'"}
 
@@ -61,10 +61,10 @@ def test_every_name_and_argument_is_still_there(module):
     check_names(module)
 
 
-@pytest.mark.parametrize("module", ["safeclient.torch", "safeclient.streaming"])
-def test_so_are_those_of_the_adapters(module):
-    pytest.importorskip("streaming")
-    check_names(module)
+@pytest.mark.parametrize("adapter", ["torch", "streaming", "lightning", "transformers"])
+def test_so_are_those_of_the_adapters(adapter):
+    pytest.importorskip(adapter)
+    check_names(f"safeclient.{adapter}")
 
 
 def test_so_are_those_of_the_filesystem():
