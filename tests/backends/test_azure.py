@@ -1,4 +1,5 @@
 import base64
+import contextlib
 import datetime
 import email.utils
 import logging
@@ -11,7 +12,7 @@ import safeclient
 from safeclient._fetcher.base import requests_of
 from testbed import faults
 from testbed.environment import AZURE_ACCOUNT, AZURE_KEY, azure_connection_string
-from testbed.messages import checksum_of
+from testbed.messages import Reply, checksum_of
 from tests.backends.stores import make_store
 from tests.data import noise
 
@@ -277,3 +278,20 @@ def test_a_damaged_block_is_sent_again(store, monkeypatch, no_pauses, no_stalls,
         file.write(data)
     blocks = [each for each in store.relay.requests if "blockid" in each.query]
     assert {"Content-MD5" in each.headers for each in blocks} == {not tells_crc64}
+
+
+def test_a_block_that_is_refused_halfway_keeps_the_blobs_checksum(store, no_pauses):
+    early = [Reply.error(503, "ServerBusy") for _ in range(3)]
+    for reply in early:
+        reply.ending = "close"
+
+    def refuse_unread(request):
+        with contextlib.suppress(IndexError):
+            return early.pop() if "blockid" in request.query else None
+
+    store.relay.on_head = refuse_unread
+    store.fetcher.put(url := store.root + "key", LARGE)
+    assert store.fetcher.get(url) == LARGE
+    [commit, *_] = (each for each in store.relay.requests if each.query.get("comp") == "blocklist")
+    expected = f"{len(LARGE)}:{checksum_of('crc32', LARGE)}"
+    assert commit.headers["x-ms-meta-safeclient_crc32"] == expected

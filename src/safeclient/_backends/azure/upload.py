@@ -59,13 +59,26 @@ def _md5(source: UploadSource) -> Headers:
     return (("content-md5", source.checksum("md5")),) if can_compute("md5") else ()
 
 
-def _crcs(source: UploadSource) -> tuple[Crc32, str]:
-    """Ours, and the CRC64 as Azure writes it. One pass, since the source may be a file."""
-    crc32, crc64 = Crc32(), Digest(Checksum("crc64nvme"))
-    for piece in source.pieces():
-        crc32 = crc32.extended(piece)
-        crc64.update(piece)
-    return crc32, base64.b64encode(crc64.crc.to_bytes(8, "little")).decode()
+class _Sums:
+    """A block's CRCs, taken as it is first read for sending. A pass of their own costs as much."""
+
+    def __init__(self, source: UploadSource) -> None:
+        self._source, self.crc32 = source, Crc32()
+        self._crc64 = Digest(Checksum("crc64nvme"))
+
+    def read_at(self, span: slice) -> bytes | memoryview:
+        """Offsets count from the block's start."""
+        start = self._source.start
+        piece = self._source.read_at(slice(start + span.start, start + span.stop))
+        if span.start <= self.crc32.length < span.stop:  # a retry reads from the start again
+            unseen = piece[self.crc32.length - span.start :]
+            self.crc32 = self.crc32.extended(unseen)
+            self._crc64.update(unseen)
+        return piece
+
+    def crc64(self) -> str:
+        """As Azure writes it."""
+        return base64.b64encode(self._crc64.crc.to_bytes(8, "little")).decode()
 
 
 @dataclasses.dataclass
@@ -107,14 +120,14 @@ class BlockUpload(Upload):
     def send_part(self, number: int, offset: int, source: UploadSource) -> None:
         url = self._url._replace(query=query_of({"comp": "block", "blockid": self._block(number)}))
         scope = tuple(each for each in self._headers if each[0] == "x-ms-encryption-scope")
-        crc, crc64 = _crcs(source)
-        is_intact = False
+        sums, is_intact = _Sums(source), False
+        body = UploadSource(source.size, sums.read_at)
         if self._abilities.tells_crc64:
-            told = self._send(Request("PUT", url, scope, source)).get("x-ms-content-crc64", "")
-            self._abilities.tells_crc64, is_intact = bool(told), told.strip() == crc64
+            told = self._send(Request("PUT", url, scope, body)).get("x-ms-content-crc64", "")
+            self._abilities.tells_crc64, is_intact = bool(told), told.strip() == sums.crc64()
         if not is_intact:
-            self._send(Request("PUT", url, scope + _md5(source), source))
-        self._crcs[number] = crc
+            self._send(Request("PUT", url, scope + _md5(body), body))
+        self._crcs[number] = sums.crc32
 
     def _send(self, request: Request) -> Mapping[str, str]:
         return block_on(self._azure.call(self._new_context(), request, own))
