@@ -312,13 +312,14 @@ def test_a_commit_whose_reply_is_lost_keeps_its_files(scripted, can_look):
     def spoil(request, reply):
         if request.key.endswith(".metadata") and request.method == "PUT" and not lost:
             lost.append(faults.reset()(request, reply))
-        elif request.method == "HEAD" and not can_look:
+        elif lost and request.operation in {"head", "get"} and not can_look:
             REFUSE(request, reply)
 
     lost = []
     scripted.always(spoil)
     error = failure_of(dcp.save, state(1), storage_writer=CheckpointWriter(URL, overwrite=False))
     assert error is None if can_look else "unknown whether" in str(error)
+    scripted.always()
     assert load() == 1
 
 
