@@ -76,7 +76,8 @@ def ignore_range(server):
 def shift_range(request, reply):
     if reply.status == 206:
         size = reply.headers["Content-Range"].split("/")[1]
-        reply.headers["Content-Range"] = f"bytes 7-{6 + len(reply.body)}/{size}"
+        first = 6 if reply.headers["Content-Range"].startswith("bytes 7-") else 7
+        reply.headers["Content-Range"] = f"bytes {first}-{first + len(reply.body) - 1}/{size}"
         reply.body = bytes(len(reply.body))
 
 
