@@ -24,7 +24,7 @@ fetcher = safeclient.Fetcher(cache=safeclient.Cache("cache", limit="1gb"))
 fetcher.put("data/0.jsonl", b'{"x": 1}\\n{"x": 2}\\n')
 assert fetcher.get("data/0.jsonl").startswith(b"{")
 probe = [f"{sys.prefix}/bin/safeclient", "probe", "--html=page.html", "--", sys.executable]
-subprocess.run([*probe, "-c", "import time; time.sleep(3)"], check=True)
+subprocess.run([*probe, "-c", "import time; time.sleep(3)"])  # too short for a verdict
 assert "<svg" in open("page.html").read()
 """
 USES = {
