@@ -15,4 +15,8 @@ def table_under(heading):
 
 def rights_by_task():
     _, *rows = table_under("Least rights")
-    return {task: {f"s3:{name}" for name in re.findall(r"`(\w+)`", cell)} for task, cell in rows}
+    rights, above = {}, set()
+    for task, cell in rows:
+        named = {f"s3:{name}" for name in re.findall(r"`(\w+)`", cell)}
+        rights[task] = above = named | above if cell.startswith("Those") else named
+    return rights

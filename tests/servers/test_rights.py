@@ -50,12 +50,6 @@ def list_a_prefix(fetcher, bucket, tmp_path):
     assert [info.url for info in fetcher.list(bucket.url("a/"))] == [url]
 
 
-def read_a_prefix(fetcher, bucket, tmp_path):
-    bucket.put("a/key", b"value")
-    fetcher.sync(bucket.url("a/"), tmp_path)
-    assert (tmp_path / "key").read_bytes() == b"value"
-
-
 def write(fetcher, bucket, tmp_path):
     for name, overwrite in ("replacing", True), ("new", False):
         fetcher.put(bucket.url(f"{name}-small"), b"value", overwrite=overwrite)
@@ -118,26 +112,27 @@ def remove_uploads(fetcher, bucket, tmp_path):
 
 
 TASKS = {
-    "Read by URL": read_by_url,
-    "List": list_a_prefix,
-    "Read a prefix": read_a_prefix,
-    "Write": write,
-    "Take back a failed upload": take_back,
-    "Copy": copy,
-    "Delete": delete,
-    "Save a checkpoint": save_a_checkpoint,
-    "Load a checkpoint": load_a_checkpoint,
-    "Save, and resume from the latest": resume,
-    "Also prune": prune,
-    "Also remove killed saves' uploads": remove_uploads,
+    "Read by URL, or load a checkpoint": [read_by_url, load_a_checkpoint],
+    "List": [list_a_prefix],
+    "Write, or save a checkpoint": [write, save_a_checkpoint],
+    "Also take back failed uploads": [take_back],
+    "Copy": [copy],
+    "Delete": [delete],
+    "Save, and resume from the latest": [resume],
+    "Also prune": [prune],
+    "Also remove killed saves' uploads": [remove_uploads],
 }
 
 
 @pytest.mark.parametrize("task", RIGHTS)
-def test_a_task_needs_the_listed_rights_and_no_others(task, bucket, tmp_path):
-    TASKS[task](fetcher_with(RIGHTS[task], bucket), bucket, tmp_path / "all")
-    for right in sorted(RIGHTS[task]):
-        other = bucket.server.new_bucket()
-        fetcher = fetcher_with(RIGHTS[task] - {right}, other)
-        with pytest.raises((safeclient.AccessDeniedError, AssertionError, CheckpointException)):
-            TASKS[task](fetcher, other, tmp_path / right)
+def test_a_task_needs_the_listed_rights_and_no_others(task, server, set_variables, tmp_path):
+    def run(work, rights):
+        bucket = server.new_bucket()
+        work(fetcher_with(rights, bucket), bucket, tmp_path / bucket.name)
+
+    set_variables(server.settings())
+    for work in TASKS[task]:
+        run(work, RIGHTS[task])
+        for right in RIGHTS[task]:
+            with pytest.raises((safeclient.AccessDeniedError, AssertionError, CheckpointException)):
+                run(work, RIGHTS[task] - {right})
