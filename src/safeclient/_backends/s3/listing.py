@@ -85,10 +85,16 @@ class Listing:
         """`page` is the first, if it has been fetched."""
         page = page or block_on(self._page(asked | (start or {})))
         url_of = functools.partial(S3Url, self._bucket)
+        start_of_urls = str(url_of(asked["Prefix"]))
         while True:
             objects = objects_in(self._bucket, page)
             names = (str(url_of(each["Prefix"])) for each in page.get("CommonPrefixes", ()))
-            yield from heapq.merge(objects, map(folder_info, names), key=lambda info: info.url)
+            for info in heapq.merge(objects, map(folder_info, names), key=lambda info: info.url):
+                # A gateway that drops the query lists the whole bucket, which a caller may delete.
+                if not info.url.startswith(start_of_urls):
+                    why = f"the server has listed {info.url!r}, which is not under the prefix"
+                    raise self._new_context().error(TransferError, why)
+                yield info
             if not page["IsTruncated"]:
                 return
             following = {"ContinuationToken": str(page["NextContinuationToken"])}
