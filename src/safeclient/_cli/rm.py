@@ -66,7 +66,7 @@ def _may_exist(fetcher: S3Fetcher, url: str) -> bool:
 
 def _remove_folder(tree: Tree, dry_run: bool) -> bool:
     """False if there is none."""
-    contents = tree.contents()
+    contents = tree.contents(with_scratch=True)
     for error in contents.unreadable.values():
         raise error
     if not (contents.files or (tree.is_local and os.path.isdir(tree.root))):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from safeclient._backends.base import Context, ObjectInfo, Router, WriteOptions
 from safeclient._backends.file_source import file_source
+from safeclient._backends.scratch import is_scratch
 from safeclient._cache.cache import Cache, store_of
 from safeclient._cache.store import Store
 from safeclient._concurrency.thread_pool import MOST_THREADS, Task
@@ -93,7 +94,8 @@ def described_by(
 
 
 def checked_listing(fetcher: "BaseFetcher", listing: Iterable[ObjectInfo]) -> Iterator[ObjectInfo]:
-    """Has the listing, which must not have begun, stand for checks of the fetcher's cache."""
+    """The listing, which must not have begun, as a user sees it. It checks the fetcher's cache."""
+    listing = (info for info in listing if not is_scratch(info.url))
     return requests_of(fetcher).checking_cache(listing, fetcher._cache_store)  # noqa: SLF001
 
 

@@ -202,7 +202,7 @@ def test_a_scratch_object_that_another_process_deletes_proves_nothing(scripted):
 
 def test_a_probes_failure_names_the_write_and_teaches_nothing(scripted):
     scripted.spoils_probes = True
-    scripted.always(faults.on("put", faults.error(403, "AccessDenied")))
+    scripted.always(faults.on("put", *[faults.error(403, "AccessDenied")] * 2))  # for both names
     with pytest.raises(safeclient.AccessDeniedError, match="in a trial") as raised:
         safeclient.S3Fetcher().put(URL, b"1", overwrite=False)
     assert (raised.value.url, raised.value.status) == (URL, 403)
@@ -575,3 +575,13 @@ def test_a_dataset_is_sorted_where_the_first_reply_shows_an_order_of_the_servers
     assert [
         each.url for each in Selection(safeclient.S3Fetcher(), "s3://bucket/", "", None)
     ] == urls
+
+
+@pytest.mark.parametrize("recursive", [True, False])
+def test_a_listing_that_ignores_its_prefix_deletes_nothing(scripted, recursive):
+    scripted.put("other/precious", b"1")
+    habits.ignore(scripted, "prefix", "delimiter")
+    fetcher = safeclient.S3Fetcher()
+    with pytest.raises(safeclient.TransferError, match="not under the prefix"):
+        fetcher.delete(info.url for info in fetcher.list("s3://bucket/run/", recursive))
+    assert stored(scripted) == {"other/precious": b"1"}

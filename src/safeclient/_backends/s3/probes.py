@@ -5,23 +5,24 @@ header is first tried on a scratch object in the write's own folder, where the c
 That is done once for a bucket and process, and only where the table of providers does not tell.
 
 The scratch object has one name, so a role that may not delete leaves one in a folder. Another
-process may delete it in mid-probe, so a failure there is confirmed under a name of our own.
+process may delete it in mid-probe, many at once may be throttled on it, and the role may be unable
+to replace it. So after any failure there, the trial is repeated under a name of our own.
 """
 
 import contextlib
 import functools
-import secrets
 from collections.abc import Callable
 from typing import Any
 
 from safeclient._backends.base import PART_SIZES, Context
 from safeclient._backends.s3.bodies import send_body
 from safeclient._backends.s3.endpoint import Endpoint
-from safeclient._backends.s3.listing import folder_of
+from safeclient._backends.s3.listing import Listing, folder_of
 from safeclient._backends.s3.operations import Reply, headers_of, perform
 from safeclient._backends.s3.providers import Feature
 from safeclient._backends.s3.support import is_not_implemented, is_refusal
 from safeclient._backends.s3.url import S3Url
+from safeclient._backends.scratch import SCRATCH_NAME, own_scratch_name
 from safeclient._concurrency.loop import one_at_a_time
 from safeclient._concurrency.thread_pool import Task
 from safeclient._concurrency.wait import CancelScope, block_on
@@ -35,7 +36,6 @@ from safeclient._errors import (
 from safeclient._http.source import UploadSource
 from safeclient._interrupts import ignoring, unless_interrupt
 
-SCRATCH_NAME = ".safeclient-probe"
 _ENCRYPTION = "x-amz-server-side-encryption"
 # Those of the write that a bucket's policy may insist on. A lock or a cold class would cost money.
 _SHARED_PARAMETERS = "ServerSideEncryption", "SSEKMSKeyId", "ACL", "Tagging"
@@ -50,15 +50,18 @@ async def find_out(
     """
     support = endpoint.support(context.url.bucket)
 
+    def trial(name: str, write: Context) -> bool | None:
+        with contextlib.closing(_Scratch(endpoint, write, name, parameters)) as scratch:
+            return _PROBES[feature](scratch)
+
     def probe() -> bool | None:
-        for name in SCRATCH_NAME, f"{SCRATCH_NAME}-{secrets.token_hex(8)}":
-            if feature in support.found:
-                break
-            with contextlib.closing(_Scratch(endpoint, context, name, parameters)) as scratch:
-                outcome = _PROBES[feature](scratch)
-            if outcome or (outcome is False and name != SCRATCH_NAME):
-                support.found.setdefault(feature, outcome)
-        return support.found.get(feature)
+        if feature in support.found:
+            return support.found[feature]
+        outcome = None
+        with ignoring(SafeClientError):
+            outcome = trial(SCRATCH_NAME, context.brief())
+        outcome = outcome or trial(own_scratch_name(), context)
+        return outcome if outcome is None else support.found.setdefault(feature, outcome)
 
     if feature in support.found:
         return support.found[feature]
@@ -135,6 +138,11 @@ class _Scratch:
         except AccessDeniedError:
             return {}
 
+    def is_listed(self) -> bool:
+        with ignoring(SafeClientError):
+            return any(Listing(self._endpoint, lambda: self._context().brief()).entries(True, 1))
+        return False
+
     def close(self) -> None:
         removing = Task(self._remove, CancelScope(None))  # even if the write has been cancelled
         removing.run()
@@ -188,7 +196,7 @@ def _keeps_from_parts(scratch: _Scratch) -> bool | None:
 
 def _unless_absent(scratch: _Scratch) -> bool | None:
     """Both writes were taken. That shows an ignored condition only if the server keeps objects."""
-    return None if scratch.head() is None else False
+    return None if scratch.head() is None and not scratch.is_listed() else False
 
 
 def shows_encryption(reply: Reply | None, asked: dict[str, Any]) -> bool:

@@ -15,6 +15,7 @@ from safeclient._errors import InvalidArgumentError, from_os_error
 from safeclient._fetcher.base import BaseFetcher, list_whole, requests_of, writes_of
 from safeclient._interrupts import ignoring, unless_interrupt
 from safeclient._local_files import local_tree
+from safeclient._transfer.listing import list_in_parallel
 
 _COARSEST_FILE_TIME = 2.0
 
@@ -64,12 +65,18 @@ class Tree:
             return are_nested(self.root, other.root) or goes_through(self.root, other.root)
         return self.place.startswith(other.place) or other.place.startswith(self.place)
 
-    def contents(self, follow_links: bool = False) -> Contents:
+    def contents(self, follow_links: bool = False, with_scratch: bool = False) -> Contents:
         """Raises if a store's listing fails. Nothing is in a folder that does not exist."""
         if self.is_local:
             return self._walk(follow_links)
         files = {}
-        for info in list_whole(self.fetcher, self.root):
+        if with_scratch:
+            listing = list_in_parallel(
+                requests_of(self.fetcher).contexts(self.root, as_prefix=True)
+            )
+        else:
+            listing = list_whole(self.fetcher, self.root)
+        for info in listing:
             if info.url.startswith(self.root):
                 files[info.url.removeprefix(self.root)] = Entry(info.size, info.etag)
         return Contents(files)

@@ -14,6 +14,7 @@ import contextlib
 import secrets
 from collections.abc import Iterator
 
+from safeclient._backends.scratch import is_scratch
 from safeclient._errors import AlreadyExistsError
 from safeclient.torch._checkpoint.folder import (
     BACKUP,
@@ -134,7 +135,7 @@ def _remove(
         _restore_commit(folder, folder.head())
         # For a rank or thread with no items, torch's writer leaves a file that no metadata names.
         empty = {name for name in listing if STOCK_DATA.fullmatch(name) and not listing[name].size}
-        folder.delete(files | empty)
+        folder.delete(files | empty | set(filter(is_scratch, listing)))
         remove_saves(folder, listing, dead)
     _remove_dead_prunes(folder, listing, now)
     return True
