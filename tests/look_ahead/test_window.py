@@ -51,3 +51,30 @@ def test_the_first_failure_cancels_the_others_and_is_the_one_raised():
     window.extend([2, 1, 0])
     with pytest.raises(ZeroDivisionError):
         window.results()
+
+
+def test_a_lane_that_is_replaced_as_it_leaves_does_not_come_back():
+    has_left, is_replaced, may_end = (threading.Event() for _ in range(3))
+    started = []
+
+    class Lanes(set):
+        def discard(self, lane):
+            super().discard(lane)
+            has_left.set()
+            assert is_replaced.wait(DEADLINE)
+
+    def job(key):
+        started.append(key)
+        assert not key or may_end.wait(DEADLINE)
+
+    window = Window(job, concurrency=1)
+    window._lanes = Lanes()
+    window.add(0)
+    assert has_left.wait(DEADLINE)
+    window.extend([1, 2])
+    eventually(lambda: 1 in started)
+    is_replaced.set()
+    eventually(lambda: 2 in started or len(window._serving) == 1)
+    at_once = started[1:]
+    may_end.set()
+    assert (at_once, len(window.results())) == ([1], 3)

@@ -230,9 +230,9 @@ class Window(Generic[K, T]):
         task: Task[T] = CoroutineTask(job, self.scope)
         self._waiting.append(task)
         self.lacks_threads = False
-        if len(lanes) < self.concurrency:
-            lanes.add(lane := object())
-            serve = functools.partial(_serve, self._waiting, lanes, self._serving, lane)
+        lane, most = object(), self.concurrency
+        if _enter(lanes, lane, most):
+            serve = functools.partial(_serve, self._waiting, lanes, self._serving, lane, most)
             if not self._start_lane(serve):
                 lanes.discard(lane)
                 self.lacks_threads = True
@@ -313,8 +313,22 @@ def _is_over(task: Task[T]) -> bool:
     return task.done or task.scope.cancelled
 
 
+def _enter(lanes: set[object], lane: object, most: int) -> bool:
+    """Add the lane unless there are `most`. Of two that race, at least one sees the other."""
+    while len(lanes) < most:
+        lanes.add(lane)
+        if len(lanes) <= most:
+            return True
+        lanes.discard(lane)  # and look again, since the other may have backed off as well
+    return False
+
+
 async def _serve(
-    waiting: "collections.deque[Task[Any]]", lanes: set[object], serving: set[object], lane: object
+    waiting: "collections.deque[Task[Any]]",
+    lanes: set[object],
+    serving: set[object],
+    lane: object,
+    most: int,
 ) -> None:
     serving.add(lane)
     while True:
@@ -324,9 +338,9 @@ async def _serve(
         except IndexError:  # another thread took the last
             pass
         lanes.discard(lane)
-        if not waiting:  # else it came just now, from a consumer that counted on this lane
+        # A job may have come just now, from a consumer that still counted on this lane.
+        if not (waiting and _enter(lanes, lane, most)):
             return serving.discard(lane)
-        lanes.add(lane)
 
 
 def fetch_all(
