@@ -209,7 +209,7 @@ class Shards:
             return json.dumps([[*map(int, samples)], [*map(int, starts)], size, details]).encode()
 
         def shard_of(found: Found) -> _Shard:
-            part = f"layout {format.name} {format.layout_key} {block_size}"
+            part = f"layout {format.name} {format.layout_key} {format.scan_version} {block_size}"
             layout = Layout(*json.loads(RemoteFile(location, found).remembered(part, scan)))
             if on_scanned:
                 on_scanned(found.size, total)

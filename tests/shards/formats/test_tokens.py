@@ -22,9 +22,9 @@ def npy(array, version=None):
     return out.getvalue()
 
 
-def llmc(magic, version, dtype):
+def llmc(magic, version, dtype, width=0):
     header = np.zeros(256, np.int32)
-    header[:3] = magic, version, len(IDS)
+    header[:4] = magic, version, len(IDS), width
     return header.tobytes() + IDS.astype(dtype).tobytes()
 
 
@@ -35,6 +35,29 @@ def megatron(code, dtype, cut=0):
     index += lengths.tobytes() + offsets.tobytes() + np.arange(3, dtype=np.int64).tobytes()
     data = IDS.astype(dtype).tobytes()
     return MemoryFile(data[: len(data) - cut], "text_document.bin", others={".idx": index})
+
+
+def fairseq(code, dtype, lengths):
+    """Megatron's index without its documents."""
+    offsets = np.cumsum([0, *lengths[:-1]]) * np.dtype(dtype).itemsize
+    index = b"MMIDIDX\0\0" + struct.pack("<QBQ", 1, code, len(lengths))
+    index += np.array(lengths, np.int32).tobytes() + offsets.tobytes()
+    return MemoryFile(IDS.astype(dtype).tobytes(), "train.bin", others={".idx": index})
+
+
+def litgpt(code, dtype):
+    return b"LITPKDS" + struct.pack("<QBQ", 1, code, len(IDS)) + IDS.astype(dtype).tobytes()
+
+
+def litdata(items):
+    offsets = 4 * (items + 2) + np.linspace(0, len(BARE), items + 1).astype(int)
+    return np.array([items, *offsets], np.uint32).tobytes() + BARE
+
+
+def npz():
+    out = io.BytesIO()
+    np.savez(out, IDS)
+    return out.getvalue()
 
 
 BARE = IDS.astype("uint16").tobytes()
@@ -49,6 +72,12 @@ FILES = {
     "llm.c for llama": ("uint32", MemoryFile(llmc(20240801, 7, "uint32"))),
     "megatron": ("uint16", megatron(8, "uint16")),
     "megatron int32": ("int32", megatron(4, "int32")),
+    "fairseq": ("uint16", fairseq(8, "uint16", [100])),
+    "fairseq uint32": ("uint32", fairseq(9, "uint32", [30, 70])),
+    "automodel": ("uint16", MemoryFile(llmc(278895051, 1, "uint16", width=2))),
+    "automodel uint32": ("uint32", MemoryFile(llmc(278895051, 1, "uint32", width=4))),
+    "litgpt": ("uint16", MemoryFile(litgpt(8, "uint16"))),
+    "litgpt int32": ("int32", MemoryFile(litgpt(4, "int32"))),
 }
 
 
@@ -69,7 +98,7 @@ def test_any_length_and_stride(tokens, length, stride, block_size):
     assert [sample.tolist() for sample in samples] == expected
 
 
-@pytest.mark.parametrize("kind", ["npy", "llm.c", "llm.c for llama", "megatron"])
+@pytest.mark.parametrize("kind", ["npy", "llm.c", "llm.c for llama", "megatron", "litgpt"])
 def test_a_dtype_that_contradicts_the_header(kind):
     dtype, file = FILES[kind]
     with pytest.raises(InvalidArgumentError, match=f"is int16, but its .* says {dtype}"):
@@ -89,6 +118,15 @@ DAMAGE = {
     ".idx file is cut short": MemoryFile(BARE, "a.bin", others={".idx": b"MMIDIDX\0\0"}),
     "name only the .bin": MemoryFile(FILES["megatron"][1].others[".idx"]),
     "compressed with gz": MemoryFile(gzip.compress(BARE), "a.bin.gz"),
+    "with zstd": MemoryFile(b"\x28\xb5\x2f\xfd" + BARE, "chunk-0-0.zstd.bin"),
+    "tokens of 3 bytes": MemoryFile(llmc(278895051, 1, "uint16", width=3)),
+    "inside its LitGPT header": MemoryFile(b"LITPKDS\1"),
+    "but its LitGPT header says": MemoryFile(litgpt(8, "uint16")[:-2]),
+    "LitGPT header has an unknown": MemoryFile(litgpt(99, "uint16")),
+    "chunk of litData": MemoryFile(litdata(4)),
+    "is a chunk of litData": MemoryFile(litdata(2000)),
+    "multiple-choice": MemoryFile(llmc(20240522, 1, "uint16")),
+    "zip archive": MemoryFile(npz(), "train.bin"),
 }
 
 
@@ -108,6 +146,12 @@ def test_a_store_that_refuses_to_say_whether_there_is_an_index():
 
 def test_tokens_that_look_like_gzip():
     assert read(Tokens("uint16", 2), b"\x1f\x8b\x08\0")[0].tolist() == [0x8B1F, 8]
+
+
+@pytest.mark.parametrize("start", [[1, 12, 7], [50_000, 200_008, 7], [0, 8], [0x04034B50, 7]])
+def test_tokens_that_start_as_a_litdata_chunk_or_a_zip_archive_does(start):
+    tokens = np.array([*start, *IDS], np.uint32)
+    assert np.array_equal(read(Tokens("uint32", len(tokens)), tokens.tobytes()), [tokens])
 
 
 def test_a_file_or_record_that_is_too_short():

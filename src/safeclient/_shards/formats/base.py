@@ -73,6 +73,8 @@ class Format(abc.ABC):
     name: str
     layout_key: str
     """The settings on which `scan` depends. An index is refused for another key."""
+    scan_version = 1
+    """Part of a layout's cached name. Raise it when `scan` gives another result for a file."""
     records_key: str
     """The settings and the version of what `load` writes. It is part of a block's cached name."""
     scans_whole_shards = False

@@ -29,8 +29,9 @@ class Tokens(Format):
     A sample is a NumPy array of `length` tokens, as int64. No sample spans two files, so the
     tokens at a file's end that do not fill one are left out. Bounds of documents are ignored.
 
-    A file may be bare tokens (nanoGPT's `.bin`, OLMo's `.npy`), a real `.npy` file, llm.c's `.bin`,
-    or Megatron's `.bin` with its `.idx` beside it. Its contents tell which.
+    A file may be bare tokens (nanoGPT's `.bin`, OLMo's `.npy`), a real `.npy` file, the `.bin` of
+    llm.c, NeMo Automodel or LitGPT, or that of Megatron or fairseq with its `.idx` beside it. Its
+    contents tell which.
 
     Args:
         dtype: The integer type of the stored tokens, such as `"uint16"`. A header or an `.idx`
@@ -43,6 +44,7 @@ class Tokens(Format):
 
     __module__ = "safeclient.torch"
     name = "tokens"
+    scan_version = 2
 
     def __init__(self, dtype: DTypeLike, length: int, stride: int | None = None) -> None:
         self.dtype = _check_dtype(dtype)
