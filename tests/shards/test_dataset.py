@@ -113,6 +113,29 @@ def test_a_source_that_is_unclear_is_explained(scripted, source, error, message)
         ShardDataset(source)
 
 
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ("_delta_log/00000000000000000001.json", "a Delta Lake table"),
+        ("metadata/00001-a7.metadata.json", "an Iceberg table"),
+        ("testing/part-0.jsonl", "beside another split"),
+        ("evaluation.jsonl", "beside another split"),
+    ],
+)
+def test_a_folder_with_shards_that_are_not_the_datasets_needs_a_pattern(scripted, other, message):
+    scripted.put("data/training-0.jsonl", lines([0]))
+    scripted.put(f"data/{other}", lines([1]))
+    with pytest.raises(safeclient.InvalidArgumentError, match=message):
+        ShardDataset("s3://bucket/data/")
+    assert ids(ShardDataset("s3://bucket/data/training-*.jsonl")) == [0]
+
+
+def test_sparks_leftovers_are_skipped_and_other_names_with_an_underscore_are_not(scripted):
+    for key in "_a.jsonl", "_b/c.jsonl", "_temporary/0/part-0.jsonl":
+        scripted.put(f"data/{key}", lines([0]))
+    assert len(ShardDataset("s3://bucket/data/")) == 2
+
+
 def test_a_second_job_downloads_nothing_but_what_has_changed(scripted, no_stalls):
     prefix = put_shards(scripted, "data", [200, 200], size=50)
     assert ids(ShardDataset(prefix)) == list(range(400))

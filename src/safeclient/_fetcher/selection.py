@@ -44,6 +44,7 @@ class Selection:
         if "://" in self._glob or self._glob.startswith("/"):
             raise InvalidArgumentError("glob is matched below the prefix: write it like '*/*.jpg'")
         self.prefix, self._suffix = prefix, suffix
+        self.has_delta_log = False  # whether the listing has passed over a Delta Lake table's log
         self.root = str(requests_of(fetcher).parse(prefix, as_prefix=True))
         if (glob or in_folders) and self.root and not self.root.endswith("/"):
             self.root += "/"
@@ -85,6 +86,7 @@ class Selection:
         for info in _without_empty_parents(self._listed()):
             url, below = info.url, info.url.removeprefix(self.root)
             if _MARKER.search(url) or _OF_A_JOB.search(below):
+                self.has_delta_log |= "_delta_log" in below.split("/")
                 continue
             if self._in_folders and ("/" not in below.lstrip("/") or HIDDEN.search(below)):
                 continue

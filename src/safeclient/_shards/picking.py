@@ -14,7 +14,10 @@ MDS_INDEX = "index.json"
 TOKEN_FILES = ".bin", ".npy"
 _SPARKS_JSON = re.compile(r"/part-\d[^/]*\.json\Z")
 _UNKNOWN_CODEC = re.compile(r"\.(jsonl|ndjson|json|tar)\.(lz4|lzo|lzma|zip|7z|deflate)\Z")
-_SPLIT = re.compile(r"(?<![a-z])(?:(train(?:ing)?)|test|val|valid|validation|dev|eval)(?![a-z])")
+_SPLIT = re.compile(
+    r"(?<![a-z])(?:(train|training)|test|testing|val|valid|validation|dev|eval|evaluation)(?![a-z])"
+)
+_ICEBERG_METADATA = re.compile(r"(^|/)metadata/[^/]+\.metadata\.json(\.gz)?\Z")
 
 
 def only_format(files: Iterable[Found], source: str) -> str:
@@ -60,6 +63,18 @@ def shards_in_folder(files: list[Found], format: str, folder: str) -> list[Found
             f"{f'{shown(folder)}**/{ending}'!r}."
         )
     return shards
+
+
+def refuse_table(files: list[Found], folder: str, has_delta_log: bool) -> None:
+    """A table keeps the files of its earlier versions, and only its log says which are current."""
+    is_iceberg = any(_ICEBERG_METADATA.search(file.url.removeprefix(folder)) for file in files)
+    if has_delta_log or is_iceberg:
+        table = "a Delta Lake table" if has_delta_log else "an Iceberg table"
+        raise InvalidArgumentError(
+            f"{shown(folder)} holds {table}, whose files may include rows that have been deleted "
+            "or rewritten. Export the table, or pass a list of its current files. To read all of "
+            f"them, give the pattern {shown(folder) + '**/*.parquet'!r}."
+        )
 
 
 def _doubt_about(names: list[str], files: list[Found]) -> str | None:

@@ -170,6 +170,8 @@ def _listed(place: str, format: str | None, fetcher: S3Fetcher, location: Locati
     if not files:
         hint = f". A pattern matches only files: try {place.rstrip('/') + '/**'!r}" if glob else ""
         raise NotFoundError(f"there is nothing at {shown(place)}{hint}")
+    if not glob:
+        picking.refuse_table(files, selection.root, selection.has_delta_log)
     _refuse_dead_links(files, format)
     return files
 
