@@ -8,11 +8,12 @@ import random
 import threading
 import tracemalloc
 
+import numpy as np
 import pytest
 
 pytest.importorskip("torch")
 import torch
-from torch.utils.data import Subset, random_split
+from torch.utils.data import DataLoader, Subset, get_worker_info, random_split
 
 import safeclient
 from safeclient import Cache, Fetcher
@@ -415,3 +416,43 @@ def test_a_wrapper_that_hides_the_blocks_is_refused(data):
         Loader(data + data, 4)
     with pytest.raises(ValueError, match="data must be a map-style dataset"):
         Loader("s3://bucket/data/", 4)
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, np.array], ids=["tensors", "arrays"])
+def test_a_list_of_arrays_is_samples_or_sources_only_if_the_program_says_which(kind):
+    arrays = [kind([1, 2, 3]), kind([4, 5, 6])]
+    with pytest.raises(safeclient.InvalidArgumentError, match=r"Subset\(data, .* weights="):
+        Loader(arrays, 2)
+    samples = Subset(arrays, range(len(arrays)))
+    for loader in Loader(samples, 2), DataLoader(arrays, 2):
+        assert [batch.tolist() for batch in loader] == [[[1, 2, 3], [4, 5, 6]]]
+    sources = Loader(arrays, 2, weights=[len(each) for each in arrays])
+    assert sorted(flat(sources)) == [1, 2, 3, 4, 5, 6]
+    assert sources.state_dict()["quotas"] == Loader([range(3)] * 2, 2).state_dict()["quotas"]
+
+
+class Shifted:
+    shift = 0
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return index + self.shift
+
+
+def set_shift(worker):
+    get_worker_info().dataset.shift += 100
+
+
+def shift_each(worker):
+    for dataset in get_worker_info().dataset.datasets:
+        dataset.shift = 100
+
+
+def test_a_worker_init_fn_reaches_the_dataset_as_in_a_dataloader():
+    options = {"num_workers": 1, "worker_init_fn": set_shift}
+    assert flat(Loader(Shifted(), 2, **options)) == [100, 101, 102, 103]
+    with pytest.raises(AttributeError, match=r"dataset\.datasets"):
+        flat(Loader([Shifted(), Shifted()], 2, **options))
+    assert min(flat(Loader([Shifted()] * 2, 2, num_workers=1, worker_init_fn=shift_each))) == 100

@@ -205,7 +205,7 @@ def ways_in():
 
 
 def wrong_set_ups():
-    with raises("another seed"):
+    with raises("another seed.* leave out ckpt_path"):
         fit(Model(seed=1), "first/plain/batch 1.ckpt")
     with raises(r"Loader\(\[a, b\]"):
         new_trainer().fit(Model(), {"a": Loader(dataset(), 4), "b": Loader(dataset(), 2)})

@@ -210,8 +210,9 @@ def wrong_set_ups():
         )
     with raises("would lose its place"):
         train(kind=OwnLoader)
-    with raises("other data"):
+    with raises("other data.* ignore_data_skip=True"):
         train("first/1/checkpoint-2", dataset(prepare, "other"))
+    train("first/1/checkpoint-2", dataset(prepare, "other"), ignore_data_skip=True, max_steps=3)
 
     train(data=[data[at] for at in range(SAMPLES)], max_steps=2, **saving("a list"))
     with raises("ignore_data_skip=True"):

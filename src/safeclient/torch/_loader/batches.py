@@ -117,11 +117,33 @@ class Sampler:
 
 
 class Batches(Dataset[Any]):
-    """`datasets` is for a `worker_init_fn` that wants them."""
+    """A `worker_init_fn` finds this in `get_worker_info().dataset`, where it expects the user's.
+
+    So other attributes are those of the only dataset. Several datasets are in `datasets`.
+    """
+
+    datasets: Sequence[Any]
+    _background: ProcessLocal[Background]
 
     def __init__(self, datasets: Sequence[Any]) -> None:
-        self.datasets = datasets
-        self._background = ProcessLocal(functools.partial(_new_background, datasets))
+        background = ProcessLocal(functools.partial(_new_background, datasets))
+        vars(self).update(datasets=datasets, _background=background)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # pickle's and copy's methods must not be the dataset's
+            raise AttributeError(name)
+        return getattr(self._only_dataset(), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._only_dataset(), name, value)
+
+    def _only_dataset(self) -> Any:
+        datasets = vars(self).get("datasets", ())
+        if len(datasets) != 1:
+            raise AttributeError(
+                "This Loader has several datasets. They are in get_worker_info().dataset.datasets."
+            )
+        return datasets[0]
 
     def __getitems__(self, work: Work) -> list[Any]:
         kinds = dict.fromkeys(work.keys.sources)

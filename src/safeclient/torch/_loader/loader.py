@@ -20,7 +20,7 @@ from safeclient._util.arguments import check_flag, wrong_type
 from safeclient.torch._loader import accelerate_state, agreement, ranks, state
 from safeclient.torch._loader.batches import Batches, Sampler, Workers, plan_work
 from safeclient.torch._loader.failures import CANNOT_GO_ON, Failed, Pass, delivered, next_or_failed
-from safeclient.torch._loader.sources import Source
+from safeclient.torch._loader.sources import Source, refuse_list_of_arrays
 from safeclient.torch._loader.state import Place
 
 _MOST_EPOCHS = 2**31
@@ -78,6 +78,7 @@ class Loader:
     __module__ = "safeclient.torch"
     dataset = _OfADataLoader()
     worker_init_fn = _OfADataLoader()
+    _start_over = state.START_OVER
 
     def __init__(
         self,
@@ -101,6 +102,8 @@ class Loader:
         if mix not in ("samples", "batches"):
             raise InvalidArgumentError(f"mix is 'samples' or 'batches', not {mix!r}")
         self._seed, is_shuffled = _integer("seed", seed, -(2**64)), check_flag("shuffle", shuffle)
+        if weights is None:
+            refuse_list_of_arrays(data)
         datasets = data if isinstance(data, list | tuple) else [data]
         self._sources = [Source(each, is_shuffled) for each in datasets]
         quotas = _quotas([source.count for source in self._sources], weights)
@@ -246,7 +249,9 @@ class Loader:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Have the next pass go on from there. Ranks, workers and batch size may differ."""
         own, queues = state.describe(self._sources, self._schedule), self._schedule.queues
-        self._begin(state.place_in(state_dict, own, queues, self._allows_changes), is_resumed=True)
+        advice = state.START_OVER_IN_LIGHTNING if ranks.of_lightning else self._start_over
+        place = state.place_in(state_dict, own, queues, self._allows_changes, advice)
+        self._begin(place, is_resumed=True)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_dataloader"}
@@ -381,9 +386,10 @@ def check_split(loader: Loader) -> None:
 def completed_copy(
     loader: Loader, batch_size: int, known_ranks: tuple[int, int], defaults: Mapping[str, Any]
 ) -> Loader:
-    """For a framework. It starts at the first epoch, or at the state that has been loaded."""
+    """A copy for transformers' `Trainer`. It starts at the first epoch, or at a loaded state."""
     own = copy.copy(loader)
     own.batch_size = batch_size
+    own._start_over = state.START_OVER_IN_TRAINER  # noqa: SLF001
     own._given_ranks = own._given_ranks or known_ranks  # noqa: SLF001
     own._arguments = {**defaults, **own._arguments}  # noqa: SLF001
     own._begin(own._resumed or own._start_of(0), bool(own._resumed))  # noqa: SLF001

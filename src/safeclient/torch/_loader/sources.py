@@ -6,6 +6,7 @@ import json
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch.utils.data import IterableDataset, Subset
 
 from safeclient._backends.stores import scheme_of, shown
@@ -36,7 +37,9 @@ class Source:
 
     def __init__(self, given: Any, is_shuffled: bool) -> None:
         self.dataset, self._subset = _unwrapped(given)
-        _check(self.dataset)
+        is_list_of_samples = self._subset is not None and isinstance(self.dataset, list | tuple)
+        if not is_list_of_samples:
+            _check(self.dataset)
         self.shards = shards_of(self.dataset) if isinstance(self.dataset, ShardDataset) else None
         self.count = len(self.dataset if self._subset is None else self._subset)
         if is_shuffled and self._subset is not None:
@@ -68,6 +71,16 @@ class Source:
         objects = [_objects(each) for each in inside(self.dataset) if isinstance(each, S3Dataset)]
         names, versions = [each[0] for each in objects], [each[1] for each in objects]
         return Fingerprint(digest_of(extent, names), "", "anywhere", digest_of(versions))
+
+
+def refuse_list_of_arrays(data: Any) -> None:
+    """To a DataLoader each array is a sample, and to a Loader it would be a source of samples."""
+    is_list = isinstance(data, list | tuple) and len(data) > 0
+    if is_list and all(isinstance(each, torch.Tensor | np.ndarray) for each in data):
+        raise InvalidArgumentError(
+            "data is a list of arrays. If each is a sample, pass Subset(data, range(len(data))). "
+            "If each is a source of samples, add weights=[len(each) for each in data]."
+        )
 
 
 def _objects(dataset: S3Dataset) -> tuple[list[str], list[object]]:

@@ -10,6 +10,16 @@ from safeclient._shards.schedule import Schedule
 from safeclient.torch._loader.sources import Source, digest_of
 
 VERSION = order.VERSION
+# How to do without a state that is refused, by who has loaded it.
+START_OVER = "To start on this data from its beginning, leave out load_state_dict."
+START_OVER_IN_LIGHTNING = (
+    "To start on this data from its beginning, load the model with load_from_checkpoint, and "
+    "leave out ckpt_path."
+)
+START_OVER_IN_TRAINER = (
+    "To resume the model and begin an epoch of this data, give TrainingArguments "
+    "ignore_data_skip=True."
+)
 _SETTINGS = {
     "shuffle": "another `shuffle`",
     "seed": "another seed",
@@ -47,9 +57,9 @@ def is_state(value: object) -> bool:
 
 
 def place_in(
-    state: Any, own: Mapping[str, Any], queues: Sequence[int], allow_changes: bool
+    state: Any, own: Mapping[str, Any], queues: Sequence[int], allow_changes: bool, start_over: str
 ) -> Place:
-    """Raises unless the state is of a loader that `own` describes."""
+    """Raises unless the state is of a loader that `own` describes. `start_over` is advice."""
     if not isinstance(state, Mapping) or not _is_count(state.get("version")):
         raise InvalidArgumentError("this is not what a Loader's state_dict() returned")
     if state["version"] > VERSION:
@@ -57,7 +67,6 @@ def place_in(
     missing = [name for name in (*own, "epoch", "positions") if name not in state]
     if missing:
         raise InvalidArgumentError(f"this Loader state is damaged: it has no {missing[0]!r}")
-    start_over = "To start on this data from its beginning, leave out load_state_dict."
     if state["data"] != own["data"]:
         raise InvalidArgumentError(
             "This state was saved for other data: the sources, their order, a Subset or the shards "
