@@ -84,7 +84,7 @@ class ScriptedS3(LoopbackServer):
         pass  # clients hang up in mid-reply on purpose
 
     def reply_to(self, request):
-        if request.method not in {"GET", "HEAD"} or "uploads" in request.query:
+        if request.method not in {"GET", "HEAD"} or {"uploads", "uploadId"} & set(request.query):
             return self.writes.answer(request)
         if "tagging" in request.query:
             return Reply.xml("Tagging", "<TagSet/>")

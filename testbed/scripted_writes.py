@@ -158,6 +158,15 @@ class Writes:
         name = request.query["uploadId"]
         return Reply(204, {}, effect=lambda reply: self.unfinished.pop(name, None))
 
+    def _get(self, request):
+        """Of an upload, which lists its parts."""
+        parts = sorted(self.unfinished[request.query["uploadId"]].parts.items())
+        xml = "".join(
+            f"<Part><PartNumber>{number}</PartNumber><Size>{len(body)}</Size></Part>"
+            for number, (body, _, _) in parts
+        )
+        return Reply.xml("ListPartsResult", xml)
+
     def _list(self, request):
         xml = "".join(
             f"<Upload><Key>{escape(upload.key)}</Key><UploadId>{name}</UploadId></Upload>"

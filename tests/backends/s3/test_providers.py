@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -485,6 +486,21 @@ def test_a_copy_takes_the_way_that_the_server_has(scripted, copies_in_parts, nam
         assert fetcher.stats().bytes == 0
     assert stored(scripted)["run/key"] == DATA[:size] and not scripted.writes.unfinished
     assert (fetcher.stat(URL).content_type, fetcher.stat(URL).metadata) == ("a/b", {"step": "1"})
+
+
+def test_an_ignored_range_is_noticed_where_like_parts_have_unlike_etags(scripted, copies_in_parts):
+    habits.ignore(scripted, "x-amz-copy-source-range")
+    digests, numbers = scripted.writes._digests, itertools.count()
+    scripted.writes._digests = lambda body: (digests(body)[0], f'"{next(numbers):032x}"')
+    safeclient.S3Fetcher().copy(scripted.put("source", DATA), URL)
+    assert stored(scripted)["run/key"] == DATA and not scripted.writes.unfinished
+
+
+def test_an_ignored_range_is_noticed_where_parts_may_not_be_listed(scripted, copies_in_parts):
+    habits.ignore(scripted, "x-amz-copy-source-range")
+    habits.refuse(scripted, lambda request: "max-parts" in request.query, 403, "AccessDenied")
+    safeclient.S3Fetcher().copy(scripted.put("source", DATA), URL)
+    assert stored(scripted)["run/key"] == DATA
 
 
 def test_a_refused_header_is_not_sent_again(scripted, copies_in_parts):

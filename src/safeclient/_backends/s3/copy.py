@@ -89,6 +89,8 @@ class _Copy:
         await self._try(Feature.COPY, self._at_once)
 
     async def _may_be_in_parts(self) -> bool:
+        if self._size > _PART_SIZE and self._support.lacks(Feature.PART_COPY_RANGE):
+            return False
         if self._options.overwrite or self._support.has(Feature.CREATE_ONLY_PARTS):
             return True
         context, parameters = self._new_context(), upload.object_parameters(self._options)
@@ -167,8 +169,8 @@ class _Copy:
                 parts.add(functools.partial(target.copy_part, number, end - start, origin | span))
             parts.wait()
             block_on(self._check_source())
-            if target.has_only_like_parts() and not self._support.has(Feature.EXACT_COPIES):
-                raise CannotCopy  # each may be the whole source, if the server ignores ranges
+            if target.may_have_whole_copies():
+                raise CannotCopy
 
     async def _check_source(self) -> None:
         if self._support.has(Feature.EXACT_COPIES):

@@ -22,6 +22,7 @@ from safeclient._concurrency.wait import block_on
 from safeclient._errors import InvalidArgumentError, NotFoundError, SafeClientError
 from safeclient._http.checksums import Crc32
 from safeclient._http.source import UploadSource
+from safeclient._interrupts import ignoring
 from safeclient._util.sizes import format_size
 
 WRITE_ID = "safeclient-write-id"
@@ -205,8 +206,20 @@ class MultipartUpload(Upload):
         value = self._checksums and result.get("ChecksumCRC32")
         self._parts[number] = result["ETag"], Crc32.parse(value, size) if value else None, size
 
-    def has_only_like_parts(self) -> bool:
-        return len(self._parts) > 1 and len({etag for etag, _, _ in self._parts.values()}) == 1
+    def may_have_whole_copies(self) -> bool:
+        """Whether each copied part may be the whole source, as when the server ignores ranges."""
+        if len(self._parts) < 2 or self._support.has(Feature.PART_COPY_RANGE):
+            return False
+        with ignoring(SafeClientError):  # listing parts takes a right of its own
+            context = self._new_context().brief()
+            asked = {"Key": context.url.key, "UploadId": self._id, "MaxParts": 1}
+            listed = block_on(perform(self._s3, context, "list_parts", **asked)).get("Parts")
+            if listed and (size := listed[0].get("Size")):
+                whole = sum(asked_for for _, _, asked_for in self._parts.values())
+                self._support.learn(Feature.PART_COPY_RANGE, size < whole)
+                return self._support.lacks(Feature.PART_COPY_RANGE)
+        # Encrypted parts differ in their ETags even if their bytes are alike.
+        return len({str(crc or etag) for etag, crc, _ in self._parts.values()}) == 1
 
     def commit(self) -> None:
         if self._is_one_put:
