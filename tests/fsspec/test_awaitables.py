@@ -1,6 +1,7 @@
 """The methods that `asynchronous=True` promises."""
 
 import asyncio
+import contextlib
 import inspect
 import pickle
 import threading
@@ -155,3 +156,25 @@ def test_zarrs_stores_take_the_filesystem(scripted):
         return [zarr.open_array(each)[:].tolist() for each in (plain, copy, *others)]
 
     assert in_child(job) == [list(range(8))] * 4
+
+
+def test_zarrs_copy_of_a_filesystem_keeps_its_transaction_and_settings(scripted, monkeypatch):
+    zarr = pytest.importorskip("zarr")
+
+    def job():
+        fs = FileSystem()
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "a-later-key")
+        array = zarr.create_array(fs.get_mapper("bucket/array"), shape=(2,), dtype="i4")
+        array[:] = 1
+        with contextlib.suppress(KeyError), fs.transaction:
+            array[:] = 2
+            raise KeyError
+        return array[:].tolist()
+
+    assert in_child(job) == [1, 1]
+    assert not any("a-later-key" in each.headers["Authorization"] for each in scripted.requests)
+
+
+def test_json_from_another_process_opens(scripted):
+    stored = in_child(lambda: FileSystem(version_aware=True).to_json())
+    assert FileSystem.from_json(stored).version_aware

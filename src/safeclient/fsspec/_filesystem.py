@@ -10,6 +10,7 @@ import hashlib
 import io
 import json
 import pickle
+import uuid
 import weakref
 from typing import Any, NoReturn
 
@@ -43,6 +44,26 @@ _OF_AIOBOTOCORE = {"s3", "_s3", "get_s3", "session", "call_s3", "_call_s3"}
 _SESSION = Session()
 
 
+class _Origin:
+    """What a filesystem shares with its copies through JSON in this process, which zarr makes.
+
+    Such a copy would otherwise write past an open transaction, and read the environment anew.
+    """
+
+    named: "weakref.WeakValueDictionary[str, _Origin]" = weakref.WeakValueDictionary()
+
+    def __init__(self, fetcher: S3Fetcher | None, transactions: Transactions) -> None:
+        if fetcher is None:
+            fetcher = Schemes.current.get_fetcher() if Schemes.current else default_for_any_store()
+        self.fetcher, self.transactions = fetcher, transactions
+
+    @functools.cached_property
+    def name(self) -> str:
+        name = uuid.uuid4().hex
+        self.named[name] = self
+        return name
+
+
 class FileSystem(Awaitables):
     """An fsspec filesystem for `bucket/key` in S3, and for the whole URL of any other store.
 
@@ -65,9 +86,9 @@ class FileSystem(Awaitables):
         **storage_options: Any,
     ) -> None:
         super().__init__()
-        self._transactions, self._followed_links = Transactions(), set()
-        self._turns = weakref.WeakValueDictionary()
+        self._followed_links, self._turns = set(), weakref.WeakValueDictionary()
         take = storage_options.pop
+        origin = _Origin.named.get(take("origin", ""))  # from `to_dict`
         self._has_fixed_parts = check_flag("fixed_upload_size", take("fixed_upload_size", False))
         self.asynchronous = check_flag("asynchronous", take("asynchronous", False))
         self._loop, self.batch_size = take("loop", None), check_batch_size(take("batch_size", None))
@@ -79,16 +100,15 @@ class FileSystem(Awaitables):
             storage_options,
             check_flag("cache_blocks", cache_blocks),
         )
-        self._choose_fetcher()
+        self._derive_from(origin or _Origin(fetcher, Transactions()))
         if self._cache_blocks:
             needed_store(self.fetcher, "cache_blocks")
         if fetcher is None:  # or its cache could never be closed
             type(self)._newest = self  # noqa: SLF001
 
-    def _choose_fetcher(self) -> None:
-        base = self._given
-        if base is None:
-            base = Schemes.current.get_fetcher() if Schemes.current else default_for_any_store()
+    def _derive_from(self, origin: _Origin) -> None:
+        self._origin, self._transactions = origin, origin.transactions
+        base = origin.fetcher
         self.fetcher, self._write_defaults = fetcher_with(base, self._options, self._scheme)
 
     def _own_options(self) -> dict[str, Any]:
@@ -148,7 +168,7 @@ class FileSystem(Awaitables):
         """No call needs it. With `refresh`, the settings and keys in variables are read again."""
         check_unused(kwargs or {})
         if check_flag("refresh", refresh):
-            self._choose_fetcher()
+            self._derive_from(_Origin(self._given, self._transactions))
         return _SESSION
 
     def get_delegated_s3pars(self, exp: int = 3600) -> dict[str, Any]:
@@ -179,6 +199,8 @@ class FileSystem(Awaitables):
     def to_dict(self, *, include_password: bool = False) -> dict[str, Any]:
         """Without `include_password`, keys are left out, and a name that is no secret stands in."""
         found: dict[str, Any] = super().to_dict()
+        if self._given is None:
+            found["origin"] = self._origin.name
         if include_password:
             return found
         public = without_keys(found)
