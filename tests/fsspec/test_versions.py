@@ -120,3 +120,31 @@ def test_a_server_that_ignores_the_version_is_refused(scripted):
     for call in fs.cat, fs.open, fs.info, lambda name: fs.cp_file(name, "bucket/copy"):
         with pytest.raises(safeclient.TransferError, match="ignores version IDs"):
             call(named)
+
+
+def test_a_version_goes_into_a_folder_under_its_keys_name(fs, bucket, tmp_path):
+    path = f"{bucket.name}/a[1]"
+    old, _ = write(fs, path, b"old", b"newer")
+    [named] = fs.ls(f"{path}?versionId={old}")
+    fs.get(path, f"{tmp_path}/0/", version_id=old)
+    fs.get([named], f"{tmp_path}/1/")
+    fs.get([named], [f"{tmp_path}/2/"])
+    fs.copy(named, f"{bucket.name}/restored/")
+    assert [(tmp_path / folder / "a[1]").read_bytes() for folder in "012"] == [b"old"] * 3
+    assert fs.cat(named) == fs.cat_file(f"{bucket.name}/restored/a[1]") == b"old"
+
+
+def test_a_listed_key_is_never_read_as_a_version(fs, bucket, tmp_path):
+    folder = f"{bucket.name}/set"
+    named = f"{folder}/key?versionId={write(fs, f'{folder}/key', b'old', b'new')[0]}"
+    FileSystem().pipe(named, b"a key of that name")
+    for call in (
+        lambda: fs.mv(folder, f"file://{tmp_path}", recursive=True),
+        lambda: fs.get(f"{folder}/*", f"{tmp_path}/"),
+        lambda: fs.cat(folder, recursive=True),
+    ):
+        with pytest.raises(InvalidArgumentError, match="without version_aware"):
+            call()
+    assert (FileSystem().cat(named), list(tmp_path.iterdir())) == (b"a key of that name", [])
+    fs.rm(folder, recursive=True)
+    assert not fs.exists(folder)

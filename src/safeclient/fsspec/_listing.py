@@ -130,7 +130,7 @@ class Listing(Paths):
         if self.version_aware:  # its folders come last
             found.sort(key=lambda info: info["name"])
         if not found and (itself := self.info(name))["type"] == "file":
-            found = [itself]
+            found = [itself | {"name": name}]  # with the version, which `info` leaves out
         return [info for info in found if info["name"] != name or info["type"] == "file"]
 
     def _buckets(self) -> list[Info]:
@@ -402,8 +402,8 @@ def _describe_entry(path: str, found: ObjectInfo) -> Info:
 
 
 def is_pattern(name: str) -> bool:
-    """The "?" of a web URL or of a version is no wildcard."""
-    return has_magic(name.replace(VERSION_MARK, "")) and not is_web(name)
+    """A web URL is none, and neither is a version, which belongs to one key."""
+    return has_magic(name.rpartition(VERSION_MARK)[2]) and not is_web(name)
 
 
 def check_maxdepth(maxdepth: int | None) -> None:

@@ -1,6 +1,6 @@
 """A path as fsspec's callers spell it, and the URL or the version that it stands for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import fsspec
@@ -127,6 +127,13 @@ class Paths(fsspec.AbstractFileSystem):  # type: ignore[misc]
             raise InvalidArgumentError(
                 f"{name!r} is a version, which is only read: leave ?versionId= out. To delete it "
                 "for good, use safeclient.client('s3').delete_object(Bucket=, Key=, VersionId=)"
+            )
+
+    def _refuse_keys_like_versions(self, listed: Iterable[str]) -> None:
+        for name in filter(self._is_a_version, listed):
+            raise InvalidArgumentError(
+                f"the key {name!r} would be taken for a version of another key: use a filesystem "
+                "without version_aware for its folder"
             )
 
     def _s3_url(self, path: Any, user: str) -> str:

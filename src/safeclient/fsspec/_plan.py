@@ -15,6 +15,7 @@ from typing import Any
 import fsspec
 from fsspec.utils import common_prefix
 
+from safeclient._backends.s3.url import VERSION_MARK
 from safeclient._backends.stores import is_web, shown
 from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError
 from safeclient._fetcher.base import requests_of
@@ -142,6 +143,7 @@ class Planning(Folders):
         for name, tree, targets in self._groups(
             sources, destination, recursive, maxdepth, follow_links
         ):
+            self._refuse_keys_like_versions(tree.files.keys() - {name})
             if not recursive and tree.folders and not (tree.files or tree.specials):
                 raise only_a_folder(name, call)
             if not targets and not may_skip:
@@ -188,7 +190,7 @@ class Planning(Folders):
         elif isinstance(destination, str):
             trees = self._select_all(sources, recursive, maxdepth, follow_links)
             for name, tree in zip(sources, trees, strict=True):
-                yield name, tree, {n: _under(destination, f"/{_last(n)}") for n in tree.names()}
+                yield name, tree, {each: self._inside(destination, each) for each in tree.names()}
         else:
             _check_lengths(sources, destination)
             for name, to in zip(sources, destination, strict=True):
@@ -196,9 +198,8 @@ class Planning(Folders):
                 start = len(name.rstrip("/"))
                 targets = {each: _under(to, each[start:]) for each in tree.names()}
                 if not tree.folders:
-                    targets = dict.fromkeys(
-                        targets, _under(to, f"/{_last(name)}") if to.endswith("/") else to
-                    )
+                    target = self._inside(to, name) if to.endswith("/") else to
+                    targets = dict.fromkeys(targets, target)
                 yield name, tree, targets
 
     def _targets(
@@ -213,13 +214,21 @@ class Planning(Folders):
             base = bare
             is_contents = source.endswith("/") and bare in tree.folders
             goes_inside = not is_contents and self._takes_files(destination)
-        if is_web(source):
-            return {source: _under(destination, f"/{_last(source)}" * goes_inside)}
+        if is_web(source) or (names == [source] and self._is_a_version(source)):
+            return {source: self._inside(destination, source) if goes_inside else destination}
         if goes_inside:
             base = base.rsplit("/", 1)[0]
         if not base and not is_local(source):
             return {name: _under(destination, f"/{name}") for name in names}
         return {name: _under(destination, name[len(base) :]) for name in names}
+
+    def _inside(self, folder: str, source: str) -> str:
+        """A web URL's query and a version's ID are no part of the file's name."""
+        if is_web(source):
+            source = urllib.parse.unquote(parse_http_url(source).path)
+        elif self._is_a_version(source):
+            source = source.rpartition(VERSION_MARK)[0]
+        return _under(folder, "/" + source.rstrip("/").rpartition("/")[2])
 
     def _takes_files(self, destination: str) -> bool:
         if is_local(destination) and os.path.isdir(destination):
@@ -318,12 +327,6 @@ def _check_lengths(sources: list[str], destinations: list[str]) -> None:
 
 def _file_name(name: str) -> str:
     return name.rstrip("/")
-
-
-def _last(name: str) -> str:
-    """A web URL's query is no part of its name."""
-    path = urllib.parse.unquote(parse_http_url(name).path) if is_web(name) else name
-    return path.rstrip("/").rpartition("/")[2]
 
 
 def _under(destination: str, rest: str) -> str:

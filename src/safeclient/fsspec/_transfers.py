@@ -206,6 +206,7 @@ class Transfers(Planning):
         found, names = set[str](), self._names(paths)
         trees = self._select_all(names, recursive, maxdepth)
         for path, name, tree in zip(paths, names, trees, strict=True):
+            self._refuse_keys_like_versions(tree.files.keys() - {name})
             if not is_pattern(name) and not (recursive and tree.folders):
                 found.add(self._strip_protocol(path))
             elif tree.folders and not tree.files and not recursive:
