@@ -134,6 +134,28 @@ def test_a_cancelled_call_stops_retrying(scripted, fs):
     asyncio.run(main())
 
 
+def test_a_call_that_is_cancelled_twice_has_ended_too(scripted):
+    began, may_end = threading.Event(), threading.Event()
+
+    class Slow(FileSystem):
+        def pipe_file(self, *arguments):
+            began.set()
+            may_end.wait(DEADLINE)
+
+    async def main():
+        write = asyncio.ensure_future(Slow()._pipe_file("bucket/key", b"x"))
+        assert await asyncio.to_thread(began.wait, DEADLINE)
+        for _ in range(3):
+            write.cancel()
+            await asyncio.sleep(0)
+        was_done = write.done()
+        may_end.set()
+        await asyncio.wait([write])
+        return was_done, write.cancelled()
+
+    assert asyncio.run(main()) == (False, True)
+
+
 def test_an_awaited_write_joins_the_transaction(scripted, fs):
     with fs.transaction:
         asyncio.run(fs._pipe_file("bucket/key", b"x"))

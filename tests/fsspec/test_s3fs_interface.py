@@ -5,6 +5,7 @@ import io
 import logging
 import pickle
 import urllib.request
+from unittest import mock
 
 import fsspec
 import pytest
@@ -64,6 +65,25 @@ def test_rm_keeps_a_bucket_that_was_made_elsewhere(fs, bucket):
     fs.makedirs(bucket.name, exist_ok=True)
     fs.rm(bucket.name, recursive=True)
     assert fs.ls(bucket.name) == []
+
+
+def test_making_folders_looks_for_their_bucket_only_once(scripted):
+    fs = FileSystem()
+    fs.mkdir("bucket", exist_ok=True)
+    scripted.forget()
+    fs.mkdir("bucket/a")
+    fs.mkdir("bucket/b", create_parents=False, mode=0o777)
+    fs.makedirs("bucket/c")
+    fs.makedirs("bucket/d", exist_ok=True)
+    assert not scripted.requests
+
+
+def test_setxattr_changes_nothing_if_an_outage_hides_the_acl(scripted, monkeypatch):
+    outage = mock.AsyncMock(side_effect=safeclient.TransferError("no reply in time"))
+    monkeypatch.setattr("safeclient._backends.s3.metadata.perform", outage)
+    with pytest.raises(safeclient.TransferError):
+        FileSystem().setxattr(scripted.put("key", b"x"), run="7")
+    assert [call.args[2] for call in outage.call_args_list] == ["get_object_acl"]
 
 
 def test_a_role_that_only_writes_can_call_makedirs(scripted):
@@ -257,6 +277,8 @@ def test_current_and_connect_follow_the_program(scripted, monkeypatch):
         ("IfMatch", lambda fs: fs.lexists("bucket/key", IfMatch="1")),
         ("IfMatch", lambda fs: fs.expand_path("bucket/key", IfMatch="1")),
         ("new bucket", lambda fs: fs.mkdir("bucket/folder", acl="private")),
+        ("'ACL'.*acl=", lambda fs: fs.mkdir("other", ACL="public-read")),
+        ("'GrantRead'", lambda fs: fs.chmod("bucket/key", "private", GrantRead="id=1")),
         ("name a bucket", lambda fs: fs.walk("")),
         ("sts", lambda fs: FileSystem(key="id", secret="own").get_delegated_s3pars()),
     ],

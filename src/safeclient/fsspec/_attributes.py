@@ -85,7 +85,7 @@ class Attributes(Moving):
 
     def chmod(self, path: Any, acl: str, recursive: bool = False, **options: Any) -> None:
         """Sets a canned ACL on an object or a bucket, and with `recursive` on all under it."""
-        check_unused(options)
+        check_unused(options, may_be_for_writing=False)
         self._refuse_in_a_transaction("change an ACL")
         url = self._s3_url(self._at_version(path), "chmod")
         is_a_bucket = self._is_root(url)

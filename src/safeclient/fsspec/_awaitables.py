@@ -127,7 +127,9 @@ async def _on_the_io_loop(
         await ended.wait()
     except asyncio.CancelledError:
         task.scope.cancelled = True
-        await ended.wait()
+        while not ended.is_set():
+            with contextlib.suppress(asyncio.CancelledError):  # as by a timeout around a task group
+                await ended.wait()
         raise
     return task.result()
 

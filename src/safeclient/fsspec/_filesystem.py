@@ -42,6 +42,7 @@ from safeclient.fsspec._transfers import may_be_cached
 
 _OF_AIOBOTOCORE = {"s3", "_s3", "get_s3", "session", "call_s3", "_call_s3"}
 _SESSION = Session()
+_origins: "weakref.WeakValueDictionary[str, _Origin]" = weakref.WeakValueDictionary()
 
 
 class _Origin:
@@ -49,8 +50,6 @@ class _Origin:
 
     Such a copy would otherwise write past an open transaction, and read the environment anew.
     """
-
-    named: "weakref.WeakValueDictionary[str, _Origin]" = weakref.WeakValueDictionary()
 
     def __init__(self, fetcher: S3Fetcher | None, transactions: Transactions) -> None:
         if fetcher is None:
@@ -60,7 +59,7 @@ class _Origin:
     @functools.cached_property
     def name(self) -> str:
         name = uuid.uuid4().hex
-        self.named[name] = self
+        _origins[name] = self
         return name
 
 
@@ -88,7 +87,7 @@ class FileSystem(Awaitables):
         super().__init__()
         self._followed_links, self._turns = set(), weakref.WeakValueDictionary()
         take = storage_options.pop
-        origin = _Origin.named.get(take("origin", ""))  # from `to_dict`
+        origin = _origins.get(take("origin", ""))  # from `to_dict`
         self._has_fixed_parts = check_flag("fixed_upload_size", take("fixed_upload_size", False))
         self.asynchronous = check_flag("asynchronous", take("asynchronous", False))
         self._loop, self.batch_size = take("loop", None), check_batch_size(take("batch_size", None))
@@ -100,7 +99,7 @@ class FileSystem(Awaitables):
             storage_options,
             check_flag("cache_blocks", cache_blocks),
         )
-        self._derive_from(origin or _Origin(fetcher, Transactions()))
+        self._derive_from(origin if origin and not fetcher else _Origin(fetcher, Transactions()))
         if self._cache_blocks:
             needed_store(self.fetcher, "cache_blocks")
         if fetcher is None:  # or its cache could never be closed

@@ -17,13 +17,13 @@ from safeclient._errors import (
 from safeclient._util.arguments import check_flag
 from safeclient.fsspec._errors import NotEmptyError, UnsupportedError
 from safeclient.fsspec._listing import Listing, made_folders
-from safeclient.fsspec._options import BUCKET_ACLS, check_acl, check_unused
+from safeclient.fsspec._options import BUCKET_ACLS, check_acl, check_unused, note_unused
 
 _MOST_MADE_FOLDERS = 10_000
 _UPLOAD_MARKERS = {"KeyMarker": "NextKeyMarker", "UploadIdMarker": "NextUploadIdMarker"}
 _log = logging.getLogger("safeclient")
 
-# Libraries call `makedirs(exist_ok=True)` before each write, so a bucket is looked for only once.
+# Libraries make a folder before each write, so a bucket is looked for only once.
 _seen_buckets: set[str] = set()
 # `rm` removes only these along with their objects. Any other has settings that would be lost.
 _own_buckets: set[str] = set()
@@ -39,7 +39,10 @@ class Folders(Listing):
         **options: Any,
     ) -> None:
         """Makes a missing bucket of S3, with that ACL and region. A folder needs no making."""
-        check_unused(options)
+        exist_ok = check_flag("exist_ok", options.pop("exist_ok", False))
+        if options.pop("mode", None) is not None:  # UPath always passes it
+            note_unused("mode")
+        check_unused(options, may_be_for_writing=False)
         check_flag("create_parents", create_parents)
         url = self._url_of(name := self._strip_protocol(path))
         if acl or region_name:
@@ -47,10 +50,12 @@ class Folders(Listing):
         if not is_s3(url):
             return self._need_bucket(name)
         is_a_bucket = self._is_root(name)
+        if not (acl or region_name) and self._is_in_a_seen_bucket(name):
+            return
         if not (is_a_bucket or create_parents or self._has_bucket(url)):
             raise NotFoundError(f"{url!r} has no bucket: pass create_parents=True to make it")
         is_new = self._make_bucket(url, acl and check_acl(acl, BUCKET_ACLS), region_name)
-        if is_a_bucket and not is_new:
+        if is_a_bucket and not (is_new or exist_ok):
             raise AlreadyExistsError(f"the bucket {url!r} exists already")
         if (acl or region_name) and not is_new:
             raise InvalidArgumentError("acl and region_name are for a new bucket: leave them out")
@@ -63,7 +68,7 @@ class Folders(Listing):
             return
         if not is_s3(url := self._url_of(name)):
             self._need_bucket(name)
-        elif not exist_ok or self._is_root(name) or self._made(_bucket(url)) not in _seen_buckets:
+        elif not self._is_in_a_seen_bucket(name):
             self._make_bucket(url)
         while name and not self._is_root(name):
             made_folders[self._made(self._names(name))] = None
@@ -117,6 +122,9 @@ class Folders(Listing):
                 f"there is no bucket {name!r}, and safeclient makes only S3's: make it with the "
                 "store's own tools"
             )
+
+    def _is_in_a_seen_bucket(self, name: str) -> bool:
+        return not self._is_root(name) and self._made(_bucket(self._url_of(name))) in _seen_buckets
 
     def _has_bucket(self, url: str) -> bool:
         try:

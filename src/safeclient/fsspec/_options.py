@@ -94,6 +94,7 @@ _ADVICE = {
     "ChecksumAlgorithm": "leave it out, since every upload has a CRC32",
     "IfNoneMatch": "to write only a new object, use the mode 'xb' or mode='create'",
     "preserve_etag": "leave it out, and compare sizes or contents",
+    "ACL": "write acl=",
     "data": "use pipe_file(path, data)",
     "outfile": "use get_file(path, outfile=file)",
     **dict.fromkeys(["version_id", "VersionId"], "end a source's path in ?versionId=ID"),
@@ -195,13 +196,16 @@ def check_batch_size(size: Any) -> int | None:
     return MOST_THREADS if size == -1 else min(size, MOST_THREADS)
 
 
-def check_unused(options: Mapping[str, Any]) -> None:
-    """Refuse any further argument that could change a read, a listing or a removal."""
+def check_unused(options: Mapping[str, Any], may_be_for_writing: bool = True) -> None:
+    """Refuse any further argument that could change a read, a listing or a removal.
+
+    Libraries pass a write's options to reads too. A call that changes something refuses them.
+    """
     for name, value in _flattened(options).items() if options else ():
         if value is False or (isinstance(value, str) and not value) or name in _HARMLESS:
             continue
         is_for_writing = name.removeprefix("s3_additional_kwargs.") in _OF_AN_OBJECT
-        if not (is_for_writing or name in _TUNING):
+        if not ((is_for_writing and may_be_for_writing) or name in _TUNING):
             raise _refusal(name)
         note_unused(name)
 

@@ -1,7 +1,5 @@
 """Changing an object's metadata, which S3 does only by a copy of the object onto itself."""
 
-from typing import Any
-
 from safeclient._backends.base import Context, WriteOptions
 from safeclient._backends.s3 import upload
 from safeclient._backends.s3.endpoint import Endpoint
@@ -9,9 +7,9 @@ from safeclient._backends.s3.operations import perform
 from safeclient._backends.s3.providers import Feature
 from safeclient._backends.s3.support import Way
 from safeclient._errors import AccessDeniedError, InvalidArgumentError, TransferError
-from safeclient._interrupts import ignoring
 
 _LARGEST_COPY = 5 * 2**30
+_NO_ACL_TO_READ = {200, 400, 403, 405, 501}  # it needs a right, and a server that has ACLs
 _GRANTS = {
     "FULL_CONTROL": "GrantFullControl",
     "READ": "GrantRead",
@@ -61,9 +59,12 @@ async def change_metadata(
 
 async def _grants(endpoint: Endpoint, context: Context) -> dict[str, str]:
     """The ACL as a write's parameters, if it grants anything to others. A copy is private."""
-    reply: dict[str, Any] = {}
-    with ignoring(AccessDeniedError, TransferError):  # reading it needs a right, and ACLs
+    try:
         reply = await perform(endpoint, context, "get_object_acl", Key=context.url.key)
+    except (AccessDeniedError, TransferError) as error:
+        if error.status not in _NO_ACL_TO_READ:  # an outage must not make the object private
+            raise
+        return {}
     owner, is_shared = reply.get("Owner", {}).get("ID"), False
     grantees: dict[str, list[str]] = {}
     for grant in reply.get("Grants", ()):
