@@ -148,3 +148,15 @@ def test_a_listed_key_is_never_read_as_a_version(fs, bucket, tmp_path):
     assert (FileSystem().cat(named), list(tmp_path.iterdir())) == (b"a key of that name", [])
     fs.rm(folder, recursive=True)
     assert not fs.exists(folder)
+
+
+def test_an_open_files_setxattr_is_only_for_the_current_version(fs, bucket):
+    path = f"{bucket.name}/key"
+    old, _ = write(fs, path, b"old", b"new")
+    with fs.open(path, version_id=old) as file, pytest.raises(InvalidArgumentError, match="old"):
+        file.setxattr(a="0")
+    with fs.open(path) as file:
+        file.setxattr(b="1")
+        file.setxattr(c="2")
+        assert file.metadata() == fs.metadata(path) == {"b": "1", "c": "2"}
+        assert (file.getxattr("c"), file.read()) == ("2", b"new")

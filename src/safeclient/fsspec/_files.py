@@ -58,6 +58,8 @@ class _OfAnObject:
     fs: Any
     path: str
     version_id: Any
+    _relabelled_id: str | None = None
+    """The version that this file's `setxattr` has made, which has the same bytes."""
 
     @property
     def bucket(self) -> str:
@@ -68,10 +70,13 @@ class _OfAnObject:
         return str(self.fs.split_path(self.path)[1])
 
     def metadata(self, refresh: bool = False, **options: Any) -> Any:
-        return self.fs.metadata(self.path, refresh, self.version_id, **options)
+        return self.fs.metadata(
+            self.path, refresh, self._relabelled_id or self.version_id, **options
+        )
 
     def getxattr(self, xattr_name: str, **options: Any) -> Any:
-        return self.fs.getxattr(self.path, xattr_name, version_id=self.version_id, **options)
+        version_id = self._relabelled_id or self.version_id
+        return self.fs.getxattr(self.path, xattr_name, version_id=version_id, **options)
 
     def url(self, **options: Any) -> Any:
         return self.fs.url(self.path, version_id=self.version_id, **options)
@@ -112,7 +117,17 @@ class Reader(io.BufferedReader, _OfAnObject):
         return bytes(data)
 
     def setxattr(self, copy_kwargs: Any = None, **pairs: str | None) -> None:
+        version_id = self._relabelled_id or self.version_id
+        if version_id and version_id != self._current_id():
+            raise InvalidArgumentError(
+                f"{self.full_name!r} is an old version, which is only read: to change the current "
+                "one, use the filesystem's setxattr"
+            )
         self.fs.setxattr(self.path, copy_kwargs, **pairs)
+        self._relabelled_id = version_id and self._current_id()
+
+    def _current_id(self) -> str:
+        return self.fs.info(self.path)["VersionId"] or "null"
 
     @property
     def blocksize(self) -> NoReturn:
