@@ -25,7 +25,7 @@ fetcher.put("data/0.jsonl", b'{"x": 1}\\n{"x": 2}\\n')
 assert fetcher.get("data/0.jsonl").startswith(b"{")
 probe = [f"{sys.prefix}/bin/safeclient", "probe", "--html=page.html", "--", sys.executable]
 subprocess.run([*probe, "-c", "import time; time.sleep(3)"])  # too short for a verdict
-assert "<svg" in open("page.html").read()
+assert "<img" in open("page.html").read()
 """
 USES = {
     "torch": """
@@ -101,7 +101,7 @@ def main():
         run(*UV, "build", "--wheel", f"--out-dir={folder}", ROOT, folder=folder)
         [wheel] = Path(folder).glob("*.whl")
         commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
-        sources = {"wheel": wheel.as_uri(), "git URL": f"git+{ROOT.as_uri()}@{commit}"}
+        sources = {"wheel": wheel.as_uri(), "git URL": f"git+file://localhost{ROOT}@{commit}"}
         for installer in arguments.installers:
             # An extra's requirements are the same from either source, so the sources take turns.
             cases = [(source, None) for source in sources]
