@@ -145,6 +145,16 @@ def files_that_the_program_saves():
     assert contents(run) == before
 
 
+def a_save_on_an_exception_spares_the_best():
+    run = f"{ROOT}interrupted"
+    options = {"monitor": "score", "filename": "best", "save_on_exception": True}
+    with raises("", Killed):
+        fit(5, checkpoints(run, **options), Dies(3 * STEPS + 1))
+    assert step_in(f"{run}/best.ckpt") == 2
+    assert started_at(5, callback := checkpoints(run, **options)) == 3.5
+    assert step_in(callback.best_model_path) == 2
+
+
 def denied_deletes():
     run = f"{ROOT}kept"
     fetcher.put(f"{ROOT}no-deletes", b"")

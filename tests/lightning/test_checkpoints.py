@@ -13,7 +13,7 @@ def test_last_is_the_true_last_and_other_runs_keep_their_checkpoints(job, own_en
     cases = ["a_moved_run", "without_save_last", "a_second_run_in_the_folder", "a_fork"]
     cases += ["a_rollback_by_a_slow_clock", "kills_between_the_files_of_a_save"]
     cases += ["last_does_not_wait_for_a_better_score", "files_that_the_program_saves"]
-    cases += ["denied_deletes"]
+    cases += ["a_save_on_an_exception_spares_the_best", "denied_deletes"]
     job(1, "one_rank_job", *cases, "a_stored_record", "failures", "wrong_set_ups", **own_endpoint)
 
 

@@ -211,6 +211,10 @@ class Checkpointing(WithFetcher):
         super()._save_last_checkpoint(trainer, monitor_candidates)
 
     def _save_checkpoint(self, trainer: Any, filepath: str) -> None:
+        if trainer.interrupted and filepath in self.best_k_models:
+            # `save_on_exception` would put weights that have no score in a scored one's place.
+            candidates = self._monitor_candidates(trainer)
+            filepath = self._get_metric_interpolated_filepath_name(candidates, trainer)
         held = names_in(self.state_dict())
         removable = self._should_remove_checkpoint
         self._unremoved = [
