@@ -331,6 +331,41 @@ def stores_a_save_on_sigterm():
     assert checkpoints.latest("after-sigterm") == "after-sigterm/checkpoint-3"
 
 
+def exports_nothing_after_sigterm_beside_a_regular_save():
+    class Sigterm(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            self.ask_if("on_step_begin", state)
+
+        def on_step_begin(self, args, state, control, **_):
+            self.ask_if("on_pre_optimizer_step", state)
+
+        def on_pre_optimizer_step(self, args, state, control, **_):
+            self.ask_if("on_step_end", state)
+
+        def ask_if(self, next_hook, state):
+            if (next_hook, state.global_step) == moment:
+                (own,) = (each for each in callbacks if hasattr(each, "jit_manager"))
+                own.jit_manager.is_checkpoint_requested = True
+
+    cases = [
+        (("on_step_end", 2), {"save_strategy": "epoch"}, 3),
+        (("on_pre_optimizer_step", 3), {"save_steps": 4}, 4),
+        (("on_step_begin", 3), {"save_steps": 3}, 3),
+    ]
+    for moment, settings, stored in cases:
+        checkpoints = BucketCheckpoints(f"{URL}/{moment[0]}")
+        settings |= {"enable_jit_checkpoint": True}
+        trainer = trainer_for(moment[0], Sigterm(), checkpoints, **settings)
+        callbacks = trainer.callback_handler.callbacks
+        trainer.train()
+        with pytest.raises(safeclient.SafeClientError, match="no final model yet"):
+            checkpoints.export(trainer)
+        assert checkpoints.latest().endswith(f"checkpoint-{stored}")
+    trainer = trainer_for(moment[0], stop_at(7), checkpoints, **settings)
+    trainer.train(checkpoints.latest())
+    assert checkpoints.export(trainer)  # the program itself has stopped it
+
+
 def resumes_a_loader():
     rows = "".join(f'{{"x": [{number / 20}]}}\n' for number in range(20))
     on_one_rank(lambda: fetcher.put(f"{URL}/rows/0.jsonl", rows.encode()))

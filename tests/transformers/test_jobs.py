@@ -60,6 +60,7 @@ def test_roles_that_lack_a_right(job, scripted):
 @preloaded("torch")
 def test_checkpoints_with_transformers_5(job, transformers_5):
     cases = *MAIN_CASES, *OTHER_CASES, "stores_a_save_on_sigterm"
+    cases += ("exports_nothing_after_sigterm_beside_a_regular_save",)
     job(2, "checkpoints_job", *cases, TRANSFORMERS_FOLDER=transformers_5)
 
 

@@ -144,6 +144,7 @@ class BucketCheckpoints(TrainerCallback):  # type: ignore[misc]
         if self._surplus:
             self._surplus.undo(state, control)
         if self._uploads:
+            self._note_sigterm(state, control)
             self._uploads.poll()
         self._last_hook = time.monotonic()
 
@@ -155,9 +156,9 @@ class BucketCheckpoints(TrainerCallback):  # type: ignore[misc]
     def on_epoch_end(self, args: Any, state: Any, control: Any, **named: Any) -> None:
         if self._surplus:
             self._surplus.undo(state, control)
+        self._note_sigterm(state, control)
         if (uploads := self._uploads) and control.should_training_stop and not control.should_save:
-            step, best = state.global_step, _agree_on_best(uploads.disks, state)
-            self._was_preempted = saving(uploads.add_unseen)(step, best) and step < state.max_steps
+            saving(uploads.add_unseen)(state.global_step, _agree_on_best(uploads.disks, state))
             self._share_the_best(args, state, control)
         self._last_hook = time.monotonic()
 
@@ -173,6 +174,12 @@ class BucketCheckpoints(TrainerCallback):  # type: ignore[misc]
         uploads, self._uploads, self._surplus = self._uploads, None, None
         if uploads:
             saving(uploads.finish)()
+
+    def _note_sigterm(self, state: Any, control: Any) -> None:
+        """Before a regular save that is due too, which would hide the save on SIGTERM."""
+        if self._uploads and control.should_training_stop and state.global_step < state.max_steps:
+            saves_on_sigterm = getattr(self._args, "enable_jit_checkpoint", False)
+            self._was_preempted |= self._uploads.has_unseen(state.global_step, saves_on_sigterm)
 
     def _share_the_best(self, args: Any, state: Any, control: Any) -> None:
         """Trainer is about to load it on every rank, though each disk has only its own files."""

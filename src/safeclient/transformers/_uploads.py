@@ -40,6 +40,7 @@ class Uploads:
         self._step, self._on_their_way = step, set[int]()
         self._best: Path | None = None
         self._is_second_try = self._has_saved = False
+        self._state_time = self._time_of_state(step)
         self.run, self._order, self._steps = self._ranks.first(lambda: self._look(step, run))
         self._ranks.each(lambda: remove_tree(self._links) if disks.leads_disk else None)
         self._ranks.each(lambda: disks.mark_fresh_start(not step))
@@ -66,6 +67,7 @@ class Uploads:
             _log.warning("%s was written to during its upload", step_name(self._step))
         self._is_second_try = False
         self._start(step, best)
+        self._state_time = self._time_of_state(step)
 
     def poll(self) -> None:
         """Raises if the upload has failed on any rank."""
@@ -76,12 +78,17 @@ class Uploads:
         while not self._wait():
             self._try_again()
 
-    def add_unseen(self, step: int, best: Path | None) -> bool:
-        """Trainer's save on SIGTERM calls no callback. Returns whether there was one."""
+    def has_unseen(self, step: int, may_be_repeated: bool) -> bool:
+        """Trainer's save on SIGTERM calls no callback, and may repeat the save before it."""
+        self._ranks.gather(None)  # all have written
+        has_changed = self._time_of_state(self._step) not in (None, self._state_time)
+        is_repeated = may_be_repeated and has_changed
+        return self._ranks.first(lambda: is_repeated or bool(self._saved_unseen(step)))
+
+    def add_unseen(self, step: int, best: Path | None) -> None:
         self._ranks.gather(None)  # all have written
         if unseen := self._ranks.first(lambda: self._saved_unseen(step)):
             self.add(unseen[-1], best)
-        return bool(unseen)
 
     def finish(self) -> None:
         self.wait()
@@ -100,6 +107,12 @@ class Uploads:
             and (folder / STATE).exists()
             and not (folder / _INCOMPLETE).exists()
         ]
+
+    def _time_of_state(self, step: int) -> int | None:
+        try:
+            return (self.disks.folder / step_name(step) / STATE).stat().st_mtime_ns
+        except FileNotFoundError:
+            return None
 
     def _have_finished(self, task: Task[bool]) -> bool:
         try:
