@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import shutil
 import zlib
 from pathlib import Path
@@ -11,8 +12,10 @@ import pytest
 import safeclient
 from safeclient.torch._checkpoint.folder import Folder
 from safeclient.transformers import _saves
+from safeclient.transformers._disks import Disks
 from safeclient.transformers._part import Part
-from safeclient.transformers._restore import _choose
+from safeclient.transformers._ranks import Ranks
+from safeclient.transformers._restore import _choose, restore
 from safeclient.transformers._saves import Catalog, Save
 
 RUN = "0000000a"
@@ -76,7 +79,7 @@ def test_a_rollback_keeps_its_own_line_and_then_drops_the_abandoned_one(tmp_path
     assert whole(url) == [newer, new]
 
 
-def test_half_a_copy_is_no_first_run_and_no_silent_rollback(tmp_path, store, caplog):
+def test_half_a_copy_is_no_first_run_and_no_silent_rollback(tmp_path, store):
     def latest(url=tmp_path / "run"):
         return _choose(Catalog(Folder(url, None)), None, None, {}, True)
 
@@ -87,10 +90,46 @@ def test_half_a_copy_is_no_first_run_and_no_silent_rollback(tmp_path, store, cap
     with pytest.raises(safeclient.IntegrityError, match="copy is under way"):
         latest()
     save = store(url, 6)
-    safeclient.Fetcher().put(f"{url}/checkpoint-8/weights", b"")
-    assert (latest()[0], "checkpoint-8' is passed over" in caplog.text) == (save, True)
+    safeclient.Fetcher().put(f"{url}/checkpoint-8/shards/1", b"")
+    with pytest.raises(safeclient.TransferError, match=r"checkpoint-8 was not .*download\(6\)"):
+        latest()
+    assert _choose(Catalog(Folder(url, None)), 6, None, {}, True)[0] == save
+    os.utime(f"{url}/checkpoint-8/shards/1", (0, 0))  # the run has saved since it came
+    assert latest()[0] == save
     with pytest.raises(safeclient.InvalidArgumentError, match="is one checkpoint"):
         latest(f"{url}/checkpoint-6")
+
+
+def test_a_local_file_is_used_only_if_it_has_the_stored_bytes(root, tmp_path):
+    def record(data):
+        return data + zlib.crc32(data).to_bytes(4, "little")
+
+    stored, folder = Folder(f"{root.rstrip('/')}/run", None), tmp_path / "out/checkpoint-1"
+    files = {"edited": record(b"saved"), "same": b"same", "empty": b""}
+    folder.mkdir(parents=True)
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+    part = Part(Save(_saves.new_id(1), RUN, 1, 1), 0, False, None)
+    part.hold(folder, list(files), tmp_path / "links")
+    assert part.store(stored)
+    assert zlib.crc32(record(b"other")) == zlib.crc32(files["edited"])
+    (folder / "edited").write_bytes(record(b"other"))
+    inode = (folder / "same").stat().st_ino
+    restore(stored, Disks(Ranks(), folder.parent), None)
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == files
+    assert (folder / "same").stat().st_ino == inode
+
+
+def test_a_large_file_that_the_disk_has_is_not_read_from_s3(bucket, tmp_path):
+    stored, folder = Folder(bucket.url("run"), None), tmp_path / "out/checkpoint-1"
+    folder.mkdir(parents=True)
+    (folder / "weights").write_bytes(bytes(9 * 2**20))
+    part = Part(Save(_saves.new_id(1), RUN, 1, 1), 0, False, None)
+    part.hold(folder, ["weights"], tmp_path / "links")
+    assert part.store(stored)
+    before = safeclient.job_stats().bytes
+    restore(stored, Disks(Ranks(), folder.parent), None)
+    assert 0 < safeclient.job_stats().bytes - before < 2**20
 
 
 def test_without_keep_only_replaced_saves_and_leftovers_go(tmp_path, store):

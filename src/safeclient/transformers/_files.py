@@ -7,6 +7,7 @@ from pathlib import Path
 
 from safeclient._backends.file_source import restating_errors
 from safeclient._concurrency.wait import check_cancelled
+from safeclient._fetcher.folders.compare import COMMON_PART_SIZE
 from safeclient._http.checksums import Crc32
 from safeclient._interrupts import unless_interrupt
 from safeclient.torch._checkpoint.folder import Folder
@@ -14,7 +15,7 @@ from safeclient.transformers._saves import Content
 
 FILES_AT_ONCE = 4  # a large one has many parts on their way by itself
 _CHUNK = 4 * 2**20
-_LEAST_PART, _MOST_PARTS = 8 * 2**20, 9000
+_MOST_PARTS = 9000
 
 
 def link_or_copy(source: Path, destination: Path) -> None:
@@ -38,6 +39,7 @@ def content_of(path: Path, take: Callable[[bytes], object] = len) -> Content:
 
 def upload(path: Path, folder: Folder, name: str) -> Content:
     """Not by `upload_file`, which takes the removal of a file's other link for a change to it."""
-    part_size = max(_LEAST_PART, path.stat().st_size // _MOST_PARTS)  # R2 wants parts of one size
+    # R2 wants parts of one size.
+    part_size = max(COMMON_PART_SIZE, path.stat().st_size // _MOST_PARTS)
     with folder.fetcher.open(folder / name, "wb", part_size=part_size) as writer:
         return content_of(path, writer.write)

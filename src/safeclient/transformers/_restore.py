@@ -2,22 +2,27 @@
 
 Invariants:
 - Rank 0 alone chooses, so ranks agree whatever is saved or pruned meanwhile.
-- A local file is used only if it has the stored size and checksum, and a folder gets its name only
-  once it is whole.
+- A local file is used only if it has the stored file's bytes, and a folder gets its name only once
+  it is whole.
 """
 
 import json
 import logging
+import math
 from pathlib import Path
 
+from safeclient._concurrency.wait import block_on
 from safeclient._errors import IntegrityError, NotFoundError, ObjectChangedError, TransferError
+from safeclient._fetcher.any_store import default_for_any_store
+from safeclient._fetcher.folders.compare import Listed, are_same
+from safeclient._fetcher.folders.tree import Tree
 from safeclient._local_files.local_tree import file_name
 from safeclient._local_files.partial_files import remove_tree
 from safeclient._look_ahead.window import fetch_all
-from safeclient.torch._checkpoint.folder import Folder
+from safeclient.torch._checkpoint.folder import Folder, written_at
 from safeclient.transformers._disks import ARGUMENTS, Disks, files_in
 from safeclient.transformers._files import FILES_AT_ONCE, content_of, link_or_copy
-from safeclient.transformers._saves import Catalog, Manifest, Save, folder_of, step_name
+from safeclient.transformers._saves import MARK_NAME, Catalog, Manifest, Save, folder_of, step_name
 
 STATE = "trainer_state.json"
 
@@ -81,11 +86,8 @@ def _choose(
             except IntegrityError as error:
                 _pass_over(save, error, flaws)
             else:
-                later = [each for each in catalog.other_steps if each > save.step]
-                if step is None and (folder := _latest_with_files(catalog.root, later)):
-                    _log.warning(
-                        "%r is passed over: it has no marks, as in half a copy", folder.url
-                    )
+                if step is None:
+                    _refuse_to_go_back(catalog, save)
                 return save, manifest
     root = catalog.root
     if (again := Catalog(root)).committed != catalog.committed:  # a live job has saved and pruned
@@ -97,11 +99,7 @@ def _choose(
         )
     others = [each for each in catalog.other_steps if is_needed and step in (None, each)]
     if folder := _latest_with_files(root, others):
-        raise TransferError(
-            f"{folder.url} was not stored by BucketCheckpoints, or is still being copied, so it "
-            "may not be whole. To resume from it, copy it to every node with `safeclient sync "
-            f"{folder.url} FOLDER`, and pass resume_from_checkpoint=FOLDER until the job has saved."
-        )
+        raise TransferError(_about_unmarked(folder))
     if is_needed and step is None and catalog.lacks_its_marks:
         raise IntegrityError(
             f"{root.url} has several checkpoints of a run, and none is marked as stored. If a "
@@ -110,9 +108,33 @@ def _choose(
     return None
 
 
-def _latest_with_files(root: Folder, steps: list[int]) -> Folder | None:
-    folders = (root.child(step_name(step)) for step in sorted(steps, reverse=True))
-    return next((each for each in folders if any(name[-1] != "/" for name in each.list())), None)
+def _refuse_to_go_back(catalog: Catalog, save: Save) -> None:
+    """A later step's files that were there before this save are what the run has left behind."""
+    later = [each for each in catalog.other_steps if each > save.step]
+    if folder := _latest_with_files(catalog.root, later, since=save.order / 1000):
+        raise TransferError(
+            f"{_about_unmarked(folder)} To give up its work, resume from "
+            f"checkpoints.download({save.step}) until the job has saved."
+        )
+
+
+def _latest_with_files(root: Folder, steps: list[int], since: float = -math.inf) -> Folder | None:
+    for step in sorted(steps, reverse=True):
+        folder = root.child(step_name(step))
+        files = [each for each in root.fetcher.list(folder / "") if not each.url.endswith("/")]
+        # A live job may have begun to save there since the catalog's listing.
+        has_a_mark = any(MARK_NAME.fullmatch(each.url.removeprefix(folder / "")) for each in files)
+        if not has_a_mark and any(written_at(each) > since for each in files):
+            return folder
+    return None
+
+
+def _about_unmarked(folder: Folder) -> str:
+    return (
+        f"{folder.url} was not stored by BucketCheckpoints, or is still being copied, so it "
+        "may not be whole. To resume from it, copy it to every node with `safeclient sync "
+        f"{folder.url} FOLDER`, and pass resume_from_checkpoint=FOLDER until the job has saved."
+    )
 
 
 def _pass_over(save: Save, error: Exception, flaws: dict[Save, str]) -> None:
@@ -126,13 +148,22 @@ def _bring(root: Folder, disks: Disks, save: Save, manifest: Manifest) -> None:
     source = folder_of(root, save, manifest.is_nested)
     folder, incoming = disks.folder / step_name(save.step), disks.work / "incoming"
     present = files_in(folder)
+    ours = _listed(Tree(default_for_any_store(), str(folder)))
+    theirs = _listed(Tree(root.fetcher, source.url)) if ours else {}
+
+    def is_on_the_disk(name: str) -> bool:
+        own, stored, content = ours.get(name), theirs.get(name), manifest.files[name]
+        if not (own and stored and own.entry.size == stored.entry.size == content.size):
+            return False
+        if content_of(Path(own.url)) != content:
+            return False
+        return not content.size or block_on(are_same(own, stored))  # an edit can keep a CRC
 
     def fetch(name: str) -> bool:
         """True if the disk had it."""
         path, content = incoming / file_name(name), manifest.files[name]
-        own = present.get(name)
-        if own and own.stat().st_size == content.size and content_of(own) == content:
-            link_or_copy(own, path)
+        if is_on_the_disk(name):
+            link_or_copy(present[name], path)
             return True
         root.fetcher.download_file(source / name, path)
         if content_of(path) != content:
@@ -150,6 +181,11 @@ def _bring(root: Folder, disks: Disks, save: Save, manifest: Manifest) -> None:
         incoming.rename(folder)
     finally:
         remove_tree(incoming)
+
+
+def _listed(tree: Tree) -> dict[str, Listed]:
+    files = tree.contents(follow_links=True).files
+    return {name: Listed(tree, tree.url(name), entry) for name, entry in files.items()}
 
 
 def _point_to_best(disks: Disks, step: int, best: int | None) -> None:

@@ -23,6 +23,7 @@ from safeclient._transfer.blocks import Blocks
 from safeclient._transfer.file import ObjectReader
 from safeclient._transfer.upload import part_size
 
+COMMON_PART_SIZE = 8 * 2**20  # boto3's, and that of Trainer's checkpoints
 _SMALL = 256 * 2**10  # so that the I/O loop may read and hash it
 _PIECE = 4 * 2**20
 # S3's MD5, of the bytes or of the parts' MD5s. Some gateways give every object zeros.
@@ -58,9 +59,15 @@ async def are_same(one: Listed, other: Listed) -> bool:
 
 
 def _has_etag(file: Listed, etag: str) -> bool:
-    """Whether our own upload of the file would have this ETag on S3."""
+    """Whether a usual upload of the file would have this ETag on S3."""
+    size = file.entry.size
+    part_sizes = {part_size(size), COMMON_PART_SIZE} if "-" in etag else {size}
+    return any(_has_etag_in_parts(file, etag, each) for each in part_sizes)
+
+
+def _has_etag_in_parts(file: Listed, etag: str, part: int) -> bool:
     size, (expected, _, count) = file.entry.size, etag.partition("-")
-    starts = range(0, size, part_size(size) if count else size)
+    starts = range(0, size, part)
     if len(starts) != int(count or 1):
         return False
     with restating_errors(f"cannot read {file.url!r}", file.url):
