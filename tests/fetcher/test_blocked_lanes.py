@@ -11,7 +11,9 @@ import pytest
 
 import safeclient
 from safeclient._backends import local
+from safeclient._cache.disk import Disk
 from safeclient._transfer import bulk
+from safeclient._util import stopwatch
 from testbed import faults
 from tests.boto.test_credentials import patient_lookups  # noqa: F401
 from tests.gates import Gate
@@ -144,9 +146,16 @@ def test_a_wait_for_a_core_is_no_slow_disk(on_the_loop, monkeypatch):
 
     threads, clock = set(), itertools.count()
     monkeypatch.setattr(bulk, "_time_off_cpu", clock.__next__)
-    monkeypatch.setattr(bulk, "_preemptions", clock.__next__)
+    monkeypatch.setattr(stopwatch, "_preemptions", clock.__next__)
     bulk.run_all(job, range(8), 1, bool, uses_disk=True)
     assert len(threads) == 1
+
+
+@pytest.mark.parametrize("is_preempted", [False, True])
+def test_a_wait_for_a_core_is_no_slow_disk_of_a_cache(monkeypatch, is_preempted):
+    monkeypatch.setattr(stopwatch, "_preemptions", itertools.count(0, is_preempted).__next__)
+    (disk := Disk()).timed(lambda: time.sleep(0.04))
+    assert disk.is_slow != is_preempted
 
 
 def test_a_disk_that_was_seen_to_be_slow(gate, meanwhile, monkeypatch):
@@ -158,7 +167,7 @@ def test_a_disk_that_was_seen_to_be_slow(gate, meanwhile, monkeypatch):
 
     off_cpu = [0]
     monkeypatch.setattr(bulk, "_time_off_cpu", lambda: off_cpu[0])
-    monkeypatch.setattr(bulk, "_preemptions", lambda: 0)
+    monkeypatch.setattr(stopwatch, "_preemptions", lambda: 0)
     run = functools.partial(bulk.run_all, job, range(8), 1, bool, uses_disk=True)
     assert meanwhile(run) == (8, 0)
 

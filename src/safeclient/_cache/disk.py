@@ -8,12 +8,12 @@ Threads share a `Disk` without a lock, since it holds only a hint.
 
 import functools
 import math
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from safeclient._concurrency.loop import in_thread, one_at_a_time
 from safeclient._concurrency.wait import Deadline, current
+from safeclient._util.stopwatch import Stopwatch
 
 T = TypeVar("T")
 
@@ -37,19 +37,16 @@ class Disk:
         if size > LARGEST_ON_THE_LOOP:
             return await in_thread(job)
         if not self.is_slow:
-            return self._timed(job)
+            return self.timed(job)
         self._turn += 1
         queue = self, self._turn % _THREADS
-        return await one_at_a_time(queue, functools.partial(self._timed, job), Deadline(math.inf))
+        return await one_at_a_time(queue, functools.partial(self.timed, job), Deadline(math.inf))
 
-    def note(self, seconds: float) -> None:
-        """The time that one object took."""
-        seconds = min(seconds, _LONGEST_COUNTED)
+    def timed(self, job: Callable[[], T]) -> T:
+        """Does one object's work here, and notes how long it took."""
+        watch = Stopwatch()
+        result = job()
+        seconds = min(watch.seconds(), _LONGEST_COUNTED)
         self._usual_seconds += (seconds - self._usual_seconds) / _AVERAGED_OVER
         self.is_slow = self._usual_seconds > _SLOW
-
-    def _timed(self, job: Callable[[], T]) -> T:
-        began = time.monotonic()
-        result = job()
-        self.note(time.monotonic() - began)
         return result

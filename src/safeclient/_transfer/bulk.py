@@ -9,7 +9,6 @@ Invariants:
 """
 
 import functools
-import resource
 import time
 import types
 from collections.abc import Callable, Coroutine, Generator, Iterable, Sized
@@ -19,6 +18,7 @@ from safeclient._concurrency.loop import in_thread, off_loop
 from safeclient._concurrency.wait import Cancelled, current
 from safeclient._errors import CredentialsError, NoProgressError, NoSpaceError, SafeClientError
 from safeclient._look_ahead.window import LoopWindow, fetch_in_order
+from safeclient._util.stopwatch import Stopwatch
 
 K = TypeVar("K")
 P = ParamSpec("P")
@@ -110,13 +110,13 @@ class _DiskWatch(Generic[K, T]):
         """Notes how long the job kept the loop without using the CPU."""
         reply, blocked = None, 0.0
         while True:
-            began = _time_off_cpu(), _preemptions()
+            watch = Stopwatch(_time_off_cpu)
             try:
                 wait = work.send(reply)
             except StopIteration as end:
-                self._note(blocked + _blocked_since(*began))
+                self._note(blocked + watch.seconds())
                 return end.value  # type: ignore[no-any-return]
-            blocked += _blocked_since(*began)
+            blocked += watch.seconds()
             reply = yield wait
 
     def _note(self, blocked: float) -> None:
@@ -127,13 +127,3 @@ class _DiskWatch(Generic[K, T]):
 
 def _time_off_cpu() -> float:
     return time.monotonic() - time.thread_time()
-
-
-def _preemptions() -> int:
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nivcsw
-
-
-def _blocked_since(off_cpu: float, preemptions: int) -> float:
-    """A wait for a core says nothing of the disk, and threads would only lengthen it."""
-    blocked = _time_off_cpu() - off_cpu
-    return 0.0 if blocked > _LONGEST_BLOCK and _preemptions() != preemptions else blocked

@@ -110,12 +110,12 @@ class SharedTransactions:
             return
 
     def _make_changes(self, requests: list[_Request], txn: Transaction) -> None:
-        began = now = time.monotonic()
+        began = time.monotonic()
         for request in requests:
             if request.is_done:  # before a repair
                 continue
             try:
-                request.result = request.change(txn)
+                request.result = self.disk.timed(functools.partial(request.change, txn))
                 request.is_done = True
             except SpaceShortfall as refusal:  # which leaves nothing half done
                 request.fail(refusal.with_traceback(None))
@@ -124,7 +124,5 @@ class SharedTransactions:
             except Exception as error:
                 request.fail(error)
                 raise _ChangeFailedError from None
-            before, now = now, time.monotonic()
-            self.disk.note(now - before)
-            if now - began > _LONGEST_TRANSACTION:
+            if time.monotonic() - began > _LONGEST_TRANSACTION:
                 return
