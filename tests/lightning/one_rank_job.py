@@ -189,7 +189,7 @@ def a_second_run_in_the_folder():
 
 def a_rollback_by_a_slow_clock():
     run, moved = f"{ROOT}back", f"{ROOT}back-moved"
-    with mock.patch("safeclient.lightning._model_checkpoint.time") as clock:
+    with mock.patch("safeclient.torch._checkpoint.order.time") as clock:
         clock.time.return_value = time.time() + 86400
         fit(4, checkpoints(run, save_top_k=-1))
     fit(2, checkpoints(run), resume=f"{run}/epoch=0.ckpt")

@@ -13,7 +13,6 @@ Invariants:
 import logging
 import os
 import secrets
-import time
 from typing import Any
 
 from safeclient._errors import InvalidArgumentError, SafeClientError, TransferError
@@ -22,7 +21,6 @@ from safeclient._interrupts import unless_interrupt
 from safeclient.fsspec import FileSystem
 from safeclient.lightning import _stock_strategies as stock
 from safeclient.lightning._found import as_listed
-from safeclient.lightning._ranks import on_each_rank, on_rank_zero
 from safeclient.lightning._saved import (
     OUTSIDE_FIT,
     RECORD,
@@ -38,6 +36,8 @@ from safeclient.lightning._saved import (
 from safeclient.lightning._storage import CheckpointIO, Stored, WithFetcher, fetcher_for, is_remote
 from safeclient.torch._checkpoint.folder import LEASE, Folder, saves_with
 from safeclient.torch._checkpoint.lease import dead_saves, remove_unneeded, server_time
+from safeclient.torch._checkpoint.order import order_after
+from safeclient.torch._collectives import on_each_rank, on_rank_zero
 
 _log = logging.getLogger("safeclient")
 
@@ -131,7 +131,7 @@ class Checkpointing(WithFetcher):
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self is (callbacks := _ours(trainer))[0]:
-            self._order = max(int(time.time() * 1000), *(each._order + 1 for each in callbacks))
+            self._order = order_after(max(each._order for each in callbacks))
             record = {"version": VERSION, "run": self._run, "order": self._order}
             checkpoint[RECORD] = record | {"name": None, "callback": None, "replaces": []}
             if not _is_fitting(trainer) and not any(each._saving for each in callbacks):

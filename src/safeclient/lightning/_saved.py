@@ -1,8 +1,7 @@
 """The checkpoints in a `ModelCheckpoint`'s folder, and which of them was saved last.
 
 Each checkpoint holds a record of its run and of its place in the order of saving. So the record is
-stored with it or not at all, and is in every copy. As in `torch/_checkpoint/order.py`, the order is
-the time in milliseconds, or else one more than the highest that the folder has.
+stored with it or not at all, and is in every copy. `torch/_checkpoint/order.py` gives the order.
 """
 
 import contextlib

@@ -23,7 +23,6 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from safeclient._errors import AccessDeniedError, InvalidArgumentError, NotFoundError
 from safeclient._fetcher.base import BaseFetcher
-from safeclient.lightning._ranks import on_each_rank, on_rank_zero
 from safeclient.lightning._storage import (
     META_FILE,
     META_ITEM,
@@ -39,6 +38,7 @@ from safeclient.lightning._storage import (
 from safeclient.torch._checkpoint.folder import STOCK_DATA, Folder
 from safeclient.torch._checkpoint.reader import CheckpointReader
 from safeclient.torch._checkpoint.writer import CheckpointWriter
+from safeclient.torch._collectives import on_each_rank, on_rank_zero
 
 
 class _Strategy(WithFetcher):

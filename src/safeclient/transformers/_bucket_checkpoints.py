@@ -17,6 +17,7 @@ from safeclient._local_files.partial_files import remove_tree
 from safeclient._util.arguments import check_local_path
 from safeclient._util.output_dir import check_output_dir
 from safeclient.torch._checkpoint.folder import Folder
+from safeclient.torch._collectives import gather
 from safeclient.transformers import _export, _resuming
 from safeclient.transformers._disks import Disks
 from safeclient.transformers._ranks import Ranks
@@ -197,7 +198,7 @@ class BucketCheckpoints(TrainerCallback):  # type: ignore[misc]
 def _agree_on_best(disks: Disks, state: Any) -> Path | None:
     """This rank's folder for rank 0's best checkpoint: Trainer names only one that its disk has."""
     own = Path(state.best_model_checkpoint) if state.best_model_checkpoint else None
-    step = disks.ranks.gather(step_of(own))[0]
+    step = gather(step_of(own))[0]
     if step is None:
         return None
     return own if step_of(own) == step else disks.folder / step_name(step)

@@ -10,6 +10,7 @@ from safeclient._backends.file_source import restating_errors
 from safeclient._local_files.local_tree import key_of, walk
 from safeclient._local_files.node import node_id
 from safeclient._local_files.partial_files import remove_tree
+from safeclient.torch._collectives import gather
 from safeclient.transformers._ranks import Ranks
 from safeclient.transformers._saves import MARK_NAME, STEP_NAME, step_name
 
@@ -26,7 +27,7 @@ class Disks:
     def __init__(self, ranks: Ranks, folder: str | os.PathLike[str]) -> None:
         self.ranks, self.given, self.folder = ranks, Path(folder), Path(folder).absolute()
         self.work = self.folder / _WORK
-        claim = self.work / f"claim-{ranks.gather(secrets.token_hex(8))[0]}"
+        claim = self.work / f"claim-{gather(secrets.token_hex(8))[0]}"
         ranks.each(lambda: self._claim(claim))
         places = ranks.each(lambda: (claim.read_text(), node_id()))
         self._disk_of = [disk for disk, _ in places]

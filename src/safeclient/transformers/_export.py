@@ -10,6 +10,7 @@ from safeclient._local_files.local_tree import file_name
 from safeclient._local_files.partial_files import remove_tree
 from safeclient._look_ahead.window import fetch_all
 from safeclient.torch._checkpoint.folder import Folder
+from safeclient.torch._collectives import gather
 from safeclient.transformers._disks import Disks
 from safeclient.transformers._files import FILES_AT_ONCE
 from safeclient.transformers._ranks import Ranks
@@ -33,7 +34,7 @@ def export(trainer: Any, destination: Folder) -> None:
 
     ranks.each(remove_folder)
     trainer.save_model(str(folder))
-    ranks.gather(None)  # all have written
+    gather(None)  # all have written
     try:
         shares = disks.share_out(folder)
         names, own = set[str]().union(*shares.values()), set(shares.get(ranks.rank, ()))

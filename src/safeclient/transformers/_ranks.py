@@ -7,7 +7,6 @@ Invariants:
 """
 
 import os
-import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,9 +15,10 @@ import torch.distributed as dist
 from accelerate import PartialState
 
 from safeclient._concurrency.thread_pool import Task
-from safeclient._errors import InvalidArgumentError, SafeClientError
-from safeclient._interrupts import ignoring
+from safeclient._errors import InvalidArgumentError
+from safeclient._interrupts import unless_interrupt
 from safeclient._job import launch
+from safeclient.torch._collectives import gather, on_each_rank
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ class Ranks:
         except BaseException:
             task.scope.cancelled = True
             raise
-        return self.gather(task.result())
+        return gather(task.result())
 
     def first(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work, and all get its result."""
@@ -71,18 +71,14 @@ class Ranks:
         is_done = task.wait(seconds) if seconds else task.done
         has_failed = is_done and not task.succeeded
         running, failed = self._sum([not is_done, has_failed])
-        if not failed:
-            return not running
-        task.scope.cancelled = True
-        errors = self.gather(_portable(task.error, self.rank) if has_failed else None)
-        task.join()
-        raise task.take_error() if has_failed else next(filter(None, errors))
-
-    def gather(self, value: T) -> list[T]:
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value)
-        return values
+        if failed:
+            task.scope.cancelled = True
+            try:
+                on_each_rank(task.result if has_failed else lambda: None)
+            except unless_interrupt(Exception):
+                task.join()
+                raise
+        return not running
 
     def _sum(self, flags: list[bool]) -> list[int]:
         if self.size == 1:
@@ -92,10 +88,3 @@ class Ranks:
         counts = torch.tensor(flags, dtype=torch.int32, device=device)
         dist.all_reduce(counts)
         return counts.tolist()
-
-
-def _portable(error: BaseException | None, rank: int) -> BaseException:
-    with ignoring(Exception):
-        copy: BaseException = pickle.loads(pickle.dumps(error))
-        return copy
-    return SafeClientError(f"rank {rank} failed: {error!r}")

@@ -18,7 +18,6 @@ import contextlib
 import json
 import re
 import secrets
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -75,11 +74,6 @@ def new_run() -> str:
 
 def new_id(order: int) -> str:
     return f"{order:0{_ORDER_DIGITS}x}{secrets.token_hex(4)}"
-
-
-def order_after(highest: int) -> int:
-    """The clock also orders the saves of jobs that have not seen each other's."""
-    return max(int(time.time() * 1000), highest + 1)
 
 
 def is_occupied(root: Folder, step: int) -> bool:

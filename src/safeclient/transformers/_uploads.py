@@ -17,6 +17,8 @@ from safeclient._errors import NotFoundError, ObjectChangedError, SafeClientErro
 from safeclient._interrupts import unless_interrupt
 from safeclient._local_files.partial_files import remove_tree
 from safeclient.torch._checkpoint.folder import Folder
+from safeclient.torch._checkpoint.order import order_after
+from safeclient.torch._collectives import gather
 from safeclient.transformers import _saves
 from safeclient.transformers._disks import Disks
 from safeclient.transformers._part import Part
@@ -80,13 +82,13 @@ class Uploads:
 
     def has_unseen(self, step: int, may_be_repeated: bool) -> bool:
         """Trainer's save on SIGTERM calls no callback, and may repeat the save before it."""
-        self._ranks.gather(None)  # all have written
+        gather(None)  # all have written
         has_changed = self._time_of_state(self._step) not in (None, self._state_time)
         is_repeated = may_be_repeated and has_changed
         return self._ranks.first(lambda: is_repeated or bool(self._saved_unseen(step)))
 
     def add_unseen(self, step: int, best: Path | None) -> None:
-        self._ranks.gather(None)  # all have written
+        gather(None)  # all have written
         if unseen := self._ranks.first(lambda: self._saved_unseen(step)):
             self.add(unseen[-1], best)
 
@@ -127,7 +129,7 @@ class Uploads:
         if not task:
             return True
         self._ranks.wait(task)
-        if is_whole := all(self._ranks.gather(task.result())):
+        if is_whole := all(gather(task.result())):
             self._steps |= self._on_their_way
             self.disks.mark_fresh_start(False)
         return is_whole
@@ -142,9 +144,9 @@ class Uploads:
         self._start(self._step, self._best)
 
     def _start(self, step: int, best: Path | None) -> None:
-        ranks, parts, best_step = self._ranks, list[Part](), step_of(best)
+        parts, best_step = list[Part](), step_of(best)
         self._step, self._best, self._has_saved, self._on_their_way = step, best, True, {step}
-        self._order = ranks.gather(_saves.order_after(self._order))[0]  # and all have written
+        self._order = gather(order_after(self._order))[0]  # and all have written
         # A best one from before this URL was in use gets the first place in the order.
         is_new = best_step not in {step, *self._steps}
         if best and best_step and is_new and self._hold(best, best_step, 0, best_step, parts):

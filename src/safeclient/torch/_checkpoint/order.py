@@ -54,9 +54,13 @@ def highest_order(save_ids: Iterable[str]) -> int | None:
     return max(filter(None, map(order_of, save_ids)), default=None)
 
 
+def order_after(highest: int) -> int:
+    """For the checkpoints of Lightning and of transformers too."""
+    return min(max(int(time.time() * 1000), highest + 1), 16**_DIGITS - 1)
+
+
 def _new_id(seen: _Seen) -> str:
-    order = max(int(time.time() * 1000), seen.highest + 1)
-    seen.highest = order = min(order, 16**_DIGITS - 1)
+    seen.highest = order = order_after(seen.highest)
     return f"{_TAG}{order:0{_DIGITS}x}{secrets.token_hex(6)}"
 
 
