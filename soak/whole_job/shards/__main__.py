@@ -58,7 +58,7 @@ class Run:
 
 
 def live(check, run, new_root, minutes):
-    """Gives the lives that trained. The last is long, so that its memory can be judged."""
+    """Gives the lives that trained. The last is long, since Arrow's allocator fills for minutes."""
     run.generate_data(edition=1)
     run.train_until(mishaps.kill_in_a_save, nodes=2)
     run.train_until(mishaps.kill_a_worker, nodes=3)
@@ -141,7 +141,7 @@ def soak(check, arguments, scratch):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=4, help="of the last life (default: 4)")
+    parser.add_argument("--minutes", type=float, default=12, help="of the last life (default: 12)")
     parser.add_argument("--keep", type=Path, help="a new folder for journals and recordings")
     parser.add_argument("--careless", action="store_true", help="plant a fault, to see checks fail")
     arguments, check = parser.parse_args(), _runs.Checks()
