@@ -66,19 +66,19 @@ class Planner(Generic[K, T]):
 
     def extend(self, keys: Iterable[K], may_repeat: bool = False) -> None:
         """Want these too. With `may_repeat`, keys that are on their way are left as they are."""
-        self._alone(self._extend, keys, may_repeat)
+        self._under_lock(self._extend, keys, may_repeat)
 
     def replace(self, now: list[K], later: list[K]) -> None:
         """Want only these. `now` starts at once, and `later` as there is room."""
-        self._alone(self._replace, now, later)
+        self._under_lock(self._replace, now, later)
 
     def top_up(self) -> None:
         """Start what there is room for."""
-        self._alone(self._top_up)
+        self._under_lock(self._top_up)
 
     def remove(self, key: K) -> Task[T] | None:
         """Hand over the key's job, which goes on. None if it has not been started."""
-        return self._alone(self._remove, key)
+        return self._under_lock(self._remove, key)
 
     def forget(self, key: K) -> None:
         task = self.remove(key)
@@ -86,8 +86,8 @@ class Planner(Generic[K, T]):
             task.scope.cancelled = True
 
     def drop_finished(self) -> None:
-        """Their keys are fetched again if they are wanted again."""
-        self._alone(list, self.window.take_finished())
+        """Drop the jobs that are done. Their keys are fetched anew if they are wanted again."""
+        self._under_lock(list, self.window.take_finished())
 
     def close(self, wait: bool = False) -> None:
         self.window.close(wait)
@@ -101,7 +101,7 @@ class Planner(Generic[K, T]):
         finally:
             self._lock.release()
 
-    def _alone(self, change: Callable[..., R], *arguments: object) -> R | None:
+    def _under_lock(self, change: Callable[..., R], *arguments: object) -> R | None:
         with self._lock:
             if self._is_busy:
                 return None

@@ -5,7 +5,7 @@ of the thread that made it, where the program's own threads never use it again.
 
 Invariants:
 - There is no lock, so a finaliser may ask for a trim.
-- Whoever takes `_vacancy` trims, and looks at `_is_wanted` once more after giving it back.
+- Whoever pops the item of `_vacancy` trims, and looks at `_is_wanted` again after putting it back.
 """
 
 import ctypes

@@ -41,7 +41,10 @@ class NoRoom(Exception):
 
 
 class _Budget:
-    """It has no lock: one held under a signal handler would stop the I/O loop, and so its reads."""
+    """The bytes that a window's jobs have reserved.
+
+    It has no lock: one held under a signal handler would stop the I/O loop, and so its reads.
+    """
 
     def __init__(self, limit: float) -> None:
         self.limit, self.oldest, self.latest_size = limit, 0, 0
@@ -126,7 +129,7 @@ class Window(Generic[K, T]):
         return len(self._waiting)
 
     def has_room(self, most: int) -> bool:
-        """For another key, going by the size of the latest object."""
+        """Whether another key fits, going by the size of the latest object."""
         count = len(self.keys)
         return not count or (count < most and (count + 1) * self._budget.latest_size <= self._limit)
 
@@ -163,12 +166,12 @@ class Window(Generic[K, T]):
         return zip(self.keys, self._tasks, strict=True)
 
     def take_finished(self) -> Iterator[tuple[K, Task[T]]]:
-        """Without waiting, and in any order."""
+        """Remove the jobs that are done, in any order and without waiting."""
         for place in reversed([at for at, task in enumerate(self._tasks) if task.done]):
             yield self.keys[place], self.remove(place)
 
     def results(self) -> list[T]:
-        """Of all jobs. Raises the first failure that is not the result of another."""
+        """Wait for all jobs. Raises the first failure that is not the result of another."""
         tasks = [self.take() for _ in range(len(self))]
         tasks.sort(key=lambda task: (not task.error, isinstance(task.error, Cancelled)))
         try:
@@ -185,11 +188,10 @@ class Window(Generic[K, T]):
         """Cancel all jobs. Without `wait` it takes no lock, so a finaliser may call it."""
         self.scope.cancelled = True
         self._waiting.clear()
-        for _ in (
-            polls(60, cancellable=False) if wait and self._process is current_process() else ()
-        ):
-            if not self._serving:
-                break
+        if wait and self._process is current_process():
+            for _ in polls(60, cancellable=False):
+                if not self._serving:
+                    break
         self.keys.clear()
         self._tasks.clear()
         self._numbers.clear()
@@ -197,7 +199,7 @@ class Window(Generic[K, T]):
             trim_soon()
 
     def remove(self, place: int) -> Task[T]:
-        """Without waiting for it. It leaves the budget, and may have ended in `NoRoom`."""
+        """Take a job out of the window and its budget, unawaited. It may end in `NoRoom`."""
         task, number = self._tasks[place], self._numbers[place]
         del self.keys[place], self._tasks[place], self._numbers[place]
         self._budget.release(number)

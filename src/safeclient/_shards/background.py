@@ -22,7 +22,7 @@ _windows: "ProcessLocal[weakref.WeakSet[Window[Job, None]]]" = ProcessLocal(weak
 
 
 class Background:
-    """It belongs to one process. Dropping it cancels its jobs."""
+    """Runs jobs on threads of the process that made it. Dropping it cancels them."""
 
     def __init__(self, at_once: int) -> None:
         self._window: Window[Job, None] = Window(_run, at_once)

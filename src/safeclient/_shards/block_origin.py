@@ -28,7 +28,7 @@ class BlockOrigin:
 
     @functools.cached_property
     def size(self) -> int:
-        """About what it takes in the cache. This may need a request."""
+        """The block's estimated size in the cache. Working it out may take a request."""
         with self.file.naming_damage():
             share = self._format.share_kept(self.file, self._block)
         return records.size_with_table(self.samples, int(self._whole_size * share))

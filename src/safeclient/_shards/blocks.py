@@ -34,7 +34,8 @@ _RENEW_AFTER = _NEEDED.lease / 3
 _MOST_AT_ONCE, _BYTES_AT_ONCE = 24, 512 * 2**20
 _TRIES = 4
 _FETCHES_BEFORE_A_WARNING = 256
-_MOST_FETCHES, _LEAST_USE = 8, 1 / 16  # of one block in an epoch, and of its samples each time
+_MOST_FETCHES = 8  # of one block in one epoch
+_LEAST_USE = 1 / 16  # a fetch is wasted if a smaller share of the block's samples is read
 
 
 class BlockReader:
@@ -44,7 +45,7 @@ class BlockReader:
         self._known, self._key = known_blocks.get(), object()
         self._decoders = functools.cache(functools.partial(_decoder, shards))
         self.epoch: int | None = None  # while a Loader reads, which releases the blocks itself
-        self._fetches = self._reads = 0  # those of a Loader are not among the fetches
+        self._fetches = self._reads = 0  # `_fetches` counts only those outside a Loader
         usual_size = int(self._index.record_sizes.sum()) // len(self._index.starts) + 1
         # A large block may pass through memory whole.
         self.at_once = max(min(_BYTES_AT_ONCE // usual_size, _MOST_AT_ONCE), 2)
@@ -77,13 +78,13 @@ class BlockReader:
         return numbers
 
     def job_to_fetch(self, number: int) -> Callable[[], None] | None:
-        """For `Background`. None if the block is cached."""
+        """A job for `Background` that fetches the block, or None if the block is cached."""
         if self._needs_no_request(number) and self._look_in_cache(self._block(number), _AHEAD):
             return None
         return functools.partial(self._fetch_ahead, number)
 
     def release(self, number: int) -> None:
-        """The block counts as read, and the cache keeps it or not like any object."""
+        """End the hold on the block, so that the cache may evict it like any other object."""
         block = self._block(number)
         block.renew_at = 0.0
         self._known.drop_from_memory(block.name)
@@ -102,7 +103,7 @@ class BlockReader:
         return block
 
     def _needs_no_request(self, number: int) -> bool:
-        """To learn its name, which holds its shard's version."""
+        """Whether the block's cached name, which includes its shard's version, is known."""
         is_known = self._known.get(self._key, number) is not None
         return is_known or self._shards.knows_version(self._index.shard_of(number))
 

@@ -46,7 +46,7 @@ class Location(NamedTuple):
     snapshot: Snapshot
 
     async def look_up(self, url: str, may_be_newer: bool = True) -> Found:
-        """Unless it `may_be_newer`, it must have been written before the dataset was made."""
+        """With `may_be_newer=False`, raises for a file written after the dataset was made."""
         context, asked_at = self.requests.context_for(url), time.time()
         version = await current_version(context)
         revision = revision_of(context, version, asked_at)
@@ -73,7 +73,7 @@ class RemoteFile:
         return hash(self._name)
 
     def name_in_cache(self, part: str) -> str:
-        """It holds the version, so what is cached under it is never stale."""
+        """The name includes the file's version, so what is cached under it is never stale."""
         return f"\0shard\0{self._name}\0{part}"
 
     def reporting_to(self, progress: Progress) -> "RemoteFile":
@@ -159,7 +159,7 @@ def _tag(revision: Revision) -> str:
 
 
 class _Computed:
-    """The cache's `Origin` for a few bytes that take a shard to work out."""
+    """The cache's `Origin` for a small value computed from a shard, such as its layout."""
 
     reader = WITHOUT_CREDENTIALS
 

@@ -44,14 +44,14 @@ class ShardIndex:
     layout_key: str
     patterns: list[str]  # the source, below the shards' common folder
     names: list[str]  # of the shards, below that folder
-    details: list[Any]  # each different one once
+    details: list[Any]  # the distinct values of `Layout.details`
     # For each shard:
     sizes: Integers
     record_sizes: Integers
     detail_numbers: Integers
-    first_blocks: Integers  # and the number of blocks
+    first_blocks: Integers  # with one more entry: the number of blocks
     # For each block:
-    bounds: Integers  # the index of its first sample, and the number of samples
+    bounds: Integers  # its first sample's index, with one more entry: the number of samples
     starts: Integers
 
     @classmethod
@@ -127,7 +127,7 @@ class ShardIndex:
         )
 
     def digest(self) -> str:
-        """Equal for copies of the data in other folders."""
+        """A hash of the shards' names, sizes and blocks, which a move of the data leaves alone."""
         names = [name.rpartition("/")[2] for name in self.names]
         digest = hashlib.sha256(json.dumps([self.format, self.layout_key, names]).encode())
         for array in self.sizes, self.record_sizes, self.bounds:

@@ -37,7 +37,7 @@ class KnownBlock:
 
 
 OpenFiles = dict[int, tuple[KnownBlock, RecordFile]]
-"""One reader's, by the block's number."""
+"""The files that one reader has open, by block number."""
 
 
 class KnownBlocks:

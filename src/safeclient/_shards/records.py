@@ -57,7 +57,7 @@ class RecordWriter:
         self._latest_ends = []
 
     def finish(self) -> int:
-        """Returns the size of it all."""
+        """Write the table. Returns the size of the table and the records together."""
         self._flush()
         ends = np.concatenate(
             [np.asarray(each, np.int64) for each in (*self._ends, self._latest_ends)]
@@ -105,7 +105,7 @@ class GrowingFile:
 
 
 def size_with_table(samples: int, size: int) -> int:
-    """With a little to spare, since `size` is an estimate."""
+    """A block's size in the cache, with a little to spare, since `size` is an estimate."""
     return (samples + 1) * _WORD + size + size // 64
 
 

@@ -66,7 +66,7 @@ class Schedule:
 
     @property
     def queues(self) -> Sequence[int]:
-        """The length of each."""
+        """The number of samples in each queue."""
         return [sum(self.quotas)] if self.mixes_samples else self.quotas
 
     def steps(self, epoch: int, positions: Sequence[int], split: Split) -> Iterator[Step]:
@@ -89,7 +89,7 @@ class Schedule:
             add_step(step.queue, step.start + step.size)
 
     def stretch(self, epoch: int, steps: Sequence[Step], split: Split) -> Stretch:
-        """`steps` follow each other."""
+        """This rank's samples in `steps`, which have to be consecutive."""
         queues, starts, sizes = np.array(steps).T
         if self.mixes_samples:
             sources, taken = _interleaved(self.quotas, steps[0].start, int(sizes.sum()))

@@ -37,15 +37,15 @@ DEFAULT_CACHE_LIMIT = "16gb"
 MOST_SCANNED_UNASKED = 2 * 2**30
 MOST_LISTED_BESIDE_AN_INDEX = 5000
 _SCANS_AT_ONCE = 32
-_TASTED, _TASTE = 32, 1024  # shards, and bytes of each
+_SHARDS_SAMPLED, _BYTES_SAMPLED = 32, 1024  # for `Shards.contents`
 
 Scanned = Callable[[int, int], None]
-"""Is told a shard's size and the size of all, when that shard has been scanned."""
+"""Called after each shard's scan, with its size and the total size of all shards."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """What the user said of the data."""
+    """The arguments of a `ShardDataset` that say which data it reads, and how."""
 
     patterns: list[str]
     format: Any = None
@@ -92,7 +92,7 @@ class Shards:
             raise InvalidArgumentError(f"a dataset may have up to {MOST_BLOCKS:,} blocks")
         if not len(self.index):
             raise NotFoundError(f"the shards at {shown(settings.patterns[0])} hold no samples")
-        self.file(0, self.location)  # so that a wrong place is told now, if nothing was listed
+        self.file(0, self.location)  # raises now for a wrong source, even without a listing
         requests_of(fetcher).prepare_for_workers(self._urls[0])
 
     @property
@@ -101,7 +101,7 @@ class Shards:
         return Location(requests_of(self.fetcher), store, self._snapshot)
 
     def describe(self, index: int) -> str:
-        """A sample, for a message."""
+        """Names a sample and its shard, for an error message."""
         shard = self.index.shard_of(int(self.index.bounds.searchsorted(index, "right")) - 1)
         number = index - int(self.index.bounds[self.index.first_blocks[shard]])
         return f"sample {index}, which is number {number} of {shown(self._urls[shard])}"
@@ -121,22 +121,23 @@ class Shards:
     def contents(self) -> str:
         """A hash of a few bytes of some shards. Token files differ in nothing else."""
 
-        def taste(file: RemoteFile) -> bytes:
-            return hashlib.sha256(file.read(file.size // 2, file.size // 2 + _TASTE)).digest()
+        def hash_middle(file: RemoteFile) -> bytes:
+            middle = file.size // 2
+            return hashlib.sha256(file.read(middle, middle + _BYTES_SAMPLED)).digest()
 
-        def taste_of(shard: int) -> bytes:
-            return self.file(shard, location).remembered("taste", taste)
+        def hash_of(shard: int) -> bytes:
+            return self.file(shard, location).remembered("taste", hash_middle)
 
         location, last = self.location, len(self._urls) - 1
-        shards = sorted({last * step // (_TASTED - 1) for step in range(_TASTED)})
-        return hashlib.sha256(b"".join(fetch_all(taste_of, shards, _TASTED))).hexdigest()
+        shards = sorted({last * step // (_SHARDS_SAMPLED - 1) for step in range(_SHARDS_SAMPLED)})
+        return hashlib.sha256(b"".join(fetch_all(hash_of, shards, _SHARDS_SAMPLED))).hexdigest()
 
     def _note_versions(self) -> None:
         """`place` and `versions` tell a rewritten dataset from a moved one, where ETags can."""
         tags = [self._found[url].tag if url in self._found else "" for url in self._urls]
-        is_told = all(tags) and scheme_of(self._urls[0]) not in ("", "file")
-        self.place = self._root if is_told else ""
-        self.versions = hashlib.sha256(json.dumps(tags).encode()).hexdigest() if is_told else ""
+        has_etags = all(tags) and scheme_of(self._urls[0]) not in ("", "file")
+        self.place = self._root if has_etags else ""
+        self.versions = hashlib.sha256(json.dumps(tags).encode()).hexdigest() if has_etags else ""
 
     def _find(self, format_name: str | None) -> source.Chosen:
         patterns = self._settings.patterns
@@ -153,7 +154,7 @@ class Shards:
         return [shown(url).removeprefix(self._root) for url in urls]
 
     def _patterns(self) -> list[str]:
-        """As an index keeps them."""
+        """The source's patterns below their common folder, as an index stores them."""
         given = self._settings.patterns
         root = source.common_folder(given, self.fetcher, as_written=True)
         patterns = [shown(pattern).removeprefix(root) for pattern in given]
@@ -234,8 +235,10 @@ class Shards:
         patterns = self._settings.patterns
         if index.patterns == [""] and len(patterns) == 1 and source.may_be_a_folder(patterns[0]):
             self._root = source.common_folder([patterns[0].rstrip("/") + "/"], self.fetcher)
-        is_its_source = index.patterns == self._patterns() and not any(map(has_secret, patterns))
-        if is_its_source and len(index.names) > MOST_LISTED_BESIDE_AN_INDEX:
+        is_source_of_index = index.patterns == self._patterns() and not any(
+            map(has_secret, patterns)
+        )
+        if is_source_of_index and len(index.names) > MOST_LISTED_BESIDE_AN_INDEX:
             self._urls = [self._root + name for name in index.names]
         else:
             index = self._part_for_source(index, file.url)

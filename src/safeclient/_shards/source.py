@@ -30,7 +30,7 @@ class Chosen(NamedTuple):
     format: str
     files: list[Found]  # the shards, or for MDS their indexes
     listed: dict[str, Found]  # all files that were seen, by URL
-    whole_folders: tuple[str, ...]  # those in which that is every file
+    whole_folders: tuple[str, ...]  # the folders of which `listed` has every file
 
 
 def patterns_in(source: Any) -> list[str]:
@@ -58,7 +58,7 @@ def absolute(place: str) -> str:
 
 
 def common_folder(patterns: list[str], fetcher: S3Fetcher, as_written: bool = False) -> str:
-    """Below it, copies of the data in other places have the same names. It holds no secret."""
+    """The deepest folder above all patterns, without secrets. Shards are named relative to it."""
     paths = [re.split(r"[*?\[{]", shown(pattern))[0].split("/")[:-1] for pattern in patterns]
     shared = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
     folder = "".join(f"{names[0]}/" for names in shared)
@@ -117,7 +117,7 @@ def _expanded(patterns: list[str]) -> list[str]:
 
 
 def may_be_a_folder(pattern: str) -> bool:
-    """As far as its name tells."""
+    """Judged by the name alone, without a request."""
     return pattern.endswith("/") or not (_is_glob(pattern) or "{" in pattern or format_of(pattern))
 
 
@@ -177,7 +177,7 @@ def _listed(place: str, format: str | None, fetcher: S3Fetcher, location: Locati
 
 
 def _refuse_dead_links(files: list[Found], format: str | None) -> None:
-    """A listing leaves them out, and a partly cleared cache of the Hub has them."""
+    """A listing omits broken symlinks, which a partly cleared Hugging Face cache has."""
     endings = {os.path.splitext(file.url)[1] for file in files if format_of(file.url)}
     endings.update(picking.TOKEN_FILES if format == "tokens" else ())
     for folder in {os.path.dirname(file.url) for file in files if file.url.startswith("/")}:

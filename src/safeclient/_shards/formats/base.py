@@ -96,7 +96,7 @@ class Format(abc.ABC):
 
     @abc.abstractmethod
     def decoder(self, details: Any) -> Callable[[bytes], Any]:
-        """What turns a record into a sample. It is called for every sample, so it is quick."""
+        """A function that turns a record into a sample. It runs per sample, so keep it quick."""
 
 
 def even_blocks(samples: int, size: int, block_size: int) -> list[int]:

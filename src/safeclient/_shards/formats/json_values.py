@@ -1,4 +1,4 @@
-"""JSON as the standard library reads it, only sooner where msgspec is installed."""
+"""JSON as the standard library reads it, only faster where msgspec is installed."""
 
 import functools
 import json
@@ -13,7 +13,7 @@ BLANK = b" \t\r\n\f\v\xef\xbb\xbf"
 
 @functools.cache
 def json_parser() -> Callable[[bytes], Any]:
-    """It raises only `ValueError`."""
+    """A function that parses one JSON value, and raises only `ValueError`."""
     try:
         msgspec = library("msgspec", "JSON")
     except ImportError:

@@ -86,7 +86,7 @@ class Mds(Format):
         return shards
 
     def scan(self, file: ShardFile, block_size: int) -> Layout:
-        """For a shard that is named without its index."""
+        """Reads the layout from the shard's own header, without index.json."""
         if self.validate_hash:
             raise InvalidArgumentError(
                 "validate_hash needs the hashes in index.json: name the folder, not its shards"

@@ -1,4 +1,4 @@
-"""What an MDS dataset's `index.json` says, and the like of it that each shard holds."""
+"""What an MDS dataset's `index.json` says, and the copy of its entry in each shard's header."""
 
 import json
 import posixpath

@@ -19,7 +19,7 @@ _MOST_HELD = 64 * 2**20
 _SMALLEST_BUFFER = 2**20
 _BATCH_SIZE = 2**20
 _MOST_BATCH_ROWS = 1024
-_MOST_GROWTH = 1000  # that an estimate of the records' size believes
+_MOST_GROWTH = 1000  # the records' estimated size is at most this many times the file's
 
 
 class Parquet(Format):

@@ -52,13 +52,13 @@ def read_footer(file: ShardFile) -> Footer:
 
 
 def chunks_of(file: ShardFile, footer: Footer, number: int, leaves: list[int]) -> list[Chunk]:
-    """Those of a row group that has rows."""
+    """The chunks of these leaves in one row group, which must have rows."""
     if not leaves:
         raise Damaged("it has rows, but no columns")
     chunks = []
     with Source(file).in_pyarrow():
         group = footer.metadata.row_group(number)
-        _rehearse(footer, number, leaves)
+        _check_column_metadata(footer, number, leaves)
         for column in map(group.column, leaves):
             if column.file_path:
                 raise Damaged("its rows are in other files, as those of a `_metadata` file are")
@@ -73,7 +73,7 @@ def chunks_of(file: ShardFile, footer: Footer, number: int, leaves: list[int]) -
     return chunks
 
 
-def _rehearse(footer: Footer, number: int, leaves: list[int]) -> None:
+def _check_column_metadata(footer: Footer, number: int, leaves: list[int]) -> None:
     """Raise for damage on which `RowGroupMetaData.column` would abort the process.
 
     pyarrow catches the same C++ exception when it prepares to read the columns, and with a buffer

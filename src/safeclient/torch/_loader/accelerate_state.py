@@ -11,7 +11,7 @@ from safeclient.torch._data.routes import inside
 
 
 def size_of(dimension: str) -> int:
-    """Of "tp", "cp" or "sp" in the `parallelism_config`."""
+    """The size of "tp", "cp" or "sp" in accelerate's `parallelism_config`, or else 1."""
     module = _module()
     config = module and getattr(module.AcceleratorState(), "parallelism_config", None)
     return getattr(config, f"{dimension}_size", None) or 1

@@ -23,10 +23,21 @@ from safeclient.torch._data.batch_sampler import Batch, Outlook
 from safeclient.torch._loader.sources import Source
 from safeclient.torch._shard_dataset import ShardDataset, read_batch, reader_of
 
-# The steps that are worked out together, and those that are known ahead, by three measures: their
-# number, this rank's samples in them, and all ranks'.
-_IN_A_STRETCH = 512, 2**13, 2**18
-_KNOWN_AHEAD = 4096, 2**16, 2**21
+
+class _StepLimit(NamedTuple):
+    steps: int
+    samples_of_rank: int
+    samples_of_all_ranks: int
+
+    def for_split(self, split: Split) -> int:
+        """The most steps that keep to all three limits, and at least one."""
+        by_rank = self.samples_of_rank // split.batch_size
+        by_all_ranks = self.samples_of_all_ranks // (split.batch_size * split.ranks)
+        return max(min(self.steps, by_rank, by_all_ranks), 1)
+
+
+_IN_A_STRETCH = _StepLimit(512, 2**13, 2**18)  # the steps that are worked out together
+_KNOWN_AHEAD = _StepLimit(4096, 2**16, 2**21)  # the steps that are known before they are read
 _FEWEST_STEPS_AHEAD = 8
 _OBJECTS_AHEAD = 64  # for each worker
 
@@ -40,7 +51,7 @@ class Keys(NamedTuple):
 
 
 class Work(NamedTuple):
-    """One batch."""
+    """What a worker does for one batch: the keys to read, and blocks to fetch and release."""
 
     epoch: int
     keys: Keys
@@ -62,11 +73,7 @@ def plan_work(
     split: Split,
     workers: Workers,
 ) -> Iterator[Work]:
-    sizes = 1, split.batch_size, split.batch_size * split.ranks
-    in_a_stretch, ahead = (
-        max(min(most // size for most, size in zip(limits, sizes, strict=True)), 1)
-        for limits in (_IN_A_STRETCH, _KNOWN_AHEAD)
-    )
+    in_a_stretch, ahead = _IN_A_STRETCH.for_split(split), _KNOWN_AHEAD.for_split(split)
     stride = max(workers.processes, 1)
     has_objects = any(source.shards is None for source in sources)
     reach = stride * -(-_OBJECTS_AHEAD // split.batch_size) if has_objects else 0

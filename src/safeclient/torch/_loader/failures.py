@@ -17,7 +17,7 @@ CANNOT_GO_ON = (
 
 
 class Failed:
-    """Stands in for a batch."""
+    """Takes the place of a batch whose loading raised an error."""
 
     def __init__(self, error: Exception) -> None:
         self.errors = [error]  # emptied when it is raised, or it would be in a cycle

@@ -24,7 +24,8 @@ from safeclient.torch._loader.sources import Source, refuse_list_of_arrays
 from safeclient.torch._loader.state import Place
 
 _MOST_EPOCHS = 2**31
-_PEEKED_BATCHES = 16  # that passes may repeat before they count as epochs that were cut short
+# Unfinished passes of up to this many batches are a look at the data, and not epochs cut short.
+_PEEKED_BATCHES = 16
 _OWN_ARGUMENTS = {
     "sampler": "it chooses the samples itself: use shuffle=, weights= or a Subset",
     "batch_sampler": "it chooses the samples itself: use shuffle=, weights= or a Subset",
@@ -119,7 +120,7 @@ class Loader:
         self._resumed: Place | None = None
         self._begin(self._start_of(0))
         self._compared: object = None  # the order of an unfinished pass that the ranks compared
-        self._pass: object = None  # the one that may deliver batches
+        self._pass: object = None  # a token of the only pass that may deliver batches
         _ = self._dataloader  # so that a wrong argument is raised here
 
     @property
@@ -176,7 +177,7 @@ class Loader:
                     yield batch
 
     def _sized_batches(self) -> Generator[tuple[Any, int, bool], None, None]:
-        """With each batch, or `Failed`, come its samples and whether all ranks have as many."""
+        """Yields a batch or `Failed`, its size, and whether that is the same on all ranks."""
         split, start = self._split(), self._start_of_pass()
         self._check_that_it_is_not_wrapped(split)
         self._check_that_ranks_can_share(start, split)
@@ -289,15 +290,17 @@ class Loader:
             agreement.compare(order, split.rank, split.ranks)
 
     def _begin(self, place: Place, is_resumed: bool = False) -> None:
-        """Passes start from here, until one of them has finished."""
+        """Have every pass start at `place`, until one of them has finished."""
         self._start, self._place = place, Place(place.epoch, list(place.positions))
         if place is not self._resumed:
-            self._epochs_start: Place | None = None  # of the other ranks, after a failure here
+            # Where the other ranks began the epoch, once a failure here has moved `_start`.
+            self._epochs_start: Place | None = None
         self._resumed = place if is_resumed else None
-        self._stays = False  # in a finished epoch, because `set_epoch` has named that
+        # `set_epoch` has named the loaded state's epoch, so stay in it even if it is finished.
+        self._stays = False
         self._pass = None
         self._unfinished_passes: int = 0
-        self._repeatable_batches: int = 0  # that those passes have delivered
+        self._repeatable_batches: int = 0  # delivered by the unfinished passes
 
     def _retry_from(self, place: Place) -> None:
         """The next pass begins with the batch that has failed, on this rank alone."""
@@ -335,7 +338,7 @@ class Loader:
         return not any(self._samples_left(self._place))
 
     def _split(self) -> Split:
-        """Asked for anew each time, since a framework may start the ranks after the loader."""
+        """Not cached, since a framework may start the ranks after the loader is made."""
         rank, world_size = self._given_ranks or ranks.of_the_job()
         return Split(self.batch_size, rank, world_size, self.drop_last)
 

@@ -22,10 +22,12 @@ _COMPARED_URLS = 4096
 
 
 class Fingerprint(NamedTuple):
-    identity: str  # what the order depends on. It is equal for copies of the data,
-    contents: str = ""  # and so is this
+    """`identity` and `contents` are equal for copies of the data."""
+
+    identity: str  # a hash of what the order depends on
+    contents: str = ""  # a hash of some of the data's bytes
     place: str = ""
-    versions: str = ""  # of the objects, which says something only at the same place
+    versions: str = ""  # a hash of the ETags, which can be compared only at the same place
 
 
 def digest_of(*parts: object) -> str:
@@ -57,7 +59,7 @@ class Source:
         return shuffle_blocks(bounds, size, share, seed)
 
     def keys(self, indices: Integers) -> Integers:
-        """The dataset's own, for indices that the order gave."""
+        """Turns the order's indices, which count within the subset, into the dataset's keys."""
         return indices if self._subset is None else self._subset[indices]
 
     @functools.cached_property
@@ -84,7 +86,7 @@ def refuse_list_of_arrays(data: Any) -> None:
 
 
 def _objects(dataset: S3Dataset) -> tuple[list[str], list[object]]:
-    """Of some of its objects, the names, and their listed ETags or else their URLs."""
+    """For a sample of the objects: their names, and their listed ETags or else their URLs."""
     count = len(dataset.urls)
     names: list[str] = []
     versions: list[object] = []
