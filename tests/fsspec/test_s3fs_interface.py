@@ -78,6 +78,14 @@ def test_making_folders_looks_for_their_bucket_only_once(scripted):
     assert not scripted.requests
 
 
+def test_a_new_filesystem_makes_a_bucket_that_has_gone(bucket):
+    for _ in range(2):
+        FileSystem().mkdir(f"{bucket.name}/folder")
+        assert FileSystem().exists(bucket.name)
+        bucket.server.client.delete_bucket(Bucket=bucket.name)
+    FileSystem().mkdir(bucket.name)
+
+
 def test_setxattr_changes_nothing_if_an_outage_hides_the_acl(scripted, monkeypatch):
     outage = mock.AsyncMock(side_effect=safeclient.TransferError("no reply in time"))
     monkeypatch.setattr("safeclient._backends.s3.metadata.perform", outage)

@@ -86,6 +86,7 @@ class FileSystem(Awaitables):
     ) -> None:
         super().__init__()
         self._followed_links, self._turns = set(), weakref.WeakValueDictionary()
+        self._buckets_seen_here = set()
         take = storage_options.pop
         origin = _origins.get(take("origin", ""))  # from `to_dict`
         self._has_fixed_parts = check_flag("fixed_upload_size", take("fixed_upload_size", False))

@@ -23,13 +23,16 @@ _MOST_MADE_FOLDERS = 10_000
 _UPLOAD_MARKERS = {"KeyMarker": "NextKeyMarker", "UploadIdMarker": "NextUploadIdMarker"}
 _log = logging.getLogger("safeclient")
 
-# Libraries make a folder before each write, so a bucket is looked for only once.
+# `fsspec.open` calls `makedirs(exist_ok=True)` before each write, on a new filesystem each time.
 _seen_buckets: set[str] = set()
 # `rm` removes only these along with their objects. Any other has settings that would be lost.
 _own_buckets: set[str] = set()
 
 
 class Folders(Listing):
+    _buckets_seen_here: set[str]
+    """A new filesystem looks again, since the bucket may have gone, as between two tests."""
+
     def mkdir(
         self,
         path: Any,
@@ -50,7 +53,7 @@ class Folders(Listing):
         if not is_s3(url):
             return self._need_bucket(name)
         is_a_bucket = self._is_root(name)
-        if not (acl or region_name) and self._is_in_a_seen_bucket(name):
+        if not (acl or region_name) and self._is_in_a_seen_bucket(name, self._buckets_seen_here):
             return
         if not (is_a_bucket or create_parents or self._has_bucket(url)):
             raise NotFoundError(f"{url!r} has no bucket: pass create_parents=True to make it")
@@ -66,9 +69,10 @@ class Folders(Listing):
             raise AlreadyExistsError(f"{shown(self._locate(path))!r} exists already")
         if not (name := self._strip_protocol(path)):
             return
+        seen = _seen_buckets if exist_ok else self._buckets_seen_here
         if not is_s3(url := self._url_of(name)):
             self._need_bucket(name)
-        elif not self._is_in_a_seen_bucket(name):
+        elif not self._is_in_a_seen_bucket(name, seen):
             self._make_bucket(url)
         while name and not self._is_root(name):
             made_folders[self._made(self._names(name))] = None
@@ -123,8 +127,10 @@ class Folders(Listing):
                 "store's own tools"
             )
 
-    def _is_in_a_seen_bucket(self, name: str) -> bool:
-        return not self._is_root(name) and self._made(_bucket(self._url_of(name))) in _seen_buckets
+    def _is_in_a_seen_bucket(self, name: str, seen: set[str]) -> bool:
+        bucket = self._made(_bucket(self._url_of(name)))
+        is_seen = bucket in seen and bucket in _seen_buckets  # any filesystem's `rmdir` counts
+        return is_seen and not self._is_root(name)
 
     def _has_bucket(self, url: str) -> bool:
         try:
@@ -138,6 +144,7 @@ class Folders(Listing):
         create = functools.partial(buckets.create, self._endpoint, region=region, acl=acl)
         is_new = not self._has_bucket(url) and create(self._contexts(bucket)())
         _seen_buckets.add(self._made(bucket))
+        self._buckets_seen_here.add(self._made(bucket))
         if is_new:
             _own_buckets.add(self._made(bucket))
             _log.warning("the bucket %r did not exist, and has been made", bucket)
