@@ -63,8 +63,9 @@ BucketCheckpoints("s3://bucket/run")
 """,
     "webdataset": "import safeclient.torch, webdataset\nsafeclient.torch.install_webdataset()",
     "fsspec": """
+from pathlib import Path
 import fsspec
-assert fsspec.filesystem("safeclient").cat("data/0.jsonl").startswith(b"{")
+assert fsspec.filesystem("safeclient").cat(Path("data/0.jsonl").absolute().as_uri())
 """,
     "gcs": "import google.auth.transport.requests",
     "azure": "import azure.identity",

@@ -103,7 +103,7 @@ def test_a_wide_prefix_is_listed_in_parallel(scripted, monkeypatch):
     monkeypatch.setattr("safeclient._transfer.listing.PAGE", 10)
     scripted.page_size = 10
     urls = [scripted.put(f"data/{n:04}", b"x") for n in range(500)]
-    barrier = only_together(scripted, 5, after=2)
+    barrier = only_together(scripted, 5, after=3)  # two pages, and a trial of StartAfter
     assert (list(S3Dataset.from_prefix("s3://bucket/data/").urls), barrier.broken) == (urls, False)
 
 
