@@ -380,7 +380,7 @@ def exports():
     trainer = trainer_for(f"export{RANK}", max_steps=2)
     trainer.add_callback(checkpoints)
     trainer.train(checkpoints.latest())
-    for name in "notes.txt", "model-00001-of-00002.safetensors":
+    for name in "notes.txt", "model-00001-of-00002.safetensors", "adapter_config.json":
         on_one_rank(lambda name=name: fetcher.put(f"{URL}/export/final/{name}", b""))
     assert checkpoints.export(trainer) == f"{URL}/export/final"
     assert names_in("export/final") == {"model.safetensors", "training_args.bin", "notes.txt"}

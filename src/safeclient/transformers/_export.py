@@ -19,6 +19,8 @@ _CONFIGS = {"config.json", "adapter_config.json"}
 _WEIGHTS = re.compile(
     r"(model|pytorch_model)(-[0-9]{5}-of-[0-9]{5})?\.(safetensors|bin)(\.index\.json)?"
 )
+# `from_pretrained` applies an adapter that it finds, in place of a model or on top of it.
+_ADAPTER = re.compile(r"adapter_(config\.json|model\.(safetensors|bin))")
 
 
 @saving
@@ -58,7 +60,7 @@ def _prepare(destination: Folder, names: set[str]) -> set[str]:
     earlier = set(filter(_WEIGHTS.fullmatch, present))
     if len(earlier & names) > 1:  # until the end, these would load as a mix of two models
         destination.delete(present & names & _CONFIGS)
-    return earlier - names
+    return (earlier | set(filter(_ADAPTER.fullmatch, present))) - names
 
 
 def _upload(folder: Path, names: set[str], destination: Folder) -> None:
