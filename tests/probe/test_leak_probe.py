@@ -97,6 +97,22 @@ def test_workers_that_start_in_the_block_have_agents_until_it_ends(tmp_path, met
     assert result.stdout == "True True\n", result.stderr
 
 
+def test_a_quick_loop_is_told_which_descriptors_it_leaks():
+    script = """
+        from safeclient.probe import LeakProbe
+
+        kept = []
+        with LeakProbe() as probe:
+            for step in range(100):
+                kept.append(open("/proc/version"))
+                probe.step()
+        print(probe.report())
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    summary = subprocess.check_output(command, text=True, timeout=120)
+    assert "files in `/proc`" in " ".join(summary.split())
+
+
 def test_too_few_steps_are_not_called_stable():
     with LeakProbe() as probe:
         for _ in range(5):

@@ -162,7 +162,9 @@ class LiveChecks:
         report = make_report(recording)
         if report.seconds_left is not None and report.seconds_left < self._warn_within:
             first, *others = report.findings
-            text = f"{headline(first)}. {forecast(first, bool(others))} {joint_forecast(report)}"
+            text = f"{headline(first)}. {forecast(first, bool(others))}"
+            if others:
+                text += f" There are {len(report.findings)} findings. {joint_forecast(report)}"
             yield {"warning": f"warning: {text.rstrip()}"}
         if self._page:
             _replace_page(report, recording, self._page)

@@ -55,7 +55,7 @@ def make_report(*recordings: Recording, analyses: Sequence[Analysis] = ()) -> Re
     from safeclient.probe._analyze.verdict import analyze, merge
 
     analyses = analyses or [analyze(recording) for recording in recordings]
-    merged = merge(analyses, [recording.host for recording in recordings])
+    merged = merge(analyses, recordings)
     return Report(**_fields(merged), _recordings=recordings)
 
 

@@ -64,3 +64,9 @@ def test_a_kernel_without_the_counters():
     assert (no_rss.verdict, "RssAnon" in no_rss.reason) == ("inconclusive", True)
     no_pss = make_report(recording(T, process(pss_anon=None)))
     assert "Linux 5.3" in " ".join(no_pss.notes)
+
+
+def test_a_run_that_found_a_leak_is_not_said_to_say_little():
+    columns = {"cpu": T, "wakeups": 10 * T, "anon": 5 * T * MIB}
+    report = make_report(recording(T, process(**WORKING | columns)))
+    assert (report.verdict, report.notes) == ("leak", ())

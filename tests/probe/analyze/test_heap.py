@@ -27,6 +27,7 @@ def found(result):
         ({"in_use": T, "free": 90 - T}, [("heap", 1)], "bytes in use"),
         ({"in_use": 2 * T, "free": T}, [("heap", 2)], "--explain"),
         ({"other": 2 * T}, [("heap", 2)], "--native"),
+        ({"other": 2 * T}, [("heap", 2)], "ARROW_DEFAULT_MEMORY_POOL=system"),
         ({"in_use": T, "other": 2 * T}, [("heap", 3)], "bytes in use"),
         ({"free": 2 * T}, [("fragmentation", 2)], "MALLOC_MMAP_THRESHOLD_=65536"),
         ({"free": 2 * T, "allocator": "jemalloc"}, [("fragmentation", 2)], "MALLOC_CONF"),

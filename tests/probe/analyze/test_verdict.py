@@ -268,6 +268,33 @@ def test_nodes_merge_to_the_worst_verdict_and_name_the_host():
     assert make_report(healthy, short).verdict == "inconclusive"
 
 
+@pytest.mark.parametrize(
+    ("hosts", "ranks", "names"),
+    [
+        ("ab", (0, 1), "a (similar for b)"),
+        ("aa", (0, 1), "rank 0 on a (similar for rank 1 on a)"),
+        ("aa", (0, 0), "recording 1 of a (similar for recording 2 of a)"),
+    ],
+)
+def test_a_note_of_several_nodes_is_told_once_whatever_its_figures(hosts, ranks, names):
+    nodes = (
+        recording(T, process(0, "rank", rank, file=rate * T * MIB), host=host)
+        for host, rank, rate in zip(hosts, ranks, (2, 3), strict=True)
+    )
+    (note,) = make_report(*nodes).notes
+    assert note.startswith(f"{names}: RSS rose by")
+
+
+def test_each_nodes_exit_status_is_told():
+    nodes = [recording(T, process(), host=host) for host in "ab"]
+    for node, status in zip(nodes, (1, 137), strict=True):
+        node.add({"end": {"exited": True, "status": status}})
+    assert make_report(*nodes).notes == (
+        "a: The job failed with exit status 1.",
+        "b: The job failed with exit status 137.",
+    )
+
+
 def test_a_kill_for_want_of_memory_is_noted():
     report = make_report(recording(T, process(), oom_kills=3 + (T > 30)))
     assert "memory ran out" in " ".join(report.notes)

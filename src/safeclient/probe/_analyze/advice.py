@@ -38,7 +38,12 @@ _IN_A_WORKER = (
     " it may keep the last batch of each. That growth ends once every source has given a batch."
 )
 _KEPT = "The bytes in use grow, so something keeps what each step makes."
-_UNCOUNTED = "Memory grows outside malloc and Python, in a library that has its own allocator."
+_UNCOUNTED = (
+    "Memory grows outside malloc and Python, in a library that has its own allocator. If the job"
+    " reads Parquet or uses Arrow, that may be freed memory that Arrow keeps, which levels off"
+    " after some minutes. To tell that from a leak, set `ARROW_DEFAULT_MEMORY_POOL=system` before"
+    " Python starts, and run it again."
+)
 _KEPT_OR_FREE = (
     "Memory grows. Either something keeps what each step makes, or malloc cannot reuse what is"
     " freed."

@@ -39,6 +39,7 @@ _SLOWED_SHARE = 0.25
 class BlindSpot(NamedTuple):
     text: str
     withholds_stable: bool = False
+    matters_with_findings: bool = True
 
 
 def find_blind_spots(timeline: Timeline) -> list[BlindSpot]:
@@ -136,7 +137,8 @@ def _lack_of_progress(timeline: Timeline) -> Iterator[BlindSpot]:
     elif cpu < _LOW_CPU_SHARE:
         yield BlindSpot(
             f"No process used more than {cpu:.1%} of a core. If the job was only waiting, this run"
-            f" says little. {if_waiting}"
+            f" says little. {if_waiting}",
+            matters_with_findings=False,
         )
 
 

@@ -10,11 +10,12 @@ from safeclient.probe._analyze.findings import sort_by_urgency, to_findings
 from safeclient.probe._analyze.growth import GrowthScan, scan_job
 from safeclient.probe._analyze.hints import each_once, find_hints
 from safeclient.probe._analyze.limits import Forecast, first_limit, on_one_node
+from safeclient.probe._analyze.merged_notes import merge_notes, name_recordings
 from safeclient.probe._analyze.metrics import METRICS, MIB
 from safeclient.probe._analyze.notes import growth_notes, recording_notes
 from safeclient.probe._analyze.timeline import Timeline
 from safeclient.probe._analyze.trend import MIN_SAMPLES, Uncertainty
-from safeclient.probe._analyze.wording import describe_process, format_duration, format_host
+from safeclient.probe._analyze.wording import describe_process, format_duration
 from safeclient.probe._recording import Recording
 
 _WORST_FIRST: tuple[Verdict, ...] = ("leak", "copy-on-read", "inconclusive", "stable")
@@ -43,7 +44,7 @@ def analyze(recording: Recording) -> Analysis:
     hints = find_hints(scan)
     findings = to_findings(scan.timeline, scan.growths, hints)
     forecast = first_limit(scan.timeline, scan.growths)
-    spots = find_blind_spots(timeline)
+    spots = [s for s in find_blind_spots(timeline) if s.matters_with_findings or not findings]
     blind = next((spot for spot in spots if spot.withholds_stable and not findings), None)
     notes += [spot.text for spot in spots if spot is not blind]
 
@@ -85,29 +86,29 @@ def analyze(recording: Recording) -> Analysis:
     )
 
 
-def merge(analyses: Sequence[Analysis], hosts: Sequence[str]) -> Analysis:
-    """One analysis of a job, from those of its nodes or ranks and the host of each."""
+def merge(analyses: Sequence[Analysis], recordings: Sequence[Recording]) -> Analysis:
+    """One analysis of a job, from those of its nodes or ranks and the recording of each."""
     if len(analyses) == 1:
         return analyses[0]
     worst = min(analyses, key=lambda analysis: _WORST_FIRST.index(analysis.verdict))
-    notes: dict[str, list[str]] = {}
-    for analysis, host in zip(analyses, hosts, strict=True):
+    notes: list[tuple[str, str]] = []
+    named = zip(analyses, name_recordings(recordings), strict=True)
+    for analysis, name in sorted(named, key=lambda each: _WORST_FIRST.index(each[0].verdict)):
         undecided = analysis.verdict == "inconclusive" and analysis is not worst
-        for note in (analysis.reason,) * undecided + analysis.notes:
-            notes.setdefault(note, []).append(host)
+        notes += [(name, note) for note in (analysis.reason,) * undecided + analysis.notes]
     statuses = [a.job_status for a in analyses if a.job_status is not None]
     smallest = [a.smallest_leak for a in analyses if a.smallest_leak and a.unit == worst.unit]
     suggested = [a.suggested_seconds or 0 for a in analyses]
     by_host: dict[str, list[Analysis]] = {}
-    for analysis, host in zip(analyses, hosts, strict=True):
-        by_host.setdefault(host, []).append(analysis)
+    for analysis, recording in zip(analyses, recordings, strict=True):
+        by_host.setdefault(recording.host, []).append(analysis)
     forecast = min(filter(None, map(_node_forecast, by_host.values())), default=None)
     peak = max(sum(a.peak_memory or 0 for a in ranks) for ranks in by_host.values())
     return dataclasses.replace(
         worst,
         findings=tuple(sort_by_urgency([finding for a in analyses for finding in a.findings])),
         hints=tuple(each_once(hint for a in analyses for hint in a.hints)),
-        notes=tuple(f"{_list_hosts(names)}: {note}" for note, names in notes.items()),
+        notes=tuple(merge_notes(notes)),
         seconds=max(a.seconds for a in analyses),
         smallest_leak=max(smallest, default=None),
         suggested_seconds=max(suggested) if worst.verdict == "inconclusive" else None,
@@ -127,11 +128,6 @@ def _peak_memory(timeline: Timeline) -> int | None:
     """PSS is read seldom, so one process's own memory may show a higher peak."""
     levels = [timeline.total("pss_held")[1], *(s.readings("anon")[1] for s in timeline.series)]
     return int(max(level.max(initial=0) for level in levels)) or None
-
-
-def _list_hosts(hosts: list[str]) -> str:
-    names = list(map(format_host, dict.fromkeys(hosts)))
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _length_missing(timeline: Timeline) -> float:

@@ -12,6 +12,7 @@ from safeclient.probe._analyze.analysis import Analysis, Finding, Hint
 from safeclient.probe._recording import Role
 
 _TIME_UNITS = (("years", 365 * 86400), ("days", 86400), ("hours", 3600), ("minutes", 60))
+_SINGULARS = {"descriptors": "descriptor", "threads": "thread", "processes": "process"}
 _CODE_SPAN = re.compile(r"(?<!`)(`+)(?!`)(.+?)(?<!`)\1(?!`)", re.DOTALL)
 
 
@@ -67,7 +68,10 @@ def describe_process(role: Role, rank: int | None, count: int = 1) -> str:
 
 def format_rate(value: float, unit: str) -> str:
     what, _, per = unit.partition("/")
-    return f"{format_size(value * 2**20)}/{per}" if what == "MiB" else f"{value:.3g} {unit}"
+    if what == "MiB":
+        return f"{format_size(value * 2**20)}/{per}"
+    number = f"{value:.3g}"
+    return f"{number} {_SINGULARS.get(what, what) if number == '1' else what}/{per}"
 
 
 def headline(finding: Finding, name_host: bool = False) -> str:

@@ -15,6 +15,7 @@ from safeclient.probe._collect.roles import ProcessInfo, assign_roles
 from safeclient.probe._recording import Process
 
 T = TypeVar("T")
+_MIN_NEW_DESCRIPTORS = 6
 
 
 @dataclass
@@ -24,6 +25,7 @@ class TrackedProcess:
     stat: procfs.Stat
     recorded: Process | None = None
     inspected_threads: int = 0
+    inspected_descriptors: int | None = None
 
 
 class ProcessTree:
@@ -60,14 +62,10 @@ class ProcessTree:
             elif stat.parent == self._subreaper:
                 self._add(pid, stat, self.members.get(self._root))
 
-    def read_details(self, member: TrackedProcess, threads: int) -> None:
+    def read_details(self, member: TrackedProcess, threads: int, descriptors: int) -> None:
         """Look again at what seldom changes."""
         pid = member.process.pid
-        member.process = replace(
-            member.process,
-            descriptor_limit=_read_or_none(procfs.descriptor_limit, pid),
-            newest_descriptors=_read_or_none(procfs.newest_descriptors, pid),
-        )
+        self._read_descriptors(member, descriptors)
         self._read_info(member)
         undecided = not member.info.has_process_group and member.info.name != "pt_data_worker"
         if undecided and member.info.python and threads != member.inspected_threads:
@@ -75,6 +73,12 @@ class ProcessTree:
             if _read_or_none(procfs.has_process_group_threads, pid):
                 member.info.has_process_group = True
                 self._stale_roles = True
+
+    def follow_descriptors(self, member: TrackedProcess, count: int) -> None:
+        """Look again if there are many more. A quick loop may end before its next full sample."""
+        known = member.inspected_descriptors
+        if known is not None and count - known >= max(_MIN_NEW_DESCRIPTORS, known / 4):
+            self._read_descriptors(member, count)
 
     def set_allocator(self, pid: int, allocator: str) -> None:
         if (member := self.members[pid]).process.allocator != allocator:
@@ -114,6 +118,14 @@ class ProcessTree:
         self.members[pid] = TrackedProcess(process, info, stat)
         self._read_info(self.members[pid])
         self._stale_roles = True
+
+    def _read_descriptors(self, member: TrackedProcess, count: int) -> None:
+        pid, member.inspected_descriptors = member.process.pid, count
+        member.process = replace(
+            member.process,
+            descriptor_limit=_read_or_none(procfs.descriptor_limit, pid),
+            newest_descriptors=_read_or_none(procfs.newest_descriptors, pid),
+        )
 
     def _read_info(self, member: TrackedProcess) -> None:
         pid, info, stat = member.process.pid, member.info, member.stat

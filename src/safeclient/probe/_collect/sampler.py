@@ -153,6 +153,7 @@ class Sampler:
                         "catches_sigint": int(member.stat.catches_sigint),
                         "cpu": member.stat.cpu,
                     }
+                    self._tree.follow_descriptors(member, counters["descriptors"])
         return rows
 
     def _add_readings(
@@ -176,7 +177,7 @@ class Sampler:
                 row |= procfs.smaps_counters(pid)
             with contextlib.suppress(OSError):
                 row["cpu_wait"] = procfs.cpu_wait(pid)
-            self._tree.read_details(self._tree.members[pid], row["threads"])
+            self._tree.read_details(self._tree.members[pid], row["threads"], row["descriptors"])
 
     def _record(
         self, now: float, step: int | None, job: dict[str, int], rows: dict[int, dict[str, int]]

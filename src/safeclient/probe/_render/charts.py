@@ -34,11 +34,12 @@ class Charts:
     def by_kind(self) -> str:
         timeline = self._timeline
         figure = Figure((11, 3.1), layout="constrained")
-        axes = self._prepare(figure.subplots(), "Whole job, MiB (PSS)")
         kinds = {"pss_anon": "anonymous", "pss_shared": "shared", "pss_file": "mapped files"}
         x = timeline.total("pss_anon")[0]
         layers = [timeline.total(column)[1] / MIB for column in kinds]
-        if len(x):
+        has_pss = len(x) > 1  # a quick loop reads it only once
+        axes = self._prepare(figure.subplots(), f"Whole job, MiB ({'PSS' if has_pss else 'RSS'})")
+        if has_pss:
             axes.stackplot(x, layers, labels=kinds.values(), colors=(_BLUE, _ORANGE, _GREY))
         others = {
             "RSS, summed": (*timeline.total("rss"), "#7b8490", ":"),
@@ -102,6 +103,8 @@ class Charts:
 
     def _draw_rank(self, axes: Axes, rank: int, group: list[ProcessSeries]) -> None:
         owner = f"Rank {rank}" if rank >= 0 else label(group[0])
+        if group[0].process.role != "worker" and any(s.process.role == "worker" for s in group):
+            owner += " and workers"
         self._prepare(axes, _title(owner, "heap"), shade=True)
         growths = [growth for growth in self._growths if growth.metric == "heap"]
         flagged = {process for growth in growths for process in growth.processes}

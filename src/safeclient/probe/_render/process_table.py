@@ -54,9 +54,12 @@ def rows(timeline: Timeline, findings: Sequence[Finding], ungrouped: bool = Fals
     """The processes of the last full sample of the active period, and any in a finding."""
     flagged = flagged_pids(timeline.recording, findings)
     x = timeline.total("pss_anon")[0]
-    end = max(x[timeline.is_active(x)], default=timeline.end)
+    since, end = 0.0, max(x[timeline.is_active(x)], default=timeline.end)
+    if len(x) == 1 and end < (timeline.start + timeline.end) / 2:
+        # A quick loop reads PSS only at its start. The table does without it.
+        since, end = (timeline.start + timeline.end) / 2, timeline.end
     wanted = (s for s in timeline.series if s.x[-1] >= end or s.process.pid in flagged)
-    shown = [part for series in wanted if (part := series.between(0, end))]
+    shown = [part for series in wanted if (part := series.between(since, end))]
     fastest = {finding.pid for finding in findings} & flagged
     groups: dict[tuple[int, ...], list[ProcessSeries]] = {}
     for series in shown:
