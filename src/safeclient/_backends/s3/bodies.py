@@ -49,7 +49,7 @@ class _Body:
         parameters: dict[str, Any],
         crc: str,
     ) -> None:
-        self._endpoint, self._context, self._operation = endpoint, context, operation
+        self._s3, self._context, self._operation = endpoint, context, operation
         self._parameters, self._crc = parameters, crc
         self._support: Support = endpoint.support(context.url.bucket)
         self._takes_crc, self._checks_crc = _FEATURES[operation]
@@ -74,7 +74,7 @@ class _Body:
         if way != (self._takes_crc,) and self._compute_md5():
             self._sent["ContentMD5"] = self._md5
         parameters = self._parameters | self._sent
-        return await perform(self._endpoint, self._context, self._operation, **parameters)
+        return await perform(self._s3, self._context, self._operation, **parameters)
 
     def _compute_md5(self) -> str:
         if not (self._md5 or self._support.lacks(Feature.MD5)) and can_compute("md5"):

@@ -62,7 +62,7 @@ class _Copy:
         options: WriteOptions,
     ) -> None:
         """`found` describes the version that is to be copied."""
-        self._endpoint, self._source, self._found = endpoint, source, found
+        self._s3, self._source, self._found = endpoint, source, found
         self._new_context, self._size = new_context, found["ContentLength"]
         self._support = endpoint.support(new_context().url.bucket)
         self._inherited = {name: found[name] for name in _INHERITED if found.get(name)}
@@ -71,7 +71,7 @@ class _Copy:
         self._options = options._replace(metadata=metadata | (options.metadata or {}))
 
     async def run(self) -> None:
-        endpoint, options = self._endpoint, self._options
+        endpoint, options = self._s3, self._options
         # Many servers ignore a condition on a copy's destination, so a create-only one is in parts.
         in_one_request = options.overwrite and self._size <= _PART_SIZE
         if options.tags or not in_one_request:
@@ -94,15 +94,15 @@ class _Copy:
         if self._options.overwrite or self._support.has(Feature.CREATE_ONLY_PARTS):
             return True
         context, parameters = self._new_context(), upload.object_parameters(self._options)
-        await upload.settle_encryption(self._endpoint, context, parameters)
-        return await upload.can_create_in_parts(self._endpoint, context, parameters)
+        await upload.settle_encryption(self._s3, context, parameters)
+        return await upload.can_create_in_parts(self._s3, context, parameters)
 
     async def _try(self, call: Feature, attempt: Callable[[Way], Awaitable[None]]) -> None:
         support, (condition, crc) = self._support, _OPTIONAL[call]
         if support.lacks(call):
             raise CannotCopy
         ways: list[Way] = [(condition,), ()]
-        if (await upload_style(self._endpoint, self._new_context())).checksums:
+        if (await upload_style(self._s3, self._new_context())).checksums:
             ways = [(condition, crc), (condition,), (crc,), ()]
         try:
             await support.first_accepted(ways, attempt)
@@ -124,7 +124,7 @@ class _Copy:
     async def _at_once(self, way: Way) -> None:
         context = self._new_context()
         parameters = self._inherited | upload.object_parameters(self._options)
-        await upload.settle_encryption(self._endpoint, context, parameters)
+        await upload.settle_encryption(self._s3, context, parameters)
         is_encrypted = "ServerSideEncryption" in parameters
         if is_encrypted and self._support.lacks(Feature.SSE_IN_COPIES):
             raise CannotCopy
@@ -134,7 +134,7 @@ class _Copy:
             parameters["TaggingDirective"] = "REPLACE"
         if Feature.COPY_CRC in way:
             parameters["ChecksumAlgorithm"] = "CRC32"
-        reply = await perform(self._endpoint, context, "copy_object", **parameters)
+        reply = await perform(self._s3, context, "copy_object", **parameters)
         if is_encrypted and not self._support.has(Feature.SSE_IN_COPIES):
             await self._check_encryption(reply, parameters)
         # The bytes are of one version in any case, but the metadata may be an earlier one's.
@@ -147,7 +147,7 @@ class _Copy:
         """A copy that the server has left in the clear is replaced by an upload."""
         if not shows_encryption(reply, asked):
             with contextlib.suppress(AccessDeniedError):
-                reply = await upload.head(self._endpoint, self._new_context())
+                reply = await upload.head(self._s3, self._new_context())
         self._support.learn(Feature.SSE_IN_COPIES, shows_encryption(reply, asked))
         if self._support.lacks(Feature.SSE_IN_COPIES):
             raise CannotCopy
@@ -159,7 +159,7 @@ class _Copy:
         size, origin = self._size, self._origin(Feature.PART_COPY_CONDITION in way)
         step, with_crcs = max(_PART_SIZE, -(-size // MOST_PARTS)), Feature.PART_COPY_CRC in way
         target = upload.MultipartUpload(
-            self._endpoint, self._new_context, self._options, self._inherited, with_crcs
+            self._s3, self._new_context, self._options, self._inherited, with_crcs
         )
         with PartsInFlight(target, _AT_ONCE) as parts:
             for number, start in enumerate(range(0, size, step), 1):
@@ -178,7 +178,7 @@ class _Copy:
         self._source.deadline.renew()
         then, now = (
             headers_of(self._found),
-            headers_of(await upload.head(self._endpoint, self._source)),
+            headers_of(await upload.head(self._s3, self._source)),
         )
         if any(then.get(name) != now.get(name) for name in _VERSION_HEADERS):
             why = "the object was replaced while it was being copied"

@@ -27,7 +27,7 @@ class Listing:
     """Of the prefix that `new_context` names."""
 
     def __init__(self, endpoint: Endpoint, new_context: Callable[[], Context]) -> None:
-        self._endpoint, self._new_context = endpoint, new_context
+        self._s3, self._new_context = endpoint, new_context
         self._bucket, self._prefix = new_context().url
         self._support = endpoint.support(self._bucket)
 
@@ -102,7 +102,7 @@ class Listing:
 
     async def _page(self, asked: dict[str, Any]) -> Reply:
         context = self._new_context()
-        page = await perform(self._endpoint, context, "list_objects_v2", **asked)
+        page = await perform(self._s3, context, "list_objects_v2", **asked)
         token = page.get("NextContinuationToken")
         stuck = page.get("IsTruncated") and token in {None, asked.get("ContinuationToken")}
         if stuck or not is_well_formed(page):

@@ -84,7 +84,7 @@ class _Scratch:
         self, endpoint: Endpoint, write: Context, name: str, parameters: dict[str, Any]
     ) -> None:
         bucket, key = write.url
-        self._endpoint, self._write = endpoint, write
+        self._s3, self._write = endpoint, write
         self._url = S3Url(bucket, folder_of(key.rstrip("/")) + name)
         self.parameters = {k: parameters[k] for k in _SHARED_PARAMETERS if k in parameters}
         self._may_be_stored = False
@@ -98,13 +98,11 @@ class _Scratch:
 
     def _send(self, operation: str, **parameters: Any) -> Reply:
         context = self._context()
-        return block_on(
-            perform(self._endpoint, context, operation, Key=self._url.key, **parameters)
-        )
+        return block_on(perform(self._s3, context, operation, Key=self._url.key, **parameters))
 
     def _send_body(self, operation: str, size: int, **parameters: Any) -> Reply:
         parameters |= {"Key": self._url.key, "Body": UploadSource.of(memoryview(bytes(size)))}
-        return block_on(send_body(self._endpoint, self._context(), operation, parameters, ""))
+        return block_on(send_body(self._s3, self._context(), operation, parameters, ""))
 
     def put(self, **condition: str) -> Reply:
         was_stored, self._may_be_stored = self._may_be_stored, True
@@ -140,7 +138,7 @@ class _Scratch:
 
     def is_listed(self) -> bool:
         with ignoring(SafeClientError):
-            return any(Listing(self._endpoint, lambda: self._context().brief()).entries(True, 1))
+            return any(Listing(self._s3, lambda: self._context().brief()).entries(True, 1))
         return False
 
     def close(self) -> None:
@@ -149,7 +147,7 @@ class _Scratch:
         removing.result()
 
     def _remove(self) -> None:
-        send = functools.partial(perform, self._endpoint, Key=self._url.key)
+        send = functools.partial(perform, self._s3, Key=self._url.key)
         if self._upload_id:
             with ignoring(SafeClientError):
                 brief = self._context().brief()
