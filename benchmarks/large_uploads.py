@@ -161,9 +161,10 @@ def bare_speed(endpoint, connections=64):
 
 
 def has_room(endpoint, *races):
+    """A server that held the SDK back would flatter us."""
     bare = statistics.median(in_fresh_process(lambda: bare_speed(endpoint)) for _ in range(3))
-    fastest = max(speed for speeds in races for speed in speeds.values())
-    return report("the server's limit / the fastest", bare / fastest, f"{bare:,.0f} MiB/s", 1.2)
+    fastest = max(speed for speeds in races for name, speed in speeds.items() if name != OURS)
+    return report("the server's limit / the SDK's best", bare / fastest, f"{bare:,.0f} MiB/s", 1.2)
 
 
 def gcs(folder):

@@ -19,7 +19,7 @@ from safeclient._job.counter_table import WRITTEN_BYTES
 from safeclient._local_files.shelf import Shelf
 from safeclient._transfer.joined import JoinedSource, Run
 from safeclient._transfer.upload import PARTS_AT_ONCE, part_jobs, refuse_a_folder, too_large
-from safeclient._util.buffers import new_buffer
+from safeclient._util.buffers import new_buffer, populate
 
 _MIB = 2**20
 # Part size and number of buffers, for each fifth of the parts that an object may have. That
@@ -65,7 +65,9 @@ class UploadStream:
         for piece in self._by_part(data):
             with piece:  # or a failure's traceback would keep the caller from resizing its data
                 self._buffer = self._buffer or self._free_buffer()
-                self._buffer[self._filled : self._filled + len(piece)] = piece
+                target = self._buffer[self._filled : self._filled + len(piece)]
+                populate(target)
+                target[:] = piece
 
     def lend(self, data: memoryview) -> Crc32:
         """`write` with no copy, for data that stays as it is until the upload has ended."""
@@ -145,7 +147,8 @@ class UploadStream:
                 self._buffers -= 1
                 del buffer  # an earlier stage's
         self._buffers += 1
-        return new_buffer(size, will_be_filled=bool(self._parts_sent))
+        # No huge pages: a virtual machine's host takes back free ones, and is slow to return them.
+        return new_buffer(size, will_be_filled=False)
 
     def _source(self) -> UploadSource:
         if not self._lent:
