@@ -26,6 +26,10 @@ _OWN = [
 ]
 _XML = b"<Error><Code>SlowDown</Code><Message>&#33;&#34;</Message><Region>a</Region></Error>"
 _JSON = b'{"error": {"message": "a", "errors": [{"reason": "rateLimitExceeded"}]}}'
+_GCS_OBJECT = (
+    b'{"kind":"storage#object","name":"key","size":"7","generation":"1","contentType":"text/plain",'
+    b'"updated":"2015-10-21T07:28:00.123Z","metadata":{"a":"b"}}'
+)
 
 
 def seeds():
@@ -36,10 +40,11 @@ def seeds():
         part = reply(206, b"3\r\nnte\r\n0\r\n\r\n", *ranged, *headers)
         waits = b"Retry-After: 1", b"RateLimit: a;t=1", b"Date: " + _DATE
         busy = reply(503, _JSON if store == 1 else _XML, *waits)
+        described = reply(200, _GCS_OBJECT) if store == 1 else whole
         inputs = [
             (0, whole),
             (0, busy, whole),
-            (1, whole, whole),
+            (1, described, described),
             (2, *[whole] * (store == 4), part),
         ]
         if store == 0:

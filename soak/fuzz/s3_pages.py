@@ -24,6 +24,8 @@ def check(data):
         expected, expected_rest = _read(data, {})
     except Exception:
         return False  # there is nothing to compare with
+    if expected_rest != _read(data, {})[1]:
+        return False  # for a repeated element botocore gives XML nodes, which equal no others
     found, rest = _read(response["body"], ours)
     assert (len(found), rest) == (len(expected), expected_rest), (found, expected)
     for info, known in zip(found, expected, strict=True):

@@ -74,7 +74,7 @@ def test_a_malformed_page_is_refused(answering, kind, page):
 
 @pytest.mark.parametrize(
     ("kind", "body"),
-    [("gs", '{"error":' + NESTED), ("az", LONG_REFERENCE)],
+    [("gs", '{"error":' + NESTED), *((kind, LONG_REFERENCE) for kind in ["s3", "gs", "az"])],
     ids=lambda text: text[:2],
 )
 def test_a_malformed_error_body_leaves_the_status(answering, kind, body):

@@ -27,6 +27,7 @@ def entry(key, etag="&quot;e&quot;", more=TIME):
         entry("a", more="") + "\n" + entry("b"),
         entry("a", more="<LastModified>2025-01-02T03:04:05+02:00</LastModified>"),
         entry("a", more="<LastModified>2025-01-02T03:04:05.123456789Z</LastModified>"),
+        entry("a", more="<LastModified>2025-01-02T03:04.5Z</LastModified>"),
     ],
 )
 def test_a_page_reads_as_it_does_in_botocore(scripted, monkeypatch, page):

@@ -7,7 +7,6 @@ import base64
 import contextlib
 import email.utils
 import functools
-import html
 import re
 import time
 import urllib.parse
@@ -29,6 +28,7 @@ from safeclient._backends.base import (
     WriteOptions,
     folder_info,
 )
+from safeclient._backends.entities import unescape
 from safeclient._backends.publishing import Refusal
 from safeclient._backends.rest import WRITE_ID, Request, RestBackend, listed_size, pages
 from safeclient._concurrency.wait import block_on
@@ -117,7 +117,7 @@ class AzureBackend(RestBackend):
         # What follows a message's first line can echo the signature.
         fields = dict(re.findall(r"<(Code|Message)>([^<\n]*)", reply.body.decode(errors="replace")))
         code = reply.headers.get("x-ms-error-code") or fields.get("Code", "")
-        message, action = html.unescape(fields.get("Message", "")[:1000]), _BY_CODE.get(code)
+        message, action = unescape(fields.get("Message", "")[:1000]), _BY_CODE.get(code)
         failure = StatusFailure(
             reply.status, reply.headers, code, message, action, _ADVICE.get(code, "")
         )

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import html
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 from safeclient._auth.credentials import Credentials
 from safeclient._auth.tokens import Tokens
 from safeclient._backends.base import Context, ObjectInfo, Upload, WriteOptions, folder_info
+from safeclient._backends.entities import unescape
 from safeclient._backends.gcs import multipart, upload
 from safeclient._backends.keys import check_key
 from safeclient._backends.publishing import Refusal
@@ -103,7 +103,7 @@ class GcsBackend(RestBackend):
             text = reply.body.decode(errors="replace")
             fields = dict(re.findall(r"<(Code|Message|Details)>([^<]*)", text))
             code = fields.pop("Code", "")
-            message = html.unescape(" ".join(fields.values()))
+            message = unescape(" ".join(fields.values()))
         elif b"<" not in reply.body:  # a download's errors are plain text
             message = reply.body.decode(errors="replace").strip()
         if reply.status == 404 and "bucket does not exist" in message:

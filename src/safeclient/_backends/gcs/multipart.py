@@ -14,6 +14,7 @@ from xml.etree import ElementTree
 
 from safeclient._backends import publishing
 from safeclient._backends.base import Context, Upload, WriteOptions
+from safeclient._backends.entities import unescape
 from safeclient._backends.gcs import upload
 from safeclient._backends.rest import PARTS_AT_ONCE, Request, RestBackend, pages
 from safeclient._concurrency.wait import Deadline, block_on
@@ -63,7 +64,7 @@ class MultipartUpload(Upload):
         def note_id(reply: Reply) -> None:
             # Not parsed as XML, since the reply repeats the key, which XML may be unable to hold.
             if found := re.search(rb"<UploadId>([^<]+)</UploadId>", reply.body):
-                self._id = html.unescape(found[1].decode())
+                self._id = unescape(found[1].decode())
             else:
                 why = f"HTTP {reply.status} to a multipart upload, so its parts go in order"
                 _log.info("%s", context.describe(why))

@@ -7,7 +7,6 @@ CRC or MD5 is a signed header, and `bodies.py` sees to it that the server checks
 import contextlib
 import email.utils
 import functools
-import html
 import re
 import time
 import urllib.parse
@@ -17,6 +16,7 @@ from xml.etree import ElementTree
 
 from safeclient._auth.credentials import Credentials
 from safeclient._backends.base import Context
+from safeclient._backends.entities import unescape
 from safeclient._backends.s3 import transport
 from safeclient._backends.s3.endpoint import Endpoint, Route
 from safeclient._backends.s3.errors import ErrorResponse, error_fields
@@ -221,7 +221,7 @@ def _result(reply: Reply) -> dict[str, Any]:
     if b"<Error" in body:
         raise ErrorResponse(500, headers, error_fields(body), to_a_get=False)  # as botocore has it
     for name, value in _RESULTS.findall(body.decode(errors="replace")):
-        result[name] = html.unescape(value)
+        result[name] = unescape(value)
     if b"</CopyObjectResult>" in body:
         result["CopyObjectResult"] = {"ETag": result["ETag"]}
     if b"</CompleteMultipartUploadResult>" in body:

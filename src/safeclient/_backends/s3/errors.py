@@ -1,9 +1,9 @@
 """S3's error replies, sorted by what can be done about them. No I/O here."""
 
-import html
 import re
 from collections.abc import Mapping
 
+from safeclient._backends.entities import unescape
 from safeclient._http.failures import RetryAction, StatusFailure
 from safeclient._http.response import REDIRECTS
 
@@ -33,7 +33,7 @@ _TO_ANOTHER_REGION = dict.fromkeys([301, 302, 307], RetryAction.REDIRECT)
 def error_fields(body: bytes) -> dict[str, str]:
     """The few fields we use. The rest can echo the request, and with it the session token."""
     found = re.findall(r"<(Code|Message|Region)>([^<]*)</\1>", body.decode(errors="replace"))
-    return {name: html.unescape(value) for name, value in found}
+    return {name: unescape(value) for name, value in found}
 
 
 class ErrorResponse(StatusFailure):

@@ -21,7 +21,7 @@ _FIELDS = [
         "<Key>([^<]*)</Key>",
         "<Size>([0-9]+)</Size>",
         f'<ETag>{_QUOTE}([^<&"]*){_QUOTE}</ETag>',
-        "<LastModified>([^<Z]*)Z</LastModified>",
+        "<LastModified>([-0-9]{10}T[:0-9]{8}[.0-9]*)Z</LastModified>",
     )
 ]
 _storage_classes_in = re.compile(r"<StorageClass>(\w*)</StorageClass>").findall
