@@ -104,7 +104,7 @@ def test_zarr(root):
     assert len(list(safeclient.Fetcher().list(root))) == 1
 
 
-def fit(folder, epochs, resume=None, logger=None):
+def fit(folder, epochs, resume=None, logs=True):
     import lightning
     import torch
 
@@ -127,6 +127,8 @@ def fit(folder, epochs, resume=None, logger=None):
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
+    # Lightning's default logger depends on what else is installed.
+    logger = logs and lightning.pytorch.loggers.CSVLogger(folder)
     trainer = lightning.Trainer(
         max_epochs=epochs, callbacks=saving, accelerator="cpu", logger=logger, **quiet
     )
@@ -140,9 +142,8 @@ def test_lightnings_checkpoints(root):
     first = fit(root + "run", 2)
     assert fit(root + "run", 3, resume=root + "run/last.ckpt") == pytest.approx(first - 0.4)
     names = [info.url.rpartition("/")[2] for info in safeclient.Fetcher().list(root)]
-    assert {"epoch=2.ckpt", "hparams.yaml", "metrics.csv"} <= set(
-        names
-    ) and "epoch=0.ckpt" not in names
+    assert {"epoch=2.ckpt", "hparams.yaml", "metrics.csv"} <= set(names)
+    assert "epoch=0.ckpt" not in names
 
 
 def test_a_checkpoint_that_lightning_fails_to_save_is_logged(scripted, caplog):
@@ -150,7 +151,7 @@ def test_a_checkpoint_that_lightning_fails_to_save_is_logged(scripted, caplog):
 
     def job():
         safeclient.fsspec.install()
-        fit("s3://bucket/run", 1, logger=False)
+        fit("s3://bucket/run", 1, logs=False)
         return [each.getMessage() for each in caplog.records if each.levelno == logging.ERROR]
 
     assert "a write was denied" in in_child(job)[0]

@@ -56,7 +56,7 @@ def write(fetcher, bucket, tmp_path):
         with fetcher.open(bucket.url(name), "wb", overwrite=overwrite) as file:
             file.write(LARGE)
     sizes = [info.size for info in safeclient.Fetcher().list(bucket.url())]
-    assert sizes == [0, *[len(LARGE), 5] * 2]  # the first is the probe's object
+    assert sizes == [len(LARGE), 5] * 2
 
 
 def take_back(fetcher, bucket, tmp_path):

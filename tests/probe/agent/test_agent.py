@@ -160,7 +160,7 @@ def test_a_python_that_ignores_pythonpath_is_reported(tmp_path):
         wait_until(lambda: probe.recorded().count('"time"') > 30)
         probe.process.communicate(b"\n")
     assert "No agent reported from the main process" in notes()
-    assert "--explain saw nothing" in " ".join(json.loads(probe.json.read_text())["notes"])
+    assert "`--explain` saw nothing" in " ".join(json.loads(probe.json.read_text())["notes"])
 
 
 def test_a_childs_agent_lasts_even_if_its_thread_runs_before_its_starter_goes_on():

@@ -193,3 +193,14 @@ for _ in range(200):
     window.close()
 """
     subprocess.run([sys.executable, "-c", code], cwd=AGENT, check=True, timeout=120)
+
+
+def test_a_cycle_keeps_its_line_through_a_round_in_which_it_gains_nothing(tmp_path):
+    job = """
+        import itertools
+        batches = itertools.cycle(bytearray(10**6) for _ in range(99))  # made
+        def step():
+            next(batches)
+    """
+    insight, text = explain(tmp_path, job, "step = bool\nagent.run_round(bool)")
+    assert [text(cycle["source"]).endswith("# made") for cycle in insight["cycles"]] == [True]

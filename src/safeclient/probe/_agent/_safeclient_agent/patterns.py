@@ -31,6 +31,7 @@ class Patterns:
         self._fingerprints: dict[int, tuple[int, dict[int, int]]] = {}
         # An object shows its line only in the window in which it was made.
         self._sources: dict[str, str | None] = dict.fromkeys(("boto_source", "graph_source"))
+        self._cycle_sources: dict[int, str | None] = {}
 
     def measure(self, heap: Heap) -> dict[str, Any]:
         sessions = heap.of(*heap.sessions) or heap.of(*heap.botocore_sessions)
@@ -48,9 +49,23 @@ class Patterns:
             **self._sources,
             "counts": counts,
             "counts_before": self._half_the_time_ago(counts),
-            "cycles": _cycles(heap.of(itertools.cycle), stats),
+            "cycles": self._cycles(heap.of(itertools.cycle), stats),
             "containers": self._describe(stats, heap),
         }
+
+    def _cycles(self, cycles: list[Any], stats: list[ContainerStats]) -> list[dict[str, Any]]:
+        """A cycle is made before any window, so its line is that of what it has saved."""
+        saved = {id(part) for cycle in cycles for part in gc.get_referents(cycle)}
+        lists = {id(c.container): c for c in stats if id(c.container) in saved}
+        self._cycle_sources = {
+            key: _commonest_source(c.container[-500:]) or self._cycle_sources.get(key)
+            for key, c in lists.items()
+            if c.size >= _MIB and type(c.container) is list
+        }
+        return [
+            {"source": source, "items": lists[key].items, "size": lists[key].size}
+            for key, source in self._cycle_sources.items()
+        ]
 
     def _half_the_time_ago(self, counts: dict[str, int]) -> dict[str, int]:
         """So that start-up drops out."""
@@ -109,13 +124,3 @@ def _graph_source(tensors: list[Any]) -> str | None:
     if 0 < len(roots) < 16:
         roots = [max(roots, key=lambda root: _graph_size([root]))]
     return _commonest_source(roots[-500:])
-
-
-def _cycles(cycles: list[Any], stats: list[ContainerStats]) -> list[dict[str, Any]]:
-    """A cycle is made before any window, so its line is that of what it has saved."""
-    saved = {id(part) for cycle in cycles for part in gc.get_referents(cycle)}
-    return [
-        {"source": _commonest_source(c.container[-500:]), "items": c.items, "size": c.size}
-        for c in stats
-        if id(c.container) in saved and c.size >= _MIB and type(c.container) is list
-    ]
