@@ -30,10 +30,10 @@ test: $(VENV)/.test minio emulators
 test-long: $(VENV)/.test .tools/streaming-oldest .tools/transformers-5 minio emulators servers
 	$(VENV)/bin/python $(PYTEST) -m long $(ARGS)
 
-# Both of the above in one run, with branch coverage, in child processes too.
-coverage: $(VENV)/.test .tools/streaming-oldest .tools/transformers-5 minio emulators servers
+# `test` with branch coverage, in child processes too. Tracing would make the long tests too slow.
+coverage: $(VENV)/.test minio emulators
 	rm -rf .tools/coverage
-	$(VENV)/bin/coverage run $(PYTEST) $(ARGS)
+	$(VENV)/bin/coverage run $(PYTEST) -m "not long" $(ARGS)
 	$(VENV)/bin/coverage combine --quiet
 	$(VENV)/bin/coverage report $$(find src/safeclient -name '*.py')
 

@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        parts: [lint, test, core-3.10, core-3.12, core-newest]
+        parts: [lint, test, test-long, core-3.10, core-3.12, core-newest]
     container:
       image: python:3.11-bookworm
       # Privileged, for the tests that make namespaces and mount a /proc of their own.
