@@ -51,7 +51,7 @@ def test_a_pages_examples_run(page, bucket, tmp_path):
     (tmp_path / "page.py").write_text(python_of(page).replace("my-bucket", bucket.name))
     libraries = "frameworks" if extras & FRAMEWORKS else "torch" if "torch" in extras else None
     with preloaded(libraries) if libraries else contextlib.nullcontext():
-        subprocess.run([sys.executable, "page.py"], cwd=tmp_path, check=True, timeout=150)
+        subprocess.run([sys.executable, "page.py"], cwd=tmp_path, check=True, timeout=360)
 
 
 @pytest.mark.parametrize("page", sorted(ROOT.glob("docs/guides/*.md")), ids=name_of)

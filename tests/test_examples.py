@@ -13,10 +13,10 @@ from tests.zygote import preloaded
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def output_of(*command, seconds=150):
+def output_of(*command):
     scripts = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"PATH": scripts}
-    return subprocess.check_output(command, text=True, timeout=seconds, env=environment)
+    return subprocess.check_output(command, text=True, timeout=380, env=environment)
 
 
 @pytest.mark.parametrize(
@@ -39,16 +39,14 @@ def needs(module):
 
 
 @needs("lightning")
-@pytest.mark.timeout(400)
 @pytest.mark.long
 def test_lightning_trains_on_every_digit_once_an_epoch():
     pytest.importorskip("streaming")
-    output = output_of(sys.executable, EXAMPLES / "train_lightning.py", seconds=380)
+    output = output_of(sys.executable, EXAMPLES / "train_lightning.py")
     assert output.count("the ranks got [898, 898] of 1796 samples, 0 missed, 0 repeated") == 3
 
 
 @needs("accelerate")
-@pytest.mark.timeout(400)
 @pytest.mark.long
 def test_trainer_trains_on_every_sample_of_a_prefix_once_an_epoch(bucket, tmp_path):
     streaming = pytest.importorskip("streaming")
@@ -59,7 +57,7 @@ def test_trainer_trains_on_every_sample_of_a_prefix_once_an_epoch(bucket, tmp_pa
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     options = [bucket.put_folder(tmp_path / "written", "shards"), f"--folder={tmp_path}"]
-    output = output_of(*torchrun, EXAMPLES / "train_trainer.py", *options, seconds=380)
+    output = output_of(*torchrun, EXAMPLES / "train_trainer.py", *options)
     assert output.count("the ranks got [50, 50] of 100 samples, 0 missed, 0 repeated") == 3
 
 

@@ -47,7 +47,6 @@ def test_rank_0_gathers_the_leak_of_rank_1(two_ranks):
     assert found == [("rank", 1, pytest.approx(1, rel=0.2), "MiB/step")]
 
 
-@pytest.mark.timeout(400)
 def test_explain_names_each_known_waste(tmp_path):
     script = HERE / "wasteful.py"
     numbered = list(enumerate(script.read_text().splitlines(), 1))

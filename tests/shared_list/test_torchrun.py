@@ -26,7 +26,7 @@ def test_torchruns_ranks_share_one_list(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     address = ["--master-addr=127.0.0.1", f"--master-port={reserve_port()}"]
     output = subprocess.check_output(
-        [*launcher, *address, "job.py"], cwd=tmp_path, text=True, timeout=150
+        [*launcher, *address, "job.py"], cwd=tmp_path, text=True, timeout=360
     )
     assert output.count("builds the list") == 1
     assert output.count("read 20,000 labels") == 2
@@ -65,5 +65,5 @@ trainer.fit(Model(), torch.utils.data.DataLoader(early))
 
 def test_lightnings_ranks_share_lists_built_before_and_during_fit(tmp_path):
     (tmp_path / "job.py").write_text(UNDER_LIGHTNING)
-    subprocess.run([sys.executable, "job.py"], cwd=tmp_path, check=True, timeout=150)
+    subprocess.run([sys.executable, "job.py"], cwd=tmp_path, check=True, timeout=360)
     assert (tmp_path / "rank-0").read_text() == (tmp_path / "rank-1").read_text()

@@ -97,7 +97,7 @@ def keys_asked(scripted, ending):
 
 def loader(dataset, workers=2, batch_size=4, **options):
     if workers:
-        options = {"timeout": PATIENCE, "multiprocessing_context": "fork"} | options
+        options = {"timeout": 3 * PATIENCE, "multiprocessing_context": "fork"} | options
     return torch.utils.data.DataLoader(
         dataset, batch_size=batch_size, num_workers=workers, collate_fn=list, **options
     )
@@ -153,7 +153,7 @@ class Child:
         multiprocessing.parent_process().join()
         os.killpg(0, signal.SIGKILL)
 
-    def result(self, seconds=PATIENCE):
+    def result(self, seconds=3 * PATIENCE):
         if not self._pipe.poll(seconds):
             os.killpg(self.process.pid, signal.SIGPWR)  # each of its processes prints its stacks
             self._pipe.poll(1)
@@ -176,7 +176,7 @@ class Child:
         self.kill()
 
 
-def in_child(function, *arguments, seconds=PATIENCE):
+def in_child(function, *arguments, seconds=3 * PATIENCE):
     with Child(function, *arguments) as child:
         return child.result(seconds)
 

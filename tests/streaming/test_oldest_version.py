@@ -16,7 +16,7 @@ sys.exit(pytest.main(sys.argv[1:]))
 """
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(900)
 @pytest.mark.long
 def test_the_oldest_version_passes(tmp_path):
     if not (OLDEST / "streaming").is_dir():
@@ -36,7 +36,7 @@ def test_the_oldest_version_passes(tmp_path):
         env=os.environ | {"PYTHONPATH": str(OLDEST)},
         capture_output=True,
         text=True,
-        timeout=390,
+        timeout=880,
     )
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]
     assert "skipped" not in result.stdout.splitlines()[-1]

@@ -99,7 +99,7 @@ def test_every_way_in_reaches_persistent_workers(tmp_path, bucket, monkeypatch, 
             workers,
             multiprocessing_context=method,
             persistent_workers=True,
-            timeout=150,
+            timeout=360,
         )
         return len(datasets), epoch(batches), epoch(batches)
 

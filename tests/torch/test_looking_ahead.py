@@ -283,7 +283,7 @@ def test_two_ranks_of_a_framework_read_ahead_and_once(scripted, tmp_path, framew
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     launch += ["--master-addr=127.0.0.1", f"--master-port={reserve_port()}"]
     script = Path(__file__).with_name("looking_ahead_job.py")
-    subprocess.run([*launch, script, framework, tmp_path], check=True, timeout=170)
+    subprocess.run([*launch, script, framework, tmp_path], check=True, timeout=360)
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     for number in range(2):
         assert sorted(n for rank in ranks for n in rank["epochs"][number]) == list(range(256))

@@ -126,7 +126,6 @@ if __name__ == "__main__":
 
 
 @pytest.mark.long
-@pytest.mark.timeout(400)
 @preloaded("frameworks")
 def test_keys_reach_lightnings_spawned_ranks_and_none_of_its_files(scripted, tmp_path):
     urls = [scripted.put(str(number), b"%d" % number) for number in range(4)]

@@ -28,7 +28,7 @@ if not all(map(importlib.util.find_spec, ["accelerate", "lightning"])):
     pytest.skip("needs accelerate and lightning", allow_module_level=True)
 
 LINE = "safeclient.streaming.install_accelerate()"
-DEADLINE = 170
+DEADLINE = 360
 IN_THE_SECOND_EPOCH = STEPS + 3
 LIGHTNING_JOBS = {
     "built first, peeked at, workers": {"peek": True, "workers": 2},

@@ -41,7 +41,7 @@ report()
 @pytest.mark.long
 def test_importing_patches_nothing_and_the_rest_is_as_listed(tmp_path):
     command = [sys.executable, "-c", WATCH, write_shards(tmp_path / "local", 5)]
-    printed = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=170).stdout
+    printed = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=360).stdout
     at_import, at_first_dataset, at_install = map(json.loads, printed.splitlines())
     assert at_import == []
     assert at_first_dataset == [

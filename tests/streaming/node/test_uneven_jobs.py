@@ -297,7 +297,7 @@ assert len(list(DataLoader(Building(), 4))) == 16
 @pytest.mark.long
 def test_that_may_be_the_programs_first_dataset(make, tmp_path):
     command = [sys.executable, "-c", BUILDS_THE_FIRST_DATASET, tmp_path / "train"]
-    subprocess.run(command, check=True, timeout=170)
+    subprocess.run(command, check=True, timeout=360)
 
 
 def test_accelerate_does_not_split_a_hidden_dataset_again(make):

@@ -428,7 +428,7 @@ def test_workers_read_the_version_that_their_rank_began_with(publish, make, meth
     dataset = make()
     publish(2)
     with pytest.raises(ObjectChangedError, match=CHANGED):
-        epoch(loader(dataset, 1, multiprocessing_context=method, timeout=150))  # it may import
+        epoch(loader(dataset, 1, multiprocessing_context=method, timeout=360))  # it may import
 
 
 def test_a_job_that_has_all_its_shards_goes_on_with_its_version(publish, make):

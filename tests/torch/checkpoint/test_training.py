@@ -9,7 +9,6 @@ from tests.torch.checkpoint import features
 from tests.zygote import preloaded
 
 
-@pytest.mark.timeout(400)
 @pytest.mark.parametrize(
     "strategies, ways, count",
     [
