@@ -51,6 +51,7 @@ def test_explain_names_each_known_waste(tmp_path):
     script = HERE / "wasteful.py"
     numbered = list(enumerate(script.read_text().splitlines(), 1))
     line = {text.split("# ")[1]: f"{script}:{number}" for number, text in numbered if "# " in text}
+    of_clips = line.pop("pinned-views")  # that hint is named for its holder, and tells the line
     expected = {
         *line.items(),
         ("pinned-views", "clips"),
@@ -61,7 +62,9 @@ def test_explain_names_each_known_waste(tmp_path):
     def missing():
         hints = make_report(read_recording(probe.recording)).hints
         cycle = set() if any(hint.kind == "cycle" for hint in hints) else {"cycle"}
-        return cycle | expected - {(hint.kind, hint.source) for hint in hints}
+        told = any(hint.source == "clips" and f"`{of_clips}`" in hint.message for hint in hints)
+        untold = set() if told else {of_clips}
+        return cycle | untold | expected - {(hint.kind, hint.source) for hint in hints}
 
     with Probe(tmp_path, "--explain", sys.executable, script, stdin=subprocess.PIPE) as probe:
         wait_until(lambda: '"insight"' in probe.recorded())

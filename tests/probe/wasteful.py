@@ -38,4 +38,4 @@ for _ in itertools.cycle(loader):
         break
     sessions[:] = [*sessions[-9:], boto3.Session("dummy", "dummy")]  # boto3-sessions
     losses.append(sum(weight))  # autograd-graphs
-    clips.append(np.ones(2**22, np.uint8)[:64])
+    clips.append(np.ones(2**22, np.uint8)[:64])  # pinned-views
